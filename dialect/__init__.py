@@ -1,0 +1,1 @@
+"""The `ktir` and `ktdp` dialects, their verifiers, and upstream KTIR's text syntax."""

@@ -1,0 +1,50 @@
+"""Evaluating MLIR's affine expressions."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.errors import Error
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ir.AffineAddExpr: operator.add,
+    ir.AffineMulExpr: operator.mul,
+    ir.AffineModExpr: operator.mod,
+    ir.AffineFloorDivExpr: operator.floordiv,
+    ir.AffineCeilDivExpr: lambda a, b: -(-a // b),
+}
+
+
+def evaluate(expr: ir.AffineExpr, dims: Sequence[Any], symbols: Sequence[Any] = ()) -> Any:
+    """An expression's value. Dims and symbols may be integers, arrays or anything like them."""
+    if isinstance(expr, ir.AffineConstantExpr):
+        return expr.value
+    if isinstance(expr, ir.AffineDimExpr):
+        return dims[expr.position]
+    if isinstance(expr, ir.AffineSymbolExpr):
+        return symbols[expr.position]
+    left, right = evaluate(expr.lhs, dims, symbols), evaluate(expr.rhs, dims, symbols)
+    if not isinstance(expr, ir.AffineAddExpr | ir.AffineMulExpr) and np.any(right == 0):
+        raise Error(f"divides by zero in {expr}")
+    return _OPERATORS[type(expr)](left, right)
+
+
+def linear_form(expr: ir.AffineExpr) -> tuple[dict[int, int], int] | None:
+    """({dim: coefficient}, constant), or None if the expression divides or has a symbol."""
+    if isinstance(expr, ir.AffineConstantExpr):
+        return {}, expr.value
+    if isinstance(expr, ir.AffineDimExpr):
+        return {expr.position: 1}, 0
+    if not isinstance(expr, ir.AffineAddExpr | ir.AffineMulExpr):
+        return None
+    left, right = linear_form(expr.lhs), linear_form(expr.rhs)
+    if left is None or right is None:
+        return None
+    if isinstance(expr, ir.AffineMulExpr):
+        (terms, constant), (_, factor) = (right, left) if right[0] else (left, right)
+        return {dim: step * factor for dim, step in terms.items()}, constant * factor
+    dims = left[0].keys() | right[0].keys()
+    return {dim: left[0].get(dim, 0) + right[0].get(dim, 0) for dim in dims}, left[1] + right[1]

@@ -1,0 +1,127 @@
+"""Short spellings for MLIR's Python bindings, which also steer around their slow paths."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.errors import Error
+
+
+def to_attribute(value: Any) -> ir.Attribute:
+    """The attribute for a plain Python value: a number, string, map, list or dictionary."""
+    match value:
+        case ir.Attribute():
+            return value
+        case bool():
+            return ir.BoolAttr.get(value)
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        case float():
+            return ir.FloatAttr.get_f64(value)
+        case str():
+            return ir.StringAttr.get(value)
+        case ir.AffineMap():
+            return ir.AffineMapAttr.get(value)
+        case ir.IntegerSet():
+            return ir.IntegerSetAttr.get(value)
+        case ir.Type():
+            return ir.TypeAttr.get(value)
+        case Mapping():
+            return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
+    return ir.ArrayAttr.get([to_attribute(item) for item in value])
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    """The inverse of `to_attribute`, with tuples for lists. Other attributes pass unchanged."""
+    match attribute := attribute.maybe_downcast():
+        case ir.ArrayAttr():
+            return tuple(from_attribute(item) for item in attribute)
+        case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():
+            return tuple(attribute)
+        case ir.DictAttr():
+            return {entry.name: from_attribute(entry.attr) for entry in attribute}
+        case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.StringAttr():
+            return attribute.value
+        case ir.AffineMapAttr() | ir.FlatSymbolRefAttr() | ir.TypeAttr():
+            return attribute.value
+    return attribute
+
+
+def attribute_of(op: ir.Operation, name: str, default: Any = None) -> Any:
+    """An op's attribute as a plain value."""
+    attribute = op.attributes.get(name)
+    return default if attribute is None else from_attribute(attribute)
+
+
+def create(
+    name: str,
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    attributes: Mapping[str, Any] | None = None,
+    regions: int = 0,
+) -> ir.Operation:
+    """Build an op at the current insertion point. Attributes that are None are left out."""
+    converted = {k: to_attribute(v) for k, v in (attributes or {}).items() if v is not None}
+    return ir.Operation.create(
+        name, list(results), list(operands), converted, regions=regions
+    ).operation
+
+
+def segment_sizes(*sizes: int) -> dict[str, ir.Attribute]:
+    """The attribute that tells an op's variadic and optional operands apart."""
+    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(sizes))}
+
+
+def children(op: ir.Operation) -> list[ir.Operation]:
+    """The ops directly inside an op, in order. Iterating a block is ten times slower."""
+    found = []
+
+    def visit(inner: ir.Operation) -> ir.WalkResult:
+        if inner == op:
+            return ir.WalkResult.ADVANCE
+        found.append(inner)
+        return ir.WalkResult.SKIP
+
+    op.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def functions(module: ir.Operation) -> dict[str, ir.Operation]:
+    """A module's functions by name."""
+    return {attribute_of(op, "sym_name"): op for op in children(module) if op.name == "func.func"}
+
+
+def body(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def erase_unused(ops: Iterable[ir.Operation]) -> None:
+    """Erase, last first, the ops whose results nothing uses. Erasing any other would crash."""
+    for op in reversed(list(ops)):
+        if not any(True for result in op.results for _ in result.uses):
+            op.erase()
+
+
+class OpError(Error):
+    """An error about one op, which a driver reports as a diagnostic at its location."""
+
+    def __init__(self, op: ir.Operation, message: str) -> None:
+        super().__init__(f"'{op.name}' op {message}")
+        self.location = op.location
+
+
+def verifier(check: Callable[[ir.Operation], None]) -> Any:
+    """Make an op's `verify_invariants` from a function that raises `ktir.Error` to refuse it."""
+
+    @wraps(check)
+    def verify(op: ir.Operation) -> bool:
+        try:
+            check(op.operation)
+        except Error as error:
+            op.location.emit_error(f"'{op.operation.name}' op {error}")
+            return False
+        return True
+
+    return staticmethod(verify)

@@ -1,0 +1,37 @@
+"""The one MLIR context, with our dialects loaded, and the errors that come out of it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from torch_mlir import ir
+from torch_mlir.dialects import torch as torch_dialect
+
+from ktir.dialect.ktdp import Ktdp
+from ktir.dialect.ops import Ktir
+from ktir.errors import Error
+
+_lock = threading.RLock()
+
+
+@cache
+def _context() -> ir.Context:
+    # A Python dialect's casters are global to the process, so a second context would steal them.
+    context = ir.Context()
+    context.enable_multithreading(False)
+    torch_dialect.register_dialect(context)
+    with context, ir.Location.unknown():
+        Ktir.load()
+        Ktdp.load()
+    return context
+
+
+@contextmanager
+def mlir_context() -> Iterator[ir.Context]:
+    """Enter the context, one thread at a time. MLIR's diagnostics leave it as `ktir.Error`."""
+    with _lock, _context() as context, ir.Location.unknown():
+        try:
+            yield context
+        except ir.MLIRError as error:
+            raise Error(str(error)) from None

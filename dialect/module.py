@@ -1,0 +1,57 @@
+"""What a module says about itself: its stage, target and options, and its `main` function."""
+
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import attribute_of, functions, to_attribute
+from ktir.errors import Error
+from ktir.options import Options
+from ktir.target import Target
+
+STAGES = ("torch", "graph", "sticks", "spmd", "scratchpad", "loops")
+
+Settings = TypeVar("Settings", Target, Options)
+
+
+def stage_of(module: ir.Operation) -> str:
+    stage = attribute_of(module, "ktir.stage", "torch")
+    if stage not in STAGES:
+        raise Error(f"ktir.stage must be one of {', '.join(STAGES)}, but is {stage}")
+    return str(stage)
+
+
+def set_stage(module: ir.Operation, stage: str) -> None:
+    module.attributes["ktir.stage"] = to_attribute(stage)
+
+
+def target_of(module: ir.Operation) -> Target:
+    return _read(module, Target)
+
+
+def options_of(module: ir.Operation) -> Options:
+    return _read(module, Options)
+
+
+def store_settings(module: ir.Operation, settings: Target | Options) -> None:
+    module.attributes[_name(type(settings))] = to_attribute(asdict(settings))
+
+
+def main_of(module: ir.Operation) -> ir.Operation:
+    main = functions(module).get("main")
+    if main is None or len(main.regions[0].blocks) != 1:
+        raise Error("the module needs a function @main with one block")
+    return main
+
+
+def _name(kind: type) -> str:
+    return f"ktir.{kind.__name__.lower()}"
+
+
+def _read(module: ir.Operation, kind: type[Settings]) -> Settings:
+    values: Any = attribute_of(module, _name(kind), {})
+    known = [field.name for field in fields(kind)]
+    if not isinstance(values, dict) or not values.keys() <= set(known):
+        raise Error(f"{_name(kind)} must be a dictionary with keys among {', '.join(known)}")
+    return kind(**values)

@@ -1,0 +1,198 @@
+"""What each `ktir` op must satisfy on its own, at any stage."""
+
+from functools import cache
+from math import prod
+
+from torch_mlir import ir
+
+from ktir.compute import Access, Compute, loops_of, plain_access
+from ktir.dialect.attributes import (
+    TensorInfo,
+    host_info,
+    integers,
+    read_dci,
+    read_fold,
+    tensor_info,
+)
+from ktir.dialect.bindings import attribute_of
+from ktir.dialect.compute import into_of, read_compute
+from ktir.errors import Error
+from ktir.formats import F32, FORMATS, I32
+from ktir.opfuncs import IDENTITY, Kind
+
+MAX_LOOPS = 6
+"""SuperDSC has eight dim names for a pointwise op, and the emitter may need two of its own."""
+
+
+def compute(op: ir.Operation) -> None:
+    compute, into = read_compute(op), into_of(op)
+    types = [operand.type for operand in op.operands]
+    if into is not None and types.pop() != op.result.type:
+        raise Error(f"writes into {into.type} but gives {op.result.type}")
+    _verify_compute(compute, (*map(tensor_info, types), tensor_info(op.result.type)), bool(into))
+    if (fold := op.attributes.get("fold")) is not None:
+        read_fold(fold, len(compute.sizes))
+
+
+@cache
+def _verify_compute(compute: Compute, tensors: tuple[TensorInfo, ...], into: bool) -> None:
+    opfunc, sizes = compute.opfunc, compute.sizes
+    if len(compute.inputs) != opfunc.arity:
+        raise Error(f"expects {opfunc.arity} inputs for {opfunc}, but has {len(compute.inputs)}")
+    limit = MAX_LOOPS + (opfunc.kind is Kind.CONTRACTION and opfunc.windowed)
+    if len(sizes) > limit or min(sizes, default=1) < 1:
+        raise Error(f"expects at most {limit} loops of positive size, but has {list(sizes)}")
+    _verify_loops(compute)
+    _verify_formats(compute, tensors)
+    windows = {dim for dim, _, _ in compute.windows()}
+    for position, (access, tensor) in enumerate(zip(compute.accesses, tensors, strict=True)):
+        _verify_access(access, tensor, compute, windows if position == 0 else set())
+    result = tensors[-1]
+    written = prod(sizes[loop] for loop in compute.parallel)
+    if not into and (written < prod(result.shape) or any(s.indirect for s in compute.result)):
+        raise Error("writes only part of its result, so it needs a tensor to write into")
+    if result.layout is None and opfunc is not IDENTITY:
+        plain = plain_access(loops_of(compute.result))
+        if into or compute.result != plain or compute.mask is not None:
+            raise Error("has a result view, a destination or a mask before it has a layout")
+
+
+def _verify_loops(compute: Compute) -> None:
+    opfunc, reduced = compute.opfunc, compute.reduced
+    scatters = any(subscript.indirect for subscript in compute.result)
+    written = {*loops_of(compute.result), *(loops_of(compute.index or ()) if scatters else ())}
+    if sorted([*written, *reduced]) != list(range(len(compute.sizes))):
+        raise Error("expects each loop to be either reduced or in the result's map")
+    indirect = sum(subscript.indirect for access in compute.accesses for subscript in access)
+    if indirect != (compute.index is not None) or (indirect and opfunc is not IDENTITY):
+        raise Error("expects one s0 with an index operand, and only on identity")
+    if any(subscript.indirect for subscript in compute.index or ()):
+        raise Error("cannot look its index operand up by itself")
+    taps = len(list(compute.windows()))
+    expected = taps + (opfunc.kind in (Kind.REDUCTION, Kind.CONTRACTION))
+    if len(reduced) != expected or (opfunc.windowed and taps not in (1, 2)):
+        raise Error(f"has {len(reduced)} reduced loops and {taps} windows, which {opfunc} cannot")
+    if not all(set(reduced) <= set(loops_of(access)) for access in compute.inputs):
+        raise Error("expects every input to vary along the reduced loops")
+    if opfunc.kind is Kind.CONTRACTION:
+        roles = compute.roles()
+        if len(roles.n) > 1 or len(roles.m) > 2 + opfunc.windowed or len(roles.batch) > 2:
+            found = f"{len(roles.batch)}, {len(roles.m)} and {len(roles.n)}"
+            raise Error(f"expects at most 2 batch, 2 M and 1 N loops, but has {found}")
+    read = set(loops_of(compute.inputs[0]))
+    if opfunc.kind is not Kind.POINTWISE:
+        free = compute.roles().n if opfunc.kind is Kind.CONTRACTION else ()
+        if len(read) + len(free) != len(compute.sizes):
+            raise Error(f"cannot broadcast the first input of {opfunc}")
+
+
+def _verify_formats(compute: Compute, tensors: tuple[TensorInfo, ...]) -> None:
+    opfunc = compute.opfunc
+    formats = [tensor.format for tensor in tensors]
+    if compute.index is not None and formats.pop(-2) is not I32:
+        raise Error(f"expects an index operand of i32, not {tensors[-2].format}")
+    names = {format.superdsc for format in formats}
+    if opfunc.kind is Kind.CONVERSION:
+        wide, narrow = formats[::-1] if opfunc.name == "dl16tofp32" else formats
+        legal = wide is F32 and narrow.bits == 16
+    elif I32 in formats:
+        legal = len(names) == 1 and (opfunc is IDENTITY or opfunc.kind is Kind.RESTICKIFY)
+    else:
+        legal = len(names) == 1 and (opfunc.float32 or F32 not in formats)
+    if not legal:
+        raise Error(f"has no form of {opfunc} from {formats[:-1]} to {formats[-1]}")
+
+
+def _verify_access(access: Access, tensor: TensorInfo, compute: Compute, windows: set[int]) -> None:
+    if len(access) != len(tensor.shape):
+        raise Error(
+            f"has a map with {len(access)} results for a tensor of rank {len(tensor.shape)}"
+        )
+    if len(set(loops_of(access))) != len(loops_of(access)):
+        raise Error("uses one loop in two dims of a tensor")
+    for dim, subscript in enumerate(access):
+        # Once a tensor has padding, an op may reach into it on purpose.
+        limit = tensor.layout.extent(dim) if tensor.layout else tensor.shape[dim]
+        if (last := subscript.last(compute.sizes)) >= limit:
+            raise Error(f"reaches position {last} of a dim of size {limit}")
+        if dim not in windows and not subscript.nests(compute.sizes):
+            raise Error(f"has loops in dim {dim} whose steps do not nest")
+
+
+def device_results(op: ir.Operation) -> None:
+    for result in op.results:
+        tensor_info(result.type)
+
+
+def _same_count(host: ir.Value, device: ir.Value) -> None:
+    counts = prod(host_info(host.type).shape), prod(tensor_info(device.type).shape)
+    if counts[0] != counts[1]:
+        raise Error(f"has {counts[0]} elements on the host but {counts[1]} on the device")
+
+
+def upload(op: ir.Operation) -> None:
+    _same_count(op.operands[0], op.result)
+    _verify_numbers(op)
+
+
+def download(op: ir.Operation) -> None:
+    _same_count(op.result, op.operands[0])
+
+
+def write_back(op: ir.Operation) -> None:
+    if tensor_info(op.operands[0].type).shape != host_info(op.operands[1].type).shape:
+        raise Error("expects the same shape on the device and on the host")
+    _verify_rows(op)
+
+
+def _verify_numbers(op: ir.Operation) -> None:
+    limit, fill = attribute_of(op, "limit", 1), attribute_of(op, "fill", 0.0)
+    if type(limit) is not int or type(fill) is not float:
+        raise Error("expects an integer limit and a float fill")
+
+
+def _verify_rows(op: ir.Operation) -> None:
+    shape, dim = host_info(op.operands[1].type).shape, attribute_of(op, "dim")
+    if not isinstance(op.operands[1], ir.BlockArgument):
+        raise Error("expects to write to an argument")
+    if dim is None and len(op.operands) == 2:
+        return
+    if type(dim) is not int or dim not in range(len(shape)):
+        raise Error(f"expects a dim of a tensor of rank {len(shape)}, but has {dim}")
+    if len(op.operands) == 3:
+        if host_info(op.operands[2].type).dtype.kind not in "iu":
+            raise Error("expects rows that are integers")
+        return
+    rows = integers(attribute_of(op, "range"), "range")
+    if len(rows) != 2 or not 0 <= rows[0] < rows[1] <= shape[dim]:
+        raise Error(f"expects a range within {shape[dim]} rows, but has {list(rows)}")
+
+
+def buffer(op: ir.Operation) -> None:
+    space, format = attribute_of(op, "space"), attribute_of(op, "format")
+    if space not in ("ddr", "lx") or format not in FORMATS:
+        raise Error(f"has an unknown space or format in '{space}', '{format}'")
+    if attribute_of(op, "address") < 0 or attribute_of(op, "size") < 1:
+        raise Error("expects an address that is not negative and a positive size")
+
+
+def copy(op: ir.Operation) -> None:
+    pointer, host = (*op.operands, *op.results)[:2]
+    if op.name == "ktir.copy_in":
+        host, pointer = pointer, host
+    if isinstance(pointer, ir.BlockArgument) or pointer.owner.name != "ktir.buffer":
+        raise Error("expects a pointer that comes straight from a ktir.buffer")
+    count = prod(host_info(host.type).shape)
+    for nest in read_dci(op.attributes["dci"]):
+        steps = zip(nest.sizes, nest.host_strides, strict=True)
+        last = nest.host_offset + sum((size - 1) * stride for size, stride in steps)
+        if last >= count:
+            raise Error(f"reaches element {last} of a host tensor of {count}")
+    _verify_numbers(op)
+    if op.name == "ktir.copy_back":
+        _verify_rows(op)
+
+
+def launch(op: ir.Operation) -> None:
+    if not isinstance(op.attributes["callee"], ir.FlatSymbolRefAttr):
+        raise Error("expects callee to name a function")

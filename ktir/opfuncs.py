@@ -1,0 +1,153 @@
+"""The device's operations. Planning, cost and both back ends read this one table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from math import inf, pi, sqrt
+from typing import Any
+
+
+class Kind(Enum):
+    """The shape of an op's iteration space, which decides its stick rule."""
+
+    POINTWISE = "every operand puts one loop in the stick, or is broadcast along it"
+    CONVERSION = "as pointwise, with the float32 side staggered"
+    RESTICKIFY = "the input and the result put different loops in the stick"
+    REDUCTION = "the input sticks on the reduced loop and the result is sparse, or as pointwise"
+    WINDOW = "as pointwise, on a loop that is no part of a window"
+    CONTRACTION = "the first input sticks on K, the second input and the result on N"
+
+
+@dataclass(frozen=True)
+class Monoid:
+    """How a reduction combines values."""
+
+    combine: str
+    neutral: float
+
+
+SUM = Monoid("add", 0.0)
+MAX = Monoid("maximum", -inf)
+MIN = Monoid("minimum", inf)
+
+
+@dataclass(frozen=True, eq=False)
+class OpFunc:
+    """One device operation.
+
+    `meaning(m, *inputs, *constants)` gives one element of the result, or one term of a
+    reduction. It is written against `m`, any namespace that spells its functions as NumPy does.
+    """
+
+    name: str
+    kind: Kind
+    arity: int
+    meaning: Callable[..., Any]
+    float32: bool = True
+    constants: tuple[str, ...] = ()
+    monoid: Monoid | None = None
+    scale: str | None = None
+    """The constant that multiplies the finished reduction."""
+    windowed: bool = False
+    """Whether the first input is read through sliding windows."""
+
+    @property
+    def unit(self) -> str:
+        """The matrix unit (PT) or the vector unit, as SuperDSC spells them."""
+        return "pt" if self.kind is Kind.CONTRACTION else "sfp"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _same(m: Any, x: Any, *constants: Any) -> Any:
+    return x
+
+
+def _product(m: Any, a: Any, b: Any) -> Any:
+    return a * b
+
+
+def _gelu(m: Any, x: Any) -> Any:
+    return 0.5 * x * (1.0 + m.tanh(x * (sqrt(2 / pi) + 0.044715 * sqrt(2 / pi) * x * x)))
+
+
+def _softplus(m: Any, x: Any, beta: Any, threshold: Any) -> Any:
+    return m.where(m.greater(x * beta, threshold), x, m.log1p(m.exp(x * beta)) / beta)
+
+
+def _pointwise(name: str, arity: int, meaning: Callable[..., Any], **traits: Any) -> OpFunc:
+    return OpFunc(name, Kind.POINTWISE, arity, meaning, **traits)
+
+
+def _comparison(name: str, test: str) -> OpFunc:
+    return _pointwise(name, 2, lambda m, a, b: m.where(getattr(m, test)(a, b), 1.0, 0.0))
+
+
+def _reduction(name: str, monoid: Monoid, term: Any = _same, scale: str | None = None) -> OpFunc:
+    constants = (scale,) if scale else ()
+    return OpFunc(name, Kind.REDUCTION, 1, term, True, constants, monoid, scale)
+
+
+def _window(name: str, arity: int, monoid: Monoid, scale: str | None = None) -> OpFunc:
+    term = _same if arity == 1 else _product
+    constants = (scale,) if scale else ()
+    return OpFunc(name, Kind.WINDOW, arity, term, False, constants, monoid, scale, windowed=True)
+
+
+_TABLE = (
+    _pointwise("identity", 1, _same),
+    _pointwise("abs", 1, lambda m, x: m.abs(x)),
+    _pointwise("neg", 1, lambda m, x: -x),
+    _pointwise("exp", 1, lambda m, x: m.exp(x)),
+    _pointwise("reciprocal", 1, lambda m, x: 1.0 / x),
+    _pointwise("floor", 1, lambda m, x: m.floor(x)),
+    _pointwise("relufwd", 1, lambda m, x: m.maximum(x, 0.0)),
+    _pointwise("sigmoid", 1, lambda m, x: 1.0 / (1.0 + m.exp(-x))),
+    _pointwise("silu", 1, lambda m, x: x / (1.0 + m.exp(-x))),
+    _pointwise("sqrt", 1, lambda m, x: m.sqrt(x)),
+    _pointwise("rsqrt", 1, lambda m, x: 1.0 / m.sqrt(x)),
+    _pointwise("log", 1, lambda m, x: m.log(x), float32=False),
+    _pointwise("tanh", 1, lambda m, x: m.tanh(x), float32=False),
+    _pointwise("gelufwd", 1, _gelu, float32=False),
+    _pointwise("mish", 1, lambda m, x: x * m.tanh(m.log1p(m.exp(x))), float32=False),
+    _pointwise(
+        "softplus", 1, _softplus, float32=False, constants=("softplusBeta", "softplusThresh")
+    ),
+    _pointwise(
+        "clip",
+        1,
+        lambda m, x, low, high: m.minimum(m.maximum(x, low), high),
+        constants=("clipMin", "clipMax"),
+    ),
+    _pointwise("add", 2, lambda m, a, b: a + b),
+    _pointwise("sub", 2, lambda m, a, b: a - b),
+    _pointwise("mul", 2, _product),
+    _pointwise("realdiv", 2, lambda m, a, b: a / b),
+    _pointwise("maximum", 2, lambda m, a, b: m.maximum(a, b)),
+    _pointwise("minimum", 2, lambda m, a, b: m.minimum(a, b)),
+    _comparison("equal", "equal"),
+    _comparison("notequal", "not_equal"),
+    _comparison("greaterequal", "greater_equal"),
+    _comparison("lesserequal", "less_equal"),
+    _comparison("greaterthan", "greater"),
+    _comparison("lesserthan", "less"),
+    _pointwise("where3", 3, lambda m, test, a, b: m.where(m.not_equal(test, 0.0), a, b)),
+    _reduction("sum", SUM),
+    _reduction("mean", SUM, scale="scaling_factor"),
+    _reduction("max", MAX),
+    _reduction("min", MIN),
+    _reduction("absmax", Monoid("maximum", 0.0), lambda m, x: m.abs(x)),
+    _window("maxpoolfwd", 1, MAX),
+    _window("avgpoolfwd", 1, SUM, scale="nmap"),
+    _window("depthwiseconv2dnative", 2, SUM),
+    OpFunc("batchmatmul", Kind.CONTRACTION, 2, _product, False, monoid=SUM),
+    OpFunc("conv2d", Kind.CONTRACTION, 2, _product, False, monoid=SUM, windowed=True),
+    OpFunc("dl16tofp32", Kind.CONVERSION, 1, _same),
+    OpFunc("fp32todl16", Kind.CONVERSION, 1, _same),
+    OpFunc("ReStickifyOpHBM", Kind.RESTICKIFY, 1, _same),
+)
+
+OPFUNCS = {opfunc.name: opfunc for opfunc in _TABLE}
+IDENTITY = OPFUNCS["identity"]
+RESTICKIFY = OPFUNCS["ReStickifyOpHBM"]
