@@ -1,0 +1,269 @@
+"""An op as the device sees it: loops padded to whole sticks, and strides through each buffer.
+
+Planning, the cost model and both back ends take their addresses from here.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from math import lcm, prod
+from typing import NamedTuple
+
+from ktir.compute import Access, Compute, Subscript
+from ktir.fold import Digits, Fold
+from ktir.layout import STAGGER_BLOCK, UNIT, Layout, round_up
+from ktir.opfuncs import Kind
+from ktir.target import STICK_BYTES
+
+
+def is_aligned(access: Access, layout: Layout) -> bool:
+    """Whether every stick is entered at lane 0, with at most one loop walking along it."""
+    if layout.stick == UNIT:
+        return True
+    subscript = access[layout.stick]
+    inside = [step for _, step in subscript.terms if step % layout.grain]
+    return not subscript.indirect and subscript.offset % layout.grain == 0 and inside in ([], [1])
+
+
+def lane_loop(access: Access, layout: Layout) -> int | None:
+    """The loop that walks along the stick, or None if only lane 0 is touched."""
+    terms = () if layout.stick == UNIT else access[layout.stick].terms
+    return next((loop for loop, step in terms if step == 1), None)
+
+
+class Stride(NamedTuple):
+    """How one loop moves through a tensor: `step` positions of `dim` at a time."""
+
+    dim: int
+    step: int
+
+
+class Ownership(NamedTuple):
+    """The box of a tensor that each core holds on each trip. Equal boxes can meet in LX."""
+
+    tile: tuple[int, ...]
+    """The box's extent along each device dim outside the stick."""
+    core: tuple[tuple[int, Stride | None], ...]
+    """How the box moves with each digit of the core's number; None where cores share it."""
+    time: tuple[tuple[int, Stride | None], ...]
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.tile) * STICK_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """One operand's path through its buffer. Along the stick dim, positions are whole sticks."""
+
+    geometry: "Geometry"
+    layout: Layout
+    subscripts: dict[int, Subscript]
+    lane: int | None
+    """The loop along the stick; None where lane 0 is broadcast, or is a reduction's result."""
+
+    @cached_property
+    def moves(self) -> dict[int, Stride]:
+        """The loops that move this operand."""
+        return {
+            loop: Stride(dim, 1 if loop == self.lane else step // self._width(dim))
+            for dim, subscript in self.subscripts.items()
+            for loop, step in subscript.terms
+        }
+
+    @cached_property
+    def indexed(self) -> int | None:
+        """The dim that an index operand selects along."""
+        return next((dim for dim, s in self.subscripts.items() if s.indirect), None)
+
+    def count(self, loop: int, extent: int) -> int:
+        """Positions that this many iterations of a loop visit."""
+        return extent // self.layout.format.lanes if loop == self.lane else extent
+
+    def reach(self, extents: tuple[int, ...]) -> dict[int, int]:
+        """For each dim, the positions from the first that these loops visit to the last."""
+        reach = dict.fromkeys(self.layout.order, 1)
+        for loop, (dim, step) in self.moves.items():
+            reach[dim] += step * (self.count(loop, extents[loop]) - 1)
+        return reach
+
+    def dim_strides(self, in_lx: bool) -> dict[int, int]:
+        """Sticks in one position of each dim. LX holds a core's tile alone, packed."""
+        if not in_lx:
+            return {dim: self.layout.stride(dim) for dim in self.layout.order}
+        counts = list(self.reach(self.geometry.tile).values())
+        return {dim: prod(counts[n + 1 :]) for n, dim in enumerate(self.layout.order)}
+
+    def strides(self, in_lx: bool = False) -> dict[int, int]:
+        """Sticks in one step of each loop; for the lane loop, in a step of a whole stick."""
+        dims = self.dim_strides(in_lx)
+        return {loop: dims[dim] * step for loop, (dim, step) in self.moves.items()}
+
+    @cached_property
+    def offset(self) -> int:
+        """Sticks from the start of the buffer to the first one visited."""
+        return sum(
+            subscript.offset // self._width(dim) * self.layout.stride(dim)
+            for dim, subscript in self.subscripts.items()
+        )
+
+    def slice_strides(self) -> dict[int, int]:
+        """Sticks in LPDDR5 from one of the fold's slices to the next, along each loop."""
+        tile = self.geometry.tile
+        return {loop: s * self.count(loop, tile[loop]) for loop, s in self.strides().items()}
+
+    def sticks(self, extents: tuple[int, ...]) -> int:
+        """The distinct sticks that these loops visit; a gather counts each row that it picks."""
+        visits = dict.fromkeys(self.layout.order, 1)
+        for loop, (dim, _) in self.moves.items():
+            visits[dim] *= self.count(loop, extents[loop])
+        reach = self.reach(extents)  # smaller only where windows overlap
+        rows = prod(extents[loop] for loop in self.picking_loops)
+        return rows * prod(min(visits[dim], reach[dim]) for dim in visits)
+
+    @cached_property
+    def picking_loops(self) -> tuple[int, ...]:
+        """The loops that move this operand only by way of the index operand."""
+        if self.indexed is None:
+            return ()
+        return tuple(loop for loop in self.geometry.walks[-2].moves if loop not in self.moves)
+
+    @cached_property
+    def traffic(self) -> int:
+        """Bytes moved if the buffer is in LPDDR5: once however many cores share them, each trip."""
+        return self.sticks(self.geometry.per_trip) * self.geometry.fold.trips * STICK_BYTES
+
+    @cached_property
+    def span(self) -> int:
+        """Bytes that one core spans: its positions in the outermost dim where it has several.
+
+        Where a gather will reach is not known, so it counts as one row.
+        """
+        tile = self.geometry.tile
+        reach = self.reach(tile)
+        for loop, (dim, step) in self.moves.items():
+            if (count := self.count(loop, tile[loop])) > 1:
+                reach[dim] = max(reach[dim], count * step)
+        spans = (count * self.layout.stride(dim) for dim, count in reach.items() if count > 1)
+        return next(spans, 1) * STICK_BYTES
+
+    @cached_property
+    def ownership(self) -> Ownership | None:
+        """None unless the tensor is visited whole, without gaps, in one box per core."""
+        geometry = self.geometry
+        if self.indexed is not None or (
+            geometry.compute.opfunc.windowed and self is geometry.first
+        ):
+            return None
+        for dim, subscript in self.subscripts.items():
+            covered, cut = 1, False
+            for loop in sorted(subscript.loops, key=lambda loop: self.moves[loop].step):
+                if self.moves[loop].step != covered or (cut and geometry.tile[loop] > 1):
+                    return None
+                covered *= self.count(loop, geometry.extents[loop])
+                cut |= geometry.tile[loop] < geometry.extents[loop]
+            whole = subscript.last(geometry.sizes) + 1 >= self.layout.size(dim)
+            if subscript.offset or not whole:
+                return None
+        return Ownership(
+            tuple(self.reach(geometry.tile).values()),
+            self._motion(geometry.fold.core, geometry.tile),
+            self._motion(geometry.fold.time, geometry.per_trip),
+        )
+
+    def _motion(self, digits: Digits, by: tuple[int, ...]) -> tuple[tuple[int, Stride | None], ...]:
+        """Where each digit takes the box, with digits merged that count on from one another."""
+        motion: list[tuple[int, Stride | None]] = []
+        for loop, factor in digits:
+            move = self.moves.get(loop)
+            stride = move and Stride(move.dim, move.step * self.count(loop, by[loop]))
+            below, last = motion[-1] if motion else (0, None)
+            if motion and stride == (last and Stride(last.dim, last.step * below)):
+                motion[-1] = (below * factor, last)
+            else:
+                motion.append((factor, stride))
+        return tuple(motion)
+
+    def needed_extents(self) -> dict[int, tuple[int, int]]:
+        """For each dim, the least padded extent that holds this walk, and a number to divide it.
+
+        The next dim's stride must be a multiple of the largest step in this one.
+        """
+        reach = self.reach(self.geometry.extents)
+        windows = {dim for dim, _, _ in self.geometry.compute.windows()}
+        needs = {}
+        for dim, subscript in self.subscripts.items():
+            width = self._width(dim)
+            sliding = dim in windows and self is self.geometry.first
+            steps = [] if sliding else [self.moves[loop].step for loop in subscript.loops]
+            needs[dim] = (subscript.offset + reach[dim] * width, lcm(*steps) * width)
+        return needs
+
+    def _width(self, dim: int) -> int:
+        return self.layout.format.lanes if dim == self.layout.stick else 1
+
+
+class Geometry:
+    """A `Compute` with a layout for each of its accesses, cut up by a fold.
+
+    Where a stick holds a single element, a *spare* loop of size 1 is added to walk along it.
+    """
+
+    def __init__(self, compute: Compute, layouts: tuple[Layout, ...], fold: Fold) -> None:
+        self.compute, self.layouts, self.fold = compute, layouts, fold
+        lanes = [lane_loop(*pair) for pair in zip(compute.accesses, layouts, strict=True)]
+        sparse = self._operands_on_spare_loop(lanes)
+        self.spare = len(compute.sizes) if sparse else None
+        self.sizes = (*compute.sizes, 1) if sparse else compute.sizes
+        self.walks = tuple(
+            self._walk(access, layout, self.spare if n in sparse else lanes[n])
+            for n, (access, layout) in enumerate(zip(compute.accesses, layouts, strict=True))
+        )
+        self.first, self.result = self.walks[0], self.walks[-1]
+        self.grains = tuple(self._grain(loop) for loop in range(len(self.sizes)))
+        """The units in which each loop is split: whole sticks if it walks along any."""
+        self.extents = tuple(
+            round_up(size, grain * fold.slices(loop))
+            for loop, (size, grain) in enumerate(zip(self.sizes, self.grains, strict=True))
+        )
+        self.per_trip = tuple(size // fold.tiles(loop) for loop, size in enumerate(self.extents))
+        self.tile = tuple(size // fold.split(loop) for loop, size in enumerate(self.per_trip))
+
+    def units(self, loop: int) -> int:
+        """A loop's size in grains."""
+        return -(-self.sizes[loop] // self.grains[loop])
+
+    @property
+    def reduces_stick(self) -> bool:
+        return (
+            self.compute.opfunc.kind is Kind.REDUCTION and self.first.lane in self.compute.reduced
+        )
+
+    @property
+    def partial_sums(self) -> int:
+        """How many cores combine their partial results into each element."""
+        return prod(self.fold.split(loop) for loop in self.compute.reduced)
+
+    def _operands_on_spare_loop(self, lanes: list[int | None]) -> set[int]:
+        kind, inputs, result = self.compute.opfunc.kind, len(self.compute.inputs), len(lanes) - 1
+        if kind is Kind.RESTICKIFY:
+            return {n for n in (0, result) if lanes[n] is None}
+        if lanes[result] is not None or (kind is Kind.REDUCTION and lanes[0] is not None):
+            return set()
+        return {*range(int(kind is Kind.CONTRACTION), inputs), result}
+
+    def _walk(self, access: Access, layout: Layout, lane: int | None) -> Walk:
+        subscripts = dict(enumerate(access))
+        along = subscripts.setdefault(layout.stick, Subscript())
+        if lane is not None and lane == self.spare:
+            subscripts[layout.stick] = along._replace(terms=(*along.terms, (lane, 1)))
+        return Walk(self, layout, subscripts, lane)
+
+    def _grain(self, loop: int) -> int:
+        grains = [walk.layout.grain for walk in self.walks if walk.lane == loop]
+        converts = self.compute.opfunc.kind is Kind.CONVERSION
+        return STAGGER_BLOCK if grains and converts else max(grains, default=1)
+
+
+@cache
+def geometry_of(compute: Compute, layouts: tuple[Layout, ...], fold: Fold = Fold()) -> Geometry:  # noqa: B008
+    return Geometry(compute, layouts, fold)
