@@ -8,11 +8,11 @@ from torch_mlir import ir
 from ktir.dialect.bindings import attribute_of, functions, to_attribute
 from ktir.errors import Error
 from ktir.options import Options
-from ktir.target import Target
+from ktir.target import Calibration, Target
 
 STAGES = ("torch", "graph", "sticks", "spmd", "scratchpad", "loops")
 
-Settings = TypeVar("Settings", Target, Options)
+Settings = TypeVar("Settings", Target, Options, Calibration)
 
 
 def stage_of(module: ir.Operation) -> str:
@@ -35,7 +35,12 @@ def options_of(module: ir.Operation) -> Options:
 
 
 def store_settings(module: ir.Operation, settings: Target | Options) -> None:
-    module.attributes[_name(type(settings))] = to_attribute(asdict(settings))
+    values = asdict(settings)
+    # The calibration is long, so only its departures from the default are written.
+    default = asdict(Calibration())
+    if changed := {k: v for k, v in values.pop("calibration", {}).items() if v != default[k]}:
+        values["calibration"] = changed
+    module.attributes[_name(type(settings))] = to_attribute(values)
 
 
 def main_of(module: ir.Operation) -> ir.Operation:
@@ -50,8 +55,13 @@ def _name(kind: type) -> str:
 
 
 def _read(module: ir.Operation, kind: type[Settings]) -> Settings:
-    values: Any = attribute_of(module, _name(kind), {})
+    return _build(kind, attribute_of(module, _name(kind), {}), _name(kind))
+
+
+def _build(kind: type[Settings], values: Any, name: str) -> Settings:
     known = [field.name for field in fields(kind)]
     if not isinstance(values, dict) or not values.keys() <= set(known):
-        raise Error(f"{_name(kind)} must be a dictionary with keys among {', '.join(known)}")
+        raise Error(f"{name} must be a dictionary with keys among {', '.join(known)}")
+    if "calibration" in values:
+        values = values | {"calibration": _build(Calibration, values["calibration"], "calibration")}
     return kind(**values)
