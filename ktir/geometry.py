@@ -93,6 +93,11 @@ class Walk:
         counts = list(self.reach(self.geometry.tile).values())
         return {dim: prod(counts[n + 1 :]) for n, dim in enumerate(self.layout.order)}
 
+    @cached_property
+    def tile_bytes(self) -> int:
+        """The room that one core's tile takes in LX."""
+        return prod(self.reach(self.geometry.tile).values()) * STICK_BYTES
+
     def strides(self, in_lx: bool = False) -> dict[int, int]:
         """Sticks in one step of each loop; for the lane loop, in a step of a whole stick."""
         dims = self.dim_strides(in_lx)
