@@ -7,6 +7,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Region, Result
 
+from ktir.dialect.variadics import mixed_types
+
 
 class Ktdp(ext.Dialect, name="ktdp"):
     pass
@@ -32,6 +34,14 @@ class TileFutureType(Ktdp.Type, name="tile_future"):
     groups: Any
 
 
+class RuntimeArgType(Ktdp.Type, name="runtime_arg"):
+    """A launch-time scalar: its type, and two hints that are -1 when absent."""
+
+    scalar: Any
+    granularity: ir.IntegerAttr
+    upperbound: ir.IntegerAttr
+
+
 class GetComputeTileIdOp(Ktdp.Operation, name="get_compute_tile_id"):
     coordinates: Sequence[Result[ir.IndexType]]
 
@@ -47,6 +57,12 @@ class ConstructMemoryViewOp(Ktdp.Operation, name="construct_memory_view"):
     view: Result[ir.MemRefType]
 
 
+@mixed_types
+class ConstructDistributedMemoryViewOp(Ktdp.Operation, name="construct_distributed_memory_view"):
+    views: Sequence[Operand[ir.MemRefType]]
+    view: Result[ir.MemRefType]
+
+
 class ConstructAccessTileOp(Ktdp.Operation, name="construct_access_tile"):
     base: Operand[Any]
     indices: Sequence[Operand[ir.IndexType]]
@@ -57,6 +73,7 @@ class ConstructAccessTileOp(Ktdp.Operation, name="construct_access_tile"):
     tile: Result[AccessTileType]
 
 
+@mixed_types
 class ConstructIndirectAccessTileOp(Ktdp.Operation, name="construct_indirect_access_tile"):
     base: Operand[Any]
     indirect_memrefs: Sequence[Operand[ir.MemRefType]]
@@ -79,16 +96,24 @@ class StoreOp(Ktdp.Operation, name="store"):
     tile: Operand[AccessTileType]
 
 
+class RuntimeArgExtractOp(Ktdp.Operation, name="runtime_arg_extract"):
+    argument: Operand[RuntimeArgType]
+    kind: ir.StringAttr
+    value: Result[Any]
+
+
 class InterTileProduceOp(Ktdp.Operation, name="inter_tile_produce"):
     producer_tiles_per_group: Any
     future: Result[TileFutureType]
     body: Region
 
 
+@mixed_types
 class YieldPartialOp(Ktdp.Operation, name="yield_partial", traits=[ir.IsTerminatorTrait]):
     partials: Sequence[Operand[ir.RankedTensorType]]
 
 
+@mixed_types
 class InterTileReduceOp(Ktdp.Operation, name="inter_tile_reduce"):
     future: Operand[TileFutureType]
     identities: Sequence[Operand[ir.RankedTensorType]]
@@ -97,5 +122,13 @@ class InterTileReduceOp(Ktdp.Operation, name="inter_tile_reduce"):
     combiner: Region
 
 
+@mixed_types
 class YieldReducedOp(Ktdp.Operation, name="yield_reduced", traits=[ir.IsTerminatorTrait]):
     values: Sequence[Operand[ir.RankedTensorType]]
+
+
+@mixed_types
+class InterTileConsumeOp(Ktdp.Operation, name="inter_tile_consume"):
+    future: Operand[TileFutureType]
+    consumer_tiles_per_group: Any
+    delivered: Sequence[Result[ir.RankedTensorType]]
