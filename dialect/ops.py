@@ -10,6 +10,7 @@ from torch_mlir.dialects.ext import Operand, Result
 from ktir.dialect import verifiers
 from ktir.dialect.attributes import Ktir
 from ktir.dialect.bindings import verifier
+from ktir.dialect.variadics import mixed_types
 
 __all__ = ["Ktir"]
 
@@ -17,6 +18,7 @@ Tensor = ir.RankedTensorType
 Pointer = ir.IndexType
 
 
+@mixed_types
 class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
     """One device operation: an OpFunc applied at each point of an iteration space.
 

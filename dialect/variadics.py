@@ -7,7 +7,8 @@ of equal types in a variadic of its own. Builders, accessors and text see only t
 """
 
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cache
+from itertools import groupby, islice
 from typing import Any
 
 from torch_mlir import ir
@@ -18,36 +19,22 @@ from ktir.errors import Error
 
 MAX_RUNS = 64
 
-_SIDES = {"operand": ext.OperandDef, "result": ext.ResultDef}
-
 
 def mixed_types(op_class: Any) -> Any:
-    """Decorate an op's class. Its own checks belong in `verify_region_invariants`, which runs later."""
-    declared = {
-        side: [field for field in op_class._fields if isinstance(field, kind)]
-        for side, kind in _SIDES.items()
-    }
-    mixed = {side: fields for side, fields in declared.items() if _variadics(fields)}
-    for side in mixed:
-        kind = _SIDES[side]
-        runs = [kind(f"{side}{run}", irdl.Variadicity.variadic, Any) for run in range(MAX_RUNS)]
-        op_class._fields = [f for f in op_class._fields if not isinstance(f, kind)] + runs
-    check = getattr(op_class, "verify_region_invariants", lambda op: True)
+    """Decorate an op's class. Its own `verify_invariants` then runs after IRDL's checks."""
+    sides = [_Side(op_class, "operand", ext.OperandDef), _Side(op_class, "result", ext.ResultDef)]
+    sides = [side for side in sides if side.variadics]
+    for side in sides:
+        side.declare_runs(op_class)
+    check = getattr(op_class, "verify_invariants", lambda op: True)
 
     def spread(op: ir.Operation) -> None:
-        _restore(op, mixed)  # an earlier verification may have failed half way
-        for side, fields in mixed.items():
-            name, types = f"{side}SegmentSizes", [value.type for value in getattr(op, f"{side}s")]
-            sizes = op.attributes.get(name)
-            _check_fields(side, fields, types, sizes)
-            runs = [len(list(run)) for _, run in groupby(types)]
-            if len(runs) > MAX_RUNS:
-                raise Error(f"has more than {MAX_RUNS} {side}s that differ in type")
-            op.attributes[f"ktir.{name}"] = ir.UnitAttr.get() if sizes is None else sizes
-            op.attributes[name] = ir.DenseI32ArrayAttr.get(runs + [0] * (MAX_RUNS - len(runs)))
+        for side in sides:
+            side.spread(op)
 
     def restore_and_check(op: ir.OpView) -> bool:
-        _restore(op.operation, mixed)
+        for side in sides:
+            side.restore(op.attributes)
         return bool(check(op))
 
     op_class.verify_invariants = verifier(spread)
@@ -55,40 +42,60 @@ def mixed_types(op_class: Any) -> Any:
     return op_class
 
 
-def _variadics(fields: Sequence[Any]) -> int:
-    return sum(field.variadicity != irdl.Variadicity.single for field in fields)
+class _Side:
+    """An op's operands, or its results."""
 
+    def __init__(self, op_class: Any, name: str, kind: Any) -> None:
+        self.name, self.kind = name, kind
+        self.sizes, self.saved = f"{name}SegmentSizes", f"ktir.{name}SegmentSizes"
+        self.fields = [field for field in op_class._fields if isinstance(field, kind)]
+        self.single = [field.variadicity == irdl.Variadicity.single for field in self.fields]
+        self.variadics = self.single.count(False)
+        self.runs = cache(self._runs)
 
-def _restore(op: ir.Operation, sides: dict[str, Any]) -> None:
-    attributes = op.attributes
-    for name in (f"{side}SegmentSizes" for side in sides):
-        if (sizes := attributes.get(f"ktir.{name}")) is not None:
-            del attributes[f"ktir.{name}"]
-            attributes[name] = sizes
-            if isinstance(sizes, ir.UnitAttr):
-                del attributes[name]
+    def declare_runs(self, op_class: Any) -> None:
+        names = (f"{self.name}{run}" for run in range(MAX_RUNS))
+        runs = [self.kind(name, irdl.Variadicity.variadic, Any) for name in names]
+        op_class._fields = [f for f in op_class._fields if not isinstance(f, self.kind)] + runs
 
+    def spread(self, op: ir.Operation) -> None:
+        attributes = op.attributes
+        self.restore(attributes)  # an earlier verification may have failed half way
+        sizes = attributes.get(self.sizes)
+        runs = self.runs(tuple(value.type for value in getattr(op, f"{self.name}s")), sizes)
+        attributes[self.saved] = ir.UnitAttr.get() if sizes is None else sizes
+        attributes[self.sizes] = runs
 
-def _check_fields(side: str, fields: Sequence[Any], types: Sequence[ir.Type], sizes: Any) -> None:
-    """What IRDL would have checked: how many values each field has, and their kind of type."""
-    single = [field.variadicity == irdl.Variadicity.single for field in fields]
-    if sizes is None and _variadics(fields) == 1:
-        counts = [1 if one else len(types) - sum(single) for one in single]
-    else:
+    def restore(self, attributes: Any) -> None:
+        if (sizes := attributes.get(self.saved)) is None:
+            return
+        del attributes[self.saved]
+        attributes[self.sizes] = sizes
+        if isinstance(sizes, ir.UnitAttr):
+            del attributes[self.sizes]
+
+    def _runs(self, types: Sequence[ir.Type], sizes: ir.Attribute | None) -> ir.Attribute:
+        """The segment sizes for IRDL, after the checks that it would have made."""
+        remaining = iter(types)
+        for field, count in zip(self.fields, self._counts(len(types), sizes), strict=True):
+            for found in islice(remaining, count):
+                if field.constraint is not Any and not isinstance(found, field.constraint):
+                    expected = field.constraint.type_name
+                    raise Error(f"expects {expected} for {field.name}, but has {found}")
+        runs = [len(list(run)) for _, run in groupby(types)]
+        if len(runs) > MAX_RUNS:
+            raise Error(f"has more than {MAX_RUNS} {self.name}s that differ in type")
+        return ir.DenseI32ArrayAttr.get(runs + [0] * (MAX_RUNS - len(runs)))
+
+    def _counts(self, total: int, sizes: ir.Attribute | None) -> list[int]:
+        """How many values each field has."""
         counts = list(sizes) if isinstance(sizes, ir.DenseI32ArrayAttr) else []
-    fits = len(counts) == len(fields) and sum(counts) == len(types)
-    remaining = iter(types)
-    for position, field in enumerate(fields):
-        most = len(types) if field.variadicity == irdl.Variadicity.variadic else 1
-        if not fits or not single[position] <= counts[position] <= most:
-            names = ", ".join(field.name for field in fields)
-            raise Error(
-                f"has {len(types)} {side}s, which its segment sizes do not split into {names}"
-            )
-        for found in (next(remaining) for _ in range(counts[position])):
-            if field.constraint is not Any and not isinstance(
-                found.maybe_downcast(), field.constraint
-            ):
-                raise Error(
-                    f"expects {field.constraint.type_name} for {field.name}, but has {found}"
-                )
+        if sizes is None and self.variadics == 1:
+            counts = [1 if one else total - sum(self.single) for one in self.single]
+        most = [total if f.variadicity == irdl.Variadicity.variadic else 1 for f in self.fields]
+        bounds = zip(self.single, counts, most, strict=False)
+        fits = all(least <= count <= most for least, count, most in bounds)
+        if not fits or len(counts) != len(self.fields) or sum(counts) != total:
+            names = ", ".join(field.name for field in self.fields)
+            raise Error(f"has {total} {self.name}s, which do not split into {names}")
+        return counts
