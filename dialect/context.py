@@ -1,5 +1,6 @@
 """The one MLIR context, with our dialects loaded, and the errors that come out of it."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +23,11 @@ def _context() -> ir.Context:
     context.enable_multithreading(False)
     torch_dialect.register_dialect(context)
     with context, ir.Location.unknown():
-        Ktir.load()
-        Ktdp.load()
+        for dialect in (Ktir, Ktdp):
+            dialect.load()
+            # Until this import succeeds, the bindings retry it for each op that they wrap.
+            name = f"torch_mlir.dialects.{dialect.DIALECT_NAMESPACE}"
+            sys.modules[name] = sys.modules[dialect.__module__]
     return context
 
 
