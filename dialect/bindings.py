@@ -113,7 +113,10 @@ class OpError(Error):
 
 
 def verifier(check: Callable[[ir.Operation], None]) -> Any:
-    """Make an op's `verify_invariants` from a function that raises `ktir.Error` to refuse it."""
+    """Make an op's verifier from a function that raises `ktir.Error` to refuse it.
+
+    Name it `verify_region_invariants`: `verify_invariants` runs before the fields are checked.
+    """
 
     @wraps(check)
     def verify(op: ir.Operation) -> bool:

@@ -39,7 +39,7 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
     maps: ir.ArrayAttr
     output: Result[Tensor]
 
-    verify_invariants = verifier(verifiers.compute)
+    verify_region_invariants = verifier(verifiers.compute)
 
 
 class EmptyOp(Ktir.Operation, name="empty"):
@@ -47,7 +47,7 @@ class EmptyOp(Ktir.Operation, name="empty"):
 
     output: Result[Tensor]
 
-    verify_invariants = verifier(verifiers.device_results)
+    verify_region_invariants = verifier(verifiers.device_results)
 
 
 class UploadOp(Ktir.Operation, name="upload", traits=[ext.Pure]):
@@ -61,7 +61,7 @@ class UploadOp(Ktir.Operation, name="upload", traits=[ext.Pure]):
     host: Operand[Any]
     output: Result[Tensor]
 
-    verify_invariants = verifier(verifiers.upload)
+    verify_region_invariants = verifier(verifiers.upload)
 
 
 class DownloadOp(Ktir.Operation, name="download", traits=[ext.Pure]):
@@ -70,7 +70,7 @@ class DownloadOp(Ktir.Operation, name="download", traits=[ext.Pure]):
     source: Operand[Tensor]
     host: Result[Any]
 
-    verify_invariants = verifier(verifiers.download)
+    verify_region_invariants = verifier(verifiers.download)
 
 
 class WriteBackOp(Ktir.Operation, name="write_back"):
@@ -84,7 +84,7 @@ class WriteBackOp(Ktir.Operation, name="write_back"):
     host: Operand[Any]
     rows: Operand[Any] | None
 
-    verify_invariants = verifier(verifiers.write_back)
+    verify_region_invariants = verifier(verifiers.write_back)
 
 
 class BufferOp(Ktir.Operation, name="buffer"):
@@ -100,7 +100,7 @@ class BufferOp(Ktir.Operation, name="buffer"):
     format: ir.StringAttr
     pointer: Result[Pointer]
 
-    verify_invariants = verifier(verifiers.buffer)
+    verify_region_invariants = verifier(verifiers.buffer)
 
 
 class CopyInOp(Ktir.Operation, name="copy_in"):
@@ -110,7 +110,7 @@ class CopyInOp(Ktir.Operation, name="copy_in"):
     pointer: Operand[Pointer]
     dci: ir.ArrayAttr
 
-    verify_invariants = verifier(verifiers.copy)
+    verify_region_invariants = verifier(verifiers.copy)
 
 
 class CopyOutOp(Ktir.Operation, name="copy_out"):
@@ -120,7 +120,7 @@ class CopyOutOp(Ktir.Operation, name="copy_out"):
     dci: ir.ArrayAttr
     host: Result[Any]
 
-    verify_invariants = verifier(verifiers.copy)
+    verify_region_invariants = verifier(verifiers.copy)
 
 
 class CopyBackOp(Ktir.Operation, name="copy_back"):
@@ -131,7 +131,7 @@ class CopyBackOp(Ktir.Operation, name="copy_back"):
     rows: Operand[Any] | None
     dci: ir.ArrayAttr
 
-    verify_invariants = verifier(verifiers.copy)
+    verify_region_invariants = verifier(verifiers.copy)
 
 
 class LaunchOp(Ktir.Operation, name="launch"):
@@ -144,4 +144,4 @@ class LaunchOp(Ktir.Operation, name="launch"):
     callee: Any
     kernel: ir.IntegerAttr
 
-    verify_invariants = verifier(verifiers.launch)
+    verify_region_invariants = verifier(verifiers.launch)

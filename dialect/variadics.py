@@ -21,12 +21,12 @@ MAX_RUNS = 64
 
 
 def mixed_types(op_class: Any) -> Any:
-    """Decorate an op's class. Its own `verify_invariants` then runs after IRDL's checks."""
+    """Decorate an op's class. Its own checks belong in `verify_region_invariants`."""
     sides = [_Side(op_class, "operand", ext.OperandDef), _Side(op_class, "result", ext.ResultDef)]
     sides = [side for side in sides if side.variadics]
     for side in sides:
         side.declare_runs(op_class)
-    check = getattr(op_class, "verify_invariants", lambda op: True)
+    check = getattr(op_class, "verify_region_invariants", lambda op: True)
 
     def spread(op: ir.Operation) -> None:
         for side in sides:

@@ -240,8 +240,11 @@ class _Parser(Lexer):
         self.attributes_until(":")
         base_type = self.type()
         self.expect("->")
-        if "base_map" in self.written and all(len(tokens) == 1 for tokens in subscripts):
-            indices, attributes = [tokens[0] for tokens in subscripts], {}
+        attributes: dict[str, Text]
+        if all(len(tokens) == 1 and tokens[0].kind == "value" for tokens in subscripts):
+            indices, dims = [tokens[0] for tokens in subscripts], _dims(len(subscripts))
+            identity = f"affine_map<({dims}) -> ({dims})>"
+            attributes = {} if "base_map" in self.written else {"base_map": identity}
         else:
             values = _values(subscripts)
             indices, attributes = [*values.values()], {"base_map": _map([*values], subscripts)}
