@@ -1,6 +1,6 @@
 """Reading a model's module path and source line back from an MLIR location."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -24,6 +24,26 @@ def source_of(location: ir.Location) -> Source:
     lines = list(_lines(location))
     own = [(file, line) for file, line in lines if "/torch/" not in file.replace("\\", "/")]
     return Source(module, *(own or lines or [("", 0)])[0])
+
+
+def join_locations(locations: Sequence[ir.Location]) -> ir.Location:
+    """A launch's location, which lists one for each store of its function.
+
+    MLIR drops the equal and unknown parts of a fused location, so each part is numbered.
+    """
+    parts = [
+        ir.Location.fused([ir.Location.name("op", location)], ir.StringAttr.get(str(number)))
+        for number, location in enumerate(locations)
+    ]
+    return ir.Location.fused(parts, ir.StringAttr.get("launch"))
+
+
+def split_location(location: ir.Location) -> list[ir.Location]:
+    """The inverse of `join_locations`. Any other location has no parts."""
+    if not isinstance(location, ir.FusedLoc) or location.metadata != ir.StringAttr.get("launch"):
+        return []
+    named = [part.locations[0] for part in location.locations if isinstance(part, ir.FusedLoc)]
+    return [part.child_loc for part in named if isinstance(part, ir.NameLoc)]
 
 
 def _lines(location: ir.Location) -> Iterator[tuple[str, int]]:

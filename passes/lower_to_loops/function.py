@@ -1,0 +1,181 @@
+"""The function that each core runs for a sequence of device ops."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import create, segment_sizes, to_attribute
+from ktir.dialect.ktdp import TileFutureType
+from ktir.formats import F32
+from ktir.opfuncs import Monoid
+from ktir.passes.lower_to_loops.nest import Axis, LoopNest, View, keeps_bits
+from ktir.passes.lower_to_loops.scalars import Math, Scalar, value_of
+from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
+from ktir.passes.lower_to_loops.tiles import Addresses, box, index_constant, inequalities, shape_of
+
+_EQUAL, _LESS = 0, 2  # arith.cmpi's predicates
+
+
+class Step(NamedTuple):
+    """One op of a function, and which argument points to each of its operands."""
+
+    nest: LoopNest
+    arguments: tuple[int, ...]
+
+
+@contextmanager
+def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
+    """Give an op's first region a block, and build inside it."""
+    block = ir.Block.create_at_start(op.regions[0], list(types))
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
+def build_function(name: str, steps: Sequence[Step], locations: Sequence[ir.Location]) -> None:
+    pointers = [ir.IndexType.get()] * (1 + max(max(step.arguments) for step in steps))
+    attributes = {
+        "sym_name": name,
+        "function_type": ir.FunctionType.get(pointers, []),
+        "grid": [steps[0].nest.geometry.fold.cores],
+    }
+    addresses = Addresses()
+    with region_of(create("func.func", attributes=attributes, regions=1), pointers) as arguments:
+        for step, location in zip(steps, locations, strict=True):
+            with location:
+                _build_op(step.nest, [arguments[n] for n in step.arguments], addresses)
+        create("func.return")
+
+
+def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) -> None:
+    geometry, result = nest.geometry, nest.result
+    opfunc, shape = geometry.compute.opfunc, shape_of(result.axes)
+
+    def tile(view: View, pointer: ir.Value) -> ir.Value:
+        if nest.index is None or view.rows is None:
+            return addresses.tile(view, pointer)
+        return addresses.indirect_tile(view, pointer, nest.index, pointers[-2])
+
+    def load(view: View, pointer: ir.Value) -> ir.Value:
+        stored = tensor_of(shape_of(view.axes), view.format)
+        return create("ktdp.load", [tile(view, pointer)], [stored]).result
+
+    def store(value: ir.Value) -> None:
+        create("ktdp.store", [value, destination], attributes={"ktir.opfunc": opfunc.name})
+
+    def finish(value: ir.Value) -> None:
+        if opfunc.scale is not None:
+            scale = geometry.compute.constants[opfunc.constants.index(opfunc.scale)]
+            value = Math.multiply(Scalar(value), Scalar(_filled(shape, scale))).value
+        store(narrow(value, shape, result.format))
+
+    loaded = [load(*operand) for operand in zip(nest.inputs, pointers, strict=False)]
+    destination = tile(result, pointers[-1])
+    if keeps_bits(geometry):
+        store(loaded[0])
+        return
+    inputs = [
+        widen(value, shape_of(view.axes), view.format)
+        for value, view in zip(loaded, nest.inputs, strict=True)
+    ]
+    value = _generic(nest, inputs, addresses)
+    if opfunc.monoid is None or geometry.partial_sums == 1:
+        finish(value)
+        return
+    total = _combine_partials(value, nest, opfunc.monoid)
+    loop, group = geometry.fold.core[0]
+    is_last = _compare(_EQUAL, addresses.slice(geometry.fold, loop), addresses.constant(group - 1))
+    with region_of(create("scf.if", [is_last], regions=2)):
+        finish(total)
+        create("scf.yield")
+
+
+def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir.Value:
+    geometry, shape = nest.geometry, shape_of(nest.result.axes)
+    compute, monoid = geometry.compute, geometry.compute.opfunc.monoid
+    lane = geometry.first.lane
+    origin = None
+    if compute.mask is not None and lane is not None and geometry.fold.split(lane) > 1:
+        origin = addresses.origin(geometry.fold, lane, geometry.tile[lane])
+    start = _empty(shape) if monoid is None else _filled(shape, monoid.neutral)
+    attributes = {
+        "indexing_maps": [
+            _projection(nest.axes, view.axes) for view in (*nest.inputs, nest.result)
+        ],
+        "iterator_types": [_iterator(axis.loop in compute.reduced) for axis in nest.axes],
+        **segment_sizes(len(inputs), 1),
+    }
+    op = create("linalg.generic", [*inputs, start], [tensor_of(shape)], attributes, regions=1)
+    with region_of(op, [element_type(F32)] * (len(inputs) + 1)) as arguments:
+        *elements, so_far = map(Scalar, arguments)
+        if compute.mask is not None and lane is not None:
+            elements[0] = Math.where(_is_real(nest, lane, origin), elements[0], compute.mask)
+        term = compute.opfunc.meaning(Math, *elements, *compute.constants)
+        if monoid is not None:
+            term = getattr(Math, monoid.combine)(so_far, term)
+        create("linalg.yield", [term.value])
+    return op.result
+
+
+def _is_real(nest: LoopNest, loop: int, origin: ir.Value | None) -> Scalar:
+    """Whether a generic's current point comes before the padding of a loop."""
+    index, position = ir.IndexType.get(), origin
+    for dim, axis in enumerate(nest.axes):
+        if axis.loop == loop:
+            term = create("linalg.index", [], [index], {"dim": dim}).result
+            if axis.step > 1:
+                term = create("arith.muli", [term, index_constant(axis.step)], [index]).result
+            if position is not None:
+                term = create("arith.addi", [position, term], [index]).result
+            position = term
+    return Scalar(_compare(_LESS, position, index_constant(nest.geometry.sizes[loop])))
+
+
+def _combine_partials(partial: ir.Value, nest: LoopNest, monoid: Monoid) -> ir.Value:
+    """Reduce over each group of adjacent cores. Only a group's last core has the result."""
+    shape, size = shape_of(nest.result.axes), nest.geometry.partial_sums
+    tensor, groups = tensor_of(shape), box((nest.geometry.fold.cores // size,))
+    place = ir.AffineExpr.get_dim(0) - ir.AffineExpr.get_symbol(0) * size
+    produce = create(
+        "ktdp.inter_tile_produce",
+        results=[TileFutureType.get(to_attribute([tensor]), groups)],
+        attributes={"producer_tiles_per_group": inequalities(1, 1, [place, size - 1 - place])},
+        regions=1,
+    )
+    with region_of(produce, [ir.IndexType.get()]):
+        create("ktdp.yield_partial", [partial])
+    last = ir.IntegerSet.get(1, 1, [place - (size - 1)], [True])
+    operands = [produce.result, _filled(shape, monoid.neutral)]
+    attributes = {"consumer_tiles_per_group": last}
+    reduce = create("ktdp.inter_tile_reduce", operands, [tensor], attributes, regions=1)
+    with region_of(reduce, [tensor, tensor]) as pair:
+        create("ktdp.yield_reduced", [getattr(Math, monoid.combine)(*map(Scalar, pair)).value])
+    return reduce.result
+
+
+def _compare(predicate: int, left: ir.Value, right: ir.Value) -> ir.Value:
+    truth = ir.IntegerType.get_signless(1)
+    return create("arith.cmpi", [left, right], [truth], {"predicate": predicate}).result
+
+
+def _empty(shape: Shape) -> ir.Value:
+    return create("tensor.empty", results=[tensor_of(shape)]).result
+
+
+def _filled(shape: Shape, number: float) -> ir.Value:
+    operands = [value_of(number), _empty(shape)]
+    fill = create("linalg.fill", operands, [tensor_of(shape)], segment_sizes(1, 1), regions=1)
+    with region_of(fill, [element_type(F32)] * 2) as (value, _):
+        create("linalg.yield", [value])
+    return fill.result
+
+
+def _projection(axes: tuple[Axis, ...], kept: tuple[Axis, ...]) -> ir.AffineMap:
+    return ir.AffineMap.get(len(axes), 0, [ir.AffineExpr.get_dim(axes.index(k)) for k in kept])
+
+
+@cache
+def _iterator(reduced: bool) -> ir.Attribute:
+    return ir.Attribute.parse(f"#linalg.iterator_type<{'reduction' if reduced else 'parallel'}>")

@@ -1,0 +1,155 @@
+"""One device op as a loop nest with plain strides, which is all that upstream KTIR can state."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from ktir.formats import Format
+from ktir.geometry import Geometry, Walk
+from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS
+from ktir.opfuncs import IDENTITY, RESTICKIFY
+
+
+class Axis(NamedTuple):
+    """One digit of a loop's counter. A core takes `count` steps of `step` iterations along it.
+
+    A loop along a stick has a digit for sticks and one for lanes, or four if it is staggered.
+    """
+
+    loop: int
+    step: int
+    count: int
+    split: int = 1
+    """How many cores lie side by side along it."""
+
+
+UNIT_AXIS = Axis(loop=-1, step=1, count=1)
+"""Stands in where no loop does: under a scalar, and under an offset that no stride divides."""
+
+
+class Dim(NamedTuple):
+    """A dim of a memory view. A core's tile begins at `start + slice * axis.count`."""
+
+    axis: Axis
+    stride: int
+    start: int = 0
+    slices: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.start + self.slices * self.axis.count
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """What one trip of an op sees of one operand. Strides count elements."""
+
+    walk: Walk
+    in_lx: bool
+    dims: tuple[Dim, ...]
+    """The dims that loops move. A gather or a scatter has `rows` in front of these."""
+    axes: tuple[Axis, ...]
+    """The dims of a core's tile."""
+
+    @property
+    def format(self) -> Format:
+        return self.walk.layout.format
+
+    @property
+    def rows(self) -> tuple[int, int] | None:
+        """The size and stride of the dim that an index operand selects along."""
+        layout, dim = self.walk.layout, self.walk.indexed
+        return None if dim is None else (layout.size(dim), layout.stride(dim) * self.format.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class LoopNest:
+    geometry: Geometry
+    axes: tuple[Axis, ...]
+    """The result's axes in the order in which they lie in memory, then the reduced ones."""
+    inputs: tuple[View, ...]
+    index: View | None
+    result: View
+
+    def digits(self, loop: int) -> list[Axis]:
+        return [axis for axis in self.axes if axis.loop == loop]
+
+
+def is_move(geometry: Geometry) -> bool:
+    return geometry.compute.opfunc in (IDENTITY, RESTICKIFY)
+
+
+def keeps_bits(geometry: Geometry) -> bool:
+    """Whether the op is a bare load and store."""
+    return is_move(geometry) and geometry.first.layout.format is geometry.result.layout.format
+
+
+@cache
+def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
+    compute = geometry.compute
+    every = [axis for loop in range(len(compute.sizes)) for axis in _digits(geometry, loop)]
+    dims = [_dims(walk, lx, every) for walk, lx in zip(geometry.walks, in_lx, strict=True)]
+    written = [dim.axis for dim in dims[-1]]
+    others = dict.fromkeys([*(dim.axis for own in dims for dim in own), *every])
+    others = dict.fromkeys(axis for axis in others if axis not in written)
+    parallel = (*(axis for axis in others if axis.loop not in compute.reduced), *written)
+    axes = (*parallel, *(axis for axis in others if axis.loop in compute.reduced))
+
+    def view(position: int, spanned: tuple[Axis, ...] | None) -> View:
+        """Given `spanned`, the tile has those axes, and repeats along the ones that it lacks."""
+        walk, own = geometry.walks[position], dims[position]
+        if spanned is not None and walk.indexed is None:
+            known = {dim.axis: dim for dim in own}
+            own = tuple(known.get(axis, Dim(axis, stride=0)) for axis in spanned)
+        elif walk.indexed is not None:
+            spanned = parallel
+        return View(walk, in_lx[position], own, spanned or tuple(dim.axis for dim in own))
+
+    source = parallel if keeps_bits(geometry) else None
+    inputs = tuple(view(position, source) for position in range(len(compute.inputs)))
+    index = None if compute.index is None else view(-2, None)
+    return LoopNest(geometry, axes, inputs, index, view(-1, parallel))
+
+
+def _digits(geometry: Geometry, loop: int) -> list[Axis]:
+    """Cut a loop wherever some operand's stride changes, most significant digit first."""
+    cuts = {1}
+    for layout in (walk.layout for walk in geometry.walks if walk.lane == loop):
+        cuts.add(layout.grain)
+        cuts.update(step for _, step, _ in STAGGER_DIGITS if layout.staggered)
+    steps = sorted(cuts, reverse=True)
+    spans = [geometry.tile[loop], *steps]
+    return [
+        Axis(loop, step, span // step, geometry.fold.split(loop) if step == steps[0] else 1)
+        for step, span in zip(steps, spans, strict=False)
+    ]
+
+
+def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
+    """The axes that move an operand, in the order of its device dims."""
+    layout, lanes, sticks = walk.layout, walk.layout.format.lanes, walk.strides(in_lx)
+
+    def placed(axis: Axis) -> tuple[int, int]:
+        """(device dim, stride)"""
+        outer, lane = axis.step, 0
+        if axis.loop == walk.lane:
+            outer, lane = divmod(_stored_at(axis.step) if layout.staggered else axis.step, lanes)
+        dim = layout.order.index(walk.moves[axis.loop].dim) if outer else len(layout.order)
+        return dim, outer * sticks[axis.loop] * lanes + lane
+
+    moving = {axis: placed(axis) for axis in axes if axis.loop in sticks}
+    offset = 0 if in_lx else walk.offset * lanes
+    dims = []
+    for axis in sorted(moving, key=lambda axis: (moving[axis][0], -moving[axis][1])):
+        stride = moving[axis][1]
+        start, offset = divmod(offset, stride) if stride >= lanes else (0, offset)
+        dims.append(Dim(axis, stride, start, 1 if in_lx else axis.split))
+    if offset or not dims:
+        dims.insert(0, Dim(UNIT_AXIS, lanes, offset // lanes))
+    return tuple(dims)
+
+
+def _stored_at(element: int) -> int:
+    """Where an element lies along a staggered stick dim."""
+    within = sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
+    return element - element % STAGGER_BLOCK + within

@@ -1,0 +1,198 @@
+"""Addressing inside one function: the core's slice, memory views and access tiles."""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.attributes import digit_exprs
+from ktir.dialect.bindings import create, segment_sizes, to_attribute
+from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr
+from ktir.fold import Fold
+from ktir.formats import Format
+from ktir.passes.lower_to_loops.nest import Axis, Dim, View, is_move
+from ktir.passes.lower_to_loops.storage import Shape, element_type, format_mark
+
+Attributes = dict[str, ir.Attribute]
+
+
+def shape_of(axes: Sequence[Axis]) -> Shape:
+    return tuple(axis.count for axis in axes)
+
+
+def index_constant(number: int) -> ir.Value:
+    index = ir.IndexType.get()
+    return create(
+        "arith.constant", [], [index], {"value": ir.IntegerAttr.get(index, number)}
+    ).result
+
+
+def inequalities(dims: int, symbols: int, exprs: Sequence[ir.AffineExpr]) -> ir.Attribute:
+    """The set in which no expression is negative."""
+    return to_attribute(ir.IntegerSet.get(dims, symbols, list(exprs), [False] * len(exprs)))
+
+
+@cache
+def box(shape: Shape) -> ir.Attribute:
+    return inequalities(len(shape), 0, _bounds(shape))
+
+
+class Addresses:
+    """Builds each number and view once, so call it only at the top level of the function."""
+
+    def __init__(self) -> None:
+        self._built: dict[Any, ir.Value] = {}
+
+    def constant(self, number: int) -> ir.Value:
+        if number not in self._built:
+            self._built[number] = index_constant(number)
+        return self._built[number]
+
+    def slice(self, fold: Fold, loop: int) -> ir.Value:
+        """Which of a split loop's slices is this core's."""
+        position = [digit for digit, _ in fold.core].index(loop)
+        value = self._once("ktdp.get_compute_tile_id", ())
+        if position:
+            value = self._apply("arith.divui", value, prod(n for _, n in fold.core[:position]))
+        if position < len(fold.core) - 1:
+            value = self._apply("arith.remui", value, fold.split(loop))
+        return value
+
+    def origin(self, fold: Fold, loop: int, width: int, start: int = 0) -> ir.Value:
+        """Where this core's slice of a loop begins, if slices are `width` apart."""
+        if fold.split(loop) == 1:
+            return self.constant(start)
+        value = self.slice(fold, loop)
+        value = self._apply("arith.muli", value, width) if width > 1 else value
+        return self._apply("arith.addi", value, start) if start else value
+
+    def tile(self, view: View, pointer: ir.Value) -> ir.Value:
+        operands = [self._memory(view, pointer), *(self._anchor(view, dim) for dim in view.dims)]
+        result = _tile_type(shape_of(view.axes))
+        return create("ktdp.construct_access_tile", operands, [result], _direct(view)).result
+
+    def indirect_tile(
+        self, view: View, pointer: ir.Value, index: View, index_pointer: ir.Value
+    ) -> ir.Value:
+        memories = [self._memory(view, pointer), self._memory(index, index_pointer)]
+        anchors = [[self._anchor(own, dim) for dim in own.dims] for own in (index, view)]
+        captured = [*dict.fromkeys(anchors[0] + anchors[1])]
+        dim = ir.AffineExpr.get_dim
+        rows, others = (
+            [
+                dim(captured.index(anchor)) + dim(len(captured) + view.axes.index(own_dim.axis))
+                for anchor, own_dim in zip(own_anchors, own.dims, strict=True)
+            ]
+            for own, own_anchors in zip((index, view), anchors, strict=True)
+        )
+        shape = shape_of(view.axes)
+        attributes = {
+            "per_dim_subscript_kinds": [True] + [False] * len(others),
+            "per_dim_subscript_maps": [
+                ir.AffineMap.get(len(captured) + len(shape), 0, exprs)
+                for exprs in (rows, *([expr] for expr in others))
+            ],
+            "variables_space_set": box(shape),
+            "variables_space_order": _identity(len(shape)),
+            **segment_sizes(1, 1, len(captured), 0),
+        }
+        name = "ktdp.construct_indirect_access_tile"
+        return create(name, memories + captured, [_tile_type(shape)], attributes).result
+
+    def _anchor(self, view: View, dim: Dim) -> ir.Value:
+        if dim.slices == 1:
+            return self.constant(dim.start)
+        return self.origin(view.walk.geometry.fold, dim.axis.loop, dim.axis.count, dim.start)
+
+    def _memory(self, view: View, pointer: ir.Value) -> ir.Value:
+        extents = [*filter(None, [view.rows]), *((dim.size, dim.stride) for dim in view.dims)]
+        span = None if view.in_lx else view.walk.span
+        description = (tuple(extents), view.format, span)
+        if (key := (pointer, description)) not in self._built:
+            result, attributes = _memory_view(*description)
+            op = create("ktdp.construct_memory_view", [pointer], [result], attributes)
+            self._built[key] = op.result
+        return self._built[key]
+
+    def _apply(self, name: str, value: ir.Value, number: int) -> ir.Value:
+        return self._once(name, (value, self.constant(number)))
+
+    def _once(self, name: str, operands: tuple[ir.Value, ...]) -> ir.Value:
+        if (name, operands) not in self._built:
+            self._built[name, operands] = create(name, operands, [ir.IndexType.get()]).result
+        return self._built[name, operands]
+
+
+@cache
+def _memory_view(
+    extents: tuple[tuple[int, int], ...], format: Format, span: int | None
+) -> tuple[ir.Type, Attributes]:
+    """A view has a span unless it is in LX."""
+    sizes, strides = zip(*extents, strict=True)
+    space = "ct_local" if span is None else "global"
+    attributes = {
+        "static_sizes": ir.DenseI64ArrayAttr.get(list(sizes)),
+        "static_strides": ir.DenseI64ArrayAttr.get(list(strides)),
+        "coordinate_set": box(sizes),
+        "memory_space": MemorySpaceAttr.get(to_attribute(space), to_attribute(-1)),
+        "ktir.span": span,
+        **format_mark(format),
+        **segment_sizes(1, 0, 0),
+    }
+    return ir.MemRefType.get(list(sizes), element_type(format)), attributes
+
+
+def _direct(view: View) -> Attributes:
+    geometry, rank = view.walk.geometry, len(view.dims)
+    computed = view.walk is geometry.result and not is_move(geometry)
+    return {
+        "base_map": _identity(rank),
+        "access_tile_order": _identity(rank),
+        "access_tile_set": box(shape_of(view.axes)),
+        "ktir.slice": _slice_number(view) if view.in_lx else None,
+        "ktir.real": _real_elements(view) if computed else None,
+        **segment_sizes(1, rank, 0),
+    }
+
+
+def _slice_number(view: View) -> ir.AffineMap:
+    """A slice's number is that of its first stick in the whole tensor."""
+    strides = view.walk.slice_strides()
+    digits = digit_exprs(view.walk.geometry.fold.core, ir.AffineExpr.get_dim(0))
+    terms = (digit * strides[loop] for loop, digit in digits.items() if loop in strides)
+    return ir.AffineMap.get(1, 0, [sum(terms, ir.AffineExpr.get_constant(0))])
+
+
+def _real_elements(view: View) -> ir.Attribute:
+    """A function does not know its trip, so this is what is real even on the last one."""
+    geometry, constraints = view.walk.geometry, _bounds(shape_of(view.axes))
+    core = digit_exprs(geometry.fold.core, ir.AffineExpr.get_symbol(0))
+    for loop in geometry.compute.parallel:
+        if padding := geometry.extents[loop] - geometry.sizes[loop]:
+            position = core.get(loop, ir.AffineExpr.get_constant(0)) * geometry.tile[loop]
+            for dim, axis in enumerate(view.axes):
+                if axis.loop == loop:
+                    position += ir.AffineExpr.get_dim(dim) * axis.step
+            constraints.append(position * -1 + (geometry.per_trip[loop] - padding - 1))
+    return inequalities(len(view.axes), 1, constraints)
+
+
+def _bounds(shape: Shape) -> list[ir.AffineExpr]:
+    dims = map(ir.AffineExpr.get_dim, range(len(shape)))
+    return [
+        end for dim, size in zip(dims, shape, strict=True) for end in (dim, dim * -1 + (size - 1))
+    ]
+
+
+@cache
+def _identity(rank: int) -> ir.Attribute:
+    return to_attribute(ir.AffineMap.get_identity(rank))
+
+
+@cache
+def _tile_type(shape: Shape) -> ir.Type:
+    return AccessTileType.get(
+        to_attribute(ir.RankedTensorType.get(list(shape), ir.IndexType.get()))
+    )
