@@ -1,14 +1,30 @@
-"""The modelled time of one op. The planner minimises it and the report prints it."""
+"""The modelled time of one op. The planner minimises it and the report prints it.
+
+An op occupies three things at once: the cores' arithmetic units, LPDDR5, and the link between
+each core and LPDDR5. The busiest sets the time. docs/cost-model.md explains the terms.
+"""
 
 from collections.abc import Mapping
-from math import prod
+from functools import lru_cache
+from math import inf, prod
 from typing import NamedTuple
 
 from ktir.geometry import Geometry, Walk
+from ktir.layout import round_up
 from ktir.opfuncs import Kind
-from ktir.target import STICK_BYTES, Calibration, Target
+from ktir.target import MAX_CORES, STICK_BYTES, Calibration, Target
 
 MODEL_ERROR: Mapping[str, float] = {}
+"""Cross-validated RMS relative error, as benchmarks/fit_cost_model.py prints it."""
+
+FLOOR_BYTES_PER_NS = 150
+FLOOR_MACS_PER_NS = 1140
+
+BURST_STICKS = 32
+PT_ROWS = 8
+CORELETS = 2
+MEASURED_BITS = 16
+FEWEST_MEASURED_ROWS = 32
 
 
 class Cost(NamedTuple):
@@ -16,57 +32,153 @@ class Cost(NamedTuple):
     compute_us: float
     memory_us: float
     ddr_bytes: int
+    """The traffic that the plan states; passes that the back end adds count as time alone."""
     macs: int
+    """Multiply-adds on the matrix unit, without those on padding."""
     bound: str
+    """What takes longest."""
     extrapolated: bool
+    """Whether no published timing is of an op like this one."""
 
 
 def floor_us(min_ddr_bytes: int, macs: int, target: Target) -> float:
-    """The time that no plan can beat, at the published rates."""
-    return max(min_ddr_bytes / 150, macs / (1140 * target.cores)) / 1000
+    """The time that no plan for 16-bit data can beat, at the published rates."""
+    return max(min_ddr_bytes / FLOOR_BYTES_PER_NS, macs / (FLOOR_MACS_PER_NS * target.cores)) / 1000
 
 
 def op_cost(geometry: Geometry, in_lx: tuple[bool, ...], calibration: Calibration) -> Cost:
     """The cost of all the trips of an op; `in_lx` says which of its walks are in LX."""
-    c, tile, trips = calibration, geometry.tile, geometry.fold.trips
-    passes = [1] * len(in_lx)
-    macs = 0
-    if geometry.compute.opfunc.kind is Kind.CONTRACTION:
-        roles = geometry.compute.roles()
-        rows = prod(tile[loop] for loop in roles.m)
-        columns = tile[geometry.result.lane or 0]
-        passes[:2] = -(-columns // 256), -(-rows // (32768 // min(columns, 256)))
-        macs = prod(geometry.extents)
-        rate = c.pt_macs_per_ns * rows / (-(-rows // 8) * 8) / min(geometry.partial_sums, 2)
-        compute, unit = prod(tile) / rate, "matrix unit"
+    c, work = calibration, _work(geometry)
+    if work.matrix:
+        unit, rate = "matrix unit", c.pt_macs_per_ns
+        passes, batches = work.matrix.blocking(c)
     else:
-        size = prod(tile) * max(layout.format.bits for layout in geometry.layouts) / 8
-        compute, unit = size / c.sfu_bytes_per_ns, "vector unit"
-    if geometry.partial_sums > 1:
-        compute += geometry.result.sticks(tile) * STICK_BYTES / c.partial_sum_bytes_per_ns
-    compute *= trips
+        unit, rate = "vector unit", c.sfu_bytes_per_ns
+        passes, batches = (work.passes,) * len(in_lx), inf
+    compute = work.arithmetic / rate + work.partial_sum_bytes / c.partial_sum_bytes_per_ns
+
     ddr_bytes = 0
     read = written = bus = link = 0.0
-    for walk, resident, count in zip(geometry.walks, in_lx, passes, strict=True):
-        if not resident:
-            ddr_bytes += walk.traffic
-            burst, size = _burst(walk) * STICK_BYTES, walk.traffic * count
-            bus += size * max(1 / c.ddr_bytes_per_ns, c.request_ns / burst)
-            own = walk.sticks(tile) * STICK_BYTES * count * trips
-            link += own * max(1 / c.core_bytes_per_ns, c.core_request_ns / burst)
-            if walk is geometry.result:
-                written += size
-            else:
-                read += size
-    memory = max(link, bus + c.turnaround_ns_per_byte * min(read, written))
-    time = (compute**c.overlap + memory**c.overlap) ** (1 / c.overlap) + trips * c.trip_ns
-    bound = unit if compute > memory else "LPDDR5 bandwidth"
-    return Cost(time / 1000, compute / 1000, memory / 1000, ddr_bytes, macs, bound, True)
+    for stream, resident, count in zip(work.streams, in_lx, passes, strict=True):
+        if resident:
+            continue
+        ddr_bytes += stream.bytes
+        moved = stream.bytes * count
+        requests = moved / (min(stream.run, stream.run_per_batch * batches) * STICK_BYTES)
+        bus += moved / c.ddr_bytes_per_ns + requests * stream.slices * c.conflict_ns
+        link += (moved / c.link_bytes_per_ns + requests * c.request_ns) / stream.slices
+        if stream is work.streams[-1]:
+            written = moved
+        else:
+            read += moved
+    bus += min(read, written) * c.turnaround_ns_per_byte
+    bus *= (MAX_CORES / work.cores) ** c.idle_core_exponent
+
+    memory = max(bus, link)
+    longer, shorter = max(compute, memory), min(compute, memory)
+    busy = longer * (1 + (shorter / longer) ** c.overlap) ** (1 / c.overlap) if shorter else longer
+    time = busy + work.trips * c.trip_ns
+    bound = unit if compute > memory else "LPDDR5 bandwidth" if bus >= link else "core bandwidth"
+    unmeasured = work.unmeasured or (work.matrix is not None and in_lx[1])
+    return Cost(time / 1000, compute / 1000, memory / 1000, ddr_bytes, work.macs, bound, unmeasured)
 
 
-def _burst(walk: Walk) -> int:
-    run, tile = 1, walk.geometry.tile
+class _Stream(NamedTuple):
+    """What one operand asks of LPDDR5, if that is where it is."""
+
+    bytes: int
+    slices: float
+    """How many different parts the cores want at once. Cores that share one read it together."""
+    run: int
+    """Adjacent sticks that one request can fetch."""
+    run_per_batch: int
+    """How many of those belong to a single matrix of a batch."""
+
+
+class _Matrix(NamedTuple):
+    """One core's part of one matrix product."""
+
+    rows: int
+    columns: int
+    depth: int
+    element_bytes: float
+
+    def blocking(self, c: Calibration) -> tuple[tuple[float, ...], float]:
+        """Passes over each operand, and how many matrices of a batch are fetched together.
+
+        A core accumulates one block of its result at a time, so it reads the left operand for
+        each column of blocks and the right operand for each row of them.
+        """
+        columns = min(self.columns, c.block_columns)
+        rows = min(self.rows, c.block_elements / columns)
+        footprint = ((rows + columns) * self.depth + rows * columns) * self.element_bytes
+        return (self.columns / columns, self.rows / rows, 1), max(1, c.staging_bytes / footprint)
+
+
+class _Work(NamedTuple):
+    """All that an op's cost takes from its geometry."""
+
+    cores: int
+    trips: int
+    arithmetic: float
+    """For one core: 16-bit multiply-add slots on the matrix unit, or bytes on the vector unit."""
+    partial_sum_bytes: int
+    macs: int
+    streams: tuple[_Stream, ...]
+    passes: float
+    matrix: _Matrix | None
+    unmeasured: bool
+
+
+@lru_cache(maxsize=1 << 16)
+def _work(geometry: Geometry) -> _Work:
+    compute, tile, trips = geometry.compute, geometry.tile, geometry.fold.trips
+    kind, partial_sums = compute.opfunc.kind, geometry.partial_sums
+    bits = geometry.first.layout.format.bits
+    unmeasured = (
+        compute.opfunc.windowed
+        or geometry.spare is not None
+        or any(layout.format.bits != MEASURED_BITS for layout in geometry.layouts)
+    )
+    batch: tuple[int, ...] = ()
+    matrix, macs, passes = None, 0, 1.0
+    if kind is Kind.CONTRACTION:
+        roles, lane = compute.roles(), geometry.result.lane
+        batch, macs = roles.batch, prod(compute.sizes)
+        rows = prod(tile[loop] for loop in roles.m)
+        depth = prod(tile[loop] for loop in compute.reduced)
+        matrix = _Matrix(rows, 1 if lane is None else tile[lane], depth, bits / 8)
+        slots = prod(tile) // rows * round_up(rows, PT_ROWS)
+        # A core that shares its sums with others runs at the rate of one corelet.
+        arithmetic = slots * bits / MEASURED_BITS * (CORELETS if partial_sums > 1 else 1)
+        unmeasured |= prod(geometry.per_trip[loop] for loop in roles.m) < FEWEST_MEASURED_ROWS
+    else:
+        if kind is Kind.RESTICKIFY:  # it moves 16 bits of each element at a time
+            passes = max(1, bits / MEASURED_BITS)
+        arithmetic = prod(tile) * passes * max(bits, geometry.result.layout.format.bits) / 8
+    shared_sticks = geometry.result.sticks(tile) if partial_sums > 1 else 0
+    return _Work(
+        cores=geometry.fold.cores,
+        trips=trips,
+        arithmetic=arithmetic * trips,
+        partial_sum_bytes=shared_sticks * STICK_BYTES * trips,
+        macs=macs,
+        streams=tuple(_stream(walk, batch, trips) for walk in geometry.walks),
+        passes=passes,
+        matrix=matrix,
+        unmeasured=unmeasured,
+    )
+
+
+def _stream(walk: Walk, batch: tuple[int, ...], trips: int) -> _Stream:
+    tile = walk.geometry.tile
+    run, run_per_batch = 1, BURST_STICKS
     for stride, loop in sorted((stride, loop) for loop, stride in walk.strides().items()):
-        if stride <= run:
-            run += stride * (walk.count(loop, tile[loop]) - 1)
-    return min(run, 32)
+        if stride > run or run >= BURST_STICKS:
+            break
+        count = walk.count(loop, tile[loop])
+        if loop in batch and count > 1:
+            run_per_batch = min(run_per_batch, run)
+        run += stride * (count - 1)
+    slices = walk.traffic / (walk.sticks(tile) * STICK_BYTES * trips)
+    return _Stream(walk.traffic, slices, min(run, BURST_STICKS), run_per_batch)

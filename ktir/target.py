@@ -14,21 +14,34 @@ MAX_TRIPS = 65535
 class Calibration:
     """The cost model's parameters. docs/cost-model.md explains the terms and their fit."""
 
+    # LPDDR5, which all the cores share
     ddr_bytes_per_ns: float = 150.0
-    turnaround_ns_per_byte: float = 0.0055
-    request_ns: float = 4.0
-    core_bytes_per_ns: float = 42.0
-    core_request_ns: float = 12.0
-    pt_macs_per_ns: float = 1140.0
-    sfu_bytes_per_ns: float = 21.0
+    turnaround_ns_per_byte: float = 0.00364
+    conflict_ns: float = 0.094  # for each request, for each stream that competes with it
+    idle_core_exponent: float = 0.3  # fewer cores keep fewer requests in flight
+    # One core's link to LPDDR5
+    link_bytes_per_ns: float = 47.3
+    request_ns: float = 9.18
+    # One core's arithmetic
+    pt_macs_per_ns: float = 1040.0
+    sfu_bytes_per_ns: float = 21.9
     partial_sum_bytes_per_ns: float = 48.0
+    # How a core works through a matrix product
+    block_columns: float = 256.0
+    block_elements: float = 32768.0
+    staging_bytes: float = 57700.0
+    # A whole op
+    overlap: float = 6.53  # 1 adds compute to memory; the larger, the more one hides the other
     trip_ns: float = 200.0
-    overlap: float = 4.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if type(value) not in (int, float) or not 0 < value < inf:
                 raise Error(f"{name} must be a positive number, but is {value!r}")
+        if self.overlap < 1:
+            raise Error(f"overlap must be at least 1, but is {self.overlap}")
+        if self.idle_core_exponent > 1:
+            raise Error(f"idle_core_exponent must be at most 1, but is {self.idle_core_exponent}")
 
 
 @dataclass(frozen=True)
