@@ -14,7 +14,11 @@ from ktir.layout import round_up
 from ktir.opfuncs import Kind
 from ktir.target import MAX_CORES, STICK_BYTES, Calibration, Target
 
-MODEL_ERROR: Mapping[str, float] = {}
+MODEL_ERROR: Mapping[str, float] = {
+    "memory-bound ops": 0.095,
+    "2-D matmuls": 0.131,
+    "batched matmuls": 0.480,
+}
 """Cross-validated RMS relative error, as benchmarks/fit_cost_model.py prints it."""
 
 FLOOR_BYTES_PER_NS = 150
@@ -137,6 +141,7 @@ def _work(geometry: Geometry) -> _Work:
     bits = geometry.first.layout.format.bits
     unmeasured = (
         compute.opfunc.windowed
+        or compute.index is not None
         or geometry.spare is not None
         or any(layout.format.bits != MEASURED_BITS for layout in geometry.layouts)
     )

@@ -16,22 +16,22 @@ class Calibration:
 
     # LPDDR5, which all the cores share
     ddr_bytes_per_ns: float = 150.0
-    turnaround_ns_per_byte: float = 0.00364
-    conflict_ns: float = 0.094  # for each request, for each stream that competes with it
-    idle_core_exponent: float = 0.3  # fewer cores keep fewer requests in flight
+    turnaround_ns_per_byte: float = 0.00371
+    conflict_ns: float = 0.0922  # for each request, for each stream that competes with it
+    idle_core_exponent: float = 0.327  # fewer cores keep fewer requests in flight
     # One core's link to LPDDR5
-    link_bytes_per_ns: float = 47.3
-    request_ns: float = 9.18
+    link_bytes_per_ns: float = 46.8
+    request_ns: float = 8.65
     # One core's arithmetic
-    pt_macs_per_ns: float = 1040.0
-    sfu_bytes_per_ns: float = 21.9
+    pt_macs_per_ns: float = 1003.0
+    sfu_bytes_per_ns: float = 21.8
     partial_sum_bytes_per_ns: float = 48.0
     # How a core works through a matrix product
-    block_columns: float = 256.0
-    block_elements: float = 32768.0
-    staging_bytes: float = 57700.0
+    block_columns: float = 270.0
+    block_elements: float = 33100.0
+    staging_bytes: float = 50700.0
     # A whole op
-    overlap: float = 6.53  # 1 adds compute to memory; the larger, the more one hides the other
+    overlap: float = 10.2  # 1 adds compute to memory; the larger, the more one hides the other
     trip_ns: float = 200.0
 
     def __post_init__(self) -> None:
