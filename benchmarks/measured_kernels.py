@@ -1,0 +1,173 @@
+"""Published Spyre kernel times, each rebuilt as the device ops that were timed.
+
+Tensors take Torch-Spyre's default layouts of July 2026. Where a row gives no split, it gets the
+one that Torch-Spyre's work division makes.
+"""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
+from ktir.cost import op_cost
+from ktir.fold import Digits, Fold
+from ktir.formats import DL16
+from ktir.geometry import Geometry
+from ktir.layout import UNIT, Layout
+from ktir.opfuncs import OPFUNCS, RESTICKIFY
+from ktir.target import MAX_CORES, Calibration, Target
+
+MEMORY_BOUND = "memory-bound ops"
+MATMUL = "2-D matmuls"
+BATCHED = "batched matmuls"
+UNSTATED = "tiled matmuls, split assumed"
+
+Row = dict[str, str]
+Step = tuple[Geometry, tuple[bool, ...]]
+"""An op, and which of its operands are in LX."""
+
+
+class Kernel(NamedTuple):
+    op: str
+    group: str
+    shape: Sizes
+    split: Sizes
+    """(b, m, n, k), for a matmul that states it."""
+    swept: bool
+    """Whether it is part of a sweep over every split of its shape."""
+    steps: tuple[Step, ...]
+    measured_us: float
+
+    def modelled_us(self, calibration: Calibration) -> float:
+        return sum(op_cost(*step, calibration).time_us for step in self.steps)
+
+
+def read_kernels(path: Path) -> list[Kernel]:
+    with path.open(newline="") as file:
+        return [_matmul(row) if row["M"] else _vector(row) for row in csv.DictReader(file)]
+
+
+def matmul(shape: Sizes, split: Sizes, tiles: int = 1, shared: bool = False) -> Geometry:
+    """[B, M, K] @ [B, K, N] under a (b, m, n, k) split; `shared` drops the second B."""
+    b, m, n, k = range(4)
+    sizes = (shape[0], shape[1], shape[3], shape[2])
+    batch = (b,) if shape[0] > 1 else ()
+    loops = ((*batch, m, k), (k, n) if shared else (*batch, k, n), (*batch, m, n))
+    left, right, result = map(plain_access, loops)
+    compute = Compute(OPFUNCS["batchmatmul"], sizes, (left, right), result, reduced=(k,))
+    layouts = tuple(Layout.of([sizes[loop] for loop in own], DL16) for own in loops)
+    core = tuple((loop, split[loop]) for loop in (k, b, m, n))
+    return Geometry(compute, layouts, Fold(core, ((m, tiles),)))
+
+
+def _matmul(row: Row) -> Kernel:
+    shape = tuple(int(row[dim]) for dim in "BMKN")
+    split = tuple(int(row[f"split_{dim}"]) for dim in "bmnk" if row[f"split_{dim}"])
+    group = BATCHED if shape[0] > 1 else MATMUL if split else UNSTATED
+    geometry = matmul(shape, split or (1, 4, 8, 1), int(row["tiles"]), row["op"] == "bmm_shared")
+    resident = row["lx"].split("+")
+    steps = ((geometry, ("a" in resident, False, "out" in resident)),)
+    swept = row["note"] == "forced split"
+    return Kernel(row["op"], group, shape, split, swept, steps, float(row["kernel_us"]))
+
+
+class Value(NamedTuple):
+    """A tensor, and how one op addresses it."""
+
+    shape: Sizes
+    access: Access
+    temporary: bool = False
+    order: Sizes | None = None
+
+
+class Op(NamedTuple):
+    opfunc: str
+    operands: tuple[Value, ...]
+    """The inputs, then the result."""
+    reduced: Sizes = ()
+
+
+def _vector(row: Row) -> Kernel:
+    name, shape = row["op"], (int(row["rows"]), int(row["cols"]))
+    cores, tiles = int(row["cores"] or MAX_CORES), int(row["tiles"])
+    sizes = (*shape, 8) if name == "swap_outer" else shape
+    fits = 2 * shape[0] * shape[1] // (cores * tiles) <= Target().lx_bytes
+    use_lx = row["lx"] == "on" and fits
+    steps = []
+    for opfunc, operands, reduced in _ops(name, *shape, use_lx):
+        *inputs, result = (value.access for value in operands)
+        compute = Compute(OPFUNCS[opfunc], sizes, tuple(inputs), result, reduced)
+        layouts = tuple(Layout.of(value.shape, DL16, value.order) for value in operands)
+        time = ((0, tiles),)
+        core = _divide_work(Geometry(compute, layouts, Fold(time=time)), cores)
+        in_lx = tuple(use_lx and value.temporary for value in operands)
+        steps.append((Geometry(compute, layouts, Fold(core, time)), in_lx))
+    group = {"cat0": "cat", "cat1": "cat", "outer_add": "outer_add"}.get(name, MEMORY_BOUND)
+    return Kernel(name, group, shape, (), False, tuple(steps), float(row["kernel_us"]))
+
+
+def _divide_work(geometry: Geometry, cores: int) -> Digits:
+    """The longest parallel loop takes as many cores as divide it, and so on; then one reduced."""
+    units = [size // grain for size, grain in zip(geometry.tile, geometry.grains, strict=True)]
+    parallel, reduced = (
+        sorted(loops, key=lambda loop: -units[loop])
+        for loops in (geometry.compute.parallel, geometry.compute.reduced)
+    )
+    digits = []
+    for loop in (*parallel, *reduced[:1]):
+        factor = max(n for n in range(1, cores + 1) if units[loop] % n == 0)
+        digits.append((loop, factor))
+        cores //= factor
+    return tuple(reversed(digits))
+
+
+def _ops(name: str, rows: int, cols: int, use_lx: bool) -> Iterator[Op]:
+    r, c, fixed = Subscript.of(0), Subscript.of(1), Subscript()
+    x = Value((rows, cols), (r, c))
+    t = x._replace(temporary=True)
+    row, column = Value((1, cols), (fixed, c)), Value((rows, 1), (r, fixed))
+    per_row = Value((rows,), (r,), order=(0, UNIT))
+    match name.split("_"):
+        case ["neg" | "exp"]:
+            yield Op(name, (x, x))
+        case ["gelu"]:
+            yield Op("gelufwd", (x, x))
+        case ["add" | "mul"]:
+            yield Op(name, (x, x, x))
+        case ["add" | "mul" as opfunc, other]:
+            operand = {"row": row, "col": column, "scalar": Value((), ())}[other]
+            yield Op(opfunc, (x, operand, x))
+        case ["outer", "add"]:
+            yield Op("add", (row, column, x))
+        case ["add3" | "add4" | "add6"]:
+            sums = [x, *[t] * (int(name[-1]) - 2), x]
+            yield from (Op("add", (sums[n], x, sums[n + 1])) for n in range(len(sums) - 1))
+        case [opfunc, "last"]:
+            yield Op(opfunc.removeprefix("a"), (x, per_row), (1,))
+        case ["sum", "first"]:
+            yield Op("sum", (x, Value((cols,), (c,))), (0,))
+        case ["sum", "all"]:
+            yield Op("sum", (x, Value((), ())), (0, 1))
+        case ["transpose"]:
+            yield Op(RESTICKIFY.name, (x, Value((cols, rows), (c, r))))
+        case ["swap", "outer"]:
+            source = Value((rows, 8, cols), plain_access((0, 2, 1)))
+            yield Op("identity", (source, Value((8, rows, cols), plain_access((2, 0, 1)))))
+        case ["cat0"]:
+            for start in (0, rows):
+                yield Op("identity", (x, Value((2 * rows, cols), (r._replace(offset=start), c))))
+        case ["cat1"]:
+            for start in (0, cols):
+                yield Op("identity", (x, Value((rows, 2 * cols), (r, c._replace(offset=start)))))
+        case ["softmax"]:
+            source, statistic = t if use_lx else x, per_row._replace(temporary=True)
+            if use_lx:  # two ops read the input, so it is copied into LX
+                yield Op("identity", (x, t))
+            yield Op("max", (source, statistic), (1,))
+            yield Op("sub", (source, statistic, t))
+            yield Op("exp", (t, t))
+            yield Op("sum", (t, statistic), (1,))
+            yield Op("realdiv", (t, statistic, x))
+        case _:
+            raise SystemExit(f"no description of the measured op {name!r}")
