@@ -53,7 +53,7 @@ class GetComputeTileIdOp(Ktdp.Operation, name="get_compute_tile_id"):
 
 
 class ConstructMemoryViewOp(Ktdp.Operation, name="construct_memory_view"):
-    """Interpret the memory at `offset`: element `p` is `sum(p[k] * strides[k])` elements past it."""
+    """Interpret memory: point `p` is `sum(p[k] * strides[k])` elements past `offset`."""
 
     offset: Operand[ir.IndexType]
     sizes: Sequence[Operand[ir.IndexType]]

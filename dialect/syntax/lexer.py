@@ -13,7 +13,7 @@ SUFFIX = r"(?:\d+|[A-Za-z_$.\-][\w$.\-]*)"
 
 VALUE = rf"%{SUFFIX}(?:\#\d+)?"
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _TOKEN = re.compile(
     rf"""\s*+(?:
         (?P<value>{VALUE})
@@ -21,7 +21,7 @@ _TOKEN = re.compile(
       | (?P<type>!{SUFFIX})
       | (?P<word>[A-Za-z_][\w$.]*)
       | (?P<number>0x[0-9a-fA-F]+|\d+)
-      | (?P<string>{_STRING})
+      | (?P<string>{STRING})
       | (?P<punctuation>->|[<>=]=|.)
       | (?P<end>\Z)
     )""",
@@ -59,12 +59,12 @@ def without_comments(text: str) -> str:
     """The text with spaces for its comments, so that every offset stays."""
     if "//" not in text:
         return text
-    return re.sub(rf"({_STRING})|//.*", lambda found: found[1] or " " * len(found[0]), text)
+    return re.sub(rf"({STRING})|//.*", lambda found: found[1] or " " * len(found[0]), text)
 
 
 def without_strings(text: str) -> str:
     """The text with spaces inside its strings, so that a search finds only code."""
-    return re.sub(_STRING, lambda found: f'"{" " * len(found[0])}'[: len(found[0]) - 1] + '"', text)
+    return re.sub(STRING, lambda found: f'"{" " * len(found[0])}'[: len(found[0]) - 1] + '"', text)
 
 
 class Lexer:
