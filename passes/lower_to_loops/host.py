@@ -18,7 +18,7 @@ from ktir.passes.lower_to_loops.partition import partition
 from ktir.passes.lower_to_loops.tiles import index_constant
 
 Motion = tuple[tuple[int, int, int], ...]
-"""How a pointer moves with the trip: `trip // below % factor * stride`, summed over these triples."""
+"""How a pointer moves: by the sum of `trip // below % factor * stride` over these triples."""
 
 
 class HostProgram:
