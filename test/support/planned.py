@@ -1,78 +1,74 @@
-"""Writing `scratchpad` IR by hand, for tests of what comes after planning."""
+"""Building a `scratchpad` module by hand, with every layout, fold and address given."""
 
-from collections.abc import Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from torch_mlir import ir
 
-from ktir.compute import Compute
-from ktir.dialect.attributes import fold_attribute, host_type, layout_type
-from ktir.dialect.bindings import create, to_attribute
+from ktir.dialect.attributes import fold_attribute, host_type, layout_type, tensor_info
+from ktir.dialect.bindings import body, create, to_attribute
 from ktir.dialect.compute import build_compute
+from ktir.dialect.context import mlir_context
 from ktir.dialect.module import set_stage
-from ktir.dialect.schedule import layout_of
 from ktir.fold import Fold
-from ktir.formats import I32
-from ktir.layout import Layout
 
 
-def _host_type(layout: Layout) -> ir.Type:
-    return host_type(layout.shape, np.dtype(np.int32 if layout.format is I32 else np.float32))
+class Plan:
+    """Appends to `main`. A buffer that is given no address gets fresh LPDDR5."""
 
-
-class Planned:
-    """A `main` of one kernel. Buffers follow one another in LPDDR5 unless they are placed."""
-
-    def __init__(self) -> None:
-        self.module = ir.Module.create()
+    def __init__(self):
+        self.module = ir.Module.parse("func.func @main() { return }")
         set_stage(self.module.operation, "scratchpad")
-        with ir.InsertionPoint(self.module.body):
-            self.main = create("func.func", attributes={"sym_name": "main"}, regions=1)
-        self.block = ir.Block.create_at_start(self.main.regions[0])
+        self.main = self.module.body.operations[0].operation
+        self.end = body(self.main).operations[0]
         self.free = 0
 
-    def upload(self, layout: Layout, **attributes: object) -> ir.Value:
-        host = self.block.add_argument(_host_type(layout), ir.Location.unknown())
-        attributes["memory"] = self._allocate(layout)
-        with ir.InsertionPoint(self.block):
+    def upload(self, layout, address=None, dtype=None, **attributes):
+        """A new input of `main`, on the device."""
+        type = host_type(layout.shape, np.dtype(dtype or layout.format.storage))
+        host = body(self.main).add_argument(type, ir.Location.unknown())
+        attributes["memory"] = self._memory(layout, address)
+        with ir.InsertionPoint(self.end):
             return create("ktir.upload", [host], [layout_type(layout)], attributes).result
 
     def compute(
-        self,
-        compute: Compute,
-        operands: Sequence[ir.Value],
-        layout: Layout,
-        fold: Fold = Fold(),  # noqa: B008
-        into: ir.Value | None = None,
-        memory: tuple[str, int] | None = None,
-    ) -> ir.Value:
-        with ir.InsertionPoint(self.block):
+        self, compute, operands, layout, fold=None, *, address=None, lx=None, into=None, **numbers
+    ):
+        """`numbers` are the op's `kernel` and `loop`."""
+        with ir.InsertionPoint(self.end):
             result = build_compute(compute, operands, layout_type(layout), into)
-        attributes = result.owner.attributes
         if into is not None:
-            attributes["memory"] = into.owner.attributes["memory"]
-        elif memory is not None:
-            attributes["memory"] = to_attribute({"space": memory[0], "address": memory[1]})
+            memory = into.owner.attributes["memory"]
         else:
-            attributes["memory"] = self._allocate(layout)
-        attributes["fold"] = fold_attribute(fold, len(compute.sizes))
-        attributes["kernel"] = to_attribute(0)
-        if fold.trips > 1:
-            attributes["loop"] = to_attribute(0)
+            memory = self._memory(layout, address) if lx is None else {"space": "lx", "address": lx}
+        fold = fold_attribute(fold or Fold(), len(compute.sizes))
+        for name, value in {"kernel": 0, "memory": memory, "fold": fold, **numbers}.items():
+            result.owner.attributes[name] = to_attribute(value)
         return result
 
-    def finish(self, *results: ir.Value) -> ir.Operation:
-        types = [_host_type(layout_of(result)) for result in results]
-        with ir.InsertionPoint(self.block):
-            pairs = zip(results, types, strict=True)
-            create("func.return", [create("ktir.download", [r], [t]).result for r, t in pairs])
-        inputs = list(self.block.arguments.types)
-        self.main.attributes["function_type"] = to_attribute(ir.FunctionType.get(inputs, types))
-        names = [{"ktir.name": f"input{n}"} for n in range(len(inputs))]
-        self.main.attributes["arg_attrs"] = to_attribute(names)
+    def finish(self, *results):
+        """Download and return these, and give the verified module."""
+        with ir.InsertionPoint(self.end):
+            hosts = []
+            for result in results:
+                shape, format, _ = tensor_info(result.type)
+                type = host_type(shape, format.storage)
+                hosts.append(create("ktir.download", [result], [type]).result)
+            create("func.return", hosts)
+        self.end.erase()
+        inputs = [argument.type for argument in body(self.main).arguments]
+        signature = ir.FunctionType.get(inputs, [host.type for host in hosts])
+        self.main.attributes["function_type"] = to_attribute(signature)
         self.module.operation.verify()
         return self.module.operation
 
-    def _allocate(self, layout: Layout) -> ir.Attribute:
-        self.free += layout.bytes
-        return to_attribute({"space": "ddr", "address": self.free - layout.bytes})
+    def _memory(self, layout, address):
+        if address is None:
+            address, self.free = self.free, self.free + layout.bytes
+        return {"space": "ddr", "address": address}
+
+
+@contextmanager
+def planning():
+    with mlir_context():
+        yield Plan()

@@ -1,0 +1,104 @@
+"""Exporting a planned module as SuperDSC bundles, with a manifest that says how to run them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from torch_mlir import ir
+
+from ktir.dialect.bindings import body, functions
+from ktir.dialect.module import stage_of
+from ktir.errors import Error
+from ktir.files import StrPath, atomic_folder
+from ktir.formats import Array
+from ktir.host import HostTensor
+from ktir.superdsc.emit.document import SCHEMAS
+from ktir.superdsc.emit.manifest import HostProgram
+
+__all__ = ["SCHEMAS", "write_export"]
+
+
+def write_export(
+    module: ir.Operation,
+    folder: StrPath,
+    schema: str = "lean",
+    weights: Mapping[str, HostTensor] | None = None,
+) -> None:
+    """Write a verified `scratchpad` module to a folder. Call it inside `mlir_context()`.
+
+    Without `weights`, whoever runs the export passes them after the inputs.
+    """
+    if schema not in SCHEMAS:
+        raise Error(f"schema must be one of {SCHEMAS}, but is {schema!r}")
+    if (stage := stage_of(module)) != "scratchpad":
+        raise Error(f"SuperDSC is written from the scratchpad stage, but the module is at {stage}")
+    program = HostProgram(module)
+    parameters = {} if weights is None else _parameters(program, weights)
+    with atomic_folder(folder) as fresh:
+        for bundle, name in program.bundles.items():
+            bundle.write(fresh / name, schema)
+        files = {
+            "weights": _write_tensors(fresh / "weights.safetensors", parameters),
+            "literals": _write_tensors(fresh / "literals.safetensors", program.literals),
+            "host": _write_host_functions(fresh / "host.mlir", module),
+        }
+        manifest = {"format": "ktir-superdsc", "version": 1, "schema": schema, **files}
+        (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
+
+
+def _parameters(program: HostProgram, weights: Mapping[str, HostTensor]) -> dict[str, Array]:
+    arrays = {}
+    for name in program.parameters:
+        if name not in weights:
+            raise Error(f"there is no value for the weight {name}")
+        array, (shape, dtype) = weights[name].array(), program.values[name]
+        if (array.shape, array.dtype) != (shape, dtype):
+            found = f"{array.dtype}{list(array.shape)}"
+            raise Error(f"the weight {name} must be {dtype}{list(shape)}, but is {found}")
+        arrays[name] = array
+    return arrays
+
+
+def _write_tensors(path: Path, arrays: Mapping[str, Array]) -> str | None:
+    if not arrays:
+        return None
+    try:
+        safetensors.numpy.save_file({name: _storable(a) for name, a in arrays.items()}, path)
+    except safetensors.SafetensorError as error:
+        raise Error(f"cannot write {path.name}: {error}") from None
+    return path.name
+
+
+def _storable(array: Array) -> Array:
+    """Row-major, and as flat bytes unless both NumPy and safetensors know the dtype."""
+    array = np.asarray(array, order="C")
+    known = array.dtype.isbuiltin == 1 and array.dtype.kind in "biuf"
+    return array if known else array.reshape(-1).view(np.uint8)
+
+
+def _write_host_functions(path: Path, module: ir.Operation) -> str | None:
+    host = ir.Module.create()
+    others = [function for name, function in functions(module).items() if name != "main"]
+    if not others:
+        return None
+    for function in others:
+        function.clone(ip=ir.InsertionPoint(body(host.operation)))
+    path.write_text(host.operation.get_asm(), encoding="utf-8")
+    return path.name
+
+
+def _format_manifest(manifest: dict[str, object]) -> str:
+    """JSON with a line for each value, launch and step."""
+
+    def field(value: object) -> str:
+        if isinstance(value, dict) and value:
+            lines = (f"{json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
+            return "{\n    " + ",\n    ".join(lines) + "\n  }"
+        if isinstance(value, list) and value:
+            return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+        return json.dumps(value)
+
+    fields = (f'  "{name}": {field(value)}' for name, value in manifest.items())
+    return "{\n" + ",\n".join(fields) + "\n}\n"

@@ -1,0 +1,151 @@
+"""A kernel as a bundle: `bundle.mlir`, and one JSON file for each op that it runs.
+
+Every buffer in LPDDR5 is an argument, so kernels that differ only in those addresses are equal.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from ktir.dialect.attributes import digit_exprs
+from ktir.dialect.locations import source_of
+from ktir.dialect.schedule import Buffer, DeviceOp, Kernel
+from ktir.errors import Error
+from ktir.superdsc.emit.describe import describe
+from ktir.superdsc.emit.document import document
+from ktir.superdsc.emit.model import Motion, Sdsc
+
+_ARGUMENT = "!sdscbundle.input_arg<index>"
+
+
+class Call(NamedTuple):
+    sdsc: Sdsc
+    places: tuple[int, ...]
+    """For each operand, its address in LX or the number of the argument that points to it."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    arguments: int
+    blocks: tuple[tuple[int, tuple[Call, ...]], ...]
+    """(trips, calls) for each time loop, and for each run of calls outside any."""
+
+    def write(self, folder: Path, schema: str) -> None:
+        folder.mkdir()
+        function, number = _Function(self.arguments), 0
+        for trips, calls in self.blocks:
+            function.open_block(trips)
+            for call in calls:
+                name = f"sdsc_{number}.json"
+                starts = function.execute(name, call)
+                text = json.dumps(document(call.sdsc, number, starts, schema), check_circular=False)
+                (folder / name).write_text(text + "\n")
+                number += 1
+            function.close_block()
+        (folder / "bundle.mlir").write_text(function.text())
+
+
+def bundle_of(kernel: Kernel) -> tuple[Bundle, list[int]]:
+    """The kernel's bundle, and the addresses to launch it with."""
+    arguments: dict[Buffer, int] = {}
+
+    def place(buffer: Buffer) -> int:
+        if buffer.memory.in_lx:
+            return buffer.memory.address
+        return arguments.setdefault(buffer, len(arguments))
+
+    blocks = tuple(
+        (trips, tuple(Call(_describe(op), tuple(map(place, op.buffers))) for op in ops))
+        for trips, ops in kernel.blocks()
+    )
+    return Bundle(len(arguments), blocks), [buffer.memory.address for buffer in arguments]
+
+
+def _describe(op: DeviceOp) -> Sdsc:
+    try:
+        return describe(op.geometry, tuple(buffer.memory.in_lx for buffer in op.buffers))
+    except Error as error:
+        opfunc, source = op.geometry.compute.opfunc, source_of(op.op.location)
+        raise Error(f"{opfunc} at {source} {error}") from None
+
+
+class _Function:
+    """The text of `@sdsc_bundle`. Whatever no time loop changes is computed once, at the top."""
+
+    def __init__(self, arguments: int) -> None:
+        self.arguments = arguments
+        self.entry = [
+            f"%base{n} = sdscbundle.input_arg_extract value from %arg{n} : {_ARGUMENT} -> index"
+            for n in range(arguments)
+        ]
+        self.body: list[str] = []
+        self.indent = ""
+        self.constants: set[int] = set()
+        self.fixed: dict[tuple[int, int], int] = {}
+        """The symbol of each (argument, offset) that is the same on every trip."""
+        self.symbols = 0
+
+    def open_block(self, trips: int) -> None:
+        if trips > 1:
+            start, stop, step = map(self._constant, (0, trips, 1))
+            self.body.append(f"scf.for %trip = {start} to {stop} step {step} {{")
+            self.indent = "  "
+
+    def close_block(self) -> None:
+        if self.indent:
+            self.body.append("}")
+            self.indent = ""
+
+    def execute(self, filename: str, call: Call) -> list[list[int]]:
+        """Add a call, and return each operand's address or symbol id on each core."""
+        starts, used = [], {}
+        for operand, place in zip(call.sdsc.operands, call.places, strict=True):
+            if operand.in_lx:
+                starts.append([place] * len(operand.starts))
+                continue
+            symbols = self._symbols(place, operand.starts, operand.motion)
+            used |= dict.fromkeys(symbols)
+            starts.append([-symbol for symbol in symbols])
+        values = ", ".join(f"%sym{symbol}" for symbol in used)
+        attributes = f'sdsc_filename="{filename}", symbol_ids={[-symbol for symbol in used]}'
+        self.body.append(f"{self.indent}sdscbundle.sdsc_execute ({values}) {{{attributes}}}")
+        return starts
+
+    def text(self) -> str:
+        arguments = ", ".join(f"%arg{n}: {_ARGUMENT}" for n in range(self.arguments))
+        lines = "\n    ".join((*self.entry, *self.body, "return"))
+        return f"module {{\n  func.func @sdsc_bundle({arguments}) {{\n    {lines}\n  }}\n}}\n"
+
+    def _symbols(self, argument: int, offsets: tuple[int, ...], motion: Motion | None) -> list[int]:
+        """One symbol for each distinct address, numbered on through the bundle."""
+        base, known, lines, indent = f"%base{argument}", self.fixed, self.entry, ""
+        if motion is not None:
+            shift, moved = f"%shift{self.symbols + 1}", f"%moved{self.symbols + 1}"
+            known, lines, indent = {}, self.body, self.indent
+            lines.append(f"{indent}{shift} = affine.apply affine_map<{_map(motion)}>(%trip)")
+            lines.append(f"{indent}{moved} = arith.addi {base}, {shift} : index")
+            base = moved
+        for offset in offsets:
+            if (argument, offset) not in known:
+                known[argument, offset] = self.symbols = self.symbols + 1
+                sum = f"arith.addi {base}, {self._constant(offset)} : index"
+                lines.append(f"{indent}%sym{self.symbols} = {sum}")
+        return [known[argument, offset] for offset in offsets]
+
+    def _constant(self, value: int) -> str:
+        if value not in self.constants:
+            self.constants.add(value)
+            self.entry.append(f"%c{value} = arith.constant {value} : index")
+        return f"%c{value}"
+
+
+@cache
+def _map(motion: Motion) -> str:
+    """The affine map from a trip's number to its offset in bytes."""
+    digits = digit_exprs(motion.digits, ir.AffineExpr.get_dim(0)).values()
+    terms = (digit * step for digit, step in zip(digits, motion.steps, strict=True))
+    return str(ir.AffineMap.get(1, 0, [sum(terms, ir.AffineExpr.get_constant(0))]))

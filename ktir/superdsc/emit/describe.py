@@ -1,0 +1,240 @@
+"""From an op's geometry to SuperDSC's terms.
+
+SuperDSC has no strides. An operand lists its dims from the inside out, the first steps by one
+stick, and each of the others by the size of the one before, plus that one's back gap. So the
+left half of a row-major float16 tensor of 512x256 is
+
+    geometry:  out steps 1 stick, 2 times;  mb steps 4 sticks, 512 times
+    SuperDSC:  layoutDimOrder_ = [out, mb];  backGapCore_ = {out: 128}
+"""
+
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from ktir.errors import Error
+from ktir.fold import digit_values
+from ktir.geometry import Geometry, Walk
+from ktir.opfuncs import Kind
+from ktir.superdsc.emit import formats
+from ktir.superdsc.emit.model import (
+    ABSENT,
+    ABSENT_FROM_STICK,
+    Axis,
+    Constant,
+    Dim,
+    Indirection,
+    Motion,
+    Operand,
+    Sdsc,
+    Window,
+)
+from ktir.superdsc.emit.names import free_name, name_loops
+from ktir.target import STICK_BYTES
+
+_MAX_M_DIMS = _MAX_BATCH_DIMS = 2
+
+
+class _Level(NamedTuple):
+    """A dim that takes `steps` steps of `stride` sticks through an operand."""
+
+    name: str
+    steps: int
+    stride: int
+
+
+@cache
+def describe(geometry: Geometry, in_lx: tuple[bool, ...]) -> Sdsc:
+    """The op, given which of its operands are in LX."""
+    return _Describer(geometry, in_lx).sdsc()
+
+
+class _Describer:
+    def __init__(self, geometry: Geometry, in_lx: tuple[bool, ...]) -> None:
+        self.geometry, self.compute = geometry, geometry.compute
+        self.kind = self.compute.opfunc.kind
+        self.in_lx = dict(zip(geometry.walks, in_lx, strict=True))
+        self.names = name_loops(geometry)
+        windows = {
+            position: Window(
+                self.names[tap], geometry.first.moves[position].step, geometry.first.moves[tap].step
+            )
+            for _, position, tap in self.compute.windows()
+        }
+        self.dims = {
+            name: Dim(geometry.per_trip[loop], geometry.fold.split(loop), windows.get(loop))
+            for loop, name in self.names.items()
+        }
+        self.spare = None if geometry.spare is None else self.names[geometry.spare]
+        self.index = None if self.compute.index is None else geometry.walks[-2]
+        self.sticks = {walk: self._stick_dim(walk) for walk in geometry.walks}
+        self.levels = {walk: self._levels(walk) for walk in geometry.walks}
+        self._start_every_operand_at_one_stick()
+
+    def sdsc(self) -> Sdsc:
+        geometry, opfunc = self.geometry, self.compute.opfunc
+        across_sticks = self.kind is Kind.REDUCTION and not geometry.reduces_stick
+        digits = [digit_values(geometry.fold.core, core) for core in range(geometry.fold.cores)]
+        constants = dict(zip(opfunc.constants, self.compute.constants, strict=True))
+        format, mask = geometry.first.layout.format, self._mask()
+        if mask and self.compute.mask is not None:
+            constants["samv-maskvalue"] = formats.saturate(self.compute.mask, format)
+        indexed = [n for n, walk in enumerate(geometry.walks) if walk.indexed is not None]
+        return Sdsc(
+            opfunc=opfunc.name + ("nonstick" if across_sticks else ""),
+            unit=opfunc.unit,
+            dims=self.dims,
+            slices=tuple(
+                dict.fromkeys(self.dims, 0) | {self.names[loop]: n for loop, n in core.items()}
+                for core in digits
+            ),
+            operands=tuple(self._operand(walk, digits) for walk in geometry.walks),
+            accumulates=self.kind is Kind.REDUCTION,
+            constants=tuple(
+                Constant(name, formats.constant_bits(value, format))
+                for name, value in constants.items()
+            ),
+            mask=mask,
+            indirection=Indirection(len(self.compute.inputs), *indexed) if indexed else None,
+        )
+
+    def _add_unit_dim(self) -> str:
+        name = free_name(self.dims)
+        self.dims[name] = Dim(1)
+        return name
+
+    def _stick_dim(self, walk: Walk) -> str:
+        """An operand with one value in each stick borrows the dim that it lacks there."""
+        if walk is self.index:
+            return self._add_unit_dim()
+        lanes = (walk.lane, self.geometry.result.lane, self.geometry.first.lane)
+        return self.names[next(lane for lane in lanes if lane is not None)]
+
+    def _levels(self, walk: Walk) -> list[_Level]:
+        """The dims that move an operand, innermost first."""
+        geometry, layout = self.geometry, walk.layout
+        if self.kind is Kind.RESTICKIFY and layout.staggered and walk.lane != geometry.spare:
+            raise Error("restickifies staggered data, which SuperDSC cannot state")
+        if self.in_lx[walk] and walk.ownership is None:
+            raise Error("has an operand in LX that is not one packed tile for each core")
+        strides, reach = walk.strides(), walk.reach(geometry.per_trip)
+        windows = {dim: loop for dim, loop, _ in self.compute.windows() if walk is geometry.first}
+        levels = []
+        for dim in reversed(layout.order):
+            if dim in windows:
+                levels.append(_Level(self.names[windows[dim]], reach[dim], layout.stride(dim)))
+                continue
+            nested = [
+                _Level(self.names[loop], walk.count(loop, geometry.per_trip[loop]), strides[loop])
+                for loop in walk.subscripts[dim].loops
+                if not self._drops(walk, loop)
+            ]
+            levels += sorted(nested, key=lambda level: (level.stride, level.steps))
+        if walk is self.index:
+            levels.insert(0, _Level(self.sticks[walk], 1, 1))
+        if walk.indexed is not None:
+            # Only dims of one step can lie outside a page, and those are as well inside it.
+            page = layout.stride(walk.indexed)
+            outside = [level for level in levels if level.stride >= page and level.steps == 1]
+            inside = [level for level in levels if level not in outside]
+            levels = [level._replace(stride=1) for level in outside] + inside
+        return levels
+
+    def _drops(self, walk: Walk, loop: int) -> bool:
+        """A restickify from sparse to dense reads lane 0, and so has no use for the others."""
+        is_source = self.kind is Kind.RESTICKIFY and walk is self.geometry.first
+        return is_source and loop == self.geometry.spare
+
+    def _start_every_operand_at_one_stick(self) -> None:
+        """Where the innermost stride is larger, put a dim of one step and a gap inside it."""
+        strided = []
+        for walk, levels in self.levels.items():
+            first = levels[0].stride if levels else self._page(walk) or 1
+            if first == 1 or self.in_lx[walk]:
+                continue
+            if unit := next((level for level in levels if self._is_unit(walk, level)), None):
+                levels.remove(unit)
+                levels.insert(0, unit._replace(stride=1))
+            else:
+                strided.append(walk)
+        if strided:
+            filler = _Level(self._add_unit_dim(), 1, 1)
+            for walk in self._filler_holders(strided):
+                self.levels[walk].insert(0, filler)
+
+    def _is_unit(self, walk: Walk, level: _Level) -> bool:
+        return level.steps == 1 and not (walk is self.geometry.first and self._slides(level))
+
+    def _slides(self, level: _Level) -> bool:
+        return self.dims[level.name].window is not None
+
+    def _filler_holders(self, strided: list[Walk]) -> tuple[Walk, ...]:
+        """In a contraction, the new dim has to pass for an M dim or a batch dim."""
+        walks = self.geometry.walks
+        if self.kind is not Kind.CONTRACTION:
+            return walks
+        roles = self.compute.roles()
+        if walks[1] not in strided and (self.compute.opfunc.windowed or len(roles.m) < _MAX_M_DIMS):
+            return walks[0], walks[2]
+        if len(roles.batch) < _MAX_BATCH_DIMS:
+            return walks
+        raise Error("steps over padding, and has no M dim or batch dim left to state the gap")
+
+    def _page(self, walk: Walk) -> int | None:
+        """Sticks from one row of an indexed operand to the next."""
+        return None if walk.indexed is None else walk.layout.stride(walk.indexed)
+
+    def _operand(self, walk: Walk, digits: list[dict[int, int]]) -> Operand:
+        format, in_lx = walk.layout.format, self.in_lx[walk]
+        stick = formats.stick_of(format, self.sticks[walk])
+        steps = walk.slice_strides()
+        starts = [
+            0 if in_lx else walk.offset + sum(steps.get(loop, 0) * n for loop, n in core.items())
+            for core in digits
+        ]
+        fold = self.geometry.fold
+        trip = tuple(steps.get(loop, 0) * fold.split(loop) * STICK_BYTES for loop, _ in fold.time)
+        return Operand(
+            axes=self._axes(walk, stick),
+            stick=stick,
+            format=formats.operand_format_name(format, self.compute.opfunc, walk is self.index),
+            word_length=formats.word_length(format),
+            in_lx=in_lx,
+            starts=tuple(start * STICK_BYTES for start in starts),
+            motion=Motion(fold.time, trip) if any(trip) and not in_lx else None,
+        )
+
+    def _axes(self, walk: Walk, stick: formats.Stick) -> dict[str, Axis]:
+        levels = self.levels[walk]
+        axes = {level.name: Axis() for level in levels}
+        if not self.in_lx[walk]:
+            page = self._page(walk)
+            for inner, outer in pairwise(
+                levels if page is None else [*levels, _Level("", 1, page)]
+            ):
+                room, rest = divmod(outer.stride, inner.stride)
+                if rest or room < inner.steps:
+                    raise Error(
+                        f"has strides of {inner.stride} and {outer.stride} that do not nest"
+                    )
+                axes[inner.name] = Axis(gap=(room - inner.steps) * stick.lanes(inner.name))
+        if self.index is not None and walk is not self.index:
+            picking = [self.names[loop] for loop in walk.picking_loops]
+            for name in (*picking, self.sticks[self.index]):
+                axes[name] = Axis(paged=walk.indexed is not None)
+        lists_every_dim = self.kind not in (Kind.CONTRACTION, Kind.WINDOW)
+        for name in stick.dims:
+            axes.setdefault(name, Axis(ABSENT_FROM_STICK))
+        for name in self.dims if lists_every_dim else ():
+            axes.setdefault(name, Axis(ABSENT))
+        if levels and levels[-1].name == self.spare and self.index is None:
+            axes[levels[-1].name] = axes.pop(levels[-1].name)  # real files append it after those
+        return axes
+
+    def _mask(self) -> dict[str, tuple[tuple[int, int], ...]]:
+        first = self.geometry.first
+        if self.compute.mask is None or first.lane is None:
+            return {}
+        size, extent = self.geometry.sizes[first.lane], self.geometry.extents[first.lane]
+        ranges = formats.padding_ranges(first.layout, size, extent)
+        return {self.names[first.lane]: ranges} if ranges else {}

@@ -1,0 +1,78 @@
+"""How SuperDSC spells our number formats, their sticks and their constants."""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ktir.formats import DL16, DL16_MAX, F32, I32, Format
+from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, Layout
+from ktir.opfuncs import IDENTITY, OpFunc
+
+_HOST_NAMES = {
+    "bool": "BOOL",
+    "float16": "IEEE_FP16",
+    "bfloat16": "BFLOAT16",
+    "float32": "IEEE_FP32",
+    "int8": "SENINT8",
+    "int16": "SENINT16",
+    "int32": "IEEE_INT32",
+    "int64": "IEEE_INT64",
+}
+
+
+class Stick(NamedTuple):
+    """What a stick holds: its dims, and how many elements of each."""
+
+    dims: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+    def lanes(self, dim: str) -> int:
+        return dict(zip(self.dims, self.sizes, strict=True)).get(dim, 1)
+
+
+def stick_of(format: Format, dim: str) -> Stick:
+    return Stick((dim,), (format.lanes,))
+
+
+def operand_format_name(format: Format, opfunc: OpFunc, is_index: bool) -> str:
+    """Integers go by other names as indices, and where they are only moved."""
+    if is_index:
+        return "SENUINT32"
+    return F32.superdsc if format is I32 and opfunc is IDENTITY else format.superdsc
+
+
+def host_format_name(dtype: np.dtype[Any]) -> str:
+    """A dtype that the card has no name for keeps NumPy's."""
+    return _HOST_NAMES.get(dtype.name, dtype.name)
+
+
+def word_length(format: Format) -> float:
+    return format.bits / 8 if format.bits % 8 else format.bits // 8
+
+
+def constant_bits(value: float, format: Format) -> int:
+    """The bit pattern of an op's constant: IEEE single in a float32 op, and otherwise DL16."""
+    if format is F32:
+        return int(F32.encode(np.array(value)).view(np.uint32))
+    return int(DL16.encode(np.array(value)))
+
+
+def saturate(value: float, format: Format) -> float:
+    """The nearest finite value. An infinite mask or fill would turn into NaN on the card."""
+    largest = float(np.finfo(np.float32).max) if format is F32 else DL16_MAX
+    return max(-largest, min(value, largest))
+
+
+def padding_ranges(layout: Layout, size: int, extent: int) -> tuple[tuple[int, int], ...]:
+    """(first, count) for each run of stored positions that hold the elements from `size` on."""
+    positions = sorted(_position(element, layout) for element in range(size, extent))
+    runs = (list(run) for _, run in groupby(enumerate(positions), lambda at: at[1] - at[0]))
+    return tuple((run[0][1], len(run)) for run in runs)
+
+
+def _position(element: int, layout: Layout) -> int:
+    if not layout.staggered:
+        return element
+    within = sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
+    return element - element % STAGGER_BLOCK + within

@@ -1,0 +1,90 @@
+"""One SuperDSC operation as plain values, before it has addresses or a schema."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ktir.fold import Digits
+from ktir.superdsc.emit.formats import Stick
+
+VARIES, ABSENT, ABSENT_FROM_STICK = 1, -1, -2
+"""The values of `scale_`. An input is broadcast along an absent dim; a result is reduced."""
+
+
+class Window(NamedTuple):
+    """The first input is read at `stride * position + dilation * tap`."""
+
+    tap: str
+    stride: int
+    dilation: int
+
+
+class Dim(NamedTuple):
+    """A dim of the iteration space on one trip, padded to whole sticks."""
+
+    size: int
+    slices: int = 1
+    window: Window | None = None
+
+    @property
+    def tile(self) -> int:
+        return self.size // self.slices
+
+
+class Axis(NamedTuple):
+    """A dim as one operand holds it."""
+
+    scale: int = VARIES
+    gap: int = 0
+    """Elements that lie between this dim's end and the next dim's step."""
+    paged: bool = False
+    """Whether the index operand, and not this dim, says where the operand is."""
+
+
+class Motion(NamedTuple):
+    """How an address moves with a time loop: some bytes for each digit of the trip's number."""
+
+    digits: Digits
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    axes: dict[str, Axis]
+    """In memory order, innermost first."""
+    stick: Stick
+    format: str
+    word_length: float
+    in_lx: bool
+    starts: tuple[int, ...]
+    """Bytes from the start of the buffer to each core's tile, on the first trip."""
+    motion: Motion | None
+
+
+class Constant(NamedTuple):
+    name: str
+    bits: int
+
+
+class Indirection(NamedTuple):
+    """The positions of the index operand, and of the operand that it selects from."""
+
+    index_operand: int
+    value_operand: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sdsc:
+    """The inputs come first, then any index operand, then the result."""
+
+    opfunc: str
+    unit: str
+    dims: dict[str, Dim]
+    slices: tuple[dict[str, int], ...]
+    """For each core, the slice that it takes of every dim."""
+    operands: tuple[Operand, ...]
+    accumulates: bool
+    """Whether the result is also listed as the last input."""
+    constants: tuple[Constant, ...]
+    mask: dict[str, tuple[tuple[int, int], ...]]
+    """(first, count) runs of coordinates at which the input reads as the last constant."""
+    indirection: Indirection | None

@@ -1,0 +1,166 @@
+"""Given a real file's op, layouts, splits and addresses, the emitter writes that file's fields."""
+
+import json
+import re
+
+import pytest
+
+from ktir.compute import Compute, Subscript, plain_access
+from ktir.fold import Fold
+from ktir.formats import F16
+from ktir.layout import UNIT, Layout
+from ktir.opfuncs import OPFUNCS
+from ktir.superdsc.emit import write_export
+from support.planned import planning
+from support.reference import reference_path
+
+SEGMENT = 2**34
+ROWS = Fold(core=((0, 32),))
+
+
+def hbm(address, shape, order, stick):
+    """An operand in LPDDR5, whose dims lie in this order from the outside in."""
+    sizes = [-(-(*shape, 1)[dim] // 64) if dim == stick else shape[dim] for dim in order]
+    return Layout(shape, F16, (*order, stick), (*sizes, 64)), {"address": address}
+
+
+def lx(address, *layout):
+    return hbm(address, *layout)[0], {"lx": address}
+
+
+def op(name, sizes, *maps, **fields):
+    *inputs, result = (plain_access(loops) for loops in maps)
+    return Compute(OPFUNCS[name], sizes, tuple(inputs), result, **fields)
+
+
+SAMPLES = {
+    "bundle_add_transpose/sdsc_1_add.json": (
+        op("add", (1024, 1024), (0, 1), (1, 0), (0, 1)),
+        Fold(core=((1, 32),)),
+        hbm(3 * SEGMENT, (1024, 1024), (0, 1), 0),
+        hbm(SEGMENT, (1024, 1024), (1, 0), 1),
+        hbm(4 * SEGMENT, (1024, 1024), (0, 1), 0),
+    ),
+    "add_scalar_broadcast.json": (
+        op("add", (512, 12800), (0, 1), (), (0, 1)),
+        ROWS,
+        lx(0, (512, 12800), (0, 1), 1),
+        hbm(4 * SEGMENT, (), (UNIT,), UNIT),
+        lx(0, (512, 12800), (0, 1), 1),
+    ),
+    "neg_backgap.json": (
+        op("neg", (512, 12800), (0, 1), (0, 1)),
+        ROWS,
+        hbm(209715200, (512, 25600), (0, 1), 1),
+        hbm(0, (512, 12800), (1, 0), 1),
+    ),
+    "bundle_rmsnorm/sdsc_3.json": (
+        op("add", (512,), (0,), (), (0,)),
+        ROWS,
+        lx(262144, (512,), (UNIT, 0), UNIT),
+        hbm(2 * SEGMENT, (), (UNIT,), UNIT),
+        lx(262144, (512,), (UNIT, 0), UNIT),
+    ),
+    "bundle_rmsnorm/sdsc_5.json": (
+        op("mul", (512, 4096), (0, 1), (0,), (0, 1)),
+        ROWS,
+        lx(131072, (512, 4096), (0, 1), 1),
+        lx(262144, (512,), (UNIT, 0), UNIT),
+        lx(0, (512, 4096), (1, 0), 1),
+    ),
+    "bundle_rmsnorm/sdsc_2.json": (
+        op("mean", (512, 4096), (0, 1), (0,), reduced=(1,), constants=(1 / 4096,)),
+        ROWS,
+        lx(0, (512, 4096), (0, 1), 1),
+        lx(262144, (512,), (UNIT, 0), UNIT),
+    ),
+    "sum_nonstick_lx.json": (
+        op("sum", (512, 32, 2, 64, 2), range(5), range(4), reduced=(4,)),
+        ROWS,
+        lx(262144, (512, 32, 2, 64, 2), (3, 1, 2, 4, 0), 3),
+        lx(524288, (512, 32, 2, 64), (3, 1, 2, 0), 3),
+    ),
+    "matmul_2d.json": (
+        op("batchmatmul", (1024,) * 3, (0, 2), (2, 1), (0, 1), reduced=(2,)),
+        ROWS,
+        *(hbm(n * SEGMENT, (1024, 1024), (1, 0), 1) for n in range(3)),
+    ),
+    "bmm_split_reduction.json": (
+        op("batchmatmul", (64, 32, 576, 128), (0, 1, 3), (0, 3, 2), (0, 1, 2), reduced=(3,)),
+        Fold(core=((3, 2), (1, 4), (2, 3))),
+        hbm(0, (64, 32, 128), (1, 2, 0), 2),
+        hbm(SEGMENT, (64, 128, 576), (1, 2, 0), 2),
+        hbm(2 * SEGMENT, (64, 32, 576), (1, 2, 0), 2),
+    ),
+    "bmm_shared_weight.json": (
+        op("batchmatmul", (1, 512, 4096, 12800), (0, 1, 3), (3, 2), (0, 1, 2), reduced=(3,)),
+        Fold(core=((1, 4), (2, 8))),
+        hbm(13107200, (1, 512, 12800), (0, 2, 1), 2),
+        hbm(SEGMENT, (12800, 4096), (0, 1), 1),
+        hbm(2 * SEGMENT, (1, 512, 4096), (0, 2, 1), 2),
+    ),
+    "bundle_add_transpose/sdsc_0_ReStickifyOpHBM.json": (
+        op("ReStickifyOpHBM", (1024, 1024), (0, 1), (0, 1)),
+        Fold(core=((0, 16), (1, 2))),
+        hbm(0, (1024, 1024), (1, 0), 1),
+        hbm(3 * SEGMENT, (1024, 1024), (0, 1), 0),
+    ),
+}
+
+
+def export(folder, schema, compute, fold, *operands):
+    """Export the op after whatever puts its inputs in LX; give its file and launch arguments."""
+    *inputs, (result, place) = operands
+    with planning() as plan:
+        values = [plan.upload(layout, where.get("address")) for layout, where in inputs]
+        for n, (layout, where) in enumerate(inputs):
+            if "lx" in where:
+                loops = range(len(layout.shape))
+                copy = op("identity", layout.shape, loops, loops)
+                values[n] = plan.compute(copy, [values[n]], layout, fold, **where)
+        plan.compute(compute, values, result, fold, **place)
+        write_export(plan.finish(), folder, schema)
+    (launch,) = json.loads((folder / "manifest.json").read_text())["launches"]
+    return max((folder / launch["bundle"]).glob("*.json")), launch["arguments"]
+
+
+def fields(path, arguments=()):
+    """A file's content with symbols looked up, less the empty fields that only later files have."""
+    (root,) = json.loads(path.read_text()).values()
+    (dsc,) = root["dscs_"][0].values()
+    for tile in dsc["dataStageParam_"]["0"].values():
+        for name in [name for name, value in tile.items() if value == {}]:
+            del tile[name]
+    for node in dsc["scheduleTree_"]:
+        node.setdefault("indirectAllocType_", "no_indirection")
+        if node.pop("isStartAddrSymbolic_", 0):
+            values = symbol_values(path.with_name("bundle.mlir").read_text(), arguments)
+            starts = node["startAddressCoreCorelet_"]["data_"]
+            starts |= {core: str(values[int(symbol)]) for core, symbol in starts.items()}
+    return root
+
+
+def symbol_values(text, arguments):
+    values = {f"%arg{n}": address for n, address in enumerate(arguments)}
+    for name, operands in re.findall(r"(%\w+) = [\w.]+ (?:value from )?(.+?) :", text):
+        values[name] = sum(int(values.get(term, term)) for term in operands.split(", "))
+    return {
+        int(symbol): values[name]
+        for names, symbols in re.findall(r'execute \((.+)\).*symbol_ids"?=\[(.+)\]', text)
+        for name, symbol in zip(names.split(", "), symbols.split(", "), strict=True)
+    }
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_reproduces_sample(name, tmp_path):
+    sample = fields(reference_path("superdsc", "samples", name))
+    assert fields(*export(tmp_path, "classic", *SAMPLES[name])) == sample
+
+
+def test_a_view_moves_the_start_by_its_offset(tmp_path):
+    compute, *rest = SAMPLES["neg_backgap.json"]
+    right_half = (Subscript.of(0), Subscript(((1, 1),), 12800))
+    view = Compute(compute.opfunc, compute.sizes, (right_half,), compute.result)
+    node = fields(*export(tmp_path, "lean", view, *rest))["dscs_"][0]["neg"]["scheduleTree_"][0]
+    assert node["startAddressCoreCorelet_"]["data_"]["[0, 0, 0]"] == str(209715200 + 12800 * 2)
+    assert node["backGapCore_"] == {"out": {"-1": "12800"}}
