@@ -9,7 +9,8 @@ from torch_mlir import ir
 
 from ktir.dci import copy_nests
 from ktir.dialect.attributes import HostInfo, host_info
-from ktir.dialect.bindings import OpError, attribute_of, body, from_attribute
+from ktir.dialect.bindings import OpError, attribute_of, body
+from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import target_of
 from ktir.dialect.schedule import Kernel, read_schedule
 from ktir.formats import Array
@@ -34,7 +35,10 @@ class HostProgram:
         self._outputs: list[str] = []
         self._launches: list[Json] = []
         self._steps: list[Json] = []
-        self._read_arguments(schedule.main)
+        arguments = zip(body(schedule.main).arguments, arguments_of(module), strict=True)
+        for value, argument in arguments:
+            names = self._inputs if argument.kind == "input" else self.parameters
+            names.append(self._define(value, argument.name))
         for step in schedule.steps:
             if isinstance(step, Kernel):
                 self._launch(step)
@@ -56,15 +60,6 @@ class HostProgram:
             "launches": self._launches,
             "steps": self._steps,
         }
-
-    def _read_arguments(self, main: ir.Operation) -> None:
-        arguments = list(body(main).arguments)
-        listed = main.attributes.get("arg_attrs")
-        attributes = [{}] * len(arguments) if listed is None else from_attribute(listed)
-        for n, (argument, fields) in enumerate(zip(arguments, attributes, strict=True)):
-            name = self._define(argument, str(fields.get("ktir.name", f"arg{n}")))
-            is_input = fields.get("ktir.kind", "input") == "input"
-            (self._inputs if is_input else self.parameters).append(name)
 
     def _define(self, value: ir.Value, name: str | None = None) -> str:
         name = name or f"%{len(self.values)}"
