@@ -1,0 +1,77 @@
+"""Runs one op on all of its cores at once."""
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from ktir.formats import Array
+from ktir.superdsc.interpreter.addresses import bind
+from ktir.superdsc.interpreter.memory import LX_BYTES, Memory, require_host_memory
+from ktir.superdsc.interpreter.operation import Operand, Operation
+from ktir.superdsc.interpreter.tiles import Tiles
+
+_BYTES_PER_ELEMENT = 8  # as stored, and as float32
+
+
+def execute(
+    op: Operation, symbols: Mapping[int, int], hbm: Memory, lx: Memory, strict: bool
+) -> None:
+    """`lx` holds the scratchpads end to end. All loads come before any store."""
+
+    def tiles(operand: Operand, index: Array | None = None) -> Tiles:
+        starts = bind(op, operand, symbols, strict)
+        if operand.in_lx:
+            starts = starts + op.work.cores * LX_BYTES
+        if operand is op.output:  # of the cores that share a reduction, the last one stores
+            starts = starts.max(tuple(axis // 2 for axis in op.space.reduced[::2]), keepdims=True)
+        pages = None if operand.page is None else index
+        return Tiles(operand, lx if operand.in_lx else hbm, starts, pages)
+
+    require_host_memory(_working_bytes(op), op.dsc["N_"])
+    index = tiles(op.index).load().view(np.uint32) if op.index else None
+    output = tiles(op.output, index)
+    stored = [tiles(operand, index).load() for operand in op.inputs]
+    keeps_bits = op.opfunc.keeps_bits and not op.masks
+    output.store(_fill_stick(op, stored[0] if keeps_bits else _compute(op, stored)))
+
+
+def _working_bytes(op: Operation) -> int:
+    reduced = set(op.reduced) if op.opfunc.kind.reduces else set()
+    dims = [operand.varies | reduced for operand in op.inputs] + [op.output.varies]
+    return _BYTES_PER_ELEMENT * sum(prod(op.work.sizes[dim] for dim in own) for own in dims)
+
+
+def _compute(op: Operation, stored: list[Array]) -> Array:
+    with np.errstate(all="ignore"):
+        inputs = [
+            _masked(op, operand.format.decode(values))
+            for operand, values in zip(op.inputs, stored, strict=True)
+        ]
+        return op.output.format.encode(op.opfunc.meaning(op.space, *inputs, *op.constants))
+
+
+def _masked(op: Operation, values: Array) -> Array:
+    for axis, (dim, size) in enumerate(op.work.sizes.items()):
+        if dim in op.masks and op.mask_value is not None:
+            hidden = np.zeros(size, bool)
+            for span in op.masks[dim]:
+                hidden[span.start : span.stop] = True
+            shape = op.space.shape[2 * axis : 2 * axis + 2] + (1,) * (values.ndim - 2 * axis - 2)
+            values = np.where(hidden.reshape(shape), op.mask_value, values)
+    return values
+
+
+def _fill_stick(op: Operation, values: Array) -> Array:
+    """Fit a result to the output, where the spare lanes of a reduced stick are undefined."""
+    # A dim that is split but not really reduced leaves each core of a group with the same result.
+    last = [
+        slice(-1, None) if n in op.space.reduced[::2] else slice(None) for n in range(values.ndim)
+    ]
+    values = values[tuple(last)]
+    output = op.output
+    if output.stick in output.varies:
+        return values
+    sticks = np.full((*values.shape[:-1], output.format.lanes), output.format.poison)
+    sticks[..., : values.shape[-1]] = values
+    return sticks

@@ -1,0 +1,223 @@
+"""Runs a folder that `export_superdsc` wrote: its copies, host calls and launches."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.superdsc.interpreter.device import Device
+from ktir.superdsc.interpreter.execute import execute
+from ktir.superdsc.interpreter.fields import Field, read_json, read_text
+from ktir.superdsc.interpreter.library import Library
+from ktir.superdsc.interpreter.memory import HBM_BYTES
+from ktir.superdsc.interpreter.transfer import Transfer, as_array
+
+MANIFEST = "manifest.json"
+_MAX_RANK = 32
+
+
+class _Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+class Export:
+    """Decodes every step before it runs any, so a malformed manifest changes no argument."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = manifest = read_json(folder / MANIFEST)
+        manifest["format"].expect("ktir-superdsc")
+        manifest["version"].expect(1)
+        self.library = Library()
+        self.device = Device()
+        self.types = {name: _type(entry) for name, entry in manifest["values"].members().items()}
+        self.values: dict[str, Array] = {}
+        self.launches = [
+            (launch["bundle"].neighbour(), launch["arguments"].integers())
+            for launch in manifest["launches"].elements()
+        ]
+        self.stored = {
+            name: file
+            for file in (manifest["weights"], manifest["literals"])
+            if file.value is not None
+            for name in _read_tensors(file, lambda tensors: list(tensors.keys()))
+        }
+        self.arguments = self._names(manifest["inputs"])
+        if manifest["weights"].value is None:
+            self.arguments += self._names(manifest["parameters"])
+        self.outputs = self._names(manifest["outputs"])
+        readers = {
+            "copy_in": self._copy_in,
+            "launch": self._launch,
+            "call": self._call,
+            "copy_out": self._copy_out,
+            "copy_back": self._copy_back,
+        }
+        self.steps: list[Callable[[], None]] = [
+            step["op"].lookup(readers, "step")(step) for step in manifest["steps"].elements()
+        ]
+
+    def verify(self) -> None:
+        for bundle, arguments in self.launches:
+            self.library.verify_bundle(bundle, arguments)
+
+    def run(self, args: Sequence[Any]) -> list[Array]:
+        if len(args) != len(self.arguments):
+            names = [name.value for name in self.arguments]
+            self.manifest["inputs"].fail(f"takes the arguments {names}, but got {len(args)}")
+        for name, arg in zip(self.arguments, args, strict=True):
+            self._define(name, as_array(arg, f"argument {name.value!r}"))
+        for step in self.steps:
+            step()
+        return [np.array(self._value(name)) for name in self.outputs]
+
+    def _copy_in(self, step: Field) -> Callable[[], None]:
+        name = step["value"]
+        transfer = Transfer.read(step, self._type(name).shape, to_device=True)
+        fill, limit = step.get("fill"), step.get("limit")
+        if type(fill.value) not in (float, type(None)):
+            fill.integer(-HBM_BYTES)
+        bound = None if limit.value is None else limit.integer()
+
+        def run() -> None:
+            values = self._value(name)
+            if bound is not None:
+                _check_indices(values, bound, name)
+            transfer.upload(values, self.device.hbm, fill.value)
+
+        return run
+
+    def _launch(self, step: Field) -> Callable[[], None]:
+        bundle, arguments = self.launches[step["index"].integer(0, len(self.launches) - 1)]
+
+        def run() -> None:
+            self.device.clear_lx()
+            for op, symbols in self.library.calls(bundle, arguments):
+                execute(op, symbols, self.device.hbm, self.device.lx, strict=True)
+
+        return run
+
+    def _call(self, step: Field) -> Callable[[], None]:
+        function = step["function"].text()
+        arguments, results = self._names(step["arguments"]), self._names(step["results"])
+        self.manifest["host"].neighbour()
+
+        def run() -> None:
+            values = [self._value(name) for name in arguments]
+            try:
+                returned = self._host(function, values)
+            except Error as error:
+                step["function"].fail(str(error))
+            if len(returned) != len(results):
+                step["results"].fail(f"{function} returns {len(returned)} values")
+            for name, value in zip(results, returned, strict=True):
+                self._define(name, value)
+
+        return run
+
+    def _copy_out(self, step: Field) -> Callable[[], None]:
+        name = step["value"]
+        shape, dtype = self._type(name)
+        transfer = Transfer.read(step, shape, to_device=False)
+        return lambda: self._define(name, transfer.download(self.device.hbm, dtype))
+
+    def _copy_back(self, step: Field) -> Callable[[], None]:
+        name = step["value"]
+        shape, dtype = self._type(name)
+        transfer = Transfer.read(step, shape, to_device=False)
+
+        def run() -> None:
+            target, part = self._value(name), self._changed_part(step, shape)
+            if not target.flags.writeable:
+                name.fail(f"the model writes to {name.value!r}, which is read-only")
+            target[part] = transfer.download(self.device.hbm, dtype, part)
+            self.values[name.value] = target
+
+        return run
+
+    def _changed_part(self, step: Field, shape: tuple[int, ...]) -> Any:
+        if step.get("dim").value is None:
+            return ...
+        dim = step["dim"].integer(0, len(shape) - 1)
+        rows: Array | slice
+        if step.get("rows").value is None:
+            rows = slice(*step["range"].integers(count=2))
+        else:
+            rows = self._value(step["rows"]).reshape(-1)
+            _check_indices(rows, shape[dim], step["rows"])
+        return (*[slice(None)] * dim, rows)
+
+    @cached_property
+    def _host(self) -> Callable[[str, Sequence[Array]], Sequence[Array]]:
+        # Only an export that has host functions pays for importing MLIR and torch.
+        from ktir.dialect.context import mlir_context
+        from ktir.dialect.syntax import read_upstream
+        from ktir.frontend.evaluator import Evaluator
+
+        path = self.manifest["host"].neighbour()
+        with mlir_context():
+            return Evaluator(read_upstream(read_text(path), str(path)))
+
+    def _type(self, name: Field) -> _Type:
+        return name.lookup(self.types, "value")
+
+    def _names(self, names: Field) -> list[Field]:
+        for name in (elements := names.elements()):
+            self._type(name)
+        return elements
+
+    def _define(self, name: Field, value: Array) -> None:
+        if (given := _Type(value.shape, value.dtype)) != self._type(name):
+            name.fail(f"{name.value!r} must be {self._type(name)}, but is {given}")
+        self.values[name.value] = value
+
+    def _value(self, name: Field) -> Array:
+        """A stored tensor is read on each use, so that the host never holds all the weights."""
+        shape, dtype = self._type(name)
+        if name.value in self.values:
+            return self.values[name.value]
+        if name.value not in self.stored:
+            name.fail(f"nothing has given {name.value!r} a value")
+        file = self.stored[name.value]
+        value: Array = _read_tensors(file, lambda tensors: tensors.get_tensor(name.value))
+        if value.dtype not in (dtype, np.uint8) or value.nbytes != prod(shape) * dtype.itemsize:
+            file.fail(f"{name.value!r} in {file.value} is not {self._type(name)}")
+        return value.reshape(-1).view(dtype).reshape(shape)
+
+
+def _type(entry: Field) -> _Type:
+    shape, name = entry["shape"].integers(), entry["dtype"].text()
+    if len(shape) > _MAX_RANK or prod(size or 1 for size in shape) > HBM_BYTES:
+        entry["shape"].reject("the shape of a tensor that the device could hold")
+    kind = getattr(ml_dtypes, name, None) or np.sctypeDict.get(name)
+    if not isinstance(kind, type) or not issubclass(kind, np.generic):
+        entry["dtype"].reject("the name of a NumPy or ml_dtypes type")
+    return _Type(shape, np.dtype(kind))
+
+
+def _read_tensors(file: Field, read: Callable[[Any], Any]) -> Any:
+    path = file.neighbour()
+    if not path.is_file():
+        file.reject("the name of a file")
+    try:
+        with safe_open(path, "numpy") as tensors:
+            return read(tensors)
+    except (SafetensorError, OSError, TypeError) as error:
+        file.fail(f"{file.value} cannot be read: {error}")
+
+
+def _check_indices(values: Array, limit: int, name: Field) -> None:
+    if not np.issubdtype(values.dtype, np.integer):
+        name.fail(f"{name.value!r} must hold integers, but has dtype {values.dtype}")
+    if (wrong := values[(values < 0) | (values >= limit)]).size:
+        name.fail(f"index {wrong[0]} in {name.value!r} is out of range for a size of {limit}")

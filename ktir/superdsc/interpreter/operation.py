@@ -1,0 +1,131 @@
+"""One SuperDSC JSON file, decoded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ktir.formats import Array
+from ktir.superdsc.interpreter.fields import Field
+from ktir.superdsc.interpreter.formats import Format
+from ktir.superdsc.interpreter.opfuncs import OpFunc, Space
+
+
+class Digit(NamedTuple):
+    """One level of a walk through memory."""
+
+    size: int
+    stride: int
+
+
+class Window(NamedTuple):
+    """The first input is read at `stride * position + dilation * tap`."""
+
+    tap: str
+    stride: int
+    dilation: int
+    total: int
+    tile_total: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """How the iteration space is shared out. Every table keyed by dim has the order of `sizes`."""
+
+    sizes: dict[str, int]
+    slices: dict[str, int]
+    cores: Array
+    """The core that runs each combination of slices, with one axis per dim."""
+    windows: dict[str, Window]
+
+    @cached_property
+    def tile(self) -> dict[str, int]:
+        return {dim: size // self.slices[dim] for dim, size in self.sizes.items()}
+
+    @cached_property
+    def coordinates(self) -> Array:
+        """The slice numbers of each entry of `cores`, on one more axis."""
+        return np.stack(np.indices(self.cores.shape), axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """Where one core's tile of a tensor lies, relative to that core's start address."""
+
+    node: Field
+    label: Field
+    format: Format
+    in_lx: bool
+    unified: bool
+    """Whether the tiles are parts of one tensor, not each a packed tensor of its own."""
+    stick: str
+    scales: dict[str, int]
+    varies: frozenset[str]
+    """The dims that select different values."""
+    digits: dict[str, tuple[Digit, ...]]
+    """Each dim of the tile, outermost digit first: the stick dim has sticks, then lanes."""
+    slice_steps: tuple[int, ...]
+    """The bytes from one slice of a unified tensor to the next, along each dim."""
+    starts: Array
+    """Addresses, or symbol ids if `symbolic`, arranged like `Work.cores`."""
+    symbolic: bool
+    page: int | None
+    """The bytes that one step of the index moves by, if the index selects from this operand."""
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(prod(count for count, _ in digits) for digits in self.digits.values())
+
+    @cached_property
+    def footprint(self) -> int:
+        """The bytes from the start of a tile to its end."""
+        digits = chain.from_iterable(self.digits.values())
+        return sum((size - 1) * stride for size, stride in digits) + self.format.width
+
+    @property
+    def addresses(self) -> Field:
+        return self.node["startAddressCoreCorelet_"]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    root: Field
+    dsc: Field
+    compute: Field
+    name: str
+    opfunc: OpFunc
+    work: Work
+    inputs: tuple[Operand, ...]
+    index: Operand | None
+    output: Operand
+    constants: tuple[Array, ...]
+    masks: dict[str, list[range]]
+    mask_value: Array | None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self.inputs, *([self.index] if self.index else []), self.output)
+
+    @cached_property
+    def reduced(self) -> list[str]:
+        """The dims along which the output does not vary."""
+        return [dim for dim in self.work.sizes if dim not in self.output.varies]
+
+    @cached_property
+    def created(self) -> list[str]:
+        """The dims along which only the output varies."""
+        fresh = self.output.varies.difference(*(operand.varies for operand in self.inputs))
+        return [dim for dim in self.work.sizes if dim in fresh]
+
+    @cached_property
+    def space(self) -> Space:
+        work = self.work
+
+        def axes(dims: list[str]) -> tuple[int, ...]:
+            return tuple(2 * list(work.sizes).index(dim) + half for dim in dims for half in (0, 1))
+
+        shape = tuple(size for dim in work.sizes for size in (work.slices[dim], work.tile[dim]))
+        return Space(shape, axes(self.reduced), axes(self.created))

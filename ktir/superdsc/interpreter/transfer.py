@@ -1,0 +1,119 @@
+"""Copies between host tensors and device memory, by the loop nests of a DCI descriptor."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ktir.errors import CheckError, Error
+from ktir.formats import Array
+from ktir.superdsc.interpreter.fields import Field
+from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison
+from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, Memory, reach
+
+_MAX_LOOPS = 32
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A NumPy array or a torch tensor as an array in the same memory, without importing torch."""
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach()
+            kind = str(value.dtype).removeprefix("torch.")
+            if hasattr(ml_dtypes, kind):  # NumPy has no such type, so its bits cross as integers
+                like = value.new_empty(0)
+                bits = like.short() if value.element_size() == 2 else like.byte()
+                return np.asarray(value.view(bits.dtype).numpy()).view(getattr(ml_dtypes, kind))
+            value = value.numpy()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{name} cannot be read as an array: {error}") from None
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise Error(f"{name} must hold real numbers, but has dtype {array.dtype}")
+    return array
+
+
+class _Walk(NamedTuple):
+    """One side of a loop nest, outermost loop first, in elements."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def over(self, flat: Array) -> Array:
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.offset :], self.sizes, strides)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy step of a manifest, whose nests stay within the host tensor and the buffer."""
+
+    step: Field
+    shape: tuple[int, ...]
+    address: int
+    length: int
+    format: Format
+    nests: list[tuple[_Walk, _Walk]]
+    """The host side and the device side of each."""
+
+    @staticmethod
+    def read(step: Field, shape: tuple[int, ...], to_device: bool) -> "Transfer":
+        dci = step["dci"]
+        dci["isHostToSen_"].expect(to_device)
+        host, device = ("src", "dst") if to_device else ("dst", "src")
+        format = dci[f"dataformat_{device}_"].lookup(FORMATS, "format")
+        address = step["address"].integer(0, HBM_BYTES)
+        if address % STICK_BYTES:
+            step["address"].reject(f"a multiple of {STICK_BYTES}")
+        length = step["size"].integer(format.width, HBM_BYTES - address) // format.width
+        nests = [
+            (_walk(nest, host, prod(shape)), _walk(nest, device, length))
+            for nest in dci["dcsi_"].elements()
+        ]
+        copied = sum(prod(walk.sizes) for walk, _ in nests)
+        if not prod(shape) <= copied <= length:
+            dci["dcsi_"].fail(f"copies {copied} elements of {prod(shape)}, in a buffer of {length}")
+        return Transfer(step, shape, address, length, format, nests)
+
+    def upload(self, values: Array, memory: Memory, fill: float | None) -> None:
+        """Whatever the buffer held before is lost, so its padding is `fill` or poison."""
+        buffer = self._buffer(memory)
+        with np.errstate(all="ignore"):
+            buffer[...] = self.format.poison if fill is None else self.format.encode(np.array(fill))
+            stored = self.format.encode(values.reshape(-1))
+        stored = np.ascontiguousarray(stored)
+        for host, device in self.nests:
+            device.over(buffer)[...] = host.over(stored)
+
+    def download(self, memory: Memory, dtype: np.dtype[Any], part: Any = ...) -> Array:
+        """The host tensor, or the `part` of it that an index selects."""
+        buffer = self._buffer(memory)
+        stored = np.full(prod(self.shape), self.format.poison)
+        for host, device in self.nests:
+            host.over(stored)[...] = device.over(buffer)
+        values = self.format.decode(stored).reshape(self.shape)[part]
+        if self.format.is_float and (poisoned := np.count_nonzero(is_poison(values))):
+            raise CheckError(
+                f"{self.step}: {poisoned} of the {values.size} elements of"
+                f" {self.step['value'].value!r} come from memory that nothing wrote"
+            )
+        with np.errstate(all="ignore"):
+            return values.astype(dtype)
+
+    def _buffer(self, memory: Memory) -> Array:
+        storage = self.format.storage
+        return memory.view(self.address, storage, [self.length], [storage.itemsize], self.step)
+
+
+def _walk(nest: Field, side: str, length: int) -> _Walk:
+    sizes = nest["size_"].integers(1)
+    if len(sizes) > _MAX_LOOPS:
+        nest["size_"].reject(f"at most {_MAX_LOOPS} loops")
+    strides = nest[f"stride_{side}_"].integers(count=len(sizes))
+    offset = nest[f"offset_{side}_"].integer()
+    if (last := offset + reach(sizes, strides)) >= length:
+        nest[f"stride_{side}_"].fail(f"reaches element {last} of {length}")
+    return _Walk(sizes[::-1], strides[::-1], offset)
