@@ -172,6 +172,7 @@ def _filled(shape: Shape, number: float) -> ir.Value:
     return fill.result
 
 
+@cache
 def _projection(axes: tuple[Axis, ...], kept: tuple[Axis, ...]) -> ir.AffineMap:
     return ir.AffineMap.get(len(axes), 0, [ir.AffineExpr.get_dim(axes.index(k)) for k in kept])
 

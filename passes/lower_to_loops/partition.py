@@ -4,6 +4,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ktir.dialect.schedule import DeviceOp
+from ktir.opfuncs import Kind
+
+LONG, LONGEST = 32, 128
+"""A long run ends before a matmul, so that a model's layers fall in step and share functions."""
 
 
 class _Use(NamedTuple):
@@ -22,14 +26,16 @@ class _Use(NamedTuple):
 
 
 def partition(ops: Sequence[DeviceOp]) -> list[list[DeviceOp]]:
-    """The longest runs that use one number of cores, none of which need wait for another."""
+    """Runs of ops on one number of cores, in which no core need wait for another."""
     runs: list[list[DeviceOp]] = []
     earlier: set[_Use] = set()
     for op in ops:
         cores = op.geometry.fold.cores
         uses = list(_uses(op)) if cores > 1 else []
+        limit = LONG if op.geometry.compute.opfunc.kind is Kind.CONTRACTION else LONGEST
         if (
             not runs
+            or len(runs[-1]) >= limit
             or cores != runs[-1][0].geometry.fold.cores
             or any(use.races(other) for use in uses for other in earlier)
         ):

@@ -144,6 +144,7 @@ def _memory_view(
     return ir.MemRefType.get(list(sizes), element_type(format)), attributes
 
 
+@cache
 def _direct(view: View) -> Attributes:
     geometry, rank = view.walk.geometry, len(view.dims)
     computed = view.walk is geometry.result and not is_move(geometry)
