@@ -1,6 +1,6 @@
 """Rewriting `main` as the host's program: buffers, copies, time loops and launches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -30,7 +30,7 @@ class HostProgram:
         self.pointers: dict[Buffer, ir.Value] = {}
 
     def build(self) -> None:
-        copies = {
+        copies: dict[str, Callable[[ir.Operation], None]] = {
             "ktir.upload": self._copy_in,
             "ktir.download": self._copy_out,
             "ktir.write_back": self._copy_back,

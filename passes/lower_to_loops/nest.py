@@ -11,24 +11,24 @@ from ktir.opfuncs import IDENTITY, RESTICKIFY
 
 
 class Axis(NamedTuple):
-    """One digit of a loop's counter. A core takes `count` steps of `step` iterations along it.
+    """One digit of a loop's counter. A core takes `extent` steps of `step` iterations along it.
 
     A loop along a stick has a digit for sticks and one for lanes, or four if it is staggered.
     """
 
     loop: int
     step: int
-    count: int
+    extent: int
     split: int = 1
     """How many cores lie side by side along it."""
 
 
-UNIT_AXIS = Axis(loop=-1, step=1, count=1)
+UNIT_AXIS = Axis(loop=-1, step=1, extent=1)
 """Stands in where no loop does: under a scalar, and under an offset that no stride divides."""
 
 
 class Dim(NamedTuple):
-    """A dim of a memory view. A core's tile begins at `start + slice * axis.count`."""
+    """A dim of a memory view. A core's tile begins at `start + slice * axis.extent`."""
 
     axis: Axis
     stride: int
@@ -37,7 +37,7 @@ class Dim(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.start + self.slices * self.axis.count
+        return self.start + self.slices * self.axis.extent
 
 
 @dataclass(frozen=True, eq=False)

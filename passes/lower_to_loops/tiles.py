@@ -19,7 +19,7 @@ Attributes = dict[str, ir.Attribute]
 
 
 def shape_of(axes: Sequence[Axis]) -> Shape:
-    return tuple(axis.count for axis in axes)
+    return tuple(axis.extent for axis in axes)
 
 
 def index_constant(number: int) -> ir.Value:
@@ -104,7 +104,7 @@ class Addresses:
     def _anchor(self, view: View, dim: Dim) -> ir.Value:
         if dim.slices == 1:
             return self.constant(dim.start)
-        return self.origin(view.walk.geometry.fold, dim.axis.loop, dim.axis.count, dim.start)
+        return self.origin(view.walk.geometry.fold, dim.axis.loop, dim.axis.extent, dim.start)
 
     def _memory(self, view: View, pointer: ir.Value) -> ir.Value:
         extents = [*filter(None, [view.rows]), *((dim.size, dim.stride) for dim in view.dims)]
