@@ -1,10 +1,62 @@
 """An MLIR compiler and simulator for IBM's Spyre accelerator."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
 # Lets an installed wheel supply ktir.dialect and its siblings inside a checkout.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ktir.errors import CheckError, Error, UnsupportedError
+from ktir.errors import CheckError, Error, HostOpWarning, UnsupportedError
 
-__all__ = ["CheckError", "Error", "UnsupportedError"]
+if TYPE_CHECKING:
+    from ktir import superdsc
+    from ktir.accuracy import verify
+    from ktir.api import compile, load
+    from ktir.passes.base import Pass
+    from ktir.program import Program
+    from ktir.report import Report
+    from ktir.sim.kernel import load_kernel
+    from ktir.target import Calibration, Target
+
+__all__ = [
+    "Calibration",
+    "CheckError",
+    "Error",
+    "HostOpWarning",
+    "Pass",
+    "Program",
+    "Report",
+    "Target",
+    "UnsupportedError",
+    "compile",
+    "load",
+    "load_kernel",
+    "superdsc",
+    "verify",
+]
+
+# Imported on first use, so that a tool pays only for what it needs.
+_HOMES = {
+    "Calibration": "ktir.target",
+    "Pass": "ktir.passes.base",
+    "Program": "ktir.program",
+    "Report": "ktir.report",
+    "Target": "ktir.target",
+    "compile": "ktir.api",
+    "load": "ktir.api",
+    "load_kernel": "ktir.sim.kernel",
+    "verify": "ktir.accuracy",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "superdsc":
+        return importlib.import_module("ktir.superdsc")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'ktir' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -11,3 +11,7 @@ class UnsupportedError(Error):
 
 class CheckError(Error):
     """A checked run found a fault in a program."""
+
+
+class HostOpWarning(UserWarning):
+    """An op cannot run on the device, so the program breaks off and runs it on the host."""

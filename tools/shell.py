@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NoReturn
 
-from ktir.errors import Error
+from ktir.errors import CheckError, Error
 from ktir.files import atomic_file
 
 
@@ -16,6 +16,7 @@ class Status(IntEnum):
     OK = 0
     ERROR = 1
     USAGE = 2
+    WRONG = 3
     INTERRUPTED = 130
 
 
@@ -41,7 +42,7 @@ def exit_status(command: str, action: Callable[[], int]) -> int:
     except Exception as error:
         show_traceback(error)
         print(f"{command}: error: {describe(error)}", file=sys.stderr)
-        return Status.ERROR
+        return Status.WRONG if isinstance(error, CheckError) else Status.ERROR
 
 
 def describe(error: Exception) -> str:

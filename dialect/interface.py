@@ -1,0 +1,52 @@
+"""What `main` asks of the host: its arguments, and the functions that it calls."""
+
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from ktir.dialect.attributes import HostInfo, host_info
+from ktir.dialect.bindings import attribute_of, body, children, functions
+from ktir.dialect.locations import Source, source_of
+from ktir.dialect.module import main_of
+
+
+class Argument(NamedTuple):
+    name: str
+    kind: str
+    info: HostInfo
+
+
+class HostWork(NamedTuple):
+    """One ATen op that is not on the device. `kind` is "load", "prep" or "host"."""
+
+    kind: str
+    op: str
+    source: Source
+    reason: str
+
+
+def arguments_of(module: ir.Operation) -> list[Argument]:
+    main = main_of(module)
+    values = list(body(main).arguments)
+    attributes = attribute_of(main, "arg_attrs") or [{}] * len(values)
+    return [
+        Argument(
+            str(stated.get("ktir.name", f"arg{position}")),
+            str(stated.get("ktir.kind", "input")),
+            host_info(value.type),
+        )
+        for position, (value, stated) in enumerate(zip(values, attributes, strict=True))
+    ]
+
+
+def host_work_of(module: ir.Operation) -> list[HostWork]:
+    known = functions(module)
+    work = []
+    for call in children(main_of(module)):
+        if call.name == "func.call":
+            name = attribute_of(call, "callee")
+            kind = attribute_of(known[name], "ktir.kind", "host")
+            reason = attribute_of(known[name], "ktir.reason", "the device has no operation for it")
+            for op in attribute_of(known[name], "ktir.ops", (name,)):
+                work.append(HostWork(kind, str(op), source_of(call.location), reason))
+    return work

@@ -1,0 +1,145 @@
+"""Comparing a compiled model with PyTorch, and finding the module where accuracy is lost."""
+
+import warnings
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ktir.api import compile
+from ktir.errors import Error, HostOpWarning
+from ktir.formats import DL16_MAX, Array
+from ktir.program import as_call
+from ktir.stages import log
+
+THRESHOLD = 1e-2
+
+
+class Deviation(NamedTuple):
+    """How far the output of one module is from the reference, errors before it included."""
+
+    module: str
+    error: float
+    """max |ours - reference| / max |reference|"""
+    overflow: bool
+    largest: float
+    """The largest finite magnitude in the reference."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """What `ktir.verify` found."""
+
+    threshold: float
+    error: float
+    """The largest error in any of the model's results."""
+    modules: list[Deviation]
+    """In the order in which they finish."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.threshold
+
+    @property
+    def first(self) -> Deviation | None:
+        """The first module that overflows, or whose error passes the threshold."""
+        return next((m for m in self.modules if m.overflow or m.error > self.threshold), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON has no infinity, so an unbounded error is None."""
+        return {
+            "ok": self.ok,
+            "threshold": self.threshold,
+            "error": _bounded(self.error),
+            "first_module": self.first and self.first.module,
+            "modules": [m._asdict() | {"error": _bounded(m.error)} for m in self.modules],
+        }
+
+    def __str__(self) -> str:
+        verdict = "within" if self.ok else "over"
+        text = f"The error is {self.error:.2e}, {verdict} the threshold of {self.threshold:g}."
+        if self.first is None:
+            return text
+        module, error, overflow, largest = self.first
+        if overflow:
+            return f"{text} Values first overflow in {module}, where they reach {largest:.3g}."
+        return f"{text} The first module over it is {module}, with {error:.2e}."
+
+
+def verify(
+    module: Any,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    threshold: float = THRESHOLD,
+    modules: bool = True,
+    **options: Any,
+) -> Accuracy:
+    """Compile a PyTorch model, run it under the checker, and compare it with PyTorch.
+
+    The reference is PyTorch in float32, on the same rounded weights and inputs. A fault that the
+    checker finds raises `ktir.CheckError`.
+
+    Args:
+        module: An `nn.Module`, a function or an `ExportedProgram`.
+        args: The arguments to run it on.
+        kwargs: The keyword arguments to run it on.
+        threshold: The largest error that passes.
+        modules: Whether to compile a second time with each submodule's output as a result, to
+            find where the error arises.
+        options: Any options of `ktir.compile`.
+    """
+    import torch
+
+    from ktir.frontend import probes
+
+    if not isinstance(threshold, int | float) or not 0 <= threshold < inf:
+        raise Error(f"threshold must be a number that is not negative, but is {threshold!r}")
+    if not callable(module):
+        raise Error(f"verify needs a PyTorch model to compare with, not a {type(module).__name__}")
+    if args is None and kwargs is None:
+        args, kwargs = getattr(module, "example_inputs", None) or (None, None)
+    call, dtype = as_call(args, kwargs), options.get("dtype")
+
+    program = compile(probes.isolated(module), *call, **options)
+    args, kwargs = probes.copy_of(call)
+    ours = probes.arrays_of(program.check(*args, **kwargs))
+    log.info("Running PyTorch")
+    model = probes.as_module(module)
+    pairs = zip(ours, probes.reference(model, call, dtype), strict=True)
+    error = max((deviation("", *pair).error for pair in pairs), default=0.0)
+    if not (modules and isinstance(model, torch.nn.Module) and any(True for _ in model.children())):
+        return Accuracy(threshold, error, [])
+
+    # DL16 holds values that float16 cannot, so those have to leave the device as float32.
+    probe = probes.Probe(model, widen=options.get("numerics") == "dl16")
+    expected = probes.reference(probe.model, call, dtype)
+    with warnings.catch_warnings(action="ignore", category=HostOpWarning):
+        program = compile(probe.model, *call, **options | {"strict": False})
+    args, kwargs = probes.copy_of(call)
+    rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
+    return Accuracy(threshold, error, [deviation(*row) for row in rows])
+
+
+def deviation(module: str, ours: Array, reference: Array) -> Deviation:
+    """Where the reference is infinite or NaN, ours must be so too, or saturated."""
+    if ours.shape != reference.shape:
+        raise Error(f"cannot compare shape {list(ours.shape)} with {list(reference.shape)}")
+    ours, reference = (np.ravel(each).astype(np.float64) for each in (ours, reference))
+    finite = np.isfinite(reference)
+    saturated = (np.abs(ours) == DL16_MAX) & (ours * np.sign(reference) > 0)
+    largest = float(np.abs(reference[finite]).max(initial=0))
+    if not np.isfinite(ours[finite]).all():
+        return Deviation(module, inf, True, largest)
+    if not (
+        (ours == reference) | (np.isnan(ours) & np.isnan(reference)) | saturated | finite
+    ).all():
+        return Deviation(module, inf, False, largest)
+    error = float(np.abs(ours[finite] - reference[finite]).max(initial=0)) / (largest or 1)
+    overflow = bool((saturated & finite & (np.abs(reference) > DL16_MAX)).any())
+    return Deviation(module, error, overflow, largest)
+
+
+def _bounded(error: float) -> float | None:
+    return error if error < inf else None

@@ -1,0 +1,142 @@
+"""The two ways to get a `Program`: compile a model, or load a saved one."""
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.context import mlir_context
+from ktir.dialect.interface import arguments_of, host_work_of
+from ktir.dialect.module import options_of
+from ktir.dialect.syntax import read_text, read_upstream
+from ktir.errors import Error, HostOpWarning, UnsupportedError
+from ktir.executable import Executable, MainSignature
+from ktir.files import StrPath
+from ktir.passes.base import Pass
+from ktir.passes.pipeline import verify_input
+from ktir.program import Program, as_call
+from ktir.saved import read_saved
+from ktir.settings import Settings, Splits, pinned_splits
+from ktir.stages import Stages, log
+from ktir.target import Target
+
+
+def compile(
+    module: Any,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    cores: int | None = None,
+    lx_planning: bool | None = None,
+    planner: str | None = None,
+    splits: Splits | None = None,
+    dtype: Any = None,
+    numerics: str | None = None,
+    strict: bool | None = None,
+    target: Target | None = None,
+    passes: Sequence[Pass] = (),
+) -> Program:
+    """Compile a model for Spyre. The model itself is left as it is.
+
+    An option that is not given keeps the value that an MLIR input states, or else its default.
+
+    Args:
+        module: An `nn.Module`, a function, an `ExportedProgram`, or MLIR at any stage as a
+            module, text or path.
+        args: Example arguments. With neither these nor `kwargs`, a PyTorch model is compiled at
+            its first call with each new set of shapes.
+        kwargs: Example keyword arguments.
+        cores: How many cores to use, from 1 to 32. The default is `$SENCORES`, or 32.
+        lx_planning: Whether to keep intermediates in LX. The default is `$LX_PLANNING`, or true.
+        planner: `"joint"` (the default), or `"baseline"` for Torch-Spyre's documented rules.
+        splits: Matmul splits pinned by module path, as in `{"*.q_proj": {"m": 4, "n": 8}}`.
+        dtype: A torch dtype to compile the whole model in.
+        numerics: `"ieee"` (the default), or `"dl16"` to store 16-bit floats as the card does.
+        strict: Whether an op that would run on the host raises `ktir.UnsupportedError`.
+        target: A `ktir.Target`, for a machine with other limits or another calibration.
+        passes: Passes of your own. Each runs at the end of the first stage that it accepts.
+    """
+    options = {
+        "lx_planning": lx_planning,
+        "planner": planner,
+        "splits": None if splits is None else pinned_splits(splits),
+        "numerics": numerics,
+        "strict": strict,
+    }
+    settings = Settings(target, cores, {k: v for k, v in options.items() if v is not None})
+    if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
+        raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
+    if isinstance(module, str | os.PathLike | ir.Module | ir.Operation | ir.OpView):
+        if dtype is not None:
+            raise Error("dtype applies to a PyTorch model; MLIR states its own types")
+        return Program(_resume(module, settings, passes))
+
+    def compile_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
+        log.info("Exporting the model")
+        from ktir.frontend.export import import_model
+
+        with mlir_context():
+            model = import_model(module, args, kwargs, dtype)
+            stages = _plan(model.module.operation, settings, passes)
+        return Executable(stages, model.signature, None if model.meta else model.weights)
+
+    if not callable(module):
+        kind = type(module).__name__
+        raise Error(f"cannot compile a {kind}: expected a module, a function, an export or MLIR")
+    if args is not None or kwargs is not None:
+        return Program(compile_for(*as_call(args, kwargs)))
+    if _is_exported(module):
+        return Program(compile_for(*as_call(*module.example_inputs or (None, None))))
+    compiled: dict[Hashable, Executable] = {}
+
+    def specialise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
+        from ktir.frontend.export import call_key
+
+        if (key := call_key(args, kwargs)) not in compiled:
+            compiled[key] = compile_for(args, kwargs)
+        return compiled[key]
+
+    return Program(None, specialise)
+
+
+def load(folder: StrPath) -> Program:
+    """Read what `program.save` wrote. No code from the folder is run and nothing is unpickled."""
+    return Program(read_saved(folder))
+
+
+def _is_exported(module: Any) -> bool:
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(module, export.ExportedProgram)
+
+
+def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executable:
+    filename = "<text>"
+    if not isinstance(source, str | os.PathLike):
+        # By way of text, since the module may belong to another context.
+        text = source.operation.get_asm(enable_debug_info=True)
+    elif (
+        isinstance(source, str) and ("\n" in source or "{" in source) and not os.path.isfile(source)
+    ):
+        text = source
+    else:
+        filename, text = os.fspath(source), read_text(source)
+    with mlir_context():
+        module = read_upstream(text, filename).operation
+        verify_input(module)
+        signature = MainSignature(arguments_of(module))
+        return Executable(_plan(module, settings, passes), signature, {})
+
+
+def _plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass]) -> Stages:
+    settings.apply(module)
+    stages = Stages.starting_at(module, passes)
+    for work in host_work_of(stages[stages.planned]):
+        if work.kind == "host":
+            message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"
+            if options_of(module).strict:
+                raise UnsupportedError(message)
+            warnings.warn(f"{message}; it runs on the host", HostOpWarning, stacklevel=4)
+    return stages

@@ -1,0 +1,71 @@
+"""Named arrays in `.npz` and `.safetensors` files. Neither is ever unpickled."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ktir.errors import Error
+from ktir.files import StrPath, atomic_file
+from ktir.formats import Array
+
+SUFFIXES = (".npz", ".safetensors")
+
+_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "C64": np.complex64,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def suffix_of(path: StrPath) -> str:
+    if (suffix := Path(path).suffix) not in SUFFIXES:
+        raise Error(f"{path} must end in {' or '.join(SUFFIXES)}")
+    return suffix
+
+
+def read_arrays(path: StrPath) -> dict[str, Array]:
+    try:
+        if suffix_of(path) == ".npz":
+            with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                return {name: np.asarray(array) for name, array in arrays.items()}
+        # safetensors.numpy cannot read the dtypes that NumPy lacks.
+        return {
+            name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            for name, entry in safetensors.deserialize(Path(path).read_bytes())
+        }
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    except KeyError as error:
+        raise Error(f"cannot read {path}: the dtype {error} is not supported") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as e:
+        raise Error(f"cannot read {path}: {e}") from None
+
+
+def write_arrays(path: StrPath, arrays: Mapping[str, Array]) -> None:
+    """An `.npz` file gets float32 in place of the floats that NumPy lacks."""
+    suffix = suffix_of(path)
+    with atomic_file(path) as file:
+        if suffix == ".npz":
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        is_native = array.dtype.isbuiltin != 2
+                        np.save(member, array if is_native else array.astype(np.float32))
+        else:
+            dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+            try:
+                safetensors.numpy.save_file(dense, file)
+            except safetensors.SafetensorError as error:
+                raise Error(f"cannot write {path}: {error}") from None

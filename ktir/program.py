@@ -1,0 +1,104 @@
+"""What `ktir.compile` returns."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ktir.dialect.context import mlir_context
+from ktir.dialect.module import options_of
+from ktir.errors import Error
+from ktir.executable import Executable
+from ktir.files import StrPath
+from ktir.report import Report, build_report
+from ktir.saved import write_saved
+from ktir.stages import log
+
+Specialiser = Callable[[tuple[Any, ...], dict[str, Any]], Executable]
+
+
+class Program:
+    """A compiled model. Call it as you would the model; calls from several threads take turns.
+
+    One that was compiled without example arguments is compiled for each new set of shapes, and
+    its other methods describe the shapes of the latest call.
+    """
+
+    def __init__(self, executable: Executable | None, specialise: Specialiser | None = None):
+        self._latest, self._specialise = executable, specialise
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the loop nest in the simulator, and return what the model returns."""
+        with self._lock:
+            return self._select(args, kwargs)(args, kwargs)
+
+    def check(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run with poisoned memory and every access checked. A fault raises `ktir.CheckError`."""
+        with self._lock:
+            return self._select(args, kwargs)(args, kwargs, check=True)
+
+    def ir(self, stage: str = "loops", *, locations: bool | None = None) -> str:
+        """The MLIR text of a stage, from which `ktir.compile` and `ktir-opt` can resume.
+
+        Locations are left out unless asked for, or needed to match pinned splits later on.
+        """
+        stages = self.executable.stages
+        if locations is None:
+            with mlir_context():
+                pinned = bool(options_of(stages[stage]).splits)
+            locations = pinned and stage in ("torch", "graph", "sticks")
+        return stages.text(stage, locations)
+
+    def report(self) -> Report:
+        """Modelled time, traffic and LX use, op by op. Print it, or write it as a page."""
+        stages = self.executable.stages
+        with mlir_context():
+            return build_report(stages["scratchpad"], stages.names, stages.text)
+
+    def save(self, folder: StrPath) -> None:
+        """Write a folder that `ktir.load` reads back without the model's code."""
+        with self._lock:
+            write_saved(self.executable, folder)
+
+    def export_superdsc(self, folder: StrPath, schema: str = "lean") -> None:
+        """Write a SuperDSC bundle for each kernel, in the "lean" or the "classic" schema."""
+        from ktir.superdsc.emit import write_export
+
+        with self._lock, mlir_context():
+            module, weights = self.executable.stages["scratchpad"], self.executable.weights
+            log.info("Writing SuperDSC")
+            write_export(module, folder, schema, weights)
+
+    def export_ktir(
+        self, folder: StrPath, args: Any = None, kwargs: dict[str, Any] | None = None
+    ) -> None:
+        """Write each function in upstream KTIR's syntax, with test vectors if given arguments."""
+        from ktir.upstream import write_export
+
+        with self._lock, mlir_context():
+            if args is None and kwargs is None:
+                write_export(self.executable.stages["loops"], folder)
+                return
+            call = as_call(args, kwargs)
+            executable = self._select(*call)
+            arguments = executable.bind(executable.signature.flatten(*call))
+            write_export(executable.stages["loops"], folder, arguments, executable.host_call)
+
+    @property
+    def executable(self) -> Executable:
+        if self._latest is None:
+            raise Error("the shapes are not known yet: call the program, or give args to compile")
+        return self._latest
+
+    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
+        if self._specialise is not None:
+            self._latest = self._specialise(args, kwargs)
+        return self.executable
+
+
+def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Example arguments as a tuple and a dictionary. A lone tensor needs no tuple."""
+    if not isinstance(kwargs, dict | None) and not hasattr(kwargs, "keys"):
+        raise Error(f"kwargs must be a dictionary, not {type(kwargs).__name__}")
+    positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    return tuple(positional), dict(kwargs or {})

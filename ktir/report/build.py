@@ -1,0 +1,136 @@
+"""Reading a report off a planned module."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+
+from torch_mlir import ir
+
+from ktir import cost
+from ktir.dialect.attributes import host_info
+from ktir.dialect.interface import host_work_of
+from ktir.dialect.locations import source_of
+from ktir.dialect.module import options_of, target_of
+from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, read_schedule
+from ktir.formats import DL16
+from ktir.geometry import Geometry
+from ktir.layout import UNIT, Layout
+from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
+from ktir.options import SPLIT_ROLES
+from ktir.report.minimum import min_ddr_bytes
+from ktir.report.report import LxRange, OpEntry, Report
+from ktir.target import Target
+
+
+def build_report(
+    module: ir.Operation, stages: Sequence[str], ir_of: Callable[[str], str]
+) -> Report:
+    """`module` is at the `scratchpad` stage. The page asks `ir_of` for the text of `stages`."""
+    schedule, target = read_schedule(module), target_of(module)
+    ops, narrowed = schedule.device_ops, _narrowed(schedule)
+    readers = {buffer: op for op in reversed(ops) for buffer in op.buffers[:-1]}
+    describe = cache(_describe)  # repeated layers share their geometries
+    entries = []
+    for op in ops:
+        in_lx = tuple(buffer.memory.in_lx for buffer in op.buffers)
+        source, opfunc = source_of(op.op.location), op.geometry.compute.opfunc
+        entries.append(
+            describe(op.geometry, in_lx, target)._replace(
+                source=str(source),
+                module=source.module,
+                kernel=op.kernel,
+                narrowed=not opfunc.float32 and any(b in narrowed for b in op.buffers[:-1]),
+                cause=_cause(op, readers.get(op.buffers[-1])) if opfunc is RESTICKIFY else None,
+            )
+        )
+    least = min_ddr_bytes(schedule)
+    return Report(
+        target=target,
+        options=options_of(module),
+        ops=entries,
+        kernels=sum(isinstance(step, Kernel) for step in schedule.steps),
+        min_ddr_bytes=least,
+        floor_us=cost.floor_us(least, sum(entry.macs for entry in entries), target),
+        host_work=host_work_of(module),
+        lx=_lx_ranges(ops),
+        stages=tuple(stages),
+        ir_of=ir_of,
+    )
+
+
+def _describe(geometry: Geometry, in_lx: tuple[bool, ...], target: Target) -> OpEntry:
+    """All of an op's entry that does not depend on where it is in the model."""
+    modelled, fold = cost.op_cost(geometry, in_lx, target.calibration), geometry.fold
+    compute = geometry.compute
+    names = {loop: f"d{loop}" for loop in range(len(geometry.sizes))}
+    splits = {names[loop]: fold.split(loop) for loop in range(len(compute.sizes))}
+    if compute.opfunc.kind is Kind.CONTRACTION:
+        roles = dict(zip(SPLIT_ROLES, compute.roles(), strict=True))
+        names |= {loop: role for role, loops in roles.items() for loop in loops}
+        splits = {role: prod(map(fold.split, loops)) for role, loops in roles.items()}
+    return OpEntry(
+        opfunc=compute.opfunc.name,
+        sizes=compute.sizes,
+        splits=splits,
+        fold=tuple((names[loop], factor) for loop, factor in fold.core),
+        cores=fold.cores,
+        trips=fold.trips,
+        memory=tuple("lx" if resident else "ddr" for resident in in_lx),
+        time_us=modelled.time_us,
+        compute_us=modelled.compute_us,
+        memory_us=modelled.memory_us,
+        ddr_bytes=modelled.ddr_bytes,
+        macs=modelled.macs,
+        bound=modelled.bound,
+        why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
+        extrapolated=modelled.extrapolated,
+    )
+
+
+def _handicaps(geometry: Geometry, target: Target) -> list[str]:
+    fold, useful = geometry.fold, prod(geometry.sizes) / prod(geometry.extents)
+    findings = {
+        "it only moves data": geometry.compute.opfunc in (IDENTITY, RESTICKIFY),
+        f"it uses {fold.cores} of {target.cores} cores": fold.cores < target.cores,
+        f"{1 - useful:.0%} of its work is padding": useful < 0.9,
+        f"{geometry.partial_sums} cores combine each sum": geometry.partial_sums > 1,
+        f"it takes {fold.trips} trips of a time loop": fold.trips > 1,
+    }
+    return [finding for finding, holds in findings.items() if holds]
+
+
+def _narrowed(schedule: Schedule) -> set[Buffer]:
+    """The buffers that hold float32 values rounded to DL16."""
+    found = set()
+    for step in schedule.steps:
+        if not isinstance(step, Kernel):
+            if step.name == "ktir.upload" and host_info(step.operands[0].type).dtype == "float32":
+                found.add(schedule.buffers[step.result])
+            continue
+        for op in step.ops:
+            opfunc = op.geometry.compute.opfunc
+            moved = opfunc in (IDENTITY, RESTICKIFY) and op.buffers[0] in found
+            if moved or opfunc.kind is Kind.CONVERSION:
+                found.add(op.buffers[-1])
+    return {buffer for buffer in found if buffer.layout.format is DL16}
+
+
+def _cause(restickify: DeviceOp, reader: DeviceOp | None) -> str:
+    before, after = (_sticks(restickify.buffers[n].layout) for n in (0, -1))
+    needs = reader.geometry.compute.opfunc.name if reader else "a copy to the host"
+    return f"{needs} needs {after}, but it arrives as {before}"
+
+
+def _sticks(layout: Layout) -> str:
+    along = "one element per stick" if layout.stick == UNIT else f"sticks along dim {layout.stick}"
+    return f"{'x'.join(map(str, layout.shape)) or 'a scalar'} with {along}"
+
+
+def _lx_ranges(ops: list[DeviceOp]) -> list[LxRange]:
+    ranges: dict[Buffer, LxRange] = {}
+    for position, op in enumerate(ops):
+        for buffer in op.buffers:
+            if buffer.memory.in_lx:
+                first = ranges[buffer].first if buffer in ranges else position
+                ranges[buffer] = LxRange(buffer.memory.address, buffer.size, first, position)
+    return list(ranges.values())

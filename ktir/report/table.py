@@ -1,0 +1,104 @@
+"""A report as text."""
+
+import io
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+ROWS = 20
+
+
+def tables(report: dict[str, Any]) -> RenderableType:
+    parts: list[RenderableType] = [summary(report)]
+    if report["ops"]:
+        parts.append(_ops(report))
+    if host := [work for work in report["host_work"] if work["kind"] == "host"]:
+        rows = ((work["op"], _short(work["source"]), work["reason"]) for work in host)
+        parts.append(table(["Host op", "Source", "Cause"], rows))
+    return Group(*parts, *(Text(note, style="dim") for note in report["notes"]))
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A column whose name starts with `>` is aligned right. Cells are never read as markup."""
+    headers = [
+        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
+        for name in columns
+    ]
+    result = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        result.add_row(*(Text(printable(str(cell))) for cell in row))
+    return result
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def plain_text(renderable: RenderableType) -> str:
+    file = io.StringIO()
+    Console(file=file, width=160, color_system=None, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def summary(report: dict[str, Any]) -> Table:
+    def against(actual: str, least: str) -> str:
+        return f", {report[actual] / report[least]:.2f} times" if report[least] else ", against"
+
+    lines = {
+        "Modelled time": f"{report['time_us']:,.1f} us{against('time_us', 'floor_us')} "
+        f"the floor of {report['floor_us']:,.1f} us",
+        "LPDDR5 traffic": f"{_size(report['ddr_bytes'])}{against('ddr_bytes', 'min_ddr_bytes')} "
+        f"the minimum of {_size(report['min_ddr_bytes'])}",
+        "LX peak": f"{_size(report['lx_peak_bytes'])} of {_size(report['lx_bytes'])} per core",
+        "Device": "ops {}, restickifies {restickifies}, kernels {kernels}, cores {cores}".format(
+            len(report["ops"]), **report
+        ),
+        "Host": f"ops {len(report['host_ops'])}, preparation ops {len(report['prep_ops'])}",
+    }
+    grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
+    for name, text in lines.items():
+        grid.add_row(name, text)
+    return grid
+
+
+def _ops(report: dict[str, Any]) -> Table:
+    """In order if they fit, and otherwise the costliest, with repeated layers on one row."""
+    groups = [[op] for op in report["ops"]]
+    if len(groups) > ROWS:
+        alike: dict[object, list[dict[str, Any]]] = {}
+        for op in report["ops"]:
+            key = op["opfunc"], str(op["sizes"]), op["time_us"], op["source"].partition(" (")[0]
+            alike.setdefault(key, []).append(op)
+        groups = sorted(alike.values(), key=lambda ops: -ops[0]["time_us"] * len(ops))
+    rows = [
+        (
+            op["opfunc"] + "~" * op["extrapolated"] + "*" * op["narrowed"],
+            1 + len(repeats),
+            "x".join(map(str, op["sizes"])),
+            " ".join(f"{loop}={n}" for loop, n in op["splits"].items() if n > 1) or "-",
+            _size(op["ddr_bytes"] * (1 + len(repeats))),
+            f"{op['time_us'] * (1 + len(repeats)):,.1f}",
+            _short(op["source"]),
+        )
+        for op, *repeats in groups[:ROWS]
+    ]
+    if rest := [op for ops in groups[ROWS:] for op in ops]:
+        traffic, time = (sum(op[name] for op in rest) for name in ("ddr_bytes", "time_us"))
+        rows.append(("others", len(rest), "", "", _size(traffic), f"{time:,.1f}", ""))
+    return table(["Op", ">Count", "Sizes", "Split", ">LPDDR5", ">us", "Source"], rows)
+
+
+def _short(source: str) -> str:
+    place, bracket, module = source.partition(" (")
+    return os.path.basename(place) + bracket + module
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count} B"

@@ -1,0 +1,169 @@
+"""`ktir`: compile, run, verify and report on a model. This file is its flags and its output."""
+
+import argparse
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from importlib.metadata import version
+from math import inf
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from ktir.errors import HostOpWarning
+from ktir.options import NUMERICS, PLANNERS
+from ktir.tools import shell
+
+_COMMANDS = {
+    "compile": "compile a model, and save or export it",
+    "run": "run a model in the simulator",
+    "verify": "run a model under the checker, and compare it with PyTorch",
+    "report": "print a model's modelled cost, and write it as a page",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = shell.Parser(prog="ktir", description="Compile PyTorch models for IBM's Spyre.")
+    parser.add_argument("--version", action="version", version=f"ktir {version('ktir')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    compile, run, verify, report = (
+        commands.add_parser(name, help=text, description=text, parents=[_shared_flags()])
+        for name, text in _COMMANDS.items()
+    )
+    add = compile.add_argument
+    add("-o", "--output", metavar="FOLDER", help="save the program")
+    add("--superdsc", metavar="FOLDER", help="export SuperDSC bundles")
+    add("--schema", choices=("lean", "classic"), default="lean", help="the SuperDSC schema")
+    add("--ktir", metavar="FOLDER", help="export upstream KTIR")
+    add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")
+    add = run.add_argument
+    add("-o", "--output", metavar="FILE", help="write the results as .npz or .safetensors")
+    add("--check", action="store_true", help="run under the checker")
+    add = verify.add_argument
+    add("--threshold", type=_threshold, default=1e-2, help="the largest error to pass (0.01)")
+    add("--expect", metavar="FILE", help="compare with these results, not with PyTorch")
+    add("--no-modules", dest="modules", action="store_false", help="skip the per-module errors")
+    add = report.add_argument
+    add("-o", "--output", metavar="FILE", help="the page (report.html, or none with --json)")
+    return parser
+
+
+def _shared_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("the model").add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved "
+        "program; .py and .pt2 files run code",
+    )
+    add("-i", "--inputs", metavar="FILE", help="arguments by name, as .npz or .safetensors")
+    add("--batch", type=_count, metavar="N", help="a Hugging Face model's batch size (1)")
+    add("--seq", type=_count, metavar="N", help="a Hugging Face model's sequence length (128)")
+    add("--meta", action="store_true", help="plan a Hugging Face model from its config alone")
+    add = parser.add_argument_group("compiling").add_argument
+    add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
+    add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")
+    add("--lx-planning", action=argparse.BooleanOptionalAction, help="($LX_PLANNING, or on)")
+    add("--planner", choices=PLANNERS, help=f"({PLANNERS[0]})")
+    add("--splits", type=_json, metavar="JSON", help='as in \'{"*.q_proj": {"m": 4, "n": 8}}\'')
+    add("--numerics", choices=NUMERICS, help=f"({NUMERICS[0]})")
+    add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")
+    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
+    add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = build_parser().parse_args(argv)
+    return shell.exit_status("ktir", partial(_main, flags))
+
+
+def _main(flags: argparse.Namespace) -> int:
+    try:
+        # A model's own prints must not end up in the JSON or the IR.
+        with redirect_stdout(sys.stderr), _progress(), _brief_warnings():
+            from ktir.tools import commands
+
+            fields, shown, status = getattr(commands, flags.command)(flags)
+    except Exception as error:
+        if flags.json:
+            print(json.dumps({"ok": False, "message": shell.describe(error)}))
+        raise
+    if flags.json:
+        print(json.dumps({"ok": True} | fields))
+    elif isinstance(shown, str):
+        sys.stdout.write(shown)
+    elif sys.stdout.isatty():
+        Console().print(shown)
+    else:
+        from ktir.report.table import plain_text
+
+        print(plain_text(shown))
+    return int(status)
+
+
+@contextmanager
+def _progress() -> Iterator[None]:
+    """On a terminal, show the latest message of ktir's log beside a spinner."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Console(stderr=True).status("Starting") as spinner:
+
+        class Handler(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                spinner.update(Text(record.getMessage()))
+
+        log, handler = logging.getLogger("ktir"), Handler()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+
+
+@contextmanager
+def _brief_warnings() -> Iterator[None]:
+    """Show ktir's warnings as one line each. Those of libraries are not the user's to act on."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"ktir: warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings(action="ignore"):
+        warnings.simplefilter("default", HostOpWarning)
+        warnings.showwarning = show
+        yield
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not '{text}'")
+    return int(text)
+
+
+def _threshold(text: str) -> float:
+    try:
+        if 0 <= float(text) < inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number that is not negative, not '{text}'")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"expected JSON: {error}") from None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

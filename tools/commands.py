@@ -1,0 +1,108 @@
+"""What each of the `ktir` command's subcommands does."""
+
+import argparse
+from typing import Any, NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+import ktir
+from ktir.accuracy import Accuracy, deviation
+from ktir.arrays import read_arrays, suffix_of, write_arrays
+from ktir.errors import CheckError, Error
+from ktir.formats import Array
+from ktir.report.table import summary, table
+from ktir.tools.models import Model, open_model
+from ktir.tools.shell import Status
+
+
+class Outcome(NamedTuple):
+    """One result in two forms: for `--json`, and for a person."""
+
+    fields: dict[str, Any]
+    shown: RenderableType
+    status: Status = Status.OK
+
+
+def compile(flags: argparse.Namespace) -> Outcome:
+    model = open_model(flags)
+    program = model.compile()
+    if flags.output:
+        program.save(flags.output)
+    if flags.superdsc:
+        program.export_superdsc(flags.superdsc, flags.schema)
+    if flags.ktir:
+        program.export_ktir(flags.ktir)
+    written = [folder for folder in (flags.output, flags.superdsc, flags.ktir) if folder]
+    if flags.print_ir:
+        text = program.ir(flags.print_ir)
+        return Outcome({"written": written, "ir": text}, text)
+    if program.executable.stages.planned != "scratchpad":
+        return Outcome({"written": written}, _wrote(written))
+    report = program.report().to_dict()
+    fields = {name: value for name, value in report.items() if name != "ops"}
+    return Outcome(fields | {"written": written}, Group(summary(report), _wrote(written)))
+
+
+def run(flags: argparse.Namespace) -> Outcome:
+    written = [flags.output] if flags.output and suffix_of(flags.output) else []
+    results = open_model(flags).run(flags.check)
+    if flags.output:
+        write_arrays(flags.output, results)
+    fields = {name: {"shape": x.shape, "dtype": str(x.dtype)} for name, x in results.items()}
+    rows = [(name, list(x.shape), x.dtype, *_extremes(x)) for name, x in results.items()]
+    shown = table(["Result", "Shape", "Dtype", ">Least", ">Greatest"], rows)
+    return Outcome({"outputs": fields, "written": written}, Group(shown, _wrote(written)))
+
+
+def verify(flags: argparse.Namespace) -> Outcome:
+    model = open_model(flags)
+    try:
+        accuracy = _accuracy(model, flags)
+    except CheckError as fault:
+        shown = Text(f"The checker found a fault: {fault}")
+        return Outcome({"ok": False, "fault": str(fault)}, shown, Status.WRONG)
+    passed = Text("The checker found no fault.")
+    if accuracy is None:
+        remark = Text("Nothing was compared: that needs a PyTorch model or --expect.")
+        return Outcome({"ok": True, "fault": None, "error": None}, Group(passed, remark))
+    worst = sorted(accuracy.modules, key=lambda module: -module.error)[:10]
+    rows = [(each.module, f"{each.error:.2e}", f"{each.largest:.3g}") for each in worst]
+    tables = [table(["Least accurate", ">Error", ">Largest value"], rows)] if rows else []
+    return Outcome(
+        accuracy.to_dict() | {"fault": None},
+        Group(*tables, passed, Text(str(accuracy))),
+        Status.OK if accuracy.ok else Status.WRONG,
+    )
+
+
+def report(flags: argparse.Namespace) -> Outcome:
+    report = open_model(flags).compile().report()
+    page = flags.output or (None if flags.json else "report.html")
+    if page:
+        report.write_html(page, title=flags.model)
+    return Outcome(report.to_dict(), Group(report.__rich__(), _wrote([page] if page else [])))
+
+
+def _accuracy(model: Model, flags: argparse.Namespace) -> Accuracy | None:
+    if model.example is not None and not flags.expect:
+        example, options = model.example, model.options | {"modules": flags.modules}
+        return ktir.verify(
+            example.model, example.args, example.kwargs, threshold=flags.threshold, **options
+        )
+    expected = read_arrays(flags.expect) if flags.expect else {}
+    results = model.run(check=True)
+    if unknown := sorted(expected.keys() - results.keys()):
+        raise Error(f"{flags.expect} has {unknown[0]}, but the results are {', '.join(results)}")
+    found = [deviation(name, results[name], array) for name, array in expected.items()]
+    return Accuracy(flags.threshold, max(each.error for each in found), found) if found else None
+
+
+def _extremes(array: Array) -> tuple[str, str]:
+    if not array.size or array.dtype.kind == "c":
+        return "", ""
+    return f"{float(array.min()):.4g}", f"{float(array.max()):.4g}"
+
+
+def _wrote(paths: list[str]) -> Group:
+    return Group(*(Text(f"Wrote {path}") for path in paths))

@@ -1,0 +1,77 @@
+"""`ktir-translate`: from planned MLIR to other formats, and a verifier for anyone's SuperDSC."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from ktir import superdsc
+from ktir.dialect.context import mlir_context
+from ktir.dialect.module import stage_of
+from ktir.dialect.syntax import print_upstream, read_upstream
+from ktir.passes.pipeline import passes_between, run_passes, verify_input
+from ktir.superdsc import emit
+from ktir.tools import shell
+from ktir.tools.diagnostics import Diagnostic, collecting
+from ktir.tools.shell import Status
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = shell.Parser(
+        prog="ktir-translate",
+        description="Translate MLIR, after running whatever remains of the pipeline.",
+    )
+    parser.add_argument("input", nargs="?", default="-", help="a path, or - for standard input")
+    parser.add_argument("-o", dest="output", metavar="FOLDER", help="the folder to write")
+    parser.add_argument("--schema", choices=emit.SCHEMAS, default="lean", help="of SuperDSC")
+    actions = parser.add_mutually_exclusive_group(required=True)
+    for name, text in {
+        "--to-superdsc": "write a SuperDSC bundle for each kernel, and a manifest",
+        "--to-upstream": "write a file for each function, or without -o print the whole module",
+        "--verify-superdsc": "check an export, a bundle's folder or one JSON file",
+    }.items():
+        actions.add_argument(name, action="store_true", help=text)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    flags = parser.parse_args(argv)
+    if flags.to_superdsc and flags.output in (None, "-"):
+        parser.error("--to-superdsc needs -o FOLDER")
+    if flags.verify_superdsc and flags.input == "-":
+        parser.error("--verify-superdsc needs a path")
+    action = _verify if flags.verify_superdsc else _translate
+    return shell.exit_status(parser.prog, partial(action, flags))
+
+
+def _verify(flags: argparse.Namespace) -> int:
+    count = len(superdsc.verify(flags.input))
+    print(f"{flags.input}: no faults in {count} SuperDSC file{'s' * (count != 1)}")
+    return Status.OK
+
+
+def _translate(flags: argparse.Namespace) -> int:
+    filename, text = shell.read_input(flags.input)
+    found: list[Diagnostic] = []
+    with mlir_context(), collecting(found):
+        module = read_upstream(text, filename).operation
+        verify_input(module)
+        if "ktir.stage" in module.attributes or flags.to_superdsc:
+            last = "scratchpad" if flags.to_superdsc else "loops"
+            run_passes(module, passes_between(stage_of(module), last))
+        if flags.to_superdsc:
+            emit.write_export(module, flags.output, flags.schema)
+        elif flags.output in (None, "-"):
+            sys.stdout.write(print_upstream(module))
+        else:
+            from ktir import upstream
+
+            upstream.write_export(module, flags.output)
+    for diagnostic in found:
+        print(diagnostic.render(filename, text.split("\n")), file=sys.stderr)
+    return Status.ERROR if any(each.severity == "error" for each in found) else Status.OK
+
+
+if __name__ == "__main__":
+    sys.exit(main())
