@@ -206,7 +206,6 @@ def _delivery(op: ir.Operation, reduces: bool) -> Types:
 
 
 def _region(op: ir.Operation, arguments: Types, terminator: str, yielded: Types) -> None:
-    _expect(1, "region", len(op.regions))
     blocks = op.regions[0].blocks
     _expect(1, "block", len(blocks))
     _expect_types(arguments, "block arguments", _types(blocks[0].arguments))

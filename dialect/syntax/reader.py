@@ -64,7 +64,8 @@ def read_upstream(text: str, filename: str = "<text>") -> ir.Module:
         found = error.error_diagnostics
         notes = [note for each in found for note in each.notes]
         raise _failure(
-            [(source.trace(each.location), each.message) for each in found],
+            [(source.trace(each.location), each.message) for each in found]
+            or [(source.location(0), "MLIR's parser refused the text and gave no reason")],
             [(source.trace(note.location), note.message) for note in notes],
         ) from None
     source.relocate(module.operation)

@@ -13,7 +13,7 @@ from ktir.dialect.syntax.pieces import Aliased, NewText, Piece, Text
 
 _CUSTOM = re.compile(
     r"""ktdp\.(?:
-        (?<![\w$.%@^\#!]ktdp\.) \w[\w$.]*+ (?!\s*+=)
+        (?<![\w$.%@^\#!]ktdp\.) \w
       | (?<=[\#!]ktdp\.) (?!
             access_tile\s*+<\s*+(?:tensor|!)
           | memory_space\s*+<\s*+"
@@ -43,10 +43,10 @@ def _translate(code: str, span: Span) -> Iterator[Piece | Aliased]:
         start = found.start() - (code[found.start() - 1 : found.start()] in ("#", "!"))
         parser = Parser(code, start, Span(offset, start))
         name = parser.next().text
-        if name not in RULES:
+        if name not in RULES and not parser.at("="):  # or it names an attribute of some op
             kind = {"#": "attribute", "!": "type"}.get(name[0], "op")
             raise TextError(start, f"the ktdp dialect has no {kind} '{name}'")
-        text = RULES[name](parser)
+        text = RULES[name](parser) if name in RULES else name
         yield parser.before
         yield from _pieces(code, text, start)
         offset = parser.offset
