@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ktir.formats import Array
-from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, USABLE_LX_BYTES
+from ktir.superdsc.interpreter.memory import HBM_BYTES, LX_BYTES, STICK_BYTES, USABLE_LX_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation
 
 
@@ -30,7 +30,8 @@ def bind(op: Operation, operand: Operand, symbols: Mapping[int, int], strict: bo
     shares_a_stick = operand is op.index and lanes and lanes[0].size < operand.format.lanes
     alignment = operand.format.width if shares_a_stick else STICK_BYTES
     refuse(starts % alignment != 0, f"which is not a multiple of {alignment}")
-    limit, memory = (USABLE_LX_BYTES, "LX") if operand.in_lx else (HBM_BYTES, "HBM")
+    lx_bytes = USABLE_LX_BYTES if strict else LX_BYTES
+    limit, memory = (lx_bytes, "LX") if operand.in_lx else (HBM_BYTES, "HBM")
     refuse(
         (starts < 0) | (starts > limit - operand.footprint),
         f"so its {operand.footprint} bytes leave the {limit} usable bytes of {memory}",

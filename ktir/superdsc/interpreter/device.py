@@ -37,12 +37,11 @@ class Device:
     - `format` is a SuperDSC format name.
     - `core` selects that core's LX instead of HBM.
 
-    With `strict=False`, `run` skips the fields that only restate others, and takes each core's
-    start address as it comes.
+    `run` refuses a file that breaks a rule of the device. It leaves to `verify` the fields that
+    only restate others, and the part of LX that the back end reserves.
     """
 
-    def __init__(self, *, strict: bool = True) -> None:
-        self.strict = strict
+    def __init__(self) -> None:
         self.hbm = Memory(HBM_BYTES)
         self.clear_lx()
 
@@ -57,13 +56,13 @@ class Device:
         calls: int | None = None,
     ) -> None:
         """Run a bundle on `arguments`, up to `calls` calls, or one JSON file with `symbols`."""
-        path, library = Path(path), Library(self.strict)
+        path, library = Path(path), Library(strict=False)
         if path.suffix == ".json":
             bound = {id: _address(value) for id, value in (symbols or {}).items()}
-            execute(library.operation(path), bound, self.hbm, self.lx, self.strict)
+            execute(library.operation(path), bound, self.hbm, self.lx, strict=False)
             return
         for op, values in islice(library.calls(path, [*map(_address, arguments)]), calls):
-            execute(op, values, self.hbm, self.lx, self.strict)
+            execute(op, values, self.hbm, self.lx, strict=False)
 
     def write(
         self,

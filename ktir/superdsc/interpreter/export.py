@@ -200,8 +200,8 @@ def _type(entry: Field) -> _Type:
     if len(shape) > _MAX_RANK or prod(size or 1 for size in shape) > HBM_BYTES:
         entry["shape"].reject("the shape of a tensor that the device could hold")
     kind = getattr(ml_dtypes, name, None) or np.sctypeDict.get(name)
-    if not isinstance(kind, type) or not issubclass(kind, np.generic):
-        entry["dtype"].reject("the name of a NumPy or ml_dtypes type")
+    if not isinstance(kind, type) or not np.can_cast(kind, np.complex128, "same_kind"):
+        entry["dtype"].reject("the name of a number type of NumPy or ml_dtypes")
     return _Type(shape, np.dtype(kind))
 
 

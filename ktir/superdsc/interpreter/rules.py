@@ -78,9 +78,7 @@ def _check_sticks(op: Operation) -> None:
         is_n = second.stick in output.varies - first.varies
         require(is_n, second, "N as the second input's stick dim")
         require(output.stick == second.stick, output, "N as the output's stick dim")
-    elif kind is Kind.RESTICKIFY:
-        require(first.stick != output.stick, output, "the stick dim to change")
-    else:
+    elif kind is not Kind.RESTICKIFY:
         for operand in op.inputs:
             require(operand.stick == output.stick, operand, f"{output.stick} in every stick")
         if kind is Kind.STICK_REDUCTION:

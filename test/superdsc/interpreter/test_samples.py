@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import ktir
-from ktir.formats import DL16
 from ktir.superdsc import Device, verify
 from support.reference import reference_path
+from support.superdsc import SEGMENT, rounded
 
-SEGMENT = 2**34
 CLASSIC_ONLY = {
     "coreFoldProp_",
     "coreletFoldProp_",
@@ -28,10 +27,6 @@ CLASSIC_ONLY = {
 
 def sample(name):
     return reference_path("superdsc", "samples", name)
-
-
-def rounded(values):
-    return DL16.decode(DL16.encode(values))
 
 
 def integers(*shape, bound=8, seed=0):
