@@ -17,7 +17,7 @@ LARGEST = 2**40
 _MAX_FILE_BYTES = 2**28
 _DECIMAL = re.compile(r"-?[0-9]{1,19}")
 _REQUIRED: Any = object()
-_KINDS = {dict: "an object", list: "a list", str: "a string"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 class Field:

@@ -48,7 +48,7 @@ class Work:
     @cached_property
     def coordinates(self) -> Array:
         """The slice numbers of each entry of `cores`, on one more axis."""
-        return np.stack(np.indices(self.cores.shape), axis=-1)
+        return np.moveaxis(np.indices(self.cores.shape), 0, -1)
 
 
 @dataclass(frozen=True, eq=False)

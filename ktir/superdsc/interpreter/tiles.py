@@ -57,7 +57,7 @@ class Tiles:
         view = self._view(starts, steps)
         shape = _interleave(starts.shape, self.operand.shape)
         if self.index is None:
-            return view[0].copy().reshape(shape)
+            return np.array(view[0], order="C").reshape(shape)
         pages = self._pages(where)
         shape = np.broadcast_shapes(shape, self._index_of(where).shape)
         return np.take_along_axis(view, pages, axis=0).reshape(shape)

@@ -25,8 +25,9 @@ def as_array(value: Any, name: str) -> Array:
             if hasattr(ml_dtypes, kind):  # NumPy has no such type, so its bits cross as integers
                 like = value.new_empty(0)
                 bits = like.short() if value.element_size() == 2 else like.byte()
-                return np.asarray(value.view(bits.dtype).numpy()).view(getattr(ml_dtypes, kind))
-            value = value.numpy()
+                value = value.view(bits.dtype).numpy().view(getattr(ml_dtypes, kind))
+            else:
+                value = value.numpy()
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"{name} cannot be read as an array: {error}") from None
@@ -94,7 +95,7 @@ class Transfer:
         stored = np.full(prod(self.shape), self.format.poison)
         for host, device in self.nests:
             host.over(stored)[...] = device.over(buffer)
-        values = self.format.decode(stored).reshape(self.shape)[part]
+        values: Array = self.format.decode(stored).reshape(self.shape)[part]
         if self.format.is_float and (poisoned := np.count_nonzero(is_poison(values))):
             raise CheckError(
                 f"{self.step}: {poisoned} of the {values.size} elements of"
