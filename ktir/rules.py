@@ -1,6 +1,6 @@
 """The device's rules for one op, as checks that share nothing with the searches that meet them."""
 
-from ktir.compute import Access, Sizes
+from ktir.compute import Access, Sizes, Subscript
 from ktir.errors import Error
 from ktir.formats import F32
 from ktir.geometry import Geometry, Walk, is_aligned
@@ -36,6 +36,12 @@ def is_unstrided(access: Access, layout: Layout, sliding: bool = False) -> bool:
         or any(step == 1 for _, step in subscript.terms)
         for dim, subscript in enumerate(access)
     )
+
+
+def ends_dim(subscript: Subscript, loop: int, sizes: Sizes, layout: Layout, dim: int) -> bool:
+    """Whether a loop's padding, up to a whole stick, is the padding of a dim."""
+    alone = subscript.terms == ((loop, 1),) and subscript.offset % layout.format.lanes == 0
+    return alone and subscript.last(sizes) + 1 == layout.size(dim)
 
 
 def is_outermost(dim: int, layout: Layout) -> bool:
@@ -124,8 +130,8 @@ def _check_tails(geometry: Geometry) -> None:
             neutral = compute.opfunc.monoid.neutral
             for walk in geometry.walks[:-1]:
                 dim = walk.moves[loop].dim
-                reaches_end = walk.subscripts[dim].last(geometry.sizes) + 1 == walk.layout.size(dim)
-                known = reaches_end and (dim, neutral) in walk.layout.padding
+                tail = ends_dim(walk.subscripts[dim], loop, geometry.sizes, walk.layout, dim)
+                known = tail and (dim, neutral) in walk.layout.padding
                 if compute.mask != neutral and not known:
                     raise Error(f"reduces over padding that is not known to hold {neutral}")
 
