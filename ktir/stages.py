@@ -77,7 +77,7 @@ def _place_of(step: Pass, names: Sequence[str]) -> str:
     place = next((stage for stage in names if stage in accepted), None)
     if place is None or step.produces not in (None, place):
         raise Error(
-            f"the pass {name_of(step)} must accept one of {', '.join(names)}, and stay at that stage"
+            f"the pass {name_of(step)} must accept one of {', '.join(names)} and keep the stage"
         )
     return place
 
