@@ -9,6 +9,12 @@ from ktir.dialect.bindings import attribute_of, body, children, functions
 from ktir.dialect.locations import Source, source_of
 from ktir.dialect.module import main_of
 
+_REASONS = {
+    "load": "it depends on no input",
+    "prep": "it prepares indices, masks or positions",
+    "host": "it has no lowering",
+}
+
 
 class Argument(NamedTuple):
     name: str
@@ -46,7 +52,7 @@ def host_work_of(module: ir.Operation) -> list[HostWork]:
         if call.name == "func.call":
             name = attribute_of(call, "callee")
             kind = attribute_of(known[name], "ktir.kind", "host")
-            reason = attribute_of(known[name], "ktir.reason", "the device has no operation for it")
+            reason = attribute_of(known[name], "ktir.reason", _REASONS.get(kind, ""))
             for op in attribute_of(known[name], "ktir.ops", (name,)):
                 work.append(HostWork(kind, str(op), source_of(call.location), reason))
     return work

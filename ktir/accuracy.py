@@ -90,8 +90,6 @@ def verify(
             find where the error arises.
         options: Any options of `ktir.compile`.
     """
-    import torch
-
     from ktir.frontend import probes
 
     if not isinstance(threshold, int | float) or not 0 <= threshold < inf:
@@ -109,7 +107,7 @@ def verify(
     model = probes.as_module(module)
     pairs = zip(ours, probes.reference(model, call, dtype), strict=True)
     error = max((deviation("", *pair).error for pair in pairs), default=0.0)
-    if not (modules and isinstance(model, torch.nn.Module) and any(True for _ in model.children())):
+    if not (modules and probes.has_submodules(model)):
         return Accuracy(threshold, error, [])
 
     # DL16 holds values that float16 cannot, so those have to leave the device as float32.

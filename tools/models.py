@@ -101,20 +101,18 @@ def open_model(flags: argparse.Namespace) -> Model:
         return Model(name, options | ({"dtype": flags.dtype} if flags.dtype else {}), inputs)
 
     log.info("Loading %s", name)
-    import torch
-
     from ktir.frontend import sources
 
     if is_hugging_face:
         dtype, sizes = (
-            getattr(torch, flags.dtype or "float16"),
+            sources.dtype_named(flags.dtype or "float16"),
             (flags.batch or 1, flags.seq or 128),
         )
         example = sources.from_hugging_face(name.removeprefix("hf:"), dtype, *sizes, flags.meta)
     else:
         example = sources.from_factory(*factory.groups()) if factory else sources.from_archive(name)
         if flags.dtype:
-            options["dtype"] = getattr(torch, flags.dtype)
+            options["dtype"] = sources.dtype_named(flags.dtype)
     example = example.with_inputs(inputs) if inputs else example
     if not (example.args or example.kwargs):
         raise Error(f"{name} comes with no example arguments; give them with --inputs FILE")

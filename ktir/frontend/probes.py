@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ktir.formats import Array
+from ktir.frontend.tensors import to_torch
 from ktir.plugins import running
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -21,6 +22,10 @@ def as_module(model: Any) -> Callable[..., Any]:
         with running("torch.export.unflatten"):
             return torch.export.unflatten(model)
     return model  # type: ignore[no-any-return]
+
+
+def has_submodules(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module) and any(True for _ in model.children())
 
 
 def isolated(model: Any) -> Any:
@@ -86,8 +91,6 @@ def arrays_of(result: Any) -> list[Array]:
 
 
 def _copied(value: torch.Tensor | Array) -> torch.Tensor:
-    from ktir.frontend.tensors import to_torch
-
     tensor: torch.Tensor = to_torch(value.copy()) if isinstance(value, np.ndarray) else value
     return tensor.detach().clone()
 

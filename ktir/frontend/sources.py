@@ -41,6 +41,11 @@ class Example:
         return result
 
 
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
 def from_factory(file: str, name: str) -> Example:
     """Call a function that returns a model, `(model, args)` or `(model, args, kwargs)`."""
     factory = getattr(import_source(file), name, None)

@@ -283,8 +283,8 @@ function drawOps() {
 
 function drawStages() {
   const LINES = 1000;
-  async function open(stage, pressed) {
-    for (const button of buttons) button.setAttribute("aria-pressed", button === pressed);
+  async function open(stage) {
+    for (const button of buttons) button.setAttribute("aria-pressed", button.textContent === stage);
     const packed = Uint8Array.from(atob(report.ir[stage]), (character) => character.charCodeAt(0));
     const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
     const lines = (await new Response(stream).text()).split("\n");
@@ -297,10 +297,10 @@ function drawStages() {
     extend();
     show("ir", text, more);
   }
-  const buttons = Object.keys(report.ir).map((stage) =>
-    html("button", { click: (event) => open(stage, event.target) }, stage),
-  );
+  const stages = Object.keys(report.ir);
+  const buttons = stages.map((stage) => html("button", { click: () => open(stage) }, stage));
   show("stages", buttons);
+  if (stages.includes(location.hash.slice(1))) open(location.hash.slice(1));
 }
 
 for (const draw of [drawHeader, drawTime, drawRoofline, drawLx, drawTables, drawOps, drawStages]) draw();

@@ -1,0 +1,72 @@
+"""Imports run one way, and only the front end knows torch."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+LAYERS = [
+    "tools",
+    "__init__ accuracy api program saved executable stages settings",
+    "frontend report upstream",
+    "passes sim superdsc",
+    "planning dialect",
+]
+"""From the top down. Every other module is at the bottom: layouts, formats and the target."""
+
+APART = [("sim", "passes"), ("superdsc", "passes"), ("upstream", "passes"), ("dialect", "planning")]
+APART += [(reader, "planning") for reader in ("sim", "superdsc", "upstream")]
+"""The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
+
+HOOKS = {
+    ("frontend/dynamo", "api"): "torch.compile calls in, and the backend calls ktir.compile",
+    ("superdsc/interpreter/export", "frontend"): "an export's host functions need the evaluator",
+}
+
+
+def modules():
+    for folder in ("ktir", "dialect", "passes", "tools"):
+        for path in sorted((ROOT / folder).rglob("*.py")):
+            yield path.relative_to(ROOT).with_suffix("").as_posix().removeprefix("ktir/"), path
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def depth(part):
+    return next((n for n, layer in enumerate(LAYERS) if part in layer.split()), len(LAYERS))
+
+
+@pytest.fixture(scope="module")
+def edges():
+    return [(name, target) for name, path in modules() for target in imports(path)]
+
+
+def test_no_import_runs_upwards(edges):
+    parts = {name.partition("/")[0] for name, _ in edges}
+    wrong = set()
+    for name, (package, *rest) in edges:
+        if package == "ktir":
+            source, target = name.partition("/")[0], rest[0] if rest else "__init__"
+            target = target if target in parts or (ROOT / f"ktir/{target}.py").exists() else "api"
+            if depth(target) < depth(source) or (source, target) in APART:
+                wrong.add((name, target))
+    assert wrong <= HOOKS.keys()
+
+
+def test_only_the_front_end_imports_torch(edges):
+    users = {name for name, target in edges if target[0] in ("torch", "transformers")}
+    assert users and all(name.startswith("frontend/") for name in users), users
+
+
+def test_the_bottom_layer_knows_no_mlir(edges):
+    users = {name.partition("/")[0] for name, target in edges if target[0] == "torch_mlir"}
+    assert {part for part in users if depth(part) == len(LAYERS)} == set()
