@@ -1,0 +1,217 @@
+"""Reading and building straight-line functions of torch-dialect ops, as plain values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.attributes import HOST_DTYPES, host_info, host_type
+from ktir.dialect.bindings import OpError, attribute_of, body, children, create
+from ktir.errors import Error
+from ktir.formats import Array
+
+
+class Device(str):
+    """A `!torch.Device` constant."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor in a function: an argument, a literal, or a result of a call."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    literal: Array | None = None
+
+
+class Call(NamedTuple):
+    """An operator such as `aten.add.Tensor`, with every argument of its schema in order."""
+
+    name: str
+    args: tuple[Any, ...]
+    """Slots, constants, and tuples of those."""
+    results: Sequence[Slot | None]
+    location: ir.Location
+    listed: bool = False
+    """Whether the results come as one list, as those of `split` do."""
+
+
+class Function(NamedTuple):
+    arguments: list[Slot]
+    calls: list[Call]
+    results: list[Slot]
+
+
+def leaves(args: Sequence[Any], kind: type[Any]) -> Iterator[Any]:
+    """The arguments of a call that are of this kind, in lists or not."""
+    for arg in args:
+        if isinstance(arg, kind):
+            yield arg
+        elif type(arg) is tuple:
+            yield from leaves(arg, kind)
+
+
+def substitute(args: Sequence[Any], kind: type[Any], replace: Callable[[Any], Any]) -> Any:
+    """The arguments of a call, with those of this kind replaced."""
+    return tuple(
+        replace(arg)
+        if isinstance(arg, kind)
+        else substitute(arg, kind, replace)
+        if type(arg) is tuple
+        else arg
+        for arg in args
+    )
+
+
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "torch.constant.bool": bool,
+    "torch.constant.int": int,
+    "torch.constant.float": float,
+    "torch.constant.str": str,
+    "torch.constant.device": Device,
+}
+# A number where a schema wants a tensor keeps its weak place in type promotion.
+_WRAPPERS = ("torch.prim.NumToTensor.Scalar", "torch.aten.Int.bool", "torch.aten.Float.bool")
+
+
+def read_function(function: ir.Operation) -> Function:
+    if len(function.regions[0].blocks) != 1:
+        raise OpError(function, "expects a body of one block")
+    values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in body(function).arguments}
+    arguments, calls = list(values.values()), []
+    *ops, terminator = children(function)
+    for op in ops:
+        name, args = op.name, tuple(values[operand] for operand in op.operands)
+        if name in _CONSTANTS:
+            values[op.result] = _CONSTANTS[name](attribute_of(op, "value"))
+        elif name == "torch.constant.none":
+            values[op.result] = None
+        elif name == "torch.prim.ListConstruct":
+            values[op.result] = args
+        elif name in _WRAPPERS:
+            values[op.result] = args[0]
+        elif name == "torch.vtensor.literal":
+            values[op.result] = Slot(*host_info(op.result.type), _read_literal(op))
+        elif name == "torch.prim.ListUnpack" and isinstance(args[0], list):
+            args[0][:] = args[0] or _slots(op)
+            values.update(zip(op.results, args[0], strict=False))
+        else:
+            calls.append(call := _read_call(op, args))
+            values.update(
+                zip(op.results, [call.results] if call.listed else call.results, strict=True)
+            )
+    results = [values[operand] for operand in terminator.operands]
+    if not all(isinstance(result, Slot) for result in results):
+        raise OpError(terminator, "expects to return tensors only")
+    return Function(arguments, calls, results)
+
+
+def _read_call(op: ir.Operation, args: tuple[Any, ...]) -> Call:
+    name = attribute_of(op, "name") if op.name == "torch.operator" else op.name
+    if not name.startswith("torch.") or any(len(region.blocks) for region in op.regions):
+        raise OpError(op, "is not a call of a PyTorch operator")
+    if any(isinstance(arg, list) for arg in args):
+        raise OpError(op, "expects lists that come from torch.prim.ListConstruct")
+    listed = len(op.results) == 1 and op.result.type.typeid == _list_type("vtensor").typeid
+    results = [] if listed else _slots(op)
+    return Call(name.removeprefix("torch."), args, results, op.location, listed)
+
+
+def _slots(op: ir.Operation) -> list[Slot | None]:
+    none = _type("none")
+    try:
+        return [None if type == none else Slot(*host_info(type)) for type in op.results.types]
+    except Error as error:
+        raise OpError(op, str(error)) from None
+
+
+def _read_literal(op: ir.Operation) -> Array:
+    (shape, dtype), value = host_info(op.result.type), op.attributes["value"]
+    if not isinstance(value, ir.DenseElementsAttr):
+        raise OpError(op, "expects its elements in the IR; pass a large tensor as an argument")
+    if value.is_splat:
+        return np.full(shape, value.get_splat_value().value, dtype)
+    try:
+        return np.array(value, dtype).reshape(shape)
+    except (TypeError, ValueError, BufferError):
+        raise OpError(op, f"cannot hold several different {dtype} values") from None
+
+
+def build_literal(value: Array) -> ir.Value:
+    """Build a rank-0 tensor."""
+    element = ir.Type.parse(next(k for k, dtype in HOST_DTYPES.items() if dtype == value.dtype))
+    if value.dtype.kind in "biu":
+        scalar = ir.IntegerAttr.get(element, int(value))
+    else:
+        scalar = ir.FloatAttr.get(element, float(value))
+    dense = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get([], element), scalar)
+    type = host_type((), value.dtype)
+    return create("torch.vtensor.literal", [], [type], {"value": dense}).result
+
+
+_types: dict[str, ir.Type] = {}
+
+
+def _type(name: str) -> ir.Type:
+    if name not in _types:
+        _types[name] = ir.Type.parse(f"!torch.{name}")
+    return _types[name]
+
+
+def _list_type(element: str) -> ir.Type:
+    return _type(f"list<{element}>")
+
+
+class Operands:
+    """Builds the operands of calls in one block, each constant once."""
+
+    def __init__(self) -> None:
+        self._constants: dict[str, ir.Value] = {}
+
+    def __call__(self, arg: Any) -> ir.Value:
+        if isinstance(arg, ir.Value):
+            return arg
+        if type(arg) is tuple and any(isinstance(item, ir.Value) for item in arg):
+            optional = any(item is None for item in arg)
+            return self._list(arg, "optional<vtensor>" if optional else "vtensor")
+        key = f"{type(arg).__name__} {arg!r}"
+        if key not in self._constants:
+            self._constants[key] = self._constant(arg)
+        return self._constants[key]
+
+    def _constant(self, arg: Any) -> ir.Value:
+        if arg is None:
+            return create("torch.constant.none", [], [_type("none")]).result
+        if type(arg) is tuple:
+            return self._list(arg, type(arg[0]).__name__ if arg else "int")
+        kind = type(arg).__name__
+        return create(f"torch.constant.{kind.lower()}", [], [_type(kind)], {"value": arg}).result
+
+    def _list(self, items: Sequence[Any], element: str) -> ir.Value:
+        operands = [self(item) for item in items]
+        return create("torch.prim.ListConstruct", operands, [_list_type(element)]).result
+
+
+def build_operator(name: str, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> Any:
+    """Build torch-mlir's op for an operator if it has one that fits, or else `torch.operator`."""
+    if ir.Context.current.is_registered_operation(f"torch.{name}"):
+        op = create(f"torch.{name}", operands, types)
+        try:
+            op.verify()
+        except ir.MLIRError:
+            op.erase()
+        else:
+            return op
+    return create("torch.operator", operands, types, {"name": f"torch.{name}"})
+
+
+def build_call(call: Call, operands: Sequence[ir.Value]) -> list[ir.Value]:
+    """Build a call at the current insertion point, and give a value for each of its results."""
+    types = [_type("none") if r is None else host_type(r.shape, r.dtype) for r in call.results]
+    with call.location:
+        op = build_operator(call.name, operands, [_list_type("vtensor")] if call.listed else types)
+        if call.listed:
+            op = create("torch.prim.ListUnpack", [op.result], types)
+    return list(op.results)

@@ -1,0 +1,205 @@
+"""Records device ops and host calls, each distinct one once."""
+
+from collections.abc import Hashable, Sequence
+from math import isfinite, prod
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.compute import Compute, plain_access
+from ktir.dialect.aten import Call, Slot, leaves
+from ktir.dialect.verifiers import MAX_LOOPS
+from ktir.formats import BF16, DL16, F16, F32, Format
+from ktir.opfuncs import IDENTITY, OPFUNCS, OpFunc
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+from ktir.passes.torch_to_ktir.values import (
+    Buffer,
+    Computed,
+    Host,
+    HostWork,
+    NoLowering,
+    Origin,
+    Phase,
+    Shape,
+    Upload,
+)
+from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+
+_NORMAL_RANGES = {F16: (2.0**-14, 65504.0), DL16: (2.0**-30, 2.0**32)}
+
+
+def storage_shape(shape: Shape) -> Shape:
+    """A buffer's shape: no dims of size 1, and few enough that one op can walk them all."""
+    sizes = tuple(size for size in shape if size != 1)
+    return sizes if len(sizes) <= MAX_LOOPS else (prod(sizes[:-3]), *sizes[-3:])
+
+
+class Builder:
+    def __init__(self, numerics: str, location: ir.Location) -> None:
+        self.origin = Origin("", location)
+        self.steps: list[Computed | HostWork] = []
+        """All the work recorded, in order."""
+        self._known: dict[Hashable, Any] = {}
+        ieee = numerics == "ieee"
+        self._formats = {FLOAT16: F16 if ieee else DL16, BFLOAT16: BF16 if ieee else DL16}
+        self._formats[BOOL] = self._formats[FLOAT16]
+
+    def format_of(self, dtype: DType) -> Format:
+        return self._formats.get(dtype, F32)
+
+    # The host
+
+    def literal(self, number: float, dtype: DType) -> Host:
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = np.asarray(number).astype(dtype)
+        return self._once((value.tobytes(), dtype), Host((), dtype, value))
+
+    def call(self, call: Call, reason: str = "") -> Sequence[Any]:
+        """Record host work on `Host` tensors. With a `reason` it is a graph break."""
+        key = (call.name, call.args, repr([*leaves(call.args, int), *leaves(call.args, float)]))
+        if reason or key not in self._known:
+            latest = max((host.phase for host in leaves(call.args, Host)), default=Phase.LOAD)
+            phase = Phase.HOST if reason or latest > Phase.PREP else latest
+            work = HostWork(call, phase, self.origin, reason)
+            results = [r and Host(r.shape, r.dtype, None, phase, work) for r in call.results]
+            work.call = call._replace(results=results)
+            self.steps.append(work)
+            self._known[key] = results
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def aten(self, name: str, args: tuple[Any, ...], shape: Shape, dtype: DType) -> Host:
+        """Record a call with one result."""
+        call = Call(f"aten.{name}", args, [Slot(shape, dtype)], self.origin.location)
+        return self.call(call)[0]  # type: ignore[no-any-return]
+
+    # Copies between the host and the device
+
+    def upload(
+        self, host: Host, shape: Shape, format: Format | None = None, limit: int | None = None
+    ) -> Upload:
+        # An upload can take any shape, so the host need not reshape for it.
+        while isinstance(host.source, HostWork) and host.source.call.name == "aten.reshape":
+            if (inner := host.source.call.args[0]).phase != host.phase or inner.mutated:
+                break
+            host = inner
+        format = format or self.format_of(host.dtype)
+        return self._once((host, shape, format, limit), Upload(shape, format, host, limit))
+
+    def download(self, view: View, dtype: DType) -> Host:
+        shape = view.shape
+        if not view.is_row_major:
+            view = self.dense(view.regroup(tuple(axis.size for axis in view.axes)))
+        host = Host(shape, dtype, None, Phase.HOST, view.buffer)
+        return self._once((view.buffer, shape, dtype), host)
+
+    def scalar(self, number: float, format: Format) -> View:
+        """A number for an op in this format, in a 16-bit format of more range if it needs one."""
+        if number and isfinite(number) and self._formats[FLOAT16] is F16:
+            for narrow, wider in ((F16, DL16), (DL16, BF16)):
+                low, high = _NORMAL_RANGES[narrow]
+                if format is narrow and not low <= abs(number) <= high:
+                    format = wider
+        return View.of(self.upload(self.literal(number, FLOAT32), (), format))
+
+    # The device
+
+    def compute(
+        self,
+        compute: Compute,
+        operands: Sequence[Buffer],
+        shape: Shape,
+        format: Format,
+        into: Buffer | None = None,
+    ) -> Buffer:
+        key = (compute, *operands, shape, format, into)
+        if key not in self._known:
+            if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
+                raise NoLowering("an operand is empty")
+            step = Computed(shape, format, compute, tuple(operands), into, self.origin)
+            self.steps.append(step)
+            self._known[key] = step
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def apply(
+        self,
+        opfunc: OpFunc,
+        views: Sequence[View],
+        format: Format,
+        reduced: Sequence[int] = (),
+        constants: Sequence[float] = (),
+    ) -> View:
+        """An op with a loop for each dim of these views, which have one shape and single axes.
+
+        Reduced dims stay, with size 1. A broadcast that every view shares stays a broadcast.
+        """
+        shape = views[0].shape
+        loops = [dim for dim in range(len(shape)) if any(view.moves(dim) for view in views)]
+        parallel = [n for n, dim in enumerate(loops) if dim not in reduced]
+        compute = Compute(
+            opfunc,
+            tuple(shape[dim] for dim in loops),
+            tuple(view.permute(loops).access() for view in views),
+            plain_access(parallel),
+            tuple(n for n, dim in enumerate(loops) if dim in reduced),
+            constants=tuple(map(float, constants)),
+        )
+        stored = tuple(compute.sizes[loop] for loop in parallel)
+        result = View.of(self.compute(compute, [view.buffer for view in views], stored, format))
+        axes = {loops[loop]: axes for loop, axes in zip(parallel, result.dims, strict=True)}
+        result = result._replace(dims=tuple(axes.get(dim, ()) for dim in range(len(shape))))
+        return result.expand(tuple(1 if dim in reduced else n for dim, n in enumerate(shape)))
+
+    def copy(self, source: View, target: View) -> Buffer:
+        """The target's buffer, after the source has been written through the target."""
+        loops = common_loops([source, target])
+        if loops is None:
+            return self.copy(self.dense(source), target)
+        sizes, buffer = flat(loops), target.buffer
+        source, target = source.regroup(sizes), target.regroup(sizes)
+        if len(sizes) > MAX_LOOPS:
+            loop = sizes.index(min(sizes))
+            for position in range(sizes[loop]):
+                part, place = source.slice(loop, position, 1), target.slice(loop, position, 1)
+                assert part is not None and place is not None
+                buffer = self.copy(part, place._replace(buffer=buffer))
+            return buffer
+        compute = Compute(IDENTITY, sizes, (source.access(),), target.access())
+        into = None if target.is_whole else buffer
+        return self.compute(compute, [source.buffer], buffer.shape, buffer.format, into)
+
+    def dense(self, view: View, stored: Shape | None = None) -> View:
+        """The same elements in row-major order, in a buffer that has the view's dims."""
+        shape = view.shape
+        stored = storage_shape(shape) if stored is None else stored
+        if view.buffer.shape != stored or not view.is_row_major:
+            target = View.of(Buffer(stored, view.buffer.format), shape)
+            return target._replace(buffer=self.copy(view, target))
+        return view
+
+    def convert(self, view: View, format: Format) -> View:
+        """The same elements, rounded to a format."""
+        buffer = view.buffer
+        if buffer.format is format:
+            return view
+        if isinstance(buffer, Upload) and buffer.host.phase <= Phase.PREP:
+            return view._replace(buffer=self.upload(buffer.host, buffer.shape, format))
+        if buffer.format.bits == format.bits and self.is_fresh(buffer):
+            assert isinstance(buffer, Computed)
+            buffer = self.compute(buffer.compute, buffer.operands, buffer.shape, format)
+            return view._replace(buffer=buffer)
+        names = {(16, 16): "identity", (16, 32): "dl16tofp32", (32, 16): "fp32todl16"}
+        opfunc = OPFUNCS[names[buffer.format.bits, format.bits]]
+        sizes = tuple(axis.size for axis in view.axes)
+        if len(sizes) <= MAX_LOOPS:
+            return self.apply(opfunc, [view.regroup(sizes)], format).regroup(view.shape)
+        whole = self.dense(view)
+        converted = self.apply(opfunc, [View.of(whole.buffer)], format)
+        return whole._replace(buffer=converted.buffer)
+
+    def is_fresh(self, buffer: Buffer) -> bool:
+        """Whether the rule in progress computed it, and so may still choose how it is rounded."""
+        return isinstance(buffer, Computed) and buffer.origin is self.origin and not buffer.into
+
+    def _once(self, key: Hashable, value: Any) -> Any:
+        return self._known.setdefault(key, value)

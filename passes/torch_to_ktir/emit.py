@@ -1,0 +1,163 @@
+"""Builds `@main` and its host functions from the recorded work that the results need."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.aten import Operands, build_call, build_literal, leaves, substitute
+from ktir.dialect.attributes import host_type, tensor_type
+from ktir.dialect.bindings import create
+from ktir.dialect.compute import build_compute
+from ktir.passes.torch_to_ktir.state import WriteBack
+from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, HostWork, Phase, Upload
+
+Step = Computed | HostWork
+
+
+def _needs(item: Any) -> Iterable[Any]:
+    match item:
+        case Computed():
+            return (*item.operands, item.into)
+        case Upload():
+            return (item.host,)
+        case Host():
+            return (item.source,)
+        case HostWork():
+            return leaves(item.call.args, Host)
+    return ()
+
+
+def live_steps(steps: Sequence[Step], roots: Iterable[Any]) -> tuple[list[Step], set[Any]]:
+    """The steps that the roots depend on, and everything that those use."""
+    live, pending = set(), list(roots)
+    while pending:
+        if (item := pending.pop()) not in live:
+            live.add(item)
+            pending.extend(_needs(item))
+    return [step for step in steps if step in live], live
+
+
+def build_function(name: str, inputs: Sequence[ir.Type], **attributes: Any) -> ir.Operation:
+    """An empty function, which `finish_function` gives its results."""
+    fields = {"sym_name": name, "function_type": ir.FunctionType.get(inputs, []), **attributes}
+    function = create("func.func", attributes=fields, regions=1)
+    function.regions[0].blocks.append(*inputs)
+    return function
+
+
+def finish_function(function: ir.Operation, results: Sequence[ir.Value]) -> None:
+    block = function.regions[0].blocks[0]
+    with ir.InsertionPoint(block):
+        create("func.return", results)
+    type = ir.FunctionType.get(list(block.arguments.types), [result.type for result in results])
+    function.attributes["function_type"] = ir.TypeAttr.get(type)
+
+
+class Emitter:
+    """Builds steps at the insertion point, and uploads and downloads where they are first used."""
+
+    def __init__(self, module: ir.Operation, arguments: dict[Host, ir.Value]) -> None:
+        self._module = module
+        self._values: dict[Any, ir.Value] = dict(arguments.items())
+        self._breaks = 0
+
+    def emit(self, steps: Sequence[Step], live: set[Any], roots: Sequence[Any]) -> None:
+        def function_of(step: Step) -> Any:
+            if isinstance(step, Computed):
+                return None
+            return step.origin if step.phase is Phase.HOST else step.phase
+
+        def order(step: Step) -> Phase:
+            return step.phase if isinstance(step, HostWork) else Phase.HOST
+
+        wanted = {*roots, *(item.host for item in live if isinstance(item, Upload))}
+        wanted.update(
+            need
+            for step in steps
+            for need in _needs(step)
+            if isinstance(need, Host)
+            and isinstance(need.source, HostWork)
+            and function_of(need.source) is not function_of(step)
+        )
+        for function, group in groupby(sorted(steps, key=order), function_of):
+            if function is None:
+                for step in group:
+                    assert isinstance(step, Computed)
+                    self._compute(step)
+            else:
+                self._call([step for step in group if isinstance(step, HostWork)], wanted)
+
+    def write_back(self, writes: Sequence[WriteBack]) -> None:
+        """Every source is uploaded before any argument changes."""
+        operands = [[self.value(x) for x in (w.source, w.argument, w.rows) if x] for w in writes]
+        for write, values in zip(writes, operands, strict=True):
+            create("ktir.write_back", values, attributes={"dim": write.dim, "range": write.range})
+
+    def value(self, item: Host | Buffer) -> ir.Value:
+        if item not in self._values:
+            self._values[item] = self._build(item)
+        return self._values[item]
+
+    def _build(self, item: Host | Buffer) -> ir.Value:
+        if isinstance(item, Host):
+            if item.literal is not None:
+                return build_literal(item.literal)
+            assert isinstance(item.source, Buffer)
+            type = host_type(item.shape, item.dtype)
+            return create("ktir.download", [self.value(item.source)], [type]).result
+        type = tensor_type(item.shape, item.format)
+        if not isinstance(item, Upload):
+            return create("ktir.empty", [], [type]).result
+        resident = item.host.phase is Phase.LOAD or item.host.kind == "buffer"
+        attributes = {"resident": ir.UnitAttr.get() if resident else None, "limit": item.limit}
+        return create("ktir.upload", [self.value(item.host)], [type], attributes).result
+
+    def _compute(self, step: Computed) -> None:
+        with step.origin.location:
+            operands = [self.value(operand) for operand in step.operands]
+            into = step.into and self.value(step.into)
+            type = tensor_type(step.shape, step.format)
+            self._values[step] = build_compute(step.compute, operands, type, into)
+
+    def _call(self, works: list[HostWork], wanted: set[Any]) -> None:
+        made = dict.fromkeys(host for work in works for host in work.call.results if host)
+        read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
+        inputs = [host for host in read if host not in made and host.literal is None]
+        outputs: list[Any] = [host for host in made if host in wanted]
+        name = kind = works[0].phase.name.lower()
+        ops = [work.call.name for work in works]
+        if works[0].phase is Phase.HOST:
+            name, ops = f"host_{self._breaks}", [works[0].origin.name]
+            self._breaks += 1
+        with works[0].origin.location:
+            operands = [self.value(host) for host in inputs]
+            attributes = {"sym_visibility": "private", "ktir.kind": kind, "ktir.ops": ops}
+            attributes["ktir.reason"] = next((work.reason for work in works if work.reason), None)
+            with ir.InsertionPoint(self._module.regions[0].blocks[0]):
+                function = build_function(name, [v.type for v in operands], **attributes)
+            results = _fill(function, works, inputs, outputs)
+            callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+            call = create("func.call", operands, [result.type for result in results], callee)
+        self._values.update(zip(outputs, call.results, strict=True))
+
+
+def _fill(
+    function: ir.Operation, works: list[HostWork], inputs: list[Host], outputs: list[Host]
+) -> list[ir.Value]:
+    block, operand = function.regions[0].blocks[0], Operands()
+    values: dict[Any, ir.Value] = dict(zip(inputs, block.arguments, strict=True))
+
+    def value(host: Host) -> ir.Value:
+        if host not in values and host.literal is not None:
+            values[host] = build_literal(host.literal)
+        return values[host]
+
+    with ir.InsertionPoint(block):
+        for call in (work.call for work in works):
+            operands = [operand(arg) for arg in substitute(call.args, Host, value)]
+            values.update(zip(call.results, build_call(call, operands), strict=True))
+    results = [values[host] for host in outputs]
+    finish_function(function, results)
+    return results

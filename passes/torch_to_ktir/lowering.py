@@ -1,0 +1,99 @@
+"""Walks a function of ATen ops, and sends each to the host or to its rule."""
+
+from dataclasses import replace
+from typing import Any
+
+from ktir.dialect.aten import Call, Slot, leaves, substitute
+from ktir.dialect.locations import source_of
+from ktir.errors import Error
+from ktir.passes.torch_to_ktir.builder import Builder
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_integral
+from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
+from ktir.passes.torch_to_ktir.table import RULES, Rule
+from ktir.passes.torch_to_ktir.tensor import Tensor, full
+from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Phase
+
+
+class Lowering:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._tensors: dict[Slot, Tensor] = {}
+
+    def bind(self, slot: Slot, host: Host) -> None:
+        empty = 0 in slot.shape
+        self._tensors[slot] = self._zeros(slot) if empty else Tensor.of(self.builder, host)
+
+    def tensor(self, slot: Slot) -> Tensor:
+        if slot not in self._tensors:
+            self.bind(slot, Host(slot.shape, slot.dtype, slot.literal))
+        return self._tensors[slot]
+
+    def host(self, tensor: Tensor) -> Host:
+        return tensor.host or self.builder.download(tensor.view, tensor.dtype)
+
+    def result(self, tensor: Tensor) -> Host:
+        """A result of `main`. An argument's old value must outlive the write that replaces it."""
+        if tensor.host is None or not tensor.host.mutated:
+            return self.host(tensor)
+        if tensor.on_host:
+            return self.builder.aten("clone", (tensor.host, None), tensor.shape, tensor.dtype)
+        return self.builder.download(tensor.view, tensor.dtype)
+
+    def lower(self, call: Call) -> None:
+        self.builder.origin = Origin(call.name, call.location)
+        args = substitute(call.args, Slot, self.tensor)
+        try:
+            results = self._place(call, args)
+        except NoLowering as refusal:
+            results = self._on_host(call, args, str(refusal))
+        for slot, tensor in zip(call.results, results, strict=True):
+            if slot is not None:
+                self._tensors[slot] = self._zeros(slot) if 0 in slot.shape else tensor
+
+    def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+        if all(slot is None or 0 in slot.shape for slot in call.results):
+            return [None] * len(call.results)
+        if is_random(call):
+            raise NoLowering("the device has no random numbers")
+        rule, operands = RULES.get(call.name), list(leaves(args, Tensor))
+        hosted = all(tensor.on_host for tensor in operands)
+        if rule and rule.lazy and hosted and not any(0 in tensor.shape for tensor in operands):
+            return self._apply(rule, call, args)
+        if is_host_work(call, operands):
+            return self._on_host(call, args)
+        if rule is None:
+            raise NoLowering("it has no lowering")
+        given = [t for t in operands if not (t.on_host and is_integral(t.dtype))]
+        for slot in (*given, *call.results):
+            if slot and slot.dtype not in DEVICE_DTYPES:
+                raise NoLowering(f"the device has no {slot.dtype}")
+        return self._apply(rule, call, substitute(args, Tensor, _as_data))
+
+    def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
+        extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
+        try:
+            given = rule.lower(*args, **{name: extras[name] for name in rule.extras})
+            pairs = list(zip(call.results, [given] if isinstance(given, Tensor) else given))  # noqa: B905
+            if len(pairs) < len(call.results):
+                raise ValueError(f"it has {len(pairs)} results")
+            for slot, tensor in pairs:
+                if slot and 0 not in slot.shape and slot.shape != tensor.shape:
+                    raise ValueError(f"its result has shape {list(tensor.shape)}")
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            where = source_of(call.location)
+            raise Error(f"{call.name} at {where} does not fit its operands: {error}") from error
+        return [slot and tensor and tensor.to(slot.dtype) for slot, tensor in pairs]
+
+    def _on_host(self, call: Call, args: tuple[Any, ...], reason: str = "") -> list[Any]:
+        hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)), reason)
+        return [host and Tensor.of(self.builder, host) for host in hosts]
+
+    def _zeros(self, slot: Slot) -> Tensor:
+        return full(self.builder, slot.shape, 0, slot.dtype)
+
+
+def _as_data(tensor: Tensor) -> Tensor:
+    """Keeps a device op's rule from handing any of its arithmetic back to the host."""
+    if tensor.host is None or tensor.host.phase != Phase.PREP or is_integral(tensor.dtype):
+        return tensor
+    return replace(tensor, host=None)

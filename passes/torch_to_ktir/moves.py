@@ -1,0 +1,208 @@
+"""The device ops that only move data: writes into part of a tensor, gathers and scatters."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ktir.compute import Access, Compute, Subscript, plain_access
+from ktir.dialect.aten import Call, Slot
+from ktir.dialect.verifiers import MAX_LOOPS
+from ktir.formats import I32, Format
+from ktir.opfuncs import IDENTITY
+from ktir.passes.torch_to_ktir.builder import storage_shape
+from ktir.passes.torch_to_ktir.dtypes import INT64
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload
+from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+
+Box = Sequence[range]
+"""The positions along each dim of a tensor."""
+
+
+def box(shape: Shape, dim: int, positions: range) -> list[range]:
+    """All of a tensor, but only these positions along one dim."""
+    return [positions if n == dim else range(size) for n, size in enumerate(shape)]
+
+
+def _within(view: View, where: Box) -> View | None:
+    part: View | None = view
+    for dim, positions in enumerate(where):
+        part = part and part.slice(dim, positions.start, len(positions), positions.step)
+    return part
+
+
+def _common_format(tensors: Sequence[Tensor]) -> Format:
+    """The format that holds them all exactly: their buffers', if those agree."""
+    formats = {tensor.view.buffer.format for tensor in tensors if not tensor.on_host}
+    narrowed = formats != {tensors[0].format} and any(tensor.on_host for tensor in tensors)
+    return formats.pop() if len(formats) == 1 and not narrowed else tensors[0].format
+
+
+def assemble(shape: Shape, pieces: Sequence[tuple[Box, Tensor]]) -> Tensor:
+    """A new tensor from pieces of one dtype, which are broadcast to their boxes and cover it."""
+    pieces = [(where, piece) for where, piece in pieces if all(where)]
+    first, format = pieces[0][1], _common_format([piece for _, piece in pieces])
+    # With too many dims, those that no piece cuts are merged first.
+    stored = tuple(size for size in shape if size != 1)
+    if len(stored) > MAX_LOOPS and all(r.step == 1 for where, _ in pieces for r in where):
+        stored = storage_shape(shape)
+    target = View.of(Buffer(stored, format), shape)
+    for where, piece in pieces:
+        part = _within(target, where)
+        assert part is not None
+        buffer = first.builder.copy(piece.operand(format).expand(part.shape), part)
+        target = target._replace(buffer=buffer)
+    return first.with_view(target)
+
+
+def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    first, dim = tensors[0], tensors[0].dim(dim)
+    if len(tensors) == 1:
+        return first
+    shape = (*first.shape[:dim], sum(t.shape[dim] for t in tensors), *first.shape[dim + 1 :])
+    pieces, start = [], 0
+    for tensor in tensors:
+        pieces.append((box(shape, dim, range(start, start := start + tensor.shape[dim])), tensor))
+    return assemble(shape, pieces)
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    """Add (before, after) elements along each of the last dims. A negative width crops."""
+    widths = [(0, 0)] * (x.rank - len(widths)) + list(widths)
+    shape = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
+    for dim, (before, after) in enumerate(widths):
+        x = x.slice(dim, max(-before, 0), max(x.shape[dim] + min(before, 0) + min(after, 0), 0))
+    if x.shape == shape or 0 in x.shape:
+        return x if x.shape == shape else x.full(shape, value)
+    inner = [range(max(w[0], 0), max(w[0], 0) + n) for w, n in zip(widths, x.shape, strict=True)]
+    borders = [
+        ([*inner[:dim], edge, *map(range, shape[dim + 1 :])], x.full((), value))
+        for dim, middle in enumerate(inner)
+        for edge in (range(middle.start), range(middle.stop, shape[dim]))
+    ]
+    return assemble(shape, [(inner, x), *borders])
+
+
+def _writable(base: Tensor) -> View:
+    """A view of `base` in its dtype's format, through which its buffer can be updated."""
+    view = base.builder.convert(base.view, base.format)
+    return view if view.is_whole else base.builder.dense(view)
+
+
+def update(base: Tensor, where: Box, value: Tensor) -> Tensor:
+    """`base` with a box of it replaced."""
+    shape = tuple(map(len, where))
+    if 0 in shape:
+        return base
+    value = value.to(base.dtype)
+    if shape == base.shape:
+        return value.expand(shape)
+    view = _writable(base)
+    if _within(view, where) is None:
+        view = base.builder.dense(view, tuple(size for size in base.shape if size != 1))
+    part = _within(view, where)
+    assert part is not None
+    buffer = base.builder.copy(value.operand(base.format).expand(shape), part)
+    return base.with_view(view._replace(buffer=buffer))
+
+
+def arange(like: Tensor, start: int, stop: int, step: int = 1) -> Tensor:
+    """Positions, which the host makes once."""
+    args, shape = (start, stop, step, 4, None, None, None), (len(range(start, stop, step)),)
+    return Tensor.of(like.builder, like.builder.aten("arange.start_step", args, shape, INT64))
+
+
+def on_host(index: Tensor) -> Tensor:
+    """Indices on the host. The device cannot turn its own results into addresses."""
+    if index.on_host:
+        return index
+    builder = index.builder
+    download = builder.download(index.view, index.dtype)
+    results = [Slot(index.shape, index.dtype)]
+    call = Call("aten.clone", (download, None), results, builder.origin.location)
+    return Tensor.of(builder, builder.call(call, "its indices are computed on the device")[0])
+
+
+def _indexable(x: Tensor, dim: int) -> tuple[View, int]:
+    """A view of `x` in which `dim` is a whole dim of the buffer, and which one that is."""
+    if (own := x.view.own_dim(dim)) is not None:
+        return x.view, own
+    kept = [n for n, size in enumerate(x.shape) if size != 1 or n == dim]
+    stored = tuple(x.shape[n] for n in kept)
+    return x.stored_as(stored, x.view.buffer.format), kept.index(dim)
+
+
+def _index_view(index: Tensor, shape: Shape, limit: int) -> View:
+    compact = on_host(index).compact()
+    assert compact.host is not None
+    upload: Upload = index.builder.upload(compact.host, storage_shape(compact.shape), I32, limit)
+    return View.of(upload, compact.shape).expand(shape)
+
+
+def _loops(views: Sequence[View]) -> Shape:
+    loops = common_loops(views)
+    if loops is None or len(flat(loops)) > MAX_LOOPS:
+        raise NoLowering("it indexes a tensor of too many dims")
+    return flat(loops)
+
+
+def _indirect(access: Access, dim: int) -> Access:
+    return (*access[:dim], Subscript(indirect=True), *access[dim + 1 :])
+
+
+def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`result[i, j, k] = table[i, index[i, j, k], k]` for dim 1, with the other dims broadcast."""
+    dim = table.dim(dim)
+    if 0 in table.shape:
+        raise NoLowering("it indexes an empty tensor")
+    table = table.compact(keep=[dim])
+    view, own = _indexable(table, dim)
+    rest = view.first([dim])
+    shape = tuple(max(sizes) for sizes in zip(rest.shape, index.shape, strict=True))
+    rest, picks = rest.expand(shape), _index_view(index, shape, table.shape[dim])
+    sizes = _loops([rest, picks])
+    source = _indirect(rest.regroup(sizes).access(), own)
+    result, at = plain_access(range(len(sizes))), picks.regroup(sizes).access()
+    compute = Compute(IDENTITY, sizes, (source,), result, index=at)
+    buffer = table.builder.compute(compute, [view.buffer, picks.buffer], sizes, view.buffer.format)
+    return table.with_view(View.of(buffer, shape))
+
+
+def take(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`table[:, index]` for dim 1: the dims of the index replace that dim."""
+    dim, count = table.dim(dim), prod(index.shape)
+    before, after = table.shape[:dim], table.shape[dim + 1 :]
+    line = on_host(index).reshape((*(1 for _ in before), count, *(1 for _ in after)))
+    rows = gather(table, dim, line).expand((*before, count, *after))
+    return rows.reshape((*before, *index.shape, *after))
+
+
+def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    if x.on_host:
+        return x.aten("flip", tuple(dims), shape=x.shape)
+    for dim in dims if x.rank else ():
+        if x.view.moves(dim):
+            x = take(x, dim, arange(x, x.shape[dim] - 1, -1, -1))
+    return x
+
+
+def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """`base` with `base[i, index[j], k] = value[i, j, k]` for dim 1."""
+    dim, count = base.dim(dim), prod(index.shape)
+    if count == 0:
+        return base
+    shape = (*base.shape[:dim], count, *base.shape[dim + 1 :])
+    view, own = _indexable(base.with_view(_writable(base)), dim)
+    line = on_host(index).reshape([count if n == dim else 1 for n in range(base.rank)])
+    assert line.host is not None
+    picks = _index_view(Tensor.of(base.builder, line.host), shape, base.shape[dim])
+    rest = view.first([dim]).expand(shape)
+    source = value.to(base.dtype).operand(base.format).expand(shape)
+    if common_loops([rest, source]) is None:
+        source = base.builder.dense(source)
+    sizes = _loops([rest, picks, source])
+    result = _indirect(rest.regroup(sizes).access(), own)
+    inputs, at = (source.regroup(sizes).access(),), picks.regroup(sizes).access()
+    compute, into = Compute(IDENTITY, sizes, inputs, result, index=at), view.buffer
+    operands = [source.buffer, picks.buffer]
+    buffer = base.builder.compute(compute, operands, into.shape, into.format, into)
+    return base.with_view(view._replace(buffer=buffer))

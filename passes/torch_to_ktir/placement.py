@@ -1,0 +1,52 @@
+"""Which ops the host may run without a graph break."""
+
+from collections.abc import Sequence
+
+from ktir.dialect.aten import Call
+from ktir.passes.torch_to_ktir.dtypes import is_integral
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Phase
+
+_RANDOM_PREFIXES = ("rand", "bernoulli", "normal", "uniform", "multinomial", "rrelu", "poisson")
+_RANDOM = {
+    *("dropout", "native_dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+    *("exponential", "geometric", "cauchy", "log_normal", "binomial", "_standard_gamma"),
+}
+_PRODUCTS = {"matmul", "mm", "bmm"}
+_CONTRACTIONS = {
+    *_PRODUCTS,
+    *("addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "inner", "linear", "einsum"),
+    *("tensordot", "_int_mm", "conv1d", "conv2d", "conv3d", "convolution", "embedding"),
+}
+_POSITION_ARITHMETIC = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "log", "floor", "ceil", "clamp"),
+    *("sin", "cos", "outer", "where", "masked_fill", "cat", "stack", "repeat", "tril", "triu"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "sum", "cumsum", "all", "any"),
+    *("to", "_to_copy", "type_as", "repeat_interleave", "slice_scatter", "select_scatter", "copy"),
+}
+"""What turns positions and masks into floats: rotary angles, additive masks, token counts."""
+
+
+def _stem(call: Call) -> str:
+    return call.name.split(".")[1]
+
+
+def is_random(call: Call) -> bool:
+    return _stem(call) in _RANDOM or _stem(call).startswith(_RANDOM_PREFIXES)
+
+
+def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
+    """Whether the op depends on no input, or is index, mask or position arithmetic."""
+    if not all(tensor.on_host for tensor in operands):
+        return False
+    varying = [t for t in operands if t.host is not None and t.host.phase > Phase.LOAD]
+    if not varying:
+        return True
+    if _stem(call) in _CONTRACTIONS:
+        # With one term in each sum, it is a product of positions and frequencies.
+        return _stem(call) in _PRODUCTS and operands[0].shape[-1] == 1
+    if all(is_integral(slot.dtype) for slot in (*operands, *call.results) if slot):
+        return True
+    # Bytes are data, such as pixels or quantised activations, and never positions.
+    is_data = any(tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1 for tensor in varying)
+    return _stem(call) in _POSITION_ARITHMETIC and not is_data

@@ -1,0 +1,103 @@
+"""The device ops beyond pointwise ones, on tensors of any shape: reductions and products."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from ktir.dialect.verifiers import MAX_LOOPS
+from ktir.formats import DL16, F32, Format
+from ktir.opfuncs import OPFUNCS
+from ktir.passes.torch_to_ktir.dtypes import is_integral, result_dtype
+from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
+from ktir.passes.torch_to_ktir.values import NoLowering
+from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+
+
+def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
+    """Apply a reduction OpFunc over some dims, which stay with size 1."""
+    reduced = sorted({x.dim(dim) for dim in dims}) if x.rank else []
+    shape = tuple(1 if dim in reduced else size for dim, size in enumerate(x.shape))
+    if len(x.view.axes) > MAX_LOOPS:
+        kept = [dim for dim in range(x.rank) if dim not in reduced]
+        rows = x.permute([*kept, *reduced]).reshape((prod(shape), prod(x.shape) // prod(shape)))
+        return reduce(name, rows.dense(), [1]).reshape(shape)
+
+    axes = [(dim, axis) for dim, axes in enumerate(x.view.dims) for axis in axes]
+    loops = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is not None]
+    repeats = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is None]
+    view = x.operand(x.format).regroup(tuple(axis.size for _, axis in axes)).first(repeats)
+    # One op reduces one loop. The outer ones go first, since they leave the sticks dense.
+    for loop in loops:
+        partial = name == "sum" and loop != loops[-1] and x.format is not F32
+        scale = [1 / axes[loop][1].size] if name == "mean" else []
+        view = x.builder.apply(OPFUNCS[name], [view], DL16 if partial else x.format, [loop], scale)
+    result = x.with_view(view.regroup(shape))
+    if name == "sum" and repeats:
+        return result * prod(axes[loop][1].size for loop in repeats)
+    return pointwise("abs", result) if name == "absmax" and not loops else result
+
+
+def narrow_format(*operands: Tensor) -> Format:
+    """The result's format for an OpFunc that has no float32 form."""
+    dtype = result_dtype(operands)
+    if is_integral(dtype):
+        raise NoLowering("the device's 16-bit floats would round the integers")
+    format = operands[0].builder.format_of(dtype)
+    return DL16 if format is F32 or any(operand.is_wide for operand in operands) else format
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """[..., M, K] by [..., K, N], with the leading dims broadcast."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    dtype, format = result_dtype((a, b)), narrow_format(a, b)
+    if k != b.shape[-2]:
+        raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    if k <= 1:
+        return a * b if k else a.full((*batch, m, n), 0)
+
+    def spread(x: Tensor, unit: int) -> Tensor:
+        """An operand over the loops [..., M, N, K], with one axis for K."""
+        x = x.with_view(x.operand(format)) if not x.on_host else x
+        if len(x.view.dims[-1]) > 1 or not x.view.moves(-1):
+            x = x.merged(-1)
+        return x.with_view(x.operand(format)).unsqueeze(unit).expand((*batch, m, n, k))
+
+    left, right = spread(a, -2), spread(b.transpose(), -3)
+    view = _contract(left, right, format) or _contract_merged(left, right, format)
+    return Tensor(a.builder, (*batch, m, n), dtype, view, None, a.is_wide or b.is_wide)
+
+
+def _contract(left: Tensor, right: Tensor, format: Format) -> View | None:
+    """The product over the last dim, if the matrix unit takes the loops as they are."""
+    loops = common_loops([left.view, right.view])
+    if loops is None:
+        return None
+    sizes = flat(loops)
+    a, b = left.view.regroup(sizes), right.view.regroup(sizes)
+    roles = [(a.moves(loop), b.moves(loop)) for loop in range(len(sizes) - 1)]
+    batch, m, n = (roles.count(role) for role in ((True, True), (True, False), (False, True)))
+    if n > 1:
+        a, b, m, n = b, a, n, m
+    if batch > 2 or m > 2 or n > 1:
+        return None
+    product = left.builder.apply(OPFUNCS["batchmatmul"], [a, b], format, [len(sizes) - 1])
+    return product.regroup(left.shape[:-1])
+
+
+def _contract_merged(left: Tensor, right: Tensor, format: Format) -> View:
+    """The product, after copying the operands into one batch, one M and one N dim."""
+    shape, dims = left.shape[:-1], range(left.rank - 1)
+    roles = [(True, True), (True, False), (False, True), (False, False)]
+    groups = [
+        [dim for dim in dims if (left.view.moves(dim), right.view.moves(dim)) == role]
+        for role in roles
+    ]
+    order = [dim for group in groups for dim in group]
+    sizes = (*(prod(shape[dim] for dim in group) for group in groups), left.shape[-1])
+    a, b = (x.permute([*order, -1]).reshape(sizes).compact().dense() for x in (left, right))
+    product = _contract(a.expand(sizes), b.expand(sizes), format)
+    assert product is not None
+    split = product.regroup(tuple(shape[dim] for dim in order))
+    return split.permute([order.index(dim) for dim in dims])

@@ -1,0 +1,145 @@
+"""Pointwise arithmetic, comparisons and masks."""
+
+from collections.abc import Callable
+from math import inf, isfinite
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir.dtypes import BOOL, is_integral
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+
+def native(opfunc: str, *names: str) -> Callable[..., Tensor]:
+    """Ops that are one OpFunc on their operands."""
+
+    def lower(*operands: Operand) -> Tensor:
+        return pointwise(opfunc, *operands)
+
+    return rule(*names)(lower)
+
+
+absolute = native("abs", "abs", "prims.abs")
+exp = native("exp", "exp", "prims.exp")
+log = native("log", "log", "prims.log")
+floor = native("floor", "floor", "prims.floor")
+sqrt = native("sqrt", "sqrt", "prims.sqrt")
+rsqrt = native("rsqrt", "rsqrt", "prims.rsqrt")
+maximum = native("maximum", "maximum", "max.other", "prims.maximum")
+minimum = native("minimum", "minimum", "min.other", "prims.minimum")
+equal = native("equal", "eq.Tensor", "eq.Scalar", "prims.eq")
+not_equal = native("notequal", "ne.Tensor", "ne.Scalar", "prims.ne")
+native("neg", "neg", "prims.neg")
+native("reciprocal", "reciprocal", "prims.reciprocal")
+native("mul", "mul.Tensor", "mul.Scalar", "prims.mul")
+native("realdiv", "div.Tensor", "div.Scalar")
+native("lesserthan", "lt.Tensor", "lt.Scalar", "prims.lt")
+native("lesserequal", "le.Tensor", "le.Scalar", "prims.le")
+native("greaterthan", "gt.Tensor", "gt.Scalar", "prims.gt")
+native("greaterequal", "ge.Tensor", "ge.Scalar", "prims.ge")
+
+
+def _scaled(x: Operand, alpha: float) -> Operand:
+    if alpha == 1:
+        return x
+    return x.wide() * alpha if isinstance(x, Tensor) else x * alpha
+
+
+@rule("add.Tensor", "add.Scalar", "prims.add")
+def add(a: Operand, b: Operand, alpha: float = 1, *, out: Slot) -> Tensor:
+    return pointwise("maximum" if out.dtype == BOOL else "add", a, _scaled(b, alpha))
+
+
+@rule("sub.Tensor", "sub.Scalar", "prims.sub")
+def sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
+    return pointwise("sub", a, _scaled(b, alpha))
+
+
+@rule("rsub.Tensor", "rsub.Scalar")
+def rsub(a: Operand, b: Operand, alpha: float) -> Tensor:
+    return sub(b, a, alpha)
+
+
+@rule("square")
+def square(x: Tensor) -> Tensor:
+    return x * x
+
+
+@rule("pow.Tensor_Scalar")
+def power(x: Tensor, exponent: float, *, out: Slot) -> Tensor:
+    x = x.to(out.dtype)
+    if exponent in (0, 1):
+        return x if exponent else x.full(x.shape, 1)
+    if exponent in (0.5, -0.5, -1):
+        return pointwise({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], x)
+    if not isfinite(exponent):
+        raise NoLowering("its exponent is not finite")
+    if exponent != int(exponent):
+        return exp(log(x) * exponent)
+    if exponent < 0:
+        return power(pointwise("reciprocal", x), -exponent, out=out)
+    root = square(power(x, exponent // 2, out=out))
+    return root * x if exponent % 2 else root
+
+
+@rule("clamp", "clip", "clamp.Tensor", "clip.Tensor", "hardtanh")
+def clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
+    if isinstance(low, Tensor) or isinstance(high, Tensor) or is_integral(x.dtype):
+        x = x if low is None else maximum(x, low)
+        return x if high is None else minimum(x, high)
+    bounds = (-inf if low is None else low, inf if high is None else high)
+    return pointwise("clip", x, constants=bounds)
+
+
+rule("clamp_min", "clamp_min.Tensor")(lambda x, low: maximum(x, low))
+rule("clamp_max", "clamp_max.Tensor")(lambda x, high: minimum(x, high))
+
+
+@rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims.where")
+def select(test: Tensor, a: Operand, b: Operand) -> Tensor:
+    return where(test.to(BOOL), a, b)
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return where(mask, value.to(x.dtype) if isinstance(value, Tensor) else x.full((), value), x)
+
+
+def _logical(opfunc: str, *operands: Any) -> Tensor:
+    truths = (x.to(BOOL) if isinstance(x, Tensor) else bool(x) for x in operands)
+    return pointwise(opfunc, *truths)
+
+
+def _bitwise(opfunc: str, *operands: Any, out: Slot) -> Tensor:
+    if out.dtype != BOOL:
+        raise NoLowering("the device has no bitwise arithmetic")
+    return _logical(opfunc, *operands)
+
+
+def _connective(name: str, opfunc: str) -> None:
+    bitwise = (f"bitwise_{name}.Tensor", f"bitwise_{name}.Scalar", f"__{name}__.Tensor")
+    rule(f"logical_{name}")(lambda a, b: _logical(opfunc, a, b))
+    rule(*bitwise, f"prims.bitwise_{name}")(lambda a, b, *, out: _bitwise(opfunc, a, b, out=out))
+
+
+_connective("and", "minimum")
+_connective("or", "maximum")
+_connective("xor", "notequal")
+rule("logical_not")(lambda x: equal(x, False))
+rule("bitwise_not", "prims.bitwise_not")(lambda x, *, out: _bitwise("equal", x, False, out=out))
+
+
+@rule("isnan")
+def isnan(x: Tensor) -> Tensor:
+    return not_equal(x, x)
+
+
+@rule("isinf")
+def isinf(x: Tensor) -> Tensor:
+    return equal(absolute(x), inf)
+
+
+@rule("isfinite", "prims.isfinite")
+def is_finite(x: Tensor) -> Tensor:
+    return absolute(x) < inf

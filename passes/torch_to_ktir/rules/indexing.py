@@ -1,0 +1,178 @@
+"""Gathers, scatters, concatenation and writes into part of a tensor."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64
+from ktir.passes.torch_to_ktir.rules.arithmetic import minimum
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor, where
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+Indices = Sequence[Tensor | None]
+
+
+def _ranked(x: Tensor) -> Tensor:
+    return x if x.rank else x.reshape([1])
+
+
+@rule("embedding")
+def embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
+    return moves.take(table, 0, index)
+
+
+@rule("index_select")
+def index_select(x: Tensor, dim: int, index: Tensor, *, out: Slot) -> Tensor:
+    return moves.take(_ranked(x), dim, index).reshape(out.shape)
+
+
+@rule("gather")
+def gather(x: Tensor, dim: int, index: Tensor, _: bool, *, out: Slot) -> Tensor:
+    x, index = _ranked(x), _ranked(index)
+    for other, size in enumerate(index.shape):
+        x = x if other == x.dim(dim) else x.slice(other, 0, size)
+    return moves.gather(x, dim, index).reshape(out.shape)
+
+
+@rule("flip", "prims.rev")
+def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return moves.flip(x, dims)
+
+
+@rule("index_copy")
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return moves.scatter(_ranked(x), dim, index, _ranked(source)).reshape(x.shape)
+
+
+def _linear_index(x: Tensor, indices: Indices) -> tuple[list[int], int, Tensor]:
+    """NumPy's advanced indexing, as one index into the indexed dims merged.
+
+    Gives an order of dims that makes those adjacent, where they start in it, and the index.
+    """
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype.itemsize == 1 for index in given.values()):
+        raise NoLowering("a mask selects a varying number of elements")
+    others = [dim for dim in range(x.rank) if dim not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    linear, valid = None, None
+    for dim, index in given.items():
+        size, index = x.shape[dim], moves.on_host(index).to(INT64)
+        index = where(index < 0, index + size, index)
+        inside = minimum(index >= 0, index < size)
+        linear = index if linear is None else linear * size + index
+        valid = inside if valid is None else minimum(valid, inside)
+    assert linear is not None and valid is not None
+    # An index beyond its own dim must not pass for a position in the next.
+    linear = where(valid, linear, -1) if len(given) > 1 else linear
+    return [*others[:start], *given, *others[start:]], start, linear
+
+
+def _merge(x: Tensor, start: int, count: int) -> Tensor:
+    stop = start + count
+    return x.reshape((*x.shape[:start], prod(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@rule("index.Tensor", "_unsafe_index.Tensor")
+def index(x: Tensor, indices: Indices) -> Tensor:
+    order, start, linear = _linear_index(x, indices)
+    count = sum(index is not None for index in indices)
+    return moves.take(_merge(x.permute(order), start, count), start, linear)
+
+
+@rule("index_put", "_unsafe_index_put")
+def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor:
+    given = [index for index in indices if index is not None]
+    if len(given) == 1 and given[0].dtype == BOOL and prod(value.shape) == 1:
+        trailing = x.rank - (len(indices) - 1) - given[0].rank
+        mask, value = given[0].reshape(given[0].shape + (1,) * trailing), value.reshape(())
+        return where(mask, x + value if accumulate else value.to(x.dtype), x)
+    if accumulate:
+        raise NoLowering("the device's scatter cannot accumulate")
+    order, start, linear = _linear_index(x, indices)
+    moved = x.permute(order)
+    rows = _merge(moved, start, len(given))
+    shape = (*rows.shape[:start], *linear.shape, *rows.shape[start + 1 :])
+    value = value.reshape(value.shape[max(value.rank - len(shape), 0) :]).expand(shape)
+    written = moves.scatter(rows, start, linear, _merge(value, start, linear.rank))
+    return written.reshape(moved.shape).permute(np.argsort(order).tolist())
+
+
+@rule("slice_scatter")
+def slice_scatter(
+    x: Tensor, source: Tensor, dim: int, start: int | None, stop: int | None, step: int
+) -> Tensor:
+    positions = range(x.shape[dim])[start:stop:step]
+    return moves.update(x, moves.box(x.shape, x.dim(dim), positions), source)
+
+
+@rule("select_scatter")
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    at = range(x.shape[dim])[index]
+    return slice_scatter(x, source.unsqueeze(x.dim(dim)), dim, at, at + 1, 1)
+
+
+@rule("cat", "concat", "concatenate", "prims.cat")
+def cat(tensors: Sequence[Tensor], dim: int, *, out: Slot) -> Tensor:
+    return moves.concatenate([x.to(out.dtype) for x in tensors if 0 not in x.shape], dim)
+
+
+@rule("stack")
+def stack(tensors: Sequence[Tensor], dim: int, *, out: Slot) -> Tensor:
+    return cat([x.unsqueeze(dim) for x in tensors], dim, out=out)
+
+
+def _widths(pads: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(pads[::2], pads[1::2], strict=True))[::-1]
+
+
+@rule("constant_pad_nd")
+def constant_pad(x: Tensor, pads: Sequence[int], value: float) -> Tensor:
+    return moves.pad(x, _widths(pads), value)
+
+
+@rule("pad")
+def pad(x: Tensor, pads: Sequence[int], mode: str, value: float | None) -> Tensor:
+    if mode == "constant":
+        return constant_pad(x, pads, value or 0)
+    for dim, (before, after) in enumerate(_widths(pads), -len(pads) // 2):
+        if before or after:
+            size = x.shape[dim]
+            at = moves.arange(x, -before, size + after)
+            below, above = {
+                "reflect": (-at, 2 * (size - 1) - at),
+                "replicate": (0, size - 1),
+                "circular": (at + size, at - size),
+            }[mode]
+            x = moves.take(x, dim, where(at < 0, below, where(at >= size, above, at)))  # type: ignore[arg-type]
+    return x
+
+
+@rule("roll")
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    if not dims:
+        return roll(x.reshape([prod(x.shape)]), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        if cut := -shift % size:
+            x = moves.concatenate([x.slice(dim, cut, size - cut), x.slice(dim, 0, cut)], dim)
+    return x
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    """The number of the diagonal that each element of a matrix lies on."""
+    return moves.arange(x, 0, x.shape[-1]) - moves.arange(x, 0, x.shape[-2]).unsqueeze(1)
+
+
+@rule("tril")
+def tril(x: Tensor, diagonal: int) -> Tensor:
+    return where(_diagonals(x) <= diagonal, x, x.full((), 0))
+
+
+@rule("triu")
+def triu(x: Tensor, diagonal: int) -> Tensor:
+    return where(_diagonals(x) >= diagonal, x, x.full((), 0))

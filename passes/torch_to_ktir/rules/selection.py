@@ -1,0 +1,74 @@
+"""The largest and smallest elements, and their positions, from maxima and comparisons.
+
+Positions are computed as floats, which the download turns into integers.
+"""
+
+from math import inf, prod
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
+from ktir.passes.torch_to_ktir.primitives import reduce
+from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor, where
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+_EXACT_IN_16_BITS = 256
+_EXACT_IN_32_BITS = 2**24
+_MAX_ROUNDS = 256
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    size = x.shape[dim]
+    if size > _EXACT_IN_32_BITS:
+        raise NoLowering("float32 cannot count so many elements")
+    dtype = x.dtype if size <= _EXACT_IN_16_BITS and not is_integral(x.dtype) else FLOAT32
+    return moves.arange(x, 0, size).to(dtype).reshape((size, *(1,) * (x.rank - 1 - x.dim(dim))))
+
+
+def _first_at(x: Tensor, best: Tensor, positions: Tensor, dim: int) -> Tensor:
+    """The least position at which `x` holds `best`. As in PyTorch, NaN beats any number."""
+    return reduce("min", where(maximum(equal(x, best), isnan(x)), positions, x.shape[dim]), [dim])
+
+
+def _as_indices(positions: Tensor) -> Tensor:
+    return Tensor(positions.builder, positions.shape, INT64, positions.view)
+
+
+def _extreme(name: str) -> None:
+    @rule(f"{name}.dim")
+    def with_position(x: Tensor, dim: int, _: Any, *, out: Slot) -> tuple[Tensor, Tensor]:
+        x = x if x.rank else x.reshape([1])
+        best = reduce(name, x, [dim])
+        position = _as_indices(_first_at(x, best, _positions(x, dim), dim))
+        return best.reshape(out.shape), position.reshape(out.shape)
+
+    @rule(f"arg{name}")
+    def position(x: Tensor, dim: int | None, _: Any, *, out: Slot) -> Tensor:
+        line = x.reshape([prod(x.shape)]) if dim is None else x
+        return with_position(line, dim or 0, None, out=out)[1]  # type: ignore[no-any-return]
+
+
+_extreme("max")
+_extreme("min")
+
+
+@rule("topk")
+def topk(x: Tensor, k: int, dim: int, largest: bool, _: bool, *, out: Slot) -> list[Tensor]:
+    """`k` rounds, each of which takes the best element that is left."""
+    if k > _MAX_ROUNDS:
+        raise NoLowering(f"it would take {k} rounds, and the limit is {_MAX_ROUNDS}")
+    x = x if x.rank else x.reshape([1])
+    name, worst = ("max", -inf) if largest else ("min", inf)
+    size, left = x.shape[dim], _positions(x, dim)
+    values, positions = [], []
+    for _round in range(k):
+        values.append(reduce(name, x, [dim]))
+        positions.append(_first_at(x, values[-1], left, dim))
+        taken = equal(left, positions[-1])
+        # An element that is taken also loses its position, in case the rest are just as bad.
+        x, left = where(taken, worst, x), where(taken, size, left)
+    found = moves.concatenate(values, dim), _as_indices(moves.concatenate(positions, dim))
+    return [tensor.reshape(out.shape) for tensor in found]

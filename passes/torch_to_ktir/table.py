@@ -1,0 +1,46 @@
+"""The table of lowering rules, by ATen op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any, TypeVar
+
+Lower = TypeVar("Lower", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    extras: tuple[str, ...]
+    lazy: bool
+
+    @property
+    def family(self) -> str:
+        return self.lower.__module__.rpartition(".")[2]
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
+    """Register a function as the lowering of some ops, such as `add.Tensor` or `prims.neg`.
+
+    It takes the op's arguments in the order of its schema: `Tensor`s, constants and tuples. If it
+    has keyword-only parameters `out` or `builder`, they get the first result's shape and dtype,
+    and the `Builder`. It gives a `Tensor` or a sequence of them, which are then rounded to the
+    op's dtypes, or it raises `NoLowering` to leave the op to the host.
+
+    A `lazy` rule only makes views or constants, so it also runs on weights and integers.
+    """
+
+    def register(lower: Lower) -> Lower:
+        parameters = signature(lower).parameters.values()
+        extras = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        for name in names:
+            qualified = name if name.startswith("prims.") else f"aten.{name}"
+            if qualified in RULES:
+                raise ValueError(f"{qualified} already has a rule in {RULES[qualified].family}")
+            RULES[qualified] = Rule(lower, extras, lazy)
+        return lower
+
+    return register

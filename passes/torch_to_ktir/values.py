@@ -1,0 +1,81 @@
+"""What lowering records before any op is built, so that work nothing uses is never emitted."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch_mlir import ir
+
+from ktir.compute import Compute
+from ktir.dialect.aten import Call, Slot
+from ktir.formats import Format
+
+Shape = tuple[int, ...]
+
+
+class NoLowering(Exception):
+    """Raised by a rule for arguments that the device cannot take. The op then runs on the host."""
+
+
+class Phase(IntEnum):
+    """When a host tensor is known. A call belongs to the latest phase among its operands."""
+
+    LOAD = 0
+    """Once: it depends on no input."""
+    PREP = 1
+    """At the start of each call: an integer input, or arithmetic on those."""
+    DATA = 2
+    """At the start of each call, but work on it is the device's."""
+    HOST = 3
+    """After a graph break."""
+
+
+@dataclass(eq=False)
+class Host(Slot):
+    """A tensor on the host: an argument, a literal, a result of a call, or a download."""
+
+    phase: Phase = Phase.LOAD
+    source: "HostWork | Buffer | None" = None
+    kind: str | None = None
+    """An argument's `ktir.kind`."""
+    mutated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The op of the model that is being lowered."""
+
+    name: str
+    location: ir.Location
+
+
+@dataclass(eq=False)
+class HostWork:
+    """A call whose slots are all `Host` tensors."""
+
+    call: Call
+    phase: Phase
+    origin: Origin
+    reason: str = ""
+    """Why it is a graph break, if it starts one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A device tensor. One of no subclass is empty."""
+
+    shape: Shape
+    format: Format
+
+
+@dataclass(frozen=True, eq=False)
+class Upload(Buffer):
+    host: Host
+    limit: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Buffer):
+    compute: Compute
+    operands: tuple[Buffer, ...]
+    into: Buffer | None
+    origin: Origin
