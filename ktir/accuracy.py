@@ -113,8 +113,9 @@ def verify(
     # DL16 holds values that float16 cannot, so those have to leave the device as float32.
     probe = probes.Probe(model, widen=options.get("numerics") == "dl16")
     expected = probes.reference(probe.model, call, dtype)
+    options["strict"] = False
     with warnings.catch_warnings(action="ignore", category=HostOpWarning):
-        program = compile(probe.model, *call, **options | {"strict": False})
+        program = compile(probe.model, *call, **options)
     args, kwargs = probes.copy_of(call)
     rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
     return Accuracy(threshold, error, [deviation(*row) for row in rows])

@@ -41,9 +41,10 @@ def read_arrays(path: StrPath) -> dict[str, Array]:
             with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 return {name: np.asarray(array) for name, array in arrays.items()}
         # safetensors.numpy cannot read the dtypes that NumPy lacks.
+        entries = safetensors.deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
         return {
             name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for name, entry in safetensors.deserialize(Path(path).read_bytes())
+            for name, entry in entries
         }
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None

@@ -109,9 +109,9 @@ def _parse(stage: str, path: Path, text: str) -> ir.Operation:
 
 
 def _signature(described: Any) -> Signature:
-    from ktir.frontend import export
+    from ktir.frontend import signature
 
-    return export.Signature.from_json(described)
+    return signature.Signature.from_json(described)
 
 
 def _read_json(path: Path) -> Any:

@@ -5,6 +5,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from torch_mlir import ir
 
@@ -41,7 +42,7 @@ class Stages:
             log.info("Compiling to stage %s", stage)
             return _transform(source, steps) if steps else source
 
-        stages = cls({stage: lambda stage=stage: make(stage) for stage in names})  # type: ignore[misc]
+        stages = cls({stage: partial(make, stage) for stage in names})
         return stages
 
     @property

@@ -1,6 +1,5 @@
 """The pipeline from `torch` to `loops`, and the driver that runs passes on MLIR's pass manager."""
 
-import importlib
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from ktir.dialect.module import STAGES, set_stage, stage_of
 from ktir.errors import Error
 from ktir.passes.base import Pass
 from ktir.passes.registry import BUILT_IN, Step, name_of, parse_pipeline
+from ktir.passes.verify import verify_stage
 
 PIPELINE = {
     "graph": "torch-to-ktir",
@@ -36,8 +36,7 @@ def passes_between(start: str, end: str) -> list[Step]:
 def verify_input(module: ir.Operation) -> None:
     """Check what a module's stage promises. One that states no stage promises nothing."""
     if "ktir.stage" in module.attributes:
-        stage_of(module)
-        _verify_stage(module)
+        verify_stage(module)
 
 
 def run_passes(
@@ -125,8 +124,3 @@ def _guarded(
             handle.signal_pass_failure()
 
     return callback
-
-
-def _verify_stage(module: ir.Operation) -> None:
-    if importlib.util.find_spec("ktir.passes.verify"):
-        importlib.import_module("ktir.passes.verify").verify_stage(module)

@@ -42,7 +42,7 @@ def all_passes() -> list[type[Pass]]:
 
 def options_of_pass(kind: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
     """A pass's options, by the names that they have in a pipeline."""
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    fields: Any = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     return {field.name.replace("_", "-"): field for field in fields}
 
 

@@ -53,8 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _shared_flags() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(add_help=False)
+def _shared_flags() -> shell.Parser:
+    parser = shell.Parser(add_help=False)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("the model").add_argument
     add(

@@ -1,7 +1,6 @@
 """Copies of a model for judging accuracy: one in float32, and one that shows every module."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,12 +15,12 @@ from ktir.plugins import running
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def as_module(model: Any) -> Callable[..., Any]:
+def as_module(model: Any) -> Any:
     """An exported program gets its tree of modules back."""
     if isinstance(model, torch.export.ExportedProgram):
         with running("torch.export.unflatten"):
             return torch.export.unflatten(model)
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def has_submodules(model: Any) -> bool:

@@ -92,7 +92,8 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.use_cache = False
-        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+        architecture = (config.architectures or ["AutoModel"])[0]
+        kind: Any = getattr(transformers, architecture, transformers.AutoModel)
         if meta:
             with torch.device("meta"):
                 build = getattr(kind, "from_config", None) or kind._from_config
