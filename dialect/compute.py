@@ -15,13 +15,19 @@ from ktir.opfuncs import OPFUNCS
 _FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "operandSegmentSizes")
 
 
-def build_compute(
+def create_compute(
     compute: Compute, operands: Sequence[ir.Value], result: ir.Type, into: ir.Value | None = None
-) -> ir.Value:
+) -> ir.Operation:
     """Build the op. `operands` are the inputs, then the index if there is one."""
     attributes = _attributes(compute, into is not None)
     operands = [*operands] if into is None else [*operands, into]
-    return create("ktir.compute", operands, [result], attributes).result
+    return create("ktir.compute", operands, [result], attributes)
+
+
+def build_compute(
+    compute: Compute, operands: Sequence[ir.Value], result: ir.Type, into: ir.Value | None = None
+) -> ir.Value:
+    return create_compute(compute, operands, result, into).result
 
 
 def read_compute(op: ir.Operation) -> Compute:

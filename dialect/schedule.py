@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.attributes import read_fold, tensor_info
-from ktir.dialect.bindings import attribute_of, children, from_attribute
+from ktir.dialect.bindings import attribute_of, children, from_attribute, to_attribute
 from ktir.dialect.compute import read_compute
 from ktir.dialect.module import main_of
 from ktir.errors import Error
@@ -87,6 +87,11 @@ def fold_of(op: ir.Operation, loops: int) -> Fold:
 
 
 @cache
+def memory_attribute(memory: Memory) -> ir.Attribute:
+    return to_attribute(memory._asdict())
+
+
+@cache
 def read_memory(attribute: ir.Attribute | None) -> Memory:
     fields = None if attribute is None else from_attribute(attribute)
     match fields:
@@ -107,8 +112,9 @@ def read_schedule(module: ir.Operation) -> Schedule:
             buffers[op.result] = Buffer(layout, memory, layout.bytes, "resident" in op.attributes)
         flat.append(_read_device_op(op, buffers) if name == "ktir.compute" else op)
     steps: list[Kernel | ir.Operation] = []
-    for kernel, run in groupby(flat, lambda op: op.kernel if isinstance(op, DeviceOp) else None):
-        steps += run if kernel is None else [Kernel(tuple(run))]
+    for _, group in groupby(flat, lambda op: op.kernel if isinstance(op, DeviceOp) else None):
+        run: list[Any] = list(group)
+        steps += [Kernel(tuple(run))] if isinstance(run[0], DeviceOp) else run
     return Schedule(main, steps, buffers)
 
 

@@ -114,9 +114,12 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
 def _digits(geometry: Geometry, loop: int) -> list[Axis]:
     """Cut a loop wherever some operand's stride changes, most significant digit first."""
     cuts = {1}
-    for layout in (walk.layout for walk in geometry.walks if walk.lane == loop):
-        cuts.add(layout.grain)
-        cuts.update(step for _, step, _ in STAGGER_DIGITS if layout.staggered)
+    for walk in (walk for walk in geometry.walks if walk.lane == loop):
+        cuts.add(walk.layout.grain)
+        if _counts_elements(walk):
+            cuts.update(step for _, step, _ in STAGGER_DIGITS)
+        else:
+            cuts.add(walk.layout.format.lanes)
     steps = sorted(cuts, reverse=True)
     spans = [geometry.tile[loop], *steps]
     return [
@@ -133,7 +136,8 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
         """(device dim, stride)"""
         outer, lane = axis.step, 0
         if axis.loop == walk.lane:
-            outer, lane = divmod(_stored_at(axis.step) if layout.staggered else axis.step, lanes)
+            position = _stored_at(axis.step) if _counts_elements(walk) else axis.step
+            outer, lane = divmod(position, lanes)
         dim = layout.order.index(walk.moves[axis.loop].dim) if outer else len(layout.order)
         return dim, outer * sticks[axis.loop] * lanes + lane
 
@@ -147,6 +151,11 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
     if offset or not dims:
         dims.insert(0, Dim(UNIT_AXIS, lanes, offset // lanes))
     return tuple(dims)
+
+
+def _counts_elements(walk: Walk) -> bool:
+    """Whether the lane loop counts a staggered dim's elements. A restickify counts positions."""
+    return walk.layout.staggered and walk.geometry.compute.opfunc is not RESTICKIFY
 
 
 def _stored_at(element: int) -> int:

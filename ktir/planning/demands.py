@@ -1,0 +1,140 @@
+"""What each way of meeting an op's stick rule asks of its operands, and gives as a result."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from ktir.compute import Access, Compute, Sizes, Subscript, loops_of
+from ktir.formats import F32
+from ktir.geometry import is_aligned, lane_loop
+from ktir.layout import STAGGER_BLOCK, Layout
+from ktir.opfuncs import Kind
+from ktir.planning.dataflow import Choice
+from ktir.planning.routes import SPARSE, Need, Stick, View, padded, stored_bytes, stuck
+from ktir.rules import can_overrun
+
+MACS_PER_BYTE = 256
+"""About how many multiply-adds the card does in the time that one byte takes to move."""
+
+
+class Demand(NamedTuple):
+    view: View
+    need: Need
+    loops: Access
+    """What each loop of the view is in the op's own terms."""
+
+
+class Form(NamedTuple):
+    """An op under one choice. `demands` are in the order of the op's original operands."""
+
+    choice: Choice
+    demands: tuple[Demand, ...]
+    result: Stick
+    bytes: int
+    """What the op itself moves and computes, padding included."""
+
+
+def swapped(compute: Compute) -> Compute:
+    return replace(compute, inputs=compute.inputs[::-1])
+
+
+@lru_cache(maxsize=1 << 14)
+def forms_of(compute: Compute, layouts: tuple[Layout, ...]) -> tuple[Form, ...]:
+    """Every legal form, the most natural first. There is always at least one."""
+    forms = (_form(compute, layouts, choice) for choice in _choices(compute, layouts))
+    return tuple(form for form in forms if form is not None)
+
+
+def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
+    kind = compute.opfunc.kind
+    if kind is Kind.CONTRACTION:
+        roles = compute.roles()
+        yield Choice(roles.n[0] if roles.n else None)
+        if len(roles.m) <= 1 and not compute.opfunc.windowed:
+            yield Choice(roles.m[0] if roles.m else None, swap=True)
+        return
+    barred = {*loops_of(compute.index or ()), *(n for w in compute.windows() for n in w[1:])}
+    arrangements = (False, True) if layouts[-1].format is F32 else (False,)
+    for lane in reversed(range(len(compute.sizes))):
+        if lane not in barred:
+            for staggered in (True,) if kind is Kind.CONVERSION else arrangements:
+                yield Choice(lane, staggered)
+    yield Choice(None)
+
+
+def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form | None:
+    kind, lane = compute.opfunc.kind, choice.lane
+    lanes = [lane] * len(compute.inputs) + [None] * (compute.index is not None)
+    if kind is Kind.CONTRACTION:
+        lanes[choice.swap] = compute.roles().k[0]
+    grain = STAGGER_BLOCK if choice.staggered else layouts[0].format.lanes
+    extents = padded(compute.sizes, {loop: grain for loop in lanes if loop is not None})
+    result = _result_stick(compute, layouts[-1], choice, extents)
+    if result is None:
+        return None
+    demands = []
+    for position, wanted in enumerate(lanes):
+        view, loops = _view(compute, position, layouts[position])
+        plain = [loop.terms[0][0] if loop == _plain(loop) else None for loop in loops]
+        own = plain.index(wanted) if wanted is not None and wanted in plain else None
+        need = Need(
+            own,
+            tuple(view.sizes[n] if loop is None else extents[loop] for n, loop in enumerate(plain)),
+            staggered=choice.staggered and own is not None and view.format is F32,
+            unstrided=kind in (Kind.CONTRACTION, Kind.WINDOW),
+            sparse=position == len(compute.inputs),
+        )
+        demands.append(Demand(view, need, loops))
+    moved = sum(
+        stored_bytes(d.need.extents, d.view.format, d.need.lane is not None) for d in demands
+    )
+    written = tuple(extents[loop] for loop in compute.parallel)
+    moved += stored_bytes(written, layouts[-1].format, result != SPARSE)
+    if kind is Kind.CONTRACTION:
+        moved += prod(extents) * (grain if lane is None else 1) // MACS_PER_BYTE + choice.swap
+    return Form(choice, tuple(demands), result, moved)
+
+
+def _plain(subscript: Subscript) -> Subscript | None:
+    return Subscript.of(subscript.terms[0][0]) if subscript.terms else None
+
+
+def _result_stick(compute: Compute, result: Layout, choice: Choice, extents: Sizes) -> Stick | None:
+    if choice.lane is None or choice.lane in compute.reduced:
+        return SPARSE
+    dim = next(d for d, subscript in enumerate(compute.result) if choice.lane in subscript.loops)
+    stick = Stick(dim, choice.staggered and result.format is F32)
+    layout = stuck(result.shape, result.format, stick)
+    legal = (
+        is_aligned(compute.result, layout)
+        and lane_loop(compute.result, layout) == choice.lane
+        and can_overrun(compute.result, result.shape, compute.sizes, extents, writes=True)
+    )
+    return stick if legal else None
+
+
+def _view(compute: Compute, position: int, layout: Layout) -> tuple[View, Access]:
+    """A dim that is indexed, or read through a window, becomes one loop over all of it."""
+    windows = {dim for dim, _, _ in compute.windows()} if position == 0 else set()
+    access: list[Subscript] = []
+    sizes: list[int] = []
+    loops: list[Subscript] = []
+    for dim, subscript in enumerate(compute.accesses[position]):
+        if subscript.indirect or dim in windows:
+            access.append(Subscript.of(len(sizes)))
+            sizes.append(layout.shape[dim])
+            loops.append(subscript)
+            continue
+        terms = subscript.nested(compute.sizes)[::-1]
+        renumbered = tuple((len(sizes) + n, step) for n, (_, step) in enumerate(terms))
+        access.append(Subscript(renumbered, subscript.offset))
+        sizes += [compute.sizes[loop] for loop, _ in terms]
+        loops += [Subscript.of(loop) for loop, _ in terms]
+    return View(layout.shape, layout.format, tuple(access), tuple(sizes)), tuple(loops)
+
+
+def is_reshape(view: View) -> bool:
+    """Whether a view only splits dims, so that uploading it in its own shape costs nothing."""
+    return prod(view.sizes) == prod(view.shape) and any(len(s.terms) > 1 for s in view.access)

@@ -1,0 +1,209 @@
+"""Carrying out the stick search's choices: each op, preceded by the moves that it needs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
+from ktir.formats import I32, Array, Format
+from ktir.geometry import lane_loop
+from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
+from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
+from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of, whole_access
+from ktir.planning.demands import Demand, is_reshape, swapped
+from ktir.planning.routes import SPARSE, Route, Stick, View, stick_of, stuck, waypoints
+from ktir.planning.stick_search import REPEATABLE, Option
+from ktir.rules import ends_dim
+
+
+def expand(flow: Dataflow, options: list[Option]) -> tuple[Dataflow, dict[Value, int]]:
+    """The new dataflow, and the dim that must be outermost in each tensor that is indexed."""
+    expansion = _Expansion()
+    for node, option in zip(flow.nodes, options, strict=True):
+        expansion.add(node, option)
+    exits = [
+        replace(
+            exit,
+            value=expansion.any_form(exit.value),
+            state=expansion.first.get(exit.state) if exit.state else None,
+        )
+        for exit in flow.exits
+    ]
+    return Dataflow(expansion.nodes, exits), expansion.outermost
+
+
+def stagger_positions(size: int) -> Array:
+    """Where each element of a staggered dim is stored."""
+    element = np.arange(size)
+    block = element - element % STAGGER_BLOCK
+    return block + sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
+
+
+class _Expansion:
+    node: Node
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.first: dict[Value, Value] = {}
+        self.forms: dict[tuple[Value, Sizes, Stick], Value] = {}
+        self.outermost: dict[Value, int] = {}
+        self.made: dict[tuple[object, ...], Value] = {}
+
+    def add(self, node: Node, option: Option) -> None:
+        self.node = node
+        compute, form = node.compute, option.form
+        accesses, operands = [], []
+        for position, demand in enumerate(form.demands):
+            value, access = self._operand(position, demand, option.routes[position])
+            accesses.append(access)
+            operands.append(value)
+        inputs = len(compute.inputs)
+        index = None if compute.index is None else accesses[inputs]
+        compute = replace(compute, inputs=tuple(accesses[:inputs]), index=index)
+        if form.choice.swap:
+            compute, operands = swapped(compute), operands[::-1]
+        lane = form.choice.lane
+        if lane in compute.reduced and compute.sizes[lane] % operands[0].layout.grain:
+            compute = replace(compute, mask=compute.opfunc.monoid and compute.opfunc.monoid.neutral)
+        shape, format = node.result.layout.shape, node.result.layout.format
+        result, into = Value(stuck(shape, format, form.result)), None
+        if node.into is not None:
+            self._form(node.into, shape, option.routes[-1].start)
+            into = self._indexable(self._form(node.into, shape, form.result), compute.result)
+            if into in self.outermost:
+                self.outermost[result] = self.outermost[into]
+        self.nodes.append(replace(node.helper(compute, operands, result, into), pin=node.pin))
+        self.first[node.result] = self.forms[node.result, shape, form.result] = result
+
+    def any_form(self, value: Value) -> Value:
+        known = self.first.get(value)
+        if known is not None and known.layout.shape == value.layout.shape:
+            return known
+        return self._form(value, value.layout.shape, stick_of(value.layout))
+
+    def _form(self, value: Value, shape: Sizes, stick: Stick, start: Stick | None = None) -> Value:
+        """A value of the old dataflow with this stick: found, uploaded or laid out anew."""
+        if (value, shape, stick) not in self.forms:
+            if value not in self.first or (value.origin in REPEATABLE and start is None):
+                made = Value(stuck(shape, value.layout.format, stick), value.origin, repeats=value)
+                self.first.setdefault(value, made)
+            else:
+                source = self.first[value] if start is None else self.forms[value, shape, start]
+                made = self._relayout(source, stick)
+            self.forms[value, shape, stick] = made
+        return self.forms[value, shape, stick]
+
+    def _operand(self, position: int, demand: Demand, route: Route) -> tuple[Value, Access]:
+        old, compute = self.node.operands[position], self.node.compute
+        view, access = demand.view, compute.accesses[position]
+        if old.origin in REPEATABLE and is_reshape(view):
+            view, access = view.compacted(), demand.loops
+        value = self._form(old, view.shape, route.start)
+        for step, move in enumerate(route.moves):
+            if move.compacts:
+                value = self._compact(value, view, move.to)
+                view, access = view.compacted(), demand.loops
+            elif step == 0:
+                value = self._form(old, view.shape, move.to, route.start)
+            else:
+                value = self._relayout(value, move.to)
+        if compute.opfunc.kind is Kind.CONTRACTION:
+            k = compute.roles().k[0]
+            if compute.sizes[k] % view.format.lanes and not self._fill(value, access, k):
+                value = self._zero_tail(value, view, demand.loops.index(Subscript.of(k)))
+                access = demand.loops
+        return self._indexable(value, access), access
+
+    def _emit(self, compute: Compute, operands: list[Value], layout: Layout) -> Value:
+        key = (compute, layout, *operands)
+        if key not in self.made:
+            self.made[key] = Value(layout)
+            self.nodes.append(self.node.helper(compute, operands, self.made[key]))
+        return self.made[key]
+
+    def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
+        key = (contents.tobytes(), format, stick)
+        layout = stuck(contents.shape, format, stick)
+        return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
+
+    def _compact(self, value: Value, view: View, to: Stick) -> Value:
+        lane = lane_loop(view.access, value.layout)
+        opfunc = IDENTITY if to.dim == (UNIT if lane is None else lane) else RESTICKIFY
+        compute = Compute(opfunc, view.sizes, (view.access,), view.compacted().access)
+        return self._emit(compute, [value], stuck(view.sizes, view.format, to))
+
+    def _relayout(self, value: Value, end: Stick) -> Value:
+        shape = value.layout.shape
+        for stick in waypoints(shape, stick_of(value.layout), end)[1:]:
+            start = stick_of(value.layout)
+            if start.staggered:
+                stored = _whole_blocks(shape, start.dim)
+                value = self._restickify(value, stored, stored, stick)
+                value = self._gather(value, start.dim, stagger_positions(shape[start.dim]))
+            elif stick.staggered:
+                stored = _whole_blocks(shape, stick.dim)
+                elements = np.argsort(stagger_positions(stored[stick.dim]))
+                value = self._gather(value, stick.dim, np.minimum(elements, shape[stick.dim] - 1))
+                value = self._restickify(value, stored, shape, stick)
+            else:
+                value = self._restickify(value, shape, shape, stick)
+        return value
+
+    def _restickify(self, value: Value, visited: Sizes, shape: Sizes, to: Stick) -> Value:
+        access, dims = whole_access(visited, (value.layout.stick, to.dim))
+        compute = Compute(RESTICKIFY, tuple(visited[dim] for dim in dims), (access,), access)
+        return self._emit(compute, [value], stuck(shape, value.layout.format, to))
+
+    def _gather(self, value: Value, dim: int, rows: Array) -> Value:
+        layout = value.layout
+        shape = _with(layout.shape, dim, len(rows))
+        result, dims = whole_access(shape, (layout.stick, dim))
+        source = (*result[:dim], Subscript(indirect=True), *result[dim + 1 :])
+        sizes = tuple(shape[d] for d in dims)
+        compute = Compute(IDENTITY, sizes, (source,), result, index=(result[dim],))
+        operands = [
+            self._indexable(value, source),
+            self._constant(rows.astype(np.int32), I32, SPARSE),
+        ]
+        return self._emit(compute, operands, stuck(shape, layout.format, stick_of(layout)))
+
+    def _indexable(self, value: Value, access: Access) -> Value:
+        """The value, or a copy if another op already indexes it along a different dim."""
+        dim = next((dim for dim, subscript in enumerate(access) if subscript.indirect), None)
+        if dim is None or self.outermost.setdefault(value, dim) == dim:
+            return value
+        copy = Value(replace(value.layout, padding=()))
+        self.nodes.append(self.node.helper(copy_of(value.layout), [value], copy))
+        self.outermost[copy] = dim
+        return copy
+
+    def _fill(self, value: Value, access: Access, k: int) -> bool:
+        """Have an upload zero the tail of K, if it can."""
+        dim = next(dim for dim, subscript in enumerate(access) if k in subscript.loops)
+        layout, sizes = value.layout, self.node.compute.sizes
+        uploaded = value.origin in (Origin.INPUT, *REPEATABLE)
+        if not uploaded or not ends_dim(access[dim], k, sizes, layout, dim):
+            return False
+        value.layout = replace(layout, padding=tuple(sorted({*layout.padding, (dim, 0.0)})))
+        return True
+
+    def _zero_tail(self, value: Value, view: View, k: int) -> Value:
+        """Select rather than multiply: the tail may hold anything, NaN included."""
+        lane = lane_loop(view.access, value.layout)
+        sizes = _with(view.sizes, k, round_up(view.sizes[k], view.format.lanes))
+        real = (np.arange(sizes[k]) < view.sizes[k]).astype(np.float16)
+        mask = self._constant(real, view.format, Stick(0) if lane == k else SPARSE)
+        along = plain_access([k])
+        compute = Compute(
+            OPFUNCS["where3"], sizes, (along, view.access, along), view.compacted().access
+        )
+        layout = stuck(view.sizes, view.format, SPARSE if lane is None else Stick(lane))
+        return self._emit(compute, [mask, value, mask], replace(layout, padding=((k, 0.0),)))
+
+
+def _with(sizes: Sizes, position: int, size: int) -> Sizes:
+    return (*sizes[:position], size, *sizes[position + 1 :])
+
+
+def _whole_blocks(shape: Sizes, dim: int) -> Sizes:
+    return _with(shape, dim, round_up(shape[dim], STAGGER_BLOCK))

@@ -1,0 +1,49 @@
+"""Which ops can meet in LX, and the fold under which an op would own a given box of a tensor."""
+
+from functools import lru_cache
+
+from ktir.fold import Digits, Fold
+from ktir.geometry import Geometry, Ownership, Stride, Walk
+from ktir.planning.splits import refold
+
+
+def lx_ownership(geometry: Geometry, position: int) -> Ownership | None:
+    """The box that an operand or the result would have in LX, or None if it may not be there."""
+    walk = geometry.walks[position]
+    is_index = geometry.compute.index is not None and walk is geometry.walks[-2]
+    ownership = None if is_index else walk.ownership
+    if ownership is None or any(move is None for _, move in (*ownership.core, *ownership.time)):
+        return None  # one writer cannot put a box in several cores, or a split sum in one
+    return ownership
+
+
+@lru_cache(maxsize=1 << 16)
+def fold_owning(geometry: Geometry, position: int, ownership: Ownership) -> Geometry | None:
+    """Refold an op so that one of its walks has this ownership, if that can be done."""
+    walk = geometry.walks[position]
+    core, time = _digits(walk, ownership.core), _digits(walk, ownership.time)
+    if core is None or time is None:
+        return None
+    refolded = refold(geometry, Fold(core, time))
+    return refolded if refolded.walks[position].ownership == ownership else None
+
+
+def _digits(walk: Walk, motion: tuple[tuple[int, Stride | None], ...]) -> Digits | None:
+    """Name the loop behind each digit. One that counts past a loop's end goes on in the next."""
+    digits: dict[int, int] = {}
+    for factor, stride in motion:
+        if stride is None:
+            return None
+        step = stride.step
+        while factor > 1:
+            moves = [(m.step, n) for n, m in walk.moves.items() if m.dim == stride.dim]
+            inner = max((move for move in moves if move[0] <= step), default=None)
+            if inner is None or inner[1] in digits:
+                return None
+            outer = min((move[0] for move in moves if move[0] > step), default=step * factor)
+            count = min(factor, outer // step)
+            if count < 2 or factor % count:
+                return None
+            digits[inner[1]] = count
+            factor, step = factor // count, step * count
+    return tuple(digits.items())

@@ -1,0 +1,99 @@
+"""The two planners from end to end, as pure functions of a dataflow."""
+
+from collections.abc import Callable
+
+from ktir.cost import op_cost
+from ktir.errors import Error
+from ktir.fold import Fold
+from ktir.planning import baseline
+from ktir.planning.buffers import fit_padding, order_dims, protect_destinations
+from ktir.planning.copies import fold_copies
+from ktir.planning.dataflow import Dataflow, Decision, Node
+from ktir.planning.expansion import expand
+from ktir.planning.fold_search import choose_folds
+from ktir.planning.ordering import order_for_locality
+from ktir.planning.scratchpad import plan_scratchpad
+from ktir.planning.spans import peel_reductions
+from ktir.planning.stick_search import Option, choose_sticks
+from ktir.target import Target
+
+
+def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool) -> Dataflow:
+    """The graph with layouts, and with every op that those call for."""
+    flow, outermost = expand(graph, options)
+    order_dims(flow, outermost, joint)
+    fold_copies(flow)
+    protect_destinations(flow)
+    fit_padding(flow)
+    peel_reductions(flow, target)
+    return flow
+
+
+def plan_jointly(graph: Dataflow, target: Target, lx_planning: bool) -> None:
+    """Record a choice and decisions on each op of the graph, unless the baseline is as fast."""
+    options = choose_sticks(graph, joint=True)
+    joint = stickify(graph, options, target, joint=True)
+    made = list(joint.nodes)
+    order_for_locality(joint)
+    choose_folds(joint, target, lx_planning)
+    decisions = {n: Decision(i, n.geometry.fold, n.loop) for i, n in enumerate(joint.nodes)}
+
+    plain = stickify(graph, choose_sticks(graph, joint=False), target, joint=False)
+    fold_each(plain, lambda node: baseline.planned(node, target).fold)
+    times = [_finish(flow, target, lx_planning, flow is joint) for flow in (joint, plain)]
+    if times[0] < times[1]:
+        by_source = {node.source: node for node in graph.nodes}
+        for node, option in zip(graph.nodes, options, strict=True):
+            node.choice, node.decisions = option.form.choice, ()
+        for node in made:
+            by_source[node.source].decisions += (decisions[node],)
+
+
+def adopt_decisions(graph: Dataflow, flow: Dataflow) -> None:
+    """Hand each op of a stickified flow its decision, and put the ops in the decided order.
+
+    If the graph has been edited since it was planned, so that they no longer fit, all are dropped.
+    """
+    pending = {node.source: list(node.decisions) for node in graph.nodes}
+    taken = [pending[node.source].pop(0) for node in flow.nodes if pending[node.source]]
+    if len(taken) != len(flow.nodes) or any(pending.values()):
+        return
+    position = {node.result: d.position for node, d in zip(flow.nodes, taken, strict=True)}
+    if all(position.get(v, -1) < position[n.result] for n in flow.nodes for v in n.reads):
+        for node, decision in zip(flow.nodes, taken, strict=True):
+            node.decisions = (decision,)
+        flow.nodes.sort(key=lambda node: (node.phase, position[node.result]))
+
+
+def fold_each(
+    flow: Dataflow, rule: Callable[[Node], Fold], planned: Callable[[Fold], Fold] = lambda f: f
+) -> None:
+    """Give each op some part of its planned fold, or else the fold that a rule finds.
+
+    An op that a rule has tiled gets a time loop of its own.
+    """
+    taken = [n.loop for n in flow.nodes] + [d.loop for n in flow.nodes for d in n.decisions]
+    loops = max((loop for loop in taken if loop is not None), default=-1)
+    for node in flow.nodes:
+        if node.decisions:
+            _, fold, node.loop = node.decisions[0]
+            if any(loop >= len(node.compute.sizes) for loop, _ in (*fold.core, *fold.time)):
+                raise Error(f"{node.compute.opfunc} has a plan that cuts a loop which it lacks")
+            node.fold = planned(fold)
+            continue
+        node.fold = rule(node)
+        if node.fold.trips > 1 and node.loop is None:
+            node.loop = loops = loops + 1
+    fit_padding(flow)
+
+
+def _finish(flow: Dataflow, target: Target, lx_planning: bool, joint: bool) -> float:
+    """Complete a folded plan, and give its modelled time."""
+    fit_padding(flow)
+    if lx_planning:
+        plan_scratchpad(flow, target, joint)
+    time = 0.0
+    for node in flow.nodes:
+        in_lx = tuple(value.lx_address is not None for value in (*node.operands, node.result))
+        time += op_cost(node.geometry, in_lx, target.calibration).time_us
+    return time

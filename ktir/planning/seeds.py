@@ -1,0 +1,127 @@
+"""The few folds worth starting a chain of ops with. The rest of the chain follows its lead."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from math import prod
+
+from ktir.cost import op_cost
+from ktir.fold import Fold
+from ktir.geometry import Geometry
+from ktir.layout import round_up
+from ktir.opfuncs import Kind
+from ktir.planning.ownership import lx_ownership
+from ktir.planning.spans import tile_counts, tile_for_span
+from ktir.planning.splits import (
+    core_digits,
+    divisors,
+    factorings,
+    is_legal,
+    pinned_splits,
+    refold,
+    remaining,
+    splittable,
+    time_digits,
+)
+from ktir.target import Target
+
+KEPT = 2
+"""Seeds kept of each kind."""
+MAX_PADDING = 1.25
+"""The growth of a loop that is worth considering for a more even split."""
+LX_SHARES = (1, 2, 4)
+"""Tiles are sized for this many to fit in LX at once."""
+
+Splits = Mapping[int, int]
+
+
+@lru_cache(maxsize=1 << 12)
+def seeds(
+    whole: Geometry, uncut: frozenset[int] | None, pin: tuple[int, ...] | None, target: Target
+) -> tuple[Geometry, ...]:
+    """The fastest folds for the op alone, then those that also suit the ops that read it.
+
+    `uncut` are the loops that those ops would rather not have cut; None if there are none.
+    """
+    options = [pinned_splits(whole, pin, target)] if pin else _splits(whole, uncut or set(), target)
+    folds = dict.fromkeys(Fold(core_digits(whole, splits, last_fastest=True)) for splits in options)
+    split = [g for fold in folds if is_legal(g := refold(whole, fold), target)]
+    found = _fastest(split, target, result_in_lx=False)
+    if uncut is not None:
+        friendly = [
+            g for g in split if lx_ownership(g, -1) and not uncut & dict(g.fold.core).keys()
+        ]
+        friendly = _fastest(friendly, target, result_in_lx=True, count=2 * KEPT)
+        found += friendly[:KEPT]
+        for room in filter(None, (target.lx_bytes // share for share in LX_SHARES)):
+            tiled = (t for g in friendly for t in _tilings(g, uncut, room))
+            found += _fastest([t for t in tiled if is_legal(t, target)], target, result_in_lx=True)
+    return tuple(dict.fromkeys(found))
+
+
+def _fastest(
+    candidates: list[Geometry], target: Target, result_in_lx: bool, count: int = KEPT
+) -> list[Geometry]:
+    def time(geometry: Geometry) -> float:
+        in_lx = (False,) * (len(geometry.walks) - 1) + (result_in_lx,)
+        return op_cost(geometry, in_lx, target.calibration).time_us
+
+    legal = (refold(g, fold) for g in candidates if (fold := tile_for_span(g, target)))
+    return sorted(legal, key=time)[:count]
+
+
+def _splits(whole: Geometry, uncut: set[int] | frozenset[int], target: Target) -> list[Splits]:
+    factors = {loop: _factors(whole, loop, target.cores) for loop in splittable(whole)}
+    friendly = {n: f for n, f in factors.items() if n not in {*uncut, *whole.compute.reduced}}
+    search = _widest if whole.compute.opfunc.kind is Kind.CONTRACTION else _greedy
+    return [*search(factors, target.cores), *search(friendly, target.cores)]
+
+
+def _factors(whole: Geometry, loop: int, cores: int) -> tuple[int, ...]:
+    """Exact divisors and, for a loop that has too few, counts that need a little padding."""
+    units = whole.units(loop)
+    counts = {n for n in divisors(units) if n <= cores}
+    if loop not in whole.compute.reduced:
+        even = [
+            n
+            for n in divisors(cores)
+            if n not in counts and round_up(units, n) <= units * MAX_PADDING
+        ]
+        counts |= {n for n in even if not any(n * 3 / 4 <= exact <= n for exact in counts)}
+    return tuple(sorted(counts))
+
+
+def _widest(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
+    """Every split that uses nearly as many cores as any does."""
+    every = list(factorings(factors, cores))
+    most = max(prod(splits.values()) for splits in every)
+    return [splits for splits in every if prod(splits.values()) * 4 >= most * 3]
+
+
+def _greedy(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
+    """Each loop in turn takes all that it can, and the others follow from the outside in."""
+    found: list[Splits] = [] if factors else [{}]
+    for first in factors:
+        splits, left = {}, cores
+        for loop in dict.fromkeys([first, *factors]):
+            splits[loop] = max(n for n in factors[loop] if n <= left)
+            left //= splits[loop]
+        found.append(splits)
+    return found
+
+
+def _tilings(geometry: Geometry, uncut: frozenset[int], room: int) -> Iterator[Geometry]:
+    """Time loops under which the op's largest private tile fits in `room` bytes."""
+    owned = (lx_ownership(geometry, n) for n in range(len(geometry.walks)))
+    is_matmul = geometry.compute.opfunc.kind is Kind.CONTRACTION
+    sizes = [ownership.bytes for ownership in owned if ownership]
+    size = geometry.result.tile_bytes if is_matmul or not sizes else max(sizes)
+    loops = [n for n in splittable(geometry) if n not in {*uncut, *geometry.compute.reduced}]
+    for first in loops if size > room else ():
+        tiles, left = dict(geometry.fold.time), size
+        for loop in dict.fromkeys([first, *loops]):
+            if left > room:
+                count = next(tile_counts(remaining(geometry, loop), -(-left // room)))
+                tiles[loop] = tiles.get(loop, 1) * count
+                left = -(-left // count)
+        if left <= room:
+            yield refold(geometry, Fold(geometry.fold.core, time_digits(tiles)))

@@ -1,0 +1,157 @@
+"""Keeping each core's reach into a tensor within the span limit.
+
+Splitting over cores is tried first, then a time loop. Where the long dim is a reduced one, the
+reduction is cut into pieces whose results are combined.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+
+from ktir.compute import Compute, Subscript, plain_access
+from ktir.fold import Fold
+from ktir.formats import DL16
+from ktir.geometry import Geometry, Walk
+from ktir.layout import round_up
+from ktir.opfuncs import OPFUNCS, SUM, Kind
+from ktir.planning.buffers import fitted
+from ktir.planning.dataflow import Dataflow, Node, Value
+from ktir.planning.routes import SPARSE, Stick, stuck
+from ktir.planning.splits import core_digits, divisors, is_legal, refold, remaining, time_digits
+from ktir.target import Target
+
+MAX_OVERSHOOT = 4
+"""How many times more trips than needed an exact tiling may take before padding is preferred."""
+
+
+def overlong(geometry: Geometry, target: Target) -> Walk | None:
+    """The first operand whose span is over the limit."""
+    if max(layout.bytes for layout in geometry.layouts) * 8 <= target.span_bytes:
+        return None
+    return next((walk for walk in fitted(geometry).walks if walk.span > target.span_bytes), None)
+
+
+@lru_cache(maxsize=1 << 12)
+def split_for_span(geometry: Geometry, target: Target) -> Fold | None:
+    """The smallest splits that fit, going through each tensor's dims from the outside."""
+    while walk := overlong(geometry, target):
+        loop, fold = _outer_loop(walk), geometry.fold
+        if loop is None:
+            return None
+        per_trip = remaining(geometry, loop) * fold.split(loop)
+        folds = (
+            Fold(core_digits(geometry, dict(fold.core) | {loop: count}), fold.time)
+            for count in divisors(per_trip)
+            if count > fold.split(loop)
+        )
+        if (smaller := _first_to_shorten(geometry, walk, loop, folds, target)) is None:
+            return None
+        geometry = smaller
+    return geometry.fold
+
+
+@lru_cache(maxsize=1 << 12)
+def tile_for_span(geometry: Geometry, target: Target) -> Fold | None:
+    """The fewest trips that fit, with the op's splits as they are."""
+    while walk := overlong(geometry, target):
+        loop, fold = _outer_loop(walk), geometry.fold
+        if loop is None:
+            return None
+        least = -(-walk.span // target.span_bytes) * fold.tiles(loop)
+        counts = tile_counts(remaining(geometry, loop) * fold.tiles(loop), least)
+        folds = (Fold(fold.core, time_digits(dict(fold.time) | {loop: n})) for n in counts)
+        if (smaller := _first_to_shorten(geometry, walk, loop, folds, target)) is None:
+            return None
+        geometry = smaller
+    return geometry.fold
+
+
+def tile_counts(units: int, least: int) -> Iterator[int]:
+    """Trip counts of at least `least` (or else `units`), best first. Some need padding."""
+    least = min(least, units)
+    exact = [count for count in divisors(units) if count >= least]
+    near = [count for count in exact if count <= least * MAX_OVERSHOOT]
+    return chain(near, range(least, min(units, 2 * least) + 1), exact[len(near) :])
+
+
+def _first_to_shorten(
+    geometry: Geometry, walk: Walk, loop: int, folds: Iterator[Fold], target: Target
+) -> Geometry | None:
+    """The first legal fold under which the walk fits, or is left with one step of the loop."""
+    position = walk.geometry.walks.index(walk)
+    for fold in folds:
+        candidate = refold(geometry, fold)
+        if is_legal(candidate, target) and (
+            remaining(candidate, loop) == 1
+            or fitted(candidate).walks[position].span <= target.span_bytes
+        ):
+            return candidate
+    return None
+
+
+def _outer_loop(walk: Walk) -> int | None:
+    """Of the loops that can be cut, the one with the longest stride through the buffer."""
+    strides = walk.strides()
+    loops = [loop for loop in strides if remaining(walk.geometry, loop) > 1]
+    return max(loops, key=lambda loop: strides[loop], default=None)
+
+
+def peel_reductions(flow: Dataflow, target: Target) -> None:
+    flow.nodes = [piece for node in flow.nodes for piece in _peeled(node, target)]
+
+
+def _peeled(node: Node, target: Target) -> list[Node]:
+    """Halve a reduction until each piece can be made to fit."""
+    compute = node.compute
+    if compute.opfunc.kind not in (Kind.REDUCTION, Kind.CONTRACTION) or node.fold or node.decisions:
+        return [node]
+    geometry = node.geometry
+    loop = compute.roles().k[0] if compute.opfunc.kind is Kind.CONTRACTION else compute.reduced[0]
+    may_split = node.pin is None
+    if (
+        geometry.units(loop) == 1
+        or (may_split and split_for_span(geometry, target))
+        or tile_for_span(geometry, target)
+        or not tile_for_span(_with_piece(geometry, loop), target)
+    ):
+        return [node]
+    monoid, layout, loops = compute.opfunc.monoid, node.result.layout, compute.parallel
+    assert monoid is not None
+    sizes = tuple(compute.sizes[n] for n in loops)
+    lane = geometry.result.lane
+    stick = Stick(loops.index(lane), layout.staggered) if lane in loops else SPARSE
+    # A partial sum may be beyond float16's range when the total is not.
+    format = DL16 if monoid is SUM and layout.format.bits == 16 else layout.format
+    middle = round_up(compute.sizes[loop] // 2, geometry.grains[loop])
+    halves = []
+    for start, end in (0, middle), (middle, compute.sizes[loop]):
+        piece = replace(_piece(compute, loop, start, end), result=plain_access(loops))
+        halves.append(node.helper(piece, node.operands, Value(stuck(sizes, format, stick))))
+    plain = plain_access(range(len(loops)))
+    result = tuple(
+        s._replace(terms=tuple((loops.index(n), step) for n, step in s.terms))
+        for s in compute.result
+    )
+    combine = Compute(OPFUNCS[monoid.combine], sizes, (plain, plain), result)
+    total = node.helper(combine, [half.result for half in halves], node.result, node.into)
+    return [*_peeled(halves[0], target), *_peeled(halves[1], target), total]
+
+
+def _with_piece(geometry: Geometry, loop: int) -> Geometry:
+    """The op over one grain of a loop."""
+    piece = _piece(geometry.compute, loop, 0, geometry.grains[loop])
+    return Geometry(piece, geometry.layouts, geometry.fold)
+
+
+def _piece(compute: Compute, loop: int, start: int, end: int) -> Compute:
+    def shifted(subscript: Subscript) -> Subscript:
+        step = dict(subscript.terms).get(loop, 0)
+        return subscript._replace(offset=subscript.offset + start * step)
+
+    return replace(
+        compute,
+        sizes=(*compute.sizes[:loop], end - start, *compute.sizes[loop + 1 :]),
+        inputs=tuple(tuple(map(shifted, access)) for access in compute.inputs),
+        mask=compute.mask if end == compute.sizes[loop] else None,
+    )

@@ -1,0 +1,122 @@
+"""The plain checker of a finished plan's addresses."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from heapq import heappop, heappush
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import OpError
+from ktir.dialect.compute import into_of
+from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule
+from ktir.opfuncs import Kind
+from ktir.target import STICK_BYTES, Target
+
+
+@dataclass
+class _Life:
+    op: ir.Operation
+    first: float
+    last: float
+
+
+def verify_memory(schedule: Schedule, target: Target) -> None:
+    writers: dict[Buffer, DeviceOp] = {}
+    for op in schedule.device_ops:
+        _check_lx_use(op, writers, schedule)
+    lives = _lifetimes(schedule)
+    for space, limit in ("lx", target.lx_bytes), ("ddr", target.ddr_bytes):
+        own = {buffer: life for buffer, life in lives.items() if buffer.memory.space == space}
+        for buffer, life in own.items():
+            start, end = buffer.memory.address, buffer.memory.address + buffer.size
+            if start % STICK_BYTES or end > limit:
+                rule = f"whole sticks within {limit} bytes"
+                raise OpError(
+                    life.op, f"takes {space} bytes [{start}, {end}), which are not {rule}"
+                )
+            if space == "lx" and buffer not in writers:
+                raise OpError(life.op, "cannot make a tensor in LX")
+        _check_overlaps(own)
+
+
+def _check_lx_use(op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Schedule) -> None:
+    geometry, into = op.geometry, into_of(op.op)
+    *operands, result = op.buffers
+    if into is not None and (schedule.buffers[into] is not result or result.memory.in_lx):
+        raise OpError(op.op, "must have its destination's memory, which must be in LPDDR5")
+    for position, (buffer, walk) in enumerate(zip(operands, geometry.walks, strict=False)):
+        if writer := writers.get(buffer):
+            if (writer.kernel, writer.loop) != (op.kernel, op.loop):
+                raise OpError(op.op, "reads LX that another kernel or time loop has written")
+            is_index = position == len(geometry.compute.inputs)
+            if is_index or walk.ownership != writer.geometry.result.ownership:
+                raise OpError(op.op, "reads a slice of LX that its core does not own")
+    if result.memory.in_lx:
+        if geometry.partial_sums > 1 or geometry.result.ownership is None:
+            raise OpError(op.op, "cannot keep a split sum, or part of a tensor, in LX")
+        writers[result] = op
+
+
+def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
+    lives: dict[Buffer, _Life] = {}
+
+    def touch(buffer: Buffer, op: ir.Operation, first: float, last: float) -> None:
+        if buffer.resident:
+            first, last = 0, float("inf")
+        life = lives.setdefault(buffer, _Life(op, first, last))
+        life.last = max(life.last, last)
+
+    now = 0
+    for step in schedule.steps:
+        if not isinstance(step, Kernel):
+            values = () if step.name == "ktir.empty" else (*step.operands, *step.results)
+            for buffer in filter(None, map(schedule.buffers.get, values)):
+                if buffer.memory.in_lx:
+                    raise OpError(step, "cannot copy between the host and LX")
+                touch(buffer, step, now, now)
+            now += 1
+            continue
+        for trips, ops in step.blocks():
+            whole_loop = (now, now + len(ops) - 1)
+            for op in ops:
+                for buffer in op.buffers:
+                    if trips > 1 and not buffer.memory.in_lx:
+                        touch(buffer, op.op, *whole_loop)
+                    else:  # an input that is replaced element by element ends a moment early
+                        touch(buffer, op.op, now, now - 0.5 * _is_replaced(op, buffer))
+                now += 1
+    return lives
+
+
+def _is_replaced(op: DeviceOp, buffer: Buffer) -> bool:
+    result, written = op.buffers[-1], op.geometry.result
+    return (
+        buffer is not result
+        and buffer.memory == result.memory
+        and buffer.memory.in_lx
+        and op.geometry.compute.opfunc.kind is Kind.POINTWISE
+        and all(
+            (walk.lane, walk.strides(in_lx=True)) == (written.lane, written.strides(in_lx=True))
+            for other, walk in zip(op.buffers, op.geometry.walks, strict=True)
+            if other is buffer
+        )
+    )
+
+
+def _check_overlaps(lives: dict[Buffer, _Life]) -> None:
+    """Sweep through time, with the live ranges sorted by address."""
+    live: list[tuple[int, int]] = []
+    deaths: list[tuple[float, tuple[int, int]]] = []
+    for buffer, life in sorted(lives.items(), key=lambda item: item[1].first):
+        while deaths and deaths[0][0] < life.first:
+            del live[bisect_left(live, heappop(deaths)[1])]
+        start, end = taken = (buffer.memory.address, buffer.memory.address + buffer.size)
+        place = bisect_left(live, taken)
+        for low, high in live[max(place - 1, 0) : place + 1]:
+            if low < end and start < high:
+                own = f"{buffer.memory.space} bytes [{start}, {end})"
+                raise OpError(
+                    life.op, f"takes {own}, which overlap a live buffer's [{low}, {high})"
+                )
+        live.insert(place, taken)
+        heappush(deaths, (life.last, taken))
