@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from functools import cache
 
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
+
+# torch_mlir.dialects.torch has this too, but importing it defines a class for every ATen op.
+from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch
 
 from ktir.dialect.ktdp import Ktdp
 from ktir.dialect.ops import Ktir
@@ -21,7 +23,7 @@ def _context() -> ir.Context:
     # A Python dialect's casters are global to the process, so a second context would steal them.
     context = ir.Context()
     context.enable_multithreading(False)
-    torch_dialect.register_dialect(context)
+    register_torch(context)
     with context, ir.Location.unknown():
         for dialect in (Ktir, Ktdp):
             dialect.load()

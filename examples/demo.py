@@ -5,6 +5,7 @@ ktir report examples/demo.py:block
 """
 
 import argparse
+import copy
 import sys
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def main() -> int:
 
     ours = program(x).float()
     with torch.no_grad():
-        reference = model.float()(x.float())
+        reference = copy.deepcopy(model).float()(x.float())
     error = float((ours - reference).abs().max() / reference.abs().max())
     print(f"\nError of the simulated run against PyTorch in float32: {error:.1e}")
 

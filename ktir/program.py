@@ -67,7 +67,7 @@ class Program:
         with self._lock, mlir_context():
             module, weights = self.executable.stages["scratchpad"], self.executable.weights
             log.info("Writing SuperDSC")
-            write_export(module, folder, schema, weights)
+            write_export(module, folder, schema, weights or None)
 
     def export_ktir(
         self, folder: StrPath, args: Any = None, kwargs: dict[str, Any] | None = None

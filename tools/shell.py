@@ -1,6 +1,8 @@
 """What the three commands share: standard streams, exit statuses, and errors with no traceback."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -29,6 +31,7 @@ class Parser(argparse.ArgumentParser):
 
 def exit_status(command: str, action: Callable[[], int]) -> int:
     """Run a command's body. With KTIR_TRACEBACK set, a failure also shows its traceback."""
+    atexit.register(gc.freeze)  # the last collection would be a fifth of a short run
     try:
         status = action()
         sys.stdout.flush()

@@ -104,7 +104,7 @@ function groups(ops, key) {
 }
 
 const lineOf = (op) => op.source.split(" (")[0];
-const alike = (ops) => groups(ops, (op) => [op.opfunc, op.sizes, op.time_us, lineOf(op)].join());
+const alike = (ops) => groups(ops, (op) => [op.opfunc, op.sizes, op.fold, op.time_us, lineOf(op)].join());
 const kinds = groups(report.ops, (op) => op.opfunc);
 const colours = new Map(kinds.map((kind, n) => [kind.name, PALETTE[n] ?? GREY]));
 const summary = (op) => `${op.opfunc} ${op.sizes.join("×")}\n${time(op.time_us)}\n${op.source}`;

@@ -73,7 +73,7 @@ def _ops(report: dict[str, Any]) -> Table:
     if len(groups) > ROWS:
         alike: dict[object, list[dict[str, Any]]] = {}
         for op in report["ops"]:
-            key = op["opfunc"], str(op["sizes"]), op["time_us"], op["source"].partition(" (")[0]
+            key = op["opfunc"], str([op["sizes"], op["fold"]]), op["time_us"], op["source"].partition(" (")[0]
             alike.setdefault(key, []).append(op)
         groups = sorted(alike.values(), key=lambda ops: -ops[0]["time_us"] * len(ops))
     rows = [
