@@ -45,8 +45,8 @@ def ends_dim(subscript: Subscript, loop: int, sizes: Sizes, layout: Layout, dim:
 
 
 def is_outermost(dim: int, layout: Layout) -> bool:
-    outer = layout.dims[: layout.dims.index(dim)]
-    return dim != layout.stick and all(layout.size(other) == 1 for other in outer)
+    outer = layout.device_size[: layout.dims.index(dim)]
+    return dim != layout.stick and all(count == 1 for count in outer)
 
 
 def check_alignment(accesses: tuple[Access, ...], layouts: tuple[Layout, ...]) -> None:
