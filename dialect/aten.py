@@ -93,7 +93,7 @@ def read_function(function: ir.Operation) -> Function:
         elif name in _WRAPPERS:
             values[op.result] = args[0]
         elif name == "torch.vtensor.literal":
-            values[op.result] = Slot(*host_info(op.result.type), _read_literal(op))
+            values[op.result] = Slot(*host_info(op.result.type), read_literal(op))
         elif name == "torch.prim.ListUnpack" and isinstance(args[0], list):
             args[0][:] = args[0] or _slots(op)
             values.update(zip(op.results, args[0], strict=False))
@@ -127,7 +127,7 @@ def _slots(op: ir.Operation) -> list[Slot | None]:
         raise OpError(op, str(error)) from None
 
 
-def _read_literal(op: ir.Operation) -> Array:
+def read_literal(op: ir.Operation) -> Array:
     (shape, dtype), value = host_info(op.result.type), op.attributes["value"]
     if not isinstance(value, ir.DenseElementsAttr):
         raise OpError(op, "expects its elements in the IR; pass a large tensor as an argument")
