@@ -166,7 +166,7 @@ class Export:
 
         path = self.manifest["host"].neighbour()
         with mlir_context():
-            return Evaluator(read_upstream(read_text(path), str(path)))
+            return Evaluator(read_upstream(read_text(path), str(path)).operation)
 
     def _type(self, name: Field) -> _Type:
         return name.lookup(self.types, "value")
