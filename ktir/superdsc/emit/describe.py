@@ -113,8 +113,6 @@ class _Describer:
     def _levels(self, walk: Walk) -> list[_Level]:
         """The dims that move an operand, innermost first."""
         geometry, layout = self.geometry, walk.layout
-        if self.kind is Kind.RESTICKIFY and layout.staggered and walk.lane != geometry.spare:
-            raise Error("restickifies staggered data, which SuperDSC cannot state")
         if self.in_lx[walk] and walk.ownership is None:
             raise Error("has an operand in LX that is not one packed tile for each core")
         strides, reach = walk.strides(), walk.reach(geometry.per_trip)

@@ -4,10 +4,10 @@ from functools import cache
 from math import isnan
 from typing import Any
 
-import numpy as np
 from torch_mlir import ir
 
 from ktir.dci import copy_nests
+from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import OpError, attribute_of, body
 from ktir.dialect.interface import arguments_of
@@ -99,7 +99,7 @@ class HostProgram:
                     results=[self._define(result) for result in op.results],
                 )
             case "torch.vtensor.literal":
-                self.literals[self._define(op.result)] = np.array(op.attributes["value"])
+                self.literals[self._define(op.result)] = read_literal(op)
             case "func.return":
                 self._outputs = [self._names[operand] for operand in operands]
             case "ktir.empty":

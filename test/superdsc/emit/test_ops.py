@@ -137,6 +137,13 @@ def test_widening_leaves_the_stagger_that_the_copy_undoes(run):
     np.testing.assert_array_equal(result, x)
 
 
+def test_restickify_moves_staggered_lanes_by_position(run):
+    x = integers(32, 64, dtype=np.float32)
+    layouts = Layout.of(x.shape, F32, staggered=True), Layout.of(x.shape, F32, (1, 0))
+    result, _ = run(Compute(RESTICKIFY, x.shape, (BOTH,), BOTH), layouts, [x])
+    np.testing.assert_array_equal(result, x.reshape(32, 8, 2, 4).swapaxes(1, 2).reshape(x.shape))
+
+
 def test_time_loop_advances_along_two_loops(run, tmp_path):
     x = integers(8, 256)
     fold = Fold(core=((0, 2),), time=((1, 2), (0, 2)))
@@ -198,10 +205,11 @@ def test_equal_kernels_share_a_bundle(tmp_path):
 
 
 def test_an_op_that_cannot_be_stated_is_named_and_nothing_is_written(tmp_path):
-    layouts = Layout.of((64, 64), F32, staggered=True), Layout.of((64, 64), F32, (1, 0))
+    """A stride of 2 rows does not divide the stride of the next dim, which is 5."""
+    layouts = Layout.of((5, 128), F16), Layout.of((2, 128), F16)
+    compute = Compute(IDENTITY, (2, 128), ((Subscript(((0, 2),)), Subscript.of(1)),), BOTH)
     with planning() as plan:
-        compute = Compute(RESTICKIFY, (64, 64), (BOTH,), BOTH)
         module = plan.finish(plan.compute(compute, [plan.upload(layouts[0])], layouts[1]))
-        with pytest.raises(ktir.Error, match=r"ReStickifyOpHBM at .* restickifies staggered data"):
+        with pytest.raises(ktir.Error, match=r"identity at .* strides of 2 and 5 that do not nest"):
             write_export(module, tmp_path / "export")
     assert not (tmp_path / "export").exists()
