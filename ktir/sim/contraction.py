@@ -1,0 +1,72 @@
+"""Sums of products as calls to BLAS.
+
+An axis is a row, a column or a batch according to which operands move along it, and the cores'
+axes are no different. So 32 tiles of one matrix product become that product again.
+"""
+
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ktir.formats import Array
+from ktir.sim.tensors import Shape, Tensor
+
+if TYPE_CHECKING:
+    from ktir.sim.tape import Tape
+
+BLOCK_ELEMENTS = (1 << 17, 1 << 20)
+"""How much of the right operand is widened at a time: little for a few rows, when the time goes
+into reading it, and more for many rows, which BLAS packs again on each call."""
+_ELEMENTS_PER_ROW = 1 << 13
+
+
+def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor:
+    depth = (*(a for a in left.order if a in summed), *(a for a in summed if a not in left.order))
+    batch = tuple(axis for axis in right.order if axis in left.order and axis not in summed)
+    rows = tuple(axis for axis in left.order if axis not in batch + depth)
+    columns = tuple(axis for axis in right.order if axis not in batch + depth)
+    element = (left.rounding or left.element).wide
+
+    def pack(tensor: Tensor, first: Shape, second: Shape) -> Tensor:
+        """A stack of dense matrices, transposed if that keeps the fastest axis fastest."""
+        if tensor.order[-1:] == first[-1:]:
+            first, second = second, first
+        order = batch + first + second
+        packed = tape.allocate(tensor.shape, _only(tensor.shape, order), order, element)
+        tape.copy(tensor, packed)
+        return packed
+
+    def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+        divisible = (axis for axis in batch + columns if b.shape[axis] > 1)
+        if b.count > limit and (axis := next(divisible, None)):
+            size = b.shape[axis]
+            step = -(-size // min(size, -(-b.count // limit)))
+            for start in range(0, size, step):
+                multiply(*(t.sliced(axis, start, min(start + step, size)) for t in (a, b, out)))
+            return
+        b = pack(b, depth, columns)
+        operands = (a, rows, depth), (b, depth, columns), (out, rows, columns)
+        tape.record(partial(np.matmul, *(_matrices(t, batch, *axes) for t, *axes in operands)))
+
+    shape, order = left.shape, batch + rows + columns
+    least, most = BLOCK_ELEMENTS
+    limit = min(max(prod(shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)
+    result = tape.allocate(shape, _only(shape, order), order, element)
+    multiply(pack(left, rows, depth), right, result)
+    return result
+
+
+def _only(shape: Shape, axes: Shape) -> Shape:
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
+
+
+def _matrices(tensor: Tensor, batch: Shape, *groups: Shape) -> Array:
+    """Each group of axes is dense, so it counts as one."""
+    sizes = [tensor.shape[axis] for axis in batch]
+    strides = [tensor.strides[axis] for axis in batch]
+    for group in groups:
+        sizes.append(prod(tensor.shape[axis] for axis in group))
+        strides.append(min((tensor.strides[a] for a in group if tensor.shape[a] > 1), default=1))
+    return tensor.array(tuple(sizes), tuple(strides))

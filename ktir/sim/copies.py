@@ -1,0 +1,61 @@
+"""Copies between host arrays and buffers, by DCI descriptors."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ktir.dci import Nest
+from ktir.formats import Array
+from ktir.sim.elements import Element, element_of
+from ktir.sim.faults import Fault
+from ktir.sim.memory import Buffer, Place
+from ktir.sim.tensors import Shape, Tensor
+from ktir.sim.transfer import transfer
+
+
+def device_tensors(
+    buffer: Buffer, nests: Sequence[Nest], origin: Place, element: Element
+) -> Iterator[Tensor]:
+    """What each nest covers, in a memory that starts at `origin` and holds these elements."""
+    assert buffer.element is not None
+    size = buffer.element.size
+    for nest in nests:
+        last = sum((n - 1) * step for n, step in zip(nest.sizes, nest.device_strides, strict=True))
+        if (stop := (nest.device_offset + last + 1) * size) > buffer.size:
+            touched = buffer.describe(
+                buffer.address + nest.device_offset * size, buffer.address + stop
+            )
+            raise Fault(f"accesses {touched}, outside its buffer {buffer}")
+        offset = buffer.address // size + nest.device_offset
+        yield Tensor(origin, offset, nest.sizes, nest.device_strides, element)
+
+
+def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Tensor]:
+    place, element = Place.of(array), element_of(array.dtype)
+    return (Tensor(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
+
+
+def _pairs(array: Array, buffer: Buffer, nests: Sequence[Nest]) -> Iterator[tuple[Tensor, Tensor]]:
+    assert buffer.element is not None
+    if buffer.memory.pitch:
+        raise Fault(f"copies between the host and {buffer}, but only LPDDR5 can be reached")
+    device = device_tensors(buffer, nests, buffer.memory.origin, buffer.element)
+    return zip(host_tensors(array, nests), device, strict=True)
+
+
+def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | None) -> None:
+    assert buffer.element is not None
+    pairs = _pairs(np.ascontiguousarray(array), buffer, nests)
+    if fill is not None:
+        bytes = buffer.memory.origin.bytes[buffer.address : buffer.address + buffer.size]
+        whole = len(bytes) - len(bytes) % buffer.element.size
+        bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
+    for host, device in pairs:
+        transfer(host, device)()
+
+
+def copy_out(buffer: Buffer, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
+    array = np.zeros(shape, element.storage)
+    for host, device in _pairs(array, buffer, nests):
+        transfer(device, host)()
+    return array

@@ -1,0 +1,98 @@
+"""A device function, traced on its first launch and replayed on the others."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import ktir.sim.ops  # noqa: F401
+from ktir.sim.decode import Op
+from ktir.sim.faults import Fault
+from ktir.sim.grid import Grid, grids
+from ktir.sim.interpreter import Interpreter
+from ktir.sim.memory import Buffer
+from ktir.sim.pointers import Binding, Pointer
+from ktir.sim.tape import Tape
+
+_MOST_ORDERS = 6
+_MOST_TRACES = 8
+
+
+@dataclass
+class Trace:
+    tape: Tape
+    bindings: list[Binding]
+    """One for each pointer argument."""
+    absolute: dict[bool, Binding]
+
+
+Absolute = Callable[[bool], Buffer]
+"""The buffer that constant addresses point into: that of LX if the argument is true."""
+NewTape = Callable[[Grid, Op], Tape]
+
+
+class Function:
+    def __init__(self, op: Op, functions: Mapping[str, Op], most_cores: int) -> None:
+        self.op, self.functions, self.most_cores = op, functions, most_cores
+        self._traces: dict[Hashable, Trace] = {}
+
+    def launch(self, arguments: Sequence[Any], new_tape: NewTape, absolute: Absolute) -> Trace:
+        """Arguments are pointers into buffers, or NumPy scalars."""
+        key = (new_tape, *map(_signature, arguments))
+        if trace := self._traces.get(key):
+            pointers = (argument for argument in arguments if type(argument) is Pointer)
+            for binding, pointer in zip(trace.bindings, pointers, strict=True):
+                binding.aim(pointer.base, _byte_offset(pointer))
+            for is_lx, binding in trace.absolute.items():
+                binding.aim(absolute(is_lx), 0)
+        else:
+            trace = self._best_trace(arguments, new_tape, absolute)
+            if trace.tape.is_whole:
+                if len(self._traces) >= _MOST_TRACES:
+                    del self._traces[next(iter(self._traces))]
+                self._traces[key] = trace
+        trace.tape.play()
+        return trace
+
+    def _best_trace(self, arguments: Sequence[Any], new_tape: NewTape, absolute: Absolute) -> Trace:
+        """Try orders of the core's digits until one makes every address linear."""
+        traces = []
+        for grid in islice(grids(self.op.attributes.get("grid", ())), _MOST_ORDERS):
+            if grid.cores > self.most_cores:
+                raise Fault(
+                    f"has a grid of {grid.cores} cores, but the target has {self.most_cores}"
+                )
+            trace = self._trace(arguments, new_tape(grid, self.op), absolute)
+            if not trace.tape.irregular or not trace.tape.is_whole:
+                return trace
+            traces.append(trace)
+        return min(traces, key=lambda trace: trace.tape.irregular)
+
+    def _trace(self, arguments: Sequence[Any], tape: Tape, absolute: Absolute) -> Trace:
+        trace, values = Trace(tape, [], {}), []
+        for argument in arguments:
+            if type(argument) is Pointer:
+                trace.bindings.append(Binding(argument.base, _byte_offset(argument)))
+                argument = Pointer(trace.bindings[-1])
+            values.append(argument)
+
+        def origin(is_lx: bool) -> Binding:
+            if is_lx not in trace.absolute:
+                trace.absolute[is_lx] = Binding(absolute(is_lx))
+            return trace.absolute[is_lx]
+
+        Interpreter(tape, self.functions, origin).run(self.op.blocks[0], values)
+        tape.finish()
+        return trace
+
+
+def _signature(argument: Any) -> Hashable:
+    """All that a trace assumes about an argument."""
+    if type(argument) is Pointer:
+        return argument.base.element, argument.base.memory.pitch
+    return bytes(argument.tobytes())
+
+
+def _byte_offset(pointer: Pointer[Buffer]) -> int:
+    element = pointer.base.element
+    return int(pointer.offset) * element.size if element else 0

@@ -1,0 +1,126 @@
+"""The host's tensors during a run, and which of them are as they were on the last one."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.host import HostCall, HostTensor
+from ktir.sim.decode import Op, Type
+
+
+@dataclass(frozen=True, eq=False)
+class _Version:
+    """One state of one tensor."""
+
+    tensor: HostTensor
+    version: Hashable
+
+    def __eq__(self, other: Any) -> bool:
+        return self.tensor is other.tensor and bool(self.version == other.version)
+
+
+Stamp = tuple[_Version, ...]
+"""The state of each argument that a value depends on."""
+
+
+class HostValues:
+    """A load-time call runs only when a result is needed and its arguments have changed.
+
+    Results that only feed resident buffers are dropped once uploaded. The others are kept.
+    """
+
+    def __init__(
+        self, main: Op, kinds: Mapping[str, str], resident: set[int], host_call: HostCall
+    ) -> None:
+        self._body, self._host_call = main.blocks[0], host_call
+        self._depends = {value: (value,) for value in self._body.arguments}
+        self._loads: dict[int, Op] = {}
+        self._last_upload: dict[int, Op] = {}
+        self._worth_keeping = set(self._body.yielded)
+        for op in main.walk():
+            is_load = op.name == "func.call" and kinds.get(op.attributes["callee"]) == "load"
+            if (is_load or op.name == "torch.vtensor.literal") and all(
+                value in self._depends for value in op.operands
+            ):
+                arguments = {n for value in op.operands for n in self._depends[value]}
+                self._depends |= dict.fromkeys(op.results, tuple(arguments))
+                self._loads |= dict.fromkeys(op.results if is_load else (), op)
+            elif op.name == "ktir.copy_in" and op.operands[1] in resident:
+                self._last_upload[op.operands[0]] = op
+            else:
+                self._worth_keeping.update(op.operands)
+        self._kept: dict[int, tuple[Stamp, Array]] = {}
+        self._arguments: dict[int, HostTensor] = {}
+        self._arrays: dict[int, Array] = {}
+        self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
+
+    def begin(self, arguments: Sequence[HostTensor]) -> None:
+        if len(arguments) != len(self._types):
+            raise Error(f"@main takes {len(self._types)} arguments, but got {len(arguments)}")
+        self._arguments = dict(zip(self._types, arguments, strict=True))
+
+    def end(self) -> None:
+        self._arguments, self._arrays = {}, {}
+
+    def stamp(self, value: int) -> Stamp | None:
+        """None if there is no telling whether the value has changed."""
+        if value not in self._depends:
+            return None
+        tensors = (self._arguments[argument] for argument in self._depends[value])
+        stamp = tuple(_Version(tensor, tensor.version()) for tensor in tensors)
+        return None if any(each.version is None for each in stamp) else stamp
+
+    def array(self, value: int) -> Array:
+        if value in self._arguments:
+            return _expect(self._arguments[value].array(), self._types[value], f"argument {value}")
+        if value not in self._arrays:
+            stamp, array = self._kept.get(value, (None, None))
+            if array is not None and stamp == self.stamp(value):
+                return array
+            self._call(self._loads[value])
+        return self._arrays[value]
+
+    def result(self, value: int) -> Array:
+        """An array that the caller may keep and change."""
+        array = self.array(value)
+        return array.copy() if value in self._depends else array
+
+    def define(self, value: int, array: Array) -> None:
+        self._arrays[value] = array
+
+    def call(self, op: Op) -> None:
+        if not op.results or op.results[0] not in self._loads:
+            self._call(op)
+        for value in self._worth_keeping.intersection(op.results):
+            self._arrays[value] = self.array(value)
+
+    def uploaded(self, op: Op) -> None:
+        value = op.operands[0]
+        if value in self._loads and self._last_upload.get(value) is op:
+            self._arrays.pop(value, None)
+
+    def write(self, argument: int, where: Any, rows: Array) -> None:
+        array = self.array(argument)
+        if not array.flags.writeable:
+            raise Error(f"the program writes to argument {argument}, which is read-only")
+        array[where] = rows
+        self._arguments[argument].mark_written()
+
+    def _call(self, op: Op) -> None:
+        name = op.attributes["callee"]
+        arrays = self._host_call(name, [self.array(value) for value in op.operands])
+        for value, array, type in zip(op.results, arrays, op.types, strict=True):
+            self._arrays[value] = _expect(np.asarray(array), type, f"a result of @{name}")
+            if value in self._worth_keeping and (stamp := self.stamp(value)) is not None:
+                self._kept[value] = (stamp, self._arrays[value])
+
+
+def _expect(array: Array, type: Type, what: str) -> Array:
+    if array.shape != type.shape or array.dtype != type.element.storage:
+        expected = f"{type.element.storage}{list(type.shape or ())}"
+        raise Error(f"{what} must be {expected}, but is {array.dtype}{list(array.shape)}")
+    return array

@@ -1,0 +1,149 @@
+"""Kernels written in upstream KTIR, run on the same engine as compiled models."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.bindings import attribute_of
+from ktir.dialect.context import mlir_context
+from ktir.dialect.syntax import argument_names, read_text, read_upstream
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.sim.decode import Op, Type, decode_function
+from ktir.sim.elements import element_of
+from ktir.sim.faults import Fault
+from ktir.sim.function import Function
+from ktir.sim.grid import MAX_GRID, grids
+from ktir.sim.memory import Buffer, Memory, Place, Workspace
+from ktir.sim.pointers import Pointer
+from ktir.sim.tape import Tape
+
+ABSOLUTE_DDR_BYTES = 1 << 32
+LX_BYTES = 1 << 21
+
+
+def load_kernel(source: str | os.PathLike[str], function: str | None = None) -> "Kernel":
+    """Read a kernel from a file or from text. Name the `function` if there are several."""
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"a kernel must be a path or text, not {type(source).__name__}")
+    is_text = isinstance(source, str) and ("\n" in source or "func.func" in source)
+    text, filename = (str(source), "<text>") if is_text else (read_text(source), os.fspath(source))
+    with mlir_context():
+        module, defined = read_upstream(text, filename), {}
+
+        def collect(op: ir.Operation) -> ir.WalkResult:
+            if op.name == "func.func" and len(op.regions[0].blocks):
+                defined[attribute_of(op, "sym_name")] = op
+            return ir.WalkResult.ADVANCE if op.name == "builtin.module" else ir.WalkResult.SKIP
+
+        module.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
+        decoded = {name: decode_function(op) for name, op in defined.items()}
+        name = _choose(decoded, function, filename)
+        return Kernel(name, argument_names(defined[name]), decoded)
+
+
+def _choose(functions: Mapping[str, Op], wanted: str | None, filename: str) -> str:
+    called = {op.attributes.get("callee") for each in functions.values() for op in each.walk()}
+    entries = [name for name in functions if name not in called] or list(functions)
+    if wanted in functions or (wanted is None and len(entries) == 1):
+        return wanted or entries[0]
+    if not functions:
+        raise Error(f"{filename} has no function with a body")
+    names = ", ".join(f"@{name}" for name in entries)
+    problem = f"has no function @{wanted}" if wanted else "has several functions"
+    raise Error(f"{filename} {problem}; pass function= to choose among {names}")
+
+
+class Kernel:
+    """One function of a module in upstream KTIR.
+
+    Pointers count elements of the view's type, and dim 0 of the grid varies fastest.
+    """
+
+    def __init__(self, name: str, arguments: list[str], functions: Mapping[str, Op]) -> None:
+        self.name, op = name, functions[name]
+        self.arguments = dict(zip(arguments, op.blocks[0].types, strict=True))
+        self._grid = next(grids(op.attributes.get("grid", ())))
+        self._function = Function(op, functions, MAX_GRID)
+        self._new_tape = partial(Tape, Workspace())
+        self._lock = threading.Lock()
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self._grid.dims
+
+    def run(self, /, **arguments: Any) -> dict[str, Array]:
+        """Pass an array for each pointer and a number for each scalar.
+
+        Returns what each array holds afterwards. The caller's arrays are left unchanged.
+        """
+        return self._launch(arguments, check=False)
+
+    def check(self, /, **arguments: Any) -> dict[str, Array]:
+        """As `run`, but raise `CheckError` at a race, or if unwritten memory reaches a store."""
+        return self._launch(arguments, check=True)
+
+    def _launch(self, given: dict[str, Any], check: bool) -> dict[str, Array]:
+        if given.keys() != self.arguments.keys():
+            missing = [name for name in self.arguments if name not in given]
+            wrong = (
+                f"{missing[0]} is missing"
+                if missing
+                else f"got {min(given.keys() - self.arguments.keys())}"
+            )
+            raise Error(f"@{self.name} takes {', '.join(self.arguments) or 'nothing'}, but {wrong}")
+        arrays: dict[str, Array] = {}
+        values = [
+            _argument(name, given[name], type, arrays) for name, type in self.arguments.items()
+        ]
+        with self._lock, np.errstate(all="ignore"):
+            try:
+                self._function.launch(values, self._new_tape, self._scratch())
+            except Fault as fault:
+                raise fault.explain() from None
+            except MemoryError:
+                raise Error(f"this machine has too little memory to run @{self.name}") from None
+        return arrays
+
+    def _scratch(self) -> Callable[[bool], Buffer]:
+        @cache
+        def absolute(is_lx: bool) -> Buffer:
+            size = LX_BYTES if is_lx else ABSOLUTE_DDR_BYTES
+            return Buffer(
+                Memory.lx(size, self._grid.cores) if is_lx else Memory.ddr(size), 0, size, None
+            )
+
+        return absolute
+
+    def __repr__(self) -> str:
+        return f"<kernel @{self.name}({', '.join(self.arguments)}) on grid {list(self.grid)}>"
+
+
+def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array]) -> Any:
+    """A pointer to a copy of an array, which is added to `arrays`, or else a scalar."""
+    compute = type.element.compute
+    if type.shape is not None:
+        raise Error(f"argument {name} has a shape, but a kernel takes only pointers and scalars")
+    if isinstance(value, Real | np.generic):
+        if compute.kind == "f":
+            return type.element.round(np.float64(value))
+        limit = 1 << 8 * compute.itemsize
+        if not isinstance(value, Integral | np.bool_) or not -limit // 2 <= int(value) < limit:
+            raise Error(f"argument {name} must be an integer that fits {type.element}, not {value}")
+        return np.asarray(int(value) % limit, np.uint64).astype(compute)
+    if not hasattr(value, "__array__") or compute != np.int64:
+        expected = "an array or an integer" if compute == np.int64 else "a number"
+        raise Error(f"argument {name} must be {expected}, not {value.__class__.__name__}")
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUMmc":
+        raise Error(f"argument {name} must hold real numbers, not {array.dtype}")
+    arrays[name] = array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return Pointer(
+        Buffer(Memory(Place.of(array)), 0, array.nbytes, element_of(array.dtype), f"%{name}")
+    )

@@ -1,0 +1,241 @@
+"""`ktdp`: memory views, access tiles, loads and stores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.sim.addressing import Selection, Subscript, axis_subscripts, subscript, tabulate
+from ktir.sim.affine import Map, Set, compact
+from ktir.sim.decode import Op
+from ktir.sim.faults import Fault
+from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
+from ktir.sim.ops.arith import stored_element
+from ktir.sim.pointers import Pointer
+from ktir.sim.tensors import Shape, Tensor, along, dense_strides
+
+_MAX_POINTS = 1 << 26
+
+
+@dataclass
+class View:
+    """Memory as a tensor. Unlike a value it is read only by loads, and changes with stores."""
+
+    tensor: Tensor
+    shape: Shape
+    shift: Any = 0
+    symbols: Shape = ()
+    op: Op | None = None
+
+
+@dataclass
+class DistributedView:
+    parts: Sequence[View]
+    shape: Shape
+
+
+@dataclass
+class Tile:
+    view: View | DistributedView
+    selection: Selection
+    op: Op
+
+
+@rule("ktdp.get_compute_tile_id")
+def tile_id(run: Interpreter, op: Op) -> list[Array]:
+    """With fewer results than the grid has dims, the last result counts through the rest."""
+    grid, count = run.grid, len(op.results)
+    if count > len(grid.dims):
+        return [*grid.coordinates, *[np.asarray(0)] * (count - len(grid.dims))]
+    rest = compact(np.asarray(grid.numbers // prod(grid.dims[: count - 1])))
+    return [*grid.coordinates[: count - 1], rest]
+
+
+@rule("ktdp.runtime_arg_extract")
+def runtime_arg_extract(run: Interpreter, op: Op, argument: Any) -> Any:
+    kind = op.attributes["kind"]
+    return argument if kind == "value" else np.asarray(op.operand_types[0].detail[kind])
+
+
+@rule("ktdp.construct_memory_view")
+def memory_view(run: Interpreter, op: Op, *operands: Any) -> View:
+    (pointer,), sizes, strides = op.segments(operands)
+    shape = run.sizes(op.attributes["static_sizes"], sizes)
+    strides = run.sizes(op.attributes["static_strides"], strides)
+    (space, core), element = op.attributes["memory_space"], stored_element(op)
+    if not isinstance(pointer, Pointer):
+        pointer = Pointer(run.absolute(space == "ct_local"), run.known(pointer))
+    buffer = pointer.base.buffer
+    if bool(buffer.memory.pitch) != (space == "ct_local"):
+        raise Fault(f"views {buffer} as {space} memory", run.grid.where(True))
+    if buffer.element and not buffer.element.carries(element):
+        raise Fault(
+            f"views {buffer}, which holds {buffer.element}, as {element}", run.grid.where(True)
+        )
+    if core >= buffer.memory.cores:
+        raise Error(f"names the LX of core {core}, but there are {buffer.memory.cores} cores")
+    pitch = buffer.memory.pitch // element.size
+    core_strides = tuple(pitch * step for step in dense_strides(run.grid.shape, ()))
+    shift = pointer.offset if np.ndim(pointer.offset) else int(pointer.offset)
+    if core >= 0:
+        core_strides = (0,) * len(core_strides)
+    offset = max(core, 0) * pitch
+    tensor = Tensor(pointer.base, offset, shape + run.grid.shape, strides + core_strides, element)
+    return View(tensor, shape, shift, tuple(map(run.uniform, sizes)), op)
+
+
+@rule("ktdp.construct_distributed_memory_view")
+def distributed_view(run: Interpreter, op: Op, *views: View | DistributedView) -> DistributedView:
+    parts = [p for v in views for p in (v.parts if isinstance(v, DistributedView) else [v])]
+    ends = [[span.stop for span in _held(part).bounds(part.symbols)] for part in parts]
+    return DistributedView(parts, tuple(map(max, zip(*ends, strict=True))))
+
+
+def _held(view: View) -> Set:
+    assert view.op is not None
+    held: Set = view.op.attributes["coordinate_set"]
+    if held.symbols > len(view.symbols):
+        raise Error(f"has a view with {held.symbols} symbols but {len(view.symbols)} dynamic sizes")
+    return held
+
+
+@rule("ktdp.construct_access_tile")
+def access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
+    (base,), indices, symbols = op.segments(operands)
+    points = _points(
+        run, op, op.attributes["access_tile_set"], op.attributes["access_tile_order"], symbols
+    )
+    anchors = op.attributes["base_map"]([_number(run, index) for index in indices])
+    points.subscripts = [
+        Subscript(anchor + start, steps)
+        for anchor, (start, steps) in zip(anchors, points.subscripts, strict=True)
+    ]
+    return Tile(_as_view(run, base), points, op)
+
+
+@rule("ktdp.construct_indirect_access_tile")
+def indirect_access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
+    (base,), index_views, captured, symbols = op.segments(operands)
+    attributes, index_views = op.attributes, iter(index_views)
+    points = _points(
+        run, op, attributes["variables_space_set"], attributes["variables_space_order"], symbols
+    )
+    inputs = [*(Subscript(_number(run, value)) for value in captured), *points.subscripts]
+    subscripts, maps = [], attributes["per_dim_subscript_maps"]
+    for is_indirect, map in zip(attributes["per_dim_subscript_kinds"], maps, strict=True):
+        found = [subscript(expr, inputs, points.shape + run.grid.shape) for expr in map.results]
+        if is_indirect:
+            indices = load(run, op, Tile(next(index_views), replace(points, subscripts=found), op))
+            if indices.element.compute.kind not in "iu":
+                raise Error(f"reads indices of type {indices.element}")
+            found = [Subscript(indices)]
+        subscripts += found
+    return Tile(_as_view(run, base), replace(points, subscripts=subscripts), op)
+
+
+def _number(run: Interpreter, value: Any) -> Any:
+    known = run.known(value)
+    return known if known.ndim else int(known)
+
+
+def _as_view(run: Interpreter, base: Any) -> Any:
+    return View(base, run.shape_of(base)) if isinstance(base, Tensor) else base
+
+
+def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[Any]) -> Selection:
+    """For each position in a tile, the point of the set that `order` sends there."""
+    symbols = tuple(map(run.uniform, operands))
+    bounds, declared = set.bounds(symbols), op.types[0].shape or ()
+    if (picks := order.picks) is not None:
+        spans = [bounds[dim] for dim in picks]
+        shape = tuple(len(s) if n == DYNAMIC else n for s, n in zip(spans, declared, strict=True))
+        axes = axis_subscripts(set.dims)
+        points = [axes[picks.index(dim)] for dim in range(set.dims)]
+        if set.is_box and shape == tuple(map(len, spans)):
+            starts = zip(points, bounds, strict=True)
+            return Selection(shape, [point._replace(start=span.start) for point, span in starts])
+        if all(0 <= s.start and s.stop <= n for s, n in zip(spans, shape, strict=True)):
+            positions = [tabulate(point, shape + run.grid.shape) for point in points]
+            inside = set.contains([*positions, *symbols])
+            return Selection(shape, points, None if inside.all() else inside)
+    if DYNAMIC in declared or prod(map(len, bounds)) > _MAX_POINTS:
+        raise Error("has a set that is too large to list, or too irregular for a dynamic shape")
+    # Otherwise the points fill the tile, in the order of their images.
+    grid = [along(dim, len(span), set.dims) + span.start for dim, span in enumerate(bounds)]
+    inside = np.broadcast_to(set.contains([*grid, *symbols]), tuple(map(len, bounds)))
+    listed = [found + span.start for found, span in zip(np.nonzero(inside), bounds, strict=True)]
+    if inside.sum() != prod(declared):
+        raise Error(f"has a set of {inside.sum()} points for a tile of shape {list(declared)}")
+    ranks = np.lexsort(np.broadcast_arrays(*order(listed), listed[0])[-2::-1])
+    shape = declared + (1,) * len(run.grid.shape)
+    return Selection(declared, [Subscript(compact(p[ranks].reshape(shape))) for p in listed])
+
+
+def _parts(run: Interpreter, tile: Tile) -> Iterator[tuple[View, Selection]]:
+    """The views that a tile touches, each with the points that it holds."""
+    whole, view = tile.selection, tile.view
+    mask = _both(whole.mask, run.active)
+    if mask is not None and not mask.any():
+        return
+    if isinstance(view, View):
+        yield view, Selection(whole.shape, whole.subscripts, mask, shift=view.shift)
+        return
+    subscripts = [
+        Subscript(start if type(start) is int else run.known(start), steps)
+        for start, steps in whole.subscripts
+    ]
+    coordinates = [tabulate(each, whole.shape + run.grid.shape) for each in subscripts]
+    homeless = np.asarray(True) if mask is None else mask
+    for part in view.parts:
+        inside = compact(np.asarray(homeless & _held(part).contains([*coordinates, *part.symbols])))
+        if inside.any():
+            corner = zip(subscripts, _held(part).bounds(part.symbols), strict=True)
+            local = [Subscript(start - span.start, steps) for (start, steps), span in corner]
+            yield part, Selection(whole.shape, local, inside, shift=part.shift)
+            homeless = compact(np.asarray(homeless & ~inside))
+    if homeless.any():
+        raise Fault("accesses a point that no part of its view holds", run.grid.where(homeless))
+
+
+def _both(first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else first & second
+
+
+@rule("ktdp.load")
+def load(run: Interpreter, op: Op, tile: Tile) -> Tensor:
+    tape, parts = run.tape, list(_parts(run, tile))
+    if op is not tile.op and parts and parts[0][0].op:
+        _expect_element(op.types[0].element, parts[0][0])
+    if not parts:
+        return tape.spread(np.zeros((), op.types[0].element.compute), tile.selection.shape)
+    loaded = [(part.mask, tape.load(view.tensor, part, (view.op, tile.op))) for view, part in parts]
+    element = loaded[0][1].element.wide
+    return reduce(
+        lambda rest, part: tape.spread(
+            tape.apply(np.where, [*part, rest], element), tile.selection.shape
+        ),
+        loaded[1:],
+        loaded[0][1],
+    )
+
+
+@rule("ktdp.store")
+def store(run: Interpreter, op: Op, value: Tensor, tile: Tile) -> None:
+    if run.shape_of(value) != tile.selection.shape:
+        raise Error(f"stores {list(run.shape_of(value))} in a tile of {list(tile.selection.shape)}")
+    for view, part in list(_parts(run, tile)):
+        if view.op is None:
+            raise Error("stores through a tile of a tensor, which is a value and cannot change")
+        _expect_element(op.operand_types[0].element, view)
+        run.tape.store(view.tensor, part, value, (view.op, tile.op))
+
+
+def _expect_element(element: Any, view: View) -> None:
+    assert view.op is not None
+    if element is not (held := view.op.types[0].element):
+        raise Error(f"has a tensor of {element} for a view of {held}")

@@ -1,0 +1,170 @@
+"""`linalg`: every structured op, named or generic, is indexing maps around a body.
+
+The body runs once, on whole tensors that have an axis for each loop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from ktir.errors import Error
+from ktir.sim.addressing import Selection, Subscript, axis_subscripts, subscript
+from ktir.sim.affine import Map
+from ktir.sim.decode import Block, Op
+from ktir.sim.interpreter import Interpreter, rule
+from ktir.sim.memory import Blank, Constant
+from ktir.sim.ops.arith import FUNCTIONS
+from ktir.sim.tensors import Shape, Tensor, Value, along
+
+MONOIDS: dict[str, float | None] = {
+    **{"arith.addf": 0.0, "arith.mulf": 1.0, "arith.addi": 0, "arith.muli": 1},
+    **{"arith.maximumf": -inf, "arith.minimumf": inf, "arith.maxnumf": -inf, "arith.minnumf": inf},
+    **dict.fromkeys(["arith.maxsi", "arith.minsi", "arith.andi", "arith.ori", "arith.xori"]),
+}
+"""The ops that may combine in any order, and the value that each ignores."""
+
+
+@rule("linalg.index")
+def index(run: Interpreter, op: Op) -> Value:
+    return run.positions[op.attributes["dim"]]
+
+
+@rule("linalg")
+def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor]:
+    if "indexing_maps" not in op.attributes or not op.results:
+        raise Error("cannot be simulated")
+    maps: Sequence[Map] = op.attributes["indexing_maps"]
+    result_maps, (body,) = maps[-len(op.results) :], op.blocks
+    shape = _loop_sizes(run, op, operands, maps)
+    values = [
+        _in_loop_space(run, value, map, shape) if type.shape is not None else value
+        for value, map, type in zip(operands, maps, op.operand_types, strict=True)
+    ]
+    written = {expr.input for map in result_maps for expr in map.results}
+    reduced = tuple(loop for loop in range(len(shape)) if loop not in written)
+    outer, rank = run.positions, len(shape) + len(run.grid.shape)
+    if any(inner.name == "linalg.index" for inner in op.walk()):
+        run.positions = [along(loop, size, rank) for loop, size in enumerate(shape)]
+    if not prod(shape):
+        results = values[-len(op.results) :]
+    elif not reduced:
+        results = run.run(body, values)
+    elif combiner := monoid_of(body, body.arguments[-1]):
+        axes = tuple(loop - rank for loop in reduced)
+        results = [_reduce(run, body, combiner, values, shape, axes)]
+    else:
+        results = _accumulate(run, body, values, shape, reduced)
+    run.positions = outer
+    outputs = zip(results, result_maps, operands[-len(op.results) :], strict=True)
+    return [_out_of_loop_space(run, *output, shape) for output in outputs]
+
+
+def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Any], maps: Sequence[Map]) -> Shape:
+    sizes: dict[int, int] = {}
+    for value, map in zip(operands, maps, strict=True):
+        for dim, expr in enumerate(map.results):
+            loop, size = expr.input, value.shape[dim]
+            if loop is not None and sizes.setdefault(loop, size) != size:
+                raise Error(f"has sizes {sizes[loop]} and {size} for loop {loop}")
+    return tuple(sizes[loop] for loop in range(maps[0].dims))
+
+
+def _in_loop_space(run: Interpreter, tensor: Tensor, map: Map, shape: Shape) -> Tensor:
+    if map.picks == tuple(range(len(shape))):
+        return tensor
+    loops = axis_subscripts(len(shape))
+    subscripts = [subscript(expr, loops, shape + run.grid.shape) for expr in map.results]
+    return run.tape.take(tensor, Selection(shape, subscripts))
+
+
+def _out_of_loop_space(
+    run: Interpreter, value: Value, map: Map, initial: Tensor, shape: Shape
+) -> Tensor:
+    if not prod(shape):
+        return initial
+    tensor, sizes = run.tape.spread(value, shape), run.shape_of(initial)
+    if map.picks == tuple(range(len(shape))):
+        return tensor
+    subscripts = [Subscript()] * len(shape)
+    for dim, expr in enumerate(map.results):
+        if expr.input is not None and not subscripts[expr.input].steps:
+            subscripts[expr.input] = Subscript(0, ((dim, 1),))
+        elif sizes[dim] > 1:
+            raise Error("has a result map that is not a choice of distinct loops")
+    return run.tape.take(tensor, Selection(sizes, subscripts))
+
+
+def monoid_of(body: Block, total: int) -> Op | None:
+    """The op that ends a body, if all that the body does with `total` is to combine a term in."""
+    if not body.ops or body.yielded != body.ops[-1].results:
+        return None
+    *earlier, last = body.ops
+    uses = (value for op in earlier for inner in op.walk() for value in inner.operands)
+    alone = last.name in MONOIDS and last.operands.count(total) == 1
+    captured = any(total in block.captured for op in earlier for block in op.blocks)
+    return last if alone and total not in uses and not captured else None
+
+
+def _reduce(
+    run: Interpreter, body: Block, combiner: Op, values: list[Any], shape: Shape, axes: Shape
+) -> Value:
+    tape, element, function = run.tape, combiner.types[0].element, FUNCTIONS[combiner.name]
+    assert isinstance(function, np.ufunc)
+    *ops, _ = body.ops
+    terms = tuple(value for value in combiner.operands if value != body.arguments[-1])
+    if function is np.add and ops and ops[-1].results == terms and ops[-1].name[:-1] == "arith.mul":
+        terms = ops.pop().operands
+    factors = [
+        tape.spread(x, shape) for x in run.run(replace(body, ops=ops, yielded=terms), values)
+    ]
+    tape.op = combiner
+    if len(factors) == 2 and _is_matrix_product(*factors, axes):
+        total = tape.contract(*factors, axes)
+    else:
+        term = tape.apply(np.multiply, factors, element.wide) if len(factors) == 2 else factors[0]
+        total = tape.reduce(function, tape.spread(term, shape), axes)
+    if _is_neutral(run, values[-1], MONOIDS[combiner.name]):
+        return tape.round(total, element) if element.is_narrow else total
+    return tape.apply(function, [values[-1], total], element)
+
+
+def _is_matrix_product(left: Tensor, right: Tensor, axes: Shape) -> bool:
+    """Not so if both are fastest along an axis that they share and keep, as in a depthwise sum."""
+    fastest = left.order[-1:]
+    return not fastest or fastest != right.order[-1:] or fastest[0] in axes
+
+
+def _is_neutral(run: Interpreter, initial: Tensor, neutral: float | None) -> bool:
+    if isinstance(initial.place, Blank):
+        return True
+    return isinstance(initial.place, Constant) and bool((run.known(initial) == neutral).all())
+
+
+def _accumulate(
+    run: Interpreter, body: Block, values: list[Any], shape: Shape, reduced: Shape
+) -> list[Any]:
+    """Any other reduction takes one term at a time, in order."""
+    count, positions = len(body.yielded), list(run.positions)
+    if any(isinstance(total.place, Blank) for total in values[-count:]):
+        raise Error(
+            "reduces into tensor.empty with a body that has no neutral value; fill it first"
+        )
+    sizes = tuple(1 if loop in reduced else size for loop, size in enumerate(shape))
+
+    def term(value: Any, point: Shape) -> Any:
+        if len(value.shape) <= len(run.grid.shape):
+            return value
+        subscripts = axis_subscripts(len(shape))
+        for loop, position in zip(reduced, point, strict=True):
+            subscripts[loop] = Subscript(position)
+        return run.tape.take(value, Selection(sizes, subscripts))
+
+    totals = [term(total, (0,) * len(reduced)) for total in values[-count:]]
+    for point in np.ndindex(*(shape[loop] for loop in reduced)):
+        at = dict(zip(reduced, map(np.asarray, point), strict=True))
+        run.positions = [at.get(loop, position) for loop, position in enumerate(positions)]
+        totals = run.run(body, [*(term(value, point) for value in values[:-count]), *totals])
+    return totals

@@ -1,0 +1,85 @@
+"""`scf` and `func`: control flow, in which the cores need not agree."""
+
+from typing import Any
+
+import numpy as np
+
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.sim.decode import Block, Op
+from ktir.sim.interpreter import Interpreter, rule
+
+_MAX_CALL_DEPTH = 32
+
+
+@rule("scf.if")
+def branch(run: Interpreter, op: Op, condition: Any) -> list[Any]:
+    taken = run.known(condition)
+    here = run.among_active(taken)
+    if here.all() or not here.any():
+        return run.run(op.blocks[0 if here.all() else 1])
+    with run.masked(taken):
+        these = run.run(op.blocks[0])
+    with run.masked(~taken):
+        those = run.run(op.blocks[1])
+    return run.merge(taken, these, those, op.types)
+
+
+@rule("scf.for")
+def loop(run: Interpreter, op: Op, lower: Any, upper: Any, step: Any, *initial: Any) -> list[Any]:
+    lower, upper, step = map(run.known, (lower, upper, step))
+    if run.among_active(step).min() < 1:
+        raise Error(f"has a step of {run.among_active(step).min()}, which is not positive")
+    trips = -((lower.astype(np.int64) - upper) // np.maximum(step, 1))
+    fewest, most = int(run.among_active(trips).min()), int(run.among_active(trips).max())
+    (body,), carried = op.blocks, list(initial)
+    run.spend(max(most, 0))
+    for trip in range(most):
+        arguments = [np.asarray(lower + trip * step), *carried]
+        if trip < fewest:
+            carried = run.run(body, arguments)
+        else:
+            carried = _run_on(run, trip < trips, body, arguments, carried)
+    return carried
+
+
+@rule("scf.while")
+def while_loop(run: Interpreter, op: Op, *initial: Any) -> list[Any]:
+    (before, after), carried = op.blocks, list(initial)
+    condition, *results = run.run(before, carried)
+    going = run.known(condition)
+    while run.among_active(going).any():
+        carried = _run_on(run, going, after, results, carried)
+        condition, *results = _run_on(run, going, before, carried, [np.asarray(False), *results])
+        going = run.known(condition)
+    return results
+
+
+def _run_on(
+    run: Interpreter, cores: Array, block: Block, arguments: list[Any], otherwise: list[Any]
+) -> list[Any]:
+    """What a block yields on some cores. The others keep what they have."""
+    if run.among_active(cores).all():
+        return run.run(block, arguments)
+    with run.masked(cores):
+        yielded = run.run(block, arguments)
+    return run.merge(cores, yielded, otherwise, block.yielded_types)
+
+
+@rule("scf.execute_region")
+def execute_region(run: Interpreter, op: Op) -> list[Any]:
+    return run.run(op.blocks[0])
+
+
+@rule("func.call")
+def call(run: Interpreter, op: Op, *arguments: Any) -> list[Any]:
+    callee = run.functions.get(op.attributes["callee"])
+    if callee is None:
+        raise Error(f"calls @{op.attributes['callee']}, which has no body")
+    if len(run.callers) >= _MAX_CALL_DEPTH:
+        raise Error(f"nests calls more than {_MAX_CALL_DEPTH} deep")
+    run.callers.append(run.values)
+    run.values = {}
+    results = run.run(callee.blocks[0], arguments)
+    run.values = run.callers.pop()
+    return results

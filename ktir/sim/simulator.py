@@ -1,0 +1,182 @@
+"""Running `main`, the host's program of copies, calls and launches."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.bindings import attribute_of, functions
+from ktir.dialect.module import main_of, stage_of, target_of
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.host import HostCall, HostTensor
+from ktir.sim.copies import copy_in, copy_out
+from ktir.sim.decode import Block, Op, decode_function
+from ktir.sim.device import Device
+from ktir.sim.faults import Fault, Unrunnable
+from ktir.sim.function import Function
+from ktir.sim.host_values import HostValues
+from ktir.sim.interpreter import MAX_OPS
+from ktir.sim.memory import Buffer, Workspace
+from ktir.sim.pointers import Pointer
+from ktir.sim.tape import Tape
+
+
+class Simulator:
+    """A module at the `loops` stage, and the device's memory. Build it inside `mlir_context()`."""
+
+    def __init__(self, module: ir.Operation, host_call: HostCall) -> None:
+        module = module.operation
+        if (stage := stage_of(module)) != "loops":
+            raise Error(f"the simulator runs the loops stage, but this module is at {stage}")
+        self._main, known = decode_function(main_of(module)), functions(module)
+        ops = list(self._main.walk())
+        launched = {op.attributes["callee"] for op in ops if op.name == "ktir.launch"}
+        if missing := [
+            n for n in launched if n not in known or not len(known[n].regions[0].blocks)
+        ]:
+            raise Error(f"@main launches @{missing[0]}, which has no body")
+        self._target = target_of(module)
+        decoded = {name: decode_function(known[name]) for name in launched}
+        self._functions = {
+            name: Function(op, decoded, self._target.cores) for name, op in decoded.items()
+        }
+        kinds = {name: attribute_of(function, "ktir.kind") for name, function in known.items()}
+        resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
+        self._host = HostValues(self._main, kinds, resident, host_call)
+        self._device: Device | None = None
+        self._new_tape = partial(Tape, Workspace())
+        self._lock = threading.Lock()
+
+    def run(self, arguments: Sequence[HostTensor], check: bool = False) -> list[Array]:
+        """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`."""
+        with self._lock, np.errstate(all="ignore"):
+            try:
+                self._host.begin(arguments)
+                self._device = self._device or Device(self._main, self._target)
+                run = _Run(self._device, self._functions, self._host, self._new_tape)
+                return run.main(self._main.blocks[0])
+            except MemoryError:
+                raise Error("this machine has too little memory to simulate the program") from None
+            finally:
+                self._host.end()
+
+
+class _Run:
+    def __init__(
+        self, device: Device, functions: dict[str, Function], host: HostValues, new_tape: Any
+    ) -> None:
+        self.device, self.functions, self.host, self.new_tape = device, functions, host, new_tape
+        self.values: dict[int, Any] = {}
+        self.budget = MAX_OPS
+
+    def main(self, body: Block) -> list[Array]:
+        self.block(body)
+        return [self.host.result(value) for value in body.yielded]
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if (rule := _RULES.get(op.name)) is None:
+                raise Unrunnable("cannot be simulated in @main", op)
+            try:
+                rule(self, op)
+            except Fault as fault:
+                raise fault.explain(op) from None
+
+    def constant(self, op: Op) -> None:
+        self.values[op.results[0]] = op.attributes["value"]
+
+    def apply(self, op: Op) -> None:
+        (self.values[op.results[0]],) = op.attributes["map"]([self.values[n] for n in op.operands])
+
+    def loop(self, op: Op) -> None:
+        bounds, (body,) = [self.values.get(n) for n in op.operands], op.blocks
+        if len(bounds) != 3 or any(type(bound) is not int for bound in bounds) or bounds[2] < 1:
+            raise Unrunnable("needs constant bounds, a positive step and no carried values", op)
+        self.budget -= max(bounds[1] - bounds[0], 0) // bounds[2]
+        if self.budget < 0:
+            raise Unrunnable(f"would take more than {MAX_OPS} trips", op)
+        for trip in range(*bounds):
+            self.values[body.arguments[0]] = trip
+            self.block(body)
+
+    def buffer(self, op: Op) -> None:
+        self.values[op.results[0]] = self.device.pointers[op]
+
+    def launch(self, op: Op) -> None:
+        function = self.functions[op.attributes["callee"]]
+        pointers = [self.values.get(n) for n in op.operands]
+        if len(pointers) != len(function.op.blocks[0].arguments) or not all(
+            type(p) is Pointer for p in pointers
+        ):
+            raise Unrunnable("needs a pointer into a buffer for each argument of its callee", op)
+        try:
+            trace = function.launch(pointers, self.new_tape, _no_buffer)
+        except BaseException:
+            self.device.uploads.clear()  # there is no telling what it wrote
+            raise
+        for binding in trace.bindings:
+            if binding.written:
+                self.device.uploads.pop(binding.buffer, None)
+
+    def copy_in(self, op: Op) -> None:
+        source, buffer = op.operands[0], self.values[op.operands[1]].base
+        stamp = self.host.stamp(source) if buffer in self.device.resident else None
+        if stamp is None or self.device.uploads.get(buffer) != (source, stamp):
+            array = self.host.array(source)
+            if (limit := op.attributes.get("limit")) is not None:
+                _check_indices(op, array, limit)
+            self.device.uploads.pop(buffer, None)
+            copy_in(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
+            if stamp is not None:
+                self.device.uploads[buffer] = (source, stamp)
+        self.host.uploaded(op)
+
+    def copy_out(self, op: Op) -> None:
+        buffer, (type,) = self.values[op.operands[0]].base, op.types
+        array = copy_out(buffer, op.attributes["dci"], type.shape or (), type.element)
+        self.host.define(op.results[0], array)
+
+    def copy_back(self, op: Op) -> None:
+        pointer, argument, *listed = op.operands
+        buffer, type = self.values[pointer].base, op.operand_types[1]
+        shape, where = type.shape or (), (...,)
+        if (dim := op.attributes.get("dim")) is not None:
+            rows = (
+                self.host.array(listed[0]).ravel() if listed else np.arange(*op.attributes["range"])
+            )
+            _check_indices(op, rows, shape[dim])
+            where = (*[slice(None)] * dim, rows)
+        array = copy_out(buffer, op.attributes["dci"], shape, type.element)
+        self.host.write(argument, where, array[where])
+        # The device's copy is as new as the host's, so this program need not upload it again.
+        stamp = self.host.stamp(argument)
+        if stamp is not None and buffer in self.device.resident:
+            self.device.uploads[buffer] = (argument, stamp)
+
+
+def _check_indices(op: Op, indices: Array, limit: int) -> None:
+    if indices.size and (indices.min() < 0 or indices.max() >= limit):
+        wrong = indices[(indices < 0) | (indices >= limit)].flat[0]
+        raise Error(f"{op.source}: index {wrong} is out of range for a dim of size {limit}")
+
+
+def _no_buffer(is_lx: bool) -> Buffer:
+    raise Fault("views an address that is outside every buffer, since it comes from no pointer")
+
+
+_RULES: dict[str, Callable[[_Run, Op], None]] = {
+    "arith.constant": _Run.constant,
+    "affine.apply": _Run.apply,
+    "scf.for": _Run.loop,
+    "torch.vtensor.literal": lambda run, op: run.host.define(op.results[0], op.attributes["value"]),
+    "func.call": lambda run, op: run.host.call(op),
+    "ktir.buffer": _Run.buffer,
+    "ktir.launch": _Run.launch,
+    "ktir.copy_in": _Run.copy_in,
+    "ktir.copy_out": _Run.copy_out,
+    "ktir.copy_back": _Run.copy_back,
+}

@@ -1,0 +1,246 @@
+"""The few operations that every op comes down to, recorded as steps that can be run many times.
+
+Shapes, addresses and scratch space are all settled here, while tracing. What is left for a step
+is one call into NumPy, BLAS or a compiled copy.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from ktir.formats import Array
+from ktir.sim.addressing import Located, Rows, Selection, locate
+from ktir.sim.contraction import contract
+from ktir.sim.decode import Op
+from ktir.sim.elements import Element
+from ktir.sim.grid import Grid
+from ktir.sim.memory import Constant, Workspace
+from ktir.sim.pointers import Binding
+from ktir.sim.tensors import (
+    Shape,
+    Tensor,
+    Value,
+    as_tensor,
+    broadcast,
+    coalesce,
+    dense_strides,
+    extents,
+    reshaped_strides,
+)
+from ktir.sim.transfer import Step, transfer
+
+Site = tuple[Op | None, Op]
+"""The ops that made the view and the tile of a load or a store."""
+
+_LONGEST = 1 << 17
+
+
+class Tape:
+    def __init__(self, workspace: Workspace, grid: Grid, op: Op) -> None:
+        self.workspace, self.grid = workspace, grid
+        self.op = op
+        """The op being traced."""
+        self.steps: list[Step] = []
+        self.is_whole = True
+        """False once steps have been run and dropped, after which the tape cannot be replayed."""
+        self.irregular = 0
+        """Elements whose known addresses were not linear."""
+        self._unread: WeakSet[Tensor] = WeakSet()
+
+    def record(self, step: Step) -> None:
+        self.steps.append(step)
+        if len(self.steps) > _LONGEST:
+            self.catch_up()
+
+    def play(self) -> None:
+        for step in self.steps:
+            step()
+
+    def catch_up(self) -> None:
+        self.play()
+        self.steps, self.is_whole = [], False
+
+    def known(self, value: Value) -> Array:
+        """The numbers in a value, even if the steps so far must run to find them."""
+        if not isinstance(value, Tensor):
+            return value
+        if not isinstance(value.place, Constant):
+            self.settle(value)
+            self.catch_up()
+        numbers = value.element.decode(value.array()).copy()
+        return value.rounding.round(numbers) if value.rounding else numbers
+
+    def allocate(self, shape: Shape, moving: Shape, order: Shape, element: Element) -> Tensor:
+        """Scratch space for a tensor that has the extents `moving`."""
+        lease = self.workspace.lease(prod(moving) * element.size)
+        return Tensor(lease.place, 0, shape, dense_strides(moving, order), element, None, lease)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        self.record(transfer(source, target))
+
+    def settle(self, tensor: Tensor, order: Shape | None = None) -> Tensor:
+        """Make a tensor something that NumPy can compute on, laid out in `order` if it must move."""
+        if tensor.rounding or tensor.element.is_narrow or isinstance(tensor.place, Binding):
+            self._rehouse(tensor, (tensor.rounding or tensor.element).wide, order)
+        return tensor
+
+    def _rehouse(self, tensor: Tensor, element: Element, order: Shape | None = None) -> None:
+        home = self.allocate(tensor.shape, tensor.extents, order or tensor.order, element)
+        self.copy(tensor, home)
+        tensor.place, tensor.offset, tensor.strides = home.place, 0, home.strides
+        tensor.element, tensor.rounding, tensor.lease = element, None, home.lease
+        self._unread.discard(tensor)
+
+    def _lazily(self, tensor: Tensor) -> Tensor:
+        """Note a value that is still in device memory, where a store could change it."""
+        if isinstance(tensor.place, Binding):
+            self._unread.add(tensor)
+        return tensor
+
+    def spread(self, value: Value, shape: Shape) -> Tensor:
+        """Broadcast to a tile's shape, on every core."""
+        tensor, shape = as_tensor(value), shape + self.grid.shape
+        if tensor.shape == shape:
+            return tensor
+        broadcast([tensor.shape, shape])
+        return self._lazily(tensor.viewed(shape, tensor.strides_in(shape)))
+
+    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+        rank = len(tensor.shape) - len(self.grid.shape)
+        strides = reshaped_strides(tensor.shape[:rank], tensor.strides[:rank], shape)
+        if strides is None:
+            moving, order = tensor.shape[:rank] + tensor.extents[rank:], tuple(range(rank))
+            packed = self.allocate(tensor.shape, moving, order, tensor.rounding or tensor.element)
+            self.copy(tensor, packed)
+            tensor, strides = packed, dense_strides(shape, ())
+        return self._lazily(tensor.viewed(shape + self.grid.shape, strides + tensor.strides[rank:]))
+
+    def round(self, tensor: Tensor, element: Element) -> Tensor:
+        """Round to a narrower float. A store of that type will do it on the way."""
+        if element in (tensor.rounding, tensor.element) and tensor.rounding in (None, element):
+            return tensor
+        if tensor.rounding:
+            self.settle(tensor)
+        return self._lazily(replace(tensor, rounding=element))
+
+    def apply(
+        self, function: Callable[..., Any], operands: Sequence[Value], element: Element
+    ) -> Value:
+        """A NumPy function of corresponding elements, whose result is of type `element`."""
+        if not any(isinstance(operand, Tensor) for operand in operands):
+            return element.round(function(*operands))
+        tensors = [as_tensor(operand) for operand in operands]
+        shape = broadcast(tensor.shape for tensor in tensors)
+        order = max(tensors, key=lambda t: (t.count, not isinstance(t.place, Binding))).order
+        strides = [self.settle(tensor, order).strides_in(shape) for tensor in tensors]
+        moving = broadcast(extents(shape, each) for each in strides)
+        result = self.allocate(shape, moving, order, element.wide)
+        sizes, *steps = coalesce(moving, result.strides, *strides)
+        out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))
+        if isinstance(function, np.ufunc):
+            self.record(partial(function, *arrays, out=out))
+        else:
+            self.record(lambda: np.copyto(out, function(*arrays), "unsafe"))
+        result.rounding = element if element.is_narrow else None
+        return result
+
+    def reduce(self, function: np.ufunc, tensor: Tensor, axes: Shape) -> Tensor:
+        """Combine along axes, numbered from the right. The result repeats along them."""
+        # NumPy is quick along one long run, or across rows, but slow on many short runs.
+        inner = bool(tensor.order) and tensor.order[-1] in axes
+        self.settle(tensor, tuple(sorted(tensor.order, key=lambda axis: (axis in axes) == inner)))
+        walked, kept = list(tensor.extents), list(tensor.extents)
+        for axis in axes:
+            walked[axis], kept[axis] = tensor.shape[axis], 1
+        result = self.allocate(tensor.shape, tuple(kept), tensor.order, tensor.element)
+        sizes, strides, steps = coalesce(tuple(walked), tensor.strides, result.strides)
+        reduced = tuple(axis for axis, step in enumerate(steps) if not step)
+        array, out = tensor.array(sizes, strides), result.array(extents(sizes, steps), steps)
+        self.record(partial(function.reduce, array, reduced, out.dtype, out, True))
+        return result
+
+    def contract(self, left: Tensor, right: Tensor, axes: Shape) -> Tensor:
+        """The sum of products along axes, numbered from the right."""
+        return contract(self, left, right, axes)
+
+    def take(self, source: Tensor, selection: Selection) -> Tensor:
+        """A load, or a slice, transposition, broadcast or gather of a value."""
+        found, _ = self.locate(source, selection)
+        if isinstance(found, Tensor):
+            return self._lazily(found)
+        rows, shape, axes = found, found.base.shape, found.axes + found.row_axes
+        moving = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+        result = self.allocate(shape, moving, axes, source.element)
+        result.rounding, out = source.rounding, rows.arranged(result)
+
+        def gather() -> None:
+            window, starts = rows.find()
+            if rows.mask is not None:
+                out[...] = 0
+            out[rows.chosen] = window[starts]
+
+        self.record(gather)
+        return result
+
+    def put(self, target: Tensor, selection: Selection, value: Tensor) -> None:
+        """A store, or an insertion into a tensor that nothing else holds."""
+        if isinstance(binding := target.place, Binding):
+            binding.written = True
+            for tensor in list(self._unread):
+                assert isinstance(tensor.place, Binding)
+                if tensor.place.buffer.memory is binding.buffer.memory:
+                    self._rehouse(tensor, tensor.rounding or tensor.element)
+        found, pinned = self.locate(target, selection)
+        for axis, position in pinned.items():
+            value = value.sliced(axis, position, position + 1)
+        if isinstance(found, Tensor):
+            self.copy(value, found)
+            return
+        rows = found
+        staged = self.allocate(
+            value.shape, value.extents, rows.axes + rows.row_axes, target.element
+        )
+        self.copy(value, staged)
+        array = rows.arranged(staged)
+
+        def scatter() -> None:
+            window, starts = rows.find()
+            window[starts] = array[rows.chosen]
+
+        self.record(scatter)
+
+    def locate(self, source: Tensor, selection: Selection) -> Located:
+        for start, _ in selection.subscripts:
+            if isinstance(start, Tensor):
+                self.settle(start)
+        located = locate(source, selection, self.grid, self.op)
+        if isinstance(rows := located.elements, Rows) and not rows.indices:
+            self.irregular += rows.base.count
+        return located
+
+    def duplicate(self, tensor: Tensor, element: Element) -> Tensor:
+        """A copy with an element of its own at every position, to `put` into."""
+        copy = self.allocate(tensor.shape, tensor.shape, tensor.order, element.wide)
+        self.copy(tensor, copy)
+        return copy
+
+    def load(self, memory: Tensor, selection: Selection, site: Site) -> Tensor:
+        return self.take(memory, selection)
+
+    def store(self, memory: Tensor, selection: Selection, value: Tensor, site: Site) -> None:
+        self.put(memory, selection, value)
+
+    def exchange(self, sources: Array) -> None:
+        """Each core `c` has now waited for every core `p` with `sources[c, p]`."""
+
+    def confine(self, value: Tensor, cores: Array) -> Tensor:
+        """A value that means nothing except on these cores."""
+        return value
+
+    def finish(self) -> None:
+        """The function has returned."""

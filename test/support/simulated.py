@@ -1,0 +1,24 @@
+"""Running hand-built plans and edited loop nests on the simulator."""
+
+from ktir.dialect.context import mlir_context
+from ktir.dialect.module import set_stage
+from ktir.dialect.syntax import print_upstream, read_upstream
+from ktir.host import ArrayTensor
+from ktir.passes.lower_to_loops import LowerToLoops
+from ktir.sim import Simulator
+
+
+def loops_text(module):
+    """Lower a module from `support.planned`, without the checks that a pipeline would make."""
+    LowerToLoops().run(module)
+    set_stage(module, "loops")
+    return print_upstream(module)
+
+
+def simulator_of(text, host_call=None):
+    with mlir_context():
+        return Simulator(read_upstream(text, "loops.mlir").operation, host_call)
+
+
+def simulate(text, *arrays, check=False):
+    return simulator_of(text).run([ArrayTensor(array) for array in arrays], check)
