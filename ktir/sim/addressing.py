@@ -91,8 +91,8 @@ class Rows:
         spread = np.broadcast_to(table, self.table_shape)
         return spread.reshape([self.table_shape[axis] for axis in self.axes])
 
-    def starts(self) -> Array:
-        """At run time: the first element of each row, counted from the base's place."""
+    def offsets(self) -> Array:
+        """At run time: the table, with the indices added in."""
         moved: Any = 0
         for indices, stride, allowed in self.indices:
             if self.mask is not None:
@@ -106,7 +106,7 @@ class Rows:
             start, stop, *rest = self.reach
             bytes = moved * self.base.element.size
             place.check(Reach(start + bytes, stop + bytes, *rest))
-        return np.asarray(self.on_axes(self.table + moved)[self.chosen] + self.base.offset)
+        return np.asarray(self.table + moved)
 
     def find(self) -> tuple[Array, Array]:
         """At run time: an array with a row starting at every element, and the rows to pick."""
@@ -117,7 +117,8 @@ class Rows:
         shape = (len(place.bytes) // size - length, *self.row_shape)
         strides = [step * size for step in (1, *self.row_strides)]
         window = np.ndarray(shape, self.base.element.storage, place.bytes, 0, strides)
-        return window, self.starts() + place.offset // size
+        starts = self.on_axes(self.offsets())[self.chosen]
+        return window, starts + (self.base.offset + place.offset // size)
 
     def arranged(self, tensor: Tensor) -> Array:
         """A tensor of the selected shape, as an array with the table's axes first."""

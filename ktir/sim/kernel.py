@@ -15,6 +15,8 @@ from ktir.dialect.context import mlir_context
 from ktir.dialect.syntax import argument_names, read_text, read_upstream
 from ktir.errors import Error
 from ktir.formats import Array
+from ktir.sim.check import CheckedTape, Observer
+from ktir.sim.check.grades import REAL
 from ktir.sim.decode import Op, Type, decode_function
 from ktir.sim.elements import element_of
 from ktir.sim.faults import Fault
@@ -71,7 +73,9 @@ class Kernel:
         self.arguments = dict(zip(arguments, op.blocks[0].types, strict=True))
         self._grid = next(grids(op.attributes.get("grid", ())))
         self._function = Function(op, functions, MAX_GRID)
-        self._new_tape = partial(Tape, Workspace())
+        self._observer, workspace = Observer(), Workspace()
+        self._plain_tape = partial(Tape, workspace)
+        self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
 
     @property
@@ -104,11 +108,17 @@ class Kernel:
         ]
         with self._lock, np.errstate(all="ignore"):
             try:
-                self._function.launch(values, self._new_tape, self._scratch())
+                for value in values:
+                    if check and isinstance(value, Pointer):
+                        self._observer.grade(value.base, REAL)
+                new_tape = self._checked_tape if check else self._plain_tape
+                self._function.launch(values, new_tape, self._scratch())
             except Fault as fault:
                 raise fault.explain() from None
             except MemoryError:
                 raise Error(f"this machine has too little memory to run @{self.name}") from None
+            finally:
+                self._observer.forget()
         return arrays
 
     def _scratch(self) -> Callable[[bool], Buffer]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,12 @@ from ktir.dialect.module import main_of, stage_of, target_of
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.host import HostCall, HostTensor
+from ktir.sim.check import CheckedTape, ProgramObserver
 from ktir.sim.copies import copy_in, copy_out
-from ktir.sim.decode import Block, Op, decode_function
+from ktir.sim.decode import Block, Op, Type, decode_function
 from ktir.sim.device import Device
 from ktir.sim.faults import Fault, Unrunnable
-from ktir.sim.function import Function
+from ktir.sim.function import Function, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
 from ktir.sim.memory import Buffer, Workspace
@@ -48,7 +50,9 @@ class Simulator:
         resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
         self._host = HostValues(self._main, kinds, resident, host_call)
         self._device: Device | None = None
-        self._new_tape = partial(Tape, Workspace())
+        self._observer, workspace = ProgramObserver(self._target), Workspace()
+        self._plain_tape = partial(Tape, workspace)
+        self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
 
     def run(self, arguments: Sequence[HostTensor], check: bool = False) -> list[Array]:
@@ -57,7 +61,9 @@ class Simulator:
             try:
                 self._host.begin(arguments)
                 self._device = self._device or Device(self._main, self._target)
-                run = _Run(self._device, self._functions, self._host, self._new_tape)
+                self._observer.begin()
+                tools = (self._checked_tape, self._observer) if check else (self._plain_tape, None)
+                run = _Run(self._device, self._functions, self._host, *tools)
                 return run.main(self._main.blocks[0])
             except MemoryError:
                 raise Error("this machine has too little memory to simulate the program") from None
@@ -65,13 +71,17 @@ class Simulator:
                 self._host.end()
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self, device: Device, functions: dict[str, Function], host: HostValues, new_tape: Any
-    ) -> None:
-        self.device, self.functions, self.host, self.new_tape = device, functions, host, new_tape
-        self.values: dict[int, Any] = {}
-        self.budget = MAX_OPS
+    device: Device
+    functions: dict[str, Function]
+    host: HostValues
+    new_tape: NewTape
+    observer: ProgramObserver | None
+    values: dict[int, Any] = field(default_factory=dict)
+    budget: int = MAX_OPS
+    depth: int = 0
+    """Of time loops."""
 
     def main(self, body: Block) -> list[Array]:
         self.block(body)
@@ -99,9 +109,11 @@ class _Run:
         self.budget -= max(bounds[1] - bounds[0], 0) // bounds[2]
         if self.budget < 0:
             raise Unrunnable(f"would take more than {MAX_OPS} trips", op)
+        self.depth += 1
         for trip in range(*bounds):
             self.values[body.arguments[0]] = trip
             self.block(body)
+        self.depth -= 1
 
     def buffer(self, op: Op) -> None:
         self.values[op.results[0]] = self.device.pointers[op]
@@ -113,6 +125,8 @@ class _Run:
             type(p) is Pointer for p in pointers
         ):
             raise Unrunnable("needs a pointer into a buffer for each argument of its callee", op)
+        if self.observer:
+            self.observer.launch(op, in_time_loop=self.depth > 0)
         try:
             trace = function.launch(pointers, self.new_tape, _no_buffer)
         except BaseException:
@@ -134,11 +148,18 @@ class _Run:
             if stamp is not None:
                 self.device.uploads[buffer] = (source, stamp)
         self.host.uploaded(op)
+        if self.observer:
+            self.observer.copy_in(buffer, op.attributes["dci"], "fill" in op.attributes)
 
     def copy_out(self, op: Op) -> None:
-        buffer, (type,) = self.values[op.operands[0]].base, op.types
-        array = copy_out(buffer, op.attributes["dci"], type.shape or (), type.element)
-        self.host.define(op.results[0], array)
+        self.host.define(op.results[0], self.download(op, op.types[0]))
+
+    def download(self, op: Op, type: Type) -> Array:
+        buffer, shape = self.values[op.operands[0]].base, type.shape or ()
+        array = copy_out(buffer, op.attributes["dci"], shape, type.element)
+        if self.observer:
+            self.observer.copy_out(buffer, op.attributes["dci"], array.size)
+        return array
 
     def copy_back(self, op: Op) -> None:
         pointer, argument, *listed = op.operands
@@ -150,8 +171,7 @@ class _Run:
             )
             _check_indices(op, rows, shape[dim])
             where = (*[slice(None)] * dim, rows)
-        array = copy_out(buffer, op.attributes["dci"], shape, type.element)
-        self.host.write(argument, where, array[where])
+        self.host.write(argument, where, self.download(op, type)[where])
         # The device's copy is as new as the host's, so this program need not upload it again.
         stamp = self.host.stamp(argument)
         if stamp is not None and buffer in self.device.resident:

@@ -19,7 +19,7 @@ from ktir.sim.contraction import contract
 from ktir.sim.decode import Op
 from ktir.sim.elements import Element
 from ktir.sim.grid import Grid
-from ktir.sim.memory import Constant, Workspace
+from ktir.sim.memory import Constant, Place, Workspace
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import (
     Shape,
@@ -101,6 +101,14 @@ class Tape:
         if isinstance(tensor.place, Binding):
             self._unread.add(tensor)
         return tensor
+
+    def _read_pending(self, place: Place) -> None:
+        """Before a store: copy out every live value that is still in the same memory."""
+        assert isinstance(place, Binding)
+        for tensor in list(self._unread):
+            assert isinstance(tensor.place, Binding)
+            if tensor.place.buffer.memory is place.buffer.memory:
+                self._rehouse(tensor, tensor.rounding or tensor.element)
 
     def spread(self, value: Value, shape: Shape) -> Tensor:
         """Broadcast to a tile's shape, on every core."""
@@ -189,12 +197,9 @@ class Tape:
 
     def put(self, target: Tensor, selection: Selection, value: Tensor) -> None:
         """A store, or an insertion into a tensor that nothing else holds."""
-        if isinstance(binding := target.place, Binding):
-            binding.written = True
-            for tensor in list(self._unread):
-                assert isinstance(tensor.place, Binding)
-                if tensor.place.buffer.memory is binding.buffer.memory:
-                    self._rehouse(tensor, tensor.rounding or tensor.element)
+        if isinstance(target.place, Binding):
+            target.place.written = True
+            self._read_pending(target.place)
         found, pinned = self.locate(target, selection)
         for axis, position in pinned.items():
             value = value.sliced(axis, position, position + 1)

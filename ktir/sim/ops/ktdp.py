@@ -159,7 +159,7 @@ def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[A
         if set.is_box and shape == tuple(map(len, spans)):
             starts = zip(points, bounds, strict=True)
             return Selection(shape, [point._replace(start=span.start) for point, span in starts])
-        if all(0 <= s.start and s.stop <= n for s, n in zip(spans, shape, strict=True)):
+        if all(s.start >= 0 and s.stop <= n for s, n in zip(spans, shape, strict=True)):
             positions = [tabulate(point, shape + run.grid.shape) for point in points]
             inside = set.contains([*positions, *symbols])
             return Selection(shape, points, None if inside.all() else inside)

@@ -20,8 +20,14 @@ from ktir.sim.ops.arith import FUNCTIONS
 from ktir.sim.tensors import Shape, Tensor, Value, along
 
 MONOIDS: dict[str, float | None] = {
-    **{"arith.addf": 0.0, "arith.mulf": 1.0, "arith.addi": 0, "arith.muli": 1},
-    **{"arith.maximumf": -inf, "arith.minimumf": inf, "arith.maxnumf": -inf, "arith.minnumf": inf},
+    "arith.addf": 0.0,
+    "arith.mulf": 1.0,
+    "arith.addi": 0,
+    "arith.muli": 1,
+    "arith.maximumf": -inf,
+    "arith.minimumf": inf,
+    "arith.maxnumf": -inf,
+    "arith.minnumf": inf,
     **dict.fromkeys(["arith.maxsi", "arith.minsi", "arith.andi", "arith.ori", "arith.xori"]),
 }
 """The ops that may combine in any order, and the value that each ignores."""

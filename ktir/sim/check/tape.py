@@ -1,0 +1,214 @@
+"""A tape that does to grades whatever it does to values, and reports each access."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ktir.errors import Error
+from ktir.formats import Array
+from ktir.sim.addressing import Selection
+from ktir.sim.affine import Set
+from ktir.sim.check.footprint import Footprint
+from ktir.sim.check.grades import (
+    KNOWN,
+    REAL,
+    UNDEFINED,
+    UNWRITTEN,
+    grade_contraction,
+    grade_reduction,
+)
+from ktir.sim.check.observer import Observer
+from ktir.sim.decode import Op
+from ktir.sim.elements import BYTE, Element
+from ktir.sim.grid import Grid
+from ktir.sim.memory import Workspace
+from ktir.sim.pointers import Binding
+from ktir.sim.tape import Site, Tape
+from ktir.sim.tensors import Shape, Tensor, Value, along, as_tensor
+
+_REAL, _UNWRITTEN = np.asarray(REAL, np.int8), np.asarray(UNWRITTEN, np.int8)
+
+
+class CheckedTape(Tape):
+    """Grades have no grades of their own, so for them these methods are the plain ones."""
+
+    def __init__(self, observer: Observer, workspace: Workspace, grid: Grid, op: Op) -> None:
+        super().__init__(workspace, grid, op)
+        self.observer = observer
+        self._shadows: dict[tuple[Binding, int], Binding] = {}
+        self._shares_lx = False
+        self.record(partial(observer.enter, grid.cores))
+
+    def finish(self) -> None:
+        self.record(partial(self.observer.leave, self._shares_lx))
+
+    def exchange(self, sources: Array) -> None:
+        self.record(partial(self.observer.exchange, sources))
+
+    def confine(self, value: Tensor, cores: Array) -> Tensor:
+        if cores.all():
+            return value
+        grades = self.apply(np.where, [cores, value.grades or _REAL, _UNWRITTEN], BYTE)
+        return self._graded(self._lazily(replace(value)), grades)
+
+    def spread(self, value: Value, shape: Shape) -> Tensor:
+        return self._graded(super().spread(value, shape), _grades(value))
+
+    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+        grades = tensor.grades and self.reshape(tensor.grades, shape)
+        return self._graded(super().reshape(tensor, shape), grades)
+
+    def duplicate(self, tensor: Tensor, element: Element) -> Tensor:
+        grades = self._broadcast(tensor.grades or _REAL, tensor.shape)
+        return self._graded(super().duplicate(tensor, element), super().duplicate(grades, BYTE))
+
+    def apply(
+        self, function: Callable[..., Any], operands: Sequence[Value], element: Element
+    ) -> Value:
+        result, grades = super().apply(function, operands, element), list(map(_grades, operands))
+        if function is np.where and (grades[1] or grades[2]):
+            chosen = [operands[0], grades[1] or _REAL, grades[2] or _REAL]
+            grades = [grades[0], as_tensor(super().apply(np.where, chosen, BYTE))]
+        return self._graded(result, self._worst(grades)) if isinstance(result, Tensor) else result
+
+    def reduce(self, function: np.ufunc, tensor: Tensor, axes: Shape) -> Tensor:
+        result = super().reduce(function, tensor, axes)
+        if tensor.grades and prod(result.shape):
+            out = self._fresh_grades(result, [tensor], axes)
+            self.record(
+                partial(grade_reduction, function, _pinned(tensor), axes, _pinned(result), out)
+            )
+        return result
+
+    def contract(self, left: Tensor, right: Tensor, axes: Shape) -> Tensor:
+        result = super().contract(left, right, axes)
+        if left.grades or right.grades:
+            out = self._fresh_grades(result, [left, right], axes)
+            self.record(partial(grade_contraction, _pinned(left), _pinned(right), axes, out))
+        return result
+
+    def take(self, source: Tensor, selection: Selection) -> Tensor:
+        result = super().take(source, selection)
+        grades = [source.grades and super().take(source.grades, selection)]
+        grades += [_grades(start) for start, _ in selection.subscripts]
+        return self._graded(result, self._worst(grades))
+
+    def put(self, target: Tensor, selection: Selection, value: Tensor) -> None:
+        super().put(target, selection, value)
+        if target.grades:
+            super().put(
+                target.grades, selection, self._broadcast(value.grades or _REAL, value.shape)
+            )
+
+    def load(self, memory: Tensor, selection: Selection, site: Site) -> Tensor:
+        if site[0] and prod(selection.shape):
+            memory = self._watched(memory, selection, site[0], site[1])
+        return self.take(memory, selection)
+
+    def store(self, memory: Tensor, selection: Selection, value: Tensor, site: Site) -> None:
+        view, tile = site
+        if view is None or not prod(selection.shape):
+            return
+        # A claim on the buffer resets its grades, so any that are still wanted must be read first.
+        self._read_pending(self._shadow(memory).place)
+        memory = self._watched(memory, selection, view, tile)
+        grades = self._worst([value.grades, *(_grades(start) for start, _ in selection.subscripts)])
+        if "ktir.real" in tile.attributes or "ktir.opfunc" not in self.op.attributes:
+            grades = self._vetted(grades, selection, self._real(tile, value.shape))
+        self.put(memory, selection, self._graded(self._lazily(replace(value)), grades))
+
+    def _real(self, tile: Op, shape: Shape) -> Array:
+        real, rank = tile.attributes.get("ktir.real"), len(shape) - len(self.grid.shape)
+        if real is None:
+            return np.asarray(True)
+        if not isinstance(real, Set) or (real.dims, real.symbols) != (rank, 1):
+            raise Error(f"expects ktir.real to be a set of {rank} dims and one symbol")
+        positions = [along(axis, shape[axis], len(shape)) for axis in range(rank)]
+        return real.contains([*positions, self.grid.numbers])
+
+    def _vetted(self, grades: Tensor | None, selection: Selection, real: Array) -> Tensor | None:
+        """Refuse real elements that are spoiled, and give the grades that the store leaves."""
+        observer, grid = self.observer, self.grid
+        if grades:
+            array, watched = (
+                self.settle(grades).array(),
+                real if selection.mask is None else real & selection.mask,
+            )
+
+            def vet() -> None:
+                if array.min() < KNOWN and (spoiled := (array < KNOWN) & watched).any():
+                    raise observer.spoiled(
+                        np.where(spoiled, array, REAL).min(), grid.where(spoiled)
+                    )
+
+            self.record(vet)
+        if real.all():
+            return None
+
+        def regrade(array: Array, real: Array) -> Array:
+            return np.where(real, _REAL, array.clip(UNDEFINED, observer.best_padding))
+
+        return as_tensor(super().apply(regrade, [grades or as_tensor(_REAL), real], BYTE))
+
+    def _watched(self, memory: Tensor, selection: Selection, view: Op, tile: Op) -> Tensor:
+        """Report an access, and give the memory with its grades."""
+        irregular = self.irregular
+        elements, _ = self.locate(memory, selection)
+        self.irregular = irregular
+        self._shares_lx |= view.attributes["memory_space"][1] >= 0
+        footprint = Footprint(elements, selection.mask, self.grid, (view, tile, self.op))
+        self.record(partial(self.observer.access, footprint))
+        return replace(memory, grades=self._shadow(memory))
+
+    def _shadow(self, memory: Tensor) -> Tensor:
+        binding, size, observer = memory.place, memory.element.size, self.observer
+        assert isinstance(binding, Binding)
+
+        def aim() -> tuple[Any, int]:
+            return observer.shadow(binding.buffer, size), (
+                binding.offset - binding.buffer.address
+            ) // size
+
+        if (binding, size) not in self._shadows:
+            shadow = self._shadows[binding, size] = Binding(*aim())
+            self.record(lambda: shadow.aim(*aim()))
+        return replace(memory, place=self._shadows[binding, size], element=BYTE)
+
+    def _worst(self, grades: Sequence[Tensor | None]) -> Tensor | None:
+        present = list(dict.fromkeys(filter(None, grades)))
+        if not present:
+            return None
+        return reduce(lambda a, b: as_tensor(self.apply(np.minimum, [a, b], BYTE)), present)
+
+    def _graded(self, tensor: Tensor, grades: Value | None) -> Tensor:
+        tensor.grades = None if grades is None else self._broadcast(grades, tensor.shape)
+        return tensor
+
+    def _broadcast(self, grades: Value, shape: Shape) -> Tensor:
+        tensor = as_tensor(grades)
+        return (
+            tensor
+            if tensor.shape == shape
+            else self._lazily(tensor.viewed(shape, tensor.strides_in(shape)))
+        )
+
+    def _fresh_grades(self, result: Tensor, operands: Sequence[Tensor], axes: Shape) -> Array:
+        varied = [result, *(operand.grades for operand in operands if operand.grades)]
+        moving = list(np.broadcast_shapes(*(tensor.extents for tensor in varied)))
+        for axis in axes:
+            moving[axis] = 1
+        result.grades = self.allocate(result.shape, tuple(moving), result.order, BYTE)
+        return result.grades.array()
+
+
+def _grades(value: Any) -> Tensor | None:
+    return value.grades if isinstance(value, Tensor) else None
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """The tensor as it lies now, for a step that is recorded now. It holds no lease."""
+    return replace(tensor, lease=None, grades=tensor.grades and _pinned(tensor.grades))
