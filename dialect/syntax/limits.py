@@ -1,4 +1,4 @@
-"""Refusing text on which MLIR's recursive parser or printer would overflow or never finish.
+"""Refusing text on which MLIR's recursive parser or printer would crash or never finish.
 
 Dumps run to many megabytes, so these checks use whole-text searches and arrays, not tokens.
 """
@@ -29,6 +29,10 @@ _NOT_A_BRACKET = re.compile(r"->|[<>]\s*+=")
 _ALIAS = re.compile(rf"[#!]{SUFFIX}")
 _DEFINITION = re.compile(rf"([#!](?>{SUFFIX}))\s*+=")
 _TOP_LEVEL = re.compile(rf'{_DEFINITION.pattern}|%|\bmodule\b|\bfunc\.func\b|" *+"\s*+\(|\Z')
+_INTEGER = r"-?\s*+(?:0x[0-9a-fA-F]{1,15}|\d{1,18})\s*+"
+_DIMS_KEYWORDS = [re.compile(rf"{word}\s*+=") for word in ("dimensions", "permutation")]
+_DIMS = re.compile(rf"\s*+\[\s*+(?:{_INTEGER}(?:,\s*+{_INTEGER})*+)?\]")
+_NOT_A_KEYWORD = re.compile(r"(?:[{,]\s*|[\w$.%#!@^-])\Z")
 
 
 def check_limits(code: str) -> None:
@@ -45,6 +49,7 @@ def check_limits(code: str) -> None:
     if (deep := np.flatnonzero(depths > MAX_NESTING)).size:
         raise TextError(int(positions[deep[0]]), f"brackets nest more than {MAX_NESTING} deep")
     _check_expressions(plain)
+    _check_dims(code)
     _check_aliases(code, positions.tolist(), [0, *depths.tolist()])
 
 
@@ -60,6 +65,14 @@ def _check_expressions(code: bytes) -> None:
     if (long := np.flatnonzero(expression[MAX_OPERATORS:] == expression[:-MAX_OPERATORS])).size:
         message = f"an affine expression has more than {MAX_OPERATORS} operators"
         raise TextError(int(operators[long[0]]), message)
+
+
+def _check_dims(code: str) -> None:
+    """The parsers of `linalg.reduce`, `broadcast` and `transpose` crash on a malformed list."""
+    for found in (found for keyword in _DIMS_KEYWORDS for found in keyword.finditer(code)):
+        is_keyword = not _NOT_A_KEYWORD.search(code, max(found.start() - 200, 0), found.start())
+        if is_keyword and not _DIMS.match(code, found.end()):
+            raise TextError(found.start(), "expected a list of integers, such as [1, 0]")
 
 
 def _check_aliases(code: str, brackets: list[int], depths: list[int]) -> None:

@@ -47,6 +47,8 @@ def _translate(code: str, span: Span) -> Iterator[Piece | Aliased]:
             kind = {"#": "attribute", "!": "type"}.get(name[0], "op")
             raise TextError(start, f"the ktdp dialect has no {kind} '{name}'")
         text = RULES[name](parser) if name in RULES else name
+        if parser.offset > span.end:
+            raise TextError(start, f"did not expect '{name}' here")
         yield parser.before
         yield from _pieces(code, text, start)
         offset = parser.offset

@@ -105,3 +105,19 @@ func.func @product_of_values(%m: memref<8xf16>, %p: index) {
     : memref<8xf16> -> !ktdp.access_tile<8xindex>
   return
 }
+
+// -----
+
+func.func @op_for_type(%t: !ktdp.access_tile<8xindex>) {
+  // expected-error @+1 {{did not expect 'ktdp.load' here}}
+  %x = ktdp.load %t : <8xindex> -> ktdp.load %t : <8xindex> -> tensor<8xf16>
+  return
+}
+
+// -----
+
+func.func @dimensions_without_brackets(%x: tensor<4x8xf32>, %y: tensor<4xf32>) {
+  // expected-error @+1 {{expected a list of integers}}
+  %dimensions = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%y : tensor<4xf32>) dimensions = 1
+  return
+}
