@@ -200,7 +200,8 @@ class Walk:
             width = self._width(dim)
             sliding = dim in windows and self is self.geometry.first
             steps = [] if sliding else [self.moves[loop].step for loop in subscript.loops]
-            needs[dim] = (subscript.offset + reach[dim] * width, lcm(*steps) * width)
+            multiple = lcm(*filter(None, steps))  # a loop of size 1 may step by less than a stick
+            needs[dim] = (subscript.offset + reach[dim] * width, multiple * width)
         return needs
 
     def _width(self, dim: int) -> int:
