@@ -100,11 +100,11 @@ def verify(
         args, kwargs = getattr(module, "example_inputs", None) or (None, None)
     call, dtype = as_call(args, kwargs), options.get("dtype")
 
-    program = compile(probes.isolated(module), *call, **options)
+    model = probes.as_module(module)
+    program = compile(probes.isolated(model), *call, **options)
     args, kwargs = probes.copy_of(call)
     ours = probes.arrays_of(program.check(*args, **kwargs))
     log.info("Running PyTorch")
-    model = probes.as_module(module)
     pairs = zip(ours, probes.reference(model, call, dtype), strict=True)
     error = max((deviation("", *pair).error for pair in pairs), default=0.0)
     if not (modules and probes.has_submodules(model)):

@@ -1,0 +1,79 @@
+import json
+from dataclasses import replace
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+from torch_mlir import ir
+
+import ktir
+from ktir.accuracy import deviation
+from ktir.dialect.bindings import children
+from ktir.dialect.compute import build_compute, read_compute
+from ktir.dialect.locations import source_of
+from ktir.dialect.module import main_of
+from ktir.formats import DL16_MAX
+from ktir.opfuncs import OPFUNCS
+from support.small_models import Counter, mlp, overflowing, rows
+
+
+class SubtractBias(ktir.Pass):
+    """Plants a miscompile in the module `down`."""
+
+    def run(self, module):
+        for op in children(main_of(module)):
+            if op.name == "ktir.compute" and source_of(op.location).module == "down":
+                compute = read_compute(op)
+                if compute.opfunc.name == "add":
+                    with ir.InsertionPoint(op), op.location:
+                        wrong = replace(compute, opfunc=OPFUNCS["sub"])
+                        result = build_compute(wrong, list(op.operands), op.result.type)
+                    op.result.replace_all_uses_with(result)
+                    op.erase()
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_sound_model_passes_in_every_module(exported):
+    model, args = mlp()
+    accuracy = (
+        ktir.verify(torch.export.export(model, args)) if exported else ktir.verify(model, args)
+    )
+    assert accuracy.ok and accuracy.first is None and 0 < accuracy.error < 1e-2
+    assert [each.module for each in accuracy.modules] == ["up", "down"]
+
+
+def test_a_miscompiled_module_is_named():
+    accuracy = ktir.verify(*mlp(), passes=[SubtractBias()])
+    assert not accuracy.ok and accuracy.first.module == "down"
+    assert "first module over it is down" in str(accuracy)
+
+
+def test_the_first_overflow_is_named_and_dl16_has_the_range_to_avoid_it():
+    accuracy = ktir.verify(*overflowing())
+    assert (accuracy.ok, accuracy.first.module, accuracy.first.overflow) == (False, "1", True)
+    assert json.loads(json.dumps(accuracy.to_dict(), allow_nan=False))["first_module"] == "1"
+    accuracy = ktir.verify(*overflowing(), numerics="dl16")
+    assert accuracy.ok and accuracy.first is None
+
+
+def test_verifying_changes_neither_state_nor_inputs():
+    model, x = Counter(), rows()
+    assert ktir.verify(model, x).ok and ktir.verify(lambda x: x.mul_(2) + 1, x).ok
+    assert not model.total.any() and torch.equal(x, rows())
+
+
+@pytest.mark.parametrize(
+    ("ours", "reference", "error", "overflow"),
+    [
+        ([1, 3], [1, 4], 0.25, False),
+        ([0, 0], [0, 0], 0, False),
+        ([nan, 1], [1, 1], inf, True),
+        ([-inf, nan, 2], [-inf, nan, 2], 0, False),
+        ([0, 2], [-inf, 2], inf, False),
+        ([-DL16_MAX, 2], [-inf, 2], 0, False),
+        ([DL16_MAX], [2 * DL16_MAX], 0.5, True),
+    ],
+)
+def test_error_at_the_edges(ours, reference, error, overflow):
+    assert deviation("m", np.array(ours), np.array(reference))[1:3] == (error, overflow)

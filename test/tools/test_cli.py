@@ -1,0 +1,177 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ktir
+from ktir.arrays import read_arrays, write_arrays
+from ktir.tools import cli
+from support import small_models
+from support.reference import reference_path
+from support.small_models import mlp, rows
+
+MODELS = small_models.__file__
+MLP = f"{MODELS}:mlp"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `ktir` in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = cli.main(arguments)
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_every_kind_of_model_gives_the_same_bits(command, suffix):
+    model, _ = mlp()
+    x = rows(4, seed=1)
+    write_arrays(f"x{suffix}", {"x": x.numpy()})
+    torch.export.save(torch.export.export(model, (x,)), "model.pt2")
+    assert command("compile", MLP, "-i", f"x{suffix}", "-o", "saved")[0] == 0
+    Path("spmd.mlir").write_text(command("compile", "saved", "--print-ir", "spmd")[1])
+    weights = {name: weight.numpy() for name, weight in model.state_dict().items()}
+    write_arrays(f"all{suffix}", {"x": x.numpy(), **weights})
+    expected = ktir.compile(model, x)(x.numpy())
+    for source, inputs in [(MLP, "x"), ("model.pt2", "x"), ("saved", "x"), ("spmd.mlir", "all")]:
+        status, out, err = command("run", source, "-i", inputs + suffix, "-o", f"y{suffix}")
+        assert (status, err) == (0, "") and "[4, 64]" in out
+        assert np.array_equal(read_arrays(f"y{suffix}")["output"], expected)
+
+
+def test_compile_exports_with_the_given_options(command):
+    flags = ["--superdsc", "bundles", "--ktir", "kernels", "--cores", "2", "--no-lx-planning"]
+    status, out, _ = command("compile", MLP, *flags, "--json")
+    fields = json.loads(out)
+    assert (status, fields["cores"], fields["lx_peak_bytes"]) == (0, 2, 0)
+    assert ktir.superdsc.verify("bundles") and list(Path("kernels").glob("*.mlir"))
+
+
+def test_report_writes_a_page_unless_it_serves_a_script(command):
+    assert json.loads(command("report", MLP, "--json")[1])["ops"] and not os.listdir()
+    status, out, _ = command("report", MLP)
+    assert status == 0 and "Modelled time" in out and os.listdir() == ["report.html"]
+
+
+def test_verify_has_a_status_for_wrong_numbers(command):
+    status, out, _ = command("verify", MLP)
+    assert status == 0 and "no fault" in out and "within the threshold" in out
+    status, out, _ = command("verify", f"{MODELS}:overflowing", "--json")
+    assert (status, json.loads(out)["ok"], json.loads(out)["first_module"]) == (3, False, "1")
+
+
+def test_verify_reports_a_fault_in_edited_ir(command):
+    text = ktir.compile(torch.exp, rows()).ir("loops")
+    Path("idle.mlir").write_text("\n".join(x for x in text.split("\n") if "ktir.launch" not in x))
+    np.savez("x.npz", rows().numpy())
+    status, out, _ = command("verify", "idle.mlir", "-i", "x.npz")
+    assert status == 3 and "The checker found a fault" in out
+
+
+def test_an_upstream_kernel_is_run_and_compared(command):
+    kernel = reference_path("ktir/kernels/stick_scale_shift.mlir")
+    vectors = read_arrays(kernel.with_suffix(".npz"))
+    for side in ("in", "out"):
+        chosen = {k.removeprefix(f"{side}_"): v for k, v in vectors.items() if k.startswith(side)}
+        write_arrays(f"{side}.npz", chosen)
+    assert command("verify", str(kernel), "-i", "in.npz", "--expect", "out.npz")[0] == 0
+    assert command("verify", str(kernel), "-i", "in.npz", "--expect", "in.npz")[0] == 3
+
+
+def test_a_hugging_face_folder_is_verified_and_planned_from_its_config(command):
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=99,
+        hidden_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=64,
+    )
+    transformers.BertModel(config).save_pretrained("bert")
+    status, out, _ = command("verify", "bert", "--seq", "8", "--batch", "2", "--json")
+    assert status == 0 and json.loads(out)["modules"]
+    Path("bert/model.safetensors").unlink()
+    assert json.loads(command("report", "bert", "--meta", "--json")[1])["macs"] > 0
+    assert "only 512 positions" in command("report", "bert", "--meta", "--seq", "513")[2]
+    assert "cannot load bert" in command("report", "bert")[2]
+
+
+def test_a_host_op_is_one_line_of_warning(command):
+    status, _, err = command("compile", f"{MODELS}:sorter")
+    assert status == 0 and err.startswith("ktir: warning:") and err.count("\n") == 1
+    status, _, err = command("compile", f"{MODELS}:sorter", "--strict")
+    assert status == 1 and "aten.sort" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "required: COMMAND"),
+        (["run", MLP, "--fast"], 2, "unrecognized arguments: --fast"),
+        (["run", MLP, "--planner", "best"], 2, "invalid choice"),
+        (["run", MLP, "--seq", "0"], 2, "positive whole number"),
+        (["run", MLP, "--splits", "{"], 2, "expected JSON"),
+        (["verify", MLP, "--threshold", "nan"], 2, "not negative"),
+        (["run", MLP, "--cores", "33"], 1, "between 1 and 32"),
+        (["run", MLP, "--meta"], 1, "only to Hugging Face"),
+        (["run", MLP, "--passes", "unknown"], 1, "no plugin defines"),
+        (["run", MLP, "-o", "y.txt"], 1, "must end in .npz"),
+        (["run", MLP, "-i", "missing.npz"], 1, "cannot read missing.npz"),
+        (["run", MLP, "-i", "junk.npz"], 1, "cannot read junk.npz"),
+        (["run", MLP, "-i", "junk.safetensors"], 1, "cannot read junk.safetensors"),
+        (["run", MLP, "-i", "pickled.npz"], 1, "cannot read pickled.npz"),
+        (["run", MLP, "-i", "misnamed.npz"], 1, "do not fit the model"),
+        (["run", "missing.mlir"], 1, "no such file"),
+        (["run", "missing.py:model"], 1, "no such file"),
+        (["run", f"{MODELS}:absent"], 1, "no function named 'absent'"),
+        (["run", f"{MODELS}:rows"], 1, "must return a model"),
+        (["run", f"{MODELS}:Mlp"], 1, "no example arguments"),
+        (["run", "junk.py:model"], 1, "raised NameError"),
+        (["run", "junk.py"], 1, "FILE.py:FACTORY"),
+        (["run", "junk.pt2"], 1, "cannot read junk.pt2"),
+        (["run", "junk.mlir"], 1, "junk.mlir:1:1"),
+        (["run", "."], 1, "cannot tell what . is"),
+        (["compile", MLP, "-o", "junk.py"], 1, "it is a file"),
+        (["compile", MLP, "--print-ir", "last"], 1, "stage must be one of"),
+    ],
+)
+def test_bad_input_gets_one_line(command, arguments, status, message):
+    for suffix in ("npz", "safetensors", "py", "pt2", "mlir"):
+        Path(f"junk.{suffix}").write_text("junk")
+    np.savez("pickled.npz", x=np.array([{}]))
+    np.savez("misnamed.npz", y=rows().numpy())
+    found, out, err = command(*arguments)
+    assert (found, out) == (status, "")
+    assert message in err and err.count("\n") == 1 and "KTIR_TRACEBACK" not in err
+
+
+def test_an_error_is_json_too(command, monkeypatch):
+    monkeypatch.setenv("SENCORES", "lots")
+    status, out, _ = command("compile", MLP, "--json")
+    assert status == 1 and "SENCORES" in json.loads(out)["message"]
+
+
+def test_progress_shows_on_a_terminal(tmp_path):
+    (tmp_path / "exp.mlir").write_text(ktir.compile(torch.exp, rows()).ir("graph"))
+    ours, theirs = pty.openpty()
+    arguments = [sys.executable, "-m", "ktir.tools.cli", "compile", "exp.mlir", "--json"]
+    environment = os.environ | {"TERM": "xterm"}
+    out = subprocess.check_output(arguments, cwd=tmp_path, stderr=theirs, env=environment)
+    os.set_blocking(ours, False)
+    assert json.loads(out)["ok"] and b"Compiling to stage" in os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
