@@ -26,6 +26,9 @@ from ktir.sim.memory import Buffer, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
 
+LaunchHook = Callable[[str, list[Any]], None]
+"""Is shown the name of a function and the pointers that it is about to be launched with."""
+
 
 class Simulator:
     """A module at the `loops` stage, and the device's memory. Build it inside `mlir_context()`."""
@@ -55,7 +58,12 @@ class Simulator:
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
 
-    def run(self, arguments: Sequence[HostTensor], check: bool = False) -> list[Array]:
+    def run(
+        self,
+        arguments: Sequence[HostTensor],
+        check: bool = False,
+        before_launch: LaunchHook | None = None,
+    ) -> list[Array]:
         """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`."""
         with self._lock, np.errstate(all="ignore"):
             try:
@@ -63,7 +71,7 @@ class Simulator:
                 self._device = self._device or Device(self._main, self._target)
                 self._observer.begin()
                 tools = (self._checked_tape, self._observer) if check else (self._plain_tape, None)
-                run = _Run(self._device, self._functions, self._host, *tools)
+                run = _Run(self._device, self._functions, self._host, *tools, before_launch)
                 return run.main(self._main.blocks[0])
             except MemoryError:
                 raise Error("this machine has too little memory to simulate the program") from None
@@ -78,6 +86,7 @@ class _Run:
     host: HostValues
     new_tape: NewTape
     observer: ProgramObserver | None
+    before_launch: LaunchHook | None
     values: dict[int, Any] = field(default_factory=dict)
     budget: int = MAX_OPS
     depth: int = 0
@@ -125,6 +134,8 @@ class _Run:
             type(p) is Pointer for p in pointers
         ):
             raise Unrunnable("needs a pointer into a buffer for each argument of its callee", op)
+        if self.before_launch:
+            self.before_launch(op.attributes["callee"], pointers)
         if self.observer:
             self.observer.launch(op, in_time_loop=self.depth > 0)
         try:
