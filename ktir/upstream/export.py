@@ -1,0 +1,81 @@
+"""A file for each function that a program launches."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.bindings import OpError, attribute_of, body, functions
+from ktir.dialect.module import main_of, stage_of
+from ktir.dialect.syntax import print_upstream
+from ktir.errors import Error
+from ktir.files import StrPath, atomic_folder
+from ktir.formats import FORMATS
+from ktir.host import HostCall, HostTensor
+from ktir.upstream.builders import ops_named, producer, users
+from ktir.upstream.function import Parameter, exported, literal, standalone
+from ktir.upstream.vectors import snapshots, vectors
+
+
+def export_functions(module: ir.Operation) -> dict[str, str]:
+    """The text of each function that a module at the `loops` stage launches, by name.
+
+    A module that has no stage is upstream KTIR already, and its functions are only printed.
+    """
+    known = functions(module)
+    if "ktir.stage" not in module.attributes:
+        copies = {name: standalone(op) for name, op in known.items() if op.regions[0].blocks}
+        return {name: print_upstream(copy.operation) for name, (copy, _) in copies.items()}
+    return {name: exported(known[name], each) for name, each in _launched(module).items()}
+
+
+def write_export(
+    module: ir.Operation,
+    folder: StrPath,
+    arguments: Sequence[HostTensor] | None = None,
+    host_call: HostCall | None = None,
+) -> None:
+    """Write `NAME.mlir` for each function and, given all of `main`'s arguments, `NAME.npz`."""
+    texts = export_functions(module)
+    if odd := [name for name in texts if not re.fullmatch(r"\w[\w$.-]*", name)]:
+        raise Error(f"cannot name a file after the function @{odd[0]}")
+    with atomic_folder(folder) as fresh:
+        for name, text in texts.items():
+            (fresh / f"{name}.mlir").write_text(text, encoding="utf-8", newline="\n")
+        if arguments is None:
+            return
+        known, launched = functions(module), _launched(module)
+        for name, buffers in snapshots(module, launched, arguments, host_call).items():
+            arrays = vectors(texts[name], literal(known[name], launched[name]), buffers)
+            np.savez_compressed(fresh / f"{name}.npz", allow_pickle=False, **arrays)
+
+
+def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:
+    """The parameters of each launched function. Launches share it, so all of them have a say."""
+    if (stage := stage_of(module)) != "loops":
+        raise Error(f"upstream KTIR is written from the loops stage, but this module is at {stage}")
+    known = functions(module)
+    launched: dict[str, list[Parameter]] = {}
+    for launch in ops_named(main_of(module), "ktir.launch"):
+        name = attribute_of(launch, "callee")
+        own = [_parameter(launch, position) for position in range(len(launch.operands))]
+        callee = known.get(name)
+        if not callee or not callee.regions[0].blocks or len(body(callee).arguments) != len(own):
+            raise OpError(launch, f"needs a function @{name} with {len(own)} arguments")
+        launched[name] = [
+            first._replace(outlives=first.outlives or this.outlives)
+            for first, this in zip(launched.get(name, own), own, strict=True)
+        ]
+    return launched
+
+
+def _parameter(launch: ir.Operation, position: int) -> Parameter:
+    pointer = launch.operands[position]
+    while (advance := producer(pointer, "affine.apply")) and advance.operands:
+        pointer = advance.operands[-1]
+    if (buffer := producer(pointer, "ktir.buffer")) is None:
+        raise OpError(launch, f"needs a pointer into a ktir.buffer for argument {position}")
+    space, format = attribute_of(buffer, "space"), FORMATS[attribute_of(buffer, "format")]
+    elements = attribute_of(buffer, "size") * 8 // format.bits
+    return Parameter(f"{space}{position}", format, elements, space == "lx", len(users(pointer)) > 1)

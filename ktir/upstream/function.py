@@ -1,0 +1,91 @@
+"""One launched function as a kernel that stands alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import body, erase_unused, to_attribute
+from ktir.dialect.syntax import print_upstream
+from ktir.dialect.syntax.arguments import name_arguments
+from ktir.formats import Format
+from ktir.upstream.builders import ops_named
+from ktir.upstream.contractions import name_contraction
+from ktir.upstream.elementwise import hoist_constants, narrow_arithmetic
+from ktir.upstream.scratchpad import forward, spill
+
+
+class Parameter(NamedTuple):
+    """What a pointer argument of a launched function points to."""
+
+    name: str
+    format: Format
+    elements: int
+    in_lx: bool
+    outlives: bool
+    """Whether anything outside the function uses the buffer."""
+
+
+def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
+    module, function = standalone(function)
+    _use_float16(function)
+    pointers = list(zip(parameters, body(function).arguments, strict=True))
+    kept = []
+    for parameter, pointer in pointers:
+        if parameter.in_lx and not parameter.outlives and forward(pointer):
+            continue
+        kept.append(parameter)
+    for generic in ops_named(function, "linalg.generic"):
+        if len(generic.results) == 1 and not name_contraction(generic):
+            narrow_arithmetic(generic)
+    for generic in ops_named(function, "linalg.generic"):
+        if len(generic.results) == 1:
+            hoist_constants(generic)
+    return _finish(module, function, parameters, kept)
+
+
+def literal(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
+    """The function with all of its pointers and none of the rewrites, to check those against."""
+    module, function = standalone(function)
+    _use_float16(function)
+    return _finish(module, function, parameters, kept=parameters)
+
+
+def standalone(function: ir.Operation) -> tuple[ir.Module, ir.Operation]:
+    """A copy in a module of its own, without the attributes that upstream does not have."""
+    module = ir.Module.create()
+    copy = function.clone(ir.InsertionPoint(module.body)).operation
+    for op in (copy, *ops_named(copy)):
+        for name in [name for name in op.attributes if name.startswith("ktir.")]:
+            del op.attributes[name]
+    return module, copy
+
+
+def _use_float16(function: ir.Operation) -> None:
+    """The card has one 16-bit float, and upstream calls it `f16`."""
+    for op in ops_named(function):
+        for result in op.results:
+            if "bf16" in (spelled := str(result.type)):
+                result.set_type(ir.Type.parse(spelled.replace("bf16", "f16")))
+
+
+def _finish(
+    module: ir.Module,
+    function: ir.Operation,
+    parameters: Sequence[Parameter],
+    kept: Sequence[Parameter],
+) -> str:
+    block = body(function)
+    for parameter, pointer in zip(parameters, block.arguments, strict=True):
+        if parameter.in_lx and parameter in kept:
+            spill(function, pointer, parameter.elements)
+    # A loop, a branch or an exchange may act even if nothing uses its results.
+    acting = ("scf.", "func.", "ktdp.inter_tile")
+    erase_unused(op for op in ops_named(function) if op.results and not op.name.startswith(acting))
+    for position in reversed(range(len(parameters))):
+        if parameters[position] not in kept:
+            block.erase_argument(position)
+    signature = ir.FunctionType.get([ir.IndexType.get()] * len(kept), [])
+    function.attributes["function_type"] = to_attribute(signature)
+    name_arguments(function, [parameter.name for parameter in kept])
+    return print_upstream(module.operation)
