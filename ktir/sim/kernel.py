@@ -25,6 +25,7 @@ from ktir.sim.grid import MAX_GRID, grids
 from ktir.sim.memory import Buffer, Memory, Place, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
+from ktir.target import MAX_CORES
 
 ABSOLUTE_DDR_BYTES = 1 << 32
 LX_BYTES = 1 << 21
@@ -126,7 +127,10 @@ class Kernel:
         def absolute(is_lx: bool) -> Buffer:
             size = LX_BYTES if is_lx else ABSOLUTE_DDR_BYTES
             return Buffer(
-                Memory.lx(size, self._grid.cores) if is_lx else Memory.ddr(size), 0, size, None
+                Memory.lx(size, max(self._grid.cores, MAX_CORES)) if is_lx else Memory.ddr(size),
+                0,
+                size,
+                None,
             )
 
         return absolute
