@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from ktir.dialect.aten import read_function
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import attribute_of, body, children, functions
 from ktir.dialect.locations import Source, source_of
@@ -50,9 +51,14 @@ def host_work_of(module: ir.Operation) -> list[HostWork]:
     work = []
     for call in children(main_of(module)):
         if call.name == "func.call":
-            name = attribute_of(call, "callee")
-            kind = attribute_of(known[name], "ktir.kind", "host")
-            reason = attribute_of(known[name], "ktir.reason", _REASONS.get(kind, ""))
-            for op in attribute_of(known[name], "ktir.ops", (name,)):
-                work.append(HostWork(kind, str(op), source_of(call.location), reason))
+            function = known[name := attribute_of(call, "callee")]
+            kind = str(attribute_of(function, "ktir.kind", "host"))
+            reason = str(attribute_of(function, "ktir.reason", _REASONS.get(kind, "")))
+            if kind == "host":  # named for the model's op, whatever it was decomposed into
+                ops = [
+                    (str(op), call.location) for op in attribute_of(function, "ktir.ops", [name])
+                ]
+            else:
+                ops = [(inner.name, inner.location) for inner in read_function(function).calls]
+            work += [HostWork(kind, op, source_of(location), reason) for op, location in ops]
     return work

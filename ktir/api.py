@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 from collections.abc import Hashable, Sequence
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 from torch_mlir import ir
@@ -95,7 +97,8 @@ def compile(
     def specialise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         from ktir.frontend.export import call_key
 
-        if (key := call_key(args, kwargs)) not in compiled:
+        key = call_key(args, kwargs), getattr(module, "training", None)
+        if key not in compiled:
             compiled[key] = compile_for(args, kwargs)
         return compiled[key]
 
@@ -116,7 +119,8 @@ def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executab
     filename = "<text>"
     if not isinstance(source, str | os.PathLike):
         # By way of text, since the module may belong to another context.
-        text = source.operation.get_asm(enable_debug_info=True)
+        with mlir_context():
+            text = source.operation.get_asm(enable_debug_info=True)
     elif (
         isinstance(source, str) and ("\n" in source or "{" in source) and not os.path.isfile(source)
     ):
@@ -138,5 +142,11 @@ def _plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass]) -> S
             message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"
             if options_of(module).strict:
                 raise UnsupportedError(message)
-            warnings.warn(f"{message}; it runs on the host", HostOpWarning, stacklevel=4)
+            warnings.warn(f"{message}; it runs on the host", HostOpWarning, _caller_level())
     return stages
+
+
+def _caller_level() -> int:
+    """The `stacklevel` that points a warning from our caller at the first line outside ktir."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+    return 1 + len(list(takewhile(lambda name: name.startswith("ktir."), names)))

@@ -13,7 +13,7 @@ from ktir.errors import Error
 StrPath = str | os.PathLike[str]
 
 LEDGER = ".ktir-files"
-"""A JSON list of the files that ktir wrote in a folder. It may replace those and no others."""
+"""Says in JSON what ktir wrote in a folder. It may replace those files and no others."""
 
 
 @contextmanager
@@ -33,36 +33,41 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(path: StrPath) -> Iterator[Path]:
+def atomic_folder(path: StrPath, holds: str = "an export") -> Iterator[Path]:
     """Yield an empty folder, whose files replace those that ktir last wrote in `path`.
 
-    Other files in `path` stay. If one of them is in the way, nothing is changed.
+    Other files in `path` stay. If one of them is in the way, or if ktir last wrote something
+    other than what this folder `holds`, nothing is changed.
     """
     with _writing(path) as target:
         if target.exists() and not target.is_dir():
             raise Error(f"cannot write the folder {path}: it is a file")
+        try:
+            held, previous = read_ledger(target)
+        except Error:
+            held, previous = holds, []
+        if held != holds and any(os.path.exists(target / name) for name in previous):
+            raise Error(f"cannot write {holds} to {path}: it holds {held}; choose another folder")
         with _workspace(target if target.exists() else target.parent) as workspace:
             fresh = workspace / "new"
             fresh.mkdir()
             yield fresh
             files = (file for file in fresh.rglob("*") if not file.is_dir())
             names = sorted({file.relative_to(fresh).as_posix() for file in files} - {LEDGER})
-            (fresh / LEDGER).write_text(json.dumps(names, indent=0), encoding="utf-8")
+            (fresh / LEDGER).write_text(json.dumps({"holds": holds, "files": names}, indent=0))
             if target.exists():
-                _exchange(fresh, names, target, workspace / "old")
+                _exchange(fresh, names, target, previous)
             else:
                 fresh.rename(target)
 
 
-def written_files(folder: Path) -> list[str]:
-    """The relative names in a folder's ledger."""
-    try:
-        names = json.loads((folder / LEDGER).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        names = None
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise Error(f"{folder / LEDGER} is missing or damaged")
-    return names
+def read_ledger(folder: Path) -> tuple[str, list[str]]:
+    """What a folder holds, and the relative names of its files."""
+    with suppress(OSError, ValueError, RecursionError):
+        match (folder / LEDGER).is_file() and json.loads((folder / LEDGER).read_bytes()):
+            case {"holds": str(holds), "files": [*names]}:
+                return holds, list(map(str, names))
+    raise Error(f"{folder / LEDGER} is missing or damaged")
 
 
 @contextmanager
@@ -83,9 +88,9 @@ def _workspace(parent: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _exchange(fresh: Path, names: list[str], target: Path, attic: Path) -> None:
+def _exchange(fresh: Path, names: list[str], target: Path, previous: list[str]) -> None:
     """Move our old files out and the new ones in, or else put everything back."""
-    old = [name for name in _previous(target) if _is_inside(target, name)]
+    old = [name for name in previous if _is_inside(target, name)]
     old = [name for name in dict.fromkeys([*old, LEDGER]) if (target / name).is_file()]
     for name in sorted(set(names) - set(old)):
         if os.path.lexists(target / name) or not _is_inside(target, name):
@@ -93,7 +98,7 @@ def _exchange(fresh: Path, names: list[str], target: Path, attic: Path) -> None:
                 f"cannot write {target}: ktir did not write the {name} that is in the way; "
                 "move it, or choose another folder"
             )
-    moves = [(target / name, attic / name) for name in old]
+    moves = [(target / name, fresh.with_name("old") / name) for name in old]
     moves += [(fresh / name, target / name) for name in [LEDGER, *names]]
     started = 0
     try:
@@ -111,13 +116,6 @@ def _exchange(fresh: Path, names: list[str], target: Path, attic: Path) -> None:
         for folder in sorted(folders, reverse=True):
             with suppress(OSError):  # only empty folders go
                 (target / folder).rmdir()
-
-
-def _previous(folder: Path) -> list[str]:
-    try:
-        return written_files(folder)
-    except Error:
-        return []
 
 
 def _is_inside(folder: Path, name: str) -> bool:

@@ -16,7 +16,7 @@ from ktir.dialect.module import STAGES, stage_of
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.executable import Executable, MainSignature, Signature
-from ktir.files import LEDGER, StrPath, atomic_folder, written_files
+from ktir.files import LEDGER, StrPath, atomic_folder, read_ledger
 from ktir.host import ArrayTensor
 from ktir.passes.pipeline import verify_input
 from ktir.stages import Stages, log
@@ -30,7 +30,7 @@ WEIGHTS = "weights.safetensors"
 
 
 def write_saved(executable: Executable, folder: StrPath) -> None:
-    with atomic_folder(folder) as fresh:
+    with atomic_folder(folder, "a saved program") as fresh:
         for stage in executable.stages.names:
             text = executable.stages.text(stage, locations=True)
             (fresh / f"{stage}.mlir").write_text(text, encoding="utf-8")
@@ -92,7 +92,7 @@ def _verified_files(folder: Path) -> set[str]:
     if not {SIGNATURE, "loops.mlir"} <= names <= known:
         raise Error(f"{MANIFEST} lists the wrong files")
     # Some ways of copying a folder leave out hidden files, so the ledger may be absent.
-    if (folder / LEDGER).exists() and set(written_files(folder)) != {MANIFEST, *names}:
+    if (folder / LEDGER).exists() and set(read_ledger(folder)[1]) != {MANIFEST, *names}:
         raise Error(f"{MANIFEST} does not list the files that were saved")
     for name, checksum in checksums.items():
         if _checksum(folder / name) != checksum:

@@ -16,12 +16,12 @@ LAYERS = [
 ]
 """From the top down. Every other module is at the bottom: layouts, formats and the target."""
 
-APART = [("sim", "passes"), ("superdsc", "passes"), ("upstream", "passes"), ("dialect", "planning")]
+APART = [("sim", "passes"), ("superdsc", "passes"), ("dialect", "planning")]
 APART += [(reader, "planning") for reader in ("sim", "superdsc", "upstream")]
 """The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
 
 HOOKS = {
-    ("frontend/dynamo", "api"): "torch.compile calls in, and the backend calls ktir.compile",
+    ("frontend/dynamo", "__init__"): "torch.compile calls in, and the backend calls ktir.compile",
     ("superdsc/interpreter/export", "frontend"): "an export's host functions need the evaluator",
 }
 

@@ -1,94 +1,14 @@
-"use strict";
+// Draws the report. It follows page.widgets.js in one script.
 
 const report = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#2f6fde", "#e8833a", "#2a9d78", "#b65fcf", "#d6b226", "#d9566b", "#48b2cf"];
 const GREY = "#98a1b0";
-const CHART = { width: 580, height: 270, left: 62, right: 568, top: 14, bottom: 232 };
-
-// Building elements. Strings only ever become text nodes, so no name can become markup.
-
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name, value);
-    else element.setAttribute(name, value);
-  }
-  for (const child of children.flat(2)) element.append(child);
-  return element;
-}
-const html = (tag, attributes = {}, ...children) =>
-  fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const quiet = (text) => html("span", { class: "quiet" }, text);
-const show = (id, ...children) => document.getElementById(id).replaceChildren(...children.flat());
-
-/** Rows are made a page at a time. A column whose name starts with ">" holds numbers. */
-function table(columns, items, cells, page = 10) {
-  if (!items.length) return quiet("None.");
-  const align = (column) => (columns[column].startsWith(">") ? { class: "number" } : {});
-  const body = html("tbody");
-  const more = html("button", { click: () => extend(Math.max(page, 50)) });
-  function extend(count) {
-    for (const item of items.slice(body.rows.length, body.rows.length + count)) {
-      body.append(html("tr", {}, cells(item).map((cell, n) => html("td", align(n), cell))));
-    }
-    more.hidden = body.rows.length === items.length;
-    more.textContent = `Show more (${items.length - body.rows.length} left)`;
-  }
-  extend(page);
-  const head = columns.map((name, n) => html("th", align(n), name.replace(">", "")));
-  return html("div", {}, html("table", {}, html("thead", {}, html("tr", {}, head)), body), more);
-}
-
-function legend(entries) {
-  const key = ([text, colour]) =>
-    html("span", {}, html("i", { style: `background:${colour}` }), text);
-  return html("div", { class: "legend" }, entries.map(key));
-}
-
-/** Each axis is {label, scale, ticks, format}, where scale gives a fraction of its length. */
-function chart(horizontal, vertical, draw) {
-  const { width, height, left, right, top, bottom } = CHART;
-  const x = (value) => left + (right - left) * horizontal.scale(value);
-  const y = (value) => bottom - (bottom - top) * vertical.scale(value);
-  const label = (at, anchor, text) => svg("text", { ...at, "text-anchor": anchor }, text);
-  return svg(
-    "svg",
-    { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img" },
-    horizontal.ticks.map((tick) => [
-      svg("line", { class: "grid", x1: x(tick), x2: x(tick), y1: top, y2: bottom }),
-      label({ x: x(tick), y: bottom + 15 }, "middle", horizontal.format(tick)),
-    ]),
-    vertical.ticks.map((tick) => [
-      svg("line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
-      label({ x: left - 6, y: y(tick) + 4 }, "end", vertical.format(tick)),
-    ]),
-    label({ x: (left + right) / 2, y: height - 4 }, "middle", horizontal.label),
-    label({ transform: `translate(10 ${(top + bottom) / 2}) rotate(-90)` }, "middle", vertical.label),
-    draw(x, y),
-  );
-}
-
-function linearAxis(label, low, high) {
-  const power = 10 ** Math.floor(Math.log10((high - low) / 4));
-  const step = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 6);
-  const ticks = [];
-  for (let n = Math.ceil(low / step); n * step <= high; n++) ticks.push(n * step);
-  return { label, ticks, format: number, scale: (value) => (value - low) / (high - low) };
-}
-
-function logAxis(label, low, high) {
-  const ticks = Array.from({ length: high - low + 1 }, (_, n) => 10 ** (low + n));
-  const scale = (value) => Math.min(1, Math.max(0, (Math.log10(value) - low) / (high - low)));
-  return { label, ticks, format: number, scale };
-}
 
 // Figures
 
-const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
 const time = (us) => (us >= 1000 ? `${number(us / 1000)} ms` : `${number(us)} µs`);
 const percent = (us) => `${((100 * us) / report.time_us).toFixed(1)}%`;
-const sum = (ops, field) => ops.reduce((total, op) => total + op[field], 0);
+const sum = (ops, field) => ops.reduce((total, op) => total + (op[field] ?? 0), 0);
 const times = (actual, least) => (least ? `${(actual / least).toFixed(2)} times` : "against");
 
 function bytes(count) {
@@ -104,7 +24,8 @@ function groups(ops, key) {
 }
 
 const lineOf = (op) => op.source.split(" (")[0];
-const alike = (ops) => groups(ops, (op) => [op.opfunc, op.sizes, op.fold, op.time_us, lineOf(op)].join());
+const alike = (ops) =>
+  groups(ops, (op) => [op.opfunc, op.sizes, op.fold, op.time_us, lineOf(op)].join());
 const kinds = groups(report.ops, (op) => op.opfunc);
 const colours = new Map(kinds.map((kind, n) => [kind.name, PALETTE[n] ?? GREY]));
 const summary = (op) => `${op.opfunc} ${op.sizes.join("×")}\n${time(op.time_us)}\n${op.source}`;
@@ -113,8 +34,9 @@ const nameCell = (op) => [
   op.opfunc + (op.extrapolated ? " ~" : "") + (op.narrowed ? " *" : ""),
   quiet(op.sizes.join("×")),
 ];
+const fileName = (op) => html("span", { title: lineOf(op) }, lineOf(op).split(/[/\\]/).pop());
 const sourceCell = (op) => [
-  html("span", { title: lineOf(op) }, lineOf(op).split(/[/\\]/).pop()),
+  fileName(op),
   quiet(op.module ?? op.source.match(/ \((.*)\)$/s)?.[1] ?? ""),
 ];
 
@@ -149,7 +71,10 @@ function splitCell(op) {
 function drawHeader() {
   document.title = report.title;
   show("title", report.title);
-  show("settings", `${report.cores} cores · ${report.planner} planner · ${report.numerics} numerics`);
+  show(
+    "settings",
+    `${report.cores} cores · ${report.planner} planner · ${report.numerics} numerics`,
+  );
   show("notes", report.notes.join(" "));
   const figure = (name, value, remark) =>
     html("section", {}, quiet(name), html("b", {}, value), quiet(remark));
@@ -158,7 +83,11 @@ function drawHeader() {
     figure("Modelled time", time(time_us), `${times(time_us, floor_us)} the floor`),
     figure("LPDDR5 traffic", bytes(ddr_bytes), `${times(ddr_bytes, min_ddr_bytes)} the minimum`),
     figure("LX peak per core", bytes(report.lx_peak_bytes), `of ${bytes(report.lx_bytes)}`),
-    figure("Device ops", `${report.ops.length}`, `kernels: ${report.kernels}, restickifies: ${report.restickifies}`),
+    figure(
+      "Device ops",
+      `${report.ops.length}`,
+      `kernels: ${report.kernels}, restickifies: ${report.restickifies}`,
+    ),
     figure("Host ops", `${report.host_ops.length}`, `preparation ops: ${report.prep_ops.length}`),
   ]);
 }
@@ -166,9 +95,14 @@ function drawHeader() {
 function drawTime() {
   const longest = Math.max(report.time_us, report.floor_us) || 1;
   const part = (name, us, colour) =>
-    html("div", { title: `${name}: ${time(us)}`, style: `width:${(100 * us) / longest}%;background:${colour}` });
+    html("div", {
+      title: `${name}: ${time(us)}`,
+      style: `width:${(100 * us) / longest}%;background:${colour}`,
+    });
   const plan = kinds.map(({ name, us }) => part(name, us, colours.get(name)));
-  const named = kinds.slice(0, PALETTE.length).map((k) => [`${k.name} ${percent(k.us)}`, colours.get(k.name)]);
+  const named = kinds
+    .slice(0, PALETTE.length)
+    .map((k) => [`${k.name} ${percent(k.us)}`, colours.get(k.name)]);
   const rest = kinds.slice(PALETTE.length);
   show("time", [
     html(
@@ -187,7 +121,11 @@ function drawRoofline() {
   const horizontal = logAxis("operations per byte of LPDDR5 traffic", -1, 4);
   const vertical = logAxis("operations per ns", 0, 5);
   const draw = (x, y) => {
-    const corners = [[0.1, 0.1 * bandwidth], [peak / bandwidth, peak], [1e4, peak]];
+    const corners = [
+      [0.1, 0.1 * bandwidth],
+      [peak / bandwidth, peak],
+      [1e4, peak],
+    ];
     const points = alike(report.ops).map(({ op, us }) => {
       const work = op.macs || op.sizes.reduce((a, b) => a * b, 1);
       const at = { cx: x(work / op.ddr_bytes), cy: y(work / op.time_us / 1000) };
@@ -200,7 +138,9 @@ function drawRoofline() {
   };
   show("roofline", [
     chart(horizontal, vertical, draw),
-    quiet("An operation is a multiply-add or a vector element. Ops wholly in LX are at the right edge."),
+    quiet(
+      "An operation is a multiply-add or a vector element. Ops wholly in LX are at the right edge.",
+    ),
   ]);
 }
 
@@ -218,16 +158,29 @@ function drawLx() {
         const [left, right] = [x(Math.max(starts[first], from)), x(Math.min(starts[last + 1], to))];
         const [top, bottom] = [y((address + size) / 1024), y(address / 1024)];
         const op = report.ops[first];
-        const box = { x: left, y: top, width: Math.max(right - left, 1), height: Math.max(bottom - top, 1) };
+        const box = {
+          x: left,
+          y: top,
+          width: Math.max(right - left, 1),
+          height: Math.max(bottom - top, 1),
+        };
         const title = svg("title", {}, `${bytes(size)} at ${address}, from ${summary(op)}`);
-        return svg("rect", { ...box, fill: colours.get(op.opfunc), "fill-opacity": 0.75 }, title);
+        return svg(
+          "rect",
+          { ...box, fill: colours.get(op.opfunc), "fill-opacity": 0.75, class: "buffer" },
+          title,
+        );
       });
     const addresses = linearAxis("address, KiB", 0, report.lx_peak_bytes / 1024);
     view.replaceChildren(chart(linearAxis("modelled time, µs", from, to), addresses, draw));
   }
   drawFrom(0);
   const slider = html("input", {
-    type: "range", min: 0, max: report.ops.length - width, value: 0, "aria-label": "first op shown",
+    type: "range",
+    min: 0,
+    max: report.ops.length - width,
+    value: 0,
+    "aria-label": "first op shown",
     style: "width:60%;margin:0 8px;padding:0;vertical-align:middle",
     input: (event) => drawFrom(Number(event.target.value)),
   });
@@ -235,50 +188,111 @@ function drawLx() {
 }
 
 function drawTables() {
-  show("costliest", table(
-    ["Op", ">Count", ">Time", ">Share", "Split over the cores", "Why", "Source"],
-    alike(report.ops),
-    ({ op, members, us }) => [nameCell(op), members.length, time(us), percent(us), splitCell(op), op.why, sourceCell(op)],
-  ));
-  show("modules", table(
-    ["Module", ">Ops", ">Time", ">Share", ">LPDDR5", "Its costliest op"],
-    groups(report.ops, (op) => op.module.replace(/(?<=^|\.)\d+(?=\.|$)/g, "*") || "(top level)"),
-    ({ name, members, us }) => {
-      const { op } = alike(members)[0];
-      const worst = [`${op.opfunc}: ${op.why}`, quiet(lineOf(op))];
-      return [name, members.length, time(us), percent(us), bytes(sum(members, "ddr_bytes")), worst];
-    },
-  ));
-  show("restickifies", table(
-    ["Cause", ">Count", ">Time", "Source"],
-    groups(report.ops.filter((op) => op.cause), (op) => op.cause + lineOf(op)),
-    ({ op, members, us }) => [op.cause, members.length, time(us), sourceCell(op)],
-  ));
+  show(
+    "costliest",
+    table(
+      ["Op", ">Count", ">Time", ">Share", "Split over the cores", "Why", "Source"],
+      alike(report.ops),
+      ({ op, members, us }) => [
+        nameCell(op),
+        members.length,
+        time(us),
+        percent(us),
+        splitCell(op),
+        op.why,
+        sourceCell(op),
+      ],
+    ),
+  );
+  show(
+    "modules",
+    table(
+      ["Module", ">Ops", ">Time", ">Share", ">LPDDR5", "Its costliest op"],
+      groups(report.ops, (op) => op.module.replace(/(?<=^|\.)\d+(?=\.|$)/g, "*") || "(top level)"),
+      ({ name, members, us }) => {
+        const { op } = alike(members)[0];
+        const worst = [`${op.opfunc}: ${op.why}`, quiet(fileName(op))];
+        return [
+          name,
+          members.length,
+          time(us),
+          percent(us),
+          bytes(sum(members, "ddr_bytes")),
+          worst,
+        ];
+      },
+    ),
+  );
+  show(
+    "restickifies",
+    table(
+      ["Cause", ">Count", ">Time", "Source"],
+      groups(
+        report.ops.filter((op) => op.cause),
+        (op) => op.cause + lineOf(op),
+      ),
+      ({ op, members, us }) => [op.cause, members.length, time(us), sourceCell(op)],
+    ),
+  );
   const when = { host: "breaks the graph", prep: "before each run", load: "once, on loading" };
   const order = (work) => Object.keys(when).indexOf(work.kind);
-  show("host", table(
-    ["Op", "When", "Cause", "Source"],
-    report.host_work.toSorted((a, b) => order(a) - order(b)),
-    (work) => [work.op, when[work.kind] ?? work.kind, work.reason, sourceCell(work)],
-  ));
+  show(
+    "host",
+    table(
+      ["Ops", ">Count", "When", "Cause", "Source"],
+      groups(report.host_work, (work) => work.kind + work.reason + lineOf(work)).sort(
+        (a, b) => order(a.op) - order(b.op),
+      ),
+      ({ op, members }) => [
+        [...new Set(members.map((work) => work.op))].join(", "),
+        members.length,
+        when[op.kind] ?? op.kind,
+        op.reason,
+        sourceCell(op),
+      ],
+    ),
+  );
 }
 
 function drawOps() {
   const list = html("div");
   const numbered = report.ops.map((op, position) => ({ op, position }));
-  const filter = (text) => list.replaceChildren(table(
-    [">#", ">Kernel", "Op", "Split over the cores", "Operands → result", ">LPDDR5", ">Time", "Source"],
-    numbered.filter(({ op }) => `${op.opfunc} ${op.source}`.toLowerCase().includes(text.toLowerCase())),
-    ({ op, position }) => [
-      position, op.kernel, nameCell(op), splitCell(op),
-      `${op.memory.slice(0, -1).join(", ")} → ${op.memory.at(-1)}`,
-      bytes(op.ddr_bytes), time(op.time_us), sourceCell(op),
-    ],
-    20,
-  ));
+  const filter = (text) =>
+    list.replaceChildren(
+      table(
+        [
+          ">#",
+          ">Kernel",
+          "Op",
+          "Split over the cores",
+          "Operands → result",
+          ">LPDDR5",
+          ">Time",
+          "Source",
+        ],
+        numbered.filter(({ op }) =>
+          `${op.opfunc} ${op.source}`.toLowerCase().includes(text.toLowerCase()),
+        ),
+        ({ op, position }) => [
+          position,
+          op.kernel,
+          nameCell(op),
+          splitCell(op),
+          `${op.memory.slice(0, -1).join(", ")} → ${op.memory.at(-1)}`,
+          bytes(op.ddr_bytes),
+          time(op.time_us),
+          sourceCell(op),
+        ],
+        20,
+      ),
+    );
   filter("");
   const input = (event) => filter(event.target.value);
-  show("ops", html("input", { type: "search", placeholder: "Filter by op or source", input }), list);
+  show(
+    "ops",
+    html("input", { type: "search", placeholder: "Filter by op or source", input }),
+    list,
+  );
 }
 
 function drawStages() {
@@ -303,4 +317,5 @@ function drawStages() {
   if (stages.includes(location.hash.slice(1))) open(location.hash.slice(1));
 }
 
-for (const draw of [drawHeader, drawTime, drawRoofline, drawLx, drawTables, drawOps, drawStages]) draw();
+for (const draw of [drawHeader, drawTime, drawRoofline, drawLx, drawTables, drawOps, drawStages])
+  draw();

@@ -19,10 +19,11 @@ def render_page(report: Mapping[str, Any], texts: Mapping[str, str]) -> str:
         stage: _base64(gzip.compress(text.encode(), 6, mtime=0)) for stage, text in texts.items()
     }
     data = json.dumps({**report, "ir": packed}, separators=(",", ":")).replace("<", "\\u003c")
-    page, style, script = (
+    page, style, *scripts = (
         files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
+        for kind in ("html", "css", "widgets.js", "js")
     )
+    script = "\n".join(scripts)
     digest = _base64(hashlib.sha256(script.encode()).digest())
     return Template(page).substitute(style=style, script=script, digest=digest, data=data)
 

@@ -73,7 +73,12 @@ def _ops(report: dict[str, Any]) -> Table:
     if len(groups) > ROWS:
         alike: dict[object, list[dict[str, Any]]] = {}
         for op in report["ops"]:
-            key = op["opfunc"], str([op["sizes"], op["fold"]]), op["time_us"], op["source"].partition(" (")[0]
+            key = (
+                op["opfunc"],
+                str([op["sizes"], op["fold"]]),
+                op["time_us"],
+                op["source"].partition(" (")[0],
+            )
             alike.setdefault(key, []).append(op)
         groups = sorted(alike.values(), key=lambda ops: -ops[0]["time_us"] * len(ops))
     rows = [
@@ -84,7 +89,7 @@ def _ops(report: dict[str, Any]) -> Table:
             " ".join(f"{loop}={n}" for loop, n in op["splits"].items() if n > 1) or "-",
             _size(op["ddr_bytes"] * (1 + len(repeats))),
             f"{op['time_us'] * (1 + len(repeats)):,.1f}",
-            _short(op["source"]),
+            _short(op["source"]) + ", ..." * any(x["source"] != op["source"] for x in repeats),
         )
         for op, *repeats in groups[:ROWS]
     ]

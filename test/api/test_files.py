@@ -65,9 +65,18 @@ def test_a_ledger_cannot_reach_outside_its_folder(tmp_path):
     precious.write_text("mine")
     out.mkdir()
     (out / "link").symlink_to(tmp_path)
-    (out / LEDGER).write_text(json.dumps(["../precious", str(precious), "link/precious"]))
+    names = ["../precious", str(precious), "link/precious", "ours"]
+    (out / "ours").write_text("old")
+    (out / LEDGER).write_text(json.dumps({"holds": "an export", "files": names}))
     write(out, {"top": "new"})
-    assert precious.read_text() == "mine"
+    assert precious.read_text() == "mine" and not (out / "ours").exists()
+
+
+def test_one_kind_of_output_does_not_replace_another(tmp_path):
+    write(tmp_path, {"top": "old"})
+    with pytest.raises(ktir.Error, match="it holds an export"), atomic_folder(tmp_path, "a model"):
+        pass
+    assert contents(tmp_path) == {"top": "old"}
 
 
 def test_a_failed_file_write_keeps_the_old_text(tmp_path):

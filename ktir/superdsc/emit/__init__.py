@@ -36,7 +36,7 @@ def write_export(
         raise Error(f"SuperDSC is written from the scratchpad stage, but the module is at {stage}")
     program = HostProgram(module)
     parameters = {} if weights is None else _parameters(program, weights)
-    with atomic_folder(folder) as fresh:
+    with atomic_folder(folder, "SuperDSC bundles") as fresh:
         for bundle, name in program.bundles.items():
             bundle.write(fresh / name, schema)
         files = {
