@@ -40,7 +40,7 @@ def write_export(
     texts = export_functions(module)
     if odd := [name for name in texts if not re.fullmatch(r"\w[\w$.-]*", name)]:
         raise Error(f"cannot name a file after the function @{odd[0]}")
-    with atomic_folder(folder) as fresh:
+    with atomic_folder(folder, "KTIR kernels") as fresh:
         for name, text in texts.items():
             (fresh / f"{name}.mlir").write_text(text, encoding="utf-8", newline="\n")
         if arguments is None:
