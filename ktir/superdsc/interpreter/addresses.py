@@ -42,8 +42,7 @@ def bind(op: Operation, operand: Operand, symbols: Mapping[int, int], strict: bo
     if strict and (operand.unified or operand.in_lx):
         refuse(misplaced, f"which is not its tile of the tensor at {starts.flat[0]}")
     if operand is op.output and not operand.in_lx and (misplaced.any() or not operand.unified):
-        reduced = tuple(axis // 2 for axis in op.space.reduced[::2])
-        shared = starts.max(reduced, keepdims=True)
+        shared = op.last_of_each_group(starts)
         refuse(starts != shared, "unlike the other cores of its reduction")
         if operand.page is None and _overlap(shared, operand):
             operand.addresses.fail("the output tiles of two cores overlap")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ktir.superdsc.interpreter.decode import MASK_VALUE, sizes_of
+from ktir.superdsc.interpreter.decode import MASK_VALUE, constants_of, sizes_of
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.memory import CORES
 from ktir.superdsc.interpreter.operation import Operand, Operation
@@ -39,14 +39,9 @@ def _check_tiles(op: Operation) -> None:
                 entry.get("dilation_", 1).expect(window.dilation, "as in N_")
 
 
-def _constants(op: Operation) -> dict[str, Field]:
-    table = op.dsc.get("constantInfo_", {})
-    return {} if table.value == "{}" else table.members()
-
-
 def _core_factors(op: Operation) -> Iterator[Field]:
     folds = [operand.addresses for operand in op.operands]
-    for fold in folds + [constant["data_"] for constant in _constants(op).values()]:
+    for fold in folds + [constant["data_"] for constant in constants_of(op.dsc).values()]:
         for index in fold["dim_prop_attr"].elements():
             if index["label_"].value == "core":
                 yield index["factor_"]
@@ -62,7 +57,7 @@ def _check_core_factors(op: Operation) -> None:
 
 
 def _check_constants(op: Operation) -> None:
-    for key, constant in _constants(op).items():
+    for key, constant in constants_of(op.dsc).items():
         name = constant["name_"].text()
         if name == MASK_VALUE and op.masks:
             op.dsc["maskingConstId_"].expect(Field(key, constant.file).integer(), f"{name}'s key")

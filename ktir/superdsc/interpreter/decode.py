@@ -47,7 +47,7 @@ def decode(path: Path) -> Operation:
         for n, label in enumerate([*inputs, output, *indices])
     ]
     masks = _masks(dsc, work)
-    constants = _constants(dsc)
+    constants = {each["name_"].text(): each for each in constants_of(dsc).values()}
     return Operation(
         root,
         dsc,
@@ -189,6 +189,11 @@ def _paged_dims(node: Field, order: list[str], work: Work) -> list[str]:
 def _operand(
     dsc: Field, label: Field, work: Work, first: bool, paired: bool, written: bool
 ) -> Operand:
+    """The address formula: each dim's stride is the size of all that lies inside it.
+
+    Only the `first` input is read through windows. A sparse stick is read in lane 0, or in two
+    lanes if `paired`, but is `written` whole.
+    """
     node, scales, stick = _node(dsc, label), _scales(dsc, label, work), _stick(dsc, label).text()
     format = label["dataFormat_"].lookup(FORMATS, "format")
     lanes = format.lanes
@@ -270,9 +275,10 @@ def _per_core(fold: Field, work: Work) -> list[Field]:
     return [data[pattern.format(core)] for core in work.cores.ravel().tolist()]
 
 
-def _constants(dsc: Field) -> dict[str, Field]:
+def constants_of(dsc: Field) -> dict[str, Field]:
+    """The entries of `constantInfo_`, which is the string "{}" when it has none."""
     table = dsc.get("constantInfo_", {})
-    return {} if table.value == "{}" else {c["name_"].text(): c for c in table.members().values()}
+    return {} if table.value == "{}" else table.members()
 
 
 def _constant(constant: Field, work: Work) -> Array:

@@ -24,7 +24,7 @@ def execute(
         if operand.in_lx:
             starts = starts + op.work.cores * LX_BYTES
         if operand is op.output:  # of the cores that share a reduction, the last one stores
-            starts = starts.max(tuple(axis // 2 for axis in op.space.reduced[::2]), keepdims=True)
+            starts = op.last_of_each_group(starts)
         pages = None if operand.page is None else index
         return Tiles(operand, lx if operand.in_lx else hbm, starts, pages)
 

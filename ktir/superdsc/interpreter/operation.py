@@ -114,6 +114,11 @@ class Operation:
         """The dims along which the output does not vary."""
         return [dim for dim in self.work.sizes if dim not in self.output.varies]
 
+    def last_of_each_group(self, per_core: Array) -> Array:
+        """The largest entry among the cores that share a reduction."""
+        axes = tuple(list(self.work.sizes).index(dim) for dim in self.reduced)
+        return np.asarray(per_core.max(axes, keepdims=True))
+
     @cached_property
     def created(self) -> list[str]:
         """The dims along which only the output varies."""
