@@ -14,20 +14,21 @@ Needs = dict[int, tuple[int, int]]
 def order_dims(flow: Dataflow, outermost: dict[Value, int], joint: bool) -> None:
     """Put indexed dims outermost.
 
-    The joint planner goes on with a matmul's batch dims, and ends with the longest dim, where a
-    core's share makes the longest bursts.
+    Constants, and all tensors under the joint planner, go on with a matmul's batch dims and end
+    with the longest dim, where a core's share makes the longest bursts.
     """
     buffers = flow.buffers()
     indexed = {buffers[value]: dim for value, dim in outermost.items()}
     batched: dict[Value, frozenset[int]] = {}
     for node in flow.nodes:
-        if joint and node.compute.opfunc.kind is Kind.CONTRACTION:
+        if node.compute.opfunc.kind is Kind.CONTRACTION:
             batch = set(node.compute.roles().batch)
             for value, access in zip(_touched(node), node.compute.accesses, strict=True):
                 dims = (d for d, s in enumerate(access) if s.loops and batch >= set(s.loops))
                 batched[buffers[value]] = batched.get(buffers[value], frozenset()).union(dims)
     for value, buffer in buffers.items():
-        batch_dims = batched.get(buffer, frozenset()) if joint else None
+        is_free = joint or buffer.origin is Origin.CONSTANT
+        batch_dims = batched.get(buffer, frozenset()) if is_free else None
         value.layout = _ordered(value.layout, indexed.get(buffer), batch_dims)
 
 

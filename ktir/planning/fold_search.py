@@ -8,6 +8,7 @@ it, or outlives its time loop.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -16,17 +17,16 @@ from typing import NamedTuple
 from ktir.cost import op_cost
 from ktir.fold import Fold
 from ktir.geometry import Geometry, Ownership
-from ktir.opfuncs import Kind
 from ktir.planning import baseline
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.planning.ownership import fold_owning, lx_ownership
 from ktir.planning.scratchpad import HORIZON, overwrites_safely
-from ktir.planning.seeds import seeds
+from ktir.planning.seeds import LX_SHARES, seeds
 from ktir.planning.spans import overlong
 from ktir.planning.splits import is_legal, refold, remaining
 from ktir.target import Target
 
-BEAM_WIDTH = 6
+BEAM_WIDTH = 5
 
 
 class _Box:
@@ -111,11 +111,20 @@ class _Search:
                     key = (candidate.trips, *[(v, h.box, h.bytes) for v, h in child.held.items()])
                     if key not in children or child.time < children[key].time:
                         children[key] = child
-            ranked = sorted(children.values(), key=lambda plan: plan.time)
-            beam = ranked[:BEAM_WIDTH]
-            safest = min(ranked, key=lambda plan: plan.settled_time)
-            beam += [] if any(plan is safest for plan in beam) else [safest]
+            beam = self._prune(sorted(children.values(), key=lambda plan: plan.time))
         return min(beam, key=lambda plan: plan.settled_time)
+
+    def _prune(self, ranked: list[_Plan]) -> list[_Plan]:
+        """Keep the best with each amount of LX to spare, since a full LX is a debt to come."""
+        safest = min(ranked, key=lambda plan: plan.settled_time)
+        kept, counts = [], Counter[int]()
+        for plan in ranked:
+            used = sum(held.bytes for held in plan.held.values())
+            fullness = sum(used * share > self.target.lx_bytes for share in LX_SHARES)
+            counts[fullness] += 1
+            if counts[fullness] <= BEAM_WIDTH or plan is safest:
+                kept.append(plan)
+        return kept
 
     def _next_use(self, value: Value, position: int) -> int | None:
         uses = self.readers[value]
@@ -123,16 +132,14 @@ class _Search:
         return uses[later] if later < len(uses) else None
 
     def _uncut(self) -> list[frozenset[int] | None]:
-        """For each op, the loops that a later op reduces along, matmuls' outputs aside."""
+        """For each op, the loops along which the next reduction downstream runs."""
         dims: dict[Value, set[int]] = {}
         found: list[frozenset[int] | None] = []
         for node in reversed(self.flow.nodes):
             compute = node.compute
             uncut = {n for dim in dims.get(node.result, ()) for n in compute.result[dim].loops}
             found.append(frozenset(uncut) if node.result in dims and node.into is None else None)
-            if compute.opfunc.kind is Kind.CONTRACTION:
-                uncut = set()
-            uncut.update(compute.reduced)
+            uncut = set(compute.reduced) or uncut
             for value, access in zip(node.operands, compute.accesses, strict=False):
                 whole = (d for d, s in enumerate(access) if s.loops and uncut >= set(s.loops))
                 dims.setdefault(value, set()).update(whole)

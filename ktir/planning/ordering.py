@@ -1,36 +1,71 @@
 """Ordering ops so that each large tensor is used right after it is made."""
 
 from ktir.planning.dataflow import Dataflow, Node, Value
+from ktir.target import Target
+
+Prerequisites = dict[Node, list[Node]]
 
 
-def order_for_locality(flow: Dataflow) -> None:
-    """Depth first from each phase's results, leaving an op's largest operand until last.
+def order_for_locality(flow: Dataflow, target: Target) -> None:
+    """Depth first, and then with all that can be done beforehand moved out of the largest chains.
 
-    So attention prepares V before it starts on the scores, and nothing interrupts their chain.
+    So attention projects V before it starts on the scores, and one time loop can hold them.
     """
-    readers = flow.readers()
-    writers: dict[Value, int] = {node.result: n for n, node in enumerate(flow.nodes)}
-    ordered: list[Node] = []
-    seen: set[int] = set()
+    prerequisites = _prerequisites(flow)
+    flow.nodes = _depth_first(flow, prerequisites)
+    large = target.lx_bytes * target.cores // 4
+    sizes = {node.result.layout.bytes for node in flow.nodes}
+    for magnitude in sorted({size.bit_length() for size in sizes if size > large}):
+        flow.nodes = _uninterrupted(flow, prerequisites, 1 << (magnitude - 1))
 
-    def prerequisites(position: int) -> list[int]:
-        node = flow.nodes[position]
-        # What is overwritten in place must have been read first.
-        earlier = [n for n in readers[node.into] if n < position] if node.into else []
-        made = sorted((v.layout.bytes, writers[v]) for v in node.reads if v in writers)
-        return [*earlier, *(writer for _, writer in made)]
 
-    for root, node in enumerate(flow.nodes):
-        if any(flow.nodes[reader].phase == node.phase for reader in readers[node.result]):
-            continue
-        stack = [(root, iter(prerequisites(root)))] if root not in seen else []
-        seen.add(root)
+def _prerequisites(flow: Dataflow) -> Prerequisites:
+    """The ops of the same phase that must precede each op, those with small results first."""
+    writers: dict[Value, Node] = {}
+    readers: dict[Value, list[Node]] = {}
+    prerequisites = {}
+    for node in flow.nodes:
+        made = [writers[value] for value in node.reads if value in writers]
+        made.sort(key=lambda writer: writer.result.layout.bytes)
+        overwritten = readers.get(node.into, []) if node.into else []
+        prerequisites[node] = [n for n in (*overwritten, *made) if n.phase == node.phase]
+        writers[node.result] = node
+        for value in node.operands:
+            readers.setdefault(value, []).append(node)
+    return prerequisites
+
+
+def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
+    needed = {node for before in prerequisites.values() for node in before}
+    ordered, seen = [], set()
+    for root in (node for node in flow.nodes if node not in needed):
+        stack = [(root, iter(prerequisites[root]))]
         while stack:
-            position, pending = stack[-1]
+            node, pending = stack[-1]
             if (step := next((n for n in pending if n not in seen), None)) is None:
-                ordered.append(flow.nodes[position])
+                ordered.append(node)
                 stack.pop()
             else:
                 seen.add(step)
-                stack.append((step, iter(prerequisites(step))))
-    flow.nodes = ordered
+                stack.append((step, iter(prerequisites[step])))
+    return ordered
+
+
+def _uninterrupted(flow: Dataflow, prerequisites: Prerequisites, least: int) -> list[Node]:
+    """While a tensor of `least` bytes is live, hoist the ops that owe nothing to its chain."""
+    readers = flow.readers()
+    ordered: list[Node] = []
+    chain: dict[Node, None] = {}
+    live_until = -1
+    for position, node in enumerate(flow.nodes):
+        if position > live_until or (chain and next(iter(chain)).phase != node.phase):
+            ordered += chain
+            chain.clear()
+        is_large = node.result.layout.bytes >= least
+        if is_large:
+            live_until = max([live_until, *readers[node.result]])
+        if is_large or any(before in chain for before in prerequisites[node]):
+            chain[node] = None
+        else:
+            ordered.append(node)
+    return [*ordered, *chain]

@@ -34,7 +34,7 @@ def plan_jointly(graph: Dataflow, target: Target, lx_planning: bool) -> None:
     options = choose_sticks(graph, joint=True)
     joint = stickify(graph, options, target, joint=True)
     made = list(joint.nodes)
-    order_for_locality(joint)
+    order_for_locality(joint, target)
     choose_folds(joint, target, lx_planning)
     decisions = {n: Decision(i, n.geometry.fold, n.loop) for i, n in enumerate(joint.nodes)}
 
