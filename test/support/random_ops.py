@@ -163,6 +163,7 @@ def _checked(compute, layouts, fold):
     if max(layout.bytes for layout in padded) > 2**21:
         raise Error("too large")
     geometry = Geometry(compute, tuple(padded), fold)
+    rules.check_sticks(geometry)  # again: padding can put a dim outside an indexed one
     rules.check_fold(geometry, Target())
     rules.check_extents(geometry)
     return geometry

@@ -102,7 +102,8 @@ class _Function:
 
     def execute(self, filename: str, call: Call) -> list[list[int]]:
         """Add a call, and return each operand's address or symbol id on each core."""
-        starts, used = [], {}
+        starts: list[list[int]] = []
+        used: dict[int, None] = {}
         for operand, place in zip(call.sdsc.operands, call.places, strict=True):
             if operand.in_lx:
                 starts.append([place] * len(operand.starts))

@@ -180,6 +180,20 @@ def test_gather_reads_part_of_each_row(run, tmp_path):
     np.testing.assert_array_equal(result, table[rows, 64:])
 
 
+def test_a_loop_that_moves_both_table_and_index_is_not_paged(tmp_path):
+    """`result[i, j] = table[index[i, j], j]`, as in `torch.gather`."""
+    picked = (Subscript(indirect=True), Subscript.of(1))
+    compute = Compute(IDENTITY, (2, 3), (picked,), BOTH, index=BOTH)
+    with planning() as plan:
+        table = plan.upload(sparse((5, 3)).resized({}, (0, 1, UNIT)))
+        index = plan.upload(sparse((2, 3), I32), limit=5)
+        write_export(plan.finish(plan.compute(compute, [table, index], sparse((2, 3)))), tmp_path)
+    (root,) = json.loads((tmp_path / "bundle_0" / "sdsc_0.json").read_text()).values()
+    node = root["dscs_"][0]["identity"]["scheduleTree_"][0]
+    pages = dict(zip(node["layoutDimOrder_"], node["maxDimSizes_"], strict=True))
+    assert (pages["mb"], pages["out"]) == (1, -1)
+
+
 def test_scatter_keeps_the_other_rows(run):
     new, rows, table = integers(2, 128), np.array([4, 1], np.int32), integers(6, 128)
     picked = (Subscript(indirect=True), Subscript.of(1))

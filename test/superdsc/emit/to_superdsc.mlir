@@ -1,3 +1,4 @@
+// RUN: rm -rf %t
 // RUN: ktir-translate --to-superdsc %s -o %t
 // RUN: FileCheck %s --check-prefix=BUNDLE < %t/bundle_0/bundle.mlir
 // RUN: FileCheck %s --check-prefix=SUM < %t/bundle_0/sdsc_1.json
