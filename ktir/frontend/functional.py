@@ -50,10 +50,8 @@ def _aliased(node: fx.Node) -> Any:
     if isinstance(node.target, OpOverload) and node.args and isinstance(node.args[0], fx.Node):
         returns = node.target._schema.returns
         if (
-            (returns
-            and returns[0].alias_info)
-            or torch.Tag.maybe_aliasing_or_mutating in node.target.tags
-        ):
+            returns and returns[0].alias_info
+        ) or torch.Tag.maybe_aliasing_or_mutating in node.target.tags:
             return node.args[0]
     return None
 
@@ -61,8 +59,11 @@ def _aliased(node: fx.Node) -> Any:
 def remove_writes(graph: fx.Graph) -> dict[fx.Node, fx.Node] | None:
     """Make each write out of place, and give the last value of each placeholder that is written.
 
-    If a write could be seen through another view, this changes nothing and gives None.
+    If a write could be seen through another view, this leaves all of them and gives None.
     """
+    for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])  # it changes no values
+        graph.erase_node(node)
     nodes = list(graph.nodes)
     if not any(map(_writes, nodes)):
         return {}

@@ -38,7 +38,7 @@ def location_of(node: fx.Node) -> ir.Location:
 
 @cache
 def _call_sites(trace: str) -> ir.Location:
-    frames = [frame for frame in _FRAME.findall(trace) if "ktir/frontend" not in frame[0]]
+    frames = _FRAME.findall(trace)
     sites = [ir.Location.file(file, int(line), 0) for file, line in reversed(frames)]
     if len(sites) > 1:
         return ir.Location.callsite(sites[0], sites[1:])

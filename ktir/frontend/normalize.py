@@ -15,7 +15,7 @@ from ktir.frontend.tensors import NUMPY_DTYPES
 
 aten = torch.ops.aten
 
-_COPIES = {aten.contiguous, aten.alias, aten.detach, aten.detach_, aten.clone, aten.lift_fresh_copy}
+_COPIES = {aten.contiguous, aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy}
 _CASTS = {aten.to, aten.type_as, aten._to_copy}
 _DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -44,16 +44,23 @@ def inline(node: fx.Node, body: fx.Graph, operands: Sequence[Any], **meta: Any) 
     graph.erase_node(node)
 
 
-def inline_scopes(module: fx.GraphModule) -> None:
-    """Flatten the regions that `torch.no_grad` and a disabled `torch.autocast` leave."""
-    for node in list(module.graph.nodes):
-        at = _SCOPES.get(getattr(node.target, "__name__", ""))
-        if at is not None and not (at > 1 and node.args[2]):
-            attribute: Any = node.args[at]
-            body = getattr(module, attribute.target)
-            inline_scopes(body)
-            inline(node, body.graph, node.args[at + 1 :])
-            module.graph.erase_node(attribute)
+def inline_scopes(module: fx.GraphModule) -> bool:
+    """Flatten the regions that `torch.no_grad` and `torch.autocast` leave, unless one casts."""
+    scopes = [
+        (node, _SCOPES[name])
+        for node in module.graph.nodes
+        if (name := getattr(node.target, "__name__", "")) in _SCOPES
+    ]
+    if any(at > 1 and node.args[2] for node, at in scopes):
+        return False
+    for node, at in scopes:
+        attribute: Any = node.args[at]
+        body = getattr(module, attribute.target)
+        if not inline_scopes(body):
+            return False
+        inline(node, body.graph, node.args[at + 1 :])
+        module.graph.erase_node(attribute)
+    return True
 
 
 def drop_no_ops(graph: fx.Graph) -> None:

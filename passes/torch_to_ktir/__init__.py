@@ -49,7 +49,7 @@ class TorchToKtir(Pass):
         mutates = _mutations(main, function)
         arguments = _arguments(main, function, mutates)
         builder = Builder(options.numerics, main.location)
-        lowering = Lowering(builder)
+        lowering = Lowering(builder, function)
         for slot, argument in zip(function.arguments, arguments, strict=True):
             lowering.bind(slot, argument)
         for call in function.calls:

@@ -1,22 +1,25 @@
 """Walks a function of ATen ops, and sends each to the host or to its rule."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ktir.dialect.aten import Call, Slot, leaves, substitute
+from ktir.dialect.aten import Call, Function, Slot, leaves, substitute
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_integral
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
-from ktir.passes.torch_to_ktir.table import RULES, Rule
+from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
 from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Phase
 
 
 class Lowering:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, function: Function) -> None:
         self.builder = builder
+        self._readers = Counter(leaves([call.args for call in function.calls], Slot))
+        self._readers.update(function.results)
         self._tensors: dict[Slot, Tensor] = {}
 
     def bind(self, slot: Slot, host: Host) -> None:
@@ -47,8 +50,14 @@ class Lowering:
         except NoLowering as refusal:
             results = self._on_host(call, args, str(refusal))
         for slot, tensor in zip(call.results, results, strict=True):
-            if slot is not None:
-                self._tensors[slot] = self._zeros(slot) if 0 in slot.shape else tensor
+            if slot is None:
+                continue
+            if 0 in slot.shape:
+                tensor = self._zeros(slot)
+            elif tensor.host is None:
+                producer = (call.name, args) if self._readers[slot] == 1 else None
+                tensor = replace(tensor, producer=producer)
+            self._tensors[slot] = tensor
 
     def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
         if all(slot is None or 0 in slot.shape for slot in call.results):
@@ -72,7 +81,8 @@ class Lowering:
     def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
         try:
-            given = rule.lower(*args, **{name: extras[name] for name in rule.extras})
+            given = IDIOMS[call.name](*args, out=extras["out"]) if call.name in IDIOMS else None
+            given = given or rule.lower(*args, **{name: extras[name] for name in rule.extras})
             pairs = list(zip(call.results, [given] if isinstance(given, Tensor) else given))  # noqa: B905
             if len(pairs) < len(call.results):
                 raise ValueError(f"it has {len(pairs)} results")

@@ -11,7 +11,7 @@ from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.builder import storage_shape
 from ktir.passes.torch_to_ktir.dtypes import INT64
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload
+from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload, writes_to
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 
 Box = Sequence[range]
@@ -85,7 +85,27 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
 def _writable(base: Tensor) -> View:
     """A view of `base` in its dtype's format, through which its buffer can be updated."""
     view = base.builder.convert(base.view, base.format)
-    return view if view.is_whole else base.builder.dense(view)
+    return base.builder.dense(view) if view.broadcasts else view
+
+
+def _is_updated(part: View, value: View) -> bool:
+    """Whether `value` is `part` itself after writes that stay inside it, as in `x[i][j] = y`."""
+    if value[1:] != part[1:]:
+        return False
+    stops = [offset + 1 for offset in part.offsets]
+    for size, dim, step in part.axes:
+        assert dim is not None
+        stops[dim] += (size - 1) * step
+    if prod(stop - start for start, stop in zip(part.offsets, stops, strict=True)) > prod(
+        part.shape
+    ):
+        return False  # it has gaps
+    writes, base = writes_to(value.buffer)
+    if part.buffer in writes:
+        writes, base = writes[: writes.index(part.buffer)], part.buffer  # type: ignore[arg-type]
+    spans = (zip(write.written, part.offsets, stops, strict=True) for write in writes)
+    inside = all(start <= r.start and r.stop <= stop for span in spans for r, start, stop in span)
+    return base is part.buffer and inside
 
 
 def update(base: Tensor, where: Box, value: Tensor) -> Tensor:
@@ -101,6 +121,8 @@ def update(base: Tensor, where: Box, value: Tensor) -> Tensor:
         view = base.builder.dense(view, tuple(size for size in base.shape if size != 1))
     part = _within(view, where)
     assert part is not None
+    if _is_updated(part, value.view):
+        return base.with_view(view._replace(buffer=value.view.buffer))
     buffer = base.builder.copy(value.operand(base.format).expand(shape), part)
     return base.with_view(view._replace(buffer=buffer))
 

@@ -12,6 +12,7 @@ _RANDOM = {
     *("dropout", "native_dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
     *("exponential", "geometric", "cauchy", "log_normal", "binomial", "_standard_gamma"),
 }
+_BYTES = ("int8", "uint8")
 _PRODUCTS = {"matmul", "mm", "bmm"}
 _CONTRACTIONS = {
     *_PRODUCTS,
@@ -39,7 +40,7 @@ def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the op depends on no input, or is index, mask or position arithmetic."""
     if not all(tensor.on_host for tensor in operands):
         return False
-    varying = [t for t in operands if t.host is not None and t.host.phase > Phase.LOAD]
+    varying = [t.host for t in operands if t.host and t.host.phase > Phase.LOAD]
     if not varying:
         return True
     if _stem(call) in _CONTRACTIONS:
@@ -48,5 +49,5 @@ def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     if all(is_integral(slot.dtype) for slot in (*operands, *call.results) if slot):
         return True
     # Bytes are data, such as pixels or quantised activations, and never positions.
-    is_data = any(tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1 for tensor in varying)
+    is_data = any(host.dtype.name in _BYTES or host.phase is Phase.HOST for host in varying)
     return _stem(call) in _POSITION_ARITHMETIC and not is_data

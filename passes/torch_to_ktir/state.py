@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ktir.formats import I32
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, Upload
+from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, Upload, writes_to
 
 
 class WriteBack(NamedTuple):
@@ -21,10 +21,7 @@ def write_back(value: Tensor, argument: Host) -> WriteBack:
         format = I32 if value.dtype.kind in "iu" else None
         return WriteBack(builder.upload(value.host, argument.shape, format), argument)
     whole = WriteBack(builder.dense(value.view, argument.shape).buffer, argument)
-    writes, base = [], whole.source
-    while isinstance(base, Computed) and base.into is not None:
-        writes.append(base)
-        base = base.into
+    writes, base = writes_to(whole.source)
     if not (writes and isinstance(base, Upload) and base.host is argument):
         return whole
     return _by_rows(whole, writes) or _by_range(whole, writes) or whole
@@ -42,9 +39,8 @@ def _by_rows(whole: WriteBack, writes: list[Computed]) -> WriteBack | None:
 def _by_range(whole: WriteBack, writes: list[Computed]) -> WriteBack | None:
     options = []
     for dim, size in enumerate(whole.source.shape):
-        subscripts = [(write.compute.result[dim], write.compute.sizes) for write in writes]
-        start = min(subscript.offset for subscript, _ in subscripts)
-        stop = max(size if s.indirect else s.last(sizes) + 1 for s, sizes in subscripts)
+        start = min(write.written[dim].start for write in writes)
+        stop = max(write.written[dim].stop for write in writes)
         if stop - start < size:
             options.append(((stop - start) / size, dim, (start, stop)))
     if not options:

@@ -20,6 +20,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+IDIOMS: dict[str, Callable[..., Any]] = {}
 
 
 def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
@@ -41,6 +42,19 @@ def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
             if qualified in RULES:
                 raise ValueError(f"{qualified} already has a rule in {RULES[qualified].family}")
             RULES[qualified] = Rule(lower, extras, lazy)
+        return lower
+
+    return register
+
+
+def idiom(name: str) -> Callable[[Lower], Lower]:
+    """Register a shortcut for an op, which looks at the `producer`s of its operands.
+
+    It is called as a rule with `out` is, and gives None to leave the op to its rule.
+    """
+
+    def register(lower: Lower) -> Lower:
+        IDIOMS[f"aten.{name}"] = lower
         return lower
 
     return register

@@ -41,6 +41,8 @@ class Tensor:
     host: Host | None = None
     """The same value on the host, if it is there."""
     is_wide: bool = False
+    producer: tuple[str, tuple[Any, ...]] | None = None
+    """The op that gave it and that op's arguments, if only one op reads it."""
 
     @classmethod
     def of(cls, builder: Builder, host: Host) -> "Tensor":
@@ -56,9 +58,7 @@ class Tensor:
     @cached_property
     def on_host(self) -> bool:
         """Whether the host may work on it: a weight, a constant, or something made of integers."""
-        if self.host is None:
-            return False
-        return self.host.phase <= Phase.PREP or self.dtype.kind in "iu"
+        return self.host is not None and (self.host.phase <= Phase.PREP or self.host.is_index)
 
     @property
     def format(self) -> Format:
@@ -87,7 +87,7 @@ class Tensor:
 
     def wide(self) -> "Tensor":
         """Makes 16-bit results that follow from it DL16, whose range holds any float16's square."""
-        return replace(self, is_wide=True)
+        return replace(self, is_wide=True, producer=None)
 
     def to(self, dtype: DType) -> "Tensor":
         if dtype == self.dtype and not self.is_wide:

@@ -39,6 +39,12 @@ class Host(Slot):
     """An argument's `ktir.kind`."""
     mutated: bool = False
 
+    @property
+    def is_index(self) -> bool:
+        """Whether it holds integers, or is a test on them. These stay on the host after a break."""
+        follows = isinstance(self.source, HostWork) and not self.source.reason
+        return self.dtype.kind in ("biu" if follows else "iu")
+
 
 @dataclass(frozen=True, eq=False)
 class Origin:
@@ -79,3 +85,20 @@ class Computed(Buffer):
     operands: tuple[Buffer, ...]
     into: Buffer | None
     origin: Origin
+
+    @property
+    def written(self) -> list[range]:
+        """Bounds on the positions that it writes along each dim."""
+        return [
+            range(size) if s.indirect else range(s.offset, s.last(self.compute.sizes) + 1)
+            for s, size in zip(self.compute.result, self.shape, strict=True)
+        ]
+
+
+def writes_to(buffer: Buffer) -> tuple[list[Computed], Buffer]:
+    """The partial writes that led to a buffer, last first, and what the first one wrote into."""
+    writes = []
+    while isinstance(buffer, Computed) and buffer.into is not None:
+        writes.append(buffer)
+        buffer = buffer.into
+    return writes, buffer

@@ -1,14 +1,15 @@
 """Matrix products of any rank, and attention."""
 
 from math import inf, prod
+from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.dtypes import BOOL
 from ktir.passes.torch_to_ktir.moves import arange
-from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.rules.reductions import softmax_terms
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor, where
+from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
 
@@ -30,8 +31,10 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, *, out:
     return result + bias * beta if beta else result
 
 
-def _share_heads(x: Tensor, heads: int) -> Tensor:
+def _share_heads(x: Tensor, query: Tensor) -> Tensor:
     """Each head repeated for the queries that share it. The repeats become a second M loop."""
+    if min(x.rank, query.rank) < 3 or x.shape[-3] >= (heads := query.shape[-3]):
+        return x
     *batch, own, length, width = x.shape
     repeated = x.unsqueeze(-3).expand((*batch, own, heads // own, length, width))
     return repeated.reshape((*batch, heads, length, width))
@@ -41,37 +44,59 @@ def _size(x: Tensor) -> int:
     return prod(axis.size for axis in x.view.axes if axis.dim is not None)
 
 
-@rule("scaled_dot_product_attention")
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
+def _scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    if dropout:
-        raise NoLowering("the device has no random numbers")
-    if grouped:
-        key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
     (queries, width), keys = query.shape[-2:], key.shape[-2]
     scale = max(width, 1) ** -0.5 if scale is None else scale
     if _size(key) < _size(query):
         scores = matmul(query, (key * scale).transpose())
     else:
         scores = matmul(query * scale, key.transpose())
-
-    masked = mask is not None
     if causal:
         mask = arange(query, 0, keys) <= arange(query, 0, queries).unsqueeze(1)
     if mask is not None and mask.dtype == BOOL:
         mask = where(mask, query.full((), 0), -inf)
-    if mask is not None:
-        scores = scores + mask.to(scores.dtype)
+    return scores if mask is None else scores + mask.to(scores.dtype)
 
-    _, weights, total = softmax_terms(scores, -1, masked)
-    if keys > value.shape[-1]:  # divide whichever has the shorter rows
-        return matmul(weights.wide(), value) / total
-    return matmul(weights / total, value)
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def attention_and_logsumexp(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> list[Tensor]:
+    dropout, causal, mask, scale = args
+    if dropout:
+        raise NoLowering("the device has no random numbers")
+    key, value = (_share_heads(x, query) for x in (key, value))
+    scores = _scores(query, key, mask, causal, scale)
+    _, weights, total = softmax_terms(scores, -1, masked=mask is not None)
+    if key.shape[-2] > value.shape[-1]:  # divide whichever has the shorter rows
+        result = matmul(weights.wide(), value) / total
+    else:
+        result = matmul(weights / total, value)
+    logsumexp = reduce("max", scores, [-1]) + pointwise("log", total)
+    return [result, logsumexp.reshape(scores.shape[:-1])]
+
+
+@rule("scaled_dot_product_attention")
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any) -> Tensor:
+    dropout, causal, scale, _ = args
+    return attention_and_logsumexp(query, key, value, dropout, causal, mask, scale)[0]
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_gradients(grad: Tensor, query: Tensor, *args: Any) -> list[Tensor]:
+    own_key, own_value, result, _, _, causal, mask, scale = args
+    key, value = (_share_heads(x, query) for x in (own_key, own_value))
+    _, terms, total = softmax_terms(_scores(query, key, mask, causal, scale), -1, mask is not None)
+    weights = terms / total
+    slopes = weights * (matmul(grad, value.transpose()) - reduce("sum", grad * result, [-1]))
+    slopes *= query.shape[-1] ** -0.5 if scale is None else scale
+
+    def gathered(shared: Tensor, own: Tensor) -> Tensor:
+        groups = shared.reshape((*own.shape[:2], shared.shape[1] // own.shape[1], *own.shape[2:]))
+        return reduce("sum", groups, [2]).reshape(own.shape)
+
+    return [
+        matmul(slopes, key),
+        gathered(matmul(slopes.transpose(), query), own_key),
+        gathered(matmul(weights.transpose(), grad), own_value),
+    ]

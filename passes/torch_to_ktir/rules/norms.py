@@ -71,12 +71,18 @@ def group_norm(
     return native_group_norm(x, weight, bias, groups, eps)[0]
 
 
+def scale_and_shift(
+    weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, *, eps: float
+) -> tuple[Tensor, Tensor]:
+    """What running statistics come to for each channel; at load time, if they are weights."""
+    scale = _affine(rsqrt(variance.to(FLOAT32) + eps), weight, None)
+    return scale, _affine(-mean.to(FLOAT32) * scale, None, bias)
+
+
 def _with_running_statistics(
     x: Tensor, weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
-    """One scale and one shift for each channel, which are computed at load time if they can be."""
-    scale = _affine(rsqrt(variance.to(FLOAT32) + eps), weight, None)
-    shift = _affine(-mean.to(FLOAT32) * scale, None, bias)
+    scale, shift = scale_and_shift(weight, bias, mean, variance, eps=eps)
     return _affine(x, _channels(x, scale), _channels(x, shift))
 
 

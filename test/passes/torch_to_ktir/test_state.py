@@ -1,0 +1,112 @@
+"""Mutated inputs and buffers behave as in PyTorch, and only the rows that change go back."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from support.oracle import compile_model, error, opfuncs
+
+
+class Cache(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("keys", torch.zeros(2, 1, 3, 16, 8).half())
+        self.register_buffer("length", torch.zeros(1, dtype=torch.long))
+
+    def forward(self, key):
+        self.write(self, key)
+        return self.keys.sum(3)
+
+
+def at_counter(cache, key):
+    cache.keys.index_copy_(3, cache.length, key.expand(2, 1, 3, 1, 8))
+    cache.length += 1
+
+
+def one_layer_at_counter(cache, key):
+    cache.keys[1][:, :, cache.length] = key
+    cache.length.add_(2)
+
+
+def fixed_rows(cache, key):
+    cache.keys[0, :, :, 5:7] += key
+
+
+def reassigned(cache, key):
+    cache.keys = cache.keys + key
+
+
+@pytest.mark.parametrize(
+    ("write", "rows", "copies"),
+    [
+        (at_counter, "{dim = 3 : i64}", 1),
+        (one_layer_at_counter, "{dim = 3 : i64}", 1),
+        (fixed_rows, "{dim = 3 : i64, range = [5, 7]}", 1),
+        (reassigned, ":", 1),
+    ],
+)
+def test_buffers_carry_over_between_calls(write, rows, copies):
+    ours, key = Cache(write), torch.arange(24).view(1, 3, 1, 8).half()
+    theirs, program = copy.deepcopy(ours), compile_model(ours, (key,), strict=True)
+    assert not ours.keys.any()
+    for step in range(3):
+        assert error(program(key + step), theirs(key + step)) == 0
+        assert error(ours.state_dict(), theirs.state_dict()) == 0
+    first = re.search(r'"ktir.write_back"\(.*?\) (.*)', program.ir("graph"))
+    assert first[1].startswith(rows)
+    assert opfuncs(program)["identity"] == copies
+
+
+def _whole(x, y):
+    return x.mul_(2).add_(y) + 1
+
+
+def _through_a_view(x, y):
+    x.t()[1].copy_(y[:, 0])
+    return x * 2
+
+
+def _seen_by_an_older_view(x, y):
+    total = x + y
+    row = total[0]
+    total.relu_()
+    return row
+
+
+def _old_value_returned(x, y):
+    old = x.clone()
+    x.copy_(y)
+    return old
+
+
+def _zeroed(x, y):
+    x.zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "function", [_whole, _through_a_view, _seen_by_an_older_view, _old_value_returned, _zeroed]
+)
+def test_mutated_inputs(function):
+    ours = [torch.arange(-6, 6).view(3, 4).half(), torch.arange(12).view(4, 3).t().half()]
+    theirs = copy.deepcopy(ours)
+    program = compile_model(function, tuple(ours), strict=True)
+    assert error((program(*ours), ours), (function(*theirs), theirs)) == 0
+
+
+def test_batch_norm_in_training_updates_its_statistics():
+    ours, x = nn.BatchNorm1d(5), torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
+    theirs, program = copy.deepcopy(ours), compile_model(ours, (x,), strict=True)
+    assert error((program(x), ours.state_dict()), (theirs(x), theirs.state_dict())) < 1e-5
+
+
+def test_state_of_a_model_compiled_in_another_dtype():
+    ours, key = Cache(at_counter).float(), torch.ones(1, 3, 1, 8)
+    program = compile_model(ours, (key,), dtype=torch.float16)
+    program(key)
+    assert program(key).dtype == ours.keys.dtype == torch.float32
+    assert ours.keys.sum() == 2 * 2 * 24
