@@ -66,7 +66,12 @@ def write_arrays(path: StrPath, arrays: Mapping[str, Array]) -> None:
                         np.save(member, array if is_native else array.astype(np.float32))
         else:
             dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+            if "__metadata__" in dense:
+                raise Error("safetensors cannot hold a tensor named __metadata__")
+            file.touch()
+            mode = file.stat().st_mode
             try:
                 safetensors.numpy.save_file(dense, file)
+                file.chmod(mode)  # safetensors leaves a file that only its owner can read
             except safetensors.SafetensorError as error:
                 raise Error(f"cannot write {path}: {error}") from None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ktir.errors import Error
 from ktir.formats import Array
@@ -18,16 +19,26 @@ from ktir.plugins import running
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_NARROW = (torch.float16, torch.bfloat16)
+
 
 def as_module(model: Any) -> Any:
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 
-def isolated(model: Any) -> Any:
-    """A copy that shares the parameters, but has its own buffers and hooks."""
-    if not isinstance(model, nn.Module):
+def isolated(model: Any, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+    """A copy with its own buffers and hooks. It shares the parameters, unless it converts them."""
+    owner = getattr(model, "__self__", model)
+    if not isinstance(owner, nn.Module):
         return model
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    # Plain attributes may be results of autograd, which cannot be deep-copied.
+    plain = (value for module in owner.modules() for value in vars(module).values())
+    tensors = [*owner.buffers(), *(value for value in plain if isinstance(value, torch.Tensor))]
+    copies = {id(tensor): (convert or _copied)(tensor) for tensor in tensors}
+    for each in owner.parameters():
+        copies[id(each)] = nn.Parameter(convert(each), requires_grad=False) if convert else each
+    with running("copying the model"):
+        return copy.deepcopy(model, copies)
 
 
 def has_submodules(model: Any) -> bool:
@@ -87,12 +98,28 @@ def _callers(node: fx.Node) -> dict[str, tuple[str, Any]]:
 def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
     """What PyTorch computes in float32, from weights and inputs rounded to `dtype`."""
     widen = partial(_widened, dtype=dtype)
-    if isinstance(model, nn.Module):
-        wide = {id(p): nn.Parameter(widen(p), requires_grad=False) for p in model.parameters()}
-        model = copy.deepcopy(model, wide | {id(b): widen(b) for b in model.buffers()})
-    args, kwargs = _mapped(widen, call)
+    model, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
     with running("the model, in float32,"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return arrays_of(model(*args, **kwargs))
+        with _InFloat32():  # type: ignore[no-untyped-call]
+            result = model(*args, **kwargs)
+        return arrays_of(result)
+
+
+class _InFloat32(TorchDispatchMode):
+    """Widens what a copy cannot reach: tensors in closures, and dtypes written into the code."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return torch.float32 if value in _NARROW else value
+            return (
+                value.float()
+                if isinstance(value, torch.Tensor) and value.dtype in _NARROW
+                else value
+            )
+
+        args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def copy_of(call: Call) -> Call:

@@ -9,7 +9,7 @@ const GREY = "#98a1b0";
 const time = (us) => (us >= 1000 ? `${number(us / 1000)} ms` : `${number(us)} µs`);
 const percent = (us) => `${((100 * us) / report.time_us).toFixed(1)}%`;
 const sum = (ops, field) => ops.reduce((total, op) => total + (op[field] ?? 0), 0);
-const times = (actual, least) => (least ? `${(actual / least).toFixed(2)} times` : "against");
+const times = (actual, least) => (actual && least ? `${(actual / least).toFixed(2)} times` : "against");
 
 function bytes(count) {
   const power = Math.min(3, Math.floor(Math.log2(count || 1) / 10));

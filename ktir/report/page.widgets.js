@@ -4,7 +4,7 @@
 
 const CHART = { width: 580, height: 270, left: 62, right: 558, top: 14, bottom: 232 };
 
-const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+const number = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 }).format;
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -48,7 +48,8 @@ def plain_text(renderable: RenderableType) -> str:
 
 def summary(report: dict[str, Any]) -> Table:
     def against(actual: str, least: str) -> str:
-        return f", {report[actual] / report[least]:.2f} times" if report[least] else ", against"
+        known = report[actual] and report[least]
+        return f", {report[actual] / report[least]:.2f} times" if known else ", against"
 
     lines = {
         "Modelled time": f"{report['time_us']:,.1f} us{against('time_us', 'floor_us')} "

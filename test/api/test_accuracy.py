@@ -57,6 +57,14 @@ def test_the_first_overflow_is_named_and_dl16_has_the_range_to_avoid_it():
     assert accuracy.ok and accuracy.first is None
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_reference_is_float32_however_the_model_holds_its_weights():
+    model, (x,) = mlp()
+    normed = torch.nn.utils.weight_norm(torch.nn.Linear(64, 64)).half()
+    for each in (model.forward, lambda x: model(x.float().half()), normed):
+        assert 1e-5 < ktir.verify(each, x).error < 1e-2
+
+
 def test_verifying_changes_neither_state_nor_inputs():
     model, x = Counter(), rows()
     assert ktir.verify(model, x).ok and ktir.verify(lambda x: x.mul_(2) + 1, x).ok

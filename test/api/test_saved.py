@@ -44,6 +44,7 @@ def forge(folder, name, text):
 def test_a_loaded_program_is_the_same_program(original, tmp_path):
     program, folder = original
     assert sorted(file.name for file in folder.iterdir()) == sorted(FILES)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     loaded = ktir.load(folder)
     assert torch.equal(loaded(rows()), program(rows()))
     assert loaded.report().to_dict() == program.report().to_dict()

@@ -175,3 +175,11 @@ def test_progress_shows_on_a_terminal(tmp_path):
     assert json.loads(out)["ok"] and b"Compiling to stage" in os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.models
+def test_real_checkpoints(command):
+    status, out, err = command("verify", "hf:sentence-transformers/all-MiniLM-L6-v2", "--json")
+    assert (status, json.loads(out)["first_module"]) == (0, None), err
+    status, out, err = command("report", "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "--meta")
+    assert status == 0 and "lm_head" in out and "lm_head" in Path("report.html").read_text(), err

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from torch_mlir import ir
 
+from ktir.arrays import write_arrays
 from ktir.dialect.bindings import body, functions
 from ktir.dialect.module import stage_of
 from ktir.errors import Error
@@ -64,10 +64,7 @@ def _parameters(program: HostProgram, weights: Mapping[str, HostTensor]) -> dict
 def _write_tensors(path: Path, arrays: Mapping[str, Array]) -> str | None:
     if not arrays:
         return None
-    try:
-        safetensors.numpy.save_file({name: _storable(a) for name, a in arrays.items()}, path)
-    except safetensors.SafetensorError as error:
-        raise Error(f"cannot write {path.name}: {error}") from None
+    write_arrays(path, {name: _storable(array) for name, array in arrays.items()})
     return path.name
 
 
