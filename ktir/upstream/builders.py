@@ -107,7 +107,9 @@ def structured(
     operands = [*inputs, start]
     attributes = {**attributes, **segment_sizes(len(inputs), 1)}
     op = create(name, operands, [start.type], attributes, regions=1)
-    with region_of(op, [operand.type.element_type for operand in operands]) as elements:
+    with region_of(
+        op, [getattr(each.type, "element_type", each.type) for each in operands]
+    ) as elements:
         create("linalg.yield", [element(*elements)])
     return op.result
 

@@ -15,6 +15,7 @@ from ktir.upstream.builders import (
     arrange,
     box_shape,
     elementwise,
+    empty,
     extract,
     merge,
     producer,
@@ -42,11 +43,11 @@ class Roles(NamedTuple):
     k: Labels
 
 
-def name_contraction(generic: ir.Operation) -> bool:
+def name_contraction(generic: ir.Operation) -> None:
     """Rewrite a sum of products, whose first factor may be masked, around `linalg.matmul`."""
     maps = attribute_of(generic, "indexing_maps")
     if len(maps) != 3 or not all(each.is_projected_permutation for each in maps):
-        return False
+        return
     left, right, total = (
         Operand(value, [expr.position for expr in each.results])
         for value, each in zip(generic.operands, maps, strict=True)
@@ -57,17 +58,15 @@ def name_contraction(generic: ir.Operation) -> bool:
         for loop, extent in zip(loops, value.type.shape, strict=True)
     }
     factor, roles = _first_factor(generic), _roles(left, right, total, extents)
-    if factor is None or roles is None or not _varies_with(generic, left, extents):
-        return False
+    if factor is None or roles is None or not _varies_with(generic, left):
+        return
     with ir.InsertionPoint(generic):
         if factor != body(generic).arguments[0]:
             left = _masked(generic, left, factor)
-        groups = [roles.batch] * bool(roles.batch) + [roles.m, roles.n]
-        start = merge(total.value, total.loops, groups, extents)
+        start = _start(total, [roles.batch] * bool(roles.batch) + [roles.m, roles.n], extents)
         result = _in_blocks(left, right, start, roles, extents)
         result = arrange(result, [*roles.batch, *roles.m, *roles.n], total.loops, extents)
         replace(generic, reshape(result, total.value.type.shape))
-    return True
 
 
 def _first_factor(generic: ir.Operation) -> ir.Value | None:
@@ -93,7 +92,7 @@ def _roles(
     return roles if roles.k else None
 
 
-def _varies_with(generic: ir.Operation, left: Operand, extents: Mapping[int, int]) -> bool:
+def _varies_with(generic: ir.Operation, left: Operand) -> bool:
     """Whether the body asks only for the positions of the first operand's elements."""
     asked = [attribute_of(op, "dim") for op in children(generic) if op.name == "linalg.index"]
     return set(asked) <= set(left.loops)
@@ -116,6 +115,14 @@ def _masked(generic: ir.Operation, left: Operand, factor: ir.Value) -> Operand:
 
     identity = projection(left.loops, left.loops)
     return Operand(elementwise([left.value], [identity], left.value.type, element), left.loops)
+
+
+def _start(total: Operand, groups: list[Labels], extents: Mapping[int, int]) -> ir.Value:
+    if (fill := producer(total.value, "linalg.fill")) is None:
+        return merge(*total, groups, extents)
+    shape = [prod(extents[loop] for loop in group) for group in groups]
+    blank = empty(tensor_like(total.value, shape))
+    return structured(fill.name, [fill.operands[0]], blank, {}, lambda value, _: value)
 
 
 def _in_blocks(

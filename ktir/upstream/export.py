@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -14,7 +15,7 @@ from ktir.files import StrPath, atomic_folder
 from ktir.formats import FORMATS
 from ktir.host import HostCall, HostTensor
 from ktir.upstream.builders import ops_named, producer, users
-from ktir.upstream.function import Parameter, exported, literal, standalone
+from ktir.upstream.function import Parameter, exported, standalone
 from ktir.upstream.vectors import snapshots, vectors
 
 
@@ -45,10 +46,9 @@ def write_export(
             (fresh / f"{name}.mlir").write_text(text, encoding="utf-8", newline="\n")
         if arguments is None:
             return
-        known, launched = functions(module), _launched(module)
-        for name, buffers in snapshots(module, launched, arguments, host_call).items():
-            arrays = vectors(texts[name], literal(known[name], launched[name]), buffers)
-            np.savez_compressed(fresh / f"{name}.npz", allow_pickle=False, **arrays)
+        for name, buffers in snapshots(module, _launched(module), arguments, host_call).items():
+            arrays: dict[str, Any] = vectors(texts[name], buffers)
+            np.savez_compressed(fresh / f"{name}.npz", **arrays)
 
 
 def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:

@@ -29,26 +29,19 @@ class Parameter(NamedTuple):
 def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
     module, function = standalone(function)
     _use_float16(function)
-    pointers = list(zip(parameters, body(function).arguments, strict=True))
-    kept = []
-    for parameter, pointer in pointers:
-        if parameter.in_lx and not parameter.outlives and forward(pointer):
-            continue
-        kept.append(parameter)
-    for generic in ops_named(function, "linalg.generic"):
-        if len(generic.results) == 1 and not name_contraction(generic):
-            narrow_arithmetic(generic)
-    for generic in ops_named(function, "linalg.generic"):
-        if len(generic.results) == 1:
-            hoist_constants(generic)
-    return _finish(module, function, parameters, kept)
-
-
-def literal(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
-    """The function with all of its pointers and none of the rewrites, to check those against."""
-    module, function = standalone(function)
-    _use_float16(function)
-    return _finish(module, function, parameters, kept=parameters)
+    pointers = dict(zip(parameters, body(function).arguments, strict=True))
+    kept = [p for p in parameters if not p.in_lx or p.outlives or not forward(pointers[p])]
+    for parameter in (parameter for parameter in kept if parameter.in_lx):
+        spill(function, pointers[parameter], parameter.elements)
+    for rewrite in (name_contraction, narrow_arithmetic, hoist_constants):
+        for generic in ops_named(function, "linalg.generic"):
+            if len(generic.results) == 1:
+                rewrite(generic)
+    # A loop, a branch or an exchange may act even if nothing uses its results.
+    acting = ("scf.", "func.", "ktdp.inter_tile")
+    erase_unused(op for op in ops_named(function) if op.results and not op.name.startswith(acting))
+    _keep_arguments(function, parameters, kept)
+    return print_upstream(module.operation)
 
 
 def standalone(function: ir.Operation) -> tuple[ir.Module, ir.Operation]:
@@ -69,23 +62,12 @@ def _use_float16(function: ir.Operation) -> None:
                 result.set_type(ir.Type.parse(spelled.replace("bf16", "f16")))
 
 
-def _finish(
-    module: ir.Module,
-    function: ir.Operation,
-    parameters: Sequence[Parameter],
-    kept: Sequence[Parameter],
-) -> str:
-    block = body(function)
-    for parameter, pointer in zip(parameters, block.arguments, strict=True):
-        if parameter.in_lx and parameter in kept:
-            spill(function, pointer, parameter.elements)
-    # A loop, a branch or an exchange may act even if nothing uses its results.
-    acting = ("scf.", "func.", "ktdp.inter_tile")
-    erase_unused(op for op in ops_named(function) if op.results and not op.name.startswith(acting))
+def _keep_arguments(
+    function: ir.Operation, parameters: Sequence[Parameter], kept: Sequence[Parameter]
+) -> None:
     for position in reversed(range(len(parameters))):
         if parameters[position] not in kept:
-            block.erase_argument(position)
+            body(function).erase_argument(position)
     signature = ir.FunctionType.get([ir.IndexType.get()] * len(kept), [])
     function.attributes["function_type"] = to_attribute(signature)
     name_arguments(function, [parameter.name for parameter in kept])
-    return print_upstream(module.operation)

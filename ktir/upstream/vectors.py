@@ -1,11 +1,13 @@
 """Test vectors: what each function's buffers hold before and after it runs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.bindings import attribute_of, functions
+from ktir.dialect.bindings import attribute_of, body, functions, to_attribute
+from ktir.dialect.module import main_of, store_settings, target_of
 from ktir.errors import Error
 from ktir.formats import F16, Array
 from ktir.host import HostCall, HostTensor
@@ -13,11 +15,12 @@ from ktir.sim import Simulator
 from ktir.sim.kernel import load_kernel
 from ktir.sim.memory import Buffer
 from ktir.sim.pointers import Pointer
-from ktir.upstream.builders import transfers
+from ktir.target import STICK_BYTES
+from ktir.upstream.builders import ops_named, transfers
 from ktir.upstream.function import Parameter
 
 UNWRITTEN = -77
-"""Fills a buffer that a function only produces, so that an element that it misses shows."""
+"""Fills a buffer that a function only writes, so that an element that it misses shows."""
 
 
 def snapshots(
@@ -33,49 +36,52 @@ def snapshots(
     def take(name: str, pointers: Sequence[Pointer[Buffer]]) -> None:
         if name in taken:
             return
-        function, taken[name] = known[name], {}
-        (cores,), own = attribute_of(function, "grid"), function.regions[0].blocks[0].arguments
+        (cores,), taken[name] = attribute_of(known[name], "grid"), {}
+        own = body(known[name]).arguments
         for parameter, pointer, argument in zip(launched[name], pointers, own, strict=True):
-            array = _contents(pointer, parameter, cores)
-            if not _is_read_first(argument):
+            taken[name][parameter.name] = array = contents(pointer, cores)
+            reads, _ = transfers(argument)
+            if not reads and not array.any():  # a destination keeps what it holds
                 array[...] = UNWRITTEN
-            taken[name][parameter.name] = array
 
-    Simulator(module, host_call or _no_host_call).run(arguments, before_launch=take)
+    simulator = Simulator(without_reuse(module), host_call or _no_host_call)
+    simulator.run(arguments, before_launch=take)
     return taken
 
 
-def vectors(exported: str, literal: str, buffers: Mapping[str, Array]) -> dict[str, Array]:
-    """The outputs come from the function as it was planned, so they test the export too."""
-    names, after = load_kernel(exported).arguments, load_kernel(literal).run(**buffers)
-    arrays = {f"in_{name}": buffers[name] for name in names}
-    written = [name for name in names if after[name].tobytes() != buffers[name].tobytes()]
-    return arrays | {f"out_{name}": after[name] for name in written}
+def vectors(text: str, buffers: Mapping[str, Array]) -> dict[str, Array]:
+    """Every argument of an exported function, and afterwards those that it changes."""
+    kernel = load_kernel(text)
+    before = {name: buffers[name] for name in kernel.arguments}
+    after = kernel.run(**before)
+    changed = [name for name in before if after[name].tobytes() != before[name].tobytes()]
+    inputs = {f"in_{name}": array for name, array in before.items()}
+    return inputs | {f"out_{name}": after[name] for name in changed}
 
 
-def _contents(pointer: Pointer[Buffer], parameter: Parameter, cores: int) -> Array:
+def without_reuse(module: ir.Operation) -> ir.Operation:
+    """A copy in which no buffers share bytes, so that padding holds zeros, not stale data."""
+    copy = module.clone(False).operation
+    used = {"ddr": STICK_BYTES, "lx": STICK_BYTES}
+    for buffer in ops_named(main_of(copy), "ktir.buffer"):
+        space = attribute_of(buffer, "space")
+        buffer.attributes["address"] = to_attribute(used[space])
+        used[space] += -(-attribute_of(buffer, "size") // STICK_BYTES) * STICK_BYTES
+    store_settings(copy, replace(target_of(copy), ddr_bytes=used["ddr"], lx_bytes=used["lx"]))
+    return copy
+
+
+def contents(pointer: Pointer[Buffer], cores: int) -> Array:
     """A copy in the export's element type, with a row for each core if the buffer is in LX."""
-    buffer, format = pointer.base, parameter.format
-    memory = buffer.memory
+    buffer, memory, element = pointer.base, pointer.base.memory, pointer.base.element
+    assert element is not None
     rows = memory.origin.bytes.reshape(memory.cores, -1)[:cores]
-    stored = rows[:, buffer.address : buffer.address + buffer.size].copy().view(format.storage)
-    values = format.decode(stored if parameter.in_lx else stored[0, pointer.offset :])
-    if values.dtype.kind != "f":
+    stored = rows[:, buffer.address : buffer.address + buffer.size].copy().view(element.storage)
+    values = element.decode(stored if memory.pitch else stored[0, pointer.offset :])
+    if not element.is_narrow:
         return values
-    # A NaN is most likely padding that nothing wrote, and would spoil a comparison.
-    values = np.where(np.isnan(values), 0, values)
-    if format.bits == 16:
-        largest = np.finfo(F16.storage).max
-        return F16.encode(np.where(np.isinf(values), values, np.clip(values, -largest, largest)))
-    return values
-
-
-def _is_read_first(pointer: ir.Value) -> bool:
-    reads, writes = transfers(pointer)
-    return not writes or any(
-        not any(write.block == read.block and write.is_before_in_block(read) for write in writes)
-        for read in reads
-    )
+    largest = np.finfo(F16.storage).max
+    return F16.encode(np.where(np.isinf(values), values, np.clip(values, -largest, largest)))
 
 
 def _no_host_call(name: str, arguments: Sequence[Array]) -> Sequence[Array]:
