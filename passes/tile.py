@@ -6,7 +6,7 @@ from ktir.passes.base import Pass
 from ktir.passes.dataflow_io import editing
 from ktir.planning import baseline
 from ktir.planning.planner import fold_each
-from ktir.planning.spans import peel_reductions
+from ktir.planning.spans import peel_reductions, refuse_overlong
 
 
 class Tile(Pass):
@@ -25,9 +25,6 @@ class Tile(Pass):
     def run(self, module: ir.Operation) -> None:
         target = target_of(module)
         with editing(module) as flow:
+            refuse_overlong(flow, target)
             peel_reductions(flow, target)
-            fold_each(
-                flow,
-                planned=lambda fold: Fold(time=fold.time),
-                rule=lambda node: baseline.tile(node, target),
-            )
+            fold_each(flow, target, baseline.tile, planned=lambda fold: Fold(time=fold.time))

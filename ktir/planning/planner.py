@@ -1,21 +1,25 @@
 """The two planners from end to end, as pure functions of a dataflow."""
 
 from collections.abc import Callable
+from math import inf
 
 from ktir.cost import op_cost
 from ktir.errors import Error
 from ktir.fold import Fold
+from ktir.geometry import Geometry
 from ktir.planning import baseline
 from ktir.planning.buffers import fit_padding, order_dims, protect_destinations
 from ktir.planning.copies import fold_copies
-from ktir.planning.dataflow import Dataflow, Decision, Node
+from ktir.planning.dataflow import Dataflow, Decision
 from ktir.planning.expansion import expand
 from ktir.planning.fold_search import choose_folds
 from ktir.planning.ordering import order_for_locality
 from ktir.planning.scratchpad import plan_scratchpad
-from ktir.planning.spans import peel_reductions
+from ktir.planning.spans import overlong, peel_reductions, tuck_in_rigid_dims
 from ktir.planning.stick_search import Option, choose_sticks
 from ktir.target import Target
+
+Rule = Callable[[Geometry, baseline.Pin, Target], Fold]
 
 
 def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool) -> Dataflow:
@@ -25,6 +29,7 @@ def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool
     fold_copies(flow)
     protect_destinations(flow)
     fit_padding(flow)
+    tuck_in_rigid_dims(flow, target)
     peel_reductions(flow, target)
     return flow
 
@@ -39,7 +44,7 @@ def plan_jointly(graph: Dataflow, target: Target, lx_planning: bool) -> None:
     decisions = {n: Decision(i, n.geometry.fold, n.loop) for i, n in enumerate(joint.nodes)}
 
     plain = stickify(graph, choose_sticks(graph, joint=False), target, joint=False)
-    fold_each(plain, lambda node: baseline.planned(node, target).fold)
+    fold_each(plain, target, lambda *op: baseline.planned(*op).fold)
     times = [_finish(flow, target, lx_planning, flow is joint) for flow in (joint, plain)]
     if times[0] < times[1]:
         by_source = {node.source: node for node in graph.nodes}
@@ -66,7 +71,7 @@ def adopt_decisions(graph: Dataflow, flow: Dataflow) -> None:
 
 
 def fold_each(
-    flow: Dataflow, rule: Callable[[Node], Fold], planned: Callable[[Fold], Fold] = lambda f: f
+    flow: Dataflow, target: Target, rule: Rule, planned: Callable[[Fold], Fold] = lambda fold: fold
 ) -> None:
     """Give each op some part of its planned fold, or else the fold that a rule finds.
 
@@ -81,15 +86,17 @@ def fold_each(
                 raise Error(f"{node.compute.opfunc} has a plan that cuts a loop which it lacks")
             node.fold = planned(fold)
             continue
-        node.fold = rule(node)
+        node.fold = rule(node.geometry, node.pin, target)
         if node.fold.trips > 1 and node.loop is None:
             node.loop = loops = loops + 1
     fit_padding(flow)
 
 
 def _finish(flow: Dataflow, target: Target, lx_planning: bool, joint: bool) -> float:
-    """Complete a folded plan, and give its modelled time."""
+    """Complete a folded plan, and give its modelled time, which is infinite if it is illegal."""
     fit_padding(flow)
+    if any(overlong(node.geometry, target) for node in flow.nodes):
+        return inf
     if lx_planning:
         plan_scratchpad(flow, target, joint)
     time = 0.0

@@ -1,7 +1,8 @@
 """Keeping each core's reach into a tensor within the span limit.
 
 Splitting over cores is tried first, then a time loop. Where the long dim is a reduced one, the
-reduction is cut into pieces whose results are combined.
+reduction is cut into pieces whose results are combined. No fold cuts a stick or a window, so where
+those step along the long dim, the buffer's dims are reordered instead.
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from functools import lru_cache
 from itertools import chain
 
 from ktir.compute import Compute, Subscript, plain_access
+from ktir.errors import UnsupportedError
 from ktir.fold import Fold
 from ktir.formats import DL16
 from ktir.geometry import Geometry, Walk
@@ -18,7 +20,15 @@ from ktir.opfuncs import OPFUNCS, SUM, Kind
 from ktir.planning.buffers import fitted
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.planning.routes import SPARSE, Stick, stuck
-from ktir.planning.splits import core_digits, divisors, is_legal, refold, remaining, time_digits
+from ktir.planning.splits import (
+    core_digits,
+    divisors,
+    is_legal,
+    refold,
+    remaining,
+    splittable,
+    time_digits,
+)
 from ktir.target import Target
 
 MAX_OVERSHOOT = 4
@@ -30,6 +40,55 @@ def overlong(geometry: Geometry, target: Target) -> Walk | None:
     if max(layout.bytes for layout in geometry.layouts) * 8 <= target.span_bytes:
         return None
     return next((walk for walk in fitted(geometry).walks if walk.span > target.span_bytes), None)
+
+
+def _finest(geometry: Geometry) -> Geometry:
+    """The op with one grain of each loop in a trip."""
+    tiles = {loop: geometry.units(loop) for loop in splittable(refold(geometry, Fold()))}
+    return refold(geometry, Fold(time=time_digits(tiles)))
+
+
+def _may_overreach(flow: Dataflow, target: Target) -> bool:
+    return any(value.layout.bytes * 8 > target.span_bytes for value in flow.values())
+
+
+def tuck_in_rigid_dims(flow: Dataflow, target: Target) -> None:
+    """In each buffer that no fold would span legally, put the dims that can be cut first."""
+    if not _may_overreach(flow, target):
+        return
+    buffers = flow.buffers()
+    walks: dict[Value, list[Walk]] = {}
+    for node in flow.nodes:
+        pairs = zip((*node.operands, node.result), _finest(node.geometry).walks, strict=True)
+        for value, walk in pairs:
+            walks.setdefault(buffers[value], []).append(walk)
+    orders = {
+        buffer: _rigid_last(buffer.layout.order, own)
+        for buffer, own in walks.items()
+        if any(walk.span > target.span_bytes for walk in own)
+    }
+    for value, buffer in buffers.items():
+        if buffer in orders:
+            value.layout = value.layout.resized({}, orders[buffer])
+
+
+def _rigid_last(order: tuple[int, ...], walks: list[Walk]) -> list[int]:
+    """Of several rigid dims, that of which a walk takes the smallest share goes first."""
+    indexed = {walk.indexed for walk in walks}
+    lengths = dict(zip(order, walks[0].layout.device_size, strict=False))
+    reaches = [walk.reach(walk.geometry.tile) for walk in walks]
+    most = {dim: max(reach[dim] for reach in reaches) for dim in order}
+    return sorted(order, key=lambda d: (d not in indexed, most[d] > 1, most[d] / lengths[d]))
+
+
+def refuse_overlong(flow: Dataflow, target: Target) -> None:
+    for node in flow.nodes if _may_overreach(flow, target) else ():
+        if walk := overlong(_finest(node.geometry), target):
+            raise UnsupportedError(
+                f"{node.compute.opfunc} spans {walk.span:,} bytes of a tensor of shape "
+                f"{list(walk.layout.shape)} however it is split, over the limit of "
+                f"{target.span_bytes:,}; cut the tensor into smaller ones"
+            )
 
 
 @lru_cache(maxsize=1 << 12)

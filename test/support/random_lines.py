@@ -44,8 +44,7 @@ class _Draw:
         target = {"cores": self.choice((32, 1, 2, 3, 4, 5, 7, 12, 16, 31, 32))}
         if self.rarely(2):
             target["lx_bytes"] = self.choice((65536, 16384, 4096, 1024))
-        # The taps of a window cannot be split, so no plan brings them within a small span.
-        if self.rarely(3) and not any("conv" in x or "pool" in x for x in self.program.lines):
+        if self.rarely(3):
             target["span_bytes"] = self.choice((262144, 65536, 16384))
         return {
             "target": ktir.Target(**target),

@@ -6,7 +6,7 @@ rounded is disturbed by a rounding error. How far those worlds drift apart is th
 """
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -125,7 +125,7 @@ class RandomProgram:
         module = self.module()
         inputs = {s.name: s.values.clone() for s in self.sources if not s.is_buffer}
         state = inputs | dict(module.named_buffers())
-        program = ktir.compile(module, tuple(inputs.values()), strict=True, **self.options)
+        program = _compiled(module, tuple(inputs.values()), **self.options)
         with tempfile.TemporaryDirectory() as folder:
             program.export_superdsc(folder)
             ktir.superdsc.verify(folder)
@@ -153,6 +153,16 @@ class RandomProgram:
             atol=self.tolerance(name),
             err_msg=f"{name} in the {label} run",
         )
+
+
+def _compiled(module, inputs, target, **options):
+    """A drawn span may be less than one stick of each of a few dims takes. Then it is widened."""
+    try:
+        return ktir.compile(module, inputs, strict=True, target=target, **options)
+    except ktir.UnsupportedError as error:
+        if "however it is split" not in str(error) or target.span_bytes >= ktir.Target.span_bytes:
+            raise
+    return _compiled(module, inputs, replace(target, span_bytes=target.span_bytes * 8), **options)
 
 
 def _widened(dtype):
