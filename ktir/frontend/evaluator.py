@@ -41,6 +41,10 @@ class _Step:
         self.results = call.results
         self.description = f"{call.name} at {source_of(call.location)}"
         parameters = self.operator._schema.arguments
+        if len(parameters) != len(self.args):
+            raise Error(
+                f"{self.description} needs {len(parameters)} operands, not {len(self.args)}"
+            )
         self.keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
 
     def run(self, args: tuple[Any, ...]) -> list[torch.Tensor | None]:

@@ -30,8 +30,8 @@ def test_an_mlp_trains_on_the_simulator(monkeypatch):
     theirs, x = copy.deepcopy(ours), torch.randn(32, 8)
 
     def train(model):
-        optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.2), []
-        for _ in range(20):
+        optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for _ in range(30):
             optimiser.zero_grad()
             losses.append(F.mse_loss(model(x), x[:, :1] - x[:, 1:2]))
             losses[-1].backward()
@@ -39,7 +39,7 @@ def test_an_mlp_trains_on_the_simulator(monkeypatch):
         return torch.stack(losses)
 
     losses = train(torch.compile(ours, backend="ktir", options=STRICT))
-    assert (len(runs), len(set(runs))) == (40, 2)
+    assert (len(runs), len(set(runs))) == (60, 2)
     assert losses[-1] < losses[0] / 10
     assert error(losses, train(theirs)) < 2e-2
 
@@ -70,5 +70,5 @@ def test_branches_mutation_and_changing_shapes():
 
 
 def test_an_unknown_option_is_named():
-    with pytest.raises(Exception, match="unknown option 'core'; the options are .*cores"):
+    with pytest.raises(Exception, match=r"unknown option 'core'; the options are .*cores"):
         torch.compile(lambda x: -x, backend="ktir", options={"core": 2})(torch.ones(2))

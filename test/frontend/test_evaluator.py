@@ -45,4 +45,4 @@ def test_unknown_operators_are_refused(name):
 
 def test_a_result_of_another_shape_is_an_error():
     with pytest.raises(ktir.Error, match=r"it gave shape \[\], not \[3\]"):
-        evaluator("aten.sum")("f", [np.arange(3)])
+        evaluator("aten.max")("f", [np.arange(3)])

@@ -13,7 +13,7 @@ from torch import nn
 import ktir
 from ktir.dialect.context import mlir_context
 from ktir.frontend.export import Signature, call_key, import_model
-from support.oracle import assert_matches, compile_model, error, reference
+from support.oracle import assert_matches, error, reference
 
 X = torch.linspace(-2, 2, 24).view(4, 6).half()
 Pair = namedtuple("Pair", "low high")
@@ -69,7 +69,7 @@ def test_every_kind_of_model():
     model = Tied().half()
     exported = torch.export.export(model, (X,))
     for source in (model.forward, lambda x: model(x), exported):
-        assert error(compile_model(source, (X,))(X), reference(model, X)) < 5e-3
+        assert error(ktir.compile(source, (X,))(X), reference(model, X)) < 5e-3
 
 
 def test_an_exported_program_with_nested_arguments():
@@ -78,20 +78,20 @@ def test_an_exported_program_with_nested_arguments():
             return {"sum": pair[0] + pair[1] + shift}
 
     call = ([X, X * 2],), {"shift": X[0]}
-    program = compile_model(torch.export.export(Nested(), *call), *call)
+    program = ktir.compile(torch.export.export(Nested(), *call), *call)
     assert error(program(*call[0], **call[1]), Nested()(*call[0], **call[1])) == 0
 
 
 def test_dtype_leaves_the_model_and_its_results_as_they_were():
     model = Tied()
-    program = compile_model(model, (X.float(),), dtype=torch.float16)
+    program = ktir.compile(model, (X.float(),), dtype=torch.float16)
     assert "xf32" not in program.ir("graph")
     assert model.first.weight.dtype == program(X.float()).dtype == torch.float32
     assert error(program(X.float()), model(X.float())) < 5e-3
 
 
 def test_one_tensor_given_twice_is_two_inputs():
-    program = compile_model(torch.sub, (X, X))
+    program = ktir.compile(torch.sub, (X, X))
     assert torch.equal(program(X * 2, X), X)
 
 
@@ -100,7 +100,7 @@ def test_autocast_regions_keep_their_casts():
         with torch.autocast("cpu", torch.bfloat16):
             return x @ x.t()
 
-    assert compile_model(mixed, (X.float(),))(X.float()).dtype == torch.bfloat16
+    assert ktir.compile(mixed, (X.float(),))(X.float()).dtype == torch.bfloat16
 
 
 def test_inputs_need_not_be_contiguous():
@@ -118,7 +118,7 @@ def structured(x):
 
 
 def test_results_have_the_models_structure():
-    result, box, rest = compile_model(structured, (X,))(X)
+    result, box, rest = ktir.compile(structured, (X,))(X)
     assert (type(result), type(result.pair), type(box)) == (Result, Pair, Box)
     assert (result.note, box.item[1], rest) == ("hello", None, {"count": 3})
     assert torch.equal(result.pair.high, X + 1)

@@ -6,8 +6,8 @@ from collections import Counter
 
 import torch
 
+import ktir
 from ktir.frontend import trees
-from support.graph_reference import GraphProgram as compile_model
 
 
 def _widened(tensor):
@@ -43,8 +43,8 @@ def error(ours, expected):
 
 def assert_matches(model, *args, tolerance=5e-3, **options):
     """Compile with `strict=True` unless told otherwise, run, and give the program."""
-    program = compile_model(model, args, **{"strict": True} | options)
-    assert error(program(*args), reference(model, *args)) <= tolerance
+    program = ktir.compile(model, args, **{"strict": True} | options)
+    assert error(program.check(*args), reference(model, *args)) <= tolerance
     return program
 
 

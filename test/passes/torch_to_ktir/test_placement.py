@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from support.oracle import assert_matches, compile_model, opfuncs
+from support.oracle import assert_matches, opfuncs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the host")
 
@@ -35,7 +35,7 @@ def test_strict_names_every_break_with_its_line():
     first = two_breaks.__code__.co_firstlineno
     lines = (f"bessel_j0 at .*{__name__[-9:]}.py:{first + 1}", f"linalg_det at .*py:{first + 2}")
     with pytest.raises(ktir.UnsupportedError, match="(?s)" + ".*".join(lines)):
-        compile_model(two_breaks, (X,), strict=True)
+        ktir.compile(two_breaks, (X,), strict=True)
 
 
 def test_indices_that_the_device_computes_are_a_break():
@@ -44,12 +44,12 @@ def test_indices_that_the_device_computes_are_a_break():
 
 
 def test_float64_is_left_to_the_host():
-    program = compile_model(lambda x: x + 1e-12, (X.double(),))
+    program = ktir.compile(lambda x: x + 1e-12, (X.double(),))
     assert torch.equal(program(X.double()), X.double() + 1e-12)
 
 
 def test_random_numbers_are_drawn_on_each_call():
-    program = compile_model(lambda x: x + torch.rand(4, 6), (X,))
+    program = ktir.compile(lambda x: x + torch.rand(4, 6), (X,))
     assert not torch.equal(program(X), program(X))
 
 
@@ -86,13 +86,13 @@ def test_arithmetic_on_pixels_is_the_devices():
     ],
 )
 def test_an_index_out_of_range_is_an_error(function, index):
-    program = compile_model(function, (X, IDS[:1]))
+    program = ktir.compile(function, (X, IDS[:1]))
     with pytest.raises(ktir.Error, match="ind"):
         program(X, torch.tensor([index]))
 
 
 def test_a_failure_on_the_host_names_its_line():
-    program = compile_model(lambda x, n: x[:, 0] * (n % 0), (X, IDS))
+    program = ktir.compile(lambda x, n: x[:, 0] * (n % 0), (X, IDS))
     with pytest.raises(ktir.Error, match=r"aten.remainder.* at .*test_placement.py:\d+"):
         program(X, IDS)
 

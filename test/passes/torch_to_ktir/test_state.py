@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from support.oracle import compile_model, error, opfuncs
+import ktir
+from support.oracle import error, opfuncs
 
 
 class Cache(nn.Module):
@@ -51,7 +52,7 @@ def reassigned(cache, key):
 )
 def test_buffers_carry_over_between_calls(write, rows, copies):
     ours, key = Cache(write), torch.arange(24).view(1, 3, 1, 8).half()
-    theirs, program = copy.deepcopy(ours), compile_model(ours, (key,), strict=True)
+    theirs, program = copy.deepcopy(ours), ktir.compile(ours, (key,), strict=True)
     assert not ours.keys.any()
     for step in range(3):
         assert error(program(key + step), theirs(key + step)) == 0
@@ -94,19 +95,19 @@ def _zeroed(x, y):
 def test_mutated_inputs(function):
     ours = [torch.arange(-6, 6).view(3, 4).half(), torch.arange(12).view(4, 3).t().half()]
     theirs = copy.deepcopy(ours)
-    program = compile_model(function, tuple(ours), strict=True)
+    program = ktir.compile(function, tuple(ours), strict=True)
     assert error((program(*ours), ours), (function(*theirs), theirs)) == 0
 
 
 def test_batch_norm_in_training_updates_its_statistics():
     ours, x = nn.BatchNorm1d(5), torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
-    theirs, program = copy.deepcopy(ours), compile_model(ours, (x,), strict=True)
+    theirs, program = copy.deepcopy(ours), ktir.compile(ours, (x,), strict=True)
     assert error((program(x), ours.state_dict()), (theirs(x), theirs.state_dict())) < 1e-5
 
 
 def test_state_of_a_model_compiled_in_another_dtype():
     ours, key = Cache(at_counter).float(), torch.ones(1, 3, 1, 8)
-    program = compile_model(ours, (key,), dtype=torch.float16)
+    program = ktir.compile(ours, (key,), dtype=torch.float16)
     program(key)
     assert program(key).dtype == ours.keys.dtype == torch.float32
     assert ours.keys.sum() == 2 * 2 * 24
