@@ -53,7 +53,7 @@ def check_delivery(
         sources = np.broadcast_to(gives, (len(receivers), EXAMINED))
         if dependency is not None:
             sources = _contains(dependency, _NUMBERS, [receivers[:, None], group])
-            _check_dependency(group, gives, sources.any(axis=0))
+            _check_dependency(group, gives, sources.sum(axis=0) > 0)
         for row in [] if reduces else np.flatnonzero(sources.sum(axis=1) != 1):
             raise Error(
                 f"expects one source for core {receivers[row]} of group {group}, but has "

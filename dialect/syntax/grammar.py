@@ -292,7 +292,8 @@ class Parser(Lexer):
     def expression(self) -> list[Token]:
         """The tokens of an affine expression over SSA values."""
         start, end = self.until(",", "]")
-        lexer, tokens = Lexer(self.code, start), []
+        lexer = Lexer(self.code, start)
+        tokens: list[Token] = []
         while (token := lexer.peek()).start < end or not tokens:
             operator = token.text in ("(", ")", "+", "-", "*", "floordiv", "ceildiv", "mod")
             if token.kind in ("value", "number") or operator:

@@ -42,7 +42,8 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 def transfers(pointer: ir.Value) -> tuple[list[ir.Operation], list[ir.Operation]]:
     """The ops that read through a pointer, if only for indices, and those that write through it."""
-    reads, writes = [], []
+    reads: list[ir.Operation] = []
+    writes: list[ir.Operation] = []
     for view in (result for op in users(pointer) for result in op.results):
         for tile in users(view):
             for op in (op for result in tile.results for op in users(result)):

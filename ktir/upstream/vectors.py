@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch_mlir import ir
@@ -23,15 +24,20 @@ UNWRITTEN = -77
 """Fills a buffer that a function only writes, so that an element that it misses shows."""
 
 
+class Snapshot(NamedTuple):
+    before: Array
+    is_written: bool
+
+
 def snapshots(
     module: ir.Operation,
     launched: Mapping[str, Sequence[Parameter]],
     arguments: Sequence[HostTensor],
     host_call: HostCall | None,
-) -> dict[str, dict[str, Array]]:
+) -> dict[str, dict[str, Snapshot]]:
     """Run the program, and keep each function's buffers as its first launch finds them."""
     known = functions(module)
-    taken: dict[str, dict[str, Array]] = {}
+    taken: dict[str, dict[str, Snapshot]] = {}
 
     def take(name: str, pointers: Sequence[Pointer[Buffer]]) -> None:
         if name in taken:
@@ -39,24 +45,23 @@ def snapshots(
         (cores,), taken[name] = attribute_of(known[name], "grid"), {}
         own = body(known[name]).arguments
         for parameter, pointer, argument in zip(launched[name], pointers, own, strict=True):
-            taken[name][parameter.name] = array = contents(pointer, cores)
-            reads, _ = transfers(argument)
+            array, (reads, writes) = contents(pointer, cores), transfers(argument)
             if not reads and not array.any():  # a destination keeps what it holds
                 array[...] = UNWRITTEN
+            taken[name][parameter.name] = Snapshot(array, bool(writes))
 
     simulator = Simulator(without_reuse(module), host_call or _no_host_call)
     simulator.run(arguments, before_launch=take)
     return taken
 
 
-def vectors(text: str, buffers: Mapping[str, Array]) -> dict[str, Array]:
-    """Every argument of an exported function, and afterwards those that it changes."""
+def vectors(text: str, buffers: Mapping[str, Snapshot]) -> dict[str, Array]:
+    """Every argument of an exported function, and afterwards those that it writes."""
     kernel = load_kernel(text)
-    before = {name: buffers[name] for name in kernel.arguments}
+    before = {name: buffers[name].before for name in kernel.arguments}
     after = kernel.run(**before)
-    changed = [name for name in before if after[name].tobytes() != before[name].tobytes()]
     inputs = {f"in_{name}": array for name, array in before.items()}
-    return inputs | {f"out_{name}": after[name] for name in changed}
+    return inputs | {f"out_{name}": after[name] for name in before if buffers[name].is_written}
 
 
 def without_reuse(module: ir.Operation) -> ir.Operation:

@@ -96,7 +96,8 @@ def test_errors_give_the_users_line_and_column(line, culprit):
 
 
 def test_ops_and_arguments_remember_the_text():
-    text = "func.func @f(%rows: index, %arg1: index) {\n  %0 = ktdp.get_compute_tile_id : index\nreturn }"
+    text = "func.func @f(%rows: index, %arg1: index) {\n"
+    text += "  %0 = ktdp.get_compute_tile_id : index\n  return\n}"
     with mlir_context():
         module = read_upstream(text, "k.mlir")
         function = functions(module.operation)["f"]
@@ -128,6 +129,12 @@ def test_limits(text, message):
 
 def test_the_deepest_nesting_is_read_and_printed():
     assert_round_trip("module {" * limits.MAX_NESTING + "}" * limits.MAX_NESTING)
+
+
+def test_the_deepest_ktdp_regions_are_refused_without_recursing_too_far():
+    produce = "%f = ktdp.inter_tile_produce producer_tiles_per_group = #s -> !f {"
+    depth = limits.MAX_NESTING
+    assert "undefined symbol alias" in error_of(produce * depth + "}" * depth)
 
 
 def test_size_limit(monkeypatch, tmp_path):
