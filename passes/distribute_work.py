@@ -32,8 +32,4 @@ class DistributeWork(Pass):
             target = replace(target, cores=self.cores)
             store_settings(module, target)
         with editing(module) as flow:
-            fold_each(
-                flow,
-                planned=lambda fold: fold,
-                rule=lambda node: baseline.distribute(node, target),
-            )
+            fold_each(flow, target, baseline.distribute)

@@ -23,8 +23,4 @@ class SpanReduction(Pass):
     def run(self, module: ir.Operation) -> None:
         target = target_of(module)
         with editing(module) as flow:
-            fold_each(
-                flow,
-                planned=lambda fold: Fold(time=fold.time),
-                rule=lambda node: baseline.reduce_span(node, target),
-            )
+            fold_each(flow, target, baseline.reduce_span, planned=lambda fold: Fold(time=fold.time))

@@ -1,6 +1,5 @@
 """Torch-Spyre's work division as it was documented in July 2026, kept for comparison."""
 
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import log2, prod
@@ -8,7 +7,6 @@ from math import log2, prod
 from ktir.fold import Fold
 from ktir.geometry import Geometry
 from ktir.opfuncs import Kind
-from ktir.planning.dataflow import Node
 from ktir.planning.spans import split_for_span, tile_for_span
 from ktir.planning.splits import (
     core_digits,
@@ -21,34 +19,33 @@ from ktir.planning.splits import (
 )
 from ktir.target import Target
 
+Pin = tuple[int, ...] | None
 
-def tile(node: Node, target: Target) -> Fold:
+
+def tile(geometry: Geometry, pin: Pin, target: Target) -> Fold:
     """The op's pinned split, and a time loop if no split can meet the span limit."""
-    geometry = node.geometry
-    if node.pin is not None:
-        digits = core_digits(geometry, pinned_splits(geometry, node.pin, target))
+    if pin is not None:
+        digits = core_digits(geometry, pinned_splits(geometry, pin, target))
         geometry = refold(geometry, Fold(digits, geometry.fold.time))
     elif split_for_span(geometry, target):
         return geometry.fold
     return tile_for_span(geometry, target) or geometry.fold
 
 
-def reduce_span(node: Node, target: Target) -> Fold:
-    geometry = node.geometry
-    return (node.pin is None and split_for_span(geometry, target)) or geometry.fold
+def reduce_span(geometry: Geometry, pin: Pin, target: Target) -> Fold:
+    return (pin is None and split_for_span(geometry, target)) or geometry.fold
 
 
-def distribute(node: Node, target: Target) -> Fold:
+def distribute(geometry: Geometry, pin: Pin, target: Target) -> Fold:
     """Hand out the cores that span reduction has left, without enlarging its splits."""
-    return tile(node, target) if node.pin is not None else _distribute(node.geometry, target.cores)
+    return _distribute(geometry, target.cores) if pin is None else tile(geometry, pin, target)
 
 
-def planned(node: Node, target: Target) -> Geometry:
+def planned(geometry: Geometry, pin: Pin, target: Target) -> Geometry:
     """The op after all three steps."""
-    trial = replace(node)
     for step in tile, reduce_span, distribute:
-        trial.fold = step(trial, target)
-    return trial.geometry
+        geometry = refold(geometry, step(geometry, pin, target))
+    return geometry
 
 
 @lru_cache(maxsize=1 << 12)

@@ -12,6 +12,7 @@ from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Value, copy_of
 from ktir.planning.ownership import fold_owning, lx_ownership
 from ktir.planning.packing import Lease, pack
+from ktir.planning.sections import sections
 from ktir.planning.spans import overlong
 from ktir.target import Target
 
@@ -31,9 +32,13 @@ class _Stay:
 
 
 def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
-    """July's solver takes buffers in program order. The joint one takes short stays first."""
+    """July's solver takes buffers in program order. The joint one takes short stays first, and
+    keeps each within its section."""
     geometries = [node.geometry for node in flow.nodes]
-    stays = _worthwhile(flow, _stays(flow, geometries), target)
+    regions = [node.phase for node in flow.nodes]
+    if joint:
+        regions = [section.start for section in sections(flow) for _ in section]
+    stays = _worthwhile(flow, _stays(flow, geometries, regions), target)
     _pair_in_place(stays, geometries)
     if joint:
         stays.sort(key=lambda stay: (stay.lease.end - stay.lease.start) // (2 * len(stay.reads)))
@@ -41,13 +46,13 @@ def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
     _apply(flow, [stay for stay in stays if stay.lease.address is not None])
 
 
-def _stays(flow: Dataflow, geometries: list[Geometry]) -> list[_Stay]:
+def _stays(flow: Dataflow, geometries: list[Geometry], regions: list[int]) -> list[_Stay]:
     stays = []
     latest: dict[tuple[object, ...], _Stay] = {}
     for position, (node, geometry) in enumerate(zip(flow.nodes, geometries, strict=True)):
         for operand, value in enumerate(node.operands):
             if value.lx_address is None and (ownership := lx_ownership(geometry, operand)):
-                key = (value, ownership, node.phase, node.loop)
+                key = (value, ownership, regions[position], node.loop)
                 stay = latest.get(key)
                 if stay is None or (stay.writer is None and position - stay.reads[-1][0] > HORIZON):
                     stay = latest[key] = _Stay(value, ownership, None)
@@ -55,7 +60,7 @@ def _stays(flow: Dataflow, geometries: list[Geometry]) -> list[_Stay]:
                 stay.reads.append((position, operand))
         if node.into is None and (ownership := lx_ownership(geometry, -1)):
             stays.append(_Stay(node.result, ownership, position))
-            latest[node.result, ownership, node.phase, node.loop] = stays[-1]
+            latest[node.result, ownership, regions[position], node.loop] = stays[-1]
     return stays
 
 

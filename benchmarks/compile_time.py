@@ -1,0 +1,175 @@
+"""Time compilation against torch.export and a cold Inductor compile.
+
+    python benchmarks/compile_time.py [--repeats N] [models] [granite] [chain] [opt]
+
+Every timing is taken in a new process, so no cache is warm. Each tool first handles a one-op
+model there, which leaves its imports out. Exits with 1 if a figure is over its limit.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "test"))
+
+TOLERANCE = 2e-2
+CHAIN = 1024
+
+
+class Sample(NamedTuple):
+    seconds: float
+    peak_mib: float
+    added_mib: float
+
+
+def load(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    import torch
+    from transformers.utils import logging
+
+    from support import models, workloads
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if name.isdigit():
+        return workloads.pointwise_chain(int(name)), tuple(torch.randn(2, 256, 512).half()), {}
+    model, inputs = models.granite_8b(512) if name == "granite" else models.checkpoint(name)
+    model.config.use_cache = False  # torch.export refuses a cache among the results
+    return model, (), inputs
+
+
+def export(model: Any, args: Any, kwargs: Any) -> None:
+    import torch
+
+    torch.export.export(model, args, kwargs)
+
+
+def inductor(model: Any, args: Any, kwargs: Any) -> None:
+    import torch
+
+    with torch.no_grad():
+        torch.compile(model.float())(*args, **kwargs)
+
+
+def compile_only(model: Any, args: Any, kwargs: Any) -> None:
+    import ktir
+
+    ktir.compile(model, args, kwargs, strict=True).ir("loops")
+
+
+def compile_and_run(model: Any, args: Any, kwargs: Any) -> Any:
+    import ktir
+
+    return ktir.compile(model, args, kwargs, strict=True)(*args, **kwargs)
+
+
+def compile_and_export(model: Any, args: Any, kwargs: Any) -> None:
+    import ktir
+
+    with tempfile.TemporaryDirectory() as folder:
+        ktir.compile(model, args, kwargs, strict=True).export_superdsc(folder)
+
+
+def in_this_process(tool: Callable[..., Any], name: str) -> Sample:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        import torch
+
+        from support.oracle import error, reference
+
+        model, args, kwargs = load(name)
+        if tool is inductor:  # Inductor's own precision on a CPU
+            kwargs = {k: x.float() if x.is_floating_point() else x for k, x in kwargs.items()}
+        tool(torch.nn.Tanh(), (torch.ones(2),), {})
+        before, start = peak_mib(), time.perf_counter()
+        result = tool(model, args, kwargs)
+        sample = Sample(time.perf_counter() - start, peak_mib(), peak_mib() - before)
+    if result is not None and error(result, reference(model, *args, **kwargs)) > TOLERANCE:
+        raise RuntimeError(f"{name} gave a wrong result")
+    return sample
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(tool: Callable[..., Any], name: str, repeats: int) -> Sample:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        samples = [pool.apply(in_this_process, (tool, name)) for _ in range(repeats)]
+    return Sample(*(median(column) for column in zip(*samples, strict=True)))
+
+
+def show(what: str, ours: float, peer: str, theirs: float, limit: float, unit: str = "s") -> bool:
+    figures = f"{ours:8.2f} {unit:3} {peer:>18} {theirs:8.2f} {unit:3}"
+    print(f"{what:36}{figures} ratio {ours / theirs:5.2f} (<= {limit})", flush=True)
+    return ours / theirs <= limit
+
+
+def models(repeats: int) -> list[bool]:
+    met = []
+    for name in ("bert", "vit", "smollm2"):
+        row = partial(show, f"{name}, compile and first run")
+        ours = measure(compile_and_run, name, repeats).seconds
+        met.append(row(ours, "torch.export", measure(export, name, repeats).seconds, 5))
+        met.append(row(ours, "cold Inductor", measure(inductor, name, 1).seconds, 0.2))
+    return met
+
+
+def granite(repeats: int) -> list[bool]:
+    ours, peer = (measure(tool, "granite", repeats) for tool in (compile_and_export, export))
+    row = partial(show, "Granite 8B, module to SuperDSC")
+    return [
+        row(ours.seconds, "torch.export", peer.seconds, 4),
+        row(ours.peak_mib, "limit", 2048, 1, "MiB"),
+    ]
+
+
+def chain(repeats: int) -> list[bool]:
+    short, long = (measure(compile_only, str(n), repeats) for n in (CHAIN, 10 * CHAIN))
+    peer = measure(export, str(CHAIN), repeats)
+    row, base = partial(show, f"{10 * CHAIN} pointwise ops"), f"{CHAIN} ops"
+    return [
+        show(f"{CHAIN} pointwise ops", short.seconds, "torch.export", peer.seconds, 5),
+        row(long.seconds, base, short.seconds, 12),
+        row(long.added_mib, base, short.added_mib, 12, "MiB"),
+    ]
+
+
+def opt(repeats: int) -> list[bool]:
+    def seconds(*command: Any) -> float:
+        start = time.perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - start
+
+    tool, file = Path(sys.executable).with_name("ktir-opt"), ROOT / "test/passes/stickify.mlir"
+    commands = (
+        (tool, file, "--split-input-file", "--ktir-stickify"),
+        (sys.executable, "-c", "import torch_mlir.ir"),
+    )
+    rounds = [[seconds(*command) for command in commands] for _ in range(5 * repeats)]
+    ours, peer = (median(column) for column in zip(*rounds, strict=True))
+    return [show("ktir-opt on a small file", ours, "importing MLIR", peer, 2)]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (models, granite, chain, opt)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    results = [met for name in options.parts or parts for met in parts[name](options.repeats)]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
