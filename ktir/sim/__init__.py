@@ -1,4 +1,4 @@
-"""The simulator, which runs the `loops` stage and upstream kernels. docs/simulator.md explains it."""
+"""The simulator of the `loops` stage and of upstream kernels. docs/simulator.md explains it."""
 
 from ktir.sim.simulator import Simulator
 

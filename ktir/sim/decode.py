@@ -13,6 +13,7 @@ from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from ktir.dialect.attributes import host_info, read_dci
 from ktir.dialect.bindings import OpError, children, from_attribute
+from ktir.dialect.context import mlir_context
 from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr, RuntimeArgType, TileFutureType
 from ktir.dialect.locations import Source, source_of, split_location
 from ktir.errors import Error
@@ -41,12 +42,23 @@ class Op:
     """Of the results."""
     attributes: dict[str, Any]
     blocks: tuple["Block", ...]
-    source: Source
+    location: ir.Location
     operand_types: tuple[Type, ...]
     device_op: tuple[int, str] | None = None
     """The position in the function and the OpFunc of the device op that this is a part of."""
     last_uses: tuple[int, ...] = ()
     """The values of this op's block that nothing needs afterwards."""
+
+    @property
+    def source(self) -> Source:
+        """Locations are slow to read, so only errors do it."""
+        with mlir_context():
+            return source_of(self.location)
+
+    def source_of_part(self, position: int) -> Source | None:
+        """A launch has a location for each of its device ops."""
+        with mlir_context():
+            return next(map(source_of, split_location(self.location)[position:]), None)
 
     def segments(self, values: Any) -> list[Any]:
         """Split the operands' values into the op's variadic groups."""
@@ -105,8 +117,7 @@ class _Decoder:
         except Error as error:
             raise Error(f"{source_of(op.location)}: {OpError(op, str(error))}") from None
         operand_types = tuple(self.types[number] for number in operands)
-        source = source_of(op.location)
-        return Op(name, operands, results, types, attributes, blocks, source, operand_types)
+        return Op(name, operands, results, types, attributes, blocks, op.location, operand_types)
 
     def blocks(self, op: ir.Operation) -> Iterator[Block]:
         for region in op.regions:
@@ -142,9 +153,7 @@ def _attributes(op: ir.Operation, name: str) -> dict[str, Any]:
         key: read_dci(value) if key == "dci" else _attribute(value)
         for key, value in op.attributes.items()
     }
-    if name == "ktir.launch":
-        attributes["sources"] = tuple(map(source_of, split_location(op.location)))
-    elif name.startswith("linalg.") and (maps := get_indexing_maps(op)) is not None:
+    if name.startswith("linalg.") and (maps := get_indexing_maps(op)) is not None:
         attributes["indexing_maps"] = _attribute(maps)
     return attributes
 

@@ -19,8 +19,7 @@ class Fault(CheckError):
         op = self.op or launch
         assert op is not None
         position, name = op.device_op or (0, op.name)
-        sources = launch.attributes.get("sources", ()) if launch else ()
-        source = sources[position] if position < len(sources) else op.source
+        source = (launch and op.device_op and launch.source_of_part(position)) or op.source
         cores = f" on {describe_cores(self.cores)}" if self.cores else ""
         return CheckError(f"{source}: '{name}'{cores} {self}")
 

@@ -21,6 +21,7 @@ at least two, then each loop's (size, source stride, target stride) in bytes, ou
 
 _LANES = 16
 _LOWERING = "builtin.module(convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts)"
+_kernels: dict[tuple[Element, Element | None, Element], Kernel | None] = {}
 _engines = []  # a kernel's code lives as long as its engine
 
 _MODULE = """
@@ -71,22 +72,38 @@ llvm.func @locate(%answer: !llvm.ptr) {{
 _FIELDS = ("rows", "from_pitch", "to_pitch", "count", "from_step", "to_step")
 
 
-def kernel_for(source: Element, via: Element | None, target: Element) -> Kernel | None:
-    """The copy from `source` to `target` that rounds to `via` on its way, if it can be compiled."""
+def kernel_for(
+    source: Element, via: Element | None, target: Element, compile: bool
+) -> Kernel | None:
+    """The copy from `source` to `target` that rounds to `via` on its way, if there can be one.
+
+    Without `compile`, only a kernel that exists already will do.
+    """
     if os.environ.get("KTIR_NATIVE") == "0":
         return None
+    if compile and (source, via, target) not in _kernels:
+        stages = _stages(source, via, target)
+        kernel = None if stages is None else _compile(stages, source.size, target.size)
+        _kernels[source, via, target] = kernel
+    return _kernels.get((source, via, target))
+
+
+def _stages(source: Element, via: Element | None, target: Element) -> "Stages | None":
     if source is target and via is None:
-        return _compile((), source.size, source.size) if source.size <= 8 else None
-    stages = [(source.widen, source.size, "stored", "wide")]
-    if via:
-        stages += [
-            (via.narrow, via.size, "wide", "stored"),
-            (via.widen, via.size, "stored", "wide"),
-        ]
-    stages.append((target.narrow, target.size, "wide", "stored"))
-    if any(text is None for text, *_ in stages):
-        return None
-    return _compile(tuple(stages), source.size, target.size)
+        return () if source.size <= 8 else None
+    narrowed = [] if via is None else [(via.narrow, via, True), (via.widen, via, False)]
+    stages = []
+    for text, element, narrows in [
+        (source.widen, source, False),
+        *narrowed,
+        (target.narrow, target, True),
+    ]:
+        if text is None:
+            return None
+        stages.append(
+            (text, element.size, *(("wide", "stored") if narrows else ("stored", "wide")))
+        )
+    return tuple(stages)
 
 
 Stages = tuple[tuple[str, int, str, str], ...]

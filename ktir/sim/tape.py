@@ -84,7 +84,7 @@ class Tape:
         self.record(transfer(source, target))
 
     def settle(self, tensor: Tensor, order: Shape | None = None) -> Tensor:
-        """Make a tensor something that NumPy can compute on, laid out in `order` if it must move."""
+        """Make a tensor one that NumPy can compute on, laid out in `order` if it must move."""
         if tensor.rounding or tensor.element.is_narrow or isinstance(tensor.place, Binding):
             self._rehouse(tensor, (tensor.rounding or tensor.element).wide, order)
         return tensor

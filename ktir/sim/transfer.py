@@ -28,8 +28,8 @@ def transfer(source: Tensor, target: Tensor) -> Step:
         target.shape, target.strides, source.strides_in(target.shape)
     )
     from_place, to_place = source.place, target.place
-    large = prod(shape) >= NATIVE_ELEMENTS
-    if large and (kernel := native.kernel_for(source.element, via, target.element)):
+    elements = (source.element, via, target.element)
+    if kernel := native.kernel_for(*elements, compile=prod(shape) >= NATIVE_ELEMENTS):
         nest = _nest(shape, from_strides, source.element.size, to_strides, target.element.size)
         start, end = source.offset * source.element.size, target.offset * target.element.size
         return lambda: kernel(nest, from_place.address + start, to_place.address + end)
@@ -37,7 +37,7 @@ def transfer(source: Tensor, target: Tensor) -> Step:
     # These hold no lease, which would keep its block from being lent again.
     source = Tensor(from_place, source.offset, shape, from_strides, source.element)
     target = Tensor(to_place, target.offset, shape, to_strides, target.element)
-    convert = _converter(source.element, via, target.element)
+    convert = _converter(*elements)
     return lambda: _copy(source.array(shape), target.array(shape), convert)
 
 

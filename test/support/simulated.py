@@ -1,5 +1,7 @@
 """Running hand-built plans and edited loop nests on the simulator."""
 
+import re
+
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import set_stage
 from ktir.dialect.syntax import print_upstream, read_upstream
@@ -22,3 +24,10 @@ def simulator_of(text, host_call=None):
 
 def simulate(text, *arrays, check=False):
     return simulator_of(text).run([ArrayTensor(array) for array in arrays], check)
+
+
+def edited(text, pattern, replacement):
+    """Change the first match, which must exist."""
+    changed = re.sub(pattern, replacement, text, count=1)
+    assert changed != text
+    return changed

@@ -84,9 +84,7 @@ class ProgramObserver(Observer):
         if problem := self._displaced(buffer):
             raise Fault(f"reads {buffer}{problem}")
         if (copied := sum(prod(nest.sizes) for nest in nests)) < count:
-            raise Fault(
-                f"copies {copied} elements of {buffer}, so {count - copied} of the output are never written"
-            )
+            raise Fault(f"copies only {copied} of {count} elements, so the rest are never written")
         tenancy = self._claim(buffer)
         for tensor in self._copied(buffer, nests):
             if (worst := (grades := tensor.array()).min()) < KNOWN:

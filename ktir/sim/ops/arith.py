@@ -1,4 +1,4 @@
-"""`arith`, `math` and `affine`: functions of corresponding elements, on scalars and tensors alike."""
+"""`arith`, `math` and `affine`: functions of corresponding elements, of scalars or of tensors."""
 
 import math
 from collections.abc import Callable
@@ -122,9 +122,9 @@ def elementwise(run: Interpreter, op: Op, *operands: Any) -> Any:
     if any(isinstance(operand, Pointer) for operand in operands):
         return _pointer_arithmetic(run, op, *operands)
     divisor = operands[-1]
-    if op.name in _DIVISIONS and not isinstance(divisor, Tensor):
-        if not run.among_active(divisor).all():
-            raise Error("divides by zero")
+    known = op.name in _DIVISIONS and not isinstance(divisor, Tensor)
+    if known and not run.among_active(divisor).all():
+        raise Error("divides by zero")
     return run.tape.apply(FUNCTIONS[op.name], operands, op.types[0].element)
 
 
