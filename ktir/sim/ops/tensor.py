@@ -11,7 +11,7 @@ from ktir.sim.addressing import Selection, Subscript, axis_subscripts
 from ktir.sim.decode import Op
 from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
 from ktir.sim.memory import Blank, Constant
-from ktir.sim.tensors import Shape, Tensor, Value
+from ktir.sim.tensors import Shape, Tensor, Value, along
 
 
 def _result_shape(run: Interpreter, op: Op, dynamic: Sequence[Any] = ()) -> Shape:
@@ -152,4 +152,30 @@ def insert_slice(run: Interpreter, op: Op, *operands: Any) -> Tensor:
     selection = _slice(run, op, operands)
     result = run.tape.duplicate(operands[1], op.types[0].element)
     run.tape.put(result, selection, reshape(run, operands[0], selection.shape))
+    return result
+
+
+def _generate(run: Interpreter, op: Op, shape: Shape) -> Tensor:
+    rank = len(shape) + len(run.grid.shape)
+    (value,) = run.run(op.blocks[0], [along(dim, size, rank) for dim, size in enumerate(shape)])
+    return run.tape.spread(value, shape)
+
+
+@rule("tensor.generate")
+def generate(run: Interpreter, op: Op, *sizes: Any) -> Tensor:
+    return _generate(run, op, _result_shape(run, op, sizes))
+
+
+@rule("tensor.pad")
+def pad(run: Interpreter, op: Op, *operands: Any) -> Tensor:
+    (tensor,), low, high = op.segments(operands)
+    low, high = (
+        run.sizes(op.attributes["static_low"], low),
+        run.sizes(op.attributes["static_high"], high),
+    )
+    shape = run.shape_of(tensor)
+    padded = _generate(run, op, tuple(map(sum, zip(low, shape, high, strict=True))))
+    result = run.tape.duplicate(padded, op.types[0].element)
+    subscripts = [Subscript(start, ((dim, 1),)) for dim, start in enumerate(low)]
+    run.tape.put(result, Selection(shape, subscripts), tensor)
     return result
