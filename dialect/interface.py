@@ -9,6 +9,7 @@ from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import attribute_of, body, children, functions
 from ktir.dialect.locations import Source, source_of
 from ktir.dialect.module import main_of
+from ktir.errors import Error
 
 _REASONS = {
     "load": "it depends on no input",
@@ -36,7 +37,7 @@ def arguments_of(module: ir.Operation) -> list[Argument]:
     main = main_of(module)
     values = list(body(main).arguments)
     attributes = attribute_of(main, "arg_attrs") or [{}] * len(values)
-    return [
+    arguments = [
         Argument(
             str(stated.get("ktir.name", f"arg{position}")),
             str(stated.get("ktir.kind", "input")),
@@ -44,6 +45,14 @@ def arguments_of(module: ir.Operation) -> list[Argument]:
         )
         for position, (value, stated) in enumerate(zip(values, attributes, strict=True))
     ]
+    names = set()
+    for name, kind, _ in arguments:
+        if kind not in ("input", "weight", "buffer"):
+            raise Error(f"the ktir.kind of {name} must be input, weight or buffer, not {kind}")
+        if (name, kind == "input") in names:
+            raise Error(f"@main has two arguments named {name}")
+        names.add((name, kind == "input"))
+    return arguments
 
 
 def host_work_of(module: ir.Operation) -> list[HostWork]:

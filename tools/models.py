@@ -71,14 +71,14 @@ class Model:
 
     def _arrays_for(self, arguments: list[Argument]) -> list[Array]:
         given, names = self.inputs or {}, [argument.name for argument in arguments]
-        if given and all(key.startswith("arr_") for key in given):
+        if "arr_0" in given or len(set(names)) < len(names):
             names = [f"arr_{position}" for position in range(len(arguments))]
+        pairs = list(zip(arguments, names, strict=True))
         if set(given) != set(names):
-            needs = ", ".join(f"{a.name} ({a.info.dtype}{list(a.info.shape)})" for a in arguments)
+            needs = ", ".join(f"{name} ({a.info.dtype}{list(a.info.shape)})" for a, name in pairs)
             raise Error(
                 f"{self.name} needs --inputs with {needs}; got {', '.join(given) or 'none'}"
             )
-        pairs = zip(arguments, names, strict=True)
         return [_converted(given[name], argument) for argument, name in pairs]
 
 

@@ -105,7 +105,7 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
         return arrays_of(result)
 
 
-class _InFloat32(TorchDispatchMode):
+class _InFloat32(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Widens what a copy cannot reach: tensors in closures, and dtypes written into the code."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,6 +14,8 @@ from ktir.dialect.module import STAGES
 from ktir.tools import opt
 from support.small_models import Counter, Mlp, mlp, rows, sorter
 
+HOST = "!torch.vtensor<[4],f16>"
+
 
 @pytest.fixture(scope="module")
 def program():
@@ -180,6 +182,11 @@ def test_a_bad_option_is_named(option):
         ("module {", "<text>:1"),
         ("module {}", "needs a function @main"),
         ("func.func @main(%x: i32) { return }", "expects a host tensor"),
+        (
+            f"func.func @main(%x: {HOST} {{ktir.kind = [1]}}) {{ return }}",
+            "input, weight or buffer",
+        ),
+        (f'func.func @main(%x: {HOST}, %y: {HOST} {{ktir.name = "arg0"}}) {{ return }}', "two arg"),
         ("module {" * 20_000, "nest more than"),
     ],
     ids=lambda value: str(value)[:20],

@@ -159,6 +159,19 @@ def test_bad_input_gets_one_line(command, arguments, status, message):
     assert message in err and err.count("\n") == 1 and "KTIR_TRACEBACK" not in err
 
 
+def test_an_interrupt_is_silent(command):
+    Path("slow.py").write_text("def model(): raise KeyboardInterrupt")
+    assert command("run", "slow.py:model") == (130, "", "")
+
+
+def test_a_saved_program_says_which_inputs_it_needs(command):
+    command("compile", MLP, "-o", "saved")
+    np.savez("short.npz", x=rows(4).numpy())
+    assert "needs --inputs with x (float16[8, 64])" in command("run", "saved")[2]
+    assert "x must be float16[8, 64], but is" in command("run", "saved", "-i", "short.npz")[2]
+    assert "already compiled" in command("run", "saved", "--cores", "2")[2]
+
+
 def test_an_error_is_json_too(command, monkeypatch):
     monkeypatch.setenv("SENCORES", "lots")
     status, out, _ = command("compile", MLP, "--json")
