@@ -119,10 +119,8 @@ def _check_indexing(op: Operation) -> None:
         for one, other in ((op.index, values), (values, op.index)):
             one.node["relatedIndirectAccessAlloc_"].expect(other.node["name_"].value)
             one.node["component_"].expect("hbm", "indirect access")
-        for dim, size in op.work.sizes.items():
-            walked = values.digits[dim] or dim == values.stick
-            if size > 1 and dim in op.index.varies and walked:
-                values.node["maxDimSizes_"].reject(f"1 for dim {dim} of the index, not its stick")
+        if op.work.sizes[values.stick] > 1 and values.stick in op.index.varies:
+            values.node["maxDimSizes_"].reject(f"an index that is constant along {values.stick}")
 
 
 def _check_tile(op: Operation, operand: Operand) -> None:
