@@ -2,7 +2,8 @@
 
 A page's `python` blocks run in order and share their names; a `py` block is a fragment, and is not
 run. A `console` block holds `$` commands, each followed by lines that it prints. A `text` or `mlir`
-block straight after a `python` one holds lines that it prints. `...` stands for anything.
+block straight after a `python` one holds lines that it prints. `...` stands for anything. An
+`mlir` block that opens with `// NAME.mlir` is that file. Only ktir's own commands are run.
 """
 
 import argparse
@@ -26,6 +27,7 @@ ROOT = Path(__file__).parents[1]
 TOOLS = {"ktir": cli, "ktir-opt": opt, "ktir-translate": translate}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```(?:text|mlir)\n(.*?)^```\n)?", re.M | re.S)
+COMMAND = re.compile(r"^\$ (?:\.venv/bin/)?(ktir.*)\n((?:[^$].*\n)*)", re.M)
 
 
 def blocks_of(page):
@@ -60,6 +62,8 @@ def run_command(line):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
+    for text, name in re.findall(r"(?ms)^```mlir\n(// (\w+\.mlir)\n.*?)^```", page.read_text()):
+        Path(name).write_text(text)
     model, (x,) = mlp()
     names = {
         "__name__": "__main__",
@@ -73,7 +77,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 exec(compile(code, str(page), "exec"), names)
             assert_shows(printed.getvalue(), expected)
         else:
-            for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", code, re.M):
+            for command, shown in COMMAND.findall(code):
                 assert_shows(run_command(command), shown)
 
 
