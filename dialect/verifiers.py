@@ -17,7 +17,7 @@ from ktir.dialect.attributes import (
 from ktir.dialect.bindings import attribute_of
 from ktir.dialect.compute import into_of, read_compute
 from ktir.errors import Error
-from ktir.formats import F32, FORMATS, I32
+from ktir.formats import DL16, F32, FORMATS, I32
 from ktir.opfuncs import IDENTITY, Kind
 
 MAX_LOOPS = 6
@@ -80,7 +80,13 @@ def _verify_loops(compute: Compute) -> None:
             found = f"{len(roles.batch)}, {len(roles.m)} and {len(roles.n)}"
             raise Error(f"expects at most 2 batch, 2 M and 1 N loops, but has {found}")
     read = set(loops_of(compute.inputs[0]))
-    if opfunc.kind is not Kind.POINTWISE:
+    if opfunc.packings and opfunc.kind is Kind.CONTRACTION and not all(compute.roles()[1:]):
+        raise Error(f"expects an M loop and an N loop for {opfunc}, even if their size is 1")
+    if opfunc.packings and (packing := opfunc.packings[-1]):
+        last = compute.result[-len(dict(packing.parts)) :]
+        if len(last) < len(dict(packing.parts)) or not all(each.loops for each in last):
+            raise Error(f"expects a loop in each dim that {opfunc} packs into a stick")
+    elif opfunc.kind is not Kind.POINTWISE:
         free = compute.roles().n if opfunc.kind is Kind.CONTRACTION else ()
         if len(read) + len(free) != len(compute.sizes):
             raise Error(f"cannot broadcast the first input of {opfunc}")
@@ -92,7 +98,14 @@ def _verify_formats(compute: Compute, tensors: tuple[TensorInfo, ...]) -> None:
     if compute.index is not None and formats.pop(-2) is not I32:
         raise Error(f"expects an index operand of i32, not {tensors[-2].format}")
     names = {format.superdsc for format in formats}
-    if opfunc.kind is Kind.CONVERSION:
+    if opfunc.packings:
+        legal = all(
+            format is packing.format if packing else format.bits == 16
+            for format, packing in zip(formats, opfunc.packings, strict=True)
+        ) and (opfunc.kind is not Kind.CONTRACTION or formats[-1] is DL16)
+    elif any(format.is_narrow for format in formats):
+        legal = len(names) == 1 and opfunc is IDENTITY and compute.index is None
+    elif opfunc.kind is Kind.CONVERSION:
         wide, narrow = formats[::-1] if opfunc.name == "dl16tofp32" else formats
         legal = wide is F32 and narrow.bits == 16
     elif I32 in formats:

@@ -18,27 +18,38 @@ class Format:
 
     The card keeps every 16-bit float as DL16. `f16` and `bf16` let the simulator store them as
     PyTorch does instead, so all three share one SuperDSC name and mix freely in an op.
+    Formats of 8 bits or fewer are *narrow*: only the matrix unit computes on them.
     """
 
     name: str
     bits: int
     superdsc: str
     storage: np.dtype[Any]
+    """What holds one element outside device memory."""
+    limits: tuple[float, float] | None = None
+    """The values at which a narrow format saturates."""
 
     @property
     def lanes(self) -> int:
         """Elements in a stick."""
         return STICK_BYTES * 8 // self.bits
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits <= 8
+
     def encode(self, values: Array) -> Array:
         """Round values to this format; the result has dtype `storage`."""
         if self is DL16:
             return _encode_dl16(values)
         with np.errstate(over="ignore", invalid="ignore"):
+            if self.limits and np.asarray(values).dtype != self.storage:
+                values = np.clip(np.asarray(values, np.float32), *self.limits)
+                values = np.rint(values) if self.storage.kind == "i" else values
             return np.asarray(values).astype(self.storage, copy=False)
 
     def decode(self, stored: Array) -> Array:
-        """The stored values as float32, or as they are if they are integers."""
+        """The stored values as float32, or as they are if they are indices."""
         if self is DL16:
             return _decode_dl16(stored)
         return stored if self is I32 else stored.astype(np.float32, copy=False)
@@ -52,8 +63,12 @@ BF16 = Format("bf16", 16, "SEN169_FP16", np.dtype(ml_dtypes.bfloat16))
 DL16 = Format("dl16", 16, "SEN169_FP16", np.dtype(np.uint16))
 F32 = Format("f32", 32, "IEEE_FP32", np.dtype(np.float32))
 I32 = Format("i32", 32, "IEEE_INT32", np.dtype(np.int32))
+FP8 = Format("f8E4M3FN", 8, "SEN143_FP8", np.dtype(ml_dtypes.float8_e4m3fn), (-448.0, 448.0))
+I8 = Format("i8", 8, "SENINT8", np.dtype(np.int8), (-128.0, 127.0))
+I4 = Format("i4", 4, "SENINT4", np.dtype(np.int8), (-8.0, 7.0))
+"""Two share a byte of device memory, the first in the low bits."""
 
-FORMATS = {format.name: format for format in (F16, BF16, DL16, F32, I32)}
+FORMATS = {format.name: format for format in (F16, BF16, DL16, F32, I32, FP8, I8, I4)}
 
 # DL16 has 1 sign, 6 exponent and 9 fraction bits with bias 31, no subnormals and no infinity.
 DL16_MAX = 8_573_157_376.0

@@ -17,16 +17,18 @@ from ktir.target import STICK_BYTES
 
 def is_aligned(access: Access, layout: Layout) -> bool:
     """Whether every stick is entered at lane 0, with at most one loop walking along it."""
-    if layout.stick == UNIT:
-        return True
-    subscript = access[layout.stick]
-    inside = [step for _, step in subscript.terms if step % layout.grain]
-    return not subscript.indirect and subscript.offset % layout.grain == 0 and inside in ([], [1])
+    for dim in layout.widths if layout.stick != UNIT else ():
+        subscript, grain = access[dim], layout.grain_of(dim)
+        inside = [step for _, step in subscript.terms if step % grain]
+        if subscript.indirect or subscript.offset % grain or inside not in ([], [1]):
+            return False
+    return True
 
 
-def lane_loop(access: Access, layout: Layout) -> int | None:
-    """The loop that walks along the stick, or None if only lane 0 is touched."""
-    terms = () if layout.stick == UNIT else access[layout.stick].terms
+def lane_loop(access: Access, layout: Layout, dim: int | None = None) -> int | None:
+    """The loop that walks along the stick, or along another of its dims; None for lane 0 alone."""
+    dim = layout.stick if dim is None else dim
+    terms = () if dim == UNIT else access[dim].terms
     return next((loop for loop, step in terms if step == 1), None)
 
 
@@ -53,19 +55,21 @@ class Ownership(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Walk:
-    """One operand's path through its buffer. Along the stick dim, positions are whole sticks."""
+    """One operand's path through its buffer. In a stick's dims, positions are whole sticks."""
 
     geometry: "Geometry"
     layout: Layout
     subscripts: dict[int, Subscript]
     lane: int | None
     """The loop along the stick; None where lane 0 is broadcast, or is a reduction's result."""
+    widths: dict[int, int]
+    """How many iterations of each loop share a stick: the lane loop, and any across it."""
 
     @cached_property
     def moves(self) -> dict[int, Stride]:
         """The loops that move this operand."""
         return {
-            loop: Stride(dim, 1 if loop == self.lane else step // self._width(dim))
+            loop: Stride(dim, 1 if loop in self.widths else step // self._width(dim))
             for dim, subscript in self.subscripts.items()
             for loop, step in subscript.terms
         }
@@ -77,7 +81,7 @@ class Walk:
 
     def count(self, loop: int, extent: int) -> int:
         """Positions that this many iterations of a loop visit."""
-        return extent // self.layout.format.lanes if loop == self.lane else extent
+        return extent // self.widths.get(loop, 1)
 
     def reach(self, extents: tuple[int, ...]) -> dict[int, int]:
         """For each dim, the positions from the first that these loops visit to the last."""
@@ -99,7 +103,7 @@ class Walk:
         return prod(self.reach(self.geometry.tile).values()) * STICK_BYTES
 
     def strides(self, in_lx: bool = False) -> dict[int, int]:
-        """Sticks in one step of each loop; for the lane loop, in a step of a whole stick."""
+        """Sticks in one step of each loop; for a loop in the stick, in a step of a whole stick."""
         dims = self.dim_strides(in_lx)
         return {loop: dims[dim] * step for loop, (dim, step) in self.moves.items()}
 
@@ -205,7 +209,7 @@ class Walk:
         return needs
 
     def _width(self, dim: int) -> int:
-        return self.layout.format.lanes if dim == self.layout.stick else 1
+        return self.layout.widths.get(dim, 1)
 
 
 class Geometry:
@@ -262,12 +266,22 @@ class Geometry:
         along = subscripts.setdefault(layout.stick, Subscript())
         if lane is not None and lane == self.spare:
             subscripts[layout.stick] = along._replace(terms=(*along.terms, (lane, 1)))
-        return Walk(self, layout, subscripts, lane)
+        loops = {
+            lane if dim == layout.stick else lane_loop(access, layout, dim): width
+            for dim, width in layout.widths.items()
+        }
+        widths = {loop: width for loop, width in loops.items() if loop is not None}
+        return Walk(self, layout, subscripts, lane, widths)
 
     def _grain(self, loop: int) -> int:
-        grains = [walk.layout.grain for walk in self.walks if walk.lane == loop]
-        converts = self.compute.opfunc.kind is Kind.CONVERSION
-        return STAGGER_BLOCK if grains and converts else max(grains, default=1)
+        grains = [
+            walk.layout.grain if loop == walk.lane else walk.widths[loop]
+            for walk in self.walks
+            if loop in walk.widths
+        ]
+        if self.compute.opfunc.kind is Kind.CONVERSION and loop == self.result.lane:
+            grains.append(STAGGER_BLOCK)
+        return max(grains, default=1)
 
 
 @cache

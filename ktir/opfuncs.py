@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from math import inf, pi, sqrt
-from typing import Any
+from typing import Any, NamedTuple
+
+from ktir.formats import FP8, I4, I8, Format
+from ktir.layout import Parts
 
 
 class Kind(Enum):
     """The shape of an op's iteration space, which decides its stick rule."""
 
     POINTWISE = "every operand puts one loop in the stick, or is broadcast along it"
-    CONVERSION = "as pointwise, with the float32 side staggered"
+    CONVERSION = "as pointwise, with a float32 side staggered and a narrow side packed"
     RESTICKIFY = "the input and the result put different loops in the stick"
     REDUCTION = "the input sticks on the reduced loop and the result is sparse, or as pointwise"
     WINDOW = "as pointwise, on a loop that is no part of a window"
@@ -29,6 +32,37 @@ class Monoid:
 SUM = Monoid("add", 0.0)
 MAX = Monoid("maximum", -inf)
 MIN = Monoid("minimum", inf)
+
+
+ALONG, ACROSS = range(2)
+
+
+class Packing(NamedTuple):
+    """The stick of a narrow operand. Its parts are `ALONG` the stick's dim, or `ACROSS` another.
+
+    A matmul's first input is along K and across M, and its second along N and across K.
+    Quantising packs along the last dim of its result, and across the one before.
+    """
+
+    format: Format
+    parts: Parts
+
+    def over(self, *dims: int) -> Parts:
+        """The parts, given what `ALONG` and `ACROSS` stand for."""
+        return tuple((dims[role], count) for role, count in self.parts)
+
+
+LEFT = {
+    FP8: Packing(FP8, ((ALONG, 128),)),
+    I8: Packing(I8, ((ALONG, 128),)),
+    I4: Packing(I4, ((ALONG, 8), (ACROSS, 2), (ALONG, 16))),
+}
+RIGHT = {
+    FP8: Packing(FP8, ((ALONG, 64), (ACROSS, 2))),
+    I8: Packing(I8, ((ALONG, 64), (ACROSS, 2))),
+    I4: Packing(I4, ((ALONG, 64), (ACROSS, 4))),
+}
+"""What a narrow matmul asks of its first and its second input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +84,8 @@ class OpFunc:
     """The constant that multiplies the finished reduction."""
     windowed: bool = False
     """Whether the first input is read through sliding windows."""
+    packings: tuple[Packing | None, ...] = ()
+    """If any operand is narrow, an entry for each input and the result; None is 16-bit."""
 
     @property
     def unit(self) -> str:
@@ -66,6 +102,10 @@ def _same(m: Any, x: Any, *constants: Any) -> Any:
 
 def _product(m: Any, a: Any, b: Any) -> Any:
     return a * b
+
+
+def _affine(m: Any, x: Any, scale: Any, shift: Any) -> Any:
+    return x * scale + shift
 
 
 def _gelu(m: Any, x: Any) -> Any:
@@ -93,6 +133,19 @@ def _window(name: str, arity: int, monoid: Monoid, scale: str | None = None) -> 
     term = _same if arity == 1 else _product
     constants = (scale,) if scale else ()
     return OpFunc(name, Kind.WINDOW, arity, term, False, constants, monoid, scale, windowed=True)
+
+
+def _narrow_matmul(name: str, format: Format) -> OpFunc:
+    packings = (LEFT[format], RIGHT[format], None)
+    return OpFunc(name, Kind.CONTRACTION, 2, _product, False, monoid=SUM, packings=packings)
+
+
+def _quantise(name: str, packing: Packing) -> OpFunc:
+    """The store rounds and saturates. Integers are scaled and shifted first."""
+    if packing.format is FP8:
+        return OpFunc(name, Kind.CONVERSION, 1, _same, False, packings=(None, packing))
+    constants = ("scaleact", "shiftact")
+    return OpFunc(name, Kind.CONVERSION, 1, _affine, False, constants, packings=(None, packing))
 
 
 _TABLE = (
@@ -142,12 +195,23 @@ _TABLE = (
     _window("avgpoolfwd", 1, SUM, scale="nmap"),
     _window("depthwiseconv2dnative", 2, SUM),
     OpFunc("batchmatmul", Kind.CONTRACTION, 2, _product, False, monoid=SUM),
+    _narrow_matmul("batchmatmulfp8", FP8),
+    _narrow_matmul("batchmatmulint8", I8),
+    _narrow_matmul("batchmatmulint4", I4),
     OpFunc("conv2d", Kind.CONTRACTION, 2, _product, False, monoid=SUM, windowed=True),
     OpFunc("dl16tofp32", Kind.CONVERSION, 1, _same),
     OpFunc("fp32todl16", Kind.CONVERSION, 1, _same),
+    OpFunc("fp8todl16", Kind.CONVERSION, 1, _same, False, packings=(LEFT[FP8], None)),
+    _quantise("qfp8ch", LEFT[FP8]),
+    _quantise("qfp8wt", RIGHT[FP8]),
+    _quantise("csqint8ch", LEFT[I8]),
+    _quantise("csqint8wt", RIGHT[I8]),
+    _quantise("csqint4", LEFT[I4]),
+    _quantise("csqint4wt", RIGHT[I4]),
     OpFunc("ReStickifyOpHBM", Kind.RESTICKIFY, 1, _same),
 )
 
 OPFUNCS = {opfunc.name: opfunc for opfunc in _TABLE}
 IDENTITY = OPFUNCS["identity"]
 RESTICKIFY = OPFUNCS["ReStickifyOpHBM"]
+BY_PACKINGS = {opfunc.packings: opfunc for opfunc in _TABLE if opfunc.packings}

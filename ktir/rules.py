@@ -2,9 +2,9 @@
 
 from ktir.compute import Access, Sizes, Subscript
 from ktir.errors import Error
-from ktir.formats import F32
+from ktir.formats import F32, Format
 from ktir.geometry import Geometry, Walk, is_aligned
-from ktir.layout import UNIT, Layout
+from ktir.layout import INTERLEAVE_BLOCK, UNIT, Layout
 from ktir.opfuncs import Kind
 from ktir.target import Target
 
@@ -38,15 +38,20 @@ def is_unstrided(access: Access, layout: Layout, sliding: bool = False) -> bool:
     )
 
 
+def depth(format: Format) -> int:
+    """The elements of a reduced dim in one stick. An int4 stick has that many of two rows."""
+    return min(format.lanes, INTERLEAVE_BLOCK)
+
+
 def ends_dim(subscript: Subscript, loop: int, sizes: Sizes, layout: Layout, dim: int) -> bool:
     """Whether a loop's padding, up to a whole stick, is the padding of a dim."""
-    alone = subscript.terms == ((loop, 1),) and subscript.offset % layout.format.lanes == 0
+    alone = subscript.terms == ((loop, 1),) and subscript.offset % depth(layout.format) == 0
     return alone and subscript.last(sizes) + 1 == layout.size(dim)
 
 
 def is_outermost(dim: int, layout: Layout) -> bool:
     outer = layout.device_size[: layout.dims.index(dim)]
-    return dim != layout.stick and all(count == 1 for count in outer)
+    return dim not in layout.widths and all(count == 1 for count in outer)
 
 
 def check_alignment(accesses: tuple[Access, ...], layouts: tuple[Layout, ...]) -> None:
@@ -79,6 +84,7 @@ def check_sticks(geometry: Geometry) -> None:
     if not legal or any(geometry.grains[loop] > 1 for w in compute.windows() for loop in w[1:]):
         raise Error(f"breaks the stick rule of {compute.opfunc}: {kind.value}")
     _check_arrangement(geometry, inputs)
+    _check_packings(geometry)
     _check_indexing(geometry)
     _check_tails(geometry)
     if kind in (Kind.CONTRACTION, Kind.WINDOW):
@@ -107,6 +113,30 @@ def _check_arrangement(geometry: Geometry, inputs: tuple[Walk, ...]) -> None:
         raise Error("converts float32 data that is not staggered")
     if kind is not Kind.RESTICKIFY and len({layout.staggered for layout in dense}) > 1:
         raise Error("mixes staggered and unstaggered operands")
+
+
+def _check_packings(geometry: Geometry) -> None:
+    """Each narrow operand has the stick that its OpFunc names. A copy keeps the one it finds."""
+    compute, opfunc = geometry.compute, geometry.compute.opfunc
+    if not opfunc.packings:
+        narrow = [walk for walk in geometry.walks if walk.layout.format.is_narrow]
+        if narrow and (_parts(narrow[0]) != _parts(narrow[-1]) or None in dict(_parts(narrow[0]))):
+            raise Error(f"changes the stick of {narrow[0].layout.format} data, which no copy can")
+        return
+    roles = compute.roles() if opfunc.kind is Kind.CONTRACTION else None
+    crossing = (roles.m, roles.k, ()) if roles else (compute.parallel,) * 2
+    for walk, packing, loops in zip(geometry.walks, opfunc.packings, crossing, strict=True):
+        lane = walk.lane if walk.lane != geometry.spare else None
+        across = [loop for loop in loops if loop != lane] or [UNIT]
+        if packing and (lane is None or all(_parts(walk) != packing.over(lane, n) for n in across)):
+            counts = "x".join(str(count) for _, count in packing.parts)
+            raise Error(f"needs {packing.format} in sticks of {counts}, walked by its own loops")
+
+
+def _parts(walk: Walk) -> tuple[tuple[int | None, int], ...]:
+    """An operand's stick, with the loop that walks each part."""
+    loops = {walk.moves[loop].dim: loop for loop in walk.widths}
+    return tuple((loops.get(dim), count) for dim, count in walk.layout.parts)
 
 
 def _check_indexing(geometry: Geometry) -> None:

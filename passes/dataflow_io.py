@@ -97,7 +97,8 @@ class Main:
             return Origin.STATE if mutated else Origin.CONSTANT
         callee = maker and self._functions.get(attribute_of(maker, "callee"))
         prepared = callee and attribute_of(callee, "ktir.kind") != "host"
-        return Origin.PREPARED if prepared or "limit" in upload.attributes else Origin.INPUT
+        rigid = "limit" in upload.attributes or tensor_info(upload.result.type).format.is_narrow
+        return Origin.PREPARED if prepared or rigid else Origin.INPUT
 
     def _pin_splits(self) -> None:
         if not (pins := options_of(self.module).splits):

@@ -107,7 +107,7 @@ def _fits(geometry: Geometry) -> bool:
 def _grown(layout: Layout, needs: list[Needs]) -> Layout:
     extents = {}
     for dim in layout.order:
-        grain = layout.grain if dim == layout.stick else 1
+        grain = layout.grain_of(dim)
         least = max(layout.extent(dim), *(need[dim][0] for need in needs))
         extent = round_up(least, lcm(grain, *(need[dim][1] for need in needs)))
         if extent != layout.extent(dim):

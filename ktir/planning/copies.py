@@ -38,7 +38,7 @@ def _fused(
     producer: Compute, layouts: tuple[Layout, ...], copy: Compute, ends: tuple[Layout, ...]
 ) -> Compute | None:
     source, result = ends[0], ends[-1]
-    if copy.index is not None or source.format is not result.format:
+    if copy.index is not None or source.format is not result.format or source.format.is_narrow:
         return None
     renamed = {}
     for written, read, size in zip(producer.result, copy.inputs[0], source.shape, strict=True):

@@ -22,7 +22,9 @@ class Origin(Enum):
     COMPUTED = "the result of a device op"
     EMPTY = "a destination with nothing in it"
     INPUT = "uploaded once for each call"
-    PREPARED = "a mask or an index from the host, which may be uploaded in several layouts"
+    PREPARED = (
+        "a mask, an index or narrow data, which may be uploaded in several layouts"
+    )
     CONSTANT = "uploaded at load time, in as many layouts as are wanted"
     STATE = "resident between calls, and mutated"
 
@@ -148,5 +150,5 @@ def whole_access(shape: tuple[int, ...], keep: tuple[int, ...] = ()) -> tuple[Ac
 
 def copy_of(layout: Layout) -> Compute:
     """The op that copies a tensor as it lies."""
-    access, dims = whole_access(layout.shape, (layout.stick,))
+    access, dims = whole_access(layout.shape, tuple(layout.widths))
     return Compute(IDENTITY, tuple(layout.shape[dim] for dim in dims), (access,), access)

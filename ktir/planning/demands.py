@@ -7,12 +7,13 @@ from math import prod
 from typing import NamedTuple
 
 from ktir.compute import Access, Compute, Sizes, Subscript, loops_of
+from ktir.errors import Error
 from ktir.formats import F32
 from ktir.geometry import is_aligned, lane_loop
-from ktir.layout import STAGGER_BLOCK, Layout
+from ktir.layout import STAGGER_BLOCK, Layout, Parts, widths_of
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Choice
-from ktir.planning.routes import SPARSE, Need, Stick, View, padded, stored_bytes, stuck
+from ktir.planning.routes import SPARSE, Need, Stick, View, packed, padded, stored_bytes, stuck
 from ktir.rules import can_overrun
 
 MACS_PER_BYTE = 256
@@ -42,9 +43,11 @@ def swapped(compute: Compute) -> Compute:
 
 @lru_cache(maxsize=1 << 14)
 def forms_of(compute: Compute, layouts: tuple[Layout, ...]) -> tuple[Form, ...]:
-    """Every legal form, the most natural first. There is always at least one."""
+    """Every legal form, the most natural first. Only an op on narrow data may have none."""
     forms = (_form(compute, layouts, choice) for choice in _choices(compute, layouts))
-    return tuple(form for form in forms if form is not None)
+    if legal := tuple(form for form in forms if form is not None):
+        return legal
+    raise Error(f"{compute.opfunc} has no form with these maps: narrow data cannot change sticks")
 
 
 def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
@@ -52,8 +55,14 @@ def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
     if kind is Kind.CONTRACTION:
         roles = compute.roles()
         yield Choice(roles.n[0] if roles.n else None)
-        if len(roles.m) <= 1 and not compute.opfunc.windowed:
+        if len(roles.m) <= 1 and not compute.opfunc.windowed and not compute.opfunc.packings:
             yield Choice(roles.m[0] if roles.m else None, swap=True)
+        return
+    if layouts[-1].format.is_narrow:
+        yield from map(Choice, loops_of(compute.result[-1:])[-1:])
+        return
+    if compute.opfunc.packings:
+        yield from map(Choice, reversed(loops_of(compute.inputs[0])))
         return
     barred = {*loops_of(compute.index or ()), *(n for w in compute.windows() for n in w[1:])}
     arrangements = (False, True) if layouts[-1].format is F32 else (False,)
@@ -70,8 +79,13 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
     if kind is Kind.CONTRACTION:
         lanes[choice.swap] = compute.roles().k[0]
     grain = STAGGER_BLOCK if choice.staggered else layouts[0].format.lanes
-    extents = padded(compute.sizes, {loop: grain for loop in lanes if loop is not None})
-    result = _result_stick(compute, layouts[-1], choice, extents)
+    grains = {loop: grain for loop in lanes if loop is not None}
+    parts = _narrow_parts(compute, lane) or [()] * len(layouts)
+    if any(parts):
+        widths = [item for own in parts for item in widths_of(own).items()]
+        grains = dict(sorted(widths))  # the widest, for a loop that is in two sticks
+    extents = padded(compute.sizes, grains)
+    result = _result_stick(compute, layouts[-1], choice, extents, parts[-1])
     if result is None:
         return None
     demands = []
@@ -85,6 +99,7 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
             staggered=choice.staggered and own is not None and view.format is F32,
             unstrided=kind in (Kind.CONTRACTION, Kind.WINDOW),
             sparse=position == len(compute.inputs),
+            parts=tuple((plain.index(loop), count) for loop, count in parts[position]),
         )
         demands.append(Demand(view, need, loops))
     moved = sum(
@@ -97,15 +112,31 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
     return Form(choice, tuple(demands), result, moved)
 
 
+def _narrow_parts(compute: Compute, lane: int | None) -> list[Parts]:
+    """If any operand is narrow, the loops in the stick of each one that is."""
+    if not compute.opfunc.packings or lane is None:
+        return []
+    if compute.opfunc.kind is Kind.CONTRACTION:
+        roles = compute.roles()
+        loops = [(roles.k[0], roles.m[-1]), (lane, roles.k[0]), ()]
+    else:
+        loops = [(lane, *loops_of(compute.result[-2:-1]))] * 2
+    pairs = zip(compute.opfunc.packings, loops, strict=True)
+    return [packing.over(*own) if packing else () for packing, own in pairs]
+
+
 def _plain(subscript: Subscript) -> Subscript | None:
     return Subscript.of(subscript.terms[0][0]) if subscript.terms else None
 
 
-def _result_stick(compute: Compute, result: Layout, choice: Choice, extents: Sizes) -> Stick | None:
+def _result_stick(
+    compute: Compute, result: Layout, choice: Choice, extents: Sizes, parts: Parts
+) -> Stick | None:
     if choice.lane is None or choice.lane in compute.reduced:
         return SPARSE
     dim = next(d for d, subscript in enumerate(compute.result) if choice.lane in subscript.loops)
     stick = Stick(dim, choice.staggered and result.format is F32)
+    stick = packed(parts, compute.result) if parts else stick
     layout = stuck(result.shape, result.format, stick)
     legal = (
         is_aligned(compute.result, layout)

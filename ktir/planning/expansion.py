@@ -5,20 +5,21 @@ from dataclasses import replace
 import numpy as np
 
 from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
+from ktir.errors import Error
 from ktir.formats import I32, Array, Format
 from ktir.geometry import lane_loop
 from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of, whole_access
 from ktir.planning.demands import Demand, is_reshape, swapped
-from ktir.planning.routes import SPARSE, Route, Stick, View, stick_of, stuck, waypoints
+from ktir.planning.routes import IMPOSSIBLE, SPARSE, Route, Stick, View, stick_of, stuck, waypoints
 from ktir.planning.stick_search import REPEATABLE, Option
-from ktir.rules import ends_dim
+from ktir.rules import depth, ends_dim
 
 
 def expand(flow: Dataflow, options: list[Option]) -> tuple[Dataflow, dict[Value, int]]:
     """The new dataflow, and the dim that must be outermost in each tensor that is indexed."""
-    expansion = _Expansion()
+    expansion = _Expansion(_ragged_tails(flow))
     for node, option in zip(flow.nodes, options, strict=True):
         expansion.add(node, option)
     exits = [
@@ -32,6 +33,19 @@ def expand(flow: Dataflow, options: list[Option]) -> tuple[Dataflow, dict[Value,
     return Dataflow(expansion.nodes, exits), expansion.outermost
 
 
+def _ragged_tails(flow: Dataflow) -> dict[Value, int]:
+    """The dim of each narrow tensor whose end a matmul sums over, and so needs zeros after."""
+    tails = {}
+    for node in flow.nodes:
+        compute = node.compute
+        if compute.opfunc.kind is Kind.CONTRACTION and compute.opfunc.packings:
+            k = compute.roles().k[0]
+            for value, access in zip(node.operands, compute.inputs, strict=True):
+                if compute.sizes[k] % depth(value.layout.format):
+                    tails[value] = _dim_of(access, k)
+    return tails
+
+
 def stagger_positions(size: int) -> Array:
     """Where each element of a staggered dim is stored."""
     element = np.arange(size)
@@ -42,7 +56,8 @@ def stagger_positions(size: int) -> Array:
 class _Expansion:
     node: Node
 
-    def __init__(self) -> None:
+    def __init__(self, tails: dict[Value, int]) -> None:
+        self.tails = tails
         self.nodes: list[Node] = []
         self.first: dict[Value, Value] = {}
         self.forms: dict[tuple[Value, Sizes, Stick], Value] = {}
@@ -67,6 +82,9 @@ class _Expansion:
             compute = replace(compute, mask=compute.opfunc.monoid and compute.opfunc.monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
         result, into = Value(stuck(shape, format, form.result)), None
+        if (dim := self.tails.get(node.result)) is not None and compute.opfunc.packings:
+            compute, operands = self._quantise_zeros(compute, operands[0], dim)
+            result.layout = replace(result.layout, padding=((dim, 0.0),))
         if node.into is not None:
             self._form(node.into, shape, option.routes[-1].start)
             into = self._indexable(self._form(node.into, shape, form.result), compute.result)
@@ -98,6 +116,8 @@ class _Expansion:
         view, access = demand.view, compute.accesses[position]
         if old.origin in REPEATABLE and is_reshape(view):
             view, access = view.compacted(), demand.loops
+        if route.bytes >= IMPOSSIBLE:
+            raise Error(f"{compute.opfunc} needs {view.format} in a stick that no op can give it")
         value = self._form(old, view.shape, route.start)
         for step, move in enumerate(route.moves):
             if move.compacts:
@@ -109,8 +129,11 @@ class _Expansion:
                 value = self._relayout(value, move.to)
         if compute.opfunc.kind is Kind.CONTRACTION:
             k = compute.roles().k[0]
-            if compute.sizes[k] % view.format.lanes and not self._fill(value, access, k):
-                value = self._zero_tail(value, view, demand.loops.index(Subscript.of(k)))
+            if compute.sizes[k] % depth(view.format) and not self._fill(value, access, k):
+                if view.format.is_narrow:
+                    raise Error(f"{compute.opfunc} needs zeros after K, which only a whole dim has")
+                loop = demand.loops.index(Subscript.of(k))
+                value = self._zero_tail(value, view, loop, view.format.lanes)
                 access = demand.loops
         return self._indexable(value, access), access
 
@@ -178,19 +201,28 @@ class _Expansion:
         return copy
 
     def _fill(self, value: Value, access: Access, k: int) -> bool:
-        """Have an upload zero the tail of K, if it can."""
-        dim = next(dim for dim, subscript in enumerate(access) if k in subscript.loops)
-        layout, sizes = value.layout, self.node.compute.sizes
-        uploaded = value.origin in (Origin.INPUT, *REPEATABLE)
-        if not uploaded or not ends_dim(access[dim], k, sizes, layout, dim):
+        """Whether the tail of K holds zeros, once an upload has been asked for them."""
+        dim, layout, sizes = _dim_of(access, k), value.layout, self.node.compute.sizes
+        zeroed = value.origin in (Origin.INPUT, *REPEATABLE) or (dim, 0.0) in layout.padding
+        if not zeroed or not ends_dim(access[dim], k, sizes, layout, dim):
             return False
         value.layout = replace(layout, padding=tuple(sorted({*layout.padding, (dim, 0.0)})))
         return True
 
-    def _zero_tail(self, value: Value, view: View, k: int) -> Value:
+    def _quantise_zeros(
+        self, compute: Compute, source: Value, dim: int
+    ) -> tuple[Compute, list[Value]]:
+        """No op selects among narrow values, so the zeros go in before they are quantised."""
+        k, grain = compute.result[dim].loops[0], depth(self.node.result.layout.format)
+        view = View(source.layout.shape, source.layout.format, compute.inputs[0], compute.sizes)
+        zeroed = self._zero_tail(source, view, k, grain)
+        sizes = _with(compute.sizes, k, round_up(compute.sizes[k], grain))
+        return replace(compute, sizes=sizes, inputs=(view.compacted().access,)), [zeroed]
+
+    def _zero_tail(self, value: Value, view: View, k: int, grain: int) -> Value:
         """Select rather than multiply: the tail may hold anything, NaN included."""
         lane = lane_loop(view.access, value.layout)
-        sizes = _with(view.sizes, k, round_up(view.sizes[k], view.format.lanes))
+        sizes = _with(view.sizes, k, round_up(view.sizes[k], grain))
         real = (np.arange(sizes[k]) < view.sizes[k]).astype(np.float16)
         mask = self._constant(real, view.format, Stick(0) if lane == k else SPARSE)
         along = plain_access([k])
@@ -199,6 +231,10 @@ class _Expansion:
         )
         layout = stuck(view.sizes, view.format, SPARSE if lane is None else Stick(lane))
         return self._emit(compute, [mask, value, mask], replace(layout, padding=((k, 0.0),)))
+
+
+def _dim_of(access: Access, loop: int) -> int:
+    return next(dim for dim, subscript in enumerate(access) if loop in subscript.loops)
 
 
 def _with(sizes: Sizes, position: int, size: int) -> Sizes:

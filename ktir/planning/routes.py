@@ -7,6 +7,7 @@ become sticks of their own in three moves:
     relayout onto the 128 tokens -> compact to 128x12x32 -> relayout onto the 32
 
 With no dim to spare the first move goes to one element a stick, so some route always exists.
+Narrow tensors are the exception: no op moves them, so they are made in the stick that is wanted.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from typing import NamedTuple
 from ktir.compute import Access, Sizes, plain_access
 from ktir.formats import F32, Format
 from ktir.geometry import is_aligned, lane_loop
-from ktir.layout import STAGGER_BLOCK, UNIT, Layout, round_up
+from ktir.layout import STAGGER_BLOCK, UNIT, Layout, Parts, round_up
 from ktir.rules import can_overrun, is_unstrided
 from ktir.target import STICK_BYTES
 
@@ -26,9 +27,13 @@ from ktir.target import STICK_BYTES
 class Stick(NamedTuple):
     dim: int
     staggered: bool = False
+    parts: Parts = ()
+    """What the stick holds, unless that is `dim` alone."""
 
 
 SPARSE = Stick(UNIT)
+IMPOSSIBLE = 1 << 62
+"""The bytes of a route that does not exist."""
 
 
 class View(NamedTuple):
@@ -52,6 +57,8 @@ class Need(NamedTuple):
     staggered: bool = False
     unstrided: bool = False
     sparse: bool = False
+    parts: Parts = ()
+    """The loops in a narrow operand's stick."""
 
 
 class Move(NamedTuple):
@@ -69,11 +76,18 @@ class Route(NamedTuple):
 def stuck(shape: Sizes, format: Format, stick: Stick) -> Layout:
     """The default layout among those with this stick."""
     others = [dim for dim in range(len(shape)) if dim != stick.dim]
-    return Layout.of(shape, format, (*others, stick.dim), stick.staggered)
+    return Layout.of(shape, format, (*others, stick.dim), stick.staggered, stick.parts)
 
 
 def stick_of(layout: Layout) -> Stick:
-    return Stick(layout.stick, layout.staggered)
+    return Stick(layout.stick, layout.staggered, layout.parts if len(layout.parts) > 1 else ())
+
+
+def packed(parts: Parts, access: Access) -> Stick:
+    """The stick in which these loops walk their parts."""
+    dims = {loop: dim for dim, subscript in enumerate(access) for loop in subscript.loops}
+    parts = tuple((dims[loop], count) for loop, count in parts)
+    return Stick(parts[0][0], parts=parts if len(parts) > 1 else ())
 
 
 def all_sticks(shape: Sizes, format: Format) -> tuple[Stick, ...]:
@@ -96,6 +110,8 @@ def cheapest_route(view: View, starts: tuple[Stick, ...], need: Need) -> Route:
     for start in starts:
         if _serves(view, start, need):
             return Route(0, start)
+    if view.format.is_narrow:
+        return Route(IMPOSSIBLE, starts[0])
     routes = (route for start in starts for route in _routes(view, start, need))
     return min(routes, key=lambda route: route.bytes)
 
@@ -136,6 +152,7 @@ def _serves(view: View, stick: Stick, need: Need) -> bool:
         _is_enterable(view.access, layout)
         and lane_loop(view.access, layout) == need.lane
         and stick.staggered == need.staggered
+        and (not need.parts or stick == packed(need.parts, view.access))
         and (stick == SPARSE or not need.sparse)
         and (not need.unstrided or is_unstrided(view.access, layout))
         and can_overrun(view.access, view.shape, view.sizes, need.extents, writes=False)

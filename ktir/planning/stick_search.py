@@ -8,7 +8,15 @@ from ktir.errors import Error
 from ktir.layout import Layout
 from ktir.planning.dataflow import Choice, Dataflow, Node, Origin, Value
 from ktir.planning.demands import Form, forms_of, is_reshape
-from ktir.planning.routes import Move, Route, Stick, all_sticks, cheapest_route, relayout_bytes
+from ktir.planning.routes import (
+    Move,
+    Route,
+    Stick,
+    all_sticks,
+    cheapest_route,
+    packed,
+    relayout_bytes,
+)
 
 BEAM_WIDTH = 8
 REPEATABLE = (Origin.CONSTANT, Origin.PREPARED)
@@ -118,6 +126,8 @@ def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option
             if origin in REPEATABLE and is_reshape(view):
                 view = view.compacted()
                 starts = all_sticks(view.shape, view.format)
+            if origin in REPEATABLE and need.parts:
+                starts = (packed(need.parts, view.access),)
             route = cheapest_route(view, starts, need)
         routes.append(route)
         if origin not in REPEATABLE:
