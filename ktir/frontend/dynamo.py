@@ -30,6 +30,6 @@ def backend(
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
-        return make_boxed_func(ktir.compile(module, **settings))  # type: ignore[no-untyped-call]
+        return make_boxed_func(ktir.compile(module, **settings))
 
     return aot_autograd(fw_compiler=compile_graph, bw_compiler=compile_graph)(graph, examples)

@@ -32,16 +32,15 @@ def simplify_masks(graph: fx.Graph) -> None:
 
     def value(node: fx.Node) -> Any:
         if node not in values:
-            args, kwargs = map_arg((node.args, node.kwargs), value)
+            args: Any = map_arg(node.args, value)
+            kwargs = map_arg(node.kwargs, value)
             on_cpu = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
             values[node] = node.target(*args, **on_cpu)  # type: ignore[operator]
         return values[node]
 
     for node in attentions:
-        query, key, _, mask, dropout, causal = (
-            *node.args,
-            *(None, 0.0, False)[len(node.args) - 3 :],
-        )
+        args: Any = (*node.args, *(None, 0.0, False)[len(node.args) - 3 :])
+        query, key, _, mask, dropout, causal = args
         if mask not in constants or mask.meta["val"].dtype != torch.bool or causal:
             continue
         lengths = query.meta["val"].shape[-2], key.meta["val"].shape[-2]

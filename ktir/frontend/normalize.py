@@ -91,6 +91,8 @@ def _objection(node: fx.Node) -> str | None:
     value = node.meta.get("val")
     if node.op == "call_function" and not isinstance(node.target, OpOverload):
         return None if node.target is operator.getitem else "it is not an operator on tensors"
+    if str(node.target).startswith(("aten.as_strided", "prims.as_strided")):
+        return "it depends on how its operand lies in memory; use unfold, or other views"
     for result in value if isinstance(value, list | tuple) else [value]:
         if result is None:
             continue
@@ -111,7 +113,7 @@ def _objection(node: fx.Node) -> str | None:
 
 def refuse_inexpressible(graph: fx.Graph) -> None:
     """Name each op that neither the device nor a host function could run."""
-    lines, refused = [], set()
+    lines, refused = [], set[fx.Node]()
     for node in graph.nodes:
         if node.op in ("get_attr", "output"):
             continue

@@ -88,15 +88,14 @@ def _unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
     if tree.kind in ("tuple", "list"):
         return cls(*values) if hasattr(cls, "_fields") else cls(values)
     items = dict(zip(tree.keys, values, strict=True))
-    if issubclass(cls, dict):
-        if dataclasses.is_dataclass(cls):
-            return cls(**items)
-        made = cls.__new__(cls)
-        made.update(items)
-        return made
     made = cls.__new__(cls)
-    for name, value in items.items():
-        object.__setattr__(made, name, value)
+    if not isinstance(made, dict):
+        for name, value in items.items():
+            object.__setattr__(made, name, value)
+    elif hasattr(cls, "__dataclass_fields__"):  # a Hugging Face output, which is both
+        made = cls(**items)
+    else:
+        made.update(items)
     return made
 
 

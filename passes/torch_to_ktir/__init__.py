@@ -108,7 +108,9 @@ def _arguments(main: ir.Operation, function: Function, mutates: list[int | None]
             raise OpError(main, f"expects argument {position} to be an input, weight or buffer")
         varying = Phase.PREP if is_integral(slot.dtype) else Phase.DATA
         phase = Phase.LOAD if kind == "weight" else varying
-        hosts.append(Host(slot.shape, slot.dtype, None, phase, None, kind, position in mutates))
+        host = Host(slot.shape, slot.dtype, phase=phase, kind=kind, mutated=position in mutates)
+        host.learned = not is_integral(slot.dtype) and sum(size > 1 for size in slot.shape) > 1
+        hosts.append(host)
     return hosts
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from math import isfinite, prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch_mlir import ir
 
 from ktir.compute import Compute, plain_access
-from ktir.dialect.aten import Call, Slot, leaves
+from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import IDENTITY, OPFUNCS, OpFunc
@@ -25,6 +25,8 @@ from ktir.passes.torch_to_ktir.values import (
     Upload,
 )
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+
+Known = TypeVar("Known")
 
 _NORMAL_RANGES = {F16: (2.0**-14, 65504.0), DL16: (2.0**-30, 2.0**32)}
 
@@ -57,21 +59,27 @@ class Builder:
 
     def call(self, call: Call, reason: str = "") -> Sequence[Any]:
         """Record host work on `Host` tensors. With a `reason` it is a graph break."""
-        key = (call.name, call.args, repr([*leaves(call.args, int), *leaves(call.args, float)]))
-        if reason or key not in self._known:
-            latest = max((host.phase for host in leaves(call.args, Host)), default=Phase.LOAD)
+        key = (call.name, repr(substitute(call.args, Host, id)))  # in which 1 is not 1.0
+        results: list[Any] | None = None if reason else self._known.get(key)
+        if results is None:
+            operands = list(leaves(call.args, Host))
+            latest = max((host.phase for host in operands), default=Phase.LOAD)
             phase = Phase.HOST if reason or latest > Phase.PREP else latest
+            learned = any(host.learned for host in operands)
             work = HostWork(call, phase, self.origin, reason)
-            results = [r and Host(r.shape, r.dtype, None, phase, work) for r in call.results]
+            results = self._known[key] = [
+                slot and Host(slot.shape, slot.dtype, None, phase, work, learned=learned)
+                for slot in call.results
+            ]
             work.call = call._replace(results=results)
             self.steps.append(work)
-            self._known[key] = results
-        return self._known[key]  # type: ignore[no-any-return]
+        return results
 
     def aten(self, name: str, args: tuple[Any, ...], shape: Shape, dtype: DType) -> Host:
         """Record a call with one result."""
         call = Call(f"aten.{name}", args, [Slot(shape, dtype)], self.origin.location)
-        return self.call(call)[0]  # type: ignore[no-any-return]
+        result: Host = self.call(call)[0]
+        return result
 
     # Copies between the host and the device
 
@@ -113,13 +121,12 @@ class Builder:
         into: Buffer | None = None,
     ) -> Buffer:
         key = (compute, *operands, shape, format, into)
-        if key not in self._known:
-            if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
-                raise NoLowering("an operand is empty")
-            step = Computed(shape, format, compute, tuple(operands), into, self.origin)
+        if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
+            raise NoLowering("an operand is empty")
+        step = Computed(shape, format, compute, tuple(operands), into, self.origin)
+        if (known := self._once(key, step)) is step:
             self.steps.append(step)
-            self._known[key] = step
-        return self._known[key]  # type: ignore[no-any-return]
+        return known
 
     def apply(
         self,
@@ -201,5 +208,6 @@ class Builder:
         """Whether the rule in progress computed it, and so may still choose how it is rounded."""
         return isinstance(buffer, Computed) and buffer.origin is self.origin and not buffer.into
 
-    def _once(self, key: Hashable, value: Any) -> Any:
-        return self._known.setdefault(key, value)
+    def _once(self, key: Hashable, value: Known) -> Known:
+        known: Known = self._known.setdefault(key, value)
+        return known

@@ -133,10 +133,11 @@ class Emitter:
             self._breaks += 1
         with works[0].origin.location:
             operands = [self.value(host) for host in inputs]
-            attributes = {"sym_visibility": "private", "ktir.kind": kind, "ktir.ops": ops}
-            attributes["ktir.reason"] = next((work.reason for work in works if work.reason), None)
+            reason = next((work.reason for work in works if work.reason), None)
+            attributes = {"ktir.kind": kind, "ktir.ops": ops, "ktir.reason": reason}
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):
-                function = build_function(name, [v.type for v in operands], **attributes)
+                types = [operand.type for operand in operands]
+                function = build_function(name, types, sym_visibility="private", **attributes)
             results = _fill(function, works, inputs, outputs)
             callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
             call = create("func.call", operands, [result.type for result in results], callee)

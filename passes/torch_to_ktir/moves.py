@@ -102,7 +102,7 @@ def _is_updated(part: View, value: View) -> bool:
         return False  # it has gaps
     writes, base = writes_to(value.buffer)
     if part.buffer in writes:
-        writes, base = writes[: writes.index(part.buffer)], part.buffer  # type: ignore[arg-type]
+        writes, base = writes[: writes.index(part.buffer)], part.buffer
     spans = (zip(write.written, part.offsets, stops, strict=True) for write in writes)
     inside = all(start <= r.start and r.stop <= stop for span in spans for r, start, stop in span)
     return base is part.buffer and inside

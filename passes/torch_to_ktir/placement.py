@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ktir.dialect.aten import Call
 from ktir.passes.torch_to_ktir.dtypes import is_integral
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.tensor import Tensor, suits_host
 from ktir.passes.torch_to_ktir.values import Phase
 
 _RANDOM_PREFIXES = ("rand", "bernoulli", "normal", "uniform", "multinomial", "rrelu", "poisson")
@@ -38,7 +38,7 @@ def is_random(call: Call) -> bool:
 
 def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the op depends on no input, or is index, mask or position arithmetic."""
-    if not all(tensor.on_host for tensor in operands):
+    if not suits_host(operands):
         return False
     varying = [t.host for t in operands if t.host and t.host.phase > Phase.LOAD]
     if not varying:

@@ -24,7 +24,7 @@ IDIOMS: dict[str, Callable[..., Any]] = {}
 
 
 def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
-    """Register a function as the lowering of some ops, such as `add.Tensor` or `prims.neg`.
+    """Register a function as the lowering of ops like `add.Tensor`, `prims.neg` or `mine::op`.
 
     It takes the op's arguments in the order of its schema: `Tensor`s, constants and tuples. If it
     has keyword-only parameters `out` or `builder`, they get the first result's shape and dtype,
@@ -38,7 +38,8 @@ def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
         parameters = signature(lower).parameters.values()
         extras = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for name in names:
-            qualified = name if name.startswith("prims.") else f"aten.{name}"
+            is_qualified = "::" in name or name.startswith("prims.")
+            qualified = name.replace("::", ".") if is_qualified else f"aten.{name}"
             if qualified in RULES:
                 raise ValueError(f"{qualified} already has a rule in {RULES[qualified].family}")
             RULES[qualified] = Rule(lower, extras, lazy)

@@ -229,6 +229,9 @@ class Tensor:
 
     # Arithmetic
 
+    def _unscaled_by(self, factor: "Operand") -> bool:
+        return isinstance(factor, int | float) and factor == 1 and not is_integral(self.dtype)
+
     def __neg__(self) -> "Tensor":
         return pointwise("neg", self)
 
@@ -239,12 +242,10 @@ class Tensor:
         return pointwise("sub", self, other)
 
     def __mul__(self, other: "Operand") -> "Tensor":
-        if isinstance(other, int | float) and other == 1 and not is_integral(self.dtype):
-            return self
-        return pointwise("mul", self, other)
+        return self if self._unscaled_by(other) else pointwise("mul", self, other)
 
     def __truediv__(self, other: "Operand") -> "Tensor":
-        return pointwise("realdiv", self, other)
+        return self if self._unscaled_by(other) else pointwise("realdiv", self, other)
 
     def __rsub__(self, other: float) -> "Tensor":
         return pointwise("sub", other, self)
@@ -303,6 +304,13 @@ def full(builder: Builder, shape: Sequence[int], number: float, dtype: DType) ->
     return Tensor(builder, (), dtype, View.of(upload), host).expand(shape)
 
 
+def suits_host(tensors: Sequence[Tensor]) -> bool:
+    """Whether the host may combine them: all are `on_host`, and no input meets a weight matrix."""
+    hosts = [tensor.host for tensor in tensors if tensor.on_host and tensor.host]
+    mixed = any(host.learned for host in hosts) and any(host.phase > Phase.LOAD for host in hosts)
+    return len(hosts) == len(tensors) and not mixed
+
+
 def pointwise(name: str, *operands: Operand, constants: Sequence[float] = ()) -> Tensor:
     """Apply a pointwise OpFunc. On weights and constants alone, the host does so at load time."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
@@ -315,7 +323,7 @@ def pointwise(name: str, *operands: Operand, constants: Sequence[float] = ()) ->
     result = BOOL if name in _COMPARISONS else dtype
     wide = any(tensor.is_wide for tensor in tensors)
 
-    if name in _HOST_FORMS and all(tensor.on_host for tensor in tensors):
+    if name in _HOST_FORMS and suits_host(tensors):
         aten, *last = _HOST_FORMS[name]
         first, *rest = (
             x.compact() if isinstance(x, Tensor) else full(builder, (), x, dtype) for x in operands

@@ -38,6 +38,8 @@ class Host(Slot):
     kind: str | None = None
     """An argument's `ktir.kind`."""
     mutated: bool = False
+    learned: bool = False
+    """Whether it comes from a matrix of weights. An input meets one of those on the device."""
 
     @property
     def is_index(self) -> bool:

@@ -115,7 +115,7 @@ class View(NamedTuple):
 
     def slice(self, dim: int, start: int, count: int, step: int = 1) -> "View | None":
         """`count` elements of a dim, from `start`."""
-        offsets, kept = list(self.offsets), []
+        offsets, kept = list(self.offsets), list[Axis]()
         inner = prod(axis.size for axis in self.dims[dim])
         for axis in self.dims[dim]:
             inner //= axis.size

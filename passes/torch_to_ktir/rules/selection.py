@@ -48,7 +48,7 @@ def _extreme(name: str) -> None:
     @rule(f"arg{name}")
     def position(x: Tensor, dim: int | None, _: Any, *, out: Slot) -> Tensor:
         line = x.reshape([prod(x.shape)]) if dim is None else x
-        return with_position(line, dim or 0, None, out=out)[1]  # type: ignore[no-any-return]
+        return with_position(line, dim or 0, None, out=out)[1]
 
 
 _extreme("max")

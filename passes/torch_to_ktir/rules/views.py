@@ -25,7 +25,7 @@ def cast(x: Tensor, *_: Any, out: Slot) -> Tensor:
 
 
 @rule("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "view_copy", lazy=True)
-@rule("flatten.using_ints", "unflatten.int", "ravel", "unsqueeze", "_reshape_alias", lazy=True)
+@rule("flatten.using_ints", "unflatten.int", "ravel", "unsqueeze", lazy=True)
 @rule("squeeze", "squeeze.dim", "squeeze.dims", "prims.squeeze", "prims.split_dim", lazy=True)
 @rule("prims.collapse_view", "prims.reshape", lazy=True)
 def reshape(x: Tensor, *_: Any, out: Slot) -> Tensor:

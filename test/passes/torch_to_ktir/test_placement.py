@@ -70,6 +70,12 @@ def test_positions_are_prepared_but_a_look_up_is_not():
     assert "cos" in host_ops(program, "prep")
 
 
+def test_a_contraction_spelled_with_integers_is_the_devices():
+    weight = X.clone()
+    program = assert_matches(lambda ids: (ids[:, None] * weight).sum(0), IDS)
+    assert opfuncs(program) == {"mul": 1, "sum": 1}
+
+
 def test_arithmetic_on_pixels_is_the_devices():
     program = assert_matches(lambda x: x.float() / 255 - 0.5, IDS.to(torch.uint8))
     assert opfuncs(program) == {"realdiv": 1, "sub": 1}

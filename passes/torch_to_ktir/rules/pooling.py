@@ -1,0 +1,97 @@
+"""Max, average and adaptive pooling in one to three dims."""
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.passes.torch_to_ktir.primitives import reduce
+from ktir.passes.torch_to_ktir.rules.arithmetic import maximum, minimum
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.windows import (
+    Ints,
+    Loop,
+    Window,
+    at_tap,
+    bordered,
+    slide,
+    windows_of,
+)
+
+
+def _pool(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Pool a bordered tensor. Windows are separable, so a third dim is a second op."""
+    if len(windows) > 2:
+        x = _pool(name, x.reshape((prod(x.shape[:-3]), *x.shape[-3:])), windows[1:])
+        return _pool(name, x.movedim(1, -1), windows[:1]).movedim(-1, 1)
+    if any(window.taps > 1 for window in windows):
+        outer = [Loop(size) for size in x.shape[: -len(windows)]]
+        return slide(name, windows, outer, (x, outer))
+    for dim, window in enumerate(windows, -len(windows)):
+        x = at_tap(x, dim, window, 0)
+    return x
+
+
+def _max_pool(rank: int) -> None:
+    @rule(f"max_pool{rank}d")
+    def lower(x: Tensor, kernel: Ints, stride: Ints, *settings: Any, out: Slot) -> Tensor:
+        padding, dilation, _ = settings
+        windows = windows_of(rank, out, kernel, stride or kernel, dilation, padding)
+        return _pool("maxpoolfwd", bordered(x, windows, -inf), windows).reshape(out.shape)
+
+
+def _avg_pool(rank: int) -> None:
+    @rule(f"avg_pool{rank}d")
+    def lower(
+        x: Tensor, kernel: Ints, stride: Ints, padding: Ints, *args: Any, out: Slot
+    ) -> Tensor:
+        count_padding, divisor = args[1], args[2] if rank > 1 else None
+        windows = windows_of(rank, out, kernel, stride or kernel, [1], padding)
+        mean = _pool("avgpoolfwd", bordered(x, windows, 0), windows).reshape(out.shape)
+        if divisor is not None:
+            return mean * (prod(w.taps for w in windows) / float(divisor))
+        # The OpFunc divides by the whole window, so correct those that are cut short.
+        correction: Any = 1
+        for dim, w in enumerate(windows, -rank):
+            margin = w.before if count_padding else 0
+            low, high = -margin, x.shape[dim] + margin
+            if low > -w.before or w.reach - w.before > high:
+                starts = moves.arange(x, 0, w.positions) * w.stride - w.before
+                counts = minimum(starts + w.taps, high) - maximum(starts, low)
+                factor = w.taps / counts.to(FLOAT32)
+                correction = factor.reshape((w.positions, *(1,) * (-1 - dim))) * correction
+        return mean * (correction.to(x.dtype) if isinstance(correction, Tensor) else 1)
+
+
+def adaptive_pool(name: str, x: Tensor, sizes: Ints) -> Tensor:
+    """Reduce each of the last dims to this many bins, which overlap if they do not divide it."""
+    for dim, bins in enumerate(sizes, x.rank - len(sizes)):
+        size, shape = x.shape[dim], (*x.shape[:dim], bins, *x.shape[dim + 1 :])
+        if size % bins == 0:
+            split = x.reshape((*shape[: dim + 1], size // bins, *shape[dim + 1 :]))
+            x = reduce(name, split, [dim + 1]).reshape(shape)
+        elif bins % size == 0:
+            repeated = x.unsqueeze(dim + 1).expand(
+                (*x.shape[: dim + 1], bins // size, *shape[dim + 1 :])
+            )
+            x = repeated.reshape(shape)
+        else:
+            edges = [(n * size // bins, -(-(n + 1) * size // bins)) for n in range(bins)]
+            x = moves.concatenate(
+                [reduce(name, x.slice(dim, a, b - a), [dim]) for a, b in edges], dim
+            )
+    return x
+
+
+@rule("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+@rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
+    return adaptive_pool("mean", x, sizes)
+
+
+for _rank in (1, 2, 3):
+    _max_pool(_rank)
+    _avg_pool(_rank)
