@@ -140,6 +140,9 @@ def pad(x: Tensor, pads: Sequence[int], mode: str, value: float | None) -> Tenso
     if mode == "constant":
         return constant_pad(x, pads, value or 0)
     for dim, (before, after) in enumerate(_widths(pads), -len(pads) // 2):
+        if mode == "circular" and min(before, after) < 0:  # it wraps round what is left
+            x = x.slice(dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+            before, after = max(before, 0), max(after, 0)
         if before or after:
             size = x.shape[dim]
             at = moves.arange(x, -before, size + after)

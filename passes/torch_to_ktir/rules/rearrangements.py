@@ -1,0 +1,75 @@
+"""Ops that only move elements, in patterns that no view states. Each is one gather.
+
+The host runs the op on the *positions* of the elements, which gives the index of that gather.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor
+
+
+def _numbered(x: Tensor, first: int = 0) -> Tensor:
+    return moves.arange(x, first, first + prod(x.shape)).reshape(x.shape)
+
+
+def _line(x: Tensor) -> Tensor:
+    return x.reshape([prod(x.shape)])
+
+
+def _hosted(args: Sequence[Any]) -> list[Any]:
+    return [moves.on_host(arg) if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def _picking(name: str) -> None:
+    """An op whose result has elements of its first argument."""
+
+    @rule(name)
+    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
+        positions = _numbered(x).aten(name, *_hosted(args), shape=out.shape)
+        return moves.take(_line(x), 0, positions)
+
+
+def _placing(name: str, source_at: int) -> None:
+    """An op that replaces some elements of its first argument by those of another."""
+
+    @rule(name)
+    def lower(x: Tensor, *args: Any) -> Tensor:
+        before, source, after = args[: source_at - 1], args[source_at - 1], args[source_at:]
+        if 0 in source.shape:
+            return x
+        numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
+        positions = _numbered(x).aten(name, *numbered, shape=x.shape)
+        return moves.take(moves.concatenate([_line(x), _line(source.to(x.dtype))], 0), 0, positions)
+
+
+for _name in ("diagonal", "diagonal_copy", "take"):
+    _picking(_name)
+_placing("diagonal_scatter", 1)
+_placing("scatter.src", 3)
+_placing("masked_scatter", 2)
+
+
+@rule("unfold", "unfold_copy")
+def unfold(x: Tensor, dim: int, size: int, step: int, *, out: Slot) -> Tensor:
+    if not x.rank:
+        return x.reshape(out.shape)
+    starts = moves.arange(x, 0, x.shape[dim] - size + 1, step).unsqueeze(1)
+    return moves.take(x, dim, starts + moves.arange(x, 0, size)).movedim(x.dim(dim) + 1, -1)
+
+
+@rule("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
+def upsample_nearest(x: Tensor, _: Any, scales: Sequence[float] | None, *, out: Slot) -> Tensor:
+    """Dim by dim, so that whole rows move at once."""
+    for dim in range(2, x.rank):
+        size, grown = x.shape[dim], out.shape[dim]
+        line = moves.arange(x, 0, size).to(FLOAT32).reshape((1, 1, size))
+        scale = scales and scales[dim - 2]
+        positions = line.aten("upsample_nearest1d", (grown,), scale, shape=(1, 1, grown))
+        x = moves.take(x, dim, positions.to(INT64).reshape([grown]))
+    return x

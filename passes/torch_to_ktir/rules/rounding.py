@@ -1,0 +1,123 @@
+"""Signs, rounding and remainders, from `floor` and comparisons."""
+
+from math import inf
+
+import ml_dtypes
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.passes.torch_to_ktir.rules.arithmetic import (
+    absolute,
+    equal,
+    floor,
+    isnan,
+    maximum,
+    minimum,
+)
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+
+def in_float32(*operands: Operand) -> list[Tensor]:
+    """Tensors and numbers alike, for a formula whose steps would lose too much in 16 bits."""
+    like = next(x for x in operands if isinstance(x, Tensor))
+    return [x.to(FLOAT32) if isinstance(x, Tensor) else like.full((), x, FLOAT32) for x in operands]
+
+
+@rule("sign", "sgn", "prims.sign")
+def sign(x: Tensor) -> Tensor:
+    return where(x > 0, 1, where(x < 0, -1, x.full((), 0)))
+
+
+@rule("signbit", "prims.signbit")
+def signbit(x: Tensor) -> Tensor:
+    """The reciprocal tells the two zeros apart."""
+    return minimum(x, 1 / x) < 0
+
+
+@rule("copysign.Tensor", "copysign.Scalar")
+def copysign(x: Tensor, source: Operand) -> Tensor:
+    source = source if isinstance(source, Tensor) else x.full((), source, FLOAT32)
+    return where(signbit(source), -absolute(x), absolute(x))
+
+
+@rule("ceil", "prims.ceil")
+def ceil(x: Tensor) -> Tensor:
+    return -floor(-x)
+
+
+@rule("trunc", "fix", "prims.trunc")
+def trunc(x: Tensor) -> Tensor:
+    return where(x < 0, ceil(x), floor(x))
+
+
+@rule("frac")
+def frac(x: Tensor) -> Tensor:
+    return x - trunc(x)
+
+
+def is_odd(x: Tensor) -> Tensor:
+    return equal(x - floor(x * 0.5) * 2, 1)
+
+
+@rule("round", "prims.round")
+def nearest(x: Tensor) -> Tensor:
+    """Ties go to the even neighbour."""
+    low = floor(x)
+    return where(where(is_odd(low), x - low >= 0.5, x - low > 0.5), low + 1, low)
+
+
+@rule("round.decimals")
+def to_decimals(x: Tensor, decimals: int) -> Tensor:
+    x, scale = x.to(FLOAT32), 10.0 ** abs(decimals)
+    return nearest(x * scale) / scale if decimals >= 0 else nearest(x / scale) * scale
+
+
+@rule("fmod.Tensor", "fmod.Scalar", "prims.fmod")
+def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
+    """Exact for float16 while the quotient is under 8192. Float32 would need more bits."""
+    if out.dtype.itemsize > 2:
+        raise NoLowering(f"the device has no format in which a remainder of {out.dtype} is exact")
+    numbers = (
+        x if isinstance(x, Tensor) else float(out.dtype.type(x)) for x in (dividend, divisor)
+    )
+    a, b = in_float32(*numbers)
+    return where(absolute(a) < absolute(b), a, a - trunc(a / b) * b)
+
+
+@rule("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", "prims.remainder")
+def remainder(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
+    left = fmod(dividend, divisor, out=out)
+    return where(sign(left) * divisor < 0, left + divisor, left)
+
+
+@rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
+def divide(dividend: Operand, divisor: Operand, mode: str | None = "floor") -> Tensor:
+    a, b = in_float32(dividend, divisor)
+    return a / b if mode is None else (floor if mode == "floor" else trunc)(a / b)
+
+
+@rule("prims.div")
+def true_divide(a: Operand, b: Operand, *, out: Slot) -> Tensor:
+    return divide(a, b, "trunc" if out.dtype.kind in "iu" else None)
+
+
+@rule("fmax", "prims.fmax")
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return where(maximum(a >= b, isnan(b)), a, b)
+
+
+@rule("fmin", "prims.fmin")
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return where(maximum(a <= b, isnan(b)), a, b)
+
+
+@rule("nan_to_num")
+def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
+    if x.dtype.kind in "biu":
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    finite = where(equal(x, inf), largest if high is None else high, x)
+    finite = where(equal(x, -inf), -largest if low is None else low, finite)
+    return where(isnan(x), nan or 0, finite)

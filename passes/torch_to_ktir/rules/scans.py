@@ -1,0 +1,77 @@
+"""Products and running totals, which have no OpFunc, in a logarithmic number of steps."""
+
+from collections.abc import Callable
+from operator import add, mul
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
+from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
+from ktir.passes.torch_to_ktir.rules.reductions import Dims, dims_of
+from ktir.passes.torch_to_ktir.rules.transcendentals import logaddexp
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor, where
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+Combine = Callable[[Tensor, Tensor], Tensor]
+
+
+def _accumulator(x: Tensor, out: Slot) -> Tensor:
+    return x.to(out.dtype) if is_integral(out.dtype) else x.to(out.dtype).to(FLOAT32)
+
+
+def _factors(x: Tensor, out: Slot) -> Tensor:
+    if is_integral(out.dtype):
+        raise NoLowering("float32 would round a product of integers")
+    return _accumulator(x, out)
+
+
+def _scan(combine: Combine, x: Tensor, dim: int) -> Tensor:
+    """Each step combines an element with the one as far back as it has already covered."""
+    size, covered = x.shape[dim] if x.rank else 1, 1
+    while covered < size:
+        later = combine(x.slice(dim, 0, size - covered), x.slice(dim, covered, size - covered))
+        x = moves.concatenate([x.slice(dim, 0, covered), later], dim)
+        covered *= 2
+    return x
+
+
+def _fold(combine: Combine, x: Tensor, dim: int) -> Tensor:
+    """Reduce a dim to size 1, by combining its halves."""
+    half, odd = divmod(x.shape[dim], 2)
+    if not half:
+        return x
+    total = _fold(combine, combine(x.slice(dim, 0, half), x.slice(dim, half, half)), dim)
+    return combine(total, x.slice(dim, 2 * half, 1)) if odd else total
+
+
+@rule("prod.dim_int", "prims.prod")
+def product(x: Tensor, dims: Dims, *_: Any, out: Slot) -> Tensor:
+    if 0 in x.shape:
+        return x.full(out.shape, 1, out.dtype)
+    x = _factors(x, out)
+    for dim in dims_of(x, dims) if x.rank else ():
+        x = _fold(mul, x, dim)
+    return x.reshape(out.shape)
+
+
+rule("prod")(lambda x, _, *, out: product(x, None, out=out))
+rule("cumsum")(lambda x, dim, _, *, out: _scan(add, _accumulator(x, out), dim))
+rule("cumprod")(lambda x, dim, _, *, out: _scan(mul, _factors(x, out), dim))
+rule("logcumsumexp")(lambda x, dim, *, out: _scan(logaddexp, _accumulator(x, out), dim))
+
+
+def _running_extreme(name: str, combine: Combine) -> None:
+    @rule(name)
+    def lower(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The position is that of the latest element to equal the best so far."""
+        best, line = _scan(combine, x, dim), x.shape[x.dim(dim) :]
+        places = moves.arange(x, 0, line[0] if line else 1).to(FLOAT32)
+        places = places.reshape([size if n == 0 else 1 for n, size in enumerate(line)])
+        latest = _scan(maximum, where(maximum(equal(x, best), isnan(x)), places, 0), dim)
+        return best, Tensor(x.builder, x.shape, INT64, latest.view)
+
+
+_running_extreme("cummax", maximum)
+_running_extreme("cummin", minimum)
