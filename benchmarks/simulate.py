@@ -3,7 +3,7 @@
     python benchmarks/simulate.py [--repeats N] [minilm bert vit smollm2 decode]
 
 "decode" is one step of SmolLM2 with a key-value cache of 256 tokens. Each model gets a process of
-its own, so that its memory can be told apart. Memory is read from /proc, so that column needs Linux.
+its own, so that its memory can be told apart. The memory columns need Linux.
 """
 
 import argparse
@@ -17,8 +17,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+from transformers import StaticCache
 from transformers.utils import logging
 
 import ktir
@@ -31,13 +30,37 @@ TOLERANCE = 2e-2
 MEBIBYTE = 1 << 20
 
 
+class DecodeStep(torch.nn.Module):
+    """One token through a decoder whose key-value cache is in this module's buffers."""
+
+    def __init__(self, model, length=256):
+        super().__init__()
+        self.model, self.length, config = model, length, model.config
+        shape = (1, config.num_key_value_heads, length, config.head_dim)
+        for name in self.names():
+            self.register_buffer(name, torch.zeros(shape, dtype=model.dtype))
+
+    def names(self):
+        layers = range(self.model.config.num_hidden_layers)
+        return [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
+
+    def forward(self, input_ids, position):
+        cache, buffers = (
+            StaticCache(config=self.model.config, max_cache_len=self.length),
+            iter(self.names()),
+        )
+        for layer in cache.layers:
+            layer.keys, layer.values = (getattr(self, next(buffers)) for _ in range(2))
+            layer.device, layer.is_initialized = position.device, True
+            layer.cumulative_length = position.clone()
+        return self.model(input_ids, cache=cache, use_cache=True).logits
+
+
 def load(name):
     if name != "decode":
         return checkpoint(name)
     model, inputs = checkpoint("smollm2")
-    model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static")
-    step = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=256)
-    return step, {"input_ids": inputs["input_ids"][:, :1], "cache_position": torch.tensor([0])}
+    return DecodeStep(model), {"input_ids": inputs["input_ids"][:, :1], "position": torch.tensor(0)}
 
 
 def milliseconds(run):
@@ -83,8 +106,8 @@ def measure(name, repeats, runs):
     rounds = [[milliseconds(call) for call in calls] for _ in range(repeats)]
     theirs, plain, checked = map(statistics.median, zip(*rounds, strict=True))
     return (
-        f"{name:9}{theirs:9.1f}{plain:9.1f}{plain / theirs:7.2f}x{checked / plain:8.1f}x{first:9.0f}"
-        f"{weights:9.0f}{used:8.0f}{growth:8.1f}{error:9.1e}"
+        f"{name:9}{theirs:9.1f}{plain:9.1f}{plain / theirs:7.2f}x{checked / plain:8.1f}x"
+        f"{first:9.0f}{weights:9.0f}{used:8.0f}{growth:8.1f}{error:9.1e}"
     )
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ktir.dci import Nest
 from ktir.formats import Array
-from ktir.sim.elements import Element, element_of
+from ktir.sim.elements import BYTE, NIBBLES, Element, element_of
 from ktir.sim.faults import Fault
-from ktir.sim.memory import Buffer, Place
+from ktir.sim.memory import Buffer, Memory, Place
 from ktir.sim.tensors import Shape, Tensor
 from ktir.sim.transfer import transfer
 
@@ -35,6 +35,17 @@ def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Tensor]:
     return (Tensor(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
 
 
+def _bytes(buffer: Buffer) -> Array:
+    return buffer.memory.origin.bytes[buffer.address : buffer.address + buffer.size]
+
+
+def _unpacked(buffer: Buffer) -> Buffer:
+    """A stand-in for a buffer of int4, in which each element has a byte to itself."""
+    packed = _bytes(buffer).view(np.int8)
+    halves = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
+    return Buffer(Memory(Place.of(halves), buffer.memory.pitch), 0, halves.size, BYTE, str(buffer))
+
+
 def _pairs(array: Array, buffer: Buffer, nests: Sequence[Nest]) -> Iterator[tuple[Tensor, Tensor]]:
     assert buffer.element is not None
     if buffer.memory.pitch:
@@ -45,9 +56,13 @@ def _pairs(array: Array, buffer: Buffer, nests: Sequence[Nest]) -> Iterator[tupl
 
 def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | None) -> None:
     assert buffer.element is not None
+    if buffer.element is NIBBLES:
+        copy_in(array, unpacked := _unpacked(buffer), nests, fill)
+        _bytes(buffer)[:] = _bytes(unpacked)[::2] & 0xF | _bytes(unpacked)[1::2] << 4
+        return
     pairs = _pairs(np.ascontiguousarray(array), buffer, nests)
     if fill is not None:
-        bytes = buffer.memory.origin.bytes[buffer.address : buffer.address + buffer.size]
+        bytes = _bytes(buffer)
         whole = len(bytes) - len(bytes) % buffer.element.size
         bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
     for host, device in pairs:
@@ -56,6 +71,7 @@ def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | N
 
 def copy_out(buffer: Buffer, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
     array = np.zeros(shape, element.storage)
-    for host, device in _pairs(array, buffer, nests):
+    source = _unpacked(buffer) if buffer.element is NIBBLES else buffer
+    for host, device in _pairs(array, source, nests):
         transfer(device, host)()
     return array

@@ -1,7 +1,7 @@
 """The one table of element types: how each is stored, computed on, and converted."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -134,16 +134,38 @@ DL16 = _device(
         %signed = arith.ori %code, %sign : !words
         %stored = arith.trunci %signed : !words to !bits""",
 )
+FP8 = replace(
+    _plain("f8E4M3FN", ml_dtypes.float8_e4m3fn, np.float32),
+    # Its bits, in a float16's exponent and fraction, spell its value over 256.
+    widen="""
+        %word = arith.extsi %stored : !bits to !words
+        %shifted = arith.shli %word, #7 : !words
+        %finite = arith.andi %shifted, #0xBF80 : !words
+        %code = arith.andi %word, #0x7F : !words
+        %nan = arith.cmpi eq, %code, #0x7F : !words
+        %spelled = arith.select %nan, #0x7E00, %finite : !flags, !words
+        %short = arith.trunci %spelled : !words to !shorts
+        %half = arith.bitcast %short : !shorts to !halves
+        %small = arith.extf %half : !halves to !floats
+        %factor = arith.sitofp #256 : !words to !floats
+        %wide = arith.mulf %small, %factor : !floats""",
+)
+WHOLE = replace(
+    _plain("i8 as f32", np.int8, np.float32),
+    widen="%wide = arith.sitofp %stored : !bits to !floats",
+)
+"""Bytes that have been cast to floats, but that nothing has had to widen yet."""
+NIBBLES = _plain("i4", np.int8)
+"""A buffer of int4. Functions see its bytes, and only host copies see its elements."""
 BOOL = _plain("i1", np.bool_)
 BYTE = _plain("i8", np.int8)
 INDEX = _plain("i64", np.int64)
 
 _TABLE = (
-    *(F32, F16, BF16, DL16, BOOL, BYTE, INDEX),
+    *(F32, F16, BF16, DL16, FP8, BOOL, BYTE, NIBBLES, INDEX),
     _plain("i16", np.int16),
     _plain("i32", np.int32),
     _plain("f64", np.float64),
-    _plain("f8E4M3FN", ml_dtypes.float8_e4m3fn, np.float32),
     _plain("f8E5M2", ml_dtypes.float8_e5m2, np.float32),
 )
 # A device format with no entry of its own still works, through its NumPy conversions.

@@ -7,6 +7,7 @@ handful of kernels.
 import ctypes
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
@@ -18,11 +19,14 @@ from ktir.sim.elements import Element
 Kernel = Callable[[bytes, int, int], None]
 """Takes a nest and the addresses of the source and target. A nest is int64s: the number of loops,
 at least two, then each loop's (size, source stride, target stride) in bytes, outermost first."""
+Stages = tuple[tuple[str, int, str, str], ...]
+"""Pieces of MLIR to chain: the text, its bytes per stored element, its input and its output."""
 
+WORTH_COMPILING = 1 << 21
 _LANES = 16
 _LOWERING = "builtin.module(convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts)"
-_kernels: dict[tuple[Element, Element | None, Element], Kernel | None] = {}
-_engines = []  # a kernel's code lives as long as its engine
+_work: Counter[tuple[Element, Element | None, Element]] = Counter()
+_engines: list[object] = []  # a kernel's code lives as long as its engine
 
 _MODULE = """
 llvm.func internal @nest(%loop: !llvm.ptr, %depth: i64, %from: !llvm.ptr, %to: !llvm.ptr) {{
@@ -72,23 +76,24 @@ llvm.func @locate(%answer: !llvm.ptr) {{
 _FIELDS = ("rows", "from_pitch", "to_pitch", "count", "from_step", "to_step")
 
 
-def kernel_for(
-    source: Element, via: Element | None, target: Element, compile: bool
-) -> Kernel | None:
-    """The copy from `source` to `target` that rounds to `via` on its way, if there can be one.
+def kernel_for(source: Element, via: Element | None, target: Element, work: int) -> Kernel | None:
+    """The copy from `source` to `target` that rounds to `via` on its way, or None to use NumPy.
 
-    Without `compile`, only a kernel that exists already will do.
+    `work` is in elements. Until they add up to `WORTH_COMPILING`, NumPy is done sooner.
     """
     if os.environ.get("KTIR_NATIVE") == "0":
         return None
-    if compile and (source, via, target) not in _kernels:
-        stages = _stages(source, via, target)
-        kernel = None if stages is None else _compile(stages, source.size, target.size)
-        _kernels[source, via, target] = kernel
-    return _kernels.get((source, via, target))
+    _work[source, via, target] += work
+    if (
+        _work[source, via, target] < WORTH_COMPILING
+        or (stages := _stages(source, via, target)) is None
+    ):
+        return None
+    return _compile(stages, source.size, target.size)
 
 
-def _stages(source: Element, via: Element | None, target: Element) -> "Stages | None":
+@cache
+def _stages(source: Element, via: Element | None, target: Element) -> Stages | None:
     if source is target and via is None:
         return () if source.size <= 8 else None
     narrowed = [] if via is None else [(via.narrow, via, True), (via.widen, via, False)]
@@ -104,10 +109,6 @@ def _stages(source: Element, via: Element | None, target: Element) -> "Stages | 
             (text, element.size, *(("wide", "stored") if narrows else ("stored", "wide")))
         )
     return tuple(stages)
-
-
-Stages = tuple[tuple[str, int, str, str], ...]
-"""Pieces of MLIR to chain: the text, its bytes per stored element, its input and its output."""
 
 
 @cache
@@ -173,7 +174,7 @@ def _body(stages: Stages, from_size: int, to_size: int, lanes: int, step: str) -
     for n, (text, size, given, made) in enumerate(stages):
         text = re.sub(r"%(\w+)", rf"%\1.{n}", text).replace(f"%{given}.{n}", value)
         scalars = {"bits": f"i{size * 8}", "floats": "f32", "halves": "f16", "words": "i32"}
-        for alias, scalar in (scalars | {"flags": "i1"}).items():
+        for alias, scalar in (scalars | {"flags": "i1", "shorts": "i16"}).items():
             text = text.replace(f"!{alias}", of(scalar))
         lines.append(text.replace("#", "%k"))
         value = f"%{made}.{n}"

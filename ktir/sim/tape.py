@@ -136,6 +136,10 @@ class Tape:
             self.settle(tensor)
         return self._lazily(replace(tensor, rounding=element))
 
+    def reinterpret(self, tensor: Tensor, element: Element) -> Tensor:
+        """The same stored bits, to be decoded in another way."""
+        return self._lazily(replace(tensor, element=element))
+
     def apply(
         self, function: Callable[..., Any], operands: Sequence[Value], element: Element
     ) -> Value:
@@ -152,6 +156,10 @@ class Tape:
         out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))
         if isinstance(function, np.ufunc):
             self.record(partial(function, *arrays, out=out))
+        elif function is np.where and arrays[1].dtype == arrays[2].dtype == out.dtype:
+            bits = [array.view(f"i{out.itemsize}") for array in (out, *arrays[1:])]
+            condition = tensors[0].array(extents(sizes, steps[1]), steps[1])
+            self.record(partial(_blend, condition, *bits))
         else:
             self.record(lambda: np.copyto(out, function(*arrays), "unsafe"))
         result.rounding = element if element.is_narrow else None
@@ -169,6 +177,11 @@ class Tape:
         sizes, strides, steps = coalesce(tuple(walked), tensor.strides, result.strides)
         reduced = tuple(axis for axis, step in enumerate(steps) if not step)
         array, out = tensor.array(sizes, strides), result.array(extents(sizes, steps), steps)
+        if len(reduced) > 1 and not steps[-1]:  # across rows first, which leaves fewer runs
+            left = (*out.shape[:-1], sizes[-1])
+            rows = self.allocate(left, left, (), tensor.element).array()
+            self.record(partial(function.reduce, array, reduced[:-1], out.dtype, rows, True))
+            array, reduced = rows, reduced[-1:]
         self.record(partial(function.reduce, array, reduced, out.dtype, out, True))
         return result
 
@@ -249,3 +262,10 @@ class Tape:
 
     def finish(self) -> None:
         """The function has returned."""
+
+
+def _blend(condition: Array, out: Array, these: Array, those: Array) -> None:
+    """`np.where` on the values' bits, which NumPy does with vector code."""
+    np.bitwise_xor(these, those, out=out)
+    out &= np.negative(condition, dtype=out.dtype)
+    out ^= those

@@ -7,15 +7,15 @@ from math import prod
 import numpy as np
 
 from ktir.formats import Array
-from ktir.sim import native
 from ktir.sim.elements import Element
+from ktir.sim.native import kernel_for
 from ktir.sim.tensors import Shape, Tensor, coalesce
 
 Step = Callable[[], object]
 
-NATIVE_ELEMENTS = 2048
-"""Below this, NumPy is done long before a kernel would be compiled."""
 _NUMPY_BLOCK = 1 << 16
+_CALL_ELEMENTS = 4096
+"""NumPy converts about this many elements in the time that it takes to start."""
 
 
 def transfer(source: Tensor, target: Tensor) -> Step:
@@ -23,22 +23,26 @@ def transfer(source: Tensor, target: Tensor) -> Step:
 
     It looks up both places when it runs, so a pointer may have moved by then.
     """
-    via = None if source.rounding is target.element else source.rounding
+    given, via, wanted = source.element, source.rounding, target.element
+    via = None if via is wanted else via
     shape, to_strides, from_strides = _loops(
         target.shape, target.strides, source.strides_in(target.shape)
     )
-    from_place, to_place = source.place, target.place
-    elements = (source.element, via, target.element)
-    if kernel := native.kernel_for(*elements, compile=prod(shape) >= NATIVE_ELEMENTS):
-        nest = _nest(shape, from_strides, source.element.size, to_strides, target.element.size)
-        start, end = source.offset * source.element.size, target.offset * target.element.size
-        return lambda: kernel(nest, from_place.address + start, to_place.address + end)
+    nest = _nest(shape, from_strides, given.size, to_strides, wanted.size)
+    from_place, from_offset, from_bytes = source.place, source.offset, source.offset * given.size
+    to_place, to_offset, to_bytes = target.place, target.offset, target.offset * wanted.size
+    kernel = None
 
-    # These hold no lease, which would keep its block from being lent again.
-    source = Tensor(from_place, source.offset, shape, from_strides, source.element)
-    target = Tensor(to_place, target.offset, shape, to_strides, target.element)
-    convert = _converter(*elements)
-    return lambda: _copy(source.array(shape), target.array(shape), convert)
+    def step() -> None:
+        nonlocal kernel
+        if kernel or (kernel := kernel_for(given, via, wanted, prod(shape) + _CALL_ELEMENTS)):
+            kernel(nest, from_place.address + from_bytes, to_place.address + to_bytes)
+        else:
+            source = Tensor(from_place, from_offset, shape, from_strides, given).array(shape)
+            target = Tensor(to_place, to_offset, shape, to_strides, wanted).array(shape)
+            _copy(source, target, _converter(given, via, wanted))
+
+    return step
 
 
 @lru_cache(4096)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ktir
+from ktir.sim import native
 from support.simulated import edited, simulate
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -77,6 +78,7 @@ def test_a_shifted_fold_in_the_plan_is_refused(program):
 
 def test_numpy_alone_gives_the_same_bits(program, monkeypatch):
     text = program.ir("loops")
+    monkeypatch.setattr(native, "WORTH_COMPILING", 0)
     compiled = outcome(text)
     monkeypatch.setenv("KTIR_NATIVE", "0")
     assert outcome(text).tobytes() == compiled.tobytes()

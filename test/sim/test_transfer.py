@@ -17,7 +17,7 @@ EVERY_CODE = np.arange(1 << 16, dtype=np.uint32)
 
 def converted(stored, source, target, via=None, step=1):
     """With a step, through the scalar loop rather than the vector one."""
-    assert native.kernel_for(source, via, target, compile=True)
+    assert native.kernel_for(source, via, target, native.WORTH_COMPILING)
     result = np.zeros(len(stored) * step, target.storage)
     given = Tensor(Place.of(stored), 0, stored.shape, (1,), source, via)
     transfer(given, Tensor(Place.of(result), 0, stored.shape, (step,), target))()
@@ -31,13 +31,13 @@ def assert_same_bits(ours, expected, element):
     np.testing.assert_array_equal(ours[~nan].view(bits), expected[~nan].view(bits))
 
 
-@pytest.mark.parametrize(("element", "step"), product(HALVES, (1, 2)), ids=str)
+@pytest.mark.parametrize(("element", "step"), list(product(HALVES, (1, 2))), ids=str)
 def test_widening_every_code(element, step):
     stored = EVERY_CODE.astype(np.uint16).view(element.storage)
     assert_same_bits(converted(stored, element, F32, step=step), element.decode(stored), F32)
 
 
-@pytest.mark.parametrize(("element", "step"), product(HALVES, (1, 2)), ids=str)
+@pytest.mark.parametrize(("element", "step"), list(product(HALVES, (1, 2))), ids=str)
 @np.errstate(invalid="ignore")
 def test_narrowing_on_and_beside_every_tie(element, step):
     ties = np.array([0, 0x1000, 0x2000, 0x3000, 0x6000, 0x8000, 0x10000], np.uint32)
@@ -50,6 +50,7 @@ def test_narrowing_on_and_beside_every_tie(element, step):
 @pytest.mark.parametrize("uses_native", ["0", "1"])
 def test_random_permutations_and_broadcasts(uses_native, monkeypatch):
     monkeypatch.setenv("KTIR_NATIVE", uses_native)
+    monkeypatch.setattr(native, "WORTH_COMPILING", 0)
     random = np.random.default_rng(0)
     for _ in range(60):
         shape = tuple(random.choice([1, 2, 3, 17, 40], random.integers(0, 5)).tolist())

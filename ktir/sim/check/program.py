@@ -15,7 +15,7 @@ from ktir.sim.check.grades import KNOWN, REAL, UNDEFINED, UNWRITTEN
 from ktir.sim.check.observer import Observer
 from ktir.sim.copies import device_tensors
 from ktir.sim.decode import Op
-from ktir.sim.elements import BYTE
+from ktir.sim.elements import BYTE, NIBBLES
 from ktir.sim.faults import Fault
 from ktir.sim.memory import Buffer, Memory
 from ktir.sim.tensors import Tensor
@@ -103,6 +103,8 @@ class ProgramObserver(Observer):
     def _copied(self, buffer: Buffer, nests: Sequence[Nest]) -> list[Tensor]:
         assert buffer.element is not None
         origin = self.shadow(buffer, buffer.element.size).memory.origin
+        if buffer.element is NIBBLES:  # the halves of a byte share a grade
+            nests = [_in_bytes(nest) for nest in nests]
         return list(device_tensors(buffer, nests, origin, BYTE))
 
     def _claim(self, buffer: Buffer) -> _Tenancy:
@@ -157,6 +159,14 @@ class ProgramObserver(Observer):
                 f"spans {span} bytes of {access.describe()}, which is over the limit of {limit}"
             )
             raise Fault(message, access.cores, footprint.op)
+
+
+def _in_bytes(nest: Nest) -> Nest:
+    """The bytes that a copy of int4 touches."""
+    loops = zip(nest.sizes, nest.device_strides, strict=True)
+    halved = [(-(-n // 2), 1) if stride == 1 else (n, stride // 2) for n, stride in loops]
+    sizes, strides = zip(*halved, strict=True)
+    return nest._replace(sizes=sizes, device_strides=strides, device_offset=nest.device_offset // 2)
 
 
 def _check_start(buffer: Buffer) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.sim.decode import Op
-from ktir.sim.elements import Element, element_named
+from ktir.sim.elements import BYTE, WHOLE, Element, element_named
 from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.pointers import Pointer
 from ktir.sim.tensors import Tensor, Value
@@ -73,7 +73,7 @@ FUNCTIONS: dict[str, Function] = {
     "arith.shli": np.left_shift,
     "arith.shrsi": np.right_shift,
     "arith.shrui": _unsigned(np.right_shift),
-    **dict.fromkeys(["arith.extsi", "arith.index_cast", "arith.sitofp"], _signed),
+    **dict.fromkeys(["arith.extsi", "arith.index_cast"], _signed),
     **dict.fromkeys(["arith.extui", "arith.index_castui", "arith.uitofp"], _bits),
     **dict.fromkeys(["arith.fptosi", "arith.fptoui"], lambda x: x.astype(np.int64)),
     "math.absf": np.abs,
@@ -175,6 +175,14 @@ def convert(run: Interpreter, op: Op, value: Value) -> Value:
     if given.compute != wanted.compute:
         return run.tape.apply(np.asarray, [value], wanted)
     return run.tape.round(value, wanted) if wanted.is_narrow else value
+
+
+@rule("arith.sitofp")
+def to_float(run: Interpreter, op: Op, value: Any) -> Value:
+    is_bytes = isinstance(value, Tensor) and value.element is BYTE
+    if is_bytes and op.types[0].element is WHOLE.wide:
+        return run.tape.reinterpret(value, WHOLE)
+    return _apply(run, op, _signed, value)
 
 
 def stored_element(op: Op) -> Element:
