@@ -9,7 +9,15 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.attributes import fold_attribute, host_type, layout_type, tensor_info
-from ktir.dialect.bindings import attribute_of, body, children, create, functions, to_attribute
+from ktir.dialect.bindings import (
+    OpError,
+    attribute_of,
+    body,
+    children,
+    create,
+    functions,
+    to_attribute,
+)
 from ktir.dialect.compute import create_compute, read_compute
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of, options_of
@@ -19,13 +27,13 @@ from ktir.formats import Array
 from ktir.layout import Layout
 from ktir.opfuncs import Kind
 from ktir.passes.plan_attribute import plan_attribute, read_plan
-from ktir.planning.dataflow import Dataflow, Exit, Node, Origin, Value
+from ktir.planning.dataflow import Dataflow, Exit, Node, NodeError, Origin, Value
 
 _EXITS = ("ktir.download", "ktir.write_back")
 
 
 class Main:
-    """`main` as a `Dataflow`. `store` makes the IR agree with that one, or with its successor."""
+    """`main` as a `Dataflow`. `store` makes the IR agree with what has been done to it."""
 
     def __init__(self, module: ir.Operation) -> None:
         self.module, self.function = module, main_of(module)
@@ -113,11 +121,12 @@ class Main:
         if unused:
             raise Error(f"no matmul is in a module whose path matches {min(unused)!r}")
 
-    def store(self, flow: Dataflow | None = None) -> None:
-        flow = flow or self.flow
+    def store(self) -> None:
+        flow = self.flow
         stays = [node.source for node in flow.nodes if not node.is_new]
         rebuilt = len(stays) < len(flow.nodes) or stays != self._order
-        for value in flow.values():
+        values = list(flow.values())
+        for value in values:
             self._store_value(value)
         for node in flow.nodes:
             op = self._build(node) if node.is_new else node.source
@@ -125,10 +134,10 @@ class Main:
                 op.move_before(self._phase_ends[node.phase])
             if node.is_new or _annotations(node) != self._stored[node]:
                 _annotate(op, node)
-        if rebuilt or flow is not self.flow:
+        if rebuilt or self._layouts.keys() != set(values):
             for exit in flow.exits:
                 exit.handle.operands[0] = exit.value.handle
-            kept = {value.handle for value in flow.values()} | {op.result for op in stays}
+            kept = {value.handle for value in values}
             dead = [op for op in reversed(self._order) if op.result not in kept]
             dead += [self._makers[v] for v in self._values if v in self._makers and v not in kept]
             for op in dead:
@@ -218,5 +227,8 @@ def sort_into_phases(module: ir.Operation) -> None:
 def editing(module: ir.Operation) -> Iterator[Dataflow]:
     """The module's dataflow, which is written back if the block succeeds."""
     main = Main(module)
-    yield main.flow
+    try:
+        yield main.flow
+    except NodeError as error:
+        raise OpError(error.source, str(error)) from None
     main.store()

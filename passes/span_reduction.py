@@ -12,7 +12,7 @@ class SpanReduction(Pass):
     """Split each op just enough that no core spans more of a tensor than the limit.
 
     Before:  8192x32768 @ 32768x4096, whose first operand is 512 MiB, on one core
-    After:   K split over 4 cores
+    After:   K split 4 ways and N 2 ways
 
     Leaves alone: ops with a `plan`, and ops that no split can help.
     """

@@ -2,7 +2,7 @@ from torch_mlir import ir
 
 from ktir.dialect.module import target_of
 from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import Main, sort_into_phases
+from ktir.passes.dataflow_io import editing, sort_into_phases
 from ktir.planning.planner import adopt_decisions, stickify
 from ktir.planning.stick_search import choose_sticks
 
@@ -22,8 +22,8 @@ class Stickify(Pass):
 
     def run(self, module: ir.Operation) -> None:
         sort_into_phases(module)
-        main = Main(module)
-        joint = any(node.choice is not None for node in main.flow.nodes)
-        flow = stickify(main.flow, choose_sticks(main.flow, joint), target_of(module), joint)
-        adopt_decisions(main.flow, flow)
-        main.store(flow)
+        with editing(module) as graph:
+            joint = any(node.choice is not None for node in graph.nodes)
+            flow = stickify(graph, choose_sticks(graph, joint), target_of(module), joint)
+            adopt_decisions(graph, flow)
+            graph.nodes, graph.exits = flow.nodes, flow.exits

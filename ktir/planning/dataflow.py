@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from ktir.compute import Access, Compute, Subscript
+from ktir.errors import Error
 from ktir.fold import Fold
 from ktir.formats import Array
 from ktir.geometry import Geometry, geometry_of
@@ -22,9 +23,7 @@ class Origin(Enum):
     COMPUTED = "the result of a device op"
     EMPTY = "a destination with nothing in it"
     INPUT = "uploaded once for each call"
-    PREPARED = (
-        "a mask, an index or narrow data, which may be uploaded in several layouts"
-    )
+    PREPARED = "a mask, an index or narrow data, which may be uploaded in several layouts"
     CONSTANT = "uploaded at load time, in as many layouts as are wanted"
     STATE = "resident between calls, and mutated"
 
@@ -99,6 +98,14 @@ class Node:
     ) -> "Node":
         """A new op that works on this one's behalf."""
         return Node(compute, operands, result, into, self.phase, self.source)
+
+
+class NodeError(Error):
+    """An error about one op, which a pass reports at that op's location."""
+
+    def __init__(self, node: Node, message: str) -> None:
+        super().__init__(message)
+        self.source = node.source
 
 
 @dataclass(eq=False)

@@ -18,6 +18,9 @@ from ktir.rules import can_overrun
 
 MACS_PER_BYTE = 256
 """About how many multiply-adds the card does in the time that one byte takes to move."""
+CROSSWISE_SHARE = 4
+"""Reducing rows across sticks saves a sparse result, but ties 64 rows to one core and one trip.
+It is charged this share of its bytes again."""
 
 
 class Demand(NamedTuple):
@@ -109,6 +112,9 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
     moved += stored_bytes(written, layouts[-1].format, result != SPARSE)
     if kind is Kind.CONTRACTION:
         moved += prod(extents) * (grain if lane is None else 1) // MACS_PER_BYTE + choice.swap
+    innermost = layouts[0].shape and compute.inputs[0][-1].loops
+    if kind is Kind.REDUCTION and lane not in compute.reduced and innermost == compute.reduced:
+        moved += moved // CROSSWISE_SHARE
     return Form(choice, tuple(demands), result, moved)
 
 

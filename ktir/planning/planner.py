@@ -10,12 +10,13 @@ from ktir.geometry import Geometry
 from ktir.planning import baseline
 from ktir.planning.buffers import fit_padding, order_dims, protect_destinations
 from ktir.planning.copies import fold_copies
-from ktir.planning.dataflow import Dataflow, Decision
+from ktir.planning.dataflow import Dataflow, Decision, NodeError
 from ktir.planning.expansion import expand
 from ktir.planning.fold_search import choose_folds
 from ktir.planning.ordering import order_for_locality
 from ktir.planning.scratchpad import plan_scratchpad
 from ktir.planning.spans import overlong, peel_reductions, tuck_in_rigid_dims
+from ktir.planning.splits import pinned_splits
 from ktir.planning.stick_search import Option, choose_sticks
 from ktir.target import Target
 
@@ -29,9 +30,19 @@ def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool
     fold_copies(flow)
     protect_destinations(flow)
     fit_padding(flow)
+    _check_pins(flow, target)
     tuck_in_rigid_dims(flow, target)
     peel_reductions(flow, target)
     return flow
+
+
+def _check_pins(flow: Dataflow, target: Target) -> None:
+    for node in flow.nodes:
+        try:
+            if node.pin is not None:
+                pinned_splits(node.geometry, node.pin, target)
+        except Error as error:
+            raise NodeError(node, str(error)) from None
 
 
 def plan_jointly(graph: Dataflow, target: Target, lx_planning: bool) -> None:
@@ -83,7 +94,7 @@ def fold_each(
         if node.decisions:
             _, fold, node.loop = node.decisions[0]
             if any(loop >= len(node.compute.sizes) for loop, _ in (*fold.core, *fold.time)):
-                raise Error(f"{node.compute.opfunc} has a plan that cuts a loop which it lacks")
+                raise NodeError(node, "has a plan that cuts a loop which it lacks")
             node.fold = planned(fold)
             continue
         node.fold = rule(node.geometry, node.pin, target)

@@ -4,9 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ktir.compute import Compute
-from ktir.errors import Error
 from ktir.layout import Layout
-from ktir.planning.dataflow import Choice, Dataflow, Node, Origin, Value
+from ktir.planning.dataflow import Choice, Dataflow, Node, NodeError, Origin, Value
 from ktir.planning.demands import Form, forms_of, is_reshape
 from ktir.planning.routes import (
     Move,
@@ -107,7 +106,7 @@ def _allowed(node: Node, joint: bool) -> tuple[Form, ...]:
         return forms if may_swap else tuple(form for form in forms if not form.choice.swap)
     if planned := tuple(form for form in forms if form.choice == node.choice):
         return planned
-    raise Error(f"{node.compute.opfunc} cannot follow its plan: {_spell(node.choice)}")
+    raise NodeError(node, f"cannot follow its plan: {_spell(node.choice)}")
 
 
 def _spell(choice: Choice) -> str:

@@ -1,0 +1,79 @@
+"""How good whole plans are, on the meta device. Modelled figures do not depend on this machine."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+import ktir
+from support import workloads
+from support.traffic import exported_traffic
+from support.workloads import Function, meta
+
+
+def report(model, args, **options):
+    return ktir.compile(model, args, strict=True, **options).report().to_dict()
+
+
+@pytest.mark.parametrize("planner", ["baseline", "joint"])
+def test_softmax_moves_only_its_input_and_output(planner):
+    plan = report(Function(lambda x: x.softmax(-1)), (meta(512, 1024),), planner=planner)
+    assert plan["ddr_bytes"] == plan["min_ddr_bytes"] == 2 * 512 * 1024 * 2
+
+
+@pytest.mark.parametrize(
+    ("build", "most_traffic", "most_time"),
+    [
+        (workloads.softmax, 1.05, None),
+        (workloads.long_chain, 1.05, None),
+        (workloads.attention, 3, None),
+        (partial(workloads.granite_layers, 512, layers=2), 1.4, 2.1),
+        (partial(workloads.granite_layers, 1, layers=2), 1.05, 1.25),
+    ],
+    ids=["softmax", "chain", "attention", "prefill", "decode"],
+)
+def test_plans_are_near_the_floor(build, most_traffic, most_time, tmp_path):
+    program = ktir.compile(*build(), strict=True)
+    plan = program.report().to_dict()
+    assert 1 <= plan["ddr_bytes"] / plan["min_ddr_bytes"] <= most_traffic
+    assert 1 <= plan["time_us"] / plan["floor_us"] <= (most_time or float("inf"))
+    program.export_superdsc(tmp_path)
+    assert exported_traffic(tmp_path) == plan["ddr_bytes"]
+
+
+def test_scores_stay_in_lx_inside_a_whole_layer():
+    scores_bytes = 32 * 2048 * 2048 * 2
+    plan = report(*workloads.granite_layers(2048, layers=1))
+    assert max(op["ddr_bytes"] for op in plan["ops"]) < scores_bytes
+
+
+@pytest.mark.parametrize("planner", ["baseline", "joint"])
+@pytest.mark.parametrize(
+    ("build", "cores"),
+    [(workloads.prime_linear, 32), (workloads.huge_product, 32), (workloads.long_sum, 1)],
+    ids=["prime", "product", "sum"],
+)
+def test_tensors_past_the_span_limit_give_legal_bundles(build, cores, planner, tmp_path):
+    ktir.compile(*build(), cores=cores, planner=planner).export_superdsc(tmp_path)
+    assert ktir.superdsc.verify(tmp_path)
+
+
+def test_a_model_over_the_cards_memory_hears_both_sizes():
+    model = torch.nn.Linear(2**18, 2**18, bias=False, device="meta").half()
+    with pytest.raises(ktir.Error, match=r"needs 137,44\d,\d+,\d+ bytes.* has 120,259,084,288"):
+        ktir.compile(model, (meta(1, 2**18),))
+
+
+def test_more_layers_need_no_more_bundles(tmp_path):
+    def bundles(layers):
+        ktir.compile(*workloads.granite_layers(128, layers)).export_superdsc(tmp_path)
+        launches = json.loads((tmp_path / "manifest.json").read_text())["launches"]
+        return len({launch["bundle"] for launch in launches})
+
+    assert bundles(7) == bundles(4)
+
+
+def test_the_same_model_gives_the_same_plan():
+    first, second = (ktir.compile(*workloads.attention()).ir("scratchpad") for _ in range(2))
+    assert first == second
