@@ -15,7 +15,7 @@ from ktir.planning.splits import (
     pinned_splits,
     refold,
     remaining,
-    splittable,
+    shareable,
 )
 from ktir.target import Target
 
@@ -55,7 +55,7 @@ def _distribute(geometry: Geometry, cores: int) -> Fold:
     if is_matmul and not fold.core and compute.roles().m:
         return Fold(core_digits(geometry, _matmul_splits(geometry, cores)), fold.time)
     splits, left = dict(fold.core), max(1, cores // fold.cores)
-    units = {loop: remaining(geometry, loop) for loop in splittable(geometry) if loop not in splits}
+    units = {loop: remaining(geometry, loop) for loop in shareable(geometry) if loop not in splits}
     for loop in sorted(units, key=lambda loop: -units[loop]):
         if loop not in compute.reduced:
             splits[loop] = largest_divisor(units[loop], left)

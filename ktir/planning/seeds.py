@@ -19,6 +19,7 @@ from ktir.planning.splits import (
     pinned_splits,
     refold,
     remaining,
+    shareable,
     splittable,
     time_digits,
 )
@@ -70,7 +71,7 @@ def _fastest(
 
 
 def _splits(whole: Geometry, uncut: set[int] | frozenset[int], target: Target) -> list[Splits]:
-    factors = {loop: _factors(whole, loop, target.cores) for loop in splittable(whole)}
+    factors = {loop: _factors(whole, loop, target.cores) for loop in shareable(whole)}
     friendly = {n: f for n, f in factors.items() if n not in {*uncut, *whole.compute.reduced}}
     search = _widest if whole.compute.opfunc.kind is Kind.CONTRACTION else _greedy
     return [*search(factors, target.cores), *search(friendly, target.cores)]

@@ -38,6 +38,11 @@ def splittable(geometry: Geometry) -> list[int]:
     return [loop for loop in loops if loop not in taps and remaining(geometry, loop) > 1]
 
 
+def shareable(geometry: Geometry) -> list[int]:
+    """The loops that cores may share. A scatter's rows may repeat, and then the last must win."""
+    return [loop for loop in splittable(geometry) if loop not in geometry.result.picking_loops]
+
+
 def core_digits(
     geometry: Geometry, splits: Mapping[int, int], last_fastest: bool = False
 ) -> Digits:
@@ -57,7 +62,8 @@ def is_legal(geometry: Geometry, target: Target) -> bool:
         check_fold(geometry, target)
     except Error:
         return False
-    return geometry.fold.trips <= MAX_TRIPS
+    may_race = any(geometry.fold.split(loop) > 1 for loop in geometry.result.picking_loops)
+    return geometry.fold.trips <= MAX_TRIPS and not may_race
 
 
 def factorings(options: Mapping[int, tuple[int, ...]], limit: int) -> Iterator[dict[int, int]]:
@@ -77,7 +83,7 @@ def pinned_splits(geometry: Geometry, pin: tuple[int, ...], target: Target) -> d
     spelled = ", ".join(f"{role}={count}" for role, count in zip(SPLIT_ROLES, pin, strict=True))
     if prod(pin) > target.cores:
         raise Error(f"cannot split {spelled}: the counts multiply to over {target.cores} cores")
-    splits = {}
+    splits: dict[int, int] = {}
     for role, count, loops in zip(SPLIT_ROLES, pin, geometry.compute.roles(), strict=True):
         ways = factorings({loop: divisors(geometry.units(loop)) for loop in loops}, count)
         way = next((way for way in ways if prod(way.values()) == count), None)

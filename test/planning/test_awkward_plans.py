@@ -1,0 +1,32 @@
+"""Programs whose plans were once illegal or racy."""
+
+import pytest
+import torch
+
+import ktir
+from ktir.options import PLANNERS
+
+F16 = torch.float16
+
+
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_the_last_write_to_a_repeated_row_wins(planner):
+    x, rows = torch.zeros(4, 64).half(), torch.arange(32) % 3
+    source = torch.arange(32).half()[:, None].repeat(1, 64)
+    program = ktir.compile(torch.index_copy, (x, 0, rows, source), planner=planner, strict=True)
+    assert program.check(x, 0, rows, source)[:, 0].tolist() == [30, 31, 29, 0]
+
+
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_a_stick_of_an_outer_dim_is_brought_within_the_span(planner):
+    """Before its dims are reordered, 64 steps of the first take 512 MiB."""
+    shapes = (64, 4096, 1024), (4096, 1024, 64)
+    x, y = (torch.empty(shape, dtype=F16, device="meta") for shape in shapes)
+    program = ktir.compile(lambda x, y: x.permute(1, 2, 0) + y, (x, y), planner=planner)
+    assert program.report().to_dict()["time_us"] > 0
+
+
+def test_a_span_that_nothing_can_meet_is_refused():
+    x, target = torch.zeros(64, 64, dtype=F16), ktir.Target(span_bytes=4096)
+    with pytest.raises(ktir.UnsupportedError, match=r"spans 8,192 bytes .* however it is split"):
+        ktir.compile(lambda x: x + x.T, (x,), target=target, planner="baseline")
