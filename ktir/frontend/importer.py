@@ -21,6 +21,7 @@ _ENUMS = (
     fx_importer.TORCH_DTYPE_TO_INT
     | fx_importer.TORCH_LAYOUT_TO_INT
     | fx_importer.TORCH_MEMORY_FORMAT_TO_INT
+    | {torch.complex128: 10}
 )
 
 
