@@ -56,9 +56,8 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
 
 @cache
 def _decode(*attributes: ir.Attribute | None) -> Compute:
-    name, sizes, _, reduced, constants, mask, segments = (
-        None if attribute is None else from_attribute(attribute) for attribute in attributes
-    )
+    values: list[Any] = [None if each is None else from_attribute(each) for each in attributes]
+    name, sizes, _, reduced, constants, mask, segments = values
     if name not in OPFUNCS:
         raise Error(f"has an unknown OpFunc '{name}'")
     opfunc, (inputs, indices, _) = OPFUNCS[name], segments

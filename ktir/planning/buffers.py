@@ -7,38 +7,61 @@ from ktir.geometry import Geometry
 from ktir.layout import Layout, round_up
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of
+from ktir.target import Target
 
 Needs = dict[int, tuple[int, int]]
 
 
-def order_dims(flow: Dataflow, outermost: dict[Value, int], joint: bool) -> None:
-    """Put indexed dims outermost.
+def order_dims(flow: Dataflow, outermost: dict[Value, int], target: Target, joint: bool) -> None:
+    """Put indexed dims outermost, and choose the rest for constants or for the joint planner.
 
-    Constants, and all tensors under the joint planner, go on with a matmul's batch dims and end
-    with the longest dim, where a core's share makes the longest bursts.
+    A matmul's batch dims come next, and the longest dim last, where a core's share makes the
+    longest bursts. A tensor over the span limit ends with its sticks instead, so that cutting
+    its rows is enough to shorten the span.
     """
     buffers = flow.buffers()
     indexed = {buffers[value]: dim for value, dim in outermost.items()}
-    batched: dict[Value, frozenset[int]] = {}
-    for node in flow.nodes:
-        if node.compute.opfunc.kind is Kind.CONTRACTION:
-            batch = set(node.compute.roles().batch)
-            for value, access in zip(_touched(node), node.compute.accesses, strict=True):
-                dims = (d for d, s in enumerate(access) if s.loops and batch >= set(s.loops))
-                batched[buffers[value]] = batched.get(buffers[value], frozenset()).union(dims)
+    batched = _batch_dims(flow, buffers)
     for value, buffer in buffers.items():
-        is_free = joint or buffer.origin is Origin.CONSTANT
-        batch_dims = batched.get(buffer, frozenset()) if is_free else None
-        value.layout = _ordered(value.layout, indexed.get(buffer), batch_dims)
+        layout = value.layout
+        order = layout.order
+        if joint or buffer.origin is Origin.CONSTANT:
+            is_huge = joint and layout.bytes > target.span_bytes
+            order = _for_bursts(layout, batched.get(buffer, frozenset()), is_huge)
+        if buffer in indexed:
+            order = tuple(sorted(order, key=lambda dim: dim != indexed[buffer]))
+        value.layout = _reordered(layout, order)
+
+
+def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, frozenset[int]]:
+    """Pointwise ops pass batch dims on, so that a chain has one order and can work in place."""
+    batched: dict[Value, frozenset[int]] = {}
+    for node in (*flow.nodes, *reversed(flow.nodes)):
+        compute = node.compute
+        touched = [(buffers[v], a) for v, a in zip(_touched(node), compute.accesses, strict=True)]
+        batch: set[int] = set()
+        if compute.opfunc.kind is Kind.CONTRACTION:
+            batch.update(compute.roles().batch)
+        elif compute.opfunc.kind is Kind.POINTWISE:
+            batch.update(n for v, a in touched for dim in batched.get(v, ()) for n in a[dim].loops)
+        for buffer, access in touched if batch else ():
+            dims = (dim for dim, s in enumerate(access) if s.loops and batch >= set(s.loops))
+            batched[buffer] = batched.get(buffer, frozenset()).union(dims)
+    return batched
 
 
 @lru_cache(maxsize=1 << 14)
-def _ordered(layout: Layout, indexed: int | None, batch: frozenset[int] | None) -> Layout:
-    order = list(layout.order)
-    if batch is not None:
-        lengths = dict(zip(order, layout.device_size, strict=False))
-        order.sort(key=lambda dim: (dim not in batch, lengths[dim]))
-    return layout.resized({}, sorted(order, key=lambda dim: dim != indexed))
+def _for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
+    lengths = dict(zip(layout.order, layout.device_size, strict=False))
+    keys = {
+        d: (sticks_last and d == layout.stick, d not in batch, n, d) for d, n in lengths.items()
+    }
+    return tuple(sorted(keys, key=lambda dim: keys[dim]))
+
+
+@lru_cache(maxsize=1 << 14)
+def _reordered(layout: Layout, order: tuple[int, ...]) -> Layout:
+    return layout.resized({}, order)
 
 
 def protect_destinations(flow: Dataflow) -> None:

@@ -77,9 +77,9 @@ class _Expansion:
         compute = replace(compute, inputs=tuple(accesses[:inputs]), index=index)
         if form.choice.swap:
             compute, operands = swapped(compute), operands[::-1]
-        lane = form.choice.lane
-        if lane in compute.reduced and compute.sizes[lane] % operands[0].layout.grain:
-            compute = replace(compute, mask=compute.opfunc.monoid and compute.opfunc.monoid.neutral)
+        lane, monoid = form.choice.lane, compute.opfunc.monoid
+        if monoid and lane in compute.reduced and compute.sizes[lane] % operands[0].layout.grain:
+            compute = replace(compute, mask=monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
         result, into = Value(stuck(shape, format, form.result)), None
         if (dim := self.tails.get(node.result)) is not None and compute.opfunc.packings:

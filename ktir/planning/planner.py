@@ -1,6 +1,7 @@
 """The two planners from end to end, as pure functions of a dataflow."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
 from ktir.cost import op_cost
@@ -10,7 +11,7 @@ from ktir.geometry import Geometry
 from ktir.planning import baseline
 from ktir.planning.buffers import fit_padding, order_dims, protect_destinations
 from ktir.planning.copies import fold_copies
-from ktir.planning.dataflow import Dataflow, Decision, NodeError
+from ktir.planning.dataflow import Choice, Dataflow, Decision, NodeError
 from ktir.planning.expansion import expand
 from ktir.planning.fold_search import choose_folds
 from ktir.planning.ordering import order_for_locality
@@ -20,13 +21,15 @@ from ktir.planning.splits import pinned_splits
 from ktir.planning.stick_search import Option, choose_sticks
 from ktir.target import Target
 
+SHORT_PROGRAM = 128
+
 Rule = Callable[[Geometry, baseline.Pin, Target], Fold]
 
 
 def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool) -> Dataflow:
     """The graph with layouts, and with every op that those call for."""
     flow, outermost = expand(graph, options)
-    order_dims(flow, outermost, joint)
+    order_dims(flow, outermost, target, joint)
     fold_copies(flow)
     protect_destinations(flow)
     fit_padding(flow)
@@ -46,23 +49,35 @@ def _check_pins(flow: Dataflow, target: Target) -> None:
 
 
 def plan_jointly(graph: Dataflow, target: Target, lx_planning: bool) -> None:
-    """Record a choice and decisions on each op of the graph, unless the baseline is as fast."""
-    options = choose_sticks(graph, joint=True)
-    joint = stickify(graph, options, target, joint=True)
-    made = list(joint.nodes)
-    order_for_locality(joint, target)
-    choose_folds(joint, target, lx_planning)
-    decisions = {n: Decision(i, n.geometry.fold, n.loop) for i, n in enumerate(joint.nodes)}
+    """Record a choice and decisions on each op of the graph, unless the baseline is as fast.
 
-    plain = stickify(graph, choose_sticks(graph, joint=False), target, joint=False)
+    The stick search counts bytes, and cannot see what will fit in LX. So in a short program the
+    baseline's sticks also get a turn at the search for folds.
+    """
+    default = choose_sticks(graph, joint=False)
+    plain = stickify(graph, default, target, joint=False)
     fold_each(plain, target, lambda *op: baseline.planned(*op).fold)
-    times = [_finish(flow, target, lx_planning, flow is joint) for flow in (joint, plain)]
-    if times[0] < times[1]:
-        by_source = {node.source: node for node in graph.nodes}
-        for node, option in zip(graph.nodes, options, strict=True):
-            node.choice, node.decisions = option.form.choice, ()
-        for node in made:
-            by_source[node.source].decisions += (decisions[node],)
+    best = _finish(plain, target, lx_planning, joint=False)
+    contenders = [choose_sticks(graph, joint=True)]
+    if len(graph.nodes) <= SHORT_PROGRAM and _choices(default) != _choices(contenders[0]):
+        nodes = (replace(n, choice=c) for n, c in zip(graph.nodes, _choices(default), strict=True))
+        contenders.append(choose_sticks(Dataflow(list(nodes), graph.exits), joint=True))
+    for options in contenders:
+        flow = stickify(graph, options, target, joint=True)
+        made = list(flow.nodes)
+        order_for_locality(flow, target)
+        choose_folds(flow, target, lx_planning)
+        decisions = {n: Decision(i, n.geometry.fold, n.loop) for i, n in enumerate(flow.nodes)}
+        if (time := _finish(flow, target, lx_planning, joint=True)) < best:
+            best, by_source = time, {node.source: node for node in graph.nodes}
+            for node, choice in zip(graph.nodes, _choices(options), strict=True):
+                node.choice, node.decisions = choice, ()
+            for node in made:
+                by_source[node.source].decisions += (decisions[node],)
+
+
+def _choices(options: list[Option]) -> list[Choice]:
+    return [option.form.choice for option in options]
 
 
 def adopt_decisions(graph: Dataflow, flow: Dataflow) -> None:
