@@ -136,7 +136,7 @@ class Located(NamedTuple):
 def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
     """Find the selected elements, and refuse any outside the source or outside its buffer."""
     shape, rank = selection.shape + grid.shape, len(selection.subscripts)
-    mask = selection.mask
+    mask = None if selection.mask is None or selection.mask.all() else selection.mask
     if not prod(shape):
         return Located(source.viewed(shape, (0,) * len(shape)), {})
     strides, table, indices = [0] * len(selection.shape), selection.shift, []
@@ -148,7 +148,7 @@ def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
         if type(start) is not int and not start.ndim:
             start = int(start)
         low, high = _extremes(start, steps, shape, mask)
-        if lowest(low) < 0 or highest(high) >= size:
+        if lowest(low) < 0 or lowest(high) < 0 or highest(high) >= size:  # `high` may wrap round
             span = f"{lowest(low)} to {highest(high)}"
             message = f"accesses positions {span} of dim {dim}, outside its size of {size}"
             raise Fault(message, grid.where((low < 0) | (high >= size)), op)

@@ -87,6 +87,8 @@ class Interpreter:
             except (Fault, Unrunnable) as error:
                 error.op = error.op or op
                 raise
+            except OverflowError:
+                raise Unrunnable("has a number that does not fit in 64 bits", op) from None
             except Error as error:
                 raise Unrunnable(str(error), op) from None
             if type(results) is list:
@@ -164,6 +166,8 @@ class Interpreter:
             return Pointer(this.base, np.where(self.known(condition), this.offset, that.offset))
         if not all(isinstance(value, Tensor | np.ndarray) for value in (this, that)):
             return this if self.uniform(self.known(condition).astype(int)) else that
+        if type.shape is not None and this.shape != that.shape:
+            raise Error("yields tensors whose shapes differ between cores")
         return self.tape.apply(np.where, [condition, this, that], type.element)
 
 

@@ -1,5 +1,6 @@
 """Byte-addressed memories, the buffers in them, and the simulator's own scratch space."""
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -43,6 +44,8 @@ class Blank(Constant):
 
 def zeroed(size: int) -> Place:
     """Fresh bytes on a stick boundary. The system commits only the pages that get used."""
+    if size > sys.maxsize // 2:
+        raise MemoryError
     bytes = np.zeros(size + STICK_BYTES, np.uint8)
     return Place(bytes[-bytes.ctypes.data % STICK_BYTES :][:size])
 

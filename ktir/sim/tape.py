@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from ktir.errors import Error
 from ktir.formats import Array
 from ktir.sim.addressing import Located, Rows, Selection, locate
 from ktir.sim.contraction import contract
@@ -38,6 +39,7 @@ Site = tuple[Op | None, Op]
 """The ops that made the view and the tile of a load or a store."""
 
 _LONGEST = 1 << 17
+_MOST_TERMS = 1 << 33
 
 
 class Tape:
@@ -173,6 +175,8 @@ class Tape:
         walked, kept = list(tensor.extents), list(tensor.extents)
         for axis in axes:
             walked[axis], kept[axis] = tensor.shape[axis], 1
+        if prod(walked) > _MOST_TERMS:
+            raise Error(f"has {prod(walked)} terms, which are too many to simulate")
         result = self.allocate(tensor.shape, tuple(kept), tensor.order, tensor.element)
         sizes, strides, steps = coalesce(tuple(walked), tensor.strides, result.strides)
         reduced = tuple(axis for axis, step in enumerate(steps) if not step)

@@ -14,6 +14,8 @@ from ktir.sim.tensors import Shape, Tensor, coalesce
 Step = Callable[[], object]
 
 _NUMPY_BLOCK = 1 << 16
+_STREAMS = 16
+"""Rows read side by side in a transposition. More would evict each other from the cache."""
 _CALL_ELEMENTS = 4096
 """NumPy converts about this many elements in the time that it takes to start."""
 
@@ -49,7 +51,13 @@ def transfer(source: Tensor, target: Tensor) -> Step:
 def _loops(shape: Shape, to_strides: Shape, from_strides: Shape) -> tuple[Shape, ...]:
     moving = zip(shape, to_strides, from_strides, strict=True)
     sizes = tuple(size if to or source or not size else 1 for size, to, source in moving)
-    return coalesce(sizes, to_strides, from_strides)
+    *outer, (count, to, source) = zip(*coalesce(sizes, to_strides, from_strides), strict=True)
+    along_source = next((loop for loop in outer if loop[2] == 1), None)
+    if along_source and source > 1 and count % _STREAMS == 0:  # a transposition
+        outer.remove(along_source)
+        outer += [(count // _STREAMS, to * _STREAMS, source * _STREAMS), along_source]
+        count = _STREAMS
+    return tuple(zip(*outer, (count, to, source), strict=True))
 
 
 @lru_cache(4096)

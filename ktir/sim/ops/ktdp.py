@@ -1,8 +1,8 @@
 """`ktdp`: memory views, access tiles, loads and stores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,9 +16,11 @@ from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
 from ktir.sim.ops.arith import stored_element
-from ktir.sim.pointers import Pointer
+from ktir.sim.pointers import Pointer, highest, lowest
 from ktir.sim.tensors import Shape, Tensor, along, dense_strides
 
+_MAX_ELEMENTS = 1 << 48
+"""Small enough that no address overflows."""
 _MAX_POINTS = 1 << 26
 
 
@@ -82,6 +84,9 @@ def memory_view(run: Interpreter, op: Op, *operands: Any) -> View:
     pitch = buffer.memory.pitch // element.size
     core_strides = tuple(pitch * step for step in dense_strides(run.grid.shape, ()))
     shift = pointer.offset if np.ndim(pointer.offset) else int(pointer.offset)
+    extent = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    if max(extent, highest(shift), -lowest(shift)) > _MAX_ELEMENTS:
+        raise Fault(f"views addresses far outside its buffer {buffer}", run.grid.where(True))
     if core >= 0:
         core_strides = (0,) * len(core_strides)
     offset = max(core, 0) * pitch
@@ -140,7 +145,7 @@ def indirect_access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
 
 def _number(run: Interpreter, value: Any) -> Any:
     known = run.known(value)
-    return known if known.ndim else int(known)
+    return known if np.ndim(known) else int(known)
 
 
 def _as_view(run: Interpreter, base: Any) -> Any:
@@ -176,30 +181,42 @@ def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[A
     return Selection(declared, [Subscript(compact(p[ranks].reshape(shape))) for p in listed])
 
 
-def _parts(run: Interpreter, tile: Tile) -> Iterator[tuple[View, Selection]]:
+def _parts(run: Interpreter, tile: Tile) -> list[tuple[View, Selection]]:
     """The views that a tile touches, each with the points that it holds."""
     whole, view = tile.selection, tile.view
     mask = _both(whole.mask, run.active)
     if mask is not None and not mask.any():
-        return
+        return []
     if isinstance(view, View):
-        yield view, Selection(whole.shape, whole.subscripts, mask, shift=view.shift)
-        return
-    subscripts = [
-        Subscript(start if type(start) is int else run.known(start), steps)
-        for start, steps in whole.subscripts
-    ]
+        return [(view, Selection(whole.shape, whole.subscripts, mask, shift=view.shift))]
+    subscripts = [Subscript(_number(run, start), steps) for start, steps in whole.subscripts]
     coordinates = [tabulate(each, whole.shape + run.grid.shape) for each in subscripts]
     homeless = np.asarray(True) if mask is None else mask
+    parts: dict[Hashable, tuple[View, Selection]] = {}
     for part in view.parts:
         inside = compact(np.asarray(homeless & _held(part).contains([*coordinates, *part.symbols])))
         if inside.any():
+            homeless = homeless & ~inside
             corner = zip(subscripts, _held(part).bounds(part.symbols), strict=True)
             local = [Subscript(start - span.start, steps) for (start, steps), span in corner]
-            yield part, Selection(whole.shape, local, inside, shift=part.shift)
-            homeless = compact(np.asarray(homeless & ~inside))
+            selection = Selection(whole.shape, local, inside, shift=part.shift)
+            # Parts that differ only in their address make one access.
+            key = (part.tensor.place, part.tensor.offset, part.tensor.strides, part.shape)
+            parts[key] = part, _union(selection, parts[key][1]) if key in parts else selection
     if homeless.any():
         raise Fault("accesses a point that no part of its view holds", run.grid.where(homeless))
+    return list(parts.values())
+
+
+def _union(first: Selection, second: Selection) -> Selection:
+    assert first.mask is not None and second.mask is not None
+    either, pairs = (
+        partial(np.where, first.mask),
+        zip(first.subscripts, second.subscripts, strict=True),
+    )
+    subscripts = [Subscript(either(a.start, b.start), a.steps) for a, b in pairs]
+    mask = compact(np.asarray(first.mask | second.mask))
+    return Selection(first.shape, subscripts, mask, shift=either(first.shift, second.shift))
 
 
 def _both(first: Array | None, second: Array | None) -> Array | None:
@@ -208,27 +225,24 @@ def _both(first: Array | None, second: Array | None) -> Array | None:
 
 @rule("ktdp.load")
 def load(run: Interpreter, op: Op, tile: Tile) -> Tensor:
-    tape, parts = run.tape, list(_parts(run, tile))
-    if op is not tile.op and parts and parts[0][0].op:
-        _expect_element(op.types[0].element, parts[0][0])
-    if not parts:
-        return tape.spread(np.zeros((), op.types[0].element.compute), tile.selection.shape)
-    loaded = [(part.mask, tape.load(view.tensor, part, (view.op, tile.op))) for view, part in parts]
-    element = loaded[0][1].element.wide
-    return reduce(
-        lambda rest, part: tape.spread(
-            tape.apply(np.where, [*part, rest], element), tile.selection.shape
-        ),
-        loaded[1:],
-        loaded[0][1],
-    )
+    tape, shape, result = run.tape, tile.selection.shape, None
+    for view, part in _parts(run, tile):
+        if op is not tile.op and view.op:
+            _expect_element(op.types[0].element, view)
+        loaded = tape.load(view.tensor, part, (view.op, tile.op))
+        if result is not None and part.mask is not None:
+            loaded = tape.spread(
+                tape.apply(np.where, [part.mask, loaded, result], loaded.element.wide), shape
+            )
+        result = loaded
+    return result or tape.spread(np.zeros((), op.types[0].element.compute), shape)
 
 
 @rule("ktdp.store")
 def store(run: Interpreter, op: Op, value: Tensor, tile: Tile) -> None:
     if run.shape_of(value) != tile.selection.shape:
         raise Error(f"stores {list(run.shape_of(value))} in a tile of {list(tile.selection.shape)}")
-    for view, part in list(_parts(run, tile)):
+    for view, part in _parts(run, tile):
         if view.op is None:
             raise Error("stores through a tile of a tensor, which is a value and cannot change")
         _expect_element(op.operand_types[0].element, view)
