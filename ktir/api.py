@@ -37,6 +37,8 @@ def compile(
     splits: Splits | None = None,
     dtype: Any = None,
     numerics: str | None = None,
+    quantize: str | None = None,
+    quantize_exclude: Sequence[str] | None = None,
     strict: bool | None = None,
     target: Target | None = None,
     passes: Sequence[Pass] = (),
@@ -57,6 +59,9 @@ def compile(
         splits: Matmul splits pinned by module path, as in `{"*.q_proj": {"m": 4, "n": 8}}`.
         dtype: A torch dtype to compile the whole model in.
         numerics: `"ieee"` (the default), or `"dl16"` to store 16-bit floats as the card does.
+        quantize: `"int8"`, `"fp8"` or `"int4"`, to compute linear layers in that format, with a
+            scale for each output channel and for each token.
+        quantize_exclude: Paths of modules to leave out of that, as in `["lm_head", "*.mlp"]`.
         strict: Whether an op that would run on the host raises `ktir.UnsupportedError`.
         target: A `ktir.Target`, for a machine with other limits or another calibration.
         passes: Passes of your own. Each runs at the end of the first stage that it accepts.
@@ -66,6 +71,8 @@ def compile(
         "planner": planner,
         "splits": None if splits is None else pinned_splits(splits),
         "numerics": numerics,
+        "quantize": quantize,
+        "quantize_exclude": _as_tuple(quantize_exclude),
         "strict": strict,
     }
     settings = Settings(target, cores, {k: v for k, v in options.items() if v is not None})
@@ -108,6 +115,13 @@ def compile(
 def load(folder: StrPath) -> Program:
     """Read what `program.save` wrote. No code from the folder is run and nothing is unpickled."""
     return Program(read_saved(folder))
+
+
+def _as_tuple(patterns: Any) -> Any:
+    """Anything but a list or a lone pattern is left for `Options` to refuse."""
+    if isinstance(patterns, str):
+        return (patterns,)
+    return tuple(patterns) if isinstance(patterns, list) else patterns
 
 
 def _is_exported(module: Any) -> bool:

@@ -146,6 +146,15 @@ class Layout:
         """Where the elements of one grain of a dim lie, most significant digit first."""
         return _digits(self.parts, dim, self.staggered and dim == self.stick)
 
+    def locate(self, dim: int, element: int) -> tuple[int, int]:
+        """(sticks along the dim, lanes) from a dim's first element to this one."""
+        grain = self.grain_of(dim)
+        sticks, lanes = element // grain * grain // self.widths.get(dim, 1), 0
+        for digit in self.digits(dim):
+            value = element // digit.step % digit.count
+            sticks, lanes = sticks + value * digit.sticks, lanes + value * digit.lanes
+        return sticks, lanes
+
     @cached_property
     def bytes(self) -> int:
         return prod(self.device_size[: len(self.order)]) * STICK_BYTES

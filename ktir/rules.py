@@ -2,7 +2,7 @@
 
 from ktir.compute import Access, Sizes, Subscript
 from ktir.errors import Error
-from ktir.formats import F32, Format
+from ktir.formats import F32, I4, Format
 from ktir.geometry import Geometry, Walk, is_aligned
 from ktir.layout import INTERLEAVE_BLOCK, UNIT, Layout
 from ktir.opfuncs import Kind
@@ -131,6 +131,9 @@ def _check_packings(geometry: Geometry) -> None:
         if packing and (lane is None or all(_parts(walk) != packing.over(lane, n) for n in across)):
             counts = "x".join(str(count) for _, count in packing.parts)
             raise Error(f"needs {packing.format} in sticks of {counts}, walked by its own loops")
+    innermost, _ = _parts(geometry.result)[-1]
+    if geometry.result.layout.format is I4 and geometry.sizes[innermost or 0] % 2:
+        raise Error("ends in the middle of a byte of its result")
 
 
 def _parts(walk: Walk) -> tuple[tuple[int | None, int], ...]:

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ktir.errors import HostOpWarning
-from ktir.options import NUMERICS, PLANNERS
+from ktir.options import NUMERICS, PLANNERS, SCHEMES
 from ktir.tools import shell
 
 _COMMANDS = {
@@ -74,6 +74,8 @@ def _shared_flags() -> shell.Parser:
     add("--planner", choices=PLANNERS, help=f"({PLANNERS[0]})")
     add("--splits", type=_json, metavar="JSON", help='as in \'{"*.q_proj": {"m": 4, "n": 8}}\'')
     add("--numerics", choices=NUMERICS, help=f"({NUMERICS[0]})")
+    add("--quantize", choices=SCHEMES, help="compute linear layers in a narrow format")
+    add("--quantize-exclude", action="append", metavar="PATH", help="a module to leave out of that")
     add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")
     add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
     add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
 
-_OPTIONS = ("cores", "lx_planning", "planner", "splits", "numerics", "strict")
+_OPTIONS: tuple[str, ...] = ("cores", "lx_planning", "planner", "splits", "numerics", "strict")
+_OPTIONS += ("quantize", "quantize_exclude")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch_mlir import ir
 
-from ktir.dialect.aten import Call, Device, Slot, read_function, substitute
+from ktir.dialect.aten import Call, Device, Slot, leaves, read_function, substitute
 from ktir.dialect.bindings import functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
@@ -39,6 +39,7 @@ class _Step:
         self.operator = operator_named(call.name)
         self.args = substitute(call.args, Device, lambda _: torch.device("cpu"))
         self.results = call.results
+        self.finishes: list[Slot] = []
         self.description = f"{call.name} at {source_of(call.location)}"
         parameters = self.operator._schema.arguments
         if len(parameters) != len(self.args):
@@ -72,6 +73,10 @@ class _Function:
     def __init__(self, op: ir.Operation) -> None:
         self.arguments, calls, self.results = read_function(op)
         self.steps = [_Step(call) for call in calls]
+        # Values are dropped after their last use, or a model's weights would all be held wide.
+        last = {slot: step for step in self.steps for slot in leaves(step.args, Slot)}
+        for slot in last.keys() - set(self.results):
+            last[slot].finishes.append(slot)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         values: dict[Any, Any] = dict(zip(self.arguments, map(to_torch, arrays), strict=True))
@@ -83,6 +88,8 @@ class _Function:
         for step in self.steps:
             results = step.run(substitute(step.args, Slot, value))
             values.update(zip(step.results, results, strict=True))
+            for slot in step.finishes:
+                values.pop(slot, None)
         # A view of an argument would change under the program's own writes to that argument.
         return [
             to_numpy(x.clone() if x.untyped_storage().data_ptr() in given else x.contiguous())

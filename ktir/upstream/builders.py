@@ -10,7 +10,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import create, segment_sizes, to_attribute
 from ktir.dialect.ktdp import AccessTileType
 from ktir.dialect.ktdp_verifiers import DYNAMIC
-from ktir.passes.lower_to_loops.function import region_of
+from ktir.passes.lower_to_loops.structured import region_of
 from ktir.passes.lower_to_loops.tiles import box
 
 Labels = Sequence[int]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, children, create, to_attribute
-from ktir.passes.lower_to_loops.function import region_of
+from ktir.passes.lower_to_loops.structured import region_of
 from ktir.passes.lower_to_loops.tiles import index_constant
 from ktir.upstream.builders import (
     Labels,

@@ -1,19 +1,19 @@
 """The function that each core runs for a sequence of device ops."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import create, segment_sizes, to_attribute
 from ktir.dialect.ktdp import TileFutureType
-from ktir.formats import F32
+from ktir.formats import F32, Format
 from ktir.opfuncs import Monoid
-from ktir.passes.lower_to_loops.nest import Axis, LoopNest, View, keeps_bits
+from ktir.passes.lower_to_loops.nest import LoopNest, View, keeps_bits
+from ktir.passes.lower_to_loops.nibbles import pack, unpack
 from ktir.passes.lower_to_loops.scalars import Math, Scalar, value_of
 from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
+from ktir.passes.lower_to_loops.structured import generic, region_of
 from ktir.passes.lower_to_loops.tiles import Addresses, box, index_constant, inequalities, shape_of
 
 _EQUAL, _LESS = 0, 2  # arith.cmpi's predicates
@@ -24,14 +24,6 @@ class Step(NamedTuple):
 
     nest: LoopNest
     arguments: tuple[int, ...]
-
-
-@contextmanager
-def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
-    """Give an op's first region a block, and build inside it."""
-    block = ir.Block.create_at_start(op.regions[0], list(types))
-    with ir.InsertionPoint(block):
-        yield list(block.arguments)
 
 
 def build_function(name: str, steps: Sequence[Step], locations: Sequence[ir.Location]) -> None:
@@ -51,7 +43,7 @@ def build_function(name: str, steps: Sequence[Step], locations: Sequence[ir.Loca
 
 def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) -> None:
     geometry, result = nest.geometry, nest.result
-    opfunc, shape = geometry.compute.opfunc, shape_of(result.axes)
+    opfunc, shape = geometry.compute.opfunc, shape_of(result.element_axes)
 
     def tile(view: View, pointer: ir.Value) -> ir.Value:
         if nest.index is None or view.rows is None:
@@ -69,7 +61,7 @@ def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) ->
         if opfunc.scale is not None:
             scale = geometry.compute.constants[opfunc.constants.index(opfunc.scale)]
             value = Math.multiply(Scalar(value), Scalar(_filled(shape, scale))).value
-        store(narrow(value, shape, result.format))
+        store(pack(narrow(value, shape, result.format), result))
 
     loaded = [load(*operand) for operand in zip(nest.inputs, pointers, strict=False)]
     destination = tile(result, pointers[-1])
@@ -77,7 +69,7 @@ def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) ->
         store(loaded[0])
         return
     inputs = [
-        widen(value, shape_of(view.axes), view.format)
+        widen(unpack(value, view), shape_of(view.element_axes), view.format)
         for value, view in zip(loaded, nest.inputs, strict=True)
     ]
     value = _generic(nest, inputs, addresses)
@@ -93,21 +85,15 @@ def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) ->
 
 
 def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir.Value:
-    geometry, shape = nest.geometry, shape_of(nest.result.axes)
+    geometry, shape = nest.geometry, shape_of(nest.result.element_axes)
     compute, monoid = geometry.compute, geometry.compute.opfunc.monoid
     lane = geometry.first.lane
     origin = None
     if compute.mask is not None and lane is not None and geometry.fold.split(lane) > 1:
         origin = addresses.origin(geometry.fold, lane, geometry.tile[lane])
     start = _empty(shape) if monoid is None else _filled(shape, monoid.neutral)
-    attributes = {
-        "indexing_maps": [
-            _projection(nest.axes, view.axes) for view in (*nest.inputs, nest.result)
-        ],
-        "iterator_types": [_iterator(axis.loop in compute.reduced) for axis in nest.axes],
-        **segment_sizes(len(inputs), 1),
-    }
-    op = create("linalg.generic", [*inputs, start], [tensor_of(shape)], attributes, regions=1)
+    spans = [view.element_axes for view in (*nest.inputs, nest.result)]
+    op = generic(nest.axes, [*inputs, start], spans, tensor_of(shape))
     with region_of(op, [element_type(F32)] * (len(inputs) + 1)) as arguments:
         *elements, so_far = map(Scalar, arguments)
         if compute.mask is not None and lane is not None:
@@ -115,8 +101,16 @@ def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir
         term = compute.opfunc.meaning(Math, *elements, *compute.constants)
         if monoid is not None:
             term = getattr(Math, monoid.combine)(so_far, term)
-        create("linalg.yield", [term.value])
+        create("linalg.yield", [_saturated(term, nest.result.format).value])
     return op.result
+
+
+def _saturated(number: Scalar, format: Format) -> Scalar:
+    """The casts of `arith` neither saturate nor, if they give integers, round."""
+    if format.limits is None:
+        return number
+    number = Math.minimum(Math.maximum(number, format.limits[0]), format.limits[1])
+    return Math.rint(number) if format.storage.kind == "i" else number
 
 
 def _is_real(nest: LoopNest, loop: int, origin: ir.Value | None) -> Scalar:
@@ -170,13 +164,3 @@ def _filled(shape: Shape, number: float) -> ir.Value:
     with region_of(fill, [element_type(F32)] * 2) as (value, _):
         create("linalg.yield", [value])
     return fill.result
-
-
-@cache
-def _projection(axes: tuple[Axis, ...], kept: tuple[Axis, ...]) -> ir.AffineMap:
-    return ir.AffineMap.get(len(axes), 0, [ir.AffineExpr.get_dim(axes.index(k)) for k in kept])
-
-
-@cache
-def _iterator(reduced: bool) -> ir.Attribute:
-    return ir.Attribute.parse(f"#linalg.iterator_type<{'reduction' if reduced else 'parallel'}>")

@@ -12,9 +12,11 @@ from ktir.dialect.bindings import OpError, body, create, functions
 from ktir.dialect.locations import join_locations
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule
 from ktir.geometry import Walk
-from ktir.passes.lower_to_loops.function import Step, build_function, region_of
+from ktir.passes.lower_to_loops.function import Step, build_function
 from ktir.passes.lower_to_loops.nest import loop_nest
 from ktir.passes.lower_to_loops.partition import partition
+from ktir.passes.lower_to_loops.storage import carrier
+from ktir.passes.lower_to_loops.structured import region_of
 from ktir.passes.lower_to_loops.tiles import index_constant
 
 Motion = tuple[tuple[int, int, int], ...]
@@ -135,9 +137,10 @@ class HostProgram:
 
 def _motion(walk: Walk) -> Motion:
     fold, motion, below = walk.geometry.fold, [], 1
+    lanes = carrier(walk.layout.format).lanes
     for loop, factor in fold.time:
         if sticks := walk.slice_strides().get(loop):
-            motion.append((below, factor, sticks * fold.split(loop) * walk.layout.format.lanes))
+            motion.append((below, factor, sticks * fold.split(loop) * lanes))
         below *= factor
     return tuple(motion)
 

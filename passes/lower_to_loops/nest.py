@@ -1,19 +1,19 @@
 """One device op as a loop nest with plain strides, which is all that upstream KTIR can state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from ktir.formats import Format
+from ktir.formats import I4, Format
 from ktir.geometry import Geometry, Walk
-from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS
+from ktir.layout import Layout
 from ktir.opfuncs import IDENTITY, RESTICKIFY
 
 
 class Axis(NamedTuple):
     """One digit of a loop's counter. A core takes `extent` steps of `step` iterations along it.
 
-    A loop along a stick has a digit for sticks and one for lanes, or four if it is staggered.
+    A loop along a stick has a digit for sticks and one for lanes, or more if they are dealt out.
     """
 
     loop: int
@@ -42,7 +42,7 @@ class Dim(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """What one trip of an op sees of one operand. Strides count elements."""
+    """What one trip of an op sees of one operand. Strides count elements, or bytes of int4."""
 
     walk: Walk
     in_lx: bool
@@ -50,6 +50,12 @@ class View:
     """The dims that loops move. A gather or a scatter has `rows` in front of these."""
     axes: tuple[Axis, ...]
     """The dims of a core's tile."""
+    nibble: Axis | None = None
+    """The axis between the halves of each byte of int4, which the tile itself lacks."""
+
+    @property
+    def element_axes(self) -> tuple[Axis, ...]:
+        return self.axes if self.nibble is None else (self.nibble, *self.axes)
 
     @property
     def format(self) -> Format:
@@ -98,12 +104,16 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
     def view(position: int, spanned: tuple[Axis, ...] | None) -> View:
         """Given `spanned`, the tile has those axes, and repeats along the ones that it lacks."""
         walk, own = geometry.walks[position], dims[position]
+        nibble = _nibble(walk)
+        if nibble is not None:
+            own = tuple(dim._replace(stride=dim.stride // 2) for dim in own if dim.axis != nibble)
+            spanned = spanned and tuple(axis for axis in spanned if axis != nibble)
         if spanned is not None and walk.indexed is None:
             known = {dim.axis: dim for dim in own}
             own = tuple(known.get(axis, Dim(axis, stride=0)) for axis in spanned)
         elif walk.indexed is not None:
             spanned = parallel
-        return View(walk, in_lx[position], own, spanned or tuple(dim.axis for dim in own))
+        return View(walk, in_lx[position], own, spanned or tuple(d.axis for d in own), nibble)
 
     source = parallel if keeps_bits(geometry) else None
     inputs = tuple(view(position, source) for position in range(len(compute.inputs)))
@@ -114,12 +124,13 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
 def _digits(geometry: Geometry, loop: int) -> list[Axis]:
     """Cut a loop wherever some operand's stride changes, most significant digit first."""
     cuts = {1}
-    for walk in (walk for walk in geometry.walks if walk.lane == loop):
-        cuts.add(walk.layout.grain)
-        if _counts_elements(walk):
-            cuts.update(step for _, step, _ in STAGGER_DIGITS)
-        else:
-            cuts.add(walk.layout.format.lanes)
+    for walk in (walk for walk in geometry.walks if loop in walk.widths):
+        dim, nibble = walk.moves[loop].dim, _nibble(walk)
+        counted = _as_counted(walk)
+        cuts.update((walk.layout.grain_of(dim), counted.grain_of(dim)))
+        cuts.update(digit.step for digit in counted.digits(dim))
+        if nibble is not None and nibble.loop == loop:
+            cuts.add(nibble.extent)
     steps = sorted(cuts, reverse=True)
     spans = [geometry.tile[loop], *steps]
     return [
@@ -135,9 +146,8 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
     def placed(axis: Axis) -> tuple[int, int]:
         """(device dim, stride)"""
         outer, lane = axis.step, 0
-        if axis.loop == walk.lane:
-            position = _stored_at(axis.step) if _counts_elements(walk) else axis.step
-            outer, lane = divmod(position, lanes)
+        if axis.loop in walk.widths:
+            outer, lane = _as_counted(walk).locate(walk.moves[axis.loop].dim, axis.step)
         dim = layout.order.index(walk.moves[axis.loop].dim) if outer else len(layout.order)
         return dim, outer * sticks[axis.loop] * lanes + lane
 
@@ -153,12 +163,14 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
     return tuple(dims)
 
 
-def _counts_elements(walk: Walk) -> bool:
-    """Whether the lane loop counts a staggered dim's elements. A restickify counts positions."""
-    return walk.layout.staggered and walk.geometry.compute.opfunc is not RESTICKIFY
+def _as_counted(walk: Walk) -> Layout:
+    """Loops count a staggered dim's elements, but a restickify's count its stored positions."""
+    by_position = walk.layout.staggered and walk.geometry.compute.opfunc is RESTICKIFY
+    return replace(walk.layout, staggered=False) if by_position else walk.layout
 
 
-def _stored_at(element: int) -> int:
-    """Where an element lies along a staggered stick dim."""
-    within = sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
-    return element - element % STAGGER_BLOCK + within
+def _nibble(walk: Walk) -> Axis | None:
+    if walk.layout.format is not I4:
+        return None
+    innermost, _ = walk.layout.parts[-1]
+    return Axis(next(n for n in walk.widths if walk.moves[n].dim == innermost), step=1, extent=2)

@@ -67,6 +67,7 @@ class Math:
     floor = _emits("math.floor")
     log = _emits("math.log")
     log1p = _emits("math.log1p")
+    rint = _emits("math.roundeven")
     sqrt = _emits("math.sqrt")
     tanh = _emits("math.tanh")
     equal = _compares(_OEQ)

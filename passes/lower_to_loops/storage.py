@@ -5,17 +5,21 @@ from functools import cache
 from torch_mlir import ir
 
 from ktir.dialect.bindings import create
-from ktir.formats import DL16, F16, F32, Format
+from ktir.formats import DL16, F16, F32, I4, I8, Format
 
 Shape = tuple[int, ...]
 
-_CARRIERS = {DL16: F16}
-"""For a format that MLIR has no type for, the type of equal width that carries its bits."""
+_CARRIERS = {DL16: F16, I4: I8}
+
+
+def carrier(format: Format) -> Format:
+    """What pointers and views count. MLIR has no DL16, and nothing points to half a byte."""
+    return _CARRIERS.get(format, format)
 
 
 @cache
 def element_type(format: Format) -> ir.Type:
-    return ir.Type.parse(_CARRIERS.get(format, format).name)
+    return ir.Type.parse(carrier(format).name)
 
 
 @cache
@@ -24,16 +28,18 @@ def tensor_of(shape: Shape, format: Format = F32) -> ir.Type:
 
 
 def format_mark(format: Format) -> dict[str, str]:
-    return {"ktir.format": format.name} if format in _CARRIERS else {}
+    return {"ktir.format": format.name} if format is DL16 else {}
 
 
 def widen(stored: ir.Value, shape: Shape, format: Format) -> ir.Value:
     if format is F32:
         return stored
-    return create("arith.extf", [stored], [tensor_of(shape)]).result
+    name = "arith.sitofp" if format.storage.kind == "i" else "arith.extf"
+    return create(name, [stored], [tensor_of(shape)]).result
 
 
 def narrow(exact: ir.Value, shape: Shape, format: Format) -> ir.Value:
     if format is F32:
         return exact
-    return create("arith.truncf", [exact], [tensor_of(shape, format)], format_mark(format)).result
+    name = "arith.fptosi" if format.storage.kind == "i" else "arith.truncf"
+    return create(name, [exact], [tensor_of(shape, format)], format_mark(format)).result

@@ -23,6 +23,7 @@ from ktir.passes.torch_to_ktir.emit import (
     live_steps,
 )
 from ktir.passes.torch_to_ktir.lowering import Lowering
+from ktir.passes.torch_to_ktir.quantize import check_exclusions
 from ktir.passes.torch_to_ktir.state import write_back
 from ktir.passes.torch_to_ktir.table import RULES
 from ktir.passes.torch_to_ktir.values import Host, HostWork, Origin, Phase
@@ -48,7 +49,8 @@ class TorchToKtir(Pass):
         function = read_function(main)
         mutates = _mutations(main, function)
         arguments = _arguments(main, function, mutates)
-        builder = Builder(options.numerics, main.location)
+        check_exclusions(function, options)
+        builder = Builder(options, main.location)
         lowering = Lowering(builder, function)
         for slot, argument in zip(function.arguments, arguments, strict=True):
             lowering.bind(slot, argument)

@@ -12,6 +12,7 @@ from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import IDENTITY, OPFUNCS, OpFunc
+from ktir.options import Options
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from ktir.passes.torch_to_ktir.values import (
     Buffer,
@@ -38,12 +39,14 @@ def storage_shape(shape: Shape) -> Shape:
 
 
 class Builder:
-    def __init__(self, numerics: str, location: ir.Location) -> None:
-        self.origin = Origin("", location)
+    def __init__(self, options: Options, location: ir.Location) -> None:
+        self.options, self.origin = options, Origin("", location)
+        self.unrounded: dict[Buffer, Buffer] = {}
+        """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
         self.steps: list[Computed | HostWork] = []
         """All the work recorded, in order."""
         self._known: dict[Hashable, Any] = {}
-        ieee = numerics == "ieee"
+        ieee = options.numerics == "ieee"
         self._formats = {FLOAT16: F16 if ieee else DL16, BFLOAT16: BF16 if ieee else DL16}
         self._formats[BOOL] = self._formats[FLOAT16]
 

@@ -10,8 +10,10 @@ import numpy as np
 DType = np.dtype[Any]
 
 BOOL = np.dtype(np.bool_)
+INT8 = np.dtype(np.int8)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
@@ -33,7 +35,7 @@ SCALAR_TYPES: dict[DType, int] = {
     BOOL: 11,
     BFLOAT16: 15,
     np.dtype(ml_dtypes.float8_e5m2): 23,
-    np.dtype(ml_dtypes.float8_e4m3fn): 24,
+    FLOAT8: 24,
 }
 """The number by which an ATen argument names each dtype."""
 
@@ -41,6 +43,10 @@ SCALAR_TYPES: dict[DType, int] = {
 def is_integral(dtype: DType) -> bool:
     """Whether it is an integer or a boolean."""
     return dtype.kind in "biu"
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.name.startswith("float8")
 
 
 def _category(dtype: DType) -> int:

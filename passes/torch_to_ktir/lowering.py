@@ -72,10 +72,12 @@ class Lowering:
             return self._on_host(call, args)
         if rule is None:
             raise NoLowering("it has no lowering")
-        given = [t for t in operands if not (t.on_host and is_integral(t.dtype))]
-        for slot in (*given, *call.results):
-            if slot and slot.dtype not in DEVICE_DTYPES:
-                raise NoLowering(f"the device has no {slot.dtype}")
+        given = [t for t in operands if not (t.on_host and (is_integral(t.dtype) or not t.rank))]
+        dtypes = dict.fromkeys(slot.dtype for slot in (*given, *call.results) if slot)
+        takes_bytes = rule.narrow or (rule.lazy and len(dtypes) == 1 and bool(given))
+        for dtype in dtypes:
+            if dtype not in DEVICE_DTYPES and not (takes_bytes and dtype.itemsize == 1):
+                raise NoLowering(f"the device has no {dtype}")
         return self._apply(rule, call, substitute(args, Tensor, _as_data))
 
     def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:

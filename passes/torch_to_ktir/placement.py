@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ktir.dialect.aten import Call
-from ktir.passes.torch_to_ktir.dtypes import is_integral
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, is_float8, is_integral
 from ktir.passes.torch_to_ktir.tensor import Tensor, suits_host
 from ktir.passes.torch_to_ktir.values import Phase
 
@@ -12,6 +12,7 @@ _RANDOM = {
     *("dropout", "native_dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
     *("exponential", "geometric", "cauchy", "log_normal", "binomial", "_standard_gamma"),
 }
+_CASTS = {"to", "_to_copy", "type_as", "convert_element_type"}
 _BYTES = ("int8", "uint8")
 _PRODUCTS = {"matmul", "mm", "bmm"}
 _CONTRACTIONS = {
@@ -36,9 +37,16 @@ def is_random(call: Call) -> bool:
     return _stem(call) in _RANDOM or _stem(call).startswith(_RANDOM_PREFIXES)
 
 
+def _widens_float8_weight(call: Call, operands: Sequence[Tensor]) -> bool:
+    """Doing so at load time would double the weight's traffic."""
+    if _stem(call) not in _CASTS or not (host := operands[0].host) or not host.learned:
+        return False
+    return is_float8(host.dtype) and all(s and s.dtype in DEVICE_FLOATS for s in call.results)
+
+
 def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the op depends on no input, or is index, mask or position arithmetic."""
-    if not suits_host(operands):
+    if not suits_host(operands) or _widens_float8_weight(call, operands):
         return False
     varying = [t.host for t in operands if t.host and t.host.phase > Phase.LOAD]
     if not varying:

@@ -13,6 +13,7 @@ class Rule:
     lower: Callable[..., Any]
     extras: tuple[str, ...]
     lazy: bool
+    narrow: bool
 
     @property
     def family(self) -> str:
@@ -23,7 +24,7 @@ RULES: dict[str, Rule] = {}
 IDIOMS: dict[str, Callable[..., Any]] = {}
 
 
-def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
+def rule(*names: str, lazy: bool = False, narrow: bool = False) -> Callable[[Lower], Lower]:
     """Register a function as the lowering of ops like `add.Tensor`, `prims.neg` or `mine::op`.
 
     It takes the op's arguments in the order of its schema: `Tensor`s, constants and tuples. If it
@@ -32,6 +33,7 @@ def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
     op's dtypes, or it raises `NoLowering` to leave the op to the host.
 
     A `lazy` rule only makes views or constants, so it also runs on weights and integers.
+    A `narrow` rule also takes and gives int8 and float8.
     """
 
     def register(lower: Lower) -> Lower:
@@ -42,7 +44,7 @@ def rule(*names: str, lazy: bool = False) -> Callable[[Lower], Lower]:
             qualified = name.replace("::", ".") if is_qualified else f"aten.{name}"
             if qualified in RULES:
                 raise ValueError(f"{qualified} already has a rule in {RULES[qualified].family}")
-            RULES[qualified] = Rule(lower, extras, lazy)
+            RULES[qualified] = Rule(lower, extras, lazy, narrow)
         return lower
 
     return register

@@ -23,7 +23,7 @@ from ktir.passes.lower_to_loops.partition import partition
 from ktir.passes.pipeline import run_passes
 from ktir.sim import Simulator
 from support.planned import planning
-from support.random_ops import evaluate, random_op
+from support.random_ops import evaluate, random_op, storable
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
 """Random ops for each OpFunc. Pointwise ops share their addressing, so each gets fewer."""
@@ -35,7 +35,8 @@ def random_values(layout, compute, numbers):
         return numbers.permutation(131)[: layout.shape[0]].astype(np.int32)
     values = numbers.integers(1, 16, layout.shape) / 8
     signs = numbers.choice((-1, 1), layout.shape)
-    return np.asarray(values if compute.opfunc.name in ("log", "sqrt", "rsqrt") else values * signs)
+    values = values if compute.opfunc.name in ("log", "sqrt", "rsqrt") else values * signs
+    return np.asarray(storable(values, layout.format))
 
 
 def copy_from_lx(geometry):

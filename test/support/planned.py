@@ -11,6 +11,7 @@ from ktir.dialect.compute import build_compute
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import set_stage
 from ktir.fold import Fold
+from ktir.formats import DL16
 
 
 class Plan:
@@ -52,7 +53,7 @@ class Plan:
             hosts = []
             for result in results:
                 shape, format, _ = tensor_info(result.type)
-                type = host_type(shape, format.storage)
+                type = host_type(shape, np.dtype(np.float32) if format is DL16 else format.storage)
                 hosts.append(create("ktir.download", [result], [type]).result)
             create("func.return", hosts)
         self.end.erase()

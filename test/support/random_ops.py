@@ -10,7 +10,7 @@ from ktir import rules
 from ktir.compute import Compute, Subscript, loops_of, plain_access
 from ktir.errors import Error
 from ktir.fold import Fold
-from ktir.formats import BF16, DL16, F16, F32, I32
+from ktir.formats import BF16, DL16, F16, F32, I4, I8, I32
 from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout, round_up
 from ktir.opfuncs import Kind
@@ -49,11 +49,17 @@ def evaluate(compute: Compute, operands, into):
     *targets, terms = np.broadcast_arrays(*places(compute.result), terms)
     flat = np.ravel_multi_index(targets, into.shape) if targets else np.zeros(terms.shape, int)
     if opfunc.monoid is None:
-        result.put(flat, terms)
+        packing = opfunc.packings and opfunc.packings[-1]
+        result.put(flat, packing.format.encode(terms).astype(np.float64) if packing else terms)
         return result
     result[...] = opfunc.monoid.neutral
     getattr(np, opfunc.monoid.combine).at(result.reshape(-1), flat, terms)
     return result * (compute.constants[0] if opfunc.scale else 1)
+
+
+def storable(values, format):
+    """Eighths, as whole numbers if the format holds no others."""
+    return np.clip(values * 8, *format.limits) if format in (I8, I4) else values
 
 
 def _draw(opfunc, random):
@@ -73,6 +79,10 @@ def _draw(opfunc, random):
         others = random.sample(range(len(shape)), len(shape))
         order = [*(dim for dim in others if dim != stick), stick]
         layout = Layout.of(shape, format, order, staggered and format is F32 and stick != UNIT)
+        if format.is_narrow:
+            across = random.choice([dim for dim in others if dim != stick] or [stick])
+            parts = opfunc.packings[len(layouts)].over(stick, across)
+            layout = Layout.of(shape, format, order, parts=parts)
         padding = ((d, 0.0) for d, s in enumerate(access) if set(s.loops) & set(compute.reduced))
         layout = replace(layout, padding=tuple(padding)) if opfunc.unit == "pt" else layout
         layouts.append(layout.resized({}, random.sample(layout.order, len(layout.order))))
@@ -113,7 +123,7 @@ def _draw_loops(opfunc, random):
         windows = [Subscript(((at, random.choice((1, 2))), (tap, 1))) for at, tap in slide]
         inputs[0] = (*inputs[0][:-taps], *windows)
     result = plain_access([loop for loop in loops if loop not in reduced])
-    constants = (0.25, 0.75)[: len(opfunc.constants)]
+    constants = ((5.0, 0.5) if opfunc.packings else (0.25, 0.75))[: len(opfunc.constants)]
     mask = opfunc.monoid.neutral if kind is Kind.REDUCTION and lane == 0 else None
     compute = Compute(opfunc, sizes, tuple(inputs), result, reduced, None, constants, mask)
     if opfunc.name != "identity" or not loops:
@@ -146,6 +156,9 @@ def _draw_view(loops, sizes, random):
 def _draw_formats(compute, random):
     name = compute.opfunc.name
     narrow = [*random.choices((F16, F16, BF16, DL16), k=len(compute.inputs)), F16]
+    if packings := compute.opfunc.packings:
+        narrow[-1] = DL16
+        return [p.format if p else own for p, own in zip(packings, narrow, strict=True)]
     if compute.opfunc.kind is Kind.CONVERSION:
         return [narrow[0], F32] if name == "dl16tofp32" else [F32, F16]
     formats = [F32] * len(narrow) if compute.opfunc.float32 and random.random() < 0.4 else narrow

@@ -42,12 +42,12 @@ def _op_traffic(path):
 def _sticks(dsc, position):
     operand, sizes = dsc["labeledDs_"][position], dsc["N_"]
     label = dsc["primaryDsInfo_"][operand["dsType_"]]
-    lanes = dict(zip(label["stickDimOrder_"], label["stickSize_"], strict=True))
+    parts = list(zip(label["stickDimOrder_"], label["stickSize_"], strict=True))
     windows = sizes.get("paddingSizes_", {}) if position == 0 else {}
     sticks = 1
     for dim, scale in zip(label["layoutDimOrder_"], operand["scale_"], strict=True):
         extent = sizes[f"{dim}_"] if scale == 1 else 1
         if window := windows.get(dim):  # windows may overlap, or leave rows out
             extent = min(window["totalSize_"], extent * sizes[f"{window['windowDim_']}_"])
-        sticks *= -(-extent // lanes.get(dim, 1))
+        sticks *= -(-extent // prod(size for own, size in parts if own == dim))
     return sticks

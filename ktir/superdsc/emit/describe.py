@@ -184,7 +184,8 @@ class _Describer:
 
     def _operand(self, walk: Walk, digits: list[dict[int, int]]) -> Operand:
         format, in_lx = walk.layout.format, self.in_lx[walk]
-        stick = formats.stick_of(format, self.sticks[walk])
+        across = {walk.moves[loop].dim: self.names[loop] for loop in walk.widths}
+        stick = formats.stick_of(walk.layout, across | {walk.layout.stick: self.sticks[walk]})
         steps = walk.slice_strides()
         starts = [
             0 if in_lx else walk.offset + sum(steps.get(loop, 0) * n for loop, n in core.items())

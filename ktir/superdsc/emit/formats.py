@@ -1,12 +1,14 @@
 """How SuperDSC spells our number formats, their sticks and their constants."""
 
+from collections.abc import Mapping
 from itertools import groupby
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ktir.formats import DL16, DL16_MAX, F32, I32, Format
-from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, Layout
+from ktir.layout import Layout
 from ktir.opfuncs import IDENTITY, OpFunc
 
 _HOST_NAMES = {
@@ -14,6 +16,7 @@ _HOST_NAMES = {
     "float16": "IEEE_FP16",
     "bfloat16": "BFLOAT16",
     "float32": "IEEE_FP32",
+    "float8_e4m3fn": "SEN143_FP8",
     "int8": "SENINT8",
     "int16": "SENINT16",
     "int32": "IEEE_INT32",
@@ -22,17 +25,19 @@ _HOST_NAMES = {
 
 
 class Stick(NamedTuple):
-    """What a stick holds: its dims, and how many elements of each."""
+    """What a stick holds: its parts from the inside out, as dims and counts of elements."""
 
     dims: tuple[str, ...]
     sizes: tuple[int, ...]
 
     def lanes(self, dim: str) -> int:
-        return dict(zip(self.dims, self.sizes, strict=True)).get(dim, 1)
+        return prod(size for own, size in zip(self.dims, self.sizes, strict=True) if own == dim)
 
 
-def stick_of(format: Format, dim: str) -> Stick:
-    return Stick((dim,), (format.lanes,))
+def stick_of(layout: Layout, names: Mapping[int, str]) -> Stick:
+    """`names` has the name of each of the tensor's dims that is in the stick."""
+    dims, sizes = zip(*reversed(layout.parts), strict=True)
+    return Stick(tuple(names[dim] for dim in dims), sizes)
 
 
 def operand_format_name(format: Format, opfunc: OpFunc, is_index: bool) -> str:
@@ -66,13 +71,7 @@ def saturate(value: float, format: Format) -> float:
 
 def padding_ranges(layout: Layout, size: int, extent: int) -> tuple[tuple[int, int], ...]:
     """(first, count) for each run of stored positions that hold the elements from `size` on."""
-    positions = sorted(_position(element, layout) for element in range(size, extent))
+    places = (layout.locate(layout.stick, element) for element in range(size, extent))
+    positions = sorted(stick * layout.format.lanes + lane for stick, lane in places)
     runs = (list(run) for _, run in groupby(enumerate(positions), lambda at: at[1] - at[0]))
     return tuple((run[0][1], len(run)) for run in runs)
-
-
-def _position(element: int, layout: Layout) -> int:
-    if not layout.staggered:
-        return element
-    within = sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
-    return element - element % STAGGER_BLOCK + within

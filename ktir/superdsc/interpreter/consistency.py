@@ -21,7 +21,8 @@ def check_consistency(op: Operation) -> None:
     _check_constants(op)
     for operand in op.operands:
         format = operand.format
-        operand.label.get("wordLength", format.width).expect(format.width, format.name)
+        length = format.width if format.shared == 1 else format.width / format.shared
+        operand.label.get("wordLength", length).expect(length, format.name)
         if not operand.label["memOrg_"][operand.node["component_"].text()]["isPresent"].value:
             operand.label["memOrg_"].fail("lacks the memory that the operand's node names")
         _check_coordinates(op, operand)
@@ -66,13 +67,13 @@ def _check_constants(op: Operation) -> None:
 
 
 def _expected_levels(operand: Operand, dim: str, tile: int, slices: int) -> Levels:
-    lanes = operand.format.lanes
+    lanes = operand.lanes(dim)
     if operand.scales[dim] == -2:
         return {"elem_arr_0": (0, lanes)}
     if operand.scales[dim] == -1:
         return {}
     levels = {"core_fold": (tile, slices), "elem_arr_0": (1, tile)}
-    if dim == operand.stick:
+    if lanes > 1:
         levels |= {"elem_arr_1": (lanes, tile // lanes), "elem_arr_0": (1, lanes)}
     return {label: level for label, level in levels.items() if level[1] > 1}
 

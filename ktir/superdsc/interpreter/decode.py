@@ -8,7 +8,7 @@ import numpy as np
 
 from ktir.formats import Array
 from ktir.superdsc.interpreter.fields import LARGEST, Field, read_json
-from ktir.superdsc.interpreter.formats import FORMATS
+from ktir.superdsc.interpreter.formats import FORMATS, NARROW, Format
 from ktir.superdsc.interpreter.memory import CORES, HBM_BYTES, STICK_BYTES
 from ktir.superdsc.interpreter.operation import Digit, Operand, Operation, Window, Work
 from ktir.superdsc.interpreter.opfuncs import OPFUNCS, OpFunc
@@ -137,7 +137,26 @@ def _layout_class(dsc: Field, label: Field) -> Field:
 
 
 def _stick(dsc: Field, label: Field) -> Field:
-    return _layout_class(dsc, label)["stickDimOrder_"].elements(1)[0]
+    """The dim that runs along the stick, which is that of its outermost part."""
+    order = _layout_class(dsc, label)["stickDimOrder_"]
+    return (order.elements() or order.elements(1))[-1]
+
+
+def _parts(dsc: Field, label: Field, format: Format) -> tuple[tuple[str, int], ...]:
+    layout = _layout_class(dsc, label)
+    dims = layout["stickDimOrder_"].elements(None if format in NARROW else 1)
+    if len(dims) == 1:
+        layout["stickSize_"].expect([format.lanes], f"a stick of {format.name}")
+    sizes = layout["stickSize_"].integers(2, len(dims))
+    if prod(sizes) != format.lanes:
+        layout["stickSize_"].reject(f"sizes that multiply to {format.lanes} for {format.name}")
+    return tuple((dim.text(), size) for dim, size in zip(dims, sizes, strict=True))
+
+
+def _lane_digits(parts: tuple[tuple[str, int], ...], dim: str, format: Format) -> list[Digit]:
+    """A narrow stick's parts of one dim, outermost first. They count bytes, not halves of one."""
+    sizes = [parts[0][1] // format.shared, *(size for _, size in parts[1:])]
+    return [Digit(sizes[n], prod(sizes[:n])) for n in range(len(parts)) if parts[n][0] == dim][::-1]
 
 
 def _node(dsc: Field, label: Field) -> Field:
@@ -196,8 +215,8 @@ def _operand(
     """
     node, scales, stick = _node(dsc, label), _scales(dsc, label, work), _stick(dsc, label).text()
     format = label["dataFormat_"].lookup(FORMATS, "format")
-    lanes = format.lanes
-    _layout_class(dsc, label)["stickSize_"].expect([lanes], f"a stick of {format.name}")
+    lanes, parts = format.lanes, _parts(dsc, label, format)
+    widths = {dim: prod(size for own, size in parts if own == dim) for dim, _ in parts}
     order = _dim_order(node["layoutDimOrder_"], work)
     if set(order) != set(scales):
         node["layoutDimOrder_"].reject(f"an order of {list(scales)}")
@@ -212,7 +231,7 @@ def _operand(
     extents |= {dim: w.total if unified else w.tile_total for dim, w in windows.items()}
     gaps, strides, size = _gaps(node, work), {}, STICK_BYTES
     for dim in order:
-        unit, gap = lanes if dim == stick else 1, gaps.get(dim, 0)
+        unit, gap = widths.get(dim, 1), gaps.get(dim, 0)
         extent = extents[dim] if dim in moving else unit
         if gap and (extent + gap) % unit:
             node["backGapCore_"][dim].fail(f"a gap of {gap} does not leave whole sticks")
@@ -226,7 +245,14 @@ def _operand(
         steps[dim], steps[window.tap] = window.stride * strides[dim], window.dilation * strides[dim]
     digits = {dim: _digits(work.tile[dim], steps.get(dim)) for dim in work.sizes}
     slice_steps = {dim: work.tile[dim] * steps.get(dim, 0) for dim in work.sizes}
-    if stick in steps:
+    if format in NARROW:
+        for dim, width in widths.items():
+            if dim not in steps or work.tile[dim] % width:
+                node.fail(f"each core needs whole sticks of {format.name}, {width} along dim {dim}")
+            sticks = work.tile[dim] // width
+            digits[dim] = (Digit(sticks, steps[dim]), *_lane_digits(parts, dim, format))
+            slice_steps[dim] = sticks * steps[dim]
+    elif stick in steps:
         sticks, used = -(-work.tile[stick] // lanes), min(work.tile[stick], lanes)
         digits[stick] = (Digit(sticks, steps[stick]), Digit(used, format.width))
         whole, part = divmod(work.tile[stick], lanes)
@@ -243,7 +269,7 @@ def _operand(
         format,
         in_lx,
         unified,
-        stick,
+        parts,
         scales,
         frozenset([*steps, *paged]),
         digits,

@@ -143,8 +143,9 @@ class Device:
 
 
 def _format(name: str) -> Format:
-    if name not in FORMATS:
-        raise Error(f"format must be one of {', '.join(FORMATS)}, but is {name!r}")
+    known = [format.name for format in FORMATS.values() if format.shared == 1]
+    if name not in known:
+        raise Error(f"format must be one of {', '.join(known)}, but is {name!r}")
     return FORMATS[name]
 
 

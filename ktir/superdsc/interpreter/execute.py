@@ -7,6 +7,7 @@ import numpy as np
 
 from ktir.formats import Array
 from ktir.superdsc.interpreter.addresses import bind
+from ktir.superdsc.interpreter.formats import join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import LX_BYTES, Memory, require_host_memory
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.tiles import Tiles
@@ -45,10 +46,18 @@ def _working_bytes(op: Operation) -> int:
 def _compute(op: Operation, stored: list[Array]) -> Array:
     with np.errstate(all="ignore"):
         inputs = [
-            _masked(op, operand.format.decode(values))
+            _masked(op, operand.format.decode(_unpacked(operand, values)))
             for operand, values in zip(op.inputs, stored, strict=True)
         ]
-        return op.output.format.encode(op.opfunc.meaning(op.space, *inputs, *op.constants))
+        result = op.output.format.encode(op.opfunc.meaning(op.space, *inputs, *op.constants))
+    if (axis := op.output.packed_axis) is None:
+        return result
+    shape = (*result.shape[:axis], op.space.shape[axis], *result.shape[axis + 1 :])
+    return join_bytes(np.broadcast_to(result, shape), axis)
+
+
+def _unpacked(operand: Operand, stored: Array) -> Array:
+    return stored if operand.packed_axis is None else split_bytes(stored, operand.packed_axis)
 
 
 def _masked(op: Operation, values: Array) -> Array:

@@ -27,6 +27,8 @@ class Format:
     decode: Callable[[Array], Array]
     """Gives float32, or integers as they are."""
     is_float: bool = True
+    shared: int = 1
+    """How many elements share each `storage` in device memory."""
 
     @property
     def width(self) -> int:
@@ -34,7 +36,7 @@ class Format:
 
     @property
     def lanes(self) -> int:
-        return STICK_BYTES // self.width
+        return STICK_BYTES // self.width * self.shared
 
     @property
     def poison(self) -> Array:
@@ -42,6 +44,17 @@ class Format:
 
     def from_bits(self, bits: int) -> Array:
         return self.decode(np.array([bits], f"u{self.width}").view(self.storage)).reshape(())
+
+
+def split_bytes(packed: Array, axis: int) -> Array:
+    """Each byte as two signed 4-bit numbers along an axis, the low bits first."""
+    halves = (np.stack([packed & 15, packed >> 4 & 15], axis + 1) ^ 8) - 8
+    return halves.reshape(*packed.shape[:axis], -1, *packed.shape[axis + 1 :])
+
+
+def join_bytes(halves: Array, axis: int) -> Array:
+    pairs = halves.reshape(*halves.shape[:axis], -1, 2, *halves.shape[axis + 1 :])
+    return np.asarray(pairs.take(0, axis + 1) & 15 | pairs.take(1, axis + 1) << 4)
 
 
 def is_poison(values: Array) -> Array:
@@ -67,6 +80,32 @@ def _decoded_dl16() -> Array:
     return table
 
 
+def _encode_fp8(values: Array) -> Array:
+    single = np.asarray(values, np.float32)
+    codes = np.asarray(single.clip(-448, 448)).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    return np.where(np.isnan(single), np.where(is_poison(single), POISON, 0x7F), codes).astype("u1")
+
+
+def _decoded_fp8() -> Array:
+    table = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    table.view(np.uint32)[POISON] = 0xFFFF_FFFF
+    return table
+
+
+def _quantised(name: str, bits: int) -> Format:
+    """An integer has no code to spare for poison, which therefore reads as -1."""
+    top = 2 ** (bits - 1)
+
+    def encode(values: Array) -> Array:
+        nearest = np.rint(np.asarray(values, np.float32).clip(-top, top - 1))
+        return np.asarray(np.nan_to_num(nearest, nan=-1)).astype(np.int8)
+
+    def decode(stored: Array) -> Array:
+        return stored.astype(np.float32)
+
+    return Format(name, np.dtype(np.int8), encode, decode, is_float=False, shared=8 // bits)
+
+
 def _native(name: str, dtype: Any, is_float: bool = True) -> Format:
     decoded = np.float32 if is_float else dtype
     return Format(
@@ -82,6 +121,10 @@ FP16 = Format("SEN169_FP16", np.dtype(np.uint16), _encode_dl16, _decoded_dl16().
 FP32 = _native("IEEE_FP32", np.float32)
 INT32 = _native("IEEE_INT32", np.int32, is_float=False)
 UINT32 = _native("SENUINT32", np.uint32, is_float=False)
+FP8 = Format("SEN143_FP8", np.dtype(np.uint8), _encode_fp8, _decoded_fp8().__getitem__)
+INT8 = _quantised("SENINT8", 8)
+INT4 = _quantised("SENINT4", 4)
+NARROW = (FP8, INT8, INT4)
 
 FORMATS = {
     format.name: format
@@ -90,6 +133,7 @@ FORMATS = {
         FP32,
         INT32,
         UINT32,
+        *NARROW,
         _native("IEEE_FP16", np.float16),
         _native("BFLOAT16", ml_dtypes.bfloat16),
     )

@@ -61,7 +61,8 @@ class Operand:
     in_lx: bool
     unified: bool
     """Whether the tiles are parts of one tensor, not each a packed tensor of its own."""
-    stick: str
+    parts: tuple[tuple[str, int], ...]
+    """The dims in the stick and their sizes, innermost first."""
     scales: dict[str, int]
     varies: frozenset[str]
     """The dims that select different values."""
@@ -74,6 +75,19 @@ class Operand:
     symbolic: bool
     page: int | None
     """The bytes that one step of the index moves by, if the index selects from this operand."""
+
+    @property
+    def stick(self) -> str:
+        return self.parts[-1][0]
+
+    def lanes(self, dim: str) -> int:
+        """How many elements of a dim share a stick."""
+        return prod(size for own, size in self.parts if own == dim)
+
+    @property
+    def packed_axis(self) -> int | None:
+        """The axis of the op's `Space` along which two elements share each byte, if they do."""
+        return 2 * list(self.digits).index(self.parts[0][0]) + 1 if self.format.shared > 1 else None
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

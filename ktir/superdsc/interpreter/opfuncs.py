@@ -9,11 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.formats import Array
-from ktir.superdsc.interpreter.formats import FORMATS, FP16, FP32, Format
+from ktir.superdsc.interpreter.formats import FORMATS, FP8, FP16, FP32, INT4, INT8, NARROW, Format
 
 _HALF = (FP16,)
 _FLOATS = (FP16, FP32)
-_ANY = tuple(FORMATS.values())
+_ANY = tuple(format for format in FORMATS.values() if format not in NARROW)
+
+Stick = tuple[tuple[bool, int], ...]
+"""The parts of a stick, innermost first: whether each is of the stick's own dim, and its size."""
+_ROW: Stick = ((True, 128),)
+_TWO_ROWS: Stick = ((True, 16), (False, 2), (True, 8))
+_KERNEL_8: Stick = ((False, 2), (True, 64))
+_KERNEL_4: Stick = ((False, 4), (True, 64))
+_PLAIN: Stick = ((True, 64),)
 
 
 class Kind(Enum):
@@ -70,6 +78,8 @@ class OpFunc:
     keeps_bits: bool = False
     paired: int | None = None
     """The operand that holds two values in each stick, not one."""
+    sticks: tuple[Stick, ...] = ()
+    """For an op on narrow data, the stick of each input and of the output."""
 
     @property
     def unit(self) -> str:
@@ -139,6 +149,33 @@ def _conversion(source: Format, result: Format, digits: tuple[int, int]) -> OpFu
     return OpFunc(Kind.CONVERSION, 1, meaning, (source,), (result,))
 
 
+def _regroup(x: Array, axis: int, digits: tuple[int, int]) -> Array:
+    """Element 64h + 8g + l of a narrow run of 128 is at position 16g + 8h + l: g and h swap."""
+    x = np.moveaxis(x, axis, -1)
+    if x.shape[-1] > 1:
+        x = x.reshape(*x.shape[:-1], -1, *digits, 8).swapaxes(-2, -3).reshape(x.shape)
+    return np.moveaxis(x, -1, axis)
+
+
+def _quantise(format: Format, stick: Stick) -> OpFunc:
+    def meaning(space: Space, x: Array, scale: Any = 1, shift: Any = 0) -> Array:
+        return (_regroup(x, -1, (2, 8)) if stick[0][0] else x) * scale + shift
+
+    constants = () if format is FP8 else ("scaleact", "shiftact")
+    return OpFunc(Kind.CONVERSION, 1, meaning, _HALF, (format,), constants, sticks=(_PLAIN, stick))
+
+
+def _narrow_product(format: Format, left: Stick, right: Stick) -> OpFunc:
+    def meaning(space: Space, a: Array, b: Array) -> Array:
+        return _contract(space, _regroup(a, -3, (8, 2)), b)  # K is the dim before N
+
+    return OpFunc(Kind.CONTRACTION, 2, meaning, (format,), _HALF, sticks=(left, right, _PLAIN))
+
+
+def _widen_fp8(space: Space, x: Array) -> Array:
+    return _regroup(x, -1, (8, 2))
+
+
 def _moments(space: Space, x: Array, scale: Any, zero_mean: Any = 1) -> Array:
     mean, squares = _sum(space, x, 0 if zero_mean else scale), _sum(space, x * x, scale)
     return np.concatenate([mean, squares], axis=-1)
@@ -170,7 +207,7 @@ _REDUCTIONS = {
 _EXX2 = OpFunc(Kind.STICK_REDUCTION, 1, _moments, constants=("exx2scale",), paired=1)
 
 OPFUNCS = {
-    "identity": _pointwise(1, np.asarray, _ANY, keeps_bits=True),
+    "identity": _pointwise(1, np.asarray, (*_ANY, *NARROW), keeps_bits=True),
     "abs": _pointwise(1, np.abs),
     "neg": _pointwise(1, np.negative),
     "exp": _pointwise(1, np.exp),
@@ -216,11 +253,21 @@ OPFUNCS = {
     "topkvalue": _top(indices=False),
     "topkindex": _top(indices=True),
     "batchmatmul": OpFunc(Kind.CONTRACTION, 2, _contract, _HALF),
+    "batchmatmulfp8": _narrow_product(FP8, _ROW, _KERNEL_8),
+    "batchmatmulint8": _narrow_product(INT8, _ROW, _KERNEL_8),
+    "batchmatmulint4": _narrow_product(INT4, _TWO_ROWS, _KERNEL_4),
     "conv2d": OpFunc(Kind.CONTRACTION, 2, _contract, _HALF),
     "depthwiseconv2dnative": OpFunc(Kind.WINDOW, 2, lambda space, x, w: _sum(space, x * w), _HALF),
     "maxpoolfwd": OpFunc(Kind.WINDOW, 1, _reduce(np.maximum), _HALF),
     "avgpoolfwd": OpFunc(Kind.WINDOW, 1, _sum, _HALF, constants=("nmap",)),
     "dl16tofp32": _conversion(FP16, FP32, (8, 2)),
     "fp32todl16": _conversion(FP32, FP16, (2, 8)),
+    "fp8todl16": OpFunc(Kind.CONVERSION, 1, _widen_fp8, (FP8,), _HALF, sticks=(_ROW, _PLAIN)),
+    "qfp8ch": _quantise(FP8, _ROW),
+    "qfp8wt": _quantise(FP8, _KERNEL_8),
+    "csqint8ch": _quantise(INT8, _ROW),
+    "csqint8wt": _quantise(INT8, _KERNEL_8),
+    "csqint4": _quantise(INT4, _TWO_ROWS),
+    "csqint4wt": _quantise(INT4, _KERNEL_4),
     "ReStickifyOpHBM": OpFunc(Kind.RESTICKIFY, 1, lambda _, x: x, _ANY, keeps_bits=True),
 }

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from ktir.superdsc.interpreter.formats import INT32, UINT32
+from ktir.superdsc.interpreter.formats import INT32, NARROW, UINT32
 from ktir.superdsc.interpreter.memory import SPAN_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
@@ -12,6 +12,7 @@ def check_rules(op: Operation) -> None:
     _check_formats(op)
     _check_reduced_dims(op)
     _check_sticks(op)
+    _check_parts(op)
     _check_windows(op)
     _check_indexing(op)
     for operand in op.operands:
@@ -87,11 +88,32 @@ def _check_sticks(op: Operation) -> None:
             require(output.stick not in op.reduced, output, "a stick dim that is kept")
         if kind is Kind.TOPK:
             require(output.stick not in op.created, output, "a stick dim other than k")
-    if kind is not Kind.CONVERSION:
+    if kind is not Kind.CONVERSION and not op.opfunc.sticks:
         dense = [operand for operand in (*op.inputs, output) if operand.stick in operand.varies]
         for operand in dense:
             if operand.format.lanes != dense[0].format.lanes:
                 operand.label["dataFormat_"].reject(f"as wide as {dense[0].format.name}")
+
+
+def _check_parts(op: Operation) -> None:
+    """Narrow data has the stick that its OpFunc names, or that of the tensor which it copies."""
+
+    def refuse(operand: Operand, wanted: str) -> None:
+        layout = op.dsc["primaryDsInfo_"][operand.label["dsType_"].text()]
+        layout.fail(f"{op.name} needs a stick of {wanted}, but it has {list(operand.parts)}")
+
+    first = op.inputs[0]
+    if op.opfunc.keeps_bits and first.format in NARROW and op.output.parts != first.parts:
+        refuse(op.output, str(list(first.parts)))
+    for operand, stick in zip((*op.inputs, op.output), op.opfunc.sticks, strict=False):
+        if tuple((dim == operand.stick, size) for dim, size in operand.parts) != stick:
+            refuse(operand, f"sizes {[size for _, size in stick]}")
+    if op.opfunc.sticks and op.opfunc.kind is Kind.CONTRACTION:
+        second = op.inputs[1]
+        if second.parts[0][0] != first.stick:
+            refuse(second, "K and N")
+        if any(dim in second.varies for dim, _ in first.parts if dim != first.stick):
+            refuse(first, "K and M")
 
 
 def _check_windows(op: Operation) -> None:
@@ -124,7 +146,7 @@ def _check_indexing(op: Operation) -> None:
 
 
 def _check_tile(op: Operation, operand: Operand) -> None:
-    tile, lanes = op.work.tile[operand.stick], operand.format.lanes
+    tile, lanes = op.work.tile[operand.stick], operand.lanes(operand.stick)
     part_of_a_stick = operand is op.index and tile < lanes
     if operand.stick in operand.varies and tile % lanes and not part_of_a_stick:
         op.dsc["N_"][f"{operand.stick}_"].fail(

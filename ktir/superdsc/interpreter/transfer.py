@@ -10,7 +10,7 @@ import numpy as np
 from ktir.errors import CheckError, Error
 from ktir.formats import Array
 from ktir.superdsc.interpreter.fields import Field
-from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison
+from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison, join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, Memory, reach
 
 _MAX_LOOPS = 32
@@ -70,6 +70,7 @@ class Transfer:
         if address % STICK_BYTES:
             step["address"].reject(f"a multiple of {STICK_BYTES}")
         length = step["size"].integer(format.width, HBM_BYTES - address) // format.width
+        length *= format.shared
         nests = [
             (_walk(nest, host, prod(shape)), _walk(nest, device, length))
             for nest in dci["dcsi_"].elements()
@@ -88,6 +89,8 @@ class Transfer:
         stored = np.ascontiguousarray(stored)
         for host, device in self.nests:
             device.over(buffer)[...] = host.over(stored)
+        if self.format.shared > 1:
+            self._memory(memory)[...] = join_bytes(buffer, 0)
 
     def download(self, memory: Memory, dtype: np.dtype[Any], part: Any = ...) -> Array:
         """The host tensor, or the `part` of it that an index selects."""
@@ -105,8 +108,13 @@ class Transfer:
             return values.astype(dtype)
 
     def _buffer(self, memory: Memory) -> Array:
-        storage = self.format.storage
-        return memory.view(self.address, storage, [self.length], [storage.itemsize], self.step)
+        """One entry for each element: the memory itself, or a copy if elements share bytes."""
+        stored = self._memory(memory)
+        return split_bytes(stored, 0) if self.format.shared > 1 else stored
+
+    def _memory(self, memory: Memory) -> Array:
+        storage, count = self.format.storage, self.length // self.format.shared
+        return memory.view(self.address, storage, [count], [storage.itemsize], self.step)
 
 
 def _walk(nest: Field, side: str, length: int) -> _Walk:

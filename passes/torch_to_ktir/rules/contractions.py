@@ -7,6 +7,7 @@ from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.dtypes import BOOL
 from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
+from ktir.passes.torch_to_ktir.quantize import quantised_product, scheme_for
 from ktir.passes.torch_to_ktir.rules.reductions import softmax_terms
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
@@ -16,6 +17,8 @@ from ktir.passes.torch_to_ktir.values import NoLowering
 @rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
 def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
     rows = a.unsqueeze(0) if a.rank == 1 else a
+    if format := scheme_for(a, b):
+        return quantised_product(rows, b, format).reshape(out.shape)
     return matmul(rows, b.unsqueeze(1) if b.rank == 1 else b).reshape(out.shape)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.builder import Builder
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_float8
+from ktir.passes.torch_to_ktir.rules.narrow import narrow_cast
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
 
@@ -17,8 +19,10 @@ def same(x: Tensor, *_: Any) -> Tensor:
     return x
 
 
-@rule("to.dtype", "_to_copy", "type_as", "prims.convert_element_type")
+@rule("to.dtype", "_to_copy", "type_as", "prims.convert_element_type", narrow=True)
 def cast(x: Tensor, *_: Any, out: Slot) -> Tensor:
+    if x.dtype != out.dtype and (is_float8(x.dtype) or out.dtype not in DEVICE_DTYPES):
+        return narrow_cast(x, out.dtype)
     if x.dtype.kind in "iu":
         x = x.with_view(x.view)  # an upload converts integers to floats
     return x.to(out.dtype)

@@ -11,7 +11,7 @@ from ktir.formats import I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.superdsc.emit import write_export
 from support.planned import planning
-from support.random_ops import evaluate, random_op
+from support.random_ops import evaluate, random_op, storable
 from support.traffic import exported_traffic
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
@@ -36,7 +36,8 @@ def export(geometry, folder):
 def draw_values(layout, numbers, signed):
     if layout.format is I32:
         return numbers.permutation(131)[: layout.shape[0]].astype(np.int32)
-    return np.asarray(numbers.integers(-15 if signed else 1, 16, layout.shape) / 8, np.float32)
+    values = numbers.integers(-15 if signed else 1, 16, layout.shape) / 8
+    return np.asarray(storable(values, layout.format), np.float32)
 
 
 @pytest.mark.parametrize("opfunc", OPFUNCS.values(), ids=str)

@@ -1,0 +1,42 @@
+"""Building ops that have a body."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import create, segment_sizes
+from ktir.passes.lower_to_loops.nest import Axis
+
+Axes = tuple[Axis, ...]
+
+
+@contextmanager
+def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
+    """Give an op's first region a block, and build inside it."""
+    block = ir.Block.create_at_start(op.regions[0], list(types))
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
+def generic(
+    axes: Axes, operands: Sequence[ir.Value], spans: Sequence[Axes], result: ir.Type
+) -> ir.Operation:
+    """A `linalg.generic` with no body yet. It reduces the axes that its last operand lacks."""
+    attributes = {
+        "indexing_maps": [_projection(axes, span) for span in spans],
+        "iterator_types": [_iterator(axis not in spans[-1]) for axis in axes],
+        **segment_sizes(len(operands) - 1, 1),
+    }
+    return create("linalg.generic", operands, [result], attributes, regions=1)
+
+
+@cache
+def _projection(axes: Axes, kept: Axes) -> ir.AffineMap:
+    return ir.AffineMap.get(len(axes), 0, [ir.AffineExpr.get_dim(axes.index(k)) for k in kept])
+
+
+@cache
+def _iterator(reduced: bool) -> ir.Attribute:
+    return ir.Attribute.parse(f"#linalg.iterator_type<{'reduction' if reduced else 'parallel'}>")

@@ -1,0 +1,113 @@
+"""Products and conversions of 8-bit and 4-bit data.
+
+No device op moves narrow data to another stick, so no `Tensor` holds any. One of dtype int8 or
+float8 is floats with those values. Whatever wants the narrow bits uploads them, or quantises
+the floats, straight into the stick that it needs; floats that nothing reads are never computed.
+"""
+
+from math import prod
+
+from ktir.compute import Access, Compute, loops_of, plain_access
+from ktir.formats import DL16, FP8, Format
+from ktir.opfuncs import BY_PACKINGS, IDENTITY, LEFT, RIGHT, Packing
+from ktir.passes.torch_to_ktir.builder import Builder
+from ktir.passes.torch_to_ktir.dtypes import FLOAT8, FLOAT16, DType
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Buffer, Host, Shape, Upload
+from ktir.passes.torch_to_ktir.view import View
+
+_UNSCALED = (1.0, 0.0)
+
+
+def narrow_matmul(a: Tensor, b: Tensor, format: Format) -> Tensor:
+    """[..., K] by [K, N], with both rounded to a narrow format. The result is DL16."""
+    (*rows, k), n = a.shape, b.shape[1]
+    if k != b.shape[0]:
+        raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    left, left_dims = _packed(a.reshape((prod(rows), k)), LEFT[format])
+    right, right_dims = _packed(b, RIGHT[format])
+    *m_sizes, _ = (left.shape[dim] for dim in left_dims)
+    *m_loops, n_loop, k_loop = range(len(m_sizes) + 2)
+    compute = Compute(
+        BY_PACKINGS[LEFT[format], RIGHT[format], None],
+        (*m_sizes, n, k),
+        (_access((*m_loops, k_loop), left_dims), _access((k_loop, n_loop), right_dims)),
+        plain_access((*m_loops, n_loop)),
+        reduced=(k_loop,),
+    )
+    product = a.builder.compute(compute, [left, right], (*m_sizes, n), DL16)
+    return Tensor(a.builder, (*rows, n), FLOAT16, View.of(product, (*rows, n)), is_wide=True)
+
+
+def in_dl16(x: Tensor) -> Tensor:
+    """As an operand of arithmetic in DL16, whose range suits scales and unscaled products."""
+    return Tensor(x.builder, x.shape, FLOAT16, x.operand(DL16), is_wide=True)
+
+
+def to_float8(x: Tensor) -> Tensor:
+    builder = x.builder
+    source = builder.dense(x.operand(DL16))
+    rounded = _widened(builder, _quantised(builder, View.of(source.buffer), LEFT[FP8]))
+    if rounded.shape == source.buffer.shape:
+        builder.unrounded[rounded] = source.buffer
+    return Tensor(builder, x.shape, FLOAT8, View.of(rounded, x.shape))
+
+
+def from_float8(x: Tensor, dtype: DType) -> Tensor:
+    """What comes from the host stays narrow until the device has it."""
+    view = x.view
+    if (host := _narrow_host(x)) and view.buffer.shape:
+        upload = x.builder.upload(host, view.buffer.shape, FP8)
+        view = view._replace(buffer=_widened(x.builder, upload))
+    return Tensor(x.builder, x.shape, FLOAT16, view, is_wide=True).to(dtype)
+
+
+def _narrow_host(x: Tensor) -> Host | None:
+    """The tensor of bytes that this is a view of, if it can be uploaded anew."""
+    buffer = x.view.buffer
+    if isinstance(buffer, Upload) and not buffer.host.mutated and x.dtype.itemsize == 1:
+        return buffer.host if buffer.host.dtype == x.dtype else None
+    return None
+
+
+def _packed(x: Tensor, packing: Packing) -> tuple[Buffer, Shape]:
+    """A matrix as a narrow buffer, and that buffer's dims in the matrix's order.
+
+    The rows of a matmul's first input may stay two dims.
+    """
+    builder, view = x.builder, x.view
+    if host := _narrow_host(x):
+        for dims in (0, 1), (1, 0):
+            if (stored := view.permute(dims)).is_row_major:
+                return builder.upload(host, stored.shape, packing.format), dims
+    view = view._replace(buffer=builder.unrounded.get(view.buffer, view.buffer))
+    view = x.with_view(view).operand(DL16)
+    rows, columns = view.dims
+    if len(rows) > 1 + (packing in LEFT.values()) or len(columns) > 1 or view.broadcasts:
+        view = builder.dense(view)
+    sizes = (*([axis.size for axis in view.dims[0]] or [1]), x.shape[1])
+    return _quantised(builder, view.regroup(sizes), packing), tuple(range(len(sizes)))
+
+
+def _quantised(builder: Builder, view: View, packing: Packing) -> Buffer:
+    view = view if view.dims else view.regroup((1,))
+    source, access, sizes = view.buffer, view.access(), view.shape
+    plain = plain_access(range(len(sizes)))
+    in_stick = range(len(sizes))[-1 if packing in LEFT.values() else 0 :]
+    if not set(in_stick) <= set(loops_of(access)):  # a view has no axis of size 1, but a stick must
+        copy = Compute(IDENTITY, sizes, (access,), plain)
+        source, access = builder.compute(copy, [source], sizes, source.format), plain
+    opfunc = BY_PACKINGS[None, packing]
+    compute = Compute(opfunc, sizes, (access,), plain, constants=_UNSCALED[: len(opfunc.constants)])
+    return builder.compute(compute, [source], sizes, packing.format)
+
+
+def _widened(builder: Builder, narrow: Buffer) -> Buffer:
+    plain = plain_access(range(len(narrow.shape)))
+    compute = Compute(BY_PACKINGS[LEFT[FP8], None], narrow.shape, (plain,), plain)
+    return builder.compute(compute, [narrow], narrow.shape, builder.format_of(FLOAT16))
+
+
+def _access(loops: Shape, dims: Shape) -> Access:
+    """The map in which each of these loops walks the corresponding dim."""
+    return plain_access([loops[dims.index(dim)] for dim in range(len(dims))])

@@ -1,0 +1,108 @@
+"""Matmuls of int8 and float8, and the casts to and from those types."""
+
+from dataclasses import replace
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.dialect.locations import source_of
+from ktir.errors import UnsupportedError
+from ktir.formats import FP8, I8
+from ktir.passes.torch_to_ktir.dtypes import (
+    DEVICE_FLOATS,
+    FLOAT8,
+    FLOAT32,
+    INT8,
+    DType,
+    is_float8,
+)
+from ktir.passes.torch_to_ktir.narrow import from_float8, in_dl16, narrow_matmul, to_float8
+from ktir.passes.torch_to_ktir.rules.arithmetic import clamp
+from ktir.passes.torch_to_ktir.rules.rounding import trunc
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import NoLowering
+
+_LOWERABLE = (
+    "What can be lowered is torch._int_mm of int8; torch._scaled_mm of float8_e4m3fn, with a "
+    "scale for each tensor or for each row and column; float8_e4m3fn weights that are cast to "
+    'a wider float; and quantize="int8", "fp8" or "int4".'
+)
+
+
+def _refusal(x: Tensor, what: str) -> UnsupportedError:
+    origin = x.builder.origin
+    where = f"{origin.name} at {source_of(origin.location)}"
+    return UnsupportedError(f"{where} has {what}, which the device cannot use. {_LOWERABLE}")
+
+
+def _require(dtype: DType, *operands: Tensor) -> None:
+    for x in operands:
+        if x.dtype != dtype:
+            raise _refusal(x, f"an operand of {x.dtype}")
+
+
+@rule("_int_mm", narrow=True)
+def integer_product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
+    """The sums are rounded to DL16, the only form in which the matrix unit gives them."""
+    _require(INT8, a, b)
+    if 0 in a.shape:
+        return a.full(out.shape, 0, out.dtype)
+    return replace(narrow_matmul(a, b, I8), dtype=out.dtype, is_wide=False)
+
+
+@rule("_scaled_mm", narrow=True)
+def scaled_product(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
+    row_scales, column_scales, bias, *_ = args  # PyTorch ignores `scale_result` too
+    _require(FLOAT8, a, b)
+    if is_float8(out.dtype) and out.dtype != FLOAT8:
+        raise _refusal(a, f"a result of {out.dtype}")
+    result = narrow_matmul(a, b, FP8) if 0 not in a.shape else a.full(out.shape, 0, FLOAT32)
+    for scales, each in (row_scales, (out.shape[0], 1)), (column_scales, (1, out.shape[1])):
+        if scales.dtype != FLOAT32 or (scales.shape != each and max(scales.shape, default=1) > 1):
+            raise _refusal(a, f"scales of {scales.dtype} and shape {list(scales.shape)}")
+        scales = scales if scales.shape == each else scales.reshape((1, 1))
+        result = result.to(FLOAT32) * scales if out.dtype == FLOAT32 else result * in_dl16(scales)
+    if bias is not None:
+        result += (bias if out.dtype == FLOAT32 else in_dl16(bias)).reshape((1, out.shape[1]))
+    return to_float8(result) if out.dtype == FLOAT8 else result
+
+
+@rule("_scaled_mm_v2", narrow=True)
+def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
+    """The shapes of the scales say as much as their recipes do."""
+    row_scales, _, _, column_scales, _, _, bias, _, contracted, _ = args
+    if len(row_scales) != 1 or len(column_scales) != 1 or tuple(contracted) not in ((), (1, 0)):
+        raise _refusal(a, "several levels of scales, or other contracted dims than (1, 0)")
+    return scaled_product(a, b, *row_scales, *column_scales, bias, out=out)
+
+
+def narrow_cast(x: Tensor, dtype: DType) -> Tensor:
+    """A cast from float8, or to float8 or int8."""
+    if x.dtype == FLOAT8 and dtype in DEVICE_FLOATS:
+        return from_float8(x, dtype)
+    if is_float8(x.dtype) and dtype in DEVICE_FLOATS and x.on_host:
+        raise _refusal(x, f"a weight of {x.dtype}")
+    if x.dtype in DEVICE_FLOATS and dtype in (FLOAT8, INT8):
+        return to_float8(x) if dtype == FLOAT8 else _to_int8(x)
+    raise NoLowering(f"the device has no cast from {x.dtype} to {dtype}")
+
+
+def _to_int8(x: Tensor) -> Tensor:
+    """Quantising rounds as `round` does, so a matmul can do without the model's own rounding."""
+    builder, source = x.builder, _before_rounding(x)
+    whole = builder.dense((trunc(x) if source is None else x).view)
+    if source is not None and x.dtype != FLOAT32:
+        builder.unrounded[whole.buffer] = builder.dense(source.view).buffer
+    return Tensor(builder, x.shape, INT8, whole)
+
+
+def _before_rounding(x: Tensor) -> Tensor | None:
+    """What `x` is the nearest whole numbers to, if it comes from `round`, perhaps by a clamp."""
+    match x.producer:
+        case ("aten.round", (Tensor() as source,)):
+            return source
+        case ("aten.clamp" | "aten.clip", (Tensor() as inner, *bounds)):
+            whole = all(isinstance(bound, int | float) and bound % 1 == 0 for bound in bounds)
+            if whole and (unclamped := _before_rounding(inner)):
+                return clamp(unclamped, *bounds)
+    return None
