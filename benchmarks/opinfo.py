@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils import _pytree as pytree
 
 import ktir
@@ -59,7 +59,7 @@ def is_repeatable(op: Any) -> bool:
 
 OPS = {
     op.full_name: op
-    for op in op_db
+    for op in opinfo.op_db
     if torch.float16 in op.supported_dtypes("cpu") and is_repeatable(op)
 }
 
@@ -80,7 +80,7 @@ def judge(op: Any, sample: Any) -> Outcome | None:
         eager = function(*(x.clone() for x in tensors))
     except Exception:
         return None
-    if sample.kwargs.get("dropout_p") or not torch.equal(state, torch.get_rng_state()):
+    if not torch.equal(state, torch.get_rng_state()):
         return None
     try:
         program = ktir.compile(function, tuple(tensors))
@@ -140,6 +140,8 @@ def outcomes_of(name: str) -> list[Outcome]:
 def _serve(pipe: Connection) -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    # Attention's samples with dropout are told by their use of the generator, which this hides.
+    opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     while True:
         pipe.send(outcomes_of(pipe.recv()))
 

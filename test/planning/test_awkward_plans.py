@@ -19,10 +19,9 @@ def test_the_last_write_to_a_repeated_row_wins(planner):
 
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_a_stick_of_an_outer_dim_is_brought_within_the_span(planner):
-    """Before its dims are reordered, 64 steps of the first take 512 MiB."""
-    shapes = (64, 4096, 1024), (4096, 1024, 64)
-    x, y = (torch.empty(shape, dtype=F16, device="meta") for shape in shapes)
-    program = ktir.compile(lambda x, y: x.permute(1, 2, 0) + y, (x, y), planner=planner)
+    """In the default order, the 64 steps of the middle dim that fill a stick take 512 MiB."""
+    x = torch.empty(65536, 64, 64, dtype=F16, device="meta")
+    program = ktir.compile(lambda x: x + x.mT, (x,), planner=planner)
     assert program.report().to_dict()["time_us"] > 0
 
 

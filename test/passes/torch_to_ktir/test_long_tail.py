@@ -76,6 +76,14 @@ EXACT = {
     "diagonal_scatter": (lambda x: x.diagonal_scatter(-x[0, :3], 1), normal(3, 4)),
     "masked_scatter": (lambda x, m: x.masked_scatter(m, -x), normal(2, 4), ROWS > 0),
     "crop_then_wrap": (lambda x: F.pad(x, (2, -1, -1, 1), "circular"), normal(2, 4, 5)),
+    "pooled_positions": (
+        lambda x: F.max_pool2d(x, (3, 2), 2, 1, (1, 2), ceil_mode=True, return_indices=True),
+        normal(2, 3, 7, 8).round(),
+    ),
+    "adaptive_positions": (
+        lambda x: F.adaptive_max_pool2d(x, (3, 5), return_indices=True),
+        normal(3, 7, 4).round(),
+    ),
     "nearest": (
         lambda x: (F.interpolate(x, (7, 4)), F.interpolate(x, scale_factor=1.7)),
         normal(1, 3, 4, 5),
