@@ -11,6 +11,7 @@ from ktir.compute import Compute
 from ktir.dialect.attributes import tensor_info
 from ktir.dialect.bindings import OpError, attribute_of, children
 from ktir.dialect.compute import read_compute
+from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
 from ktir.dialect.schedule import fold_of, layout_of, read_memory, read_schedule
 from ktir.errors import Error
@@ -36,6 +37,7 @@ def verify_stage(module: ir.Operation) -> None:
     for op in children(main_of(module)):
         with _blaming(op):
             checker.visit(op)
+    arguments_of(module)
     if stage == "scratchpad":
         verify_memory(read_schedule(module), target)
 

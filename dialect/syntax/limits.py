@@ -32,6 +32,7 @@ _TOP_LEVEL = re.compile(rf'{_DEFINITION.pattern}|%|\bmodule\b|\bfunc\.func\b|" *
 _INTEGER = r"-?\s*+(?:0x[0-9a-fA-F]{1,15}|\d{1,18})\s*+"
 _DIMS_KEYWORDS = [re.compile(rf"{word}\s*+=") for word in ("dimensions", "permutation")]
 _DIMS = re.compile(rf"\s*+\[\s*+(?:{_INTEGER}(?:,\s*+{_INTEGER})*+)?\]")
+_ITERATORS = re.compile(r'iterator_types\s*+=(?!\s*+\[(?:\s*+" *+"\s*+,?)*+\s*+\])')
 _NOT_A_KEYWORD = re.compile(r"(?:[{,]\s*|[\w$.%#!@^-])\Z")
 
 
@@ -50,6 +51,7 @@ def check_limits(code: str) -> None:
         raise TextError(int(positions[deep[0]]), f"brackets nest more than {MAX_NESTING} deep")
     _check_expressions(plain)
     _check_dims(code)
+    _check_iterators(code)
     _check_aliases(code, positions.tolist(), [0, *depths.tolist()])
 
 
@@ -73,6 +75,15 @@ def _check_dims(code: str) -> None:
         is_keyword = not _NOT_A_KEYWORD.search(code, max(found.start() - 200, 0), found.start())
         if is_keyword and not _DIMS.match(code, found.end()):
             raise TextError(found.start(), "expected a list of integers, such as [1, 0]")
+
+
+def _check_iterators(code: str) -> None:
+    """The parser of `linalg.generic` crashes on an iterator that is not a string."""
+    for found in _ITERATORS.finditer(code):
+        brace = code.rfind("{", 0, found.start())
+        in_generic_form = code[max(brace - 200, 0) : brace].rstrip().endswith(("<", ")"))
+        if not in_generic_form:
+            raise TextError(found.start(), 'expected a list of strings, such as ["parallel"]')
 
 
 def _check_aliases(code: str, brackets: list[int], depths: list[int]) -> None:

@@ -292,3 +292,12 @@ module attributes {ktir.case = "buffer_too_small", ktir.stage = "sticks"} {
     return
   }
 }
+
+// -----
+
+// expected-error @below {{the ktir.kind of arg0 must be input, weight or buffer}}
+module attributes {ktir.case = "unknown_kind", ktir.stage = "graph"} {
+  func.func @main(%a: !torch.vtensor<[4],f16> {ktir.kind = [1]}) {
+    return
+  }
+}

@@ -121,3 +121,16 @@ func.func @dimensions_without_brackets(%x: tensor<4x8xf32>, %y: tensor<4xf32>) {
   %dimensions = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%y : tensor<4xf32>) dimensions = 1
   return
 }
+
+// -----
+
+#same = affine_map<(d0) -> (d0)>
+
+func.func @iterator_not_a_string(%x: tensor<4xf32>) {
+  // expected-error @below {{expected a list of strings}}
+  %copy = linalg.generic {indexing_maps = [#same], iterator_types = [1]} outs(%x : tensor<4xf32>) {
+  ^bb0(%element: f32):
+    linalg.yield %element : f32
+  } -> tensor<4xf32>
+  return
+}
