@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ktir
+import ktir.superdsc
 from ktir.options import PLANNERS
 
 F16 = torch.float16
@@ -29,3 +30,12 @@ def test_a_span_that_nothing_can_meet_is_refused():
     x, target = torch.zeros(64, 64, dtype=F16), ktir.Target(span_bytes=4096)
     with pytest.raises(ktir.UnsupportedError, match=r"spans 8,192 bytes .* however it is split"):
         ktir.compile(lambda x: x + x.T, (x,), target=target, planner="baseline")
+
+
+def test_a_gather_of_broadcast_rows_is_exported(tmp_path):
+    def function(x, rows):
+        return x.repeat_interleave(3, 1)[rows]
+
+    x, rows = torch.arange(280).reshape(4, 70).half(), torch.tensor([3, 0, 1])
+    ktir.compile(function, (x, rows), strict=True).export_superdsc(tmp_path)
+    assert ktir.superdsc.run(tmp_path, x, rows)[0].tolist() == function(x, rows).tolist()

@@ -140,6 +140,8 @@ class RandomProgram:
                 results = zip(self.results, run(*inputs.values()), strict=True)
                 for name, value in (*results, *written.items()):
                     self._compare(name, value, label)
+        if len(state) > len(inputs) and self.options["numerics"] == "ieee":
+            _check_resident_state(program, inputs, state)
 
     def _compare(self, name, ours, label):
         expected = self._typed[name]
@@ -163,6 +165,17 @@ def _compiled(module, inputs, target, **options):
         if "however it is split" not in str(error) or target.span_bytes >= ktir.Target.span_bytes:
             raise
     return _compiled(module, inputs, replace(target, span_bytes=target.span_bytes * 8), **options)
+
+
+def _check_resident_state(program, inputs, state):
+    """Going on from the buffers that a call left on the device is as uploading them again."""
+    program(*inputs.values())
+    before, ends = {name: tensor.clone() for name, tensor in state.items()}, []
+    for _ in range(2):
+        ends.append([x.clone() for x in (*program(*inputs.values()), *state.values())])
+        for name, tensor in state.items():
+            tensor.copy_(before[name])
+    torch.testing.assert_close(*ends, rtol=0, atol=0, equal_nan=True)
 
 
 def _widened(dtype):

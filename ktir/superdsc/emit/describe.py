@@ -228,7 +228,7 @@ class _Describer:
             axes.setdefault(name, Axis(ABSENT))
         if levels and levels[-1].name == self.spare and self.index is None:
             axes[levels[-1].name] = axes.pop(levels[-1].name)  # real files append it after those
-        return axes
+        return dict(sorted(axes.items(), key=lambda item: item[1].paged))  # pages are outermost
 
     def _mask(self) -> dict[str, tuple[tuple[int, int], ...]]:
         first = self.geometry.first
