@@ -1,6 +1,6 @@
 """Time ktir-cpu's example kernels here and on ktir-cpu, which must be an importable checkout.
 
-    PYTHONPATH=path/to/ktir-cpu python benchmarks/upstream_kernels.py [--repeats N] [part of a name ...]
+    PYTHONPATH=path/to/ktir-cpu python benchmarks/upstream_kernels.py [--repeats N] [NAME ...]
 
 Parsing is left out on both sides. "first" is our first run, which also traces the kernel.
 """

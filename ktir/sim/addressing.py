@@ -103,13 +103,13 @@ class Rows:
                 raise Fault(message, self.grid.where(wrong), self.op)
             moved = moved + indices.astype(np.int64) * stride
         if self.reach and isinstance(place := self.base.place, Binding):
-            start, stop, *rest = self.reach
-            bytes = moved * self.base.element.size
-            place.check(Reach(start + bytes, stop + bytes, *rest))
+            (start, stop, op, grid), bytes = self.reach, moved * self.base.element.size
+            place.check(Reach(start + bytes, stop + bytes, op, grid))
         return np.asarray(self.table + moved)
 
     def find(self) -> tuple[Array, Array]:
         """At run time: an array with a row starting at every element, and the rows to pick."""
+        starts = self.on_axes(self.offsets())[self.chosen]
         place, size = self.base.place, self.base.element.size
         length = sum(
             (n - 1) * step for n, step in zip(self.row_shape, self.row_strides, strict=True)
@@ -117,7 +117,6 @@ class Rows:
         shape = (len(place.bytes) // size - length, *self.row_shape)
         strides = [step * size for step in (1, *self.row_strides)]
         window = np.ndarray(shape, self.base.element.storage, place.bytes, 0, strides)
-        starts = self.on_axes(self.offsets())[self.chosen]
         return window, starts + (self.base.offset + place.offset // size)
 
     def arranged(self, tensor: Tensor) -> Array:
@@ -177,8 +176,8 @@ def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
     if mask is not None and mask.all():
         mask = None
     if mask is None and not indices and (linear := _linear(table)) is not None:
-        first, steps = linear
-        for axis, step in enumerate(steps, -len(steps)):
+        first, slopes = linear
+        for axis, step in enumerate(slopes, -len(slopes)):
             strides[axis] += step
         return Located(source.viewed(shape, tuple(strides), first), pinned)
     table = compact(np.asarray(table))

@@ -37,7 +37,11 @@ class HostValues:
         self, main: Op, kinds: Mapping[str, str], resident: set[int], host_call: HostCall
     ) -> None:
         self._body, self._host_call = main.blocks[0], host_call
-        self._depends = {value: (value,) for value in self._body.arguments}
+        if any(type.shape is None for type in self._body.types):
+            raise Error("the arguments of @main must be host tensors")
+        self._depends: dict[int, tuple[int, ...]] = {
+            value: (value,) for value in self._body.arguments
+        }
         self._loads: dict[int, Op] = {}
         self._last_upload: dict[int, Op] = {}
         self._worth_keeping = set(self._body.yielded)
@@ -81,6 +85,8 @@ class HostValues:
             stamp, array = self._kept.get(value, (None, None))
             if array is not None and stamp == self.stamp(value):
                 return array
+            if value not in self._loads:
+                raise Error("@main passes a pointer or a number where a host tensor belongs")
             self._call(self._loads[value])
         return self._arrays[value]
 

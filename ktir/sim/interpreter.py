@@ -127,7 +127,7 @@ class Interpreter:
         if self.active is None:
             return table
         table, active = np.broadcast_arrays(table, self.active)
-        return table[active]
+        return np.asarray(table[active])
 
     def known(self, value: Any) -> Array:
         if isinstance(value, Pointer):

@@ -1,6 +1,7 @@
 """Running `main`, the host's program of copies, calls and launches."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,10 +41,9 @@ class Simulator:
         self._main, known = decode_function(main_of(module)), functions(module)
         ops = list(self._main.walk())
         launched = {op.attributes["callee"] for op in ops if op.name == "ktir.launch"}
-        if missing := [
-            n for n in launched if n not in known or not len(known[n].regions[0].blocks)
-        ]:
-            raise Error(f"@main launches @{missing[0]}, which has no body")
+        defined = {name for name, function in known.items() if len(function.regions[0].blocks)}
+        if missing := launched - defined:
+            raise Error(f"@main launches @{min(missing)}, which has no body")
         self._target = target_of(module)
         decoded = {name: decode_function(known[name]) for name in launched}
         self._functions = {
@@ -70,8 +70,9 @@ class Simulator:
                 self._host.begin(arguments)
                 self._device = self._device or Device(self._main, self._target)
                 self._observer.begin()
-                tools = (self._checked_tape, self._observer) if check else (self._plain_tape, None)
-                run = _Run(self._device, self._functions, self._host, *tools, before_launch)
+                tape = self._checked_tape if check else self._plain_tape
+                observer = self._observer if check else None
+                run = _Run(self._device, self._functions, self._host, tape, observer, before_launch)
                 return run.main(self._main.blocks[0])
             except MemoryError:
                 raise Error("this machine has too little memory to simulate the program") from None
@@ -87,7 +88,8 @@ class _Run:
     new_tape: NewTape
     observer: ProgramObserver | None
     before_launch: LaunchHook | None
-    values: dict[int, Any] = field(default_factory=dict)
+    values: dict[int, Any] = field(default_factory=lambda: defaultdict(_not_a_number))
+    """Pointers and integers."""
     budget: int = MAX_OPS
     depth: int = 0
     """Of time loops."""
@@ -112,7 +114,7 @@ class _Run:
         (self.values[op.results[0]],) = op.attributes["map"]([self.values[n] for n in op.operands])
 
     def loop(self, op: Op) -> None:
-        bounds, (body,) = [self.values.get(n) for n in op.operands], op.blocks
+        bounds, (body,) = [self.values[n] for n in op.operands], op.blocks
         if len(bounds) != 3 or any(type(bound) is not int for bound in bounds) or bounds[2] < 1:
             raise Unrunnable("needs constant bounds, a positive step and no carried values", op)
         self.budget -= max(bounds[1] - bounds[0], 0) // bounds[2]
@@ -129,10 +131,8 @@ class _Run:
 
     def launch(self, op: Op) -> None:
         function = self.functions[op.attributes["callee"]]
-        pointers = [self.values.get(n) for n in op.operands]
-        if len(pointers) != len(function.op.blocks[0].arguments) or not all(
-            type(p) is Pointer for p in pointers
-        ):
+        pointers = [self.values[n] for n in op.operands if type(self.values[n]) is Pointer]
+        if not len(pointers) == len(op.operands) == len(function.op.blocks[0].arguments):
             raise Unrunnable("needs a pointer into a buffer for each argument of its callee", op)
         if self.before_launch:
             self.before_launch(op.attributes["callee"], pointers)
@@ -175,12 +175,12 @@ class _Run:
     def copy_back(self, op: Op) -> None:
         pointer, argument, *listed = op.operands
         buffer, type = self.values[pointer].base, op.operand_types[1]
-        shape, where = type.shape or (), (...,)
+        where: tuple[Any, ...] = (...,)
         if (dim := op.attributes.get("dim")) is not None:
             rows = (
-                self.host.array(listed[0]).ravel() if listed else np.arange(*op.attributes["range"])
+                self.host.array(*listed).ravel() if listed else np.arange(*op.attributes["range"])
             )
-            _check_indices(op, rows, shape[dim])
+            _check_indices(op, rows, (type.shape or ())[dim])
             where = (*[slice(None)] * dim, rows)
         self.host.write(argument, where, self.download(op, type)[where])
         # The device's copy is as new as the host's, so this program need not upload it again.
@@ -193,6 +193,10 @@ def _check_indices(op: Op, indices: Array, limit: int) -> None:
     if indices.size and (indices.min() < 0 or indices.max() >= limit):
         wrong = indices[(indices < 0) | (indices >= limit)].flat[0]
         raise Error(f"{op.source}: index {wrong} is out of range for a dim of size {limit}")
+
+
+def _not_a_number() -> None:
+    raise Error("@main uses a result of the host where a pointer or a constant belongs")
 
 
 def _no_buffer(is_lx: bool) -> Buffer:

@@ -184,9 +184,9 @@ class Tape:
         if len(reduced) > 1 and not steps[-1]:  # across rows first, which leaves fewer runs
             left = (*out.shape[:-1], sizes[-1])
             rows = self.allocate(left, left, (), tensor.element).array()
-            self.record(partial(function.reduce, array, reduced[:-1], out.dtype, rows, True))
+            self.record(partial(function.reduce, array, reduced[:-1], out=rows, keepdims=True))
             array, reduced = rows, reduced[-1:]
-        self.record(partial(function.reduce, array, reduced, out.dtype, out, True))
+        self.record(partial(function.reduce, array, reduced, out=out, keepdims=True))
         return result
 
     def contract(self, left: Tensor, right: Tensor, axes: Shape) -> Tensor:

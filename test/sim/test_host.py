@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import ktir
 from ktir.host import ArrayTensor
@@ -13,7 +14,8 @@ from support.simulated import edited, simulator_of
 HOST = "!torch.vtensor<[4,64],f16>"
 DCI = """dci = [{sizes = [4, 64], host_strides = [64, 1], device_strides = [64, 1],
                  host_offset = 0, device_offset = 0}]"""
-BUFFER = '"ktir.buffer"() {space = "ddr", format = "f16", size = 512, resident, address = %d} : () -> index'
+BUFFER = """"ktir.buffer"() {space = "ddr", format = "f16", size = 512, address = 0, resident}
+              : () -> index"""
 BOX = "affine_set<(d0) : (d0 >= 0, 255 - d0 >= 0)>"
 DOUBLE = f"""
 func.func @double(%p: index) attributes {{grid = [1]}} {{
@@ -33,7 +35,7 @@ LAUNCH = '"ktir.launch"(%p) {callee = @double, kernel = 0} : (index) -> ()'
 WEIGHT = f"""module attributes {{ktir.stage = "loops"}} {{
 func.func @main(%w: {HOST}) -> {HOST} {{
   %loaded = func.call @negate(%w) : ({HOST}) -> {HOST}
-  %p = {BUFFER % 0}
+  %p = {BUFFER}
   "ktir.copy_in"(%loaded, %p) {{{DCI}}} : ({HOST}, index) -> ()
   %out = "ktir.copy_out"(%p) {{{DCI}}} : (index) -> {HOST}
   return %out : {HOST}
@@ -45,7 +47,7 @@ func.func private @negate({HOST}) -> {HOST} attributes {{ktir.kind = "load"}}
 ROWS = "!torch.vtensor<[2],si64>"
 STATE = f"""module attributes {{ktir.stage = "loops"}} {{
 func.func @main(%state: {HOST}, %rows: {ROWS}) {{
-  %p = {BUFFER % 0}
+  %p = {BUFFER}
   "ktir.copy_in"(%state, %p) {{{DCI}}} : ({HOST}, index) -> ()
   {LAUNCH}
   "ktir.copy_back"(%p, %state, %rows) {{{DCI}, dim = 0}} : (index, {HOST}, {ROWS}) -> ()
@@ -134,8 +136,6 @@ def test_a_row_out_of_range_changes_nothing(row):
 
 
 def test_an_upload_of_indices_is_held_to_its_limit():
-    import torch
-
     table = torch.nn.Embedding(10, 64).half()
     program = ktir.compile(table, (torch.tensor([1, 2]),))
     with pytest.raises(ktir.Error, match="index 4294967297 is out of range for a dim of size 10"):

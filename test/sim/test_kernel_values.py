@@ -107,7 +107,8 @@ def test_a_bfloat16_constant():
 
 def test_a_reshape_that_needs_a_copy():
     body = f"""%empty = tensor.empty() : tensor<6x4xf32>
-        %t = linalg.transpose ins(%in : {TENSOR}) outs(%empty : tensor<6x4xf32>) permutation = [1, 0]
+        %t = linalg.transpose ins(%in : {TENSOR}) outs(%empty : tensor<6x4xf32>)
+          permutation = [1, 0]
         %shape = tensor.from_elements %c3, %c8 : tensor<2xindex>
         %any = tensor.reshape %t(%shape) : (tensor<6x4xf32>, tensor<2xindex>) -> tensor<?x?xf32>
         %out = tensor.cast %any : tensor<?x?xf32> to tensor<3x8xf32>"""

@@ -25,7 +25,7 @@ def mutant(text, random):
 
 
 def model(table, rows, weights):
-    return (table[rows] @ weights).softmax(-1)
+    return (torch.nn.functional.embedding(rows, table) @ weights).softmax(-1)
 
 
 def test_no_number_in_a_loop_nest_crashes_the_simulator():

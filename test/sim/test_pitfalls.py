@@ -1,4 +1,4 @@
-"""Valid KTIR that ktir-cpu answers wrongly without a word. Each gets its answer or a clear error."""
+"""Valid KTIR that ktir-cpu silently answers wrongly. Each gets its answer or a clear error."""
 
 import numpy as np
 import pytest
@@ -42,7 +42,8 @@ def test_a_numbered_value_in_an_indirect_subscript():
         %7 = arith.constant 1 : index
         %t = ktdp.construct_indirect_access_tile intermediate_variables(%i, %j)
           %X[(%i), ind(%X[%7, %j])]
-          {{variables_space_set = {box(2, 4)}, variables_space_order = affine_map<(i, j) -> (i, j)>}}
+          {{variables_space_set = {box(2, 4)},
+            variables_space_order = affine_map<(i, j) -> (i, j)>}}
           : memref<2x4xi32>, memref<2x4xi32> -> !ktdp.access_tile<2x4xindex>
         %out = ktdp.load %t : !ktdp.access_tile<2x4xindex> -> tensor<2x4xi32>"""
     assert_maps(body, rows, rows[:, rows[1]])
@@ -92,7 +93,8 @@ def test_one_initial_value_in_two_matmuls():
 
 def test_a_float16_matmul_into_float32():
     halves = "tensor<4x4xf16>"
-    body = f"%out = linalg.matmul ins(%in, %in : {halves}, {halves}) outs(%zeros : {TENSOR}) -> {TENSOR}"
+    body = f"""%out = linalg.matmul ins(%in, %in : {halves}, {halves})
+        outs(%zeros : {TENSOR}) -> {TENSOR}"""
     assert_maps(ZEROS + body, (X * 101).astype(np.float16), X @ X * 101**2)
 
 

@@ -38,9 +38,10 @@ def _tile(memory, whole, type, at=None, set=None, order=None, symbols=""):
     rank, name = len(_shape(whole)), f"%tile{next(_serial)}"
     tile = f"!ktdp.access_tile<{type.rpartition('x')[0]}xindex>".replace("<xindex", "<index")
     order = order or f"({_dims(rank)}) -> ({_dims(rank)})"
+    at, set = at or ", ".join(["%c0"] * rank), set or box(*_shape(type))
     text = (
-        f"{name} = ktdp.construct_access_tile {memory}[{at or ', '.join(['%c0'] * rank)}] {symbols} "
-        f"{{access_tile_set = {set or box(*_shape(type))}, access_tile_order = affine_map<{order}>}} "
+        f"{name} = ktdp.construct_access_tile {memory}[{at}] {symbols} "
+        f"{{access_tile_set = {set}, access_tile_order = affine_map<{order}>}} "
         f": memref<{whole}> -> {tile}\n"
     )
     return text, name, tile

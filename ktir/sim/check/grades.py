@@ -3,6 +3,8 @@
 Every element of memory, and of every value, has a grade. A result is as bad as its worst operand.
 """
 
+from typing import Any
+
 import numpy as np
 
 from ktir.formats import Array
@@ -69,6 +71,7 @@ def _meet(first: Array, second: Array, axes: Shape) -> Array:
     shape = np.broadcast_shapes(first.shape, second.shape)
     labels = [[a for a in range(len(shape)) if side.shape[a] > 1] for side in (first, second)]
     kept = [a for a in range(len(shape)) if shape[a] > 1 and a - len(shape) not in axes]
-    first, second = (side.squeeze().astype(np.float32) for side in (first, second))
-    counts = np.einsum(first, labels[0], second, labels[1], kept, optimize=True)
+    left, right = (side.squeeze().astype(np.float32) for side in (first, second))
+    operands: list[Any] = [left, labels[0], right, labels[1], kept]
+    counts = np.einsum(*operands, optimize=True)
     return np.reshape(counts > 0, [size if a in kept else 1 for a, size in enumerate(shape)])

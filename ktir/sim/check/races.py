@@ -15,7 +15,7 @@ _PAIRS_AT_ONCE = 1 << 20
 def next_clock(clock: Array, epoch: int, sources: Array) -> Array:
     """A clock's [c, p] is how many of core p's epochs core c knows to be over."""
     own = np.maximum(clock, np.eye(len(clock), dtype=clock.dtype) * (epoch + 1))
-    return np.maximum(own, [own[heard].max(0, initial=0) for heard in sources])
+    return np.asarray(np.maximum(own, [own[heard].max(0, initial=0) for heard in sources]))
 
 
 def check_races(accesses: Sequence[Access], clocks: Sequence[Array]) -> None:

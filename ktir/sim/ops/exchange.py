@@ -83,7 +83,7 @@ def _from_cores(run: Interpreter, partial: Tensor, cores: Array) -> Tensor:
 
 
 def _deliver(run: Interpreter, op: Op, values: list[Any], sources: Array) -> list[Tensor]:
-    consumers, delivered = _table(run, sources.any(1)), []
+    consumers, delivered = _table(run, np.asarray(sources.any(1))), []
     for position, type in enumerate(op.types):
         shape = type.shape or ()
         if not consumers.any():

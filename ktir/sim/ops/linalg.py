@@ -35,7 +35,7 @@ MONOIDS: dict[str, float | None] = {
 
 @rule("linalg.index")
 def index(run: Interpreter, op: Op) -> Value:
-    return run.positions[op.attributes["dim"]]
+    return run.positions[int(op.attributes["dim"])]
 
 
 @rule("linalg")
@@ -121,17 +121,17 @@ def _reduce(
     assert isinstance(function, np.ufunc)
     *ops, _ = body.ops
     terms = tuple(value for value in combiner.operands if value != body.arguments[-1])
-    if function is np.add and ops and ops[-1].results == terms and ops[-1].name[:-1] == "arith.mul":
+    last = ops[-1] if ops and ops[-1].results == terms else None
+    if function is np.add and last and last.name in ("arith.mulf", "arith.muli"):
         terms = ops.pop().operands
-    factors = [
-        tape.spread(x, shape) for x in run.run(replace(body, ops=ops, yielded=terms), values)
-    ]
+    yielded = run.run(replace(body, ops=ops, yielded=terms), values)
+    term, *factors = (tape.spread(value, shape) for value in yielded)
     tape.op = combiner
-    if len(factors) == 2 and _is_matrix_product(*factors, axes):
-        total = tape.contract(*factors, axes)
+    if factors and _is_matrix_product(term, factors[0], axes):
+        total = tape.contract(term, factors[0], axes)
     else:
-        term = tape.apply(np.multiply, factors, element.wide) if len(factors) == 2 else factors[0]
-        total = tape.reduce(function, tape.spread(term, shape), axes)
+        product = tape.apply(np.multiply, [term, *factors], element.wide) if factors else term
+        total = tape.reduce(function, tape.spread(product, shape), axes)
     if _is_neutral(run, values[-1], MONOIDS[combiner.name]):
         return tape.round(total, element) if element.is_narrow else total
     return tape.apply(function, [values[-1], total], element)
