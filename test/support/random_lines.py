@@ -8,7 +8,7 @@ import ktir
 from ktir.options import PLANNERS
 from support.random_programs import DTYPES, MAX_ELEMENTS, RandomProgram, Rounding
 
-NEVER, UNLESS_SMALL, ALWAYS = Rounding
+NEVER, UNLESS_SMALL, ALWAYS, RESULT = Rounding
 SIZES = (2, 3, 1, 4, 5, 6, 7, 8, 12, 16, 31, 32, 33, 37, 63, 64, 65, 96, 100, 128, 130, 192, 256)
 SIZES += (320, 509, 1024)
 RANKS = (2, 1, 2, 2, 3, 3, 3, 4, 4, 5, 0, 7)
@@ -200,10 +200,10 @@ def _unary(draw, x, shape):
         [
             *((form.format(x), NEVER) for form in ("-{}", "{}.relu()", "{}.clamp(-3, 5)")),
             *((form.format(x), UNLESS_SMALL) for form in ("{} + 1", "{} * 2", "{0} * {0}")),
-            *((form.format(x), ALWAYS) for form in ("{}.tanh()", "{}.sigmoid()", "F.gelu({})")),
+            *((form.format(x), RESULT) for form in ("{}.tanh()", "{}.sigmoid()", "F.gelu({})")),
             # These turn padding of zeros into infinities.
-            (f"({x}.abs() + 1).log()", ALWAYS),
-            (f"({x}.abs() + 1).rsqrt()", ALWAYS),
+            (f"({x}.abs() + 1).log()", RESULT),
+            (f"({x}.abs() + 1).rsqrt()", RESULT),
         ]
     )
 
@@ -236,8 +236,14 @@ def _reduce(draw, x, shape):
 @_on_floats
 def _normalise(draw, x, shape):
     dim = draw.randint(-1, len(shape) - 1)
-    forms = (f"{x}.softmax({dim})", f"F.layer_norm({x}, {shape[-1:]}, eps=1.0)")
-    return draw.choice((*forms, f"{x} + {x}.amax({dim}, True)")), ALWAYS
+    return draw.choice(
+        (
+            (f"{x} + {x}.amax({dim}, True)", UNLESS_SMALL),
+            (f"{x}.softmax({dim})", RESULT),
+            (f"F.layer_norm({x}, {shape[-1:]}, eps=1.0)", ALWAYS),
+            (f"{x}.cumsum({dim})", UNLESS_SMALL),
+        )
+    )
 
 
 @_on_floats

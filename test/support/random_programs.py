@@ -28,7 +28,8 @@ NOISY_WORLDS, MARGIN = 4, 3
 class Rounding(Enum):
     NEVER = "only moves or selects"
     UNLESS_SMALL = "adds and multiplies, so is exact on small integers"
-    ALWAYS = "any other arithmetic"
+    ALWAYS = "any other arithmetic in which operands may cancel"
+    RESULT = "is off by a share of its result, however large its operands"
 
 
 @dataclass
@@ -76,7 +77,9 @@ class RandomProgram:
         except (RuntimeError, IndexError, ValueError):
             return None
         operands = [n for n in code.co_names if isinstance(self._typed.get(n), torch.Tensor)]
-        scale = max(_largest(self._exact[n]) for n in operands)
+        scale = (
+            1 if rounding is Rounding.RESULT else max(_largest(self._exact[n]) for n in operands)
+        )
         if rounding is Rounding.UNLESS_SMALL and all(map(self.is_exact, operands)):
             magnitudes = {n: _magnitudes(self._exact[n]) for n in operands}
             if _largest(eval(code, self._exact | magnitudes)) <= LARGEST_EXACT:

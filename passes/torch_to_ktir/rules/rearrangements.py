@@ -39,12 +39,12 @@ def _placing(name: str, source_at: int) -> None:
     """An op that replaces some elements of its first argument by those of another."""
 
     @rule(name)
-    def lower(x: Tensor, *args: Any) -> Tensor:
+    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
         before, source, after = args[: source_at - 1], args[source_at - 1], args[source_at:]
         if 0 in source.shape:
-            return x
+            return x.expand(out.shape)
         numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
-        positions = _numbered(x).aten(name, *numbered, shape=x.shape)
+        positions = _numbered(x).aten(name, *numbered, shape=out.shape)
         return moves.take(moves.concatenate([_line(x), _line(source.to(x.dtype))], 0), 0, positions)
 
 

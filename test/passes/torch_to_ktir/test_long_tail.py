@@ -74,7 +74,7 @@ EXACT = {
     "take": (lambda x, i: x.take(i - 1), normal(3, 5), ROWS),
     "scatter": (lambda x, i: x.scatter(0, i, -x[1:]), normal(3, 4), ROWS),
     "diagonal_scatter": (lambda x: x.diagonal_scatter(-x[0, :3], 1), normal(3, 4)),
-    "masked_scatter": (lambda x, m: x.masked_scatter(m, -x), normal(2, 4), ROWS > 0),
+    "masked_scatter": (lambda x, m: x[0].masked_scatter(m, -x), normal(2, 4), ROWS > 0),
     "crop_then_wrap": (lambda x: F.pad(x, (2, -1, -1, 1), "circular"), normal(2, 4, 5)),
     "pooled_positions": (
         lambda x: F.max_pool2d(x, (3, 2), 2, 1, (1, 2), ceil_mode=True, return_indices=True),
