@@ -75,8 +75,14 @@ def import_model(
     restored = {dtype: next((each for each in floats if each.is_floating_point), dtype)}
     results = [node.meta["val"].dtype for node in outputs_of(traced.graph)[len(traced.written) :]]
     inputs = tuple(
-        Input(name, tuple(x.shape), _name(torch_dtype(x)), _name(example.dtype))
-        for name, x, example in zip(names, given, examples, strict=True)
+        Input(
+            name,
+            tuple(x.shape),
+            _name(torch_dtype(x)),
+            _name(example.dtype),
+            node in traced.written,
+        )
+        for name, x, example, node in zip(names, given, examples, traced.inputs, strict=True)
     )
     result_dtypes = tuple(_name(restored.get(result) or result) for result in results)
     signature = Signature(parameters, arguments, inputs, traced.results, result_dtypes)
@@ -102,7 +108,7 @@ def _prepare(
     """The module that owns the weights, what to call, and the weights that were stood in for."""
     if isinstance(model, ExportedProgram):
         model = model.module()
-    if not callable(model):
+    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
     owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     if not isinstance(owner, nn.Module):

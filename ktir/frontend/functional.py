@@ -1,13 +1,19 @@
-"""Turns an exported graph's writes into values, without the cost of tracing it again."""
+"""Turns an exported graph's writes into values, without the cost of tracing it again.
+
+`x[0].add_(1)` becomes `select_scatter(x, x[0] + 1)`, and a view of `x` that is read afterwards is
+taken again from that.
+"""
 
 import operator
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
+
+from ktir.frontend.normalize import packet_of
 
 aten = torch.ops.aten
 
@@ -18,6 +24,25 @@ _RENAMED = {
 }
 _TRACKING = {aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default}
 """These update running statistics, although their schemas do not say so."""
+
+_RESHAPES = "view reshape flatten unflatten squeeze unsqueeze view_as alias detach contiguous to"
+
+_INVERSES: dict[Any, Callable[..., tuple[Any, ...]]] = {
+    aten.select: lambda old, new, *args: (aten.select_scatter, old, new, *args),
+    aten.slice: lambda old, new, *args: (aten.slice_scatter, old, new, *args),
+    aten.t: lambda old, new: (aten.t, new),
+    aten.transpose: lambda old, new, *dims: (aten.swapaxes, new, *dims),
+    aten.permute: lambda old, new, dims: (aten.permute, new, _undone(dims)),
+    **dict.fromkeys(
+        (getattr(aten, name) for name in _RESHAPES.split()),
+        lambda old, new, *_: (aten.reshape, new, list(old.meta["val"].shape)),
+    ),
+}
+"""For each view, the call that gives its operand's new value from the old one and the view's."""
+
+
+def _undone(dims: list[int]) -> list[int]:
+    return sorted(range(len(dims)), key=lambda n: dims[n] % len(dims))
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
@@ -43,50 +68,93 @@ def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _aliased(node: fx.Node) -> Any:
-    """The operand whose memory a node's result may share."""
+def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
+    """Whether a node's result shares the memory of its first operand."""
+    source = node.args[0] if node.args else None
     if node.target is operator.getitem:
-        return node.args[0]
-    if isinstance(node.target, OpOverload) and node.args and isinstance(node.args[0], fx.Node):
-        returns = node.target._schema.returns
-        if (
-            returns and returns[0].alias_info
-        ) or torch.Tag.maybe_aliasing_or_mutating in node.target.tags:
-            return node.args[0]
-    return None
+        return source in parents
+    if not isinstance(node.target, OpOverload) or not isinstance(source, fx.Node):
+        return False
+    old, new, returns = source.meta.get("val"), node.meta.get("val"), node.target._schema.returns
+    if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
+        return bool(returns and returns[0].alias_info)
+    if source.op == "placeholder" and returns[0].alias_info and old.is_contiguous():
+        # The stand-in for a constant shares no storage with its views, so go by the arguments.
+        copies = node.kwargs.get("copy") or any(arg is True for arg in node.args)
+        return packet_of(node) is not aten.to or (old.dtype == new.dtype and not copies)
+    return bool(new.untyped_storage()._cdata == old.untyped_storage()._cdata)
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.parents: dict[fx.Node, fx.Node] = {}
+        """What each view is a view of. The result of a write is a view of what it wrote to."""
+        self.writes = {node for node in graph.nodes if _writes(node)}
+        for node in graph.nodes if self.writes else ():
+            if _is_view(node, self.parents) or (node in self.writes and node.all_input_nodes):
+                source = node.all_input_nodes[0]
+                written = source in self.writes
+                self.parents[node] = self.parents.get(source, source) if written else source
+        self.latest: dict[fx.Node, fx.Node] = {}
+        """The present value of each tensor that has been written to."""
+        self._views: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        """For each view, the value that it was last taken from, and what that gave."""
+
+    def views_under(self, node: fx.Node) -> Iterator[fx.Node]:
+        while node in self.parents:
+            if node not in self.writes:
+                yield node
+            node = self.parents[node]
+
+    def read(self, node: fx.Node) -> fx.Node:
+        node = self.parents[node] if node in self.writes else node
+        if node not in self.parents:
+            return self.latest.get(node, node)
+        source = self.read(self.parents[node])
+        if self._views[node][0] is not source:
+            again = self.graph.node_copy(node)
+            again.update_arg(0, source)
+            self._views[node] = source, again
+        return self._views[node][1]
+
+    def write(self, node: fx.Node) -> None:
+        value, root = node, node
+        for view in self.views_under(node):
+            old = self.read(self.parents[view])
+            packet, *args = _INVERSES[packet_of(view)](old, value, *view.args[1:])
+            whole = self.graph.call_function(packet.default, tuple(args))
+            whole.meta = node.meta | {"val": old.meta["val"]}
+            self._views[view], value = (whole, value), whole
+        while root in self.parents:
+            root = self.parents[root]
+        self.latest[root] = value
+
+    def run(self) -> None:
+        for node in list(self.graph.nodes):
+            with self.graph.inserting_before(node):
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
+            if node in self.writes:
+                node.target = _out_of_place(node.target)  # type: ignore[assignment]
+                with self.graph.inserting_before(node.next):
+                    self.write(node)
+            elif node in self.parents:
+                self._views[node] = node.all_input_nodes[0], node
 
 
 def remove_writes(graph: fx.Graph) -> dict[fx.Node, fx.Node] | None:
     """Make each write out of place, and give the last value of each placeholder that is written.
 
-    If a write could be seen through another view, this leaves all of them and gives None.
+    If some write or view is of a kind not known here, this leaves them all and gives None.
     """
     for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
         node.replace_all_uses_with(node.all_input_nodes[0])  # it changes no values
         graph.erase_node(node)
-    nodes = list(graph.nodes)
-    if not any(map(_writes, nodes)):
-        return {}
-    position = {node: n for n, node in enumerate(nodes)}
-    roots: dict[fx.Node, fx.Node] = {}
-    aliases: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-    latest: dict[fx.Node, fx.Node] = {}
-    renames: dict[fx.Node, OpOverload] = {}
-    for node in nodes:
-        root = roots[node] = roots.get(_aliased(node), node)
-        if _writes(node):
-            target, pure = node.args[0], _out_of_place(node.target)
-            if pure is None or root is node or not isinstance(target, fx.Node):
-                return None
-            readers = (user for alias in aliases.pop(root) for user in alias.users)
-            if any(position[user] > position[node] for user in readers):
-                return None
-            if root.op == "placeholder":
-                if target is not latest.get(root, root):
-                    return None
-                latest[root] = node
-            renames[node] = pure
-        aliases[root].append(node)
-    for node, pure in renames.items():
-        node.target = pure
-    return latest
+    rewriter = _Rewriter(graph)
+    for node in rewriter.writes:
+        inverts = all(packet_of(view) in _INVERSES for view in rewriter.views_under(node))
+        if not inverts or _out_of_place(node.target) is None:
+            return None
+    if rewriter.writes:
+        rewriter.run()
+    return {node: value for node, value in rewriter.latest.items() if node.op == "placeholder"}

@@ -31,6 +31,7 @@ class Input(NamedTuple):
     """What the caller passes."""
     compiled: str
     """What `main` takes, which differs if the model was compiled in another dtype."""
+    mutated: bool
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +66,10 @@ class Signature:
             )
         tensors, tree = trees.flatten({name: given[name] for name in names})
         _check_leaves(dict(self.arguments.paths()), dict(tree.paths()))
-        return [_checked(*pair) for pair in zip(self.inputs, tensors, strict=True)]
+        checked = [_checked(*pair) for pair in zip(self.inputs, tensors, strict=True)]
+        if any(input.mutated for input in self.inputs):
+            _check_writes(self.inputs, [as_host_tensor(tensor).array() for tensor in tensors])
+        return checked
 
     def unflatten(self, arrays: Sequence[Array], like_torch: bool) -> Any:
         pairs = zip(arrays, self.result_dtypes, strict=True)
@@ -91,7 +95,7 @@ class Signature:
                 trees.from_json(described["results"]),
                 tuple(described["result_dtypes"]),
             )
-            dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:])}
+            dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:4])}
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise Error(f"the saved signature is malformed: {error!r}") from None
         counts = [_count(signature.arguments), _count(signature.results)]
@@ -120,6 +124,22 @@ def _check_leaves(expected: dict[str, Tree], found: dict[str, Tree]) -> None:
         raise Error(f"{path} was {_describe(was)} at compile time, not {_describe(now)}; {_ADVICE}")
     if list(expected) != list(found):
         raise Error(f"expected the items in the order {', '.join(expected)}")
+
+
+def _check_writes(inputs: Sequence[Input], arrays: Sequence[Array]) -> None:
+    """The program works on copies, so a write would not show through another input."""
+    for n, (input, array) in enumerate(zip(inputs, arrays, strict=True)):
+        if not input.mutated:
+            continue
+        repeats = any(
+            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+        )
+        if (repeats and array.size) or not array.flags.writeable:
+            raise Error(f"the model writes to {input.name}, which is not writable; pass a copy")
+        for other in (m for m in range(len(arrays)) if m != n):
+            if np.shares_memory(array, arrays[other]):
+                shared = f"which shares memory with {inputs[other].name}"
+                raise Error(f"the model writes to {input.name}, {shared}; pass a copy")
 
 
 def _checked(input: Input, value: Any) -> HostTensor:

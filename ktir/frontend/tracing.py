@@ -2,26 +2,32 @@
 
 import gc
 import inspect
+import io
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.importer import ROOT, local_name
 
+_IN_PLACE = re.compile(r"[a-z_]*[a-z]_(\.\w+)?|__i(add|sub|mul|truediv|floordiv)__")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
@@ -55,13 +61,13 @@ def trace(
 
     def run(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         _record_lines(sys._getframe())
-        with _assignments_as_writes(owner):
+        with _UndoneWrites(), _assignments_as_writes(owner):
             outputs, tree = trees.flatten(call(tensors))
             results.append(tree)
             return tuple(torch.as_tensor(output).clone() for output in outputs)
 
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), _quietly():
             program = torch.export.export(_Flat(owner, run), examples, strict=False)
             flattened = normalize.inline_scopes(program.graph_module)
             latest = remove_writes(program.graph) if flattened else None
@@ -140,6 +146,30 @@ def _record_lines(outermost: FrameType) -> None:
     tracer.create_node = create_located_node
 
 
+class _UndoneWrites(TorchFunctionMode):
+    """Export traces `constant.add_(1)`, but also really does it. This puts the values back."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            args
+            and type(args[0]) in (torch.Tensor, nn.Parameter)
+            and _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+            and not any(isinstance(arg, FakeTensor) for arg in args)
+        ):
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._saved.setdefault(id(args[0]), (args[0], args[0].clone()))
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            for tensor, values in reversed(self._saved.values()):
+                tensor.copy_(values)
+
+
 @contextmanager
 def _assignments_as_writes(owner: nn.Module | None) -> Iterator[None]:
     """Treat `self.state = value` as `self.state.copy_(value)`. Export would drop it."""
@@ -163,6 +193,15 @@ def _assignments_as_writes(owner: nn.Module | None) -> Iterator[None]:
             )
     for old, new in writes:
         old.copy_(new)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Export warns of its own internals, and prints its whole graph when it fails."""
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()) as held:
+        yield
+    if held.getvalue():
+        print(held.getvalue(), end="", file=sys.stderr)
 
 
 @contextmanager

@@ -175,6 +175,9 @@ class Builder:
                 buffer = self.copy(part, place._replace(buffer=buffer))
             return buffer
         compute = Compute(IDENTITY, sizes, (source.access(),), target.access())
+        last = (buffer.compute, *buffer.operands) if isinstance(buffer, Computed) else None
+        if last == (compute, source.buffer):
+            return buffer  # Python's `x[i] += y` writes twice
         into = None if target.is_whole else buffer
         return self.compute(compute, [source.buffer], buffer.shape, buffer.format, into)
 

@@ -189,10 +189,17 @@ def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
     return table.with_view(View.of(buffer, shape))
 
 
+def _around(x: Tensor, dim: int) -> Tensor:
+    """With three dims: one, and all of those on either side of it."""
+    return x.reshape((prod(x.shape[:dim]), x.shape[dim], prod(x.shape[dim + 1 :]))).dense()
+
+
 def take(table: Tensor, dim: int, index: Tensor) -> Tensor:
     """`table[:, index]` for dim 1: the dims of the index replace that dim."""
     dim, count = table.dim(dim), prod(index.shape)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
+    if len(table.view.axes) >= MAX_LOOPS:
+        return take(_around(table, dim), 1, index).reshape((*before, *index.shape, *after))
     line = on_host(index).reshape((*(1 for _ in before), count, *(1 for _ in after)))
     rows = gather(table, dim, line).expand((*before, count, *after))
     return rows.reshape((*before, *index.shape, *after))
@@ -213,6 +220,9 @@ def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     if count == 0:
         return base
     shape = (*base.shape[:dim], count, *base.shape[dim + 1 :])
+    if len(base.view.axes) >= MAX_LOOPS:
+        rows = _around(value.expand(shape), dim)
+        return scatter(_around(base, dim), 1, index, rows).reshape(base.shape)
     view, own = _indexable(base.with_view(_writable(base)), dim)
     line = on_host(index).reshape([count if n == dim else 1 for n in range(base.rank)])
     assert line.host is not None

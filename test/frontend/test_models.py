@@ -1,5 +1,7 @@
 """Hugging Face models as they are, with `strict=True`."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -29,6 +31,24 @@ def test_a_cache_from_one_program_feeds_the_next():
     assert isinstance(cache, transformers.DynamicCache)
     logits = program(ids[:, -1:], past_key_values=cache).logits
     assert error(logits, reference(model, ids).logits[:, -1:]) < 1e-2
+
+
+def test_a_static_cache_is_written_row_by_row():
+    class Decoder(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.cache = model, transformers.StaticCache(model.config, 16)
+            self.cache.early_initialization(1, 2, 32, torch.float16, "cpu")
+
+        def forward(self, ids):
+            return self.model(ids, past_key_values=self.cache).logits
+
+    model, inputs = models.tiny("llama")
+    ids = inputs["input_ids"][:, :4]
+    program = ktir.compile(Decoder(model), (ids[:, :2],), strict=True)
+    logits = torch.cat([program(ids[:, :2]), program(ids[:, 2:])], 1)
+    assert error(logits, reference(model, ids).logits) < 1e-2
+    assert len(re.findall(r"write_back.*\{dim = 2", program.ir("graph"))) == 4
 
 
 def test_a_model_on_the_meta_device_compiles_but_does_not_run():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import rsqrt
 from ktir.passes.torch_to_ktir.rules.reductions import moments
@@ -21,10 +21,16 @@ def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
     return x if bias is None else x + bias.to(x.dtype)
 
 
+def _inverse_root(squares: Tensor, eps: float) -> Tensor:
+    """In float16, which has one more bit than DL16, if `eps` keeps the result within its range."""
+    scale = rsqrt(squares + eps)
+    return scale.to(FLOAT16) if squares.dtype == FLOAT16 and eps > 2.0**-30 else scale
+
+
 def _standardise(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
     mean, centred, variance = moments(x, dims)
-    scale = rsqrt(variance + eps)
+    scale = _inverse_root(variance, eps)
     return (centred * scale).to(x.dtype), mean, scale
 
 
@@ -48,7 +54,7 @@ def layer_norm(x: Tensor, *args: Any) -> Tensor:
 @rule("rms_norm")
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Optional, eps: float | None) -> Tensor:
     squares = reduce("mean", x.wide() * x, range(-len(shape), 0))
-    scale = rsqrt(squares + (float(np.finfo(FLOAT32).eps) if eps is None else eps))
+    scale = _inverse_root(squares, float(np.finfo(FLOAT32).eps) if eps is None else eps)
     return _affine((x * scale).to(x.dtype), weight, None)
 
 

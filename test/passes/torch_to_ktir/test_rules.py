@@ -56,6 +56,10 @@ MOVES = {
     "write_strided": (lambda x, y: _written(x, (1, slice(1, None, 2)), y), (3, 8), (4,)),
     "write_into_zeros": (lambda x: _written(x.new_zeros(4, 9), (..., 2), x), (4,)),
     "rank_8": (lambda x: x.permute(7, 5, 3, 1, 6, 4, 2, 0), (2,) * 8),
+    "rank_7_indexed": (
+        lambda x, i: x.index_copy(3, i, x.index_select(3, i.flip(0))),
+        *((2, 2, 2, 3, 2, 2, 2), ids(2, 0)),
+    ),
     "rank_7_cat": (lambda x: torch.cat([x, x[:, :1]], 1), (2, 3, 2, 2, 2, 2, 2)),
     "empty": (lambda x, y: (x + 1, x.sum(0), x.t() @ x, torch.cat([x, y])), (0, 3), (2, 3)),
     "topk": (lambda x: (*x.topk(3), *x.topk(2, 0, largest=False)), (4, 9)),

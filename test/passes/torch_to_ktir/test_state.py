@@ -84,19 +84,57 @@ def _old_value_returned(x, y):
     return old
 
 
+def _through_a_split(x, y):
+    x.chunk(2, 1)[1].sub_(y[:, :2])
+    return x + 1
+
+
 def _zeroed(x, y):
     x.zero_()
     return y
 
 
 @pytest.mark.parametrize(
-    "function", [_whole, _through_a_view, _seen_by_an_older_view, _old_value_returned, _zeroed]
+    "function",
+    [
+        _whole,
+        _through_a_view,
+        _seen_by_an_older_view,
+        _old_value_returned,
+        _through_a_split,
+        _zeroed,
+    ],
 )
 def test_mutated_inputs(function):
     ours = [torch.arange(-6, 6).view(3, 4).half(), torch.arange(12).view(4, 3).t().half()]
     theirs = copy.deepcopy(ours)
     program = ktir.compile(function, tuple(ours), strict=True)
     assert error((program(*ours), ours), (function(*theirs), theirs)) == 0
+
+
+def test_a_mutated_input_may_not_overlap_another():
+    x = torch.ones(3, 4).half()
+    program = ktir.compile(_whole, (x, x))
+    with pytest.raises(ktir.Error, match="writes to x, which shares memory with y"):
+        program(x, x)
+    with pytest.raises(ktir.Error, match="writes to x, which is not writable"):
+        program(x[0].clone().expand(3, 4), x)
+
+
+def test_state_that_a_function_closes_over():
+    cache, key = Cache(at_counter), torch.ones(1, 3, 1, 8).half()
+    program = ktir.compile(lambda key: cache(key), (key,), strict=True)
+    assert cache.length == 0
+    program(key)
+    assert program(key).min() == cache.length == 2
+
+
+def test_a_buffer_may_not_grow():
+    def grow(cache, key):
+        cache.keys = torch.cat([cache.keys, cache.keys])
+
+    with pytest.raises(ktir.UnsupportedError, match="replaces its buffer keys"):
+        ktir.compile(Cache(grow), (torch.ones(1),))
 
 
 def test_batch_norm_in_training_updates_its_statistics():
