@@ -29,6 +29,8 @@ Each op of a model goes to the first of these places that takes it:
 - Integers that the device makes, such as the positions from `argmax` and `topk`, are held as
   floats and are exact up to 2^24. Using them as indices is a graph break.
 - Both forms of GELU run as the tanh form, which is the one that the device has.
+- The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
+  That is exact, except that an infinity in `x` makes its whole head NaN.
 - An op whose result's shape depends on the data (`nonzero`, `x[mask]`), `item()` and `torch.cond`
   cannot be compiled. `torch.compile(model, backend="ktir")` splits a model around them.
 

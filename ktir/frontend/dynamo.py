@@ -1,7 +1,10 @@
 """`torch.compile(model, backend="ktir", options={...})`, for inference and for training."""
 
+import copy
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 
 import ktir
+from ktir.passes.torch_to_ktir.quantize import is_within
 
 aten = torch.ops.aten
 
@@ -24,12 +28,64 @@ def backend(
     if unknown := sorted(settings.keys() - set(known)):
         raise ktir.Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
 
-    def compile_graph(module: fx.GraphModule, _: Sequence[Any]) -> Any:
+    def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
         # A program's tensors are contiguous, whatever strides these views were traced with.
         for node in module.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
+        if forward and settings.get("quantize") is not None:
+            return make_boxed_func(_WithWeights(module, settings))  # type: ignore[no-untyped-call]
+        plain = {name: value for name, value in settings.items() if not name.startswith("quantize")}
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
-        return make_boxed_func(ktir.compile(module, **settings))
+        return make_boxed_func(ktir.compile(module, **plain))
 
-    return aot_autograd(fw_compiler=compile_graph, bw_compiler=compile_graph)(graph, examples)
+    forward = partial(compile_graph, forward=True)
+    return aot_autograd(fw_compiler=forward, bw_compiler=compile_graph)(graph, examples)
+
+
+class _WithWeights:
+    """A graph whose parameters are weights again, not arguments, so that they can be quantised.
+
+    Modules of one class may share a graph, so there is a program for each set of parameters.
+    """
+
+    def __init__(self, module: fx.GraphModule, settings: dict[str, Any]) -> None:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        assert facts is not None
+        self._static = [
+            n for n in facts.static_input_indices if not facts.input_info[n].mutates_data
+        ]
+        self._module, self._programs = module, dict[Hashable, ktir.Program]()
+        paths = [_strip_frame(node) for node in module.graph.nodes]
+        # A pattern may be meant for another of the model's graphs.
+        given = settings.get("quantize_exclude") or ()
+        patterns = [given] if isinstance(given, str) else given
+        used = [each for each in patterns if any(is_within(path, each) for path in paths)]
+        self._settings = settings | {"quantize_exclude": used}
+
+    def __call__(self, *args: Any) -> Any:
+        key = tuple((args[n].data_ptr(), args[n].shape) for n in self._static)
+        if key not in self._programs:
+            self._programs[key] = ktir.compile(self._bound(args), **self._settings)
+        return self._programs[key](*(arg for n, arg in enumerate(args) if n not in self._static))
+
+    def _bound(self, args: Sequence[Any]) -> fx.GraphModule:
+        module = fx.GraphModule(self._module, copy.deepcopy(self._module.graph))
+        placeholders = module.graph.find_nodes(op="placeholder")
+        with module.graph.inserting_after(placeholders[-1] if placeholders else None):
+            for position in self._static:
+                node = placeholders[position]
+                module.register_buffer(node.name, args[position].detach())
+                node.replace_all_uses_with(module.graph.get_attr(node.name))
+        for position in self._static:
+            module.graph.erase_node(placeholders[position])
+        module.recompile()
+        return module
+
+
+def _strip_frame(node: fx.Node) -> str:
+    """Dynamo starts a module's path with the local variable through which it was reached."""
+    stack = node.meta.get("nn_module_stack", {})
+    stack = {key: (re.sub(r"^L\['\w+'\]\.?", "", path), cls) for key, (path, cls) in stack.items()}
+    node.meta["nn_module_stack"] = stack
+    return next(reversed(stack.values()))[0] if stack else ""

@@ -83,7 +83,8 @@ class Lowering:
     def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
         try:
-            given = IDIOMS[call.name](*args, out=extras["out"]) if call.name in IDIOMS else None
+            shortcuts = (idiom(*args, out=extras["out"]) for idiom in IDIOMS.get(call.name, ()))
+            given = next(filter(None, shortcuts), None)
             given = given or rule.lower(*args, **{name: extras[name] for name in rule.extras})
             pairs = list(zip(call.results, [given] if isinstance(given, Tensor) else given))  # noqa: B905
             if len(pairs) < len(call.results):

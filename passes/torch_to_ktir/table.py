@@ -21,7 +21,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-IDIOMS: dict[str, Callable[..., Any]] = {}
+IDIOMS: dict[str, list[Callable[..., Any]]] = {}
 
 
 def rule(*names: str, lazy: bool = False, narrow: bool = False) -> Callable[[Lower], Lower]:
@@ -57,7 +57,7 @@ def idiom(name: str) -> Callable[[Lower], Lower]:
     """
 
     def register(lower: Lower) -> Lower:
-        IDIOMS[f"aten.{name}"] = lower
+        IDIOMS.setdefault(f"aten.{name}", []).append(lower)
         return lower
 
     return register

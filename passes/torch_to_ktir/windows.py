@@ -84,7 +84,13 @@ def slide(
             for steps in (*({loop: 1} for loop in leading), *last)
         ]
         dims = [dim for dim, size in enumerate(tensor.shape) if size > 1 or subscripts[dim].terms]
-        buffers.append(tensor.stored_as(tuple(tensor.shape[dim] for dim in dims), format).buffer)
+        view = tensor.operand(format)
+        own = {view.own_dim(dim): dim for dim in dims}
+        if own.keys() == set(range(len(view.buffer.shape))):
+            dims = [own[n] for n in range(len(own))]  # it is its buffer, in some order
+        else:
+            view = tensor.stored_as(tuple(tensor.shape[dim] for dim in dims), format)
+        buffers.append(view.buffer)
         accesses.append(tuple(subscripts[dim] for dim in dims))
 
     parallel = [n for n, loop in enumerate(loops) if not loop.reduced]

@@ -24,6 +24,13 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
         return matmul(rows, columns).transpose().reshape(shape)
     if len(windows) > 2:
         return _convolve_planes(x, weight, windows, groups).reshape(shape)
+    if (
+        len(windows) == 2
+        and groups == 1
+        and _tiles(windows[1], space[1])
+        and kernel[1] > inputs > 1
+    ):
+        return _convolve_patches(x, weight, windows)
     image, group = Loop(batch), Loop(groups)
     if groups == channels == outputs > 1:
         operands = (x, [image, group]), (weight.select(1, 0), [group])
@@ -35,6 +42,25 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     grouped = x.reshape((batch, groups, inputs, *space)), [image, group, input]
     filters = weight.reshape((groups, output.size, inputs, *kernel)), [group, output, input]
     return slide("conv2d", windows, [image, group, output, input], grouped, filters).reshape(shape)
+
+
+def _tiles(window: Window, size: int) -> bool:
+    return (window.stride, window.dilation, window.reach) == (window.taps, 1, size)
+
+
+def _convolve_patches(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> Tensor:
+    """A few channels would leave most of a stick empty, so a patch's columns take their place."""
+    (batch, channels, height, _), (rows, columns) = x.shape, windows
+    patches = x.reshape((batch * channels, height, columns.positions, columns.taps))
+    image, output, input = Loop(columns.positions), Loop(weight.shape[0]), Loop(columns.taps, True)
+    result = slide(
+        "conv2d",
+        [Window(batch, channels, channels, 1, 0), rows],
+        [image, output, input],
+        (patches.permute((2, 3, 0, 1)), [image, input]),
+        (weight.movedim(3, 1), [output, input]),
+    )
+    return result.permute((2, 1, 3, 0))
 
 
 def _convolve_planes(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:

@@ -4,7 +4,10 @@ from math import isclose, pi, sqrt
 from typing import Any
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.moves import arange
+from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.rules.arithmetic import equal
 from ktir.passes.torch_to_ktir.rules.norms import scale_and_shift
 from ktir.passes.torch_to_ktir.table import RULES, idiom
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
@@ -14,8 +17,18 @@ _GELU = ("mul", ("mul", "x", 0.5), ("add", ("tanh", ("mul", _CUBIC, sqrt(2 / pi)
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d")
 
 
+_ROTATIONS = {
+    False: ("cat", [("neg", "second"), "first"], "dim"),
+    True: ("flatten", ("stack", [("neg", "second"), "first"], "dim"), -2, -1),
+}
+"""How rotary embeddings turn pairs of elements, by whether the two of a pair are adjacent."""
+_MAX_ROTARY_WIDTH = 256
+
+
 def _matches(pattern: Any, value: Any, bound: dict[str, Any]) -> bool:
-    """A pattern is a number, a name for a value, or (op, patterns of its arguments)."""
+    """A pattern is a number, a name for a value, a list, or (op, patterns of its arguments)."""
+    if isinstance(pattern, list):
+        return isinstance(value, tuple) and _all_match(tuple(pattern), value, bound)
     if isinstance(pattern, str):
         return bound.setdefault(pattern, value) is value
     if not isinstance(pattern, tuple):
@@ -36,6 +49,37 @@ def tanh_gelu(*args: Any, out: Slot) -> Tensor | None:
     if out.dtype != FLOAT32 and _all_match(_GELU[1:], args, bound):
         return pointwise("gelufwd", bound["x"])
     return None
+
+
+@idiom("mul.Tensor")
+def rotary(turned: Any, sines: Any, *, out: Slot) -> Tensor | None:
+    """`cat(-x2, x1)` is a product with a signed permutation, which cuts no stick and is exact."""
+    for adjacent, pattern in _ROTATIONS.items():
+        bound: dict[str, Any] = {}
+        if not _matches(pattern, turned, bound) or bound["first"].producer is None:
+            continue
+        x, width = bound["first"].producer[1][0], turned.shape[-1]
+        fits = isinstance(x, Tensor) and (x.shape, x.dtype) == (turned.shape, turned.dtype)
+        if not fits or x.dtype not in (FLOAT16, BFLOAT16) or width % 2 or width > _MAX_ROTARY_WIDTH:
+            continue
+        half, step = width // 2, 1 + adjacent
+        parts = [
+            x.view.slice(x.rank - 1, start, half, step) for start in (0, 1 if adjacent else half)
+        ]
+        along_last = bound["dim"] in (-1, x.rank - 1 + adjacent)
+        if along_last and parts == [bound["first"].view, bound["second"].view]:
+            rows = x if x.rank > 1 else x.unsqueeze(0)
+            product: Tensor = matmul(rows, _quarter_turn(x, adjacent)).reshape(x.shape) * sines
+            return product
+    return None
+
+
+def _quarter_turn(x: Tensor, adjacent: bool) -> Tensor:
+    width = x.shape[-1]
+    pairs, sides = arange(x, 0, width // 2), arange(x, 0, 2)
+    same, turn = equal(pairs.unsqueeze(1), pairs).to(x.dtype), sides - sides.unsqueeze(1)
+    outer, inner = (same, turn) if adjacent else (turn, same)
+    return (outer.unsqueeze(1).unsqueeze(3) * inner.unsqueeze(1)).reshape((width, width))
 
 
 @idiom("batch_norm")

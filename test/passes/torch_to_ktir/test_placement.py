@@ -124,6 +124,21 @@ def test_a_spelled_out_gelu_is_one_op(cubic, fused):
     assert opfuncs(assert_matches(gelu, X))["gelufwd"] == fused
 
 
+@pytest.mark.parametrize(
+    ("turn", "products"),
+    [
+        (lambda x: torch.cat([-x[..., 3:], x[..., :3]], -1), 1),
+        (lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2), 1),
+        (lambda x: torch.cat([-x[..., :3], x[..., 3:]], -1), 0),
+        (lambda x: torch.cat([-x[..., 2:], x[..., :2]], -1), 0),
+        (lambda x: torch.cat([-x[2:], x[:2]], 0), 0),
+    ],
+)
+def test_a_rotary_turn_is_one_exact_product(turn, products):
+    program = assert_matches(lambda x, sines: turn(x) * sines, X, X.sign(), tolerance=0)
+    assert opfuncs(program)["batchmatmul"] == products
+
+
 @pytest.mark.parametrize(("diagonal", "masks", "guards"), [(9, 0, 0), (0, 1, 0), (-1, 1, 2)])
 def test_a_constant_mask_costs_only_what_it_must(diagonal, masks, guards):
     def attend(x):

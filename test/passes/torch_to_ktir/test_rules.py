@@ -118,6 +118,8 @@ ARITHMETIC = {
     "conv2d_unbatched_same": (lambda: nn.Conv2d(1, 4, (2, 1), padding="same"), (1, 6, 5)),
     "conv2d_whole_image": (lambda: nn.Conv2d(3, 1, 4), (1, 3, 4, 4)),
     "conv2d_pointwise_strided": (lambda: nn.Conv2d(4, 6, 1, 2, groups=2), (2, 4, 5, 6)),
+    "conv2d_patches": (lambda: nn.Conv2d(3, 5, 4, 4), (2, 3, 9, 12)),
+    "conv2d_one_patch": (lambda: nn.Conv2d(2, 1, (1, 4), 4), (1, 2, 1, 4)),
     "conv2d_grouped": (lambda: nn.Conv2d(4, 6, 3, groups=2), (2, 4, 5, 6)),
     "conv2d_depthwise": (lambda: nn.Conv2d(5, 5, 3, 2, 1, groups=5), (2, 5, 7, 6)),
     "conv2d_depth_multiplier": (lambda: nn.Conv2d(3, 6, 2, groups=3), (1, 3, 4, 4)),
