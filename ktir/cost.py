@@ -45,8 +45,18 @@ class Cost(NamedTuple):
     """Whether no published timing is of an op like this one."""
 
 
-def floor_us(min_ddr_bytes: int, macs: int, target: Target) -> float:
-    """The time that no plan for 16-bit data can beat, at the published rates."""
+def matrix_speedup(geometry: Geometry) -> int:
+    """How many times the 16-bit rate an op multiplies at.
+
+    No rate is published for narrow formats. This is derived from what their sticks hold.
+    """
+    if geometry.compute.opfunc.kind is not Kind.CONTRACTION:
+        return 1
+    return MEASURED_BITS // geometry.first.layout.format.bits
+
+
+def floor_us(min_ddr_bytes: int, macs: float, target: Target) -> float:
+    """The time that no plan can beat. Narrow `macs` count as the 16-bit ones that take as long."""
     return max(min_ddr_bytes / FLOOR_BYTES_PER_NS, macs / (FLOOR_MACS_PER_NS * target.cores)) / 1000
 
 
@@ -155,7 +165,7 @@ def _work(geometry: Geometry) -> _Work:
         matrix = _Matrix(rows, 1 if lane is None else tile[lane], depth, bits / 8)
         slots = prod(tile) // rows * round_up(rows, PT_ROWS)
         # A core that shares its sums with others runs at the rate of one corelet.
-        arithmetic = slots * bits / MEASURED_BITS * (CORELETS if partial_sums > 1 else 1)
+        arithmetic = slots / matrix_speedup(geometry) * (CORELETS if partial_sums > 1 else 1)
         unmeasured |= prod(geometry.per_trip[loop] for loop in roles.m) < FEWEST_MEASURED_ROWS
     else:
         if kind is Kind.RESTICKIFY:  # it moves 16 bits of each element at a time

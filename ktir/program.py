@@ -40,13 +40,14 @@ class Program:
     def ir(self, stage: str = "loops", *, locations: bool | None = None) -> str:
         """The MLIR text of a stage, from which `ktir.compile` and `ktir-opt` can resume.
 
-        Locations are left out unless asked for, or needed to match pinned splits later on.
+        Locations are left out unless asked for, or needed to match module paths later on.
         """
         stages = self.executable.stages
         if locations is None:
             with mlir_context():
-                pinned = bool(options_of(stages[stage]).splits)
-            locations = pinned and stage in ("torch", "graph", "sticks")
+                options = options_of(stages[stage])
+            pinned = bool(options.splits) and stage in ("torch", "graph", "sticks")
+            locations = pinned or (bool(options.quantize_exclude) and stage == "torch")
         return stages.text(stage, locations)
 
     def report(self) -> Report:

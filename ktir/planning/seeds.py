@@ -6,6 +6,7 @@ from math import prod
 
 from ktir.cost import op_cost
 from ktir.fold import Fold
+from ktir.formats import F16
 from ktir.geometry import Geometry
 from ktir.layout import round_up
 from ktir.opfuncs import Kind
@@ -23,7 +24,7 @@ from ktir.planning.splits import (
     splittable,
     time_digits,
 )
-from ktir.target import Target
+from ktir.target import STICK_BYTES, Target
 
 KEPT = 2
 """Seeds kept of each kind."""
@@ -53,10 +54,36 @@ def seeds(
         ]
         friendly = _fastest(friendly, target, result_in_lx=True, count=2 * KEPT)
         found += friendly[:KEPT]
+        if friendly and _finest_tile(friendly[0], uncut) > target.lx_bytes:
+            friendly = _sharing_reductions(whole, uncut, target)
         for room in filter(None, (target.lx_bytes // share for share in LX_SHARES)):
             tiled = (t for g in friendly for t in _tilings(g, uncut, room))
             found += _fastest([t for t in tiled if is_legal(t, target)], target, result_in_lx=True)
     return tuple(dict.fromkeys(found))
+
+
+def _finest_tile(geometry: Geometry, uncut: frozenset[int]) -> int:
+    """The bytes of the smallest tile of the result that holds the `uncut` loops whole."""
+    loops = range(len(geometry.sizes))
+    extents = tuple(geometry.extents[n] if n in uncut else geometry.grains[n] for n in loops)
+    return geometry.result.sticks(extents) * STICK_BYTES
+
+
+def _sharing_reductions(whole: Geometry, uncut: frozenset[int], target: Target) -> list[Geometry]:
+    """Where those loops are too long for one core's LX, splits that their reduction can follow.
+
+    It takes them in whole sticks, on adjacent cores.
+    """
+    free = [n for n in shareable(whole) if n not in {*uncut, *whole.compute.reduced}]
+    folds = []
+    for loop in uncut.intersection(whole.compute.parallel):
+        sticks = -(-whole.sizes[loop] // max(whole.grains[loop], F16.lanes))
+        for count in (n for n in divisors(sticks) if 1 < n <= target.cores):
+            left = target.cores // count
+            for splits in _greedy({n: _factors(whole, n, left) for n in free}, left):
+                folds.append(Fold(((loop, count), *core_digits(whole, splits, last_fastest=True))))
+    split = (refold(whole, fold) for fold in folds)
+    return [g for g in split if is_legal(g, target) and lx_ownership(g, -1)]
 
 
 def _fastest(

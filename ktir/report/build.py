@@ -50,7 +50,7 @@ def build_report(
         ops=entries,
         kernels=sum(isinstance(step, Kernel) for step in schedule.steps),
         min_ddr_bytes=least,
-        floor_us=cost.floor_us(least, sum(entry.macs for entry in entries), target),
+        floor_us=cost.floor_us(least, sum(each.macs / each.speedup for each in entries), target),
         host_work=host_work_of(module),
         lx=_lx_ranges(ops),
         stages=tuple(stages),
@@ -84,6 +84,7 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], target: Target) -> Op
         bound=modelled.bound,
         why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
         extrapolated=modelled.extrapolated,
+        speedup=cost.matrix_speedup(geometry),
     )
 
 
@@ -110,7 +111,7 @@ def _narrowed(schedule: Schedule) -> set[Buffer]:
         for op in step.ops:
             opfunc = op.geometry.compute.opfunc
             moved = opfunc in (IDENTITY, RESTICKIFY) and op.buffers[0] in found
-            if moved or opfunc.kind is Kind.CONVERSION:
+            if moved or (opfunc.kind is Kind.CONVERSION and not opfunc.packings):
                 found.add(op.buffers[-1])
     return {buffer for buffer in found if buffer.layout.format is DL16}
 

@@ -127,7 +127,7 @@ function drawRoofline() {
       [1e4, peak],
     ];
     const points = alike(report.ops).map(({ op, us }) => {
-      const work = op.macs || op.sizes.reduce((a, b) => a * b, 1);
+      const work = op.macs / op.speedup || op.sizes.reduce((a, b) => a * b, 1);
       const at = { cx: x(work / op.ddr_bytes), cy: y(work / op.time_us / 1000) };
       const r = 2.5 + 14 * Math.sqrt(us / report.time_us);
       const look = { r, fill: colours.get(op.opfunc), "fill-opacity": 0.7 };

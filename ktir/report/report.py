@@ -37,6 +37,8 @@ class OpEntry(NamedTuple):
     why: str
     extrapolated: bool
     """Whether it lies outside the measurements that the cost model was fitted to."""
+    speedup: int = 1
+    """A narrow matmul's throughput over that of a 16-bit one. It is derived, not published."""
     source: str = ""
     module: str = ""
     kernel: int = 0
@@ -83,6 +85,7 @@ class Report:
             "cores": self.target.cores,
             "planner": self.options.planner,
             "numerics": self.options.numerics,
+            "quantize": self.options.quantize,
             "kernels": self.kernels,
             "restickifies": sum(op.cause is not None for op in self.ops),
             "host_ops": [work.op for work in self.host_work if work.kind == "host"],
@@ -120,6 +123,11 @@ class Report:
             notes.append(f"The model's error on published measurements: {', '.join(errors)}.")
         if count := sum(op.extrapolated for op in self.ops):
             notes.append(f"~ marks ops unlike any that were measured ({count} of {len(self.ops)}).")
+        if count := sum(op.speedup > 1 for op in self.ops):
+            notes.append(
+                f"The throughput of narrow matmuls ({count}) is derived from their sticks, not "
+                "published: twice that of 16 bits for int8 and fp8, and four times for int4."
+            )
         if count := sum(op.narrowed for op in self.ops):
             notes.append(f"* marks ops whose float32 operands are rounded to DL16 ({count}).")
         return notes

@@ -83,8 +83,8 @@ def contents(pointer: Pointer[Buffer], cores: int) -> Array:
     rows = memory.origin.bytes.reshape(memory.cores, -1)[:cores]
     stored = rows[:, buffer.address : buffer.address + buffer.size].copy().view(element.storage)
     values = element.decode(stored if memory.pitch else stored[0, pointer.offset :])
-    if not element.is_narrow:
-        return values
+    if element.size != F16.storage.itemsize:
+        return element.encode(values)
     largest = np.finfo(F16.storage).max
     return F16.encode(np.where(np.isinf(values), values, np.clip(values, -largest, largest)))
 
