@@ -1,14 +1,17 @@
 """Byte-addressed memories, the buffers in them, and the simulator's own scratch space."""
 
 import sys
-from collections import defaultdict
+from bisect import bisect
 from dataclasses import dataclass
 
 import numpy as np
 
 from ktir.formats import Array
+from ktir.layout import round_up
 from ktir.sim.elements import Element
 from ktir.target import STICK_BYTES
+
+_ARENA_BYTES = 1 << 26
 
 
 class Place:
@@ -24,6 +27,11 @@ class Place:
     def of(cls, array: Array) -> "Place":
         """The start of a contiguous array."""
         return cls(array.reshape(-1).view(np.uint8))
+
+    def at(self, offset: int) -> "Place":
+        place = Place.__new__(Place)  # asking NumPy for the address again would be slow
+        place.move_to(self, offset)
+        return place
 
     def move_to(self, origin: "Place", offset: int) -> None:
         self.bytes = origin.bytes
@@ -94,29 +102,53 @@ class Buffer:
         return self.describe(self.address, self.address + self.size)
 
 
+Span = tuple[int, int, int]
+"""(arena, start, stop)"""
+
+
 class Lease:
-    """The use of a block of scratch space, which ends with the last reference to the lease."""
+    """The use of some scratch space, which ends with the last reference to the lease."""
 
-    __slots__ = ("free", "place")
+    __slots__ = ("place", "returned", "span")
 
-    def __init__(self, place: Place, free: list[Place]) -> None:
-        self.place, self.free = place, free
+    def __init__(self, place: Place, span: Span, returned: list[Span]) -> None:
+        self.place, self.span, self.returned = place, span, returned
 
     def __del__(self) -> None:
-        self.free.append(self.place)
+        self.returned.append(self.span)
 
 
 class Workspace:
     """Scratch space for the values inside functions.
 
-    Steps run in the order in which they were traced, so a block can be lent again as soon as the
-    trace drops the value that held it. The most recent block goes first, since it is still cached.
+    Steps run in the order in which they were traced, so bytes can be lent again as soon as the
+    trace drops the value that held them. The lowest that fit go first, which keeps the few pages
+    in use cached.
     """
 
     def __init__(self) -> None:
-        self._free: defaultdict[int, list[Place]] = defaultdict(list)
+        self._arenas: list[Place] = []
+        self._free: list[Span] = []
+        self._returned: list[Span] = []
 
     def lease(self, size: int) -> Lease:
-        size = 1 << max(size - 1, STICK_BYTES).bit_length()
-        free = self._free[size]
-        return Lease(free.pop() if free else zeroed(size), free)
+        while self._returned:
+            self._release(*self._returned.pop())
+        size = round_up(max(size, 1), STICK_BYTES)
+        position = next((n for n, (_, a, b) in enumerate(self._free) if b - a >= size), -1)
+        if position < 0:
+            self._arenas.append(zeroed(max(size, _ARENA_BYTES)))
+            self._free.append((len(self._arenas) - 1, 0, len(self._arenas[-1].bytes)))
+        arena, start, stop = self._free[position]
+        self._free[position] = (arena, start + size, stop)
+        return Lease(self._arenas[arena].at(start), (arena, start, start + size), self._returned)
+
+    def _release(self, arena: int, start: int, stop: int) -> None:
+        first = last = bisect(self._free, (arena, start, stop))
+        while first and self._free[first - 1][::2] == (arena, start):
+            first -= 1
+            start = self._free[first][1]
+        while last < len(self._free) and self._free[last][:2] == (arena, stop):
+            stop = self._free[last][2]
+            last += 1
+        self._free[first:last] = [(arena, start, stop)]
