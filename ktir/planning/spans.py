@@ -152,7 +152,7 @@ def _first_to_shorten(
 def _outer_loop(walk: Walk) -> int | None:
     """Of the loops that can be cut, the one with the longest stride through the buffer."""
     strides = walk.strides()
-    loops = [loop for loop in strides if remaining(walk.geometry, loop) > 1]
+    loops = [loop for loop in splittable(walk.geometry) if loop in strides]
     return max(loops, key=lambda loop: strides[loop], default=None)
 
 

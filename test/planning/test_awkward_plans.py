@@ -39,3 +39,11 @@ def test_a_gather_of_broadcast_rows_is_exported(tmp_path):
     x, rows = torch.arange(280).reshape(4, 70).half(), torch.tensor([3, 0, 1])
     ktir.compile(function, (x, rows), strict=True).export_superdsc(tmp_path)
     assert ktir.superdsc.run(tmp_path, x, rows)[0].tolist() == function(x, rows).tolist()
+
+
+def test_a_dilated_window_is_tiled_along_its_positions():
+    """Its taps have the longer stride, but cannot be cut."""
+    x, weight = torch.ones(5, 1, 7, 320, dtype=F16), torch.ones(1, 1, 2, 3, dtype=F16)
+    target = ktir.Target(cores=2, span_bytes=65536)
+    program = ktir.compile(torch.conv2d, (x, weight), {"dilation": 2}, target=target)
+    assert program.check(x, weight, dilation=2).unique().tolist() == [6]
