@@ -34,7 +34,7 @@ def backend(
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         if forward and settings.get("quantize") is not None:
-            return make_boxed_func(_WithWeights(module, settings))  # type: ignore[no-untyped-call]
+            return make_boxed_func(_WithWeights(module, settings))
         plain = {name: value for name, value in settings.items() if not name.startswith("quantize")}
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
         return make_boxed_func(ktir.compile(module, **plain))
@@ -61,7 +61,7 @@ class _WithWeights:
         given = settings.get("quantize_exclude") or ()
         patterns = [given] if isinstance(given, str) else given
         used = [each for each in patterns if any(is_within(path, each) for path in paths)]
-        self._settings = settings | {"quantize_exclude": used}
+        self._settings: dict[str, Any] = settings | {"quantize_exclude": used}
 
     def __call__(self, *args: Any) -> Any:
         key = tuple((args[n].data_ptr(), args[n].shape) for n in self._static)

@@ -56,7 +56,7 @@ def import_model(
         return function(*(value for _, value in named[:positional]), **dict(named[positional:]))
 
     # Only shapes and dtypes matter, and fresh tensors are distinct and contiguous.
-    device = "meta" if any(getattr(x, "is_meta", False) for x in _state(owner) + given) else "cpu"
+    device = "meta" if any(getattr(x, "is_meta", False) for x in _state(owner) or given) else "cpu"
     examples = tuple(torch.empty(x.shape, dtype=_cast(x, dtype), device=device) for x in given)
     traced = trace(owner, call, examples)
     names = [path for path, leaf in arguments.paths() if leaf.kind == "tensor"]

@@ -135,7 +135,7 @@ class _Rewriter:
             with self.graph.inserting_before(node):
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
             if node in self.writes:
-                node.target = _out_of_place(node.target)  # type: ignore[assignment]
+                node.target = _out_of_place(node.target)
                 with self.graph.inserting_before(node.next):
                     self.write(node)
             elif node in self.parents:

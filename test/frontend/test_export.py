@@ -90,6 +90,11 @@ def test_dtype_leaves_the_model_and_its_results_as_they_were():
     assert error(program(X.float()), model(X.float())) < 5e-3
 
 
+def test_shapes_and_dtypes_are_enough_to_compile():
+    model = Tied().half()
+    assert error(ktir.compile(model, (X.to("meta"),))(X), reference(model, X)) < 5e-3
+
+
 def test_one_tensor_given_twice_is_two_inputs():
     program = ktir.compile(torch.sub, (X, X))
     assert torch.equal(program(X * 2, X), X)
