@@ -20,6 +20,7 @@ BLOCK_ELEMENTS = (1 << 17, 1 << 20)
 """How much of the right operand is widened at a time: little for a few rows, when the time goes
 into reading it, and more for many rows, which BLAS packs again on each call."""
 _ELEMENTS_PER_ROW = 1 << 13
+_FEW_ROWS = 64
 
 
 def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor:
@@ -28,6 +29,10 @@ def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor
     rows = tuple(axis for axis in left.order if axis not in batch + depth)
     columns = tuple(axis for axis in right.order if axis not in batch + depth)
     element = (left.rounding or left.element).wide
+    match right.order:
+        case (*_, column, inner) if column in columns and inner in summed:
+            if prod(left.shape[axis] for axis in rows) * left.shape[inner] ** 2 <= _FEW_ROWS:
+                return _contract_interleaved(tape, left, right, summed, inner)
 
     def pack(tensor: Tensor, first: Shape, second: Shape) -> Tensor:
         """A stack of dense matrices, transposed if that keeps the fastest axis fastest."""
@@ -56,6 +61,24 @@ def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor
     result = tape.allocate(shape, _only(shape, order), order, element)
     multiply(pack(left, rows, depth), right, result)
     return result
+
+
+def _contract_interleaved(
+    tape: "Tape", left: Tensor, right: Tensor, summed: Shape, inner: int
+) -> Tensor:
+    """For a right operand with a few terms of each sum side by side, as narrow weights have.
+
+    Prising those apart is slower than to take them as more columns, take their factors as more
+    rows, and add up the diagonal.
+    """
+    shape, apart = (left.shape[inner], *left.shape), [left.strides[inner], *left.strides]
+    apart[inner] = 0
+    rest = tuple(axis for axis in summed if axis != inner)
+    factors = left.viewed(shape, tuple(apart)), right.viewed(shape, (0, *right.strides))
+    products = contract(tape, *factors, rest)
+    across, *diagonal = products.strides
+    diagonal[inner] += across
+    return tape.reduce(np.add, products.viewed(left.shape, tuple(diagonal)), (inner,))
 
 
 def _only(shape: Shape, axes: Shape) -> Shape:

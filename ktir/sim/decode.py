@@ -46,6 +46,8 @@ class Op:
     operand_types: tuple[Type, ...]
     device_op: tuple[int, str] | None = None
     """The position in the function and the OpFunc of the device op that this is a part of."""
+    only_user: "Op | None" = None
+    """The op of this block that uses its one result, if just one does."""
     last_uses: tuple[int, ...] = ()
     """The values of this op's block that nothing needs afterwards."""
 
@@ -131,21 +133,22 @@ class _Decoder:
             inner = children(op) if len(op.regions) == 1 else (o.operation for o in block)
             *ops, terminator = (self.op(child) for child in inner)
             yielded = terminator.operands
-            captured = _mark_last_uses(arguments, ops, yielded)
+            captured = _mark_uses(arguments, ops, yielded)
             yield Block(arguments, types, ops, yielded, terminator.operand_types, captured)
 
 
-def _mark_last_uses(
+def _mark_uses(
     arguments: tuple[int, ...], ops: list[Op], yielded: tuple[int, ...]
 ) -> frozenset[int]:
     """Returns the values that the ops need from outside their block."""
     own = {*arguments, *(result for op in ops for result in op.results)}
-    needed = set(yielded)
+    users: dict[int, Op | None] = dict.fromkeys(yielded)
     for op in reversed(ops):
-        used = {*op.operands, *op.results}.union(*(block.captured for block in op.blocks))
-        op.last_uses = tuple((used & own) - needed)
-        needed |= used
-    return frozenset(needed - own)
+        used = {*op.operands}.union(*(block.captured for block in op.blocks))
+        op.last_uses = tuple(n for n in (used & own).union(op.results) if n not in users)
+        op.only_user = users.get(op.results[0]) if len(op.results) == 1 else None
+        users |= {value: None if value in users else op for value in used}
+    return frozenset(users.keys() - own)
 
 
 def _attributes(op: ir.Operation, name: str) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def grade_reduction(
 
 def _ignored_by(function: np.ufunc) -> float:
     if function.identity is not None:
-        return float(function.identity)
+        return int(function.identity)  # which bitwise functions need
     return -np.inf if function in (np.maximum, np.fmax) else np.inf
 
 

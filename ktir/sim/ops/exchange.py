@@ -1,6 +1,7 @@
 """`ktdp`'s inter-tile ops: partial results that pass between cores."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -15,20 +16,24 @@ from ktir.sim.faults import Fault
 from ktir.sim.grid import MAX_GRID
 from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.ops.arith import FUNCTIONS
-from ktir.sim.ops.linalg import monoid_of
+from ktir.sim.ops.linalg import Reduction, monoid_of
 from ktir.sim.ops.tensor import reshape
 from ktir.sim.tensors import Shape, Tensor
 
 
 @dataclass
 class Future:
-    partials: list[Tensor]
+    sent: list[Tensor | Reduction]
     groups: Array
     """The groups' numbers."""
     producers: Array
     """[group, core]"""
     arrived: Array
     """The cores that reached the op."""
+
+    @cached_property
+    def partials(self) -> list[Tensor]:
+        return [each if isinstance(each, Tensor) else each.result() for each in self.sent]
 
 
 def _members(run: Interpreter, cores: Set, groups: Array) -> Array:
@@ -113,10 +118,12 @@ def reduce(run: Interpreter, op: Op, future: Future, *identities: Tensor) -> lis
     if monoid and set(monoid.operands) == set(combiner.arguments) and (axes := _axes(run, sources)):
         function, element = FUNCTIONS[monoid.name], monoid.types[0].element
         assert isinstance(function, np.ufunc)
-        total = run.tape.reduce(function, future.partials[0], axes)
-        return _deliver(
-            run, op, [run.tape.round(total, element) if element.is_narrow else total], sources
-        )
+        if isinstance(sent := future.sent[0], Reduction) and sent.joins is function:
+            total = sent.result(axes)
+        else:
+            total = run.tape.reduce(function, future.partials[0], axes)
+            total = run.tape.round(total, element) if element.is_narrow else total
+        return _deliver(run, op, [total], sources)
     counts, ranked = sources.sum(1), np.argsort(~sources, axis=1, kind="stable")
     totals = [_from_cores(run, partial, ranked[:, 0]) for partial in future.partials]
     for rank in range(1, counts.max()):

@@ -3,10 +3,11 @@
 The body runs once, on whole tensors that have an axis for each loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,13 +34,22 @@ MONOIDS: dict[str, float | None] = {
 """The ops that may combine in any order, and the value that each ignores."""
 
 
+class Reduction(NamedTuple):
+    """A reduction that has yet to run, so that one between cores can become a part of it."""
+
+    result: Callable[..., Tensor]
+    """Takes any core axes to reduce as well."""
+    joins: np.ufunc | None
+    """The function with which it can reduce those."""
+
+
 @rule("linalg.index")
 def index(run: Interpreter, op: Op) -> Value:
     return run.positions[int(op.attributes["dim"])]
 
 
 @rule("linalg")
-def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor]:
+def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor | Reduction]:
     if "indexing_maps" not in op.attributes or not op.results:
         raise Error("cannot be simulated")
     maps: Sequence[Map] = op.attributes["indexing_maps"]
@@ -54,18 +64,29 @@ def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor]:
     outer, rank = run.positions, len(shape) + len(run.grid.shape)
     if any(inner.name == "linalg.index" for inner in op.walk()):
         run.positions = [along(loop, size, rank) for loop, size in enumerate(shape)]
-    if not prod(shape):
-        results = values[-len(op.results) :]
-    elif not reduced:
-        results = run.run(body, values)
-    elif combiner := monoid_of(body, body.arguments[-1]):
-        axes = tuple(loop - rank for loop in reduced)
-        results = [_reduce(run, body, combiner, values, shape, axes)]
-    else:
-        results = _accumulate(run, body, values, shape, reduced)
-    run.positions = outer
-    outputs = zip(results, result_maps, operands[-len(op.results) :], strict=True)
-    return [_out_of_loop_space(run, *output, shape) for output in outputs]
+    initial = operands[-len(op.results) :]
+    finish = [
+        partial(_out_of_loop_space, run, shape, *pair)
+        for pair in zip(result_maps, initial, strict=True)
+    ]
+    try:
+        if not prod(shape):
+            return list(initial)
+        if reduced and (combiner := monoid_of(body, body.arguments[-1])):
+            axes = tuple(loop - rank for loop in reduced)
+            reduction = _reduction(run, body, combiner, values, shape, axes, finish[0])
+            return [reduction if _is_only_sent(op) else reduction.result()]
+        results = (
+            _accumulate(run, body, values, shape, reduced) if reduced else run.run(body, values)
+        )
+        return [each(result) for each, result in zip(finish, results, strict=True)]
+    finally:
+        run.positions = outer
+
+
+def _is_only_sent(op: Op) -> bool:
+    user = op.only_user
+    return user is not None and user.name == "ktdp.inter_tile_produce" and not user.blocks[0].ops
 
 
 def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Any], maps: Sequence[Map]) -> Shape:
@@ -87,10 +108,8 @@ def _in_loop_space(run: Interpreter, tensor: Tensor, map: Map, shape: Shape) -> 
 
 
 def _out_of_loop_space(
-    run: Interpreter, value: Value, map: Map, initial: Tensor, shape: Shape
+    run: Interpreter, shape: Shape, map: Map, initial: Tensor, value: Value
 ) -> Tensor:
-    if not prod(shape):
-        return initial
     tensor, sizes = run.tape.spread(value, shape), run.shape_of(initial)
     if map.picks == tuple(range(len(shape))):
         return tensor
@@ -114,9 +133,15 @@ def monoid_of(body: Block, total: int) -> Op | None:
     return last if alone and total not in uses and not captured else None
 
 
-def _reduce(
-    run: Interpreter, body: Block, combiner: Op, values: list[Any], shape: Shape, axes: Shape
-) -> Value:
+def _reduction(
+    run: Interpreter,
+    body: Block,
+    combiner: Op,
+    values: list[Any],
+    shape: Shape,
+    axes: Shape,
+    finish: Callable[[Value], Tensor],
+) -> Reduction:
     tape, element, function = run.tape, combiner.types[0].element, FUNCTIONS[combiner.name]
     assert isinstance(function, np.ufunc)
     *ops, _ = body.ops
@@ -126,15 +151,19 @@ def _reduce(
         terms = ops.pop().operands
     yielded = run.run(replace(body, ops=ops, yielded=terms), values)
     term, *factors = (tape.spread(value, shape) for value in yielded)
-    tape.op = combiner
-    if factors and _is_matrix_product(term, factors[0], axes):
-        total = tape.contract(term, factors[0], axes)
-    else:
-        product = tape.apply(np.multiply, [term, *factors], element.wide) if factors else term
-        total = tape.reduce(function, tape.spread(product, shape), axes)
-    if _is_neutral(run, values[-1], MONOIDS[combiner.name]):
-        return tape.round(total, element) if element.is_narrow else total
-    return tape.apply(function, [values[-1], total], element)
+    initial = None if _is_neutral(run, values[-1], MONOIDS[combiner.name]) else values[-1]
+
+    def result(core_axes: Shape = ()) -> Tensor:
+        if factors and _is_matrix_product(term, factors[0], axes):
+            total = tape.contract(term, factors[0], axes + core_axes)
+        else:
+            product = tape.apply(np.multiply, [term, *factors], element.wide) if factors else term
+            total = tape.reduce(function, tape.spread(product, shape), axes + core_axes)
+        if initial:
+            return finish(tape.apply(function, [initial, total], element))
+        return finish(tape.round(total, element) if element.is_narrow else total)
+
+    return Reduction(result, None if initial or element.is_narrow else function)
 
 
 def _is_matrix_product(left: Tensor, right: Tensor, axes: Shape) -> bool:
