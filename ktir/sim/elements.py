@@ -42,6 +42,8 @@ class Element:
 
     def carries(self, other: "Element") -> bool:
         """Whether a pointer to these may be viewed as those."""
+        if self.storage == np.uint8 and other is FP8:  # NumPy's files have no other way to hold it
+            return True
         floats = [element.compute.kind == "f" for element in (self, other)]
         return other is self or (self.size == other.size and (other is DL16 or not any(floats)))
 

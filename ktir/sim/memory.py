@@ -1,7 +1,8 @@
 """Byte-addressed memories, the buffers in them, and the simulator's own scratch space."""
 
-import sys
+import mmap
 from bisect import bisect
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,11 +52,14 @@ class Blank(Constant):
 
 
 def zeroed(size: int) -> Place:
-    """Fresh bytes on a stick boundary. The system commits only the pages that get used."""
-    if size > sys.maxsize // 2:
-        raise MemoryError
-    bytes = np.zeros(size + STICK_BYTES, np.uint8)
-    return Place(bytes[-bytes.ctypes.data % STICK_BYTES :][:size])
+    """Fresh bytes, straight from the system, which commits only the pages that get used."""
+    try:
+        pages = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return Place(np.frombuffer(pages, np.uint8, size))
 
 
 @dataclass(eq=False)
