@@ -58,6 +58,9 @@ class HostValues:
             else:
                 self._worth_keeping.update(op.operands)
         self._kept: dict[int, tuple[Stamp, Array]] = {}
+        self._stamps: dict[tuple[int, ...], Stamp | None] = {}
+        """Those of this run. An unchanged one is the same object as before, and compares at once."""
+        self._latest: dict[tuple[int, ...], Stamp] = {}
         self._arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
         self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
@@ -68,15 +71,23 @@ class HostValues:
         self._arguments = dict(zip(self._types, arguments, strict=True))
 
     def end(self) -> None:
-        self._arguments, self._arrays = {}, {}
+        self._arguments, self._arrays, self._stamps = {}, {}, {}
 
     def stamp(self, value: int) -> Stamp | None:
         """None if there is no telling whether the value has changed."""
         if value not in self._depends:
             return None
-        tensors = (self._arguments[argument] for argument in self._depends[value])
-        stamp = tuple(_Version(tensor, tensor.version()) for tensor in tensors)
-        return None if any(each.version is None for each in stamp) else stamp
+        # All the quantised weights of a model come from one call, and so share one long stamp.
+        arguments = self._depends[value]
+        if arguments not in self._stamps:
+            stamp = tuple(
+                _Version(t, t.version()) for t in map(self._arguments.__getitem__, arguments)
+            )
+            if self._latest.get(arguments) != stamp:
+                self._latest[arguments] = stamp
+            known = all(each.version is not None for each in stamp)
+            self._stamps[arguments] = self._latest[arguments] if known else None
+        return self._stamps[arguments]
 
     def array(self, value: int) -> Array:
         if value in self._arguments:
@@ -115,6 +126,7 @@ class HostValues:
             raise Error(f"the program writes to argument {argument}, which is read-only")
         array[where] = rows
         self._arguments[argument].mark_written()
+        self._stamps.clear()
 
     def _call(self, op: Op) -> None:
         name = op.attributes["callee"]

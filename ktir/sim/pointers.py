@@ -1,6 +1,7 @@
 """Pointers that remember their buffer, and function arguments that each launch aims anew."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,7 +53,7 @@ class Binding(Place):
 
     def __init__(self, buffer: Buffer, offset: int = 0) -> None:
         self.reaches: list[Reach] = []
-        self.start, self.stop, self.written = 0, 0, False
+        self.start, self.stop, self.written = inf, -inf, False
         self.aim(buffer, offset)
 
     def aim(self, buffer: Buffer, offset: int) -> None:
@@ -66,7 +67,7 @@ class Binding(Place):
     def reach(self, reach: Reach) -> None:
         """Check an access now, and again wherever the pointer is aimed later."""
         start, stop = lowest(reach.start), highest(reach.stop)
-        if start < self.start or stop > self.stop or not self.reaches:
+        if start < self.start or stop > self.stop:
             self.check(reach)
             self.start, self.stop = min(start, self.start), max(stop, self.stop)
             self.reaches.append(reach)

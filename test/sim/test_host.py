@@ -9,6 +9,7 @@ import torch
 
 import ktir
 from ktir.host import ArrayTensor
+from support.kernel_text import function, load
 from support.simulated import edited, simulator_of
 
 HOST = "!torch.vtensor<[4,64],f16>"
@@ -171,3 +172,13 @@ def test_wrong_arguments(arguments, message):
 def test_broken_programs_are_refused(pattern, replacement, message):
     with pytest.raises(ktir.Error, match=message):
         simulator_of(edited(STATE, pattern, replacement)).run([ones(), rows(0, 1)])
+
+
+def test_a_pointer_before_its_buffer_is_checked_at_every_access():
+    """The first load is inside the buffer, and only the second is not."""
+    body = load("%a", "%X", "512xf16", "64xf16", at="128") + load("%b", "%X", "512xf16", "64xf16")
+    launch = """%q = affine.apply affine_map<()[p] -> (p - 64)>()[%p]
+        "ktir.launch"(%q, %p) {callee = @k, kernel = 0} : (index, index) -> ()"""
+    text = STATE.replace(LAUNCH, launch).replace(DOUBLE, function(body, "512xf16", "512xf16"))
+    with pytest.raises(ktir.Error, match=r"accesses LPDDR5 \[-0x80, 0x0\), outside its buffer"):
+        simulator_of(text).run([ones(), rows(0, 1)])
