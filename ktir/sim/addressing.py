@@ -168,10 +168,8 @@ def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
     strides += core_strides
     pinned = {} if mask is None or indices else _pinned(mask, len(grid.shape))
     for axis, position in pinned.items():
-        table, mask = (
-            _pin(table, axis, position) + strides[axis] * position,
-            _pin(mask, axis, position),
-        )
+        table = _pin(table, axis, position) + strides[axis] * position
+        mask = _pin(mask, axis, position)
         strides[axis] = 0
     if mask is not None and mask.all():
         mask = None

@@ -95,14 +95,10 @@ class Kernel:
         return self._launch(arguments, check=True)
 
     def _launch(self, given: dict[str, Any], check: bool) -> dict[str, Array]:
-        if given.keys() != self.arguments.keys():
-            missing = [name for name in self.arguments if name not in given]
-            wrong = (
-                f"{missing[0]} is missing"
-                if missing
-                else f"got {min(given.keys() - self.arguments.keys())}"
-            )
-            raise Error(f"@{self.name} takes {', '.join(self.arguments) or 'nothing'}, but {wrong}")
+        missing = [f"{name} is missing" for name in self.arguments if name not in given]
+        if wrong := missing + [f"got {name}" for name in given if name not in self.arguments]:
+            takes = ", ".join(self.arguments) or "nothing"
+            raise Error(f"@{self.name} takes {takes}, but {wrong[0]}")
         arrays: dict[str, Array] = {}
         values = [
             _argument(name, given[name], type, arrays) for name, type in self.arguments.items()

@@ -177,11 +177,9 @@ class _Run:
         buffer, type = self.values[pointer].base, op.operand_types[1]
         where: tuple[Any, ...] = (...,)
         if (dim := op.attributes.get("dim")) is not None:
-            rows = (
-                self.host.array(*listed).ravel() if listed else np.arange(*op.attributes["range"])
-            )
+            rows = self.host.array(*listed) if listed else np.arange(*op.attributes["range"])
             _check_indices(op, rows, (type.shape or ())[dim])
-            where = (*[slice(None)] * dim, rows)
+            where = (*[slice(None)] * dim, rows.ravel())
         self.host.write(argument, where, self.download(op, type)[where])
         # The device's copy is as new as the host's, so this program need not upload it again.
         stamp = self.host.stamp(argument)

@@ -59,10 +59,8 @@ class Observer:
     def spoiled(self, grade: int, cores: Array) -> Fault:
         """The fault of the store under way, whose real elements include some of this grade."""
         *earlier, store = self.accesses
-        op, result = (
-            store.footprint.op,
-            store.describe(store.starts[np.isin(store.cores, cores)], store.footprint.reach),
-        )
+        op, rows = store.footprint.op, store.starts[np.isin(store.cores, cores)]
+        result = store.describe(rows, store.footprint.reach)
         loads = [a for a in reversed(earlier) if not a.footprint.writes]
         loads = [a for a in loads if a.footprint.op.device_op == op.device_op]
         suspects = (UNWRITTEN,) if grade == UNWRITTEN else (UNDEFINED, KNOWN)
@@ -80,6 +78,5 @@ class Observer:
         size = access.footprint.size
         addresses = np.add.outer(access.runs()[1], np.arange(0, access.footprint.run, size))
         grades = self.shadow(access.buffer, size).memory.origin.bytes[addresses // size]
-        return (
-            access.describe(addresses[grades == grade], size) if (grades == grade).any() else None
-        )
+        found = addresses[grades == grade]
+        return access.describe(found, size) if len(found) else None

@@ -74,9 +74,9 @@ def _fault(accesses: Sequence[Access], write: Array, other: Array) -> Fault:
     start, stop = max(write[_START], other[_START]), min(write[_STOP], other[_STOP])
     where = access.describe(np.array([start]), int(stop - start))
     verb = "writes" if access.footprint.writes else "reads"
-    name = writer.device_op[1] if writer.device_op else f"{writer.name}' at '{writer.source}"
+    place = f"in '{writer.device_op[1]}'" if writer.device_op else f"at {writer.source}"
     message = (
-        f"has a race: core {other[_CORE]} {verb} {where}, which core {write[_CORE]} writes in "
-        f"'{name}' with no barrier between"
+        f"has a race: core {other[_CORE]} {verb} {where}, which core {write[_CORE]} writes "
+        f"{place} with no barrier between"
     )
     return Fault(message, (write[_CORE], other[_CORE]), access.footprint.op)

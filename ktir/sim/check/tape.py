@@ -79,16 +79,15 @@ class CheckedTape(Tape):
         result = super().reduce(function, tensor, axes)
         if tensor.grades and prod(result.shape):
             out = self._fresh_grades(result, [tensor], axes)
-            self.record(
-                partial(grade_reduction, function, _pinned(tensor), axes, _pinned(result), out)
-            )
+            terms, total = _snapshot(tensor), _snapshot(result)
+            self.record(partial(grade_reduction, function, terms, axes, total, out))
         return result
 
     def contract(self, left: Tensor, right: Tensor, axes: Shape) -> Tensor:
         result = super().contract(left, right, axes)
         if left.grades or right.grades:
             out = self._fresh_grades(result, [left, right], axes)
-            self.record(partial(grade_contraction, _pinned(left), _pinned(right), axes, out))
+            self.record(partial(grade_contraction, _snapshot(left), _snapshot(right), axes, out))
         return result
 
     def take(self, source: Tensor, selection: Selection) -> Tensor:
@@ -100,9 +99,8 @@ class CheckedTape(Tape):
     def put(self, target: Tensor, selection: Selection, value: Tensor) -> None:
         super().put(target, selection, value)
         if target.grades:
-            super().put(
-                target.grades, selection, self._broadcast(value.grades or _REAL, value.shape)
-            )
+            grades = self._broadcast(value.grades or _REAL, value.shape)
+            super().put(target.grades, selection, grades)
 
     def load(self, memory: Tensor, selection: Selection, site: Site) -> Tensor:
         if site[0] and prod(selection.shape):
@@ -134,16 +132,13 @@ class CheckedTape(Tape):
         """Refuse real elements that are spoiled, and give the grades that the store leaves."""
         observer, grid = self.observer, self.grid
         if grades:
-            array, watched = (
-                self.settle(grades).array(),
-                real if selection.mask is None else real & selection.mask,
-            )
+            array = self.settle(grades).array()
+            watched = real if selection.mask is None else real & selection.mask
 
             def vet() -> None:
                 if array.min() < KNOWN and (spoiled := (array < KNOWN) & watched).any():
-                    raise observer.spoiled(
-                        np.where(spoiled, array, REAL).min(), grid.where(spoiled)
-                    )
+                    worst = np.where(spoiled, array, REAL).min()
+                    raise observer.spoiled(worst, grid.where(spoiled))
 
             self.record(vet)
         if real.all():
@@ -169,9 +164,8 @@ class CheckedTape(Tape):
         assert isinstance(binding, Binding)
 
         def aim() -> tuple[Any, int]:
-            return observer.shadow(binding.buffer, size), (
-                binding.offset - binding.buffer.address
-            ) // size
+            buffer = binding.buffer
+            return observer.shadow(buffer, size), (binding.offset - buffer.address) // size
 
         if (binding, size) not in self._shadows:
             shadow = self._shadows[binding, size] = Binding(*aim())
@@ -190,11 +184,9 @@ class CheckedTape(Tape):
 
     def _broadcast(self, grades: Value, shape: Shape) -> Tensor:
         tensor = as_tensor(grades)
-        return (
-            tensor
-            if tensor.shape == shape
-            else self._lazily(tensor.viewed(shape, tensor.strides_in(shape)))
-        )
+        if tensor.shape == shape:
+            return tensor
+        return self._lazily(tensor.viewed(shape, tensor.strides_in(shape)))
 
     def _fresh_grades(self, result: Tensor, operands: Sequence[Tensor], axes: Shape) -> Array:
         varied = [result, *(operand.grades for operand in operands if operand.grades)]
@@ -209,6 +201,6 @@ def _grades(value: Any) -> Tensor | None:
     return value.grades if isinstance(value, Tensor) else None
 
 
-def _pinned(tensor: Tensor) -> Tensor:
+def _snapshot(tensor: Tensor) -> Tensor:
     """The tensor as it lies now, for a step that is recorded now. It holds no lease."""
-    return replace(tensor, lease=None, grades=tensor.grades and _pinned(tensor.grades))
+    return replace(tensor, lease=None, grades=tensor.grades and _snapshot(tensor.grades))

@@ -210,10 +210,8 @@ def _parts(run: Interpreter, tile: Tile) -> list[tuple[View, Selection]]:
 
 def _union(first: Selection, second: Selection) -> Selection:
     assert first.mask is not None and second.mask is not None
-    either, pairs = (
-        partial(np.where, first.mask),
-        zip(first.subscripts, second.subscripts, strict=True),
-    )
+    either = partial(np.where, first.mask)
+    pairs = zip(first.subscripts, second.subscripts, strict=True)
     subscripts = [Subscript(either(a.start, b.start), a.steps) for a, b in pairs]
     mask = compact(np.asarray(first.mask | second.mask))
     return Selection(first.shape, subscripts, mask, shift=either(first.shift, second.shift))

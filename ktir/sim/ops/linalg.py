@@ -76,9 +76,10 @@ def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor | Reduct
             axes = tuple(loop - rank for loop in reduced)
             reduction = _reduction(run, body, combiner, values, shape, axes, finish[0])
             return [reduction if _is_only_sent(op) else reduction.result()]
-        results = (
-            _accumulate(run, body, values, shape, reduced) if reduced else run.run(body, values)
-        )
+        if reduced:
+            results = _accumulate(run, body, values, shape, reduced)
+        else:
+            results = run.run(body, values)
         return [each(result) for each, result in zip(finish, results, strict=True)]
     finally:
         run.positions = outer

@@ -169,10 +169,8 @@ def generate(run: Interpreter, op: Op, *sizes: Any) -> Tensor:
 @rule("tensor.pad")
 def pad(run: Interpreter, op: Op, *operands: Any) -> Tensor:
     (tensor,), low, high = op.segments(operands)
-    low, high = (
-        run.sizes(op.attributes["static_low"], low),
-        run.sizes(op.attributes["static_high"], high),
-    )
+    low = run.sizes(op.attributes["static_low"], low)
+    high = run.sizes(op.attributes["static_high"], high)
     shape = run.shape_of(tensor)
     padded = _generate(run, op, tuple(map(sum, zip(low, shape, high, strict=True))))
     result = run.tape.duplicate(padded, op.types[0].element)
