@@ -3,12 +3,14 @@
 from math import prod
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktir.dci import Nest, copy_nests
-from ktir.formats import F16, F32
+from ktir.formats import F16, F32, I4, I8
 from ktir.layout import UNIT, Layout
+from ktir.opfuncs import LEFT, RIGHT
 
 
 def test_known_answer():
@@ -55,9 +57,7 @@ def expected_image(layout):
     return image.transpose([*map([*others, layout.stick].index, layout.order), -1]).ravel()
 
 
-@given(layouts())
-@settings(max_examples=150, derandomize=True, deadline=None)
-def test_nests_put_each_element_in_its_place_once_and_leave_padding_alone(layout):
+def copied_image(layout):
     image, copied = np.full(prod(layout.device_size), -1), 0
     for nest in copy_nests(layout):
         points = np.indices(nest.sizes).reshape(len(nest.sizes), -1).T
@@ -65,4 +65,29 @@ def test_nests_put_each_element_in_its_place_once_and_leave_padding_alone(layout
         image[nest.device_offset + points @ nest.device_strides] = host
         copied += len(points)
     assert copied == prod(layout.shape)
-    np.testing.assert_array_equal(image, expected_image(layout))
+    return image
+
+
+@given(layouts())
+@settings(max_examples=150, derandomize=True, deadline=None)
+def test_nests_put_each_element_in_its_place_once_and_leave_padding_alone(layout):
+    np.testing.assert_array_equal(copied_image(layout), expected_image(layout))
+
+
+@pytest.mark.parametrize(
+    ("packing", "split", "stored"),
+    [
+        (LEFT[I8], (1, 2, 8, 8), (0, 2, 1, 3)),
+        (LEFT[I4], (2, 2, 8, 8), (2, 0, 1, 3)),
+        (RIGHT[I8], (2, 1, 1, 64), (3, 0, 1, 2)),
+        (RIGHT[I4], (4, 1, 1, 64), (3, 0, 1, 2)),
+    ],
+)
+def test_narrow_sticks_that_are_ragged_in_both_dims(packing, split, stored):
+    """A stick's rows and three digits of its columns are `split`, and `stored` in that order."""
+    layout = Layout.of((7, 203), packing.format, parts=packing.over(1, 0))
+    padding = [(0, layout.extent(dim) - layout.size(dim)) for dim in (0, 1)]
+    image = np.pad(np.arange(7 * 203).reshape(7, 203), padding, constant_values=-1)
+    sticks = image.reshape(-1, split[0], image.shape[1] // prod(split[1:]), *split[1:])
+    sticks = np.moveaxis(sticks, 2, 0).transpose(0, 1, *(2 + digit for digit in stored))
+    np.testing.assert_array_equal(copied_image(layout), sticks.ravel())

@@ -3,7 +3,7 @@
 import pytest
 
 from ktir.errors import Error
-from ktir.formats import F16, F32
+from ktir.formats import F16, F32, I4, I8
 from ktir.layout import STAGGER_DIGITS, UNIT, Layout
 
 KNOWN = [
@@ -63,6 +63,13 @@ def test_staggering_deals_groups_of_four_to_two_sticks():
     assert elements[32:] == [n for n in range(64) if n // 4 % 2 == 1]
 
 
+def test_a_stick_of_several_parts_pads_each_of_its_dims():
+    layout = Layout.of((99, 200), I8, parts=((1, 64), (0, 2)))
+    assert (layout.device_size, layout.stride_map) == ((4, 50, 64, 2), (64, 400, 1, 200))
+    assert (layout.stick, layout.extent(0), layout.extent(1)) == (1, 100, 256)
+    assert Layout.of((99, 200), I4, parts=((1, 8), (0, 2), (1, 16))).bytes == 100 * 256 // 2
+
+
 def test_resizing_changes_padding_and_order_alone():
     layout = Layout.of((100, 200), F16).resized({0: 128}, order=(0, 1))
     assert layout == Layout((100, 200), F16, (0, 1, 1), (128, 4, 64))
@@ -77,6 +84,8 @@ def test_resizing_changes_padding_and_order_alone():
         (((4, 64), F16, (1, 0, 1), (2, 4, 32)), "a stick holds 64 of f16, not 32"),
         (((4, 64), F16, (1, 0, 1), (1, 4, 64), True), "only float32"),
         (((4, 32), F32, (1, 0, 1), (1, 4, 32), True), "whole pairs"),
+        (((4, 64), I8, (1, 0, 1, 0), (1, 1, 64, 4)), "a stick holds 128 of i8, not 64x4"),
+        (((4, 64), F16, (1, 0, 1, 0), (2, 2, 32, 2)), "only a dense tensor in a narrow format"),
         (((4, 65), F16, (1, 0, 1), (1, 4, 64)), "holds 64 of the 65 in dim 1"),
     ],
 )

@@ -59,7 +59,7 @@ class HostValues:
                 self._worth_keeping.update(op.operands)
         self._kept: dict[int, tuple[Stamp, Array]] = {}
         self._stamps: dict[tuple[int, ...], Stamp | None] = {}
-        """Those of this run. An unchanged one is the same object as before, and compares at once."""
+        """Those of this run. An unchanged one is the object from before, and compares at once."""
         self._latest: dict[tuple[int, ...], Stamp] = {}
         self._arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}

@@ -13,6 +13,7 @@ from ktir.errors import Error
 from ktir.formats import F16, Array
 from ktir.host import HostCall, HostTensor
 from ktir.sim import Simulator
+from ktir.sim.elements import FP8
 from ktir.sim.kernel import load_kernel
 from ktir.sim.memory import Buffer
 from ktir.sim.pointers import Pointer
@@ -47,7 +48,7 @@ def snapshots(
         for parameter, pointer, argument in zip(launched[name], pointers, own, strict=True):
             array, (reads, writes) = contents(pointer, cores), transfers(argument)
             if not reads and not array.any():  # a destination keeps what it holds
-                array[...] = UNWRITTEN
+                array[...] = np.asarray(UNWRITTEN).astype(array.dtype)
             taken[name][parameter.name] = Snapshot(array, bool(writes))
 
     simulator = Simulator(without_reuse(module), host_call or _no_host_call)
@@ -83,8 +84,10 @@ def contents(pointer: Pointer[Buffer], cores: int) -> Array:
     rows = memory.origin.bytes.reshape(memory.cores, -1)[:cores]
     stored = rows[:, buffer.address : buffer.address + buffer.size].copy().view(element.storage)
     values = element.decode(stored if memory.pitch else stored[0, pointer.offset :])
-    if element.size != F16.storage.itemsize:
-        return element.encode(values)
+    if element is FP8:
+        return element.encode(values).view(np.uint8)
+    if not element.is_narrow:
+        return values
     largest = np.finfo(F16.storage).max
     return F16.encode(np.where(np.isinf(values), values, np.clip(values, -largest, largest)))
 
