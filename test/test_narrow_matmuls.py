@@ -185,9 +185,19 @@ def test_float8_weights_cross_the_bus_once_and_narrow(k, n):
     assert report["ddr_bytes"] < 1.1 * k * n
 
 
-def _scaled(dtype, scales=(), result=torch.float16):
-    a, one = torch.ones(128, 256).to(dtype), torch.ones(scales)
-    return lambda x: torch._scaled_mm(x.to(FLOAT8), a.T, one, one.t(), out_dtype=result)
+def _scaled(dtype, scales=((), ()), result=torch.float16):
+    a, rows, columns = torch.ones(128, 256).to(dtype), *map(torch.ones, scales)
+    return lambda x: torch._scaled_mm(x.to(FLOAT8), a.T, rows.t(), columns, out_dtype=result)
+
+
+def test_scaling_by_recipe():
+    def model(a, b, rows, columns):
+        kind = F.ScalingType.RowWise
+        return F.scaled_mm(a, b.T, rows, kind, columns, kind, output_dtype=torch.bfloat16)
+
+    a, b, rows, columns = eighths(16, 32), eighths(48, 32), torch.rand(16, 1), torch.rand(1, 48)
+    result = ktir.compile(model, strict=True)(a, b, rows, columns)
+    assert error(result, a.float() @ b.float().T * rows * columns) < 6e-3
 
 
 @pytest.mark.parametrize(
@@ -195,6 +205,7 @@ def _scaled(dtype, scales=(), result=torch.float16):
     [
         (_scaled(torch.float8_e5m2), "an operand of float8_e5m2"),
         (_scaled(FLOAT8, result=torch.float8_e5m2), "a result of float8_e5m2"),
+        (_scaled(FLOAT8, ((2, 128), (2, 128))), r"scales of float32 and shape \[128, 2\]"),
         (Float8Linear(256, 64, torch.float8_e5m2), "a weight of float8_e5m2"),
         (lambda x: torch._int_mm(x.to(torch.uint8), integers(256, 64)), "an operand of uint8"),
     ],
