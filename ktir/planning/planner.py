@@ -21,6 +21,8 @@ from ktir.planning.splits import pinned_splits
 from ktir.planning.stick_search import Option, choose_sticks
 from ktir.target import Target
 
+PADDING_ROUNDS = 4
+"""One op's fold may pad a buffer, and so put another op over the span limit, which then refolds."""
 SHORT_PROGRAM = 128
 
 Rule = Callable[[Geometry, baseline.Pin, Target], Fold]
@@ -111,11 +113,15 @@ def fold_each(
             if any(loop >= len(node.compute.sizes) for loop, _ in (*fold.core, *fold.time)):
                 raise NodeError(node, "has a plan that cuts a loop which it lacks")
             node.fold = planned(fold)
-            continue
-        node.fold = rule(node.geometry, node.pin, target)
-        if node.fold.trips > 1 and node.loop is None:
-            node.loop = loops = loops + 1
-    fit_padding(flow)
+    pending = ruled = [node for node in flow.nodes if not node.decisions]
+    for _ in range(PADDING_ROUNDS):
+        for node in pending:
+            node.fold = rule(node.geometry, node.pin, target)
+            if node.fold.trips > 1 and node.loop is None:
+                node.loop = loops = loops + 1
+        fit_padding(flow)
+        if not (pending := [node for node in ruled if overlong(node.geometry, target)]):
+            break
 
 
 def _finish(flow: Dataflow, target: Target, lx_planning: bool, joint: bool) -> float:
