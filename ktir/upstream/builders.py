@@ -36,6 +36,13 @@ def producer(value: ir.Value, name: str) -> Any:
     return owner if owner is not None and owner.name == name else None
 
 
+def outermost(op: ir.Operation) -> ir.Operation:
+    """The op in the function's own block that is, or holds, this one."""
+    while op.parent.name != "func.func":
+        op = op.parent.operation
+    return op
+
+
 def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
@@ -154,8 +161,12 @@ def access_tile(view: ir.Value, anchor: Sequence[ir.Value], shape: Sequence[int]
         "access_tile_set": box(tuple(shape)),
         **segment_sizes(1, len(shape), 0),
     }
-    tile = AccessTileType.get(to_attribute(ir.RankedTensorType.get(shape, ir.IndexType.get())))
-    return create("ktdp.construct_access_tile", [view, *anchor], [tile], attributes).result
+    name = "ktdp.construct_access_tile"
+    return create(name, [view, *anchor], [tile_type(shape)], attributes).result
+
+
+def tile_type(shape: Sequence[int]) -> ir.Type:
+    return AccessTileType.get(to_attribute(ir.RankedTensorType.get(shape, ir.IndexType.get())))
 
 
 def box_shape(tile: ir.Operation | None) -> list[int] | None:

@@ -7,16 +7,11 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, children, create, to_attribute
-from ktir.passes.lower_to_loops.structured import region_of
-from ktir.passes.lower_to_loops.tiles import index_constant
 from ktir.upstream.builders import (
     Labels,
-    access_tile,
     arrange,
-    box_shape,
     elementwise,
     empty,
-    extract,
     merge,
     producer,
     projection,
@@ -24,11 +19,7 @@ from ktir.upstream.builders import (
     reshape,
     structured,
     tensor_like,
-    transfers,
 )
-
-BLOCK_ELEMENTS = 1 << 16
-"""Larger operands are taken a block of K at a time: a core's live tensors must fit in its LX."""
 
 
 class Operand(NamedTuple):
@@ -43,11 +34,37 @@ class Roles(NamedTuple):
     k: Labels
 
 
+class Contraction(NamedTuple):
+    left: Operand
+    right: Operand
+    total: Operand
+    factor: ir.Value
+    roles: Roles
+    extents: Mapping[int, int]
+
+
+def is_contraction(generic: ir.Operation) -> bool:
+    return _match(generic) is not None
+
+
 def name_contraction(generic: ir.Operation) -> None:
     """Rewrite a sum of products, whose first factor may be masked, around `linalg.matmul`."""
+    if (found := _match(generic)) is None:
+        return
+    left, right, total, factor, roles, extents = found
+    with ir.InsertionPoint(generic):
+        if factor != body(generic).arguments[0]:
+            left = _masked(generic, left, factor)
+        start = _start(total, [roles.batch] * bool(roles.batch) + [roles.m, roles.n], extents)
+        result = _product(left, right, start, roles, extents)
+        result = arrange(result, [*roles.batch, *roles.m, *roles.n], total.loops, extents)
+        replace(generic, reshape(result, total.value.type.shape))
+
+
+def _match(generic: ir.Operation) -> Contraction | None:
     maps = attribute_of(generic, "indexing_maps")
     if len(maps) != 3 or not all(each.is_projected_permutation for each in maps):
-        return
+        return None
     left, right, total = (
         Operand(value, [expr.position for expr in each.results])
         for value, each in zip(generic.operands, maps, strict=True)
@@ -59,14 +76,8 @@ def name_contraction(generic: ir.Operation) -> None:
     }
     factor, roles = _first_factor(generic), _roles(left, right, total, extents)
     if factor is None or roles is None or not _varies_with(generic, left):
-        return
-    with ir.InsertionPoint(generic):
-        if factor != body(generic).arguments[0]:
-            left = _masked(generic, left, factor)
-        start = _start(total, [roles.batch] * bool(roles.batch) + [roles.m, roles.n], extents)
-        result = _in_blocks(left, right, start, roles, extents)
-        result = arrange(result, [*roles.batch, *roles.m, *roles.n], total.loops, extents)
-        replace(generic, reshape(result, total.value.type.shape))
+        return None
+    return Contraction(left, right, total, factor, roles, extents)
 
 
 def _first_factor(generic: ir.Operation) -> ir.Value | None:
@@ -123,42 +134,6 @@ def _start(total: Operand, groups: list[Labels], extents: Mapping[int, int]) -> 
     shape = [prod(extents[loop] for loop in group) for group in groups]
     blank = empty(tensor_like(total.value, shape))
     return structured(fill.name, [fill.operands[0]], blank, {}, lambda value, _: value)
-
-
-def _in_blocks(
-    left: Operand, right: Operand, start: ir.Value, roles: Roles, extents: Mapping[int, int]
-) -> ir.Value:
-    loop, elements = roles.k[0], sum(prod(each.value.type.shape) for each in (left, right))
-    extent = extents[loop]
-    fitting = range(1, BLOCK_ELEMENTS * extent // elements + 1)
-    step = max((step for step in fitting[:extent] if extent % step == 0), default=1)
-    if step == extent:
-        return _product(left, right, start, roles, extents)
-    bounds = [index_constant(number) for number in (0, extent, step)]
-    op = create("scf.for", [*bounds, start], [start.type], regions=1)
-    with region_of(op, [ir.IndexType.get(), start.type]) as (offset, so_far):
-        left, right = (
-            Operand(_block(value, loops.index(loop), offset, step), loops)
-            for value, loops in (left, right)
-        )
-        create("scf.yield", [_product(left, right, so_far, roles, {**extents, loop: step})])
-    return op.result
-
-
-def _block(value: ir.Value, dim: int, offset: ir.Value, extent: int) -> ir.Value:
-    """Part of a tensor along one dim. What comes from memory is loaded and widened only then."""
-    shape = [extent if each == dim else size for each, size in enumerate(value.type.shape)]
-    result = tensor_like(value, shape)
-    if widen := producer(value, "arith.extf"):
-        return create(widen.name, [_block(widen.operands[0], dim, offset, extent)], [result]).result
-    load = producer(value, "ktdp.load")
-    tile = load and producer(load.operands[0], "ktdp.construct_access_tile")
-    source = box_shape(tile) and producer(tile.operands[0], "ktdp.construct_memory_view")
-    if not source or transfers(source.operands[0])[1]:  # a later load might see a store
-        return extract(value, shape, {dim: offset})
-    view, *anchor = tile.operands
-    anchor[dim] = create("arith.addi", [anchor[dim], offset], [offset.type]).result
-    return create(load.name, [access_tile(view, anchor, shape)], [result]).result
 
 
 def _product(

@@ -9,10 +9,14 @@ from ktir.dialect.bindings import body, erase_unused, to_attribute
 from ktir.dialect.syntax import print_upstream
 from ktir.dialect.syntax.arguments import name_arguments
 from ktir.formats import Format
+from ktir.upstream.blocks import cut_into_blocks
 from ktir.upstream.builders import ops_named
 from ktir.upstream.contractions import name_contraction
 from ktir.upstream.elementwise import hoist_constants, narrow_arithmetic
-from ktir.upstream.scratchpad import forward, spill
+from ktir.upstream.scratchpad import bytes_moved, forward, spill
+
+FORWARDED_BYTES = 3 << 18
+"""LX buffers become SSA values up to this total, which leaves the rest of LX to one op's block."""
 
 
 class Parameter(NamedTuple):
@@ -30,9 +34,16 @@ def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
     module, function = standalone(function)
     _use_float16(function)
     pointers = dict(zip(parameters, body(function).arguments, strict=True))
-    kept = [p for p in parameters if not p.in_lx or p.outlives or not forward(pointers[p])]
-    for parameter in (parameter for parameter in kept if parameter.in_lx):
-        spill(function, pointers[parameter], parameter.elements)
+    cut_into_blocks(function)
+    kept, room = [], FORWARDED_BYTES
+    for parameter, pointer in pointers.items():
+        is_local = parameter.in_lx and not parameter.outlives
+        if is_local and (size := bytes_moved(pointer)) <= room and forward(pointer):
+            room -= size
+            continue
+        kept.append(parameter)
+        if parameter.in_lx:
+            spill(function, pointer, parameter.elements)
     for rewrite in (name_contraction, narrow_arithmetic, hoist_constants):
         for generic in ops_named(function, "linalg.generic"):
             if len(generic.results) == 1:

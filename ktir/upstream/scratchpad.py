@@ -1,6 +1,7 @@
 """Taking LX out of a function. Upstream leaves LX to its scheduler, and has only SSA values."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -13,6 +14,7 @@ from ktir.upstream.builders import (
     arrange,
     box_shape,
     extract,
+    outermost,
     producer,
     replace,
     reshape,
@@ -35,14 +37,27 @@ class Access(NamedTuple):
     shape: list[int]
 
     @property
+    def sizes(self) -> list[int]:
+        """What the box spans over all trips: itself if it stays at zero, or else its view."""
+        return self.shape if self.starts_at_zero else attribute_of(self.view, "static_sizes")
+
+    @property
     def digits(self) -> list[Digit]:
-        pairs = zip(self.shape, attribute_of(self.view, "static_strides"), strict=True)
+        pairs = zip(self.sizes, attribute_of(self.view, "static_strides"), strict=True)
         return [Digit(extent, stride) for extent, stride in pairs if extent > 1]
 
     @property
     def starts_at_zero(self) -> bool:
         anchor = [producer(index, "arith.constant") for index in self.tile.operands[1:]]
         return all(op is not None and attribute_of(op, "value") == 0 for op in anchor)
+
+
+def bytes_moved(pointer: ir.Value) -> int:
+    """The most that forwarding a pointer can add to a function's live tensors."""
+    return sum(
+        prod(access.sizes) * access.view.result.type.element_type.width // 8
+        for access in _accesses(pointer)
+    )
 
 
 def forward(pointer: ir.Value) -> bool:
@@ -53,20 +68,22 @@ def forward(pointer: ir.Value) -> bool:
     accesses = _accesses(pointer)
     stores = [access for access in accesses if access.op.name == "ktdp.store"]
     loads = [access for access in accesses if access.op.name == "ktdp.load"]
-    if len(stores) != 1 or not all(access.starts_at_zero for access in accesses):
+    if len(stores) != 1 or not stores[0].starts_at_zero:
         return False
     (store,) = stores
     if not all(
-        load.op.block == store.op.block
-        and store.op.is_before_in_block(load.op)
+        outermost(store.op) == store.op
+        and store.op.is_before_in_block(outermost(load.op))
         and load.view.result.type.element_type == store.view.result.type.element_type
         and _align(store.digits, load.digits)
         for load in loads
     ):
         return False
     for load in loads:
+        with ir.InsertionPoint(outermost(load.op)):
+            whole = _as_loaded(store, load)
         with ir.InsertionPoint(load.op):
-            replace(load.op, _as_loaded(store, load))
+            replace(load.op, extract(whole, load.shape, dict(enumerate(load.tile.operands[1:]))))
     store.op.erase()
     return True
 
@@ -83,7 +100,7 @@ def _as_loaded(store: Access, load: Access) -> ir.Value:
     value, kept = store.op.operands[0], [extents[label] for label in have]
     if kept != (whole := [extent for extent, _ in stored]):
         value = extract(reshape(value, whole), kept, {})
-    return reshape(arrange(value, have, want, extents), load.shape)
+    return reshape(arrange(value, have, want, extents), load.sizes)
 
 
 def _align(stored: list[Digit], loaded: list[Digit]) -> tuple[list[Digit], list[Digit]] | None:

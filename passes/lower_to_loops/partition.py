@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ktir.dialect.schedule import DeviceOp
-from ktir.opfuncs import Kind
+from ktir.dialect.schedule import Buffer, DeviceOp
+from ktir.opfuncs import SUM
 
-LONG, LONGEST = 32, 128
-"""A long run ends before a matmul, so that a model's layers fall in step and share functions."""
+LONGEST = 128
+"""The most ops in one function."""
 
 
 class _Use(NamedTuple):
@@ -26,23 +26,31 @@ class _Use(NamedTuple):
 
 
 def partition(ops: Sequence[DeviceOp]) -> list[list[DeviceOp]]:
-    """Runs of ops on one number of cores, in which no core need wait for another."""
+    """Runs of ops on one number of cores, in which no core need wait for another.
+
+    No run reads a sum that it made. The last bit of a sum depends on the order of its terms, and
+    later ops could magnify that; as it is, any two interpreters agree closely on each function.
+    """
     runs: list[list[DeviceOp]] = []
     earlier: set[_Use] = set()
+    sums: set[Buffer] = set()
     for op in ops:
         cores = op.geometry.fold.cores
         uses = list(_uses(op)) if cores > 1 else []
-        limit = LONG if op.geometry.compute.opfunc.kind is Kind.CONTRACTION else LONGEST
         if (
             not runs
-            or len(runs[-1]) >= limit
+            or len(runs[-1]) >= LONGEST
             or cores != runs[-1][0].geometry.fold.cores
+            or not sums.isdisjoint(op.buffers)
             or any(use.races(other) for use in uses for other in earlier)
         ):
             runs.append([])
             earlier.clear()
+            sums.clear()
         runs[-1].append(op)
         earlier.update(uses)
+        if op.geometry.compute.opfunc.monoid is SUM:
+            sums.add(op.buffers[-1])
     return runs
 
 

@@ -155,7 +155,7 @@ def test_layers_share_functions_even_where_nothing_races():
                 value = plan.compute(NEGATE, [value], SQUARE)
         module = plan.finish(value)
         LowerToLoops().run(module)
-        assert list(functions(module)) == ["main", *(f"batchmatmul_{n}" for n in range(3))]
+        assert list(functions(module)) == ["main", "batchmatmul_0", "neg_1", "neg_2"]
 
 
 def test_launches_of_a_shared_function_keep_the_location_of_each_op():

@@ -32,7 +32,17 @@ def convnet():
 
 def wide_lookup():
     """On one core, the weights are more than ktir-cpu can hold at once."""
-    return nn.Sequential(nn.Embedding(50, 1024), nn.Linear(1024, 768)), torch.randint(50, (9,))
+    return nn.Sequential(nn.Embedding(50, 1024), nn.Linear(1024, 768)), torch.randint(50, (300,))
+
+
+def long_layer():
+    """On one core, the scores alone are more than ktir-cpu can hold. K has a masked tail."""
+    return nn.TransformerEncoderLayer(96, 3, 1000, batch_first=True), torch.randn(1, 300, 96)
+
+
+def large_image():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+    return model.append(nn.AdaptiveAvgPool2d(1)), torch.randn(1, 3, 96, 96)
 
 
 CASES = {
@@ -40,6 +50,8 @@ CASES = {
     "layer in float32": (layer, torch.float32, 4),
     "convnet": (convnet, torch.float16, 32),
     "convnet in bfloat16": (convnet, torch.bfloat16, 2),
+    "long layer": (long_layer, torch.float16, 1),
+    "large image": (large_image, torch.float16, 1),
     "wide lookup": (wide_lookup, torch.float16, 1),
 }
 
@@ -130,6 +142,18 @@ def test_files_hold_only_what_other_tools_read(export):
         text = path.read_text()
         assert text.count("func.func") == 1
         assert not re.search(r'ktir\.|"ktdp|ct_local|bf16|#map|loc\(|%\d|%\w+[#:]\d', text)
+
+
+def test_a_sum_split_over_cores_is_exchanged_a_block_at_a_time(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Linear(128, 512, bias=False).half(), torch.randn(256, 128).half()
+    ktir.compile(model, (x,), cores=2, splits={"*": {"k": 2}}).export_ktir(tmp_path, (x,))
+    (path,) = (path for path in tmp_path.glob("*.mlir") if "inter_tile" in path.read_text())
+    assert re.search(r"scf\.for.*inter_tile_reduce", path.read_text(), re.DOTALL)
+    arrays = np.load(path.with_suffix(".npz"))
+    (result,) = (arrays[key] for key in arrays if key.startswith("out_"))
+    expected = (x.float() @ model.weight.float().T).detach()
+    np.testing.assert_allclose(np.sort(result), expected.flatten().sort()[0], rtol=2e-3, atol=1e-5)
 
 
 def test_a_second_export_replaces_the_first(tmp_path):
