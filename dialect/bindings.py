@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from ktir.dialect.locations import source_of
 from ktir.errors import Error
 
 
@@ -108,8 +109,9 @@ class OpError(Error):
     """An error about one op, which a driver reports as a diagnostic at its location."""
 
     def __init__(self, op: ir.Operation, message: str) -> None:
-        super().__init__(f"'{op.name}' op {message}")
-        self.location = op.location
+        self.location, self.message = op.location, f"'{op.name}' op {message}"
+        source = source_of(self.location)
+        super().__init__(f"{source}: {self.message}" if any(source) else self.message)
 
 
 def verifier(check: Callable[[ir.Operation], None]) -> Any:

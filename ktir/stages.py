@@ -9,9 +9,7 @@ from functools import partial
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import OpError
 from ktir.dialect.context import mlir_context
-from ktir.dialect.locations import source_of
 from ktir.dialect.module import STAGES, stage_of
 from ktir.errors import Error, UnsupportedError
 from ktir.passes.base import Pass
@@ -90,8 +88,7 @@ def _transform(source: ir.Operation, steps: Sequence[Step]) -> ir.Operation:
     except UnsupportedError:
         raise
     except (Error, ir.MLIRError) as error:
-        place = f"{source_of(error.location)}: " if isinstance(error, OpError) else ""
-        raise Error(f"{place}{error}\n{_reproducer(source, steps)}") from error
+        raise Error(f"{error}\n{_reproducer(source, steps)}") from error
     return module
 
 

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ktir import rules
 from ktir.compute import Compute
 from ktir.dialect.attributes import tensor_info
-from ktir.dialect.bindings import OpError, attribute_of, children
+from ktir.dialect.bindings import attribute_of, children
 from ktir.dialect.compute import read_compute
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
@@ -18,7 +18,7 @@ from ktir.errors import Error
 from ktir.fold import Fold
 from ktir.geometry import Geometry, Walk, geometry_of
 from ktir.layout import Layout
-from ktir.passes.verify_memory import verify_memory
+from ktir.passes.verify_memory import refusal, verify_memory
 from ktir.target import Target
 
 _HOST_OPS = {"func.call", "func.return", "torch.vtensor.literal"}
@@ -47,7 +47,7 @@ def _blaming(op: ir.Operation) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise OpError(op, str(error)) from None
+        raise refusal(op, str(error)) from None
 
 
 class _Checker:

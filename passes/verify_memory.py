@@ -6,9 +6,9 @@ from heapq import heappop, heappush
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import OpError
+from ktir.dialect.bindings import OpError, attribute_of
 from ktir.dialect.compute import into_of
-from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule
+from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, fold_of
 from ktir.opfuncs import Kind
 from ktir.target import STICK_BYTES, Target
 
@@ -18,6 +18,17 @@ class _Life:
     op: ir.Operation
     first: float
     last: float
+
+
+def refusal(op: ir.Operation, message: str) -> OpError:
+    """All device ops have one name, so the error also says which this is and where it runs."""
+    if op.name == "ktir.compute":
+        message += f" (in '{attribute_of(op, 'opfunc')}'"
+        if "fold" in op.attributes:
+            last = fold_of(op, len(attribute_of(op, "sizes"))).cores - 1
+            message += f" on cores 0-{last}" if last else " on core 0"
+        message += ")"
+    return OpError(op, message)
 
 
 def verify_memory(schedule: Schedule, target: Target) -> None:
@@ -31,11 +42,11 @@ def verify_memory(schedule: Schedule, target: Target) -> None:
             start, end = buffer.memory.address, buffer.memory.address + buffer.size
             if start % STICK_BYTES or end > limit:
                 rule = f"whole sticks within {limit} bytes"
-                raise OpError(
+                raise refusal(
                     life.op, f"takes {space} bytes [{start}, {end}), which are not {rule}"
                 )
             if space == "lx" and buffer not in writers:
-                raise OpError(life.op, "cannot make a tensor in LX")
+                raise refusal(life.op, "cannot make a tensor in LX")
         _check_overlaps(own)
 
 
@@ -43,17 +54,20 @@ def _check_lx_use(op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Sched
     geometry, into = op.geometry, into_of(op.op)
     *operands, result = op.buffers
     if into is not None and (schedule.buffers[into] is not result or result.memory.in_lx):
-        raise OpError(op.op, "must have its destination's memory, which must be in LPDDR5")
+        raise refusal(op.op, "must have its destination's memory, which must be in LPDDR5")
     for position, (buffer, walk) in enumerate(zip(operands, geometry.walks, strict=False)):
         if writer := writers.get(buffer):
+            where = f"[{buffer.memory.address}, {buffer.memory.address + buffer.size})"
             if (writer.kernel, writer.loop) != (op.kernel, op.loop):
-                raise OpError(op.op, "reads LX that another kernel or time loop has written")
+                raise refusal(
+                    op.op, f"reads LX {where} that another kernel or time loop has written"
+                )
             is_index = position == len(geometry.compute.inputs)
             if is_index or walk.ownership != writer.geometry.result.ownership:
-                raise OpError(op.op, "reads a slice of LX that its core does not own")
+                raise refusal(op.op, f"reads a slice of LX {where} that its core does not own")
     if result.memory.in_lx:
         if geometry.partial_sums > 1 or geometry.result.ownership is None:
-            raise OpError(op.op, "cannot keep a split sum, or part of a tensor, in LX")
+            raise refusal(op.op, "cannot keep a split sum, or part of a tensor, in LX")
         writers[result] = op
 
 
@@ -72,7 +86,7 @@ def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
             values = () if step.name == "ktir.empty" else (*step.operands, *step.results)
             for buffer in filter(None, map(schedule.buffers.get, values)):
                 if buffer.memory.in_lx:
-                    raise OpError(step, "cannot copy between the host and LX")
+                    raise refusal(step, "cannot copy between the host and LX")
                 touch(buffer, step, now, now)
             now += 1
             continue
@@ -115,7 +129,7 @@ def _check_overlaps(lives: dict[Buffer, _Life]) -> None:
         for low, high in live[max(place - 1, 0) : place + 1]:
             if low < end and start < high:
                 own = f"{buffer.memory.space} bytes [{start}, {end})"
-                raise OpError(
+                raise refusal(
                     life.op, f"takes {own}, which overlap a live buffer's [{low}, {high})"
                 )
         live.insert(place, taken)

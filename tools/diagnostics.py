@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from ktir.dialect.bindings import OpError
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 
@@ -59,8 +60,10 @@ def collecting(found: list[Diagnostic]) -> Iterator[None]:
         for diagnostic in getattr(error, "error_diagnostics", ()):
             add(diagnostic)
         if not any(diagnostic.severity == "error" for diagnostic in found):
-            location = getattr(error, "location", ir.Location.unknown())
-            found.append(Diagnostic.at(location, "error", str(error)))
+            if isinstance(error, OpError):
+                found.append(Diagnostic.at(error.location, "error", error.message))
+            else:
+                found.append(Diagnostic("error", str(error)))
     finally:
         context.emit_error_diagnostics = emitting
 

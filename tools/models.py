@@ -98,7 +98,7 @@ def open_model(flags: argparse.Namespace) -> Model:
     if not (is_hugging_face or factory or path.exists()):
         raise Error(f"cannot read {name}: there is no such file or folder")
     if not (is_hugging_face or factory or path.suffix == ".pt2"):
-        if not (is_saved(path) if path.is_dir() else path.suffix == ".mlir"):
+        if not (is_saved(path) if path.is_dir() else path.suffix in (".mlir", ".ktir")):
             raise Error(f"cannot tell what {name} is: expected {KINDS}")
         return Model(name, options | ({"dtype": flags.dtype} if flags.dtype else {}), inputs)
 

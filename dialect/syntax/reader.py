@@ -10,6 +10,7 @@ from itertools import accumulate
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of
+from ktir.dialect.locations import source_of
 from ktir.dialect.syntax.arguments import name_arguments, written_names
 from ktir.dialect.syntax.lexer import Span, TextError, without_comments, without_strings
 from ktir.dialect.syntax.limits import MAX_SIZE, check_limits
@@ -103,7 +104,7 @@ def _failure(errors: list[tuple[ir.Location, str]], notes: list[tuple[ir.Locatio
 def _place(location: ir.Location) -> str:
     if isinstance(location, ir.FileLineColLoc):
         return f"{location.filename}:{location.start_line}:{location.start_col}"
-    return str(location)
+    return str(source_of(location))
 
 
 def _line_starts(text: str) -> list[int]:

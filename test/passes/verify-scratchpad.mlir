@@ -142,7 +142,7 @@ module attributes {ktir.case = "lx_across_kernels", ktir.stage = "scratchpad"} {
       opfunc = "abs", sizes = [64, 256], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>,
       fold = #rows, kernel = 0, memory = {space = "lx", address = 0}
     } : (!x) -> !x
-    // expected-error @below {{reads LX that another kernel or time loop has written}}
+    // expected-error @below {{reads LX [0, 8192) that another kernel or time loop has written}}
     %y = "ktir.compute"(%a) {
       opfunc = "neg", sizes = [64, 256], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>,
       fold = #rows, kernel = 1, memory = {space = "ddr", address = 32768}
@@ -164,7 +164,7 @@ module attributes {ktir.case = "lx_of_other_cores", ktir.stage = "scratchpad"} {
       opfunc = "abs", sizes = [64, 256], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>,
       fold = #rows, kernel = 0, memory = {space = "lx", address = 0}
     } : (!x) -> !x
-    // expected-error @below {{reads a slice of LX that its core does not own}}
+    // expected-error @below {{reads a slice of LX [0, 8192) that its core does not own}}
     %y = "ktir.compute"(%a) {
       opfunc = "neg", sizes = [64, 256], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>,
       fold = #ktir.fold<[4, 1, 1, 1], affine_map<(core, corelet, row, time) -> (0, core)>>, kernel = 0, memory = {space = "ddr", address = 32768}
