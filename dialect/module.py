@@ -26,6 +26,18 @@ def set_stage(module: ir.Operation, stage: str) -> None:
     module.attributes["ktir.stage"] = to_attribute(stage)
 
 
+def model_macs(module: ir.Operation) -> int | None:
+    """The multiply-adds of the model that the module was lowered from, if it was."""
+    macs = attribute_of(module, "ktir.macs")
+    if macs is not None and (type(macs) is not int or macs < 0):
+        raise Error(f"ktir.macs must be a count, but is {macs}")
+    return macs
+
+
+def set_model_macs(module: ir.Operation, macs: int) -> None:
+    module.attributes["ktir.macs"] = to_attribute(macs)
+
+
 def target_of(module: ir.Operation) -> Target:
     return _read(module, Target)
 

@@ -102,9 +102,9 @@ def compile(
     compiled: dict[Hashable, Executable] = {}
 
     def specialise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
-        from ktir.frontend.export import call_key
+        from ktir.frontend.export import call_key, training_flags
 
-        key = call_key(args, kwargs), getattr(module, "training", None)
+        key = call_key(args, kwargs), training_flags(module)
         if key not in compiled:
             compiled[key] = compile_for(args, kwargs)
         return compiled[key]

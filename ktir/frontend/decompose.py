@@ -58,7 +58,8 @@ def _trace(node: fx.Node) -> fx.Graph | None:
         return target(*args, **kwargs)
 
     # A decomposition may refuse its arguments in any way, and then the op stays whole.
-    with suppress(Exception):
+    # With oneDNN on, recurrent layers would become its opaque kernels.
+    with suppress(Exception), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         with torch._subclasses.FakeTensorMode():
             examples = [
                 torch.empty(x.meta["val"].shape, dtype=x.meta["val"].dtype, device="cpu")

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,15 +16,16 @@ from ktir.dialect.bindings import to_attribute
 from ktir.dialect.module import main_of, set_stage
 from ktir.errors import Error
 from ktir.frontend import normalize, trees
+from ktir.frontend.closures import ClosedOver
 from ktir.frontend.decompose import decompose
 from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.signature import Input, Signature, by_name, call_key
-from ktir.frontend.tensors import NUMPY_DTYPES, CastTensor, TorchTensor, torch_dtype
+from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, torch_dtype
 from ktir.frontend.tracing import Trace, interpreted, outputs_of, paused_collector, trace
 from ktir.host import HostTensor
 
-__all__ = ["Imported", "Signature", "call_key", "import_model"]
+__all__ = ["Imported", "Signature", "call_key", "import_model", "training_flags"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ def import_model(
     """Import a module, a function or an `ExportedProgram`. Call it inside `mlir_context()`."""
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
         raise Error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
+    if isinstance(model, ExportedProgram):
+        model = model.module()
+    home = _owner(model)
     owner, model, originals = _prepare(model, dtype)
     parameters, positional = _parameter_names(model), len(args or ())
     given, arguments = trees.flatten(by_name(parameters, args or (), kwargs or {}))
@@ -57,23 +62,25 @@ def import_model(
 
     # Only shapes and dtypes matter, and fresh tensors are distinct and contiguous.
     device = "meta" if any(getattr(x, "is_meta", False) for x in _state(owner) or given) else "cpu"
-    examples = tuple(torch.empty(x.shape, dtype=_cast(x, dtype), device=device) for x in given)
-    traced = trace(owner, call, examples)
+    examples = tuple(torch.empty(x.shape, dtype=cast_dtype(x, dtype), device=device) for x in given)
+    # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
+    closed_over = ClosedOver(dtype if owner is None else None)
+    traced = trace(owner, call, examples, closed_over)
     names = [path for path, leaf in arguments.paths() if leaf.kind == "tensor"]
     module = _import(traced, names)
 
     weights: dict[str, HostTensor] = {}
+    held = []
     for node, (name, tensor) in traced.state.items():
-        original = originals.get(id(tensor), tensor)
-        weights[name] = TorchTensor(original)
-        if original.dtype != tensor.dtype:
-            is_state = node in traced.written
-            weights[name] = CastTensor(weights[name], NUMPY_DTYPES[tensor.dtype], is_state)
+        held.append(originals.get(id(tensor), closed_over.original(tensor)))
+        find = _finder(home, name, held[-1])
+        weights[name] = ModelTensor(name, find, tensor, is_state=node in traced.written)
 
     # Results keep the dtype that they would have had without `dtype`.
-    floats = [torch_dtype(x) for x in (*originals.values(), *given)]
+    floats = [torch_dtype(x) for x in (*originals.values(), *given, *held)]
     restored = {dtype: next((each for each in floats if each.is_floating_point), dtype)}
-    results = [node.meta["val"].dtype for node in outputs_of(traced.graph)[len(traced.written) :]]
+    returned = outputs_of(traced.graph)[len(traced.written) : -1 if traced.guards else None]
+    results = [node.meta["val"].dtype for node in returned]
     inputs = tuple(
         Input(
             name,
@@ -85,17 +92,33 @@ def import_model(
         for name, x, example, node in zip(names, given, examples, traced.inputs, strict=True)
     )
     result_dtypes = tuple(_name(restored.get(result) or result) for result in results)
-    signature = Signature(parameters, arguments, inputs, traced.results, result_dtypes)
+    guards = tuple(traced.guards)
+    signature = Signature(parameters, arguments, inputs, traced.results, result_dtypes, guards)
     return Imported(module, weights, any(x.is_meta for _, x in traced.state.values()), signature)
+
+
+def training_flags(model: Any) -> tuple[bool, ...]:
+    """Which of its modules are in training mode, and so trace differently."""
+    owner = _owner(model)
+    return () if owner is None else tuple(module.training for module in owner.modules())
 
 
 def _name(dtype: torch.dtype) -> str:
     return NUMPY_DTYPES[dtype].name
 
 
-def _cast(value: Any, dtype: torch.dtype | None) -> torch.dtype:
-    own = torch_dtype(value)
-    return dtype if dtype and own.is_floating_point and own.itemsize > 1 else own
+def _owner(model: Any) -> nn.Module | None:
+    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def _finder(owner: nn.Module | None, path: str, tensor: torch.Tensor) -> Callable[[], Any]:
+    """Gives what the module now has at a path, or else always this tensor."""
+
+    def find() -> Any:
+        return reduce(lambda holder, name: getattr(holder, name, None), path.split("."), owner)
+
+    return find if isinstance(find(), torch.Tensor) else lambda: tensor
 
 
 def _state(owner: nn.Module | None) -> list[torch.Tensor]:
@@ -106,12 +129,9 @@ def _prepare(
     model: Any, dtype: torch.dtype | None
 ) -> tuple[nn.Module | None, Any, dict[int, torch.Tensor]]:
     """The module that owns the weights, what to call, and the weights that were stood in for."""
-    if isinstance(model, ExportedProgram):
-        model = model.module()
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
-    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
-    if not isinstance(owner, nn.Module):
+    if (owner := _owner(model)) is None:
         return None, model, {}
     if any(map(nn.parameter.is_lazy, _state(owner))):
         raise Error("the model has lazy parameters; run it once to give them their shapes")
@@ -120,7 +140,7 @@ def _prepare(
     twins: dict[int, Any] = {}
     originals = {}
     for tensor in _state(owner):
-        twin = torch.empty_like(tensor, dtype=_cast(tensor, dtype))  # never read, so never paged in
+        twin = torch.empty_like(tensor, dtype=cast_dtype(tensor, dtype))  # so never paged in
         twins[id(tensor)] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
         originals[id(twins[id(tensor)])] = tensor
     try:

@@ -56,6 +56,8 @@ class Signature:
     inputs: tuple[Input, ...]
     results: Tree
     result_dtypes: tuple[str, ...]
+    guards: tuple[str, ...] = ()
+    """The lines that test for overflow. If there are any, `main` returns their verdicts last."""
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
         given, names = by_name(self.parameters, args, kwargs), self.arguments.keys
@@ -72,8 +74,17 @@ class Signature:
         return checked
 
     def unflatten(self, arrays: Sequence[Array], like_torch: bool) -> Any:
-        pairs = zip(arrays, self.result_dtypes, strict=True)
-        cast = [np.asarray(array).astype(_DTYPES[dtype], copy=False) for array, dtype in pairs]
+        if self.guards:
+            *arrays, verdicts = arrays
+            if failed := [line for line, ok in zip(self.guards, verdicts, strict=False) if not ok]:
+                raise Error(
+                    f"{failed[0]} met values that are not finite, and only its branch for finite "
+                    "ones was compiled; use a wider dtype, or torch.compile(model, backend='ktir')"
+                )
+        # Equal results are computed once, but the caller may write to either.
+        pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
+        first = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
+        cast = [np.asarray(x).astype(_DTYPES[to], copy=first[id(x)] != n) for n, (x, to) in pairs]
         return trees.unflatten(self.results, [*map(to_torch, cast)] if like_torch else cast)
 
     def to_json(self) -> dict[str, Any]:
@@ -83,6 +94,7 @@ class Signature:
             "inputs": [input._asdict() | {"shape": list(input.shape)} for input in self.inputs],
             "results": trees.to_json(self.results),
             "result_dtypes": list(self.result_dtypes),
+            "guards": list(self.guards),
         }
 
     @classmethod
@@ -94,6 +106,7 @@ class Signature:
                 tuple(Input(**i | {"shape": tuple(i["shape"])}) for i in described["inputs"]),
                 trees.from_json(described["results"]),
                 tuple(described["result_dtypes"]),
+                tuple(map(str, described.get("guards", ()))),
             )
             dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:4])}
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """Torch tensors and NumPy arrays as each other, in the same memory wherever that is possible."""
 
-from collections.abc import Hashable
+import zlib
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
 TensorLike = torch.Tensor | np.ndarray | np.generic
 
+_CHECKED_WHOLE, _SAMPLES = 2**15, 256
+
 
 def torch_dtype(value: TensorLike) -> torch.dtype:
     dtype = value.dtype if isinstance(value, torch.Tensor) else TORCH_DTYPES.get(value.dtype)
@@ -30,6 +33,12 @@ def torch_dtype(value: TensorLike) -> torch.dtype:
         known = ", ".join(map(str, TORCH_DTYPES))
         raise Error(f"tensors of {value.dtype} are not supported; convert them to one of {known}")
     return dtype
+
+
+def cast_dtype(value: TensorLike, dtype: torch.dtype | None) -> torch.dtype:
+    """Its dtype in a model that is compiled with the option `dtype`."""
+    own = value.dtype if isinstance(value, torch.Tensor) else torch_dtype(value)
+    return dtype if dtype and own.is_floating_point and own.itemsize > 1 else own
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -63,9 +72,13 @@ class TorchTensor:
         return to_numpy(self.tensor)
 
     def version(self) -> Hashable | None:
-        # Assigning to `.data` moves the values without counting as a write.
-        tensor = self.tensor
-        return None if tensor.is_inference() else (tensor._version, tensor.data_ptr())
+        if (tensor := self.tensor).is_inference():
+            return None
+        # PyTorch does not count writes through `.data` or NumPy, so some values are looked at too.
+        step = 1 if tensor.numel() <= _CHECKED_WHOLE else tensor.numel() // _SAMPLES | 1
+        array = self.array()
+        sample = array.reshape(-1)[::step] if array.flags.c_contiguous else array.flat[::step]
+        return tensor._version, tensor.data_ptr(), zlib.crc32(sample.tobytes())
 
     def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.tensor)
@@ -94,6 +107,39 @@ class CastTensor:
         if self._copy is not None:
             self.original.array()[...] = self._copy
         self.original.mark_written()
+
+
+class ModelTensor:
+    """A weight or a buffer, looked up at each use since the model may be given a new one."""
+
+    def __init__(self, name: str, find: Callable[[], Any], like: torch.Tensor, is_state: bool):
+        self._name, self._find, self._is_state = name, find, is_state
+        self._shape, self._dtype = like.shape, NUMPY_DTYPES[torch_dtype(like)]
+        self._found: tuple[torch.Tensor, torch.dtype, HostTensor] | None = None
+        self._replacements = 0
+
+    def array(self) -> Array:
+        return self._current().array()
+
+    def version(self) -> Hashable | None:
+        version = self._current().version()
+        return None if version is None else (self._replacements, version)
+
+    def mark_written(self) -> None:
+        self._current().mark_written()
+
+    def _current(self) -> HostTensor:
+        tensor = self._find()
+        if not isinstance(tensor, torch.Tensor) or tensor.shape != self._shape:
+            was = f"a tensor of shape {list(self._shape)}"
+            raise Error(f"the model's {self._name} is no longer {was}; compile the model again")
+        if not self._found or self._found[0] is not tensor or self._found[1] != tensor.dtype:
+            host: HostTensor = TorchTensor(tensor)
+            if tensor.dtype != TORCH_DTYPES[self._dtype]:
+                host = CastTensor(host, self._dtype, self._is_state)
+            self._found = tensor, tensor.dtype, host
+            self._replacements += 1
+        return self._found[2]
 
 
 def as_host_tensor(value: TensorLike) -> HostTensor:

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import io
+import logging
 import re
 import sys
 import traceback
@@ -24,7 +25,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
+from ktir.frontend.closures import ClosedOver
 from ktir.frontend.functional import remove_writes
+from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name
 
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_(\.\w+)?|__i(add|sub|mul|truediv|floordiv)__")
@@ -39,6 +42,8 @@ class Trace(NamedTuple):
     state: dict[fx.Node, tuple[str, torch.Tensor]]
     """The name and the value of every other placeholder."""
     results: trees.Tree
+    guards: list[str]
+    """The lines that test for overflow. If there are any, the last result has their verdicts."""
 
 
 class _Flat(nn.Module):
@@ -54,20 +59,24 @@ class _Flat(nn.Module):
 
 
 def trace(
-    owner: nn.Module | None, call: Callable[..., Any], examples: tuple[torch.Tensor, ...]
+    owner: nn.Module | None,
+    call: Callable[..., Any],
+    examples: tuple[torch.Tensor, ...],
+    closed_over: ClosedOver,
 ) -> Trace:
     """Trace `call(tensors)`, whose weights are those of `owner` or else become constants."""
-    results: list[trees.Tree] = []
+    results: list[tuple[trees.Tree, list[str]]] = []
 
     def run(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         _record_lines(sys._getframe())
-        with _UndoneWrites(), _assignments_as_writes(owner):
+        guards = FiniteValues()
+        with _UndoneWrites(), closed_over, _assignments_as_writes(owner), guards:
             outputs, tree = trees.flatten(call(tensors))
-            results.append(tree)
-            return tuple(torch.as_tensor(output).clone() for output in outputs)
+            results.append((tree, guards.lines))
+            return tuple(torch.as_tensor(x).clone() for x in (*outputs, *guards.verdicts()))
 
     try:
-        with torch.no_grad(), _quietly():
+        with torch.no_grad(), _quietly(), _no_new_attributes(owner):
             program = torch.export.export(_Flat(owner, run), examples, strict=False)
             flattened = normalize.inline_scopes(program.graph_module)
             latest = remove_writes(program.graph) if flattened else None
@@ -78,11 +87,11 @@ def trace(
         raise
     except Exception as error:
         raise Error(_refusal(error)) from error
-    return _read_signature(program, latest, results[-1])
+    return _read_signature(program, latest, *results[-1])
 
 
 def _read_signature(
-    program: ExportedProgram, latest: dict[fx.Node, fx.Node], tree: trees.Tree
+    program: ExportedProgram, latest: dict[fx.Node, fx.Node], tree: trees.Tree, guards: list[str]
 ) -> Trace:
     graph, signature = program.graph, program.graph_signature
     values: dict[str, Any] = {**program.state_dict, **program.constants}
@@ -100,7 +109,7 @@ def _read_signature(
         else:
             latest[named[output.target]] = node
     graph.output_node().args = ((*latest.values(), *results),)
-    return Trace(graph, list(latest), inputs, state, tree)
+    return Trace(graph, list(latest), inputs, state, tree, guards)
 
 
 def outputs_of(graph: fx.Graph) -> Any:
@@ -196,10 +205,27 @@ def _assignments_as_writes(owner: nn.Module | None) -> Iterator[None]:
 
 
 @contextmanager
+def _no_new_attributes(owner: nn.Module | None) -> Iterator[None]:
+    """Export restores the attributes that a module had, but leaves fake tensors in new ones."""
+    before = [(vars(m), set(vars(m))) for m in (owner.modules() if owner is not None else ())]
+    try:
+        yield
+    finally:
+        for attributes, names in before:
+            for name in attributes.keys() - names:
+                del attributes[name]
+
+
+@contextmanager
 def _quietly() -> Iterator[None]:
     """Export warns of its own internals, and prints its whole graph when it fails."""
-    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()) as held:
-        yield
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()) as held:
+            yield
+    finally:
+        logger.disabled = was_disabled
     if held.getvalue():
         print(held.getvalue(), end="", file=sys.stderr)
 

@@ -10,7 +10,7 @@ from ktir import cost
 from ktir.dialect.attributes import host_info
 from ktir.dialect.interface import host_work_of
 from ktir.dialect.locations import source_of
-from ktir.dialect.module import options_of, target_of
+from ktir.dialect.module import model_macs, options_of, target_of
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, read_schedule
 from ktir.formats import DL16
 from ktir.geometry import Geometry
@@ -43,14 +43,19 @@ def build_report(
                 cause=_cause(op, readers.get(op.buffers[-1])) if opfunc is RESTICKIFY else None,
             )
         )
-    least = min_ddr_bytes(schedule)
+    least, stated = min_ddr_bytes(schedule), model_macs(module)
+    done = sum(each.macs for each in entries)
+    macs = done if stated is None else stated
+    # Products that lowering adds are no part of the floor. They are never narrow.
+    needed = sum(each.macs / each.speedup for each in entries) - max(done - macs, 0)
     return Report(
         target=target,
         options=options_of(module),
         ops=entries,
         kernels=sum(isinstance(step, Kernel) for step in schedule.steps),
         min_ddr_bytes=least,
-        floor_us=cost.floor_us(least, sum(each.macs / each.speedup for each in entries), target),
+        macs=macs,
+        floor_us=cost.floor_us(least, needed, target),
         host_work=host_work_of(module),
         lx=_lx_ranges(ops),
         stages=tuple(stages),

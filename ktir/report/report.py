@@ -66,6 +66,7 @@ class Report:
     ops: list[OpEntry]
     kernels: int
     min_ddr_bytes: int
+    macs: int
     floor_us: float
     host_work: list[HostWork]
     lx: list[LxRange]
@@ -79,7 +80,7 @@ class Report:
             "floor_us": self.floor_us,
             "ddr_bytes": sum(op.ddr_bytes for op in self.ops),
             "min_ddr_bytes": self.min_ddr_bytes,
-            "macs": sum(op.macs for op in self.ops),
+            "macs": self.macs,
             "lx_peak_bytes": max((each.address + each.size for each in self.lx), default=0),
             "lx_bytes": self.target.lx_bytes,
             "cores": self.target.cores,

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ktir.dialect.aten import Function, read_function
 from ktir.dialect.bindings import OpError, attribute_of, body
 from ktir.dialect.locations import source_of
-from ktir.dialect.module import main_of, options_of
+from ktir.dialect.module import main_of, options_of, set_model_macs
 from ktir.errors import UnsupportedError
 from ktir.passes.base import Pass
 from ktir.passes.torch_to_ktir import rules
@@ -83,6 +83,7 @@ class TorchToKtir(Pass):
                 emitter.write_back(writes)
             finish_function(lowered, values)
         main.erase()
+        set_model_macs(module, lowering.macs)
 
 
 def _fields(main: ir.Operation, name: str, count: int) -> Sequence[dict[str, Any]]:

@@ -9,6 +9,7 @@ from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_integral
+from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
 from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
@@ -18,6 +19,8 @@ from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Phase
 class Lowering:
     def __init__(self, builder: Builder, function: Function) -> None:
         self.builder = builder
+        self.macs = 0
+        """The model's multiply-adds that have gone to the device."""
         self._readers = Counter(leaves([call.args for call in function.calls], Slot))
         self._readers.update(function.results)
         self._tensors: dict[Slot, Tensor] = {}
@@ -49,6 +52,8 @@ class Lowering:
             results = self._place(call, args)
         except NoLowering as refusal:
             results = self._on_host(call, args, str(refusal))
+        if any(tensor and tensor.host is None for tensor in results):
+            self.macs += macs_of(call)
         for slot, tensor in zip(call.results, results, strict=True):
             if slot is None:
                 continue

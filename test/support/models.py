@@ -72,6 +72,10 @@ _TINY = {
         ),
         {**_padded(14, 11), "decoder_input_ids": _ids(5)},
     ),
+    "bart": lambda: (
+        hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=301, d_model=64, **_WHISPER)),
+        {**_padded(14, 11), "decoder_input_ids": _ids(5)},
+    ),
     "whisper": lambda: (
         hf.WhisperForConditionalGeneration(
             hf.WhisperConfig(vocab_size=301, d_model=64, max_source_positions=25, **_WHISPER)

@@ -1,0 +1,58 @@
+"""Traces past a model's tests for overflow, such as `if not x.isfinite().all(): x = x.clamp(...)`.
+
+`torch.export` refuses any branch on a tensor's values. These ones have a usual way, which is
+traced; the test itself still runs on the device, and a call that fails it is an error.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.overrides import TorchFunctionMode
+
+from ktir.frontend.normalize import packet_of
+
+_TESTS = {"isfinite": True} | dict.fromkeys(("isinf", "isnan", "isposinf", "isneginf"), False)
+_CONNECTIVES = {
+    **dict.fromkeys(("any", "all", "logical_or", "bitwise_or", "__or__"), any),
+    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), all),
+    **dict.fromkeys(("logical_not", "bitwise_not"), lambda answers: not answers[0]),
+}
+_HINT = "torch.nn.modules.transformer", "_detect_is_causal_mask"
+"""PyTorch's own look at a mask. It only allows a shortcut, so "no" is always a right answer."""
+
+
+def _if_finite(node: fx.Node) -> bool | None:
+    """What a condition comes to where all values are finite, if that settles it."""
+    name = getattr(packet_of(node), "__name__", "")
+    if name not in _CONNECTIVES:
+        return _TESTS.get(name)
+    answers = [_if_finite(operand) for operand in node.all_input_nodes]
+    return None if None in answers else _CONNECTIVES[name](answers)
+
+
+class FiniteValues(TorchFunctionMode):
+    """Answers a branch as finite values would."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._holds: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__bool__ and isinstance(test := args[0], FakeTensor):
+            caller, mode = sys._getframe(1), get_proxy_mode()
+            if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _HINT:
+                return False
+            slot = mode and test.numel() == 1 and get_proxy_slot(test, mode.tracer, None)
+            if slot and (answer := _if_finite(slot.proxy.node)) is not None:
+                self.lines.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+                self._holds.append((test if answer else ~test).reshape(()))
+                return answer
+        return func(*args, **(kwargs or {}))
+
+    def verdicts(self) -> list[torch.Tensor]:
+        """A further result, if there were branches: whether each one went the way it was traced."""
+        return [torch.stack(self._holds)] if self._holds else []
