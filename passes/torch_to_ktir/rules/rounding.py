@@ -117,7 +117,7 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if x.dtype.kind in "biu":
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
     finite = where(equal(x, inf), largest if high is None else high, x)
     finite = where(equal(x, -inf), -largest if low is None else low, finite)
     return where(isnan(x), nan or 0, finite)
