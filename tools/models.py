@@ -55,8 +55,7 @@ class Model:
         """The results, by name."""
         if self.is_kernel():
             kernel = ktir.load_kernel(Path(self.name))
-            arguments = {name: x if x.ndim else x.item() for name, x in (self.inputs or {}).items()}
-            return (kernel.check if check else kernel.run)(**arguments)
+            return (kernel.check if check else kernel.run)(**self.inputs or {})
         executable = self.compile().executable
         if self.example is not None:
             tensors = executable.signature.flatten(self.example.args, self.example.kwargs)

@@ -117,7 +117,7 @@ class _Decoder:
             results, types = self.define(op.results)
             attributes = _attributes(op, name)
         except Error as error:
-            raise Error(f"{source_of(op.location)}: {OpError(op, str(error))}") from None
+            raise OpError(op, str(error)) from None
         operand_types = tuple(self.types[number] for number in operands)
         return Op(name, operands, results, types, attributes, blocks, op.location, operand_types)
 
@@ -125,7 +125,7 @@ class _Decoder:
         for region in op.regions:
             if len(region.blocks) > 1:
                 raise Error(f"{source_of(op.location)}: cannot simulate branches between blocks")
-            if not len(region.blocks):
+            if not len(region.blocks) or op.name == "scf.forall.in_parallel":  # no terminator
                 yield Block()
                 continue
             block = region.blocks[0]

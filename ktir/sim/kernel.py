@@ -140,6 +140,9 @@ def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array]) -> An
     compute = type.element.compute
     if type.shape is not None:
         raise Error(f"argument {name} has a shape, but a kernel takes only pointers and scalars")
+    is_number = isinstance(value, np.ndarray) and not value.ndim  # as `np.load` gives one
+    if is_number and (compute != np.int64 or value.dtype.kind in "iu"):
+        value = value[()]
     if isinstance(value, Real | np.generic):
         if compute.kind == "f":
             return type.element.round(np.float64(value))

@@ -20,7 +20,7 @@ COPY = function(
 def test_arrays_are_copied_and_scalars_may_change(tmp_path):
     (path := tmp_path / "copy.mlir").write_text(COPY)
     kernel, y = ktir.load_kernel(path), np.zeros((2, 4), np.float32)
-    results = [kernel.run(x=X[::-1].astype(">f4"), y=y, n=n) for n in (0, 3, np.int32(0))]
+    results = [kernel.run(x=X[::-1].astype(">f4"), y=y, n=n) for n in (0, np.array(3), np.int32(0))]
     assert [result["y"][0, 0] for result in results] == [7, 4, 7]
     assert results[0].keys() == {"x", "y"}
     assert not y.any()
@@ -69,6 +69,12 @@ def test_a_runtime_argument_and_a_call():
         (
             "%n = arith.constant 999999999999 : index scf.for %i = %c0 to %n step %c1 {}",
             "more than",
+        ),
+        ('%no = arith.constant false cf.assert %no, "too long"', "fails: too long"),
+        (
+            "%e = tensor.empty() : tensor<f32> "
+            "%r = scf.forall (%i) in (2) shared_outs(%a = %e) -> tensor<f32> {}",
+            "with results",
         ),
         ("func.call @k(%x, %y) : (index, index) -> ()", "nests calls more than"),
         ("%z = arith.muli %x, %c2 : index", "uses a pointer as a number"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ktir
-from support.kernel_text import assert_maps, type_of
+from support.kernel_text import assert_gives, assert_maps, load, store, type_of
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6) - 7
 TENSOR = "tensor<4x6xf32>"
@@ -218,3 +218,30 @@ def test_an_integer_matmul():
         %out = linalg.matmul ins(%in, %in : tensor<4x4xi8>, tensor<4x4xi8>)
           outs(%zeros : tensor<4x4xi32>) -> tensor<4x4xi32>"""
     assert_maps(body, x, x.astype(np.int32) @ x.astype(np.int32))
+
+
+ROWS = np.arange(32, dtype=np.float32).reshape(4, 8) / 4
+
+
+def test_softmax():
+    body = "%out = linalg.softmax dimension(0) ins(%in : T) outs(%in : T) -> T"
+    expected = np.exp(ROWS) / np.exp(ROWS).sum(0)
+    assert_maps(body.replace("T", "tensor<4x8xf32>"), ROWS + 100, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loop", ["scf.parallel (%i) = (%c0) to (%c4) step (%c1)", "scf.forall (%i) in (4)"]
+)
+def test_parallel_loops(loop):
+    row = load("%row", "%X", "4x8xf32", "1x8xf32", at="%i, 0")
+    row += store("%row", "%Y", "4x8xf32", "1x8xf32", at="3 - %i, 0")
+    assert_gives(f"{loop} {{ {row} }}", ROWS, ROWS[::-1])
+
+
+def test_cores_take_their_own_cases_of_a_switch():
+    body = load("%row", "%X", "4x8xf32", "1x8xf32", at="%core, 0")
+    body += """%out = scf.index_switch %core -> tensor<1x8xf32>
+        case 2 { %n = arith.negf %row : tensor<1x8xf32> scf.yield %n : tensor<1x8xf32> }
+        default { scf.yield %row : tensor<1x8xf32> }\n"""
+    body += store("%out", "%Y", "4x8xf32", "1x8xf32", at="%core, 0")
+    assert_gives(body, ROWS, ROWS * np.float32([[1], [1], [-1], [1]]), grid="[4]")

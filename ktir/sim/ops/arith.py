@@ -196,7 +196,7 @@ def truncate(run: Interpreter, op: Op, value: Any) -> Value:
     return _apply(run, op, (lambda x: x & 1) if to_bit else np.asarray, value)
 
 
-@rule("arith.bitcast")
+@rule("arith.bitcast", "tensor.bitcast")
 def bitcast(run: Interpreter, op: Op, value: Any) -> Value:
     given, wanted = op.operand_types[0].element, op.types[0].element
     return _apply(run, op, lambda x: wanted.decode(given.encode(x).view(wanted.storage)), value)

@@ -18,7 +18,7 @@ from ktir.sim.decode import Block, Op
 from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.memory import Blank, Constant
 from ktir.sim.ops.arith import FUNCTIONS
-from ktir.sim.tensors import Shape, Tensor, Value, along
+from ktir.sim.tensors import Shape, Tensor, Value, along, as_tensor
 
 MONOIDS: dict[str, float | None] = {
     "arith.addf": 0.0,
@@ -46,6 +46,16 @@ class Reduction(NamedTuple):
 @rule("linalg.index")
 def index(run: Interpreter, op: Op) -> Value:
     return run.positions[int(op.attributes["dim"])]
+
+
+@rule("linalg.softmax")
+def softmax(run: Interpreter, op: Op, tensor: Tensor, _: Tensor) -> Value:
+    tape, element = run.tape, op.types[0].element
+    axes = (op.attributes["dimension"] - len(tensor.shape),)
+    largest = tape.reduce(np.maximum, tensor, axes)
+    shifted = tape.apply(np.subtract, [tensor, largest], element.wide)
+    powers = as_tensor(tape.apply(np.exp, [shifted], element.wide))
+    return tape.apply(np.divide, [powers, tape.reduce(np.add, powers, axes)], element)
 
 
 @rule("linalg")

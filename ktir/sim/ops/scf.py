@@ -1,5 +1,8 @@
 """`scf` and `func`: control flow, in which the cores need not agree."""
 
+from collections.abc import Sequence
+from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,6 +44,47 @@ def loop(run: Interpreter, op: Op, lower: Any, upper: Any, step: Any, *initial: 
         else:
             carried = _run_on(run, trip < trips, body, arguments, carried)
     return carried
+
+
+@rule("scf.parallel")
+def parallel(run: Interpreter, op: Op, *operands: Any) -> list[Any]:
+    *bounds, _ = op.segments(operands)
+    return _each_point(run, op, *([run.uniform(value) for value in each] for each in bounds))
+
+
+@rule("scf.forall")
+def forall(run: Interpreter, op: Op, *operands: Any) -> list[Any]:
+    names = ("staticLowerBound", "staticUpperBound", "staticStep")
+    pairs = zip(names, op.segments(operands), strict=False)
+    return _each_point(run, op, *(run.sizes(op.attributes[name], own) for name, own in pairs))
+
+
+def _each_point(
+    run: Interpreter, op: Op, lower: Sequence[int], upper: Sequence[int], steps: Sequence[int]
+) -> list[Any]:
+    """A core takes the points of a parallel loop in turn."""
+    if op.results:
+        raise Error("cannot be simulated with results; use scf.for")
+    if min(steps, default=1) < 1:
+        raise Error(f"has a step of {min(steps)}, which is not positive")
+    ranges = list(map(range, lower, upper, steps))
+    run.spend(max(prod(map(len, ranges)), *map(len, ranges), 0))
+    for point in product(*ranges):
+        run.run(op.blocks[0], [np.asarray(counter) for counter in point])
+    return []
+
+
+@rule("scf.index_switch")
+def switch(run: Interpreter, op: Op, choice: Any) -> list[Any]:
+    default, *blocks = op.blocks
+    cases = dict(zip(op.attributes["cases"], blocks, strict=True))
+    return run.run(cases.get(run.uniform(choice), default))
+
+
+@rule("cf.assert")
+def assertion(run: Interpreter, op: Op, condition: Any) -> None:
+    if not run.among_active(run.known(condition)).all():
+        raise Error(f"fails: {op.attributes['msg']}")
 
 
 @rule("scf.while")
