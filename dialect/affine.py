@@ -1,7 +1,8 @@
-"""Evaluating MLIR's affine expressions."""
+"""Evaluating MLIR's affine expressions, and building its integer sets."""
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,3 +49,22 @@ def linear_form(expr: ir.AffineExpr) -> tuple[dict[int, int], int] | None:
         return {dim: step * factor for dim, step in terms.items()}, constant * factor
     dims = left[0].keys() | right[0].keys()
     return {dim: left[0].get(dim, 0) + right[0].get(dim, 0) for dim in dims}, left[1] + right[1]
+
+
+def inequalities(dims: int, symbols: int, exprs: Sequence[ir.AffineExpr]) -> ir.Attribute:
+    """The set in which no expression is negative."""
+    constraints = ir.IntegerSet.get(dims, symbols, list(exprs), [False] * len(exprs))
+    return ir.IntegerSetAttr.get(constraints)
+
+
+def box_constraints(shape: Sequence[int]) -> list[ir.AffineExpr]:
+    dims = map(ir.AffineExpr.get_dim, range(len(shape)))
+    return [
+        end for dim, size in zip(dims, shape, strict=True) for end in (dim, dim * -1 + (size - 1))
+    ]
+
+
+@cache
+def box(shape: tuple[int, ...]) -> ir.Attribute:
+    """The set of all the positions in a shape."""
+    return inequalities(len(shape), 0, box_constraints(shape))

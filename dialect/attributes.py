@@ -34,7 +34,7 @@ class DL16Type(Ktir.Type, name="dl16"):
 
 
 class LayoutAttr(Ktir.Attribute, name="layout"):
-    """A tensor encoding: `device_size` and `dims`, and where they apply `staggered` and `padding`."""
+    """A tensor encoding: `device_size` and `dims`, with optional `staggered` and `padding`."""
 
     fields: ir.DictAttr
 

@@ -1,6 +1,7 @@
 """Short spellings for MLIR's Python bindings, which also steer around their slow paths."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -68,6 +69,19 @@ def create(
     return ir.Operation.create(
         name, list(results), list(operands), converted, regions=regions
     ).operation
+
+
+@contextmanager
+def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
+    """Give an op's first region a block, and build inside it."""
+    block = ir.Block.create_at_start(op.regions[0], list(types))
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
+def index_constant(number: int) -> ir.Value:
+    value = ir.IntegerAttr.get(ir.IndexType.get(), number)
+    return create("arith.constant", [], [value.type], {"value": value}).result
 
 
 def segment_sizes(*sizes: int) -> dict[str, ir.Attribute]:

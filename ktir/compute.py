@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from ktir.opfuncs import OpFunc
@@ -43,10 +44,9 @@ class Subscript(NamedTuple):
 
         SuperDSC can state only such strides: each is the one before times a count.
         """
-        terms = self.nested(sizes)
         return all(
             outer % inner == 0 and outer // inner >= sizes[loop]
-            for (loop, inner), (_, outer) in zip(terms, terms[1:], strict=False)
+            for (loop, inner), (_, outer) in pairwise(self.nested(sizes))
         )
 
 

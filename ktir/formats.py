@@ -38,6 +38,11 @@ class Format:
     def is_narrow(self) -> bool:
         return self.bits <= 8
 
+    @property
+    def carrier(self) -> "Format":
+        """What pointers and views count. MLIR has no DL16, and nothing points to half a byte."""
+        return {DL16: F16, I4: I8}.get(self, self)
+
     def encode(self, values: Array) -> Array:
         """Round values to this format; the result has dtype `storage`."""
         if self is DL16:

@@ -1,6 +1,7 @@
 """The choices that a user makes for one compilation. They travel as a module attribute."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from ktir.errors import Error
 from ktir.formats import FP8, I4, I8
@@ -9,6 +10,11 @@ PLANNERS = ("joint", "baseline")
 NUMERICS = ("ieee", "dl16")
 SCHEMES = {"int8": I8, "fp8": FP8, "int4": I4}
 SPLIT_ROLES = ("b", "m", "n", "k")
+
+
+def is_within(path: str, pattern: str) -> bool:
+    """Whether a module matches the pattern, or is part of one that does."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Imports run one way, and only the front end knows torch."""
 
 import ast
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,7 @@ LAYERS = [
 ]
 """From the top down. Every other module is at the bottom: layouts, formats and the target."""
 
-APART = [("sim", "passes"), ("superdsc", "passes"), ("dialect", "planning")]
-APART += [(reader, "planning") for reader in ("sim", "superdsc", "upstream")]
+APART = [*product(("sim", "superdsc", "upstream"), ("passes", "planning")), ("dialect", "planning")]
 """The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
 
 HOOKS = {

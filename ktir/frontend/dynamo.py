@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 
 import ktir
-from ktir.passes.torch_to_ktir.quantize import is_within
+from ktir.options import is_within
 
 aten = torch.ops.aten
 

@@ -5,6 +5,7 @@ traced; the test itself still runs on the device, and a call that fails it is an
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ktir.frontend.normalize import packet_of
 
 _TESTS = {"isfinite": True} | dict.fromkeys(("isinf", "isnan", "isposinf", "isneginf"), False)
-_CONNECTIVES = {
+_CONNECTIVES: dict[str, Callable[[list[Any]], bool]] = {
     **dict.fromkeys(("any", "all", "logical_or", "bitwise_or", "__or__"), any),
     **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), all),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda answers: not answers[0]),

@@ -9,10 +9,18 @@ from math import prod
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import attribute_of, body, children, create, segment_sizes, to_attribute
+from ktir.dialect.affine import box
+from ktir.dialect.bindings import (
+    attribute_of,
+    body,
+    children,
+    create,
+    index_constant,
+    region_of,
+    segment_sizes,
+    to_attribute,
+)
 from ktir.dialect.ktdp import TileFutureType
-from ktir.passes.lower_to_loops.structured import region_of
-from ktir.passes.lower_to_loops.tiles import box, index_constant
 from ktir.upstream.builders import (
     Labels,
     access_tile,
@@ -147,7 +155,7 @@ class _Tree:
 
 def _is_indirect_box(op: ir.Operation, shape: Sequence[int]) -> bool:
     identity = to_attribute(ir.AffineMap.get_identity(len(shape)))
-    return (
+    return bool(
         op.name == _INDIRECT
         and op.attributes["variables_space_set"] == box(tuple(shape))
         and op.attributes["variables_space_order"] == identity

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.bindings import create, segment_sizes, to_attribute
+from ktir.dialect.affine import box
+from ktir.dialect.bindings import create, region_of, segment_sizes, to_attribute
 from ktir.dialect.ktdp import AccessTileType
 from ktir.dialect.ktdp_verifiers import DYNAMIC
-from ktir.passes.lower_to_loops.structured import region_of
-from ktir.passes.lower_to_loops.tiles import box
 
 Labels = Sequence[int]
 """A number for each dim of a tensor, such as the loop that runs along it."""

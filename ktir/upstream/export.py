@@ -14,7 +14,6 @@ from ktir.errors import Error
 from ktir.files import StrPath, atomic_folder
 from ktir.formats import FORMATS
 from ktir.host import HostCall, HostTensor
-from ktir.passes.lower_to_loops.storage import carrier
 from ktir.upstream.builders import ops_named, producer, users
 from ktir.upstream.function import Parameter, exported, standalone
 from ktir.upstream.vectors import snapshots, vectors
@@ -77,6 +76,6 @@ def _parameter(launch: ir.Operation, position: int) -> Parameter:
         pointer = advance.operands[-1]
     if (buffer := producer(pointer, "ktir.buffer")) is None:
         raise OpError(launch, f"needs a pointer into a ktir.buffer for argument {position}")
-    space, format = attribute_of(buffer, "space"), carrier(FORMATS[attribute_of(buffer, "format")])
+    space, format = attribute_of(buffer, "space"), FORMATS[attribute_of(buffer, "format")].carrier
     elements = attribute_of(buffer, "size") * 8 // format.bits
     return Parameter(f"{space}{position}", format, elements, space == "lx", len(users(pointer)) > 1)

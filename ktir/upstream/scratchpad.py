@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from ktir.dialect.affine import box
 from ktir.dialect.bindings import OpError, attribute_of, body, create, to_attribute
 from ktir.dialect.ktdp import MemorySpaceAttr
-from ktir.passes.lower_to_loops.tiles import box
 from ktir.upstream.builders import (
     access_tile,
     arrange,

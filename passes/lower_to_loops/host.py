@@ -8,16 +8,13 @@ from torch_mlir import ir
 
 from ktir.dci import copy_nests
 from ktir.dialect.attributes import dci_attribute
-from ktir.dialect.bindings import OpError, body, create, functions
+from ktir.dialect.bindings import OpError, body, create, functions, index_constant, region_of
 from ktir.dialect.locations import join_locations
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule
 from ktir.geometry import Walk
 from ktir.passes.lower_to_loops.function import Step, build_function
 from ktir.passes.lower_to_loops.nest import loop_nest
 from ktir.passes.lower_to_loops.partition import partition
-from ktir.passes.lower_to_loops.storage import carrier
-from ktir.passes.lower_to_loops.structured import region_of
-from ktir.passes.lower_to_loops.tiles import index_constant
 
 Motion = tuple[tuple[int, int, int], ...]
 """How a pointer moves: by the sum of `trip // below % factor * stride` over these triples."""
@@ -137,7 +134,7 @@ class HostProgram:
 
 def _motion(walk: Walk) -> Motion:
     fold, motion, below = walk.geometry.fold, [], 1
-    lanes = carrier(walk.layout.format).lanes
+    lanes = walk.layout.format.carrier.lanes
     for loop, factor in fold.time:
         if sticks := walk.slice_strides().get(loop):
             motion.append((below, factor, sticks * fold.split(loop) * lanes))

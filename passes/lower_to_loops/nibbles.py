@@ -2,11 +2,11 @@
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import create
+from ktir.dialect.bindings import create, region_of
 from ktir.formats import I8
 from ktir.passes.lower_to_loops.nest import View
 from ktir.passes.lower_to_loops.storage import element_type, tensor_of
-from ktir.passes.lower_to_loops.structured import generic, region_of
+from ktir.passes.lower_to_loops.structured import generic
 from ktir.passes.lower_to_loops.tiles import shape_of
 
 

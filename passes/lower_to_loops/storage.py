@@ -5,21 +5,14 @@ from functools import cache
 from torch_mlir import ir
 
 from ktir.dialect.bindings import create
-from ktir.formats import DL16, F16, F32, I4, I8, Format
+from ktir.formats import DL16, F32, Format
 
 Shape = tuple[int, ...]
-
-_CARRIERS = {DL16: F16, I4: I8}
-
-
-def carrier(format: Format) -> Format:
-    """What pointers and views count. MLIR has no DL16, and nothing points to half a byte."""
-    return _CARRIERS.get(format, format)
 
 
 @cache
 def element_type(format: Format) -> ir.Type:
-    return ir.Type.parse(carrier(format).name)
+    return ir.Type.parse(format.carrier.name)
 
 
 @cache

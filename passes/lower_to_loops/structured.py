@@ -1,7 +1,6 @@
 """Building ops that have a body."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 
 from torch_mlir import ir
@@ -10,14 +9,6 @@ from ktir.dialect.bindings import create, segment_sizes
 from ktir.passes.lower_to_loops.nest import Axis
 
 Axes = tuple[Axis, ...]
-
-
-@contextmanager
-def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
-    """Give an op's first region a block, and build inside it."""
-    block = ir.Block.create_at_start(op.regions[0], list(types))
-    with ir.InsertionPoint(block):
-        yield list(block.arguments)
 
 
 def generic(

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch_mlir import ir
 
+from ktir.dialect.affine import box, box_constraints, inequalities
 from ktir.dialect.attributes import digit_exprs
-from ktir.dialect.bindings import create, segment_sizes, to_attribute
+from ktir.dialect.bindings import create, index_constant, segment_sizes, to_attribute
 from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr
 from ktir.fold import Fold
 from ktir.formats import Format
@@ -20,23 +21,6 @@ Attributes = dict[str, ir.Attribute]
 
 def shape_of(axes: Sequence[Axis]) -> Shape:
     return tuple(axis.extent for axis in axes)
-
-
-def index_constant(number: int) -> ir.Value:
-    index = ir.IndexType.get()
-    return create(
-        "arith.constant", [], [index], {"value": ir.IntegerAttr.get(index, number)}
-    ).result
-
-
-def inequalities(dims: int, symbols: int, exprs: Sequence[ir.AffineExpr]) -> ir.Attribute:
-    """The set in which no expression is negative."""
-    return to_attribute(ir.IntegerSet.get(dims, symbols, list(exprs), [False] * len(exprs)))
-
-
-@cache
-def box(shape: Shape) -> ir.Attribute:
-    return inequalities(len(shape), 0, _bounds(shape))
 
 
 class Addresses:
@@ -168,7 +152,7 @@ def _slice_number(view: View) -> ir.AffineMap:
 
 def _real_elements(view: View) -> ir.Attribute:
     """A function does not know its trip, so this is what is real even on the last one."""
-    geometry, constraints = view.walk.geometry, _bounds(shape_of(view.axes))
+    geometry, constraints = view.walk.geometry, box_constraints(shape_of(view.axes))
     core = digit_exprs(geometry.fold.core, ir.AffineExpr.get_symbol(0))
     for loop in geometry.compute.parallel:
         if padding := geometry.extents[loop] - geometry.sizes[loop]:
@@ -178,13 +162,6 @@ def _real_elements(view: View) -> ir.Attribute:
                     position += ir.AffineExpr.get_dim(dim) * axis.step
             constraints.append(position * -1 + (geometry.per_trip[loop] - padding - 1))
     return inequalities(len(view.axes), 1, constraints)
-
-
-def _bounds(shape: Shape) -> list[ir.AffineExpr]:
-    dims = map(ir.AffineExpr.get_dim, range(len(shape)))
-    return [
-        end for dim, size in zip(dims, shape, strict=True) for end in (dim, dim * -1 + (size - 1))
-    ]
 
 
 @cache

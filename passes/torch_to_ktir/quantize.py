@@ -1,13 +1,12 @@
 """The `quantize` option: linear layers with a scale for each output channel and for each token."""
 
-from fnmatch import fnmatchcase
 from math import inf
 
 from ktir.dialect.aten import Function
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.formats import FP8, Format
-from ktir.options import SCHEMES, Options
+from ktir.options import SCHEMES, Options, is_within
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT32, SCALAR_TYPES
 from ktir.passes.torch_to_ktir.narrow import in_dl16, narrow_matmul
 from ktir.passes.torch_to_ktir.primitives import reduce
@@ -16,11 +15,6 @@ from ktir.passes.torch_to_ktir.values import Phase
 
 LEAST_PEAK = 2.0**-20
 """A row whose largest magnitude is smaller is scaled as if it had this one, which DL16 can do."""
-
-
-def is_within(path: str, pattern: str) -> bool:
-    """Whether a module matches the pattern, or is part of one that does."""
-    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
 
 def check_exclusions(function: Function, options: Options) -> None:

@@ -141,3 +141,11 @@ func.func @fold_repeats_a_slice(%x: tensor<4xf16>) {
   } : (tensor<4xf16>) -> tensor<4xf16>
   return
 }
+
+// -----
+
+func.func @staggered_float16() {
+  // expected-error @below {{only float32 in whole pairs of sticks can be staggered}}
+  %0 = "ktir.empty"() : () -> tensor<64xf16, #ktir.layout<{device_size = [1, 64], dims = [0, 0], staggered = true}>>
+  return
+}

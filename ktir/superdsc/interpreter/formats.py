@@ -87,7 +87,7 @@ def _encode_fp8(values: Array) -> Array:
 
 
 def _decoded_fp8() -> Array:
-    table = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    table: Array = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     table.view(np.uint32)[POISON] = 0xFFFF_FFFF
     return table
 

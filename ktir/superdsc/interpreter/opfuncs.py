@@ -159,7 +159,7 @@ def _regroup(x: Array, axis: int, digits: tuple[int, int]) -> Array:
 
 def _quantise(format: Format, stick: Stick) -> OpFunc:
     def meaning(space: Space, x: Array, scale: Any = 1, shift: Any = 0) -> Array:
-        return (_regroup(x, -1, (2, 8)) if stick[0][0] else x) * scale + shift
+        return np.asarray((_regroup(x, -1, (2, 8)) if stick[0][0] else x) * scale + shift)
 
     constants = () if format is FP8 else ("scaleact", "shiftact")
     return OpFunc(Kind.CONVERSION, 1, meaning, _HALF, (format,), constants, sticks=(_PLAIN, stick))
