@@ -115,9 +115,9 @@ def test_saved_and_resumed_programs_stay_quantised(scheme, tmp_path):
         ktir.compile(program.ir("graph"), quantize="fp8" if scheme == "int8" else "int8")
 
 
-def test_the_command_takes_the_options(capsys):
-    model = "test/support/small_models.py:mlp"
-    cli.main(["report", model, "--quantize", "int4", "--quantize-exclude", "up"])
+def test_the_command_takes_the_options(capsys, tmp_path):
+    model, page = "test/support/small_models.py:mlp", str(tmp_path / "report.html")
+    cli.main(["report", model, "-o", page, "--quantize", "int4", "--quantize-exclude", "up"])
     printed = capsys.readouterr().out
     assert (printed.count("batchmatmulint4"), printed.count("batchmatmul~")) == (1, 1)
     assert "derived" in printed
@@ -214,6 +214,10 @@ def test_smollm2(scheme):
     reference, theirs = exact(**inputs).logits, quantised(exact, scheme)(**inputs).logits
     ours = ktir.compile(half, quantize=scheme, strict=True)(**inputs).logits
     assert distance(ours, theirs) < distance(theirs, reference)
+    # PyTorch's own float16 run shows how far apart two right answers end up after 30 layers.
+    control = quantised(half, scheme)(**inputs).logits
+    assert distance(ours, theirs) < 1.15 * distance(control, theirs)
+    assert distance(ours, reference) == pytest.approx(distance(theirs, reference), rel=0.15)
     losses = [np.log(perplexity(logits, inputs["input_ids"])) for logits in (ours, theirs)]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
     parts = "self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"
