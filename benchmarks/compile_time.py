@@ -7,6 +7,7 @@ model there, which leaves its imports out. Exits with 1 if a figure is over its 
 """
 
 import argparse
+import compileall
 import multiprocessing
 import os
 import resource
@@ -167,6 +168,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    for package in ("ktir", "dialect", "passes", "tools"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # as pip has done for the peers
     results = [met for name in options.parts or parts for met in parts[name](options.repeats)]
     sys.exit(not all(results))
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from torch_mlir import ir
-
-# torch_mlir.dialects.torch has this too, but importing it defines a class for every ATen op.
+from torch_mlir._mlir_libs._mlir import globals as bindings
 from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch
 
 from ktir.dialect.ktdp import Ktdp
@@ -27,10 +26,18 @@ def _context() -> ir.Context:
     with context, ir.Location.unknown():
         for dialect in (Ktir, Ktdp):
             dialect.load()
-            # Until this import succeeds, the bindings retry it for each op that they wrap.
-            name = f"torch_mlir.dialects.{dialect.DIALECT_NAMESPACE}"
-            sys.modules[name] = sys.modules[dialect.__module__]
+    _skip_imports("ktir", "ktdp", "torch")
     return context
+
+
+def _skip_imports(*dialects: str) -> None:
+    """Answer the bindings' search for each dialect's Python module with this one.
+
+    They would repeat a failed search for every op that they wrap, and spend longer on torch's op
+    classes than `ktir-opt` takes to start. Importing torch_mlir.dialects.torch still adds those.
+    """
+    sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in dialects})
+    bindings.dialect_search_modules = [__name__, *bindings.dialect_search_modules]
 
 
 @contextmanager
