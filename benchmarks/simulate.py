@@ -76,6 +76,14 @@ def memory(field):
     return int(found[1]) * 1024 / MEBIBYTE if found else float("nan")
 
 
+def pool(program):
+    """The LPDDR5 that the plan uses beyond its weights."""
+    pattern = r'"ktir.buffer"\(\) {address = (\d+) (.*)size = (\d+) : i64, space = "ddr"'
+    buffers = re.findall(pattern, program.ir("loops"))
+    end = max(int(address) + int(size) for address, _, size in buffers)
+    return (end - sum(int(size) for _, flags, size in buffers if "resident" in flags)) / MEBIBYTE
+
+
 def first_tensor(result):
     return (result if isinstance(result, torch.Tensor) else result[0]).float()
 
@@ -93,21 +101,21 @@ def measure(name, repeats, runs):
     gc.collect()
     before = memory("RssAnon")
     first = milliseconds(lambda: program(**inputs))
-    difference = first_tensor(program(**inputs)) - expected
-    if not (error := difference.abs().max() / expected.abs().max()) <= TOLERANCE:
-        raise ValueError(f"{name} has an error of {error}")
-    del difference
+    program(**inputs)
     used = memory("RssAnon") - before
     for _ in range(runs):
         program(**inputs)
     growth = memory("RssAnon") - before - used
+    difference = first_tensor(program(**inputs)) - expected
+    if not (error := difference.abs().max() / expected.abs().max()) <= TOLERANCE:
+        raise ValueError(f"{name} has an error of {error}")
     program.check(**inputs)
     calls = (lambda: eager(**wide), lambda: program(**inputs), lambda: program.check(**inputs))
     rounds = [[milliseconds(call) for call in calls] for _ in range(repeats)]
     theirs, plain, checked = map(statistics.median, zip(*rounds, strict=True))
     return (
         f"{name:9}{theirs:9.1f}{plain:9.1f}{plain / theirs:7.2f}x{checked / plain:8.1f}x"
-        f"{first:9.0f}{weights:9.0f}{used:8.0f}{growth:8.1f}{error:9.1e}"
+        f"{first:9.0f}{weights:9.0f}{pool(program):6.0f}{used:8.0f}{growth:8.1f}{error:9.1e}"
     )
 
 
@@ -118,10 +126,9 @@ def main():
     parser.add_argument("--runs", type=int, default=100, help="over which memory must not grow")
     options = parser.parse_args()
     print(f"{'':9}{'eager':>9}{'plain':>9}{'plain /':>8}{'check /':>9}{'first':>9}", end="")
-    print(f"{'weights':>9}{'used':>8}{'growth':>8}{'error':>9}")
-    print(
-        f"{'':9}{'ms':>9}{'ms':>9}{'eager':>8}{'plain':>9}{'ms':>9}{'MiB':>9}{'MiB':>8}{'MiB':>8}"
-    )
+    print(f"{'weights':>9}{'pool':>6}{'used':>8}{'growth':>8}{'error':>9}")
+    print(f"{'':9}{'ms':>9}{'ms':>9}{'eager':>8}{'plain':>9}{'ms':>9}", end="")
+    print(f"{'MiB':>9}{'MiB':>6}{'MiB':>8}{'MiB':>8}")
     for name in options.models:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(pool.apply(measure, (name, options.repeats, options.runs)), flush=True)
