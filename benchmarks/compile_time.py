@@ -122,7 +122,7 @@ def models(repeats: int) -> list[bool]:
         row = partial(show, f"{name}, compile and first run")
         ours = measure(compile_and_run, name, repeats).seconds
         met.append(row(ours, "torch.export", measure(export, name, repeats).seconds, 5))
-        met.append(row(ours, "cold Inductor", measure(inductor, name, 1).seconds, 0.2))
+        met.append(row(ours, "cold Inductor", measure(inductor, name, repeats).seconds, 0.2))
     return met
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from ktir.collector import paused_collector
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of, host_work_of
 from ktir.dialect.module import options_of
@@ -83,6 +84,7 @@ def compile(
             raise Error("dtype applies to a PyTorch model; MLIR states its own types")
         return Program(_resume(module, settings, passes))
 
+    @paused_collector()
     def compile_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         log.info("Exporting the model")
         from ktir.frontend.export import import_model

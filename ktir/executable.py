@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ktir.collector import paused_collector
 from ktir.dialect.bindings import functions
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import Argument, arguments_of
@@ -68,6 +69,7 @@ class Executable:
         results = self.run(self.signature.flatten(args, kwargs), check)
         return self.signature.unflatten(results, _holds_torch((args, kwargs)))
 
+    @paused_collector()
     def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
         log.info("Running under the checker" if check else "Running")

@@ -9,6 +9,7 @@ from functools import partial
 
 from torch_mlir import ir
 
+from ktir.collector import paused_collector
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import STAGES, stage_of
 from ktir.errors import Error, UnsupportedError
@@ -81,6 +82,7 @@ def _place_of(step: Pass, names: Sequence[str]) -> str:
     return place
 
 
+@paused_collector()
 def _transform(source: ir.Operation, steps: Sequence[Step]) -> ir.Operation:
     module = source.clone(ip=False).operation
     try:

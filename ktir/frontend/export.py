@@ -22,7 +22,7 @@ from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.signature import Input, Signature, by_name, call_key
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, torch_dtype
-from ktir.frontend.tracing import Trace, interpreted, outputs_of, paused_collector, trace
+from ktir.frontend.tracing import Trace, interpreted, outputs_of, trace
 from ktir.host import HostTensor
 
 __all__ = ["Imported", "Signature", "call_key", "import_model", "training_flags"]
@@ -38,7 +38,6 @@ class Imported:
     signature: Signature
 
 
-@paused_collector()
 def import_model(
     model: Any,
     args: Sequence[Any] | None = None,

@@ -1,6 +1,5 @@
 """Runs `torch.export` on any callable, and gives a graph from tensors to tensors."""
 
-import gc
 import inspect
 import io
 import logging
@@ -228,18 +227,6 @@ def _quietly() -> Iterator[None]:
         logger.disabled = was_disabled
     if held.getvalue():
         print(held.getvalue(), end="", file=sys.stderr)
-
-
-@contextmanager
-def paused_collector() -> Iterator[None]:
-    """Tracing makes many objects and frees few, so collecting them is a quarter of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _refusal(error: Exception) -> str:
