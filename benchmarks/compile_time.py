@@ -104,10 +104,11 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def measure(tool: Callable[..., Any], name: str, repeats: int) -> Sample:
+def measure(repeats: int, *jobs: tuple[Callable[..., Any], str]) -> list[Sample]:
+    """The jobs take turns, so that a slow spell of the machine falls on all of them."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        samples = [pool.apply(in_this_process, (tool, name)) for _ in range(repeats)]
-    return Sample(*(median(column) for column in zip(*samples, strict=True)))
+        rounds = [[pool.apply(in_this_process, job) for job in jobs] for _ in range(repeats)]
+    return [Sample(*map(median, zip(*job, strict=True))) for job in zip(*rounds, strict=True)]
 
 
 def show(what: str, ours: float, peer: str, theirs: float, limit: float, unit: str = "s") -> bool:
@@ -120,14 +121,14 @@ def models(repeats: int) -> list[bool]:
     met = []
     for name in ("bert", "vit", "smollm2"):
         row = partial(show, f"{name}, compile and first run")
-        ours = measure(compile_and_run, name, repeats).seconds
-        met.append(row(ours, "torch.export", measure(export, name, repeats).seconds, 5))
-        met.append(row(ours, "cold Inductor", measure(inductor, name, repeats).seconds, 0.2))
+        jobs = ((tool, name) for tool in (compile_and_run, export, inductor))
+        ours, exported, cold = (sample.seconds for sample in measure(repeats, *jobs))
+        met += [row(ours, "torch.export", exported, 5), row(ours, "cold Inductor", cold, 0.2)]
     return met
 
 
 def granite(repeats: int) -> list[bool]:
-    ours, peer = (measure(tool, "granite", repeats) for tool in (compile_and_export, export))
+    ours, peer = measure(repeats, (compile_and_export, "granite"), (export, "granite"))
     row = partial(show, "Granite 8B, module to SuperDSC")
     return [
         row(ours.seconds, "torch.export", peer.seconds, 4),
@@ -136,8 +137,8 @@ def granite(repeats: int) -> list[bool]:
 
 
 def chain(repeats: int) -> list[bool]:
-    short, long = (measure(compile_only, str(n), repeats) for n in (CHAIN, 10 * CHAIN))
-    peer = measure(export, str(CHAIN), repeats)
+    jobs = (compile_only, str(CHAIN)), (compile_only, str(10 * CHAIN)), (export, str(CHAIN))
+    short, long, peer = measure(repeats, *jobs)
     row, base = partial(show, f"{10 * CHAIN} pointwise ops"), f"{CHAIN} ops"
     return [
         show(f"{CHAIN} pointwise ops", short.seconds, "torch.export", peer.seconds, 5),

@@ -10,7 +10,7 @@ from ktir.sim.elements import BYTE, NIBBLES, Element, element_of
 from ktir.sim.faults import Fault
 from ktir.sim.memory import Buffer, Memory, Place
 from ktir.sim.tensors import Shape, Tensor
-from ktir.sim.transfer import transfer
+from ktir.sim.transfer import transfer_now
 
 
 def device_tensors(
@@ -66,12 +66,12 @@ def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | N
         whole = len(bytes) - len(bytes) % buffer.element.size
         bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
     for host, device in pairs:
-        transfer(host, device)()
+        transfer_now(host, device)
 
 
 def copy_out(buffer: Buffer, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
     array = np.zeros(shape, element.storage)
     source = _unpacked(buffer) if buffer.element is NIBBLES else buffer
     for host, device in _pairs(array, source, nests):
-        transfer(device, host)()
+        transfer_now(device, host)
     return array

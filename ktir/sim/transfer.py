@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
+from threading import Thread
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ktir.sim.tensors import Shape, Tensor, coalesce
 Step = Callable[[], object]
 
 _NUMPY_BLOCK = 1 << 16
+_WORTH_A_THREAD = 1 << 19
 _STREAMS = 16
 """Rows read side by side in a transposition. More would evict each other from the cache."""
 _CALL_ELEMENTS = 4096
@@ -45,6 +47,24 @@ def transfer(source: Tensor, target: Tensor) -> Step:
             _copy(source, target, _converter(given, via, wanted))
 
     return step
+
+
+def transfer_now(source: Tensor, target: Tensor) -> None:
+    """Copy between equal shapes. Compiled kernels release the GIL, so two threads can share one."""
+    count = prod(target.shape)
+    if count < _WORTH_A_THREAD or not kernel_for(source.element, None, target.element, count):
+        transfer(source, target)()
+        return
+    rows = target.shape[0]
+    first, second = (
+        transfer(source.sliced(0, *half), target.sliced(0, *half))
+        for half in ((0, rows // 2), (rows // 2, rows))
+    )
+    (helper := Thread(target=first)).start()
+    try:
+        second()
+    finally:
+        helper.join()
 
 
 @lru_cache(4096)

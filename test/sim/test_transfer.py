@@ -9,7 +9,7 @@ from ktir.sim import native
 from ktir.sim.elements import BF16, DL16, F16, F32
 from ktir.sim.memory import Place
 from ktir.sim.tensors import Tensor, reshaped_strides
-from ktir.sim.transfer import transfer
+from ktir.sim.transfer import transfer, transfer_now
 
 HALVES = F16, BF16, DL16
 EVERY_CODE = np.arange(1 << 16, dtype=np.uint32)
@@ -80,3 +80,12 @@ def test_reshapes_need_a_copy_exactly_when_they_do_in_numpy():
             np.testing.assert_array_equal(
                 np.ndarray(shape, np.uint8, base, 0, strides), view.reshape(shape)
             )
+
+
+@pytest.mark.parametrize("shape", [(1, 1 << 21), (1031, 2048)])
+def test_two_threads_share_a_large_copy(shape):
+    values = np.random.default_rng(0).standard_normal(shape[::-1], np.float32)
+    result = np.zeros(shape, np.float16)
+    source = Tensor(Place.of(values), 0, shape, (1, shape[0]), F32)
+    transfer_now(source, Tensor(Place.of(result), 0, shape, (shape[1], 1), F16))
+    np.testing.assert_array_equal(result, values.T.astype(np.float16))
