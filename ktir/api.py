@@ -84,12 +84,11 @@ def compile(
             raise Error("dtype applies to a PyTorch model; MLIR states its own types")
         return Program(_resume(module, settings, passes))
 
-    @paused_collector()
     def compile_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         log.info("Exporting the model")
         from ktir.frontend.export import import_model
 
-        with mlir_context():
+        with paused_collector(), mlir_context():
             model = import_model(module, args, kwargs, dtype)
             stages = _plan(model.module.operation, settings, passes)
         return Executable(stages, model.signature, None if model.meta else model.weights)

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 @contextmanager
 def paused_collector() -> Iterator[None]:
     """A full collection walks all of PyTorch's objects too, and would find next to nothing."""
-    enabled = gc.isenabled()
+    if not gc.isenabled():  # Whoever paused it, perhaps another thread, will resume it.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
