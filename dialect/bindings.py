@@ -79,9 +79,12 @@ def region_of(op: ir.Operation, types: Sequence[ir.Type] = ()) -> Iterator[list[
         yield list(block.arguments)
 
 
-def index_constant(number: int) -> ir.Value:
-    value = ir.IntegerAttr.get(ir.IndexType.get(), number)
+def constant(value: ir.Attribute) -> ir.Value:
     return create("arith.constant", [], [value.type], {"value": value}).result
+
+
+def index_constant(number: int) -> ir.Value:
+    return constant(ir.IntegerAttr.get(ir.IndexType.get(), number))
 
 
 def segment_sizes(*sizes: int) -> dict[str, ir.Attribute]:

@@ -1,6 +1,7 @@
 """Upstream KTIR's `ktdp` dialect: addressing, data movement and exchange between cores."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch_mlir import ir
@@ -8,7 +9,7 @@ from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Region, Result
 
 from ktir.dialect import ktdp_verifiers as verifiers
-from ktir.dialect.bindings import verifier
+from ktir.dialect.bindings import to_attribute, verifier
 from ktir.dialect.variadics import mixed_types
 
 
@@ -27,6 +28,12 @@ class AccessTileType(Ktdp.Type, name="access_tile"):
     """A shaped collection of coordinates, written as a tensor type of `index`."""
 
     shape: Any
+
+
+@cache
+def tile_type(shape: tuple[int, ...]) -> ir.Type:
+    points = ir.RankedTensorType.get(list(shape), ir.IndexType.get())
+    return AccessTileType.get(to_attribute(points))
 
 
 class TileFutureType(Ktdp.Type, name="tile_future"):

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from ktir.dialect.syntax import read_text
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.host import ArrayTensor
+from ktir.options import Options
 from ktir.plugins import import_source
 from ktir.saved import is_saved
 from ktir.stages import log
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
 
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
 
-_OPTIONS: tuple[str, ...] = ("cores", "lx_planning", "planner", "splits", "numerics", "strict")
-_OPTIONS += ("quantize", "quantize_exclude")
+_OPTIONS = ("cores", *(option.name for option in fields(Options)))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The tensors that a model reaches without owning them, such as those a function closes over."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ktir.frontend.tensors import cast_dtype
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Work on real tensors in the middle of a trace, unseen by it."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
@@ -42,7 +50,7 @@ class ClosedOver(TorchFunctionMode):
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._stand_ins:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 # A scalar does not change the dtype of what it meets, so it keeps its precision.
                 cast = tensor.to(cast_dtype(tensor, self._dtype if tensor.ndim else None))
                 self._originals.setdefault(_place(cast), tensor)

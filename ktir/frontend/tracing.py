@@ -20,11 +20,10 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
-from ktir.frontend.closures import ClosedOver
+from ktir.frontend.closures import ClosedOver, untraced
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name
@@ -167,13 +166,13 @@ class _UndoneWrites(TorchFunctionMode):
             and _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
             and not any(isinstance(arg, FakeTensor) for arg in args)
         ):
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 self._saved.setdefault(id(args[0]), (args[0], args[0].clone()))
         return func(*args, **(kwargs or {}))
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with untraced():
             for tensor, values in reversed(self._saved.values()):
                 tensor.copy_(values)
 

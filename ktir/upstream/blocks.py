@@ -20,7 +20,7 @@ from ktir.dialect.bindings import (
     segment_sizes,
     to_attribute,
 )
-from ktir.dialect.ktdp import TileFutureType
+from ktir.dialect.ktdp import TileFutureType, tile_type
 from ktir.upstream.builders import (
     Labels,
     access_tile,
@@ -29,7 +29,6 @@ from ktir.upstream.builders import (
     outermost,
     replace,
     tensor_like,
-    tile_type,
 )
 from ktir.upstream.contractions import is_contraction
 
@@ -224,7 +223,7 @@ def _indirect(tile: ir.Operation, shape: Sequence[int], starts: Offsets) -> ir.V
         **segment_sizes(base, views, first, 0),
     }
     operands = [*tile.operands, *starts.values()]
-    return create(tile.name, operands, [tile_type(shape)], attributes).result
+    return create(tile.name, operands, [tile_type(tuple(shape))], attributes).result
 
 
 def _add(left: ir.Value, right: ir.Value) -> ir.Value:

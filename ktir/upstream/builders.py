@@ -8,8 +8,8 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.affine import box
-from ktir.dialect.bindings import create, region_of, segment_sizes, to_attribute
-from ktir.dialect.ktdp import AccessTileType
+from ktir.dialect.bindings import constant, create, region_of, segment_sizes, to_attribute
+from ktir.dialect.ktdp import tile_type
 from ktir.dialect.ktdp_verifiers import DYNAMIC
 
 Labels = Sequence[int]
@@ -69,10 +69,6 @@ def tensor_like(value: ir.Value, shape: Sequence[int]) -> ir.Type:
 
 def empty(type: ir.Type) -> ir.Value:
     return create("tensor.empty", results=[type]).result
-
-
-def constant(value: ir.Attribute) -> ir.Value:
-    return create("arith.constant", results=[value.type], attributes={"value": value}).result
 
 
 def reshape(value: ir.Value, shape: Sequence[int]) -> ir.Value:
@@ -161,11 +157,7 @@ def access_tile(view: ir.Value, anchor: Sequence[ir.Value], shape: Sequence[int]
         **segment_sizes(1, len(shape), 0),
     }
     name = "ktdp.construct_access_tile"
-    return create(name, [view, *anchor], [tile_type(shape)], attributes).result
-
-
-def tile_type(shape: Sequence[int]) -> ir.Type:
-    return AccessTileType.get(to_attribute(ir.RankedTensorType.get(shape, ir.IndexType.get())))
+    return create(name, [view, *anchor], [tile_type(tuple(shape))], attributes).result
 
 
 def box_shape(tile: ir.Operation | None) -> list[int] | None:

@@ -2,8 +2,8 @@
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import attribute_of, body, children, create, segment_sizes
-from ktir.upstream.builders import constant, elementwise, producer, replace, users
+from ktir.dialect.bindings import attribute_of, body, children, constant, create, segment_sizes
+from ktir.upstream.builders import elementwise, producer, replace, users
 
 _ROUNDS_ONCE = ("arith.addf", "arith.subf", "arith.mulf")
 """On float16 inputs, these give the same bits in float16 as in float32 followed by rounding."""

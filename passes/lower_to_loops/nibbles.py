@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import create, region_of
+from ktir.dialect.bindings import constant, create, region_of
 from ktir.formats import I8
 from ktir.passes.lower_to_loops.nest import View
 from ktir.passes.lower_to_loops.storage import element_type, tensor_of
@@ -16,7 +16,7 @@ def unpack(stored: ir.Value, view: View) -> ir.Value:
         return stored
     axes = view.element_axes
     result = tensor_of(shape_of(axes), I8)
-    operands = [stored, _constant("[4, 0]", (2,)), create("tensor.empty", [], [result]).result]
+    operands = [stored, _bytes("[4, 0]", (2,)), create("tensor.empty", [], [result]).result]
     op = generic(axes, operands, [view.axes, (view.nibble,), axes], result)
     with region_of(op, [element_type(I8)] * 3) as (byte, shift, _):
         create("linalg.yield", [_op("shrsi", _op("shli", byte, shift), _number(4))])
@@ -28,7 +28,7 @@ def pack(elements: ir.Value, view: View) -> ir.Value:
     if view.nibble is None:
         return elements
     axes, shape = view.element_axes, shape_of(view.axes)
-    operands = [elements, _constant("[0, 4]", (2,)), _constant("0", shape)]
+    operands = [elements, _bytes("[0, 4]", (2,)), _bytes("0", shape)]
     op = generic(axes, operands, [axes, (view.nibble,), view.axes], tensor_of(shape, I8))
     with region_of(op, [element_type(I8)] * 3) as (element, shift, byte):
         nibble = _op("shli", _op("andi", element, _number(0xF)), shift)
@@ -41,11 +41,8 @@ def _op(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
 
 
 def _number(number: int) -> ir.Value:
-    value = ir.IntegerAttr.get(element_type(I8), number)
-    return create("arith.constant", [], [value.type], {"value": value}).result
+    return constant(ir.IntegerAttr.get(element_type(I8), number))
 
 
-def _constant(contents: str, shape: tuple[int, ...]) -> ir.Value:
-    type = tensor_of(shape, I8)
-    value = ir.Attribute.parse(f"dense<{contents}> : {type}")
-    return create("arith.constant", [], [type], {"value": value}).result
+def _bytes(contents: str, shape: tuple[int, ...]) -> ir.Value:
+    return constant(ir.Attribute.parse(f"dense<{contents}> : {tensor_of(shape, I8)}"))

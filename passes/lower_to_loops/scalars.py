@@ -6,7 +6,7 @@ from functools import cache
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import create
+from ktir.dialect.bindings import constant, create
 
 # arith.cmpf's predicates. As in NumPy, only "not equal" holds for a NaN.
 _OEQ, _OGT, _OGE, _OLT, _OLE, _UNE = 1, 2, 3, 4, 5, 13
@@ -21,8 +21,7 @@ def _number(text: str) -> ir.Attribute:
 def value_of(operand: "Scalar | float") -> ir.Value:
     if isinstance(operand, Scalar):
         return operand.value
-    number = _number(repr(operand))
-    return create("arith.constant", results=[number.type], attributes={"value": number}).result
+    return constant(_number(repr(operand)))
 
 
 def _emits(name: str, reflected: bool = False) -> Callable[..., "Scalar"]:

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from ktir.dialect.affine import box, box_constraints, inequalities
 from ktir.dialect.attributes import digit_exprs
 from ktir.dialect.bindings import create, index_constant, segment_sizes, to_attribute
-from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr
+from ktir.dialect.ktdp import MemorySpaceAttr, tile_type
 from ktir.fold import Fold
 from ktir.formats import Format
 from ktir.passes.lower_to_loops.nest import Axis, Dim, View, is_move
@@ -54,7 +54,7 @@ class Addresses:
 
     def tile(self, view: View, pointer: ir.Value) -> ir.Value:
         operands = [self._memory(view, pointer), *(self._anchor(view, dim) for dim in view.dims)]
-        result = _tile_type(shape_of(view.axes))
+        result = tile_type(shape_of(view.axes))
         return create("ktdp.construct_access_tile", operands, [result], _direct(view)).result
 
     def indirect_tile(
@@ -83,7 +83,7 @@ class Addresses:
             **segment_sizes(1, 1, len(captured), 0),
         }
         name = "ktdp.construct_indirect_access_tile"
-        return create(name, memories + captured, [_tile_type(shape)], attributes).result
+        return create(name, memories + captured, [tile_type(shape)], attributes).result
 
     def _anchor(self, view: View, dim: Dim) -> ir.Value:
         if dim.slices == 1:
@@ -167,10 +167,3 @@ def _real_elements(view: View) -> ir.Attribute:
 @cache
 def _identity(rank: int) -> ir.Attribute:
     return to_attribute(ir.AffineMap.get_identity(rank))
-
-
-@cache
-def _tile_type(shape: Shape) -> ir.Type:
-    return AccessTileType.get(
-        to_attribute(ir.RankedTensorType.get(list(shape), ir.IndexType.get()))
-    )

@@ -5,7 +5,7 @@ from math import inf
 import ml_dtypes
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
     absolute,
     equal,
@@ -115,7 +115,7 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 
 @rule("nan_to_num")
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
-    if x.dtype.kind in "biu":
+    if is_integral(x.dtype):
         return x
     largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
     finite = where(equal(x, inf), largest if high is None else high, x)
