@@ -21,7 +21,7 @@ class Deviation(NamedTuple):
 
     module: str
     error: float
-    """max |ours - reference| / max |reference|"""
+    """max |ours - reference| / max |reference|; infinite for integers or booleans that differ."""
     overflow: bool
     largest: float
     """The largest finite magnitude in the reference."""
@@ -125,6 +125,9 @@ def deviation(module: str, ours: Array, reference: Array) -> Deviation:
     """Where the reference is infinite or NaN, ours must be so too, or saturated."""
     if ours.shape != reference.shape:
         raise Error(f"cannot compare shape {list(ours.shape)} with {list(reference.shape)}")
+    if reference.dtype.kind in "biu":
+        largest = float(np.abs(reference.astype(np.float64)).max(initial=0))
+        return Deviation(module, 0.0 if np.array_equal(ours, reference) else inf, False, largest)
     ours, reference = (np.ravel(each).astype(np.float64) for each in (ours, reference))
     finite = np.isfinite(reference)
     saturated = (np.abs(ours) == DL16_MAX) & (ours * np.sign(reference) > 0)

@@ -38,6 +38,7 @@ def compile(
     splits: Splits | None = None,
     dtype: Any = None,
     numerics: str | None = None,
+    fast_math: bool | None = None,
     quantize: str | None = None,
     quantize_exclude: Sequence[str] | None = None,
     strict: bool | None = None,
@@ -60,6 +61,8 @@ def compile(
         splits: Matmul splits pinned by module path, as in `{"*.q_proj": {"m": 4, "n": 8}}`.
         dtype: A torch dtype to compile the whole model in.
         numerics: `"ieee"` (the default), or `"dl16"` to store 16-bit floats as the card does.
+        fast_math: Whether to allow cheaper forms that change a function slightly, such as the tanh
+            form for the exact GELU.
         quantize: `"int8"`, `"fp8"` or `"int4"`, to compute linear layers in that format, with a
             scale for each output channel and for each token.
         quantize_exclude: Paths of modules to leave out of that, as in `["lm_head", "*.mlp"]`.
@@ -72,6 +75,7 @@ def compile(
         "planner": planner,
         "splits": None if splits is None else pinned_splits(splits),
         "numerics": numerics,
+        "fast_math": fast_math,
         "quantize": quantize,
         "quantize_exclude": _as_tuple(quantize_exclude),
         "strict": strict,

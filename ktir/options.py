@@ -22,6 +22,7 @@ class Options:
     lx_planning: bool = True
     planner: str = "joint"
     numerics: str = "ieee"
+    fast_math: bool = False
     strict: bool = False
     splits: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """(module path pattern, (b, m, n, k)) for each pinned matmul split. The first match wins."""
@@ -33,7 +34,7 @@ class Options:
         for name, choices in (("planner", PLANNERS), ("numerics", NUMERICS)):
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, but is {getattr(self, name)!r}")
-        for name in ("lx_planning", "strict"):
+        for name in ("lx_planning", "fast_math", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise Error(f"{name} must be True or False, but is {getattr(self, name)!r}")
         if self.quantize not in (None, *SCHEMES):

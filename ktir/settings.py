@@ -62,7 +62,7 @@ class Settings:
 def _is_settled(name: str, stage: str) -> bool:
     if name in ("strict", "calibration") or stage == "torch":
         return False
-    return stage != "graph" or name in ("numerics", "quantize", "quantize_exclude")
+    return stage != "graph" or name in ("numerics", "fast_math", "quantize", "quantize_exclude")
 
 
 def pinned_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:

@@ -74,6 +74,7 @@ def _shared_flags() -> shell.Parser:
     add("--planner", choices=PLANNERS, help=f"({PLANNERS[0]})")
     add("--splits", type=_json, metavar="JSON", help='as in \'{"*.q_proj": {"m": 4, "n": 8}}\'')
     add("--numerics", choices=NUMERICS, help=f"({NUMERICS[0]})")
+    add("--fast-math", action="store_true", default=None, help="allow cheaper, less exact forms")
     add("--quantize", choices=SCHEMES, help="compute linear layers in a narrow format")
     add("--quantize-exclude", action="append", metavar="PATH", help="a module to leave out of that")
     add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")

@@ -74,9 +74,11 @@ def test_verifying_changes_neither_state_nor_inputs():
 @pytest.mark.parametrize(
     ("ours", "reference", "error", "overflow"),
     [
-        ([1, 3], [1, 4], 0.25, False),
+        ([1.0, 3.0], [1.0, 4.0], 0.25, False),
+        ([2**60, 3], [2**60 + 1, 3], inf, False),
+        ([True, False], [True, True], inf, False),
         ([0, 0], [0, 0], 0, False),
-        ([nan, 1], [1, 1], inf, True),
+        ([nan, 1], [1.0, 1], inf, True),
         ([-inf, nan, 2], [-inf, nan, 2], 0, False),
         ([0, 2], [-inf, 2], inf, False),
         ([-DL16_MAX, 2], [-inf, 2], 0, False),
