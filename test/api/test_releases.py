@@ -1,0 +1,70 @@
+"""What an earlier release stored still opens, and gives the results that it gave then."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ktir
+from ktir.arrays import read_arrays
+from ktir.dialect.module import STAGES
+
+ARCHIVE = Path(__file__).with_name("Inputs") / "0.1.0.tar.xz"
+"""Written by commit 38c01f6, with `Inputs/store.py`. Never write it again with later code."""
+
+
+@pytest.fixture(scope="module", params=["gather", "convolution", "ragged_norm", "time_loop"])
+def stored(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("release")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(root, filter="data")
+    return root / request.param
+
+
+def inputs(stored):
+    return list(read_arrays(stored / "inputs.npz").values())
+
+
+def assert_as_before(found, stored, kind, tolerance):
+    before = read_arrays(stored / "results.npz")[kind]
+    assert found.dtype == before.dtype
+    np.testing.assert_allclose(found, before, rtol=0, atol=tolerance * np.abs(before).max())
+
+
+def test_a_saved_program_runs(stored):
+    program = ktir.load(stored / "saved")
+    assert_as_before(program(*inputs(stored)), stored, "simulated", 1e-3)
+    assert_as_before(program.check(*inputs(stored)), stored, "simulated", 1e-3)
+    looped = any(op["trips"] > 1 for op in program.report().to_dict()["ops"])
+    assert looped == (stored.name == "time_loop")
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_ir_resumes(stored, stage):
+    program = ktir.compile(stored / f"{stage}.mlir")
+    weights, given = read_arrays(stored / "saved" / "weights.safetensors"), iter(inputs(stored))
+    arguments = [
+        next(given) if each.kind == "input" else weights[each.name].copy()
+        for each in program.executable.arguments
+    ]
+    assert_as_before(program.check(*arguments), stored, "simulated", 1e-2)
+
+
+@pytest.mark.parametrize("schema", ["lean", "classic"])
+def test_an_export_runs(stored, schema):
+    (found,) = ktir.superdsc.run(stored / schema, *inputs(stored))
+    assert_as_before(found, stored, "exported", 1e-3)
+
+
+def test_a_saved_program_is_exported_and_saved_over_the_old_files(stored, tmp_path):
+    program = ktir.load(stored / "saved")
+    export, saved = (shutil.copytree(stored / name, tmp_path / name) for name in ("lean", "saved"))
+    program.export_superdsc(export)
+    assert ktir.superdsc.verify(export)
+    assert_as_before(ktir.superdsc.run(export, *inputs(stored))[0], stored, "exported", 1e-2)
+    program.export_ktir(tmp_path / "kernels")
+    assert [ktir.load_kernel(file) for file in (tmp_path / "kernels").glob("*.mlir")]
+    program.save(saved)
+    assert_as_before(ktir.load(saved)(*inputs(stored)), stored, "simulated", 1e-3)
