@@ -72,6 +72,29 @@ class Rule(Enum):
         "an operand in LX has no gap",
         "scratchpad/utils.py at 004111a",
     )
+    SHUFFLE_FORM = (
+        "a shuffle copies a whole tensor from LX to LX under one label, with scales of 1; each "
+        "node states its own division, and the root's is the destination's",
+        "codegen/compute_ops.py",
+    )
+    SHUFFLE_BALANCE = (
+        "a shuffle's source cores hold different slices and feed equally many destinations, which "
+        "draw on equally many sources; destination slices repeat only evenly, and where each of "
+        "their splits divides the source's",
+        "scratchpad/lx_relayout.py, and the same at 018f4db; #3440",
+    )
+    SHUFFLE_OVERLAP = (
+        "a shuffle's two buffers do not overlap",
+        "scratchpad/lx_relayout.py",
+    )
+    SHUFFLE_STAGGER = (
+        "a shuffle does not move staggered data",
+        "scratchpad/lx_relayout.py",
+    )
+    SHUFFLE_LOOP = (
+        "a shuffle is not inside a loop",
+        "scratchpad/lx_relayout.py",
+    )
 
     def __init__(self, statement: str, source: str) -> None:
         self.statement, self.source = statement, source

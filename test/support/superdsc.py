@@ -9,7 +9,22 @@ import numpy as np
 from ktir.formats import DL16
 
 SEGMENT = 2**34
-FP16, FP32, INDEX = "SEN169_FP16", "IEEE_FP32", "SENUINT32"
+FP16, FP32, FP8, INDEX = "SEN169_FP16", "IEEE_FP32", "SEN143_FP8", "SENUINT32"
+CLASSIC_ONLY = {
+    "coreFoldProp_",
+    "coreletFoldProp_",
+    "coreIdToDsc_",
+    "coreIdToDscSchedule",
+    "sdscFoldProps_",
+    "sdscFolds_",
+    "location",
+    "coreletSplit_",
+    "rowSplit_",
+    "peSfpSplit_",
+    "pdsRelation_",
+    "dsOffset",
+    "allocateNode_",
+}
 
 
 @dataclass
@@ -112,6 +127,16 @@ def describe(opfunc, sizes, *tensors, slices=None, constants=None, index=None, *
         "dscs_": [{opfunc: dsc}],
     }
     return {f"0_{opfunc}": root}
+
+
+def lean(document):
+    """What the schema of Deeptools 2.1.0 lets through of a classic file."""
+
+    def kept(fields):
+        fields = {key: value for key, value in fields.items() if key not in CLASSIC_ONLY}
+        return fields | {"factor_": 1} if fields.get("factor_") == 0 else fields
+
+    return json.loads(json.dumps(document), object_hook=kept)
 
 
 def root_of(document):

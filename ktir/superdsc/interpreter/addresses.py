@@ -23,7 +23,7 @@ def bind(op: Operation, operand: Operand, symbols: Mapping[int, int], strict: bo
 
     def refuse(wrong: Array, why: str) -> None:
         if wrong.any():
-            core, start = op.work.cores[wrong][0], starts[wrong][0]
+            core, start = operand.work.cores[wrong][0], starts[wrong][0]
             operand.addresses.fail(f"core {core} starts at {start}, {why}")
 
     lanes = operand.digits[operand.stick][-1:]
@@ -37,7 +37,7 @@ def bind(op: Operation, operand: Operand, symbols: Mapping[int, int], strict: bo
         f"so its {operand.footprint} bytes leave the {limit} usable bytes of {memory}",
     )
 
-    offsets = op.work.coordinates @ operand.slice_steps if operand.unified else 0
+    offsets = operand.work.coordinates @ operand.slice_steps if operand.unified else 0
     misplaced = starts - offsets != starts.flat[0]
     if strict and (operand.unified or operand.in_lx):
         refuse(misplaced, f"which is not its tile of the tensor at {starts.flat[0]}")

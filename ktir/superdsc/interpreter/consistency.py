@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-from ktir.superdsc.interpreter.decode import MASK_VALUE, constants_of, sizes_of
+from ktir.superdsc.interpreter.coordinates import plain_levels, read_levels, special_levels
+from ktir.superdsc.interpreter.decode import MASK_VALUE, constants_of
+from ktir.superdsc.interpreter.division import sizes_of
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.memory import CORES
 from ktir.superdsc.interpreter.operation import Operand, Operation
 
-Levels = dict[str, tuple[int, int]]
-"""The step (`alpha_`) and count (`factor_`) of each level of a coordinate fold."""
-
 
 def check_consistency(op: Operation) -> None:
-    cores = op.work.cores.size
+    cores = op.work.cores.size * (1 + len(op.copies))
     for owner in (op.root, op.dsc):
         owner["numCoresUsed_"].expect(cores, "the number of slices")
     op.compute["exUnit"].expect(op.opfunc.unit, f"the unit of {op.name}")
@@ -53,7 +52,7 @@ def _core_factors(op: Operation) -> Iterator[Field]:
 def _check_core_factors(op: Operation) -> None:
     factors = list(_core_factors(op))
     for factor in factors:
-        factor.integer(int(op.work.cores.max()) + 1, CORES)
+        factor.integer(1 + max(int(each.work.cores.max()) for each in op.operands), CORES)
         factor.expect(factors[0].value, "as in the first core fold")
 
 
@@ -66,43 +65,14 @@ def _check_constants(op: Operation) -> None:
             constant["dataFormat_"].expect(op.inputs[0].format.name, "the op's format")
 
 
-def _expected_levels(operand: Operand, dim: str, tile: int, slices: int) -> Levels:
-    lanes = operand.lanes(dim)
-    if operand.scales[dim] == -2:
-        return {"elem_arr_0": (0, lanes)}
-    if operand.scales[dim] == -1:
-        return {}
-    levels = {"core_fold": (tile, slices), "elem_arr_0": (1, tile)}
-    if lanes > 1:
-        levels |= {"elem_arr_1": (lanes, tile // lanes), "elem_arr_0": (1, lanes)}
-    return {label: level for label, level in levels.items() if level[1] > 1}
-
-
-def _levels(folds: Field) -> Levels:
-    """The levels that have more than one entry; the step of any other means nothing."""
-    functions = folds["dim_prop_func"].elements()
-    levels = {}
-    indices = folds["dim_prop_attr"].elements(len(functions))
-    for function, index in zip(functions, indices, strict=True):
-        function["Affine"].get("beta_", 0).expect(0)
-        if (count := index["factor_"].integer(1)) > 1:
-            levels[index["label_"].text()] = (function["Affine"]["alpha_"].integer(), count)
-    return levels
-
-
 def _check_coordinates(op: Operation, operand: Operand) -> None:
-    work = op.work
-    for dim, entry in operand.node.get("coordinates_", {}).get("coordInfo", {}).members().items():
+    for dim, entry in operand.coordinates.members().items():
         if dim not in operand.scales:
             entry.fail("is not a dim of the operand")
-        # No public file shows the coordinates of a window, or of an index's stick dim.
-        if (dim in work.windows and operand is op.inputs[0]) or (
-            dim == operand.stick and operand is op.index
-        ):
-            continue
-        given = _levels(entry["folds"])
-        expected = _expected_levels(operand, dim, work.tile[dim], work.slices[dim])
+        if special_levels(op, operand, dim):
+            continue  # a matter for the back end's rules, which a run does not apply
+        given, expected = read_levels(entry), plain_levels(operand, dim)
         # The specification's examples describe a unified tensor whole; real files go by tiles.
-        whole = operand.unified and given == _expected_levels(operand, dim, work.sizes[dim], 1)
+        whole = operand.unified and given == plain_levels(operand, dim, whole=True)
         if given != expected and not whole:
             entry["folds"].fail(f"must have the (alpha_, factor_) of {expected}, but has {given}")

@@ -10,6 +10,7 @@ from ktir.superdsc.interpreter.addresses import bind
 from ktir.superdsc.interpreter.formats import join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import LX_BYTES, Memory, require_host_memory
 from ktir.superdsc.interpreter.operation import Operand, Operation
+from ktir.superdsc.interpreter.opfuncs import Kind
 from ktir.superdsc.interpreter.tiles import Tiles
 
 _BYTES_PER_ELEMENT = 8  # as stored, and as float32
@@ -23,13 +24,20 @@ def execute(
     def tiles(operand: Operand, index: Array | None = None) -> Tiles:
         starts = bind(op, operand, symbols, strict)
         if operand.in_lx:
-            starts = starts + op.work.cores * LX_BYTES
+            starts = starts + operand.work.cores * LX_BYTES
         if operand is op.output:  # of the cores that share a reduction, the last one stores
             starts = op.last_of_each_group(starts)
         pages = None if operand.page is None else index
         return Tiles(operand, lx if operand.in_lx else hbm, starts, pages)
 
     require_host_memory(_working_bytes(op), op.dsc["N_"])
+    if op.opfunc.kind is Kind.SHUFFLE:
+        # Each dim's slices and tile are neighbouring axes, so dividing it anew is a reshape.
+        source = tiles(op.inputs[0])
+        whole = np.broadcast_to(source.load(), source.full_shape)
+        for destination in map(tiles, (op.output, *op.copies)):
+            destination.store(whole.reshape(destination.full_shape))
+        return
     index = tiles(op.index).load().view(np.uint32) if op.index else None
     output = tiles(op.output, index)
     stored = [tiles(operand, index).load() for operand in op.inputs]

@@ -37,7 +37,7 @@ class Export:
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = read_json(folder / MANIFEST)
         manifest["format"].expect("ktir-superdsc")
-        manifest["version"].expect(1)
+        manifest["version"].integer(1, 2)
         self.library = Library()
         self.device = Device()
         self.types = {name: _type(entry) for name, entry in manifest["values"].members().items()}

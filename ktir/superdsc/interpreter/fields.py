@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from ktir.backend import Rule
 from ktir.errors import Error
 
 T = TypeVar("T")
@@ -33,6 +34,12 @@ class Field:
 
     def fail(self, message: str) -> NoReturn:
         raise Error(f"{self}: {message}")
+
+    def breach(self, rule: Rule, how: str) -> str:
+        return f"{self}: {how}, which breaks {rule}"
+
+    def refuse(self, rule: Rule, how: str) -> NoReturn:
+        raise Error(self.breach(rule, how))
 
     def reject(self, wanted: str) -> NoReturn:
         self.fail(f"must be {wanted}, but is {reprlib.repr(self.value)}")

@@ -27,6 +27,8 @@ class Window(NamedTuple):
     tap: str
     stride: int
     dilation: int
+    span: int
+    """How much of the input's `total` extent the windows cover."""
     total: int
     tile_total: int
 
@@ -57,6 +59,10 @@ class Operand:
 
     node: Field
     label: Field
+    layout: Field
+    """Its label's entry in `primaryDsInfo_`."""
+    work: Work
+    """How it is shared out, which is how the op is, except in a shuffle."""
     format: Format
     in_lx: bool
     unified: bool
@@ -64,6 +70,7 @@ class Operand:
     parts: tuple[tuple[str, int], ...]
     """The dims in the stick and their sizes, innermost first."""
     scales: dict[str, int]
+    gaps: dict[str, int]
     varies: frozenset[str]
     """The dims that select different values."""
     digits: dict[str, tuple[Digit, ...]]
@@ -75,6 +82,14 @@ class Operand:
     symbolic: bool
     page: int | None
     """The bytes that one step of the index moves by, if the index selects from this operand."""
+
+    @property
+    def number(self) -> int:
+        return self.label["ldsIdx_"].integer()
+
+    @property
+    def coordinates(self) -> Field:
+        return self.node.get("coordinates_", {}).get("coordInfo", {})
 
     @property
     def stick(self) -> str:
@@ -115,13 +130,20 @@ class Operation:
     inputs: tuple[Operand, ...]
     index: Operand | None
     output: Operand
+    copies: tuple[Operand, ...]
+    """The output again, on each further set of cores that a shuffle broadcasts to."""
     constants: tuple[Array, ...]
     masks: dict[str, list[range]]
     mask_value: Array | None
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (*self.inputs, *([self.index] if self.index else []), self.output)
+        return (*self.inputs, *([self.index] if self.index else []), self.output, *self.copies)
+
+    @property
+    def table(self) -> Operand | None:
+        """The operand that a gather reads or a scatter writes through the index."""
+        return next((operand for operand in self.operands if operand.page is not None), None)
 
     @cached_property
     def reduced(self) -> list[str]:

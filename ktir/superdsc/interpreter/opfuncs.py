@@ -30,6 +30,7 @@ class Kind(Enum):
     POINTWISE = auto()
     CONVERSION = auto()
     RESTICKIFY = auto()
+    SHUFFLE = auto()
     STICK_REDUCTION = auto()
     NONSTICK_REDUCTION = auto()
     WINDOW = auto()
@@ -38,7 +39,7 @@ class Kind(Enum):
 
     @property
     def reduces(self) -> bool:
-        return self not in (Kind.POINTWISE, Kind.CONVERSION, Kind.RESTICKIFY)
+        return self not in (Kind.POINTWISE, Kind.CONVERSION, Kind.RESTICKIFY, Kind.SHUFFLE)
 
 
 class Space(NamedTuple):
@@ -270,4 +271,5 @@ OPFUNCS = {
     "csqint4": _quantise(INT4, _TWO_ROWS),
     "csqint4wt": _quantise(INT4, _KERNEL_4),
     "ReStickifyOpHBM": OpFunc(Kind.RESTICKIFY, 1, lambda _, x: x, _ANY, keeps_bits=True),
+    "shuffle": OpFunc(Kind.SHUFFLE, 1, lambda _, x: x, (*_ANY, *NARROW), keeps_bits=True),
 }

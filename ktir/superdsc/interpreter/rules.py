@@ -2,6 +2,7 @@
 
 from math import prod
 
+from ktir.backend import Rule
 from ktir.superdsc.interpreter.formats import INT32, NARROW, UINT32
 from ktir.superdsc.interpreter.memory import SPAN_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation
@@ -9,6 +10,7 @@ from ktir.superdsc.interpreter.opfuncs import Kind
 
 
 def check_rules(op: Operation) -> None:
+    _check_shuffle(op)
     _check_formats(op)
     _check_reduced_dims(op)
     _check_sticks(op)
@@ -17,6 +19,20 @@ def check_rules(op: Operation) -> None:
     _check_indexing(op)
     for operand in op.operands:
         _check_tile(op, operand)
+
+
+def _check_shuffle(op: Operation) -> None:
+    if op.opfunc.kind is not Kind.SHUFFLE:
+        return
+    if op.index or op.masks:
+        op.compute.refuse(Rule.SHUFFLE_FORM, "has an index or a mask")
+    for operand in op.operands:
+        if not operand.in_lx:
+            operand.node["component_"].refuse(Rule.SHUFFLE_FORM, "is not LX")
+        if operand.varies != op.work.sizes.keys():
+            operand.label["scale_"].refuse(Rule.SHUFFLE_FORM, "is not 1 for every dim of N_")
+        if (operand.format, operand.parts) != (op.output.format, op.output.parts):
+            operand.label.refuse(Rule.SHUFFLE_FORM, "differs from the output in format or stick")
 
 
 def _check_formats(op: Operation) -> None:
@@ -69,8 +85,9 @@ def _check_sticks(op: Operation) -> None:
 
     def require(holds: bool, operand: Operand, rule: str) -> None:
         if not holds:
-            layout = op.dsc["primaryDsInfo_"][operand.label["dsType_"].text()]
-            layout["stickDimOrder_"].fail(f"{op.name} needs {rule}, but it is {operand.stick}")
+            operand.layout["stickDimOrder_"].fail(
+                f"{op.name} needs {rule}, but it is {operand.stick}"
+            )
 
     if kind is Kind.CONTRACTION:
         second = op.inputs[1]
@@ -99,8 +116,9 @@ def _check_parts(op: Operation) -> None:
     """Narrow data has the stick that its OpFunc names, or that of the tensor which it copies."""
 
     def refuse(operand: Operand, wanted: str) -> None:
-        layout = op.dsc["primaryDsInfo_"][operand.label["dsType_"].text()]
-        layout.fail(f"{op.name} needs a stick of {wanted}, but it has {list(operand.parts)}")
+        operand.layout.fail(
+            f"{op.name} needs a stick of {wanted}, but it has {list(operand.parts)}"
+        )
 
     first = op.inputs[0]
     if op.opfunc.keeps_bits and first.format in NARROW and op.output.parts != first.parts:
@@ -142,11 +160,11 @@ def _check_indexing(op: Operation) -> None:
             one.node["relatedIndirectAccessAlloc_"].expect(other.node["name_"].value)
             one.node["component_"].expect("hbm", "indirect access")
         if op.work.sizes[values.stick] > 1 and values.stick in op.index.varies:
-            values.node["maxDimSizes_"].reject(f"an index that is constant along {values.stick}")
+            op.index.node.refuse(Rule.INDEX_FORM, f"has the table's stick dim {values.stick}")
 
 
 def _check_tile(op: Operation, operand: Operand) -> None:
-    tile, lanes = op.work.tile[operand.stick], operand.lanes(operand.stick)
+    tile, lanes = operand.work.tile[operand.stick], operand.lanes(operand.stick)
     part_of_a_stick = operand is op.index and tile < lanes
     if operand.stick in operand.varies and tile % lanes and not part_of_a_stick:
         op.dsc["N_"][f"{operand.stick}_"].fail(

@@ -32,13 +32,13 @@ class Tiles:
         steps = self._steps()
         if steps is not None:
             return self._load((slice(None),) * (2 * len(steps)), self.starts, steps)
-        values = np.empty(self._full_shape(), self.operand.format.storage)
+        values = np.empty(self.full_shape, self.operand.format.storage)
         for where, start in self._each_core():
             values[where] = self._load(where, start, [0] * start.ndim)
         return values
 
     def store(self, values: Array) -> None:
-        values = np.broadcast_to(values, self._full_shape())
+        values = np.broadcast_to(values, self.full_shape)
         steps = self._steps()
         if steps is not None and self.index is None:
             view = self._view(self.starts, steps)[0]
@@ -62,7 +62,8 @@ class Tiles:
         shape = np.broadcast_shapes(shape, self._index_of(where).shape)
         return np.take_along_axis(view, pages, axis=0).reshape(shape)
 
-    def _full_shape(self) -> tuple[int, ...]:
+    @property
+    def full_shape(self) -> tuple[int, ...]:
         shape = _interleave(self.starts.shape, self.operand.shape)
         return shape if self.index is None else np.broadcast_shapes(shape, self.index.shape)
 

@@ -136,7 +136,7 @@ def test_a_wrong_argument_is_named(args, message, folder):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), 2, "version: must be 1"),
+        (("version",), 3, "version: must be an integer from 1 to 2"),
         (("weights",), "../weights.safetensors", "weights: '../weights.safetensors' leaves"),
         (("weights",), "manifest.json", "weights: manifest.json cannot be read"),
         (("launches", 0, "bundle"), "/", "launches[0].bundle: '/' leaves its folder"),

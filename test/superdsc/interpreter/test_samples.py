@@ -9,20 +9,7 @@ import pytest
 import ktir
 from ktir.superdsc import Device, verify
 from support.reference import reference_path
-from support.superdsc import SEGMENT, rounded
-
-CLASSIC_ONLY = {
-    "coreFoldProp_",
-    "coreletFoldProp_",
-    "coreIdToDsc_",
-    "coreIdToDscSchedule",
-    "sdscFoldProps_",
-    "sdscFolds_",
-    "location",
-    "coreletSplit_",
-    "rowSplit_",
-    "peSfpSplit_",
-}
+from support.superdsc import SEGMENT, lean, rounded, save
 
 
 def sample(name):
@@ -38,12 +25,8 @@ def integers(*shape, bound=8, seed=0):
 def lean_copy(source, folder):
     shutil.copytree(source, folder)
     for file in folder.glob("*.json"):
-        lean = json.loads(
-            file.read_text(),
-            object_hook=lambda fields: {k: v for k, v in fields.items() if k not in CLASSIC_ONLY},
-        )
         file.chmod(0o644)
-        file.write_text(json.dumps(lean))
+        save(lean(json.loads(file.read_text())), file)
     return folder
 
 
