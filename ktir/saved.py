@@ -16,7 +16,7 @@ from ktir.dialect.module import STAGES, stage_of
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.executable import Executable, MainSignature, Signature
-from ktir.files import LEDGER, StrPath, atomic_folder, read_ledger
+from ktir.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
 from ktir.host import ArrayTensor
 from ktir.passes.pipeline import verify_input
 from ktir.stages import Stages, log
@@ -44,6 +44,7 @@ def write_saved(executable: Executable, folder: StrPath) -> None:
 
 
 def is_saved(folder: Path) -> bool:
+    folder = whole_folder(folder)
     return (folder / MANIFEST).exists() or (folder / "loops.mlir").exists()
 
 
@@ -51,7 +52,7 @@ def read_saved(folder: StrPath) -> Executable:
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"expected the path of a saved program, but got {folder!r}")
     try:
-        return _read(Path(folder))
+        return _read(whole_folder(folder))
     except OSError as error:
         raise Error(f"cannot load {folder}: {error.filename}: {error.strerror}") from None
     except Error as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ktir.errors import Error
+from ktir.files import whole_folder
 from ktir.formats import Array
 from ktir.superdsc.interpreter.device import Device
 from ktir.superdsc.interpreter.export import MANIFEST, Export
@@ -19,7 +20,7 @@ def run(folder: str | os.PathLike[str], *args: Any) -> list[Array]:
     An argument that the model writes to is updated in place. To run a bundle that has no
     manifest, use `Device`.
     """
-    return Export(Path(folder)).run(args)
+    return Export(whole_folder(folder)).run(args)
 
 
 def verify(path: str | os.PathLike[str]) -> list[Path]:
@@ -27,7 +28,7 @@ def verify(path: str | os.PathLike[str]) -> list[Path]:
 
     Returns the JSON files that it checked, or raises `ktir.Error` at the first fault.
     """
-    path, library = Path(path), Library()
+    path, library = whole_folder(path), Library()
     if path.name == MANIFEST or os.path.exists(path / MANIFEST):
         export = Export(path.parent if path.name == MANIFEST else path)
         export.verify()

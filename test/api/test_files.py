@@ -44,7 +44,7 @@ def test_an_interrupted_first_write_leaves_nothing(tmp_path, writer):
     assert contents(tmp_path) == {}
 
 
-@pytest.mark.parametrize("moves", range(6))
+@pytest.mark.parametrize("moves", range(7))
 def test_an_interrupt_at_any_move_puts_everything_back(tmp_path, monkeypatch, moves):
     write(tmp_path, {"a/1": "old", "top": "old"})
     before, rename, count = contents(tmp_path), Path.rename, iter(range(100))
