@@ -1,1 +1,1 @@
-"""The `ktir` and `ktdp` dialects, their verifiers, and upstream KTIR's text syntax."""
+"""The `ktir` dialect and upstream's, their verifiers, and upstream KTIR's text syntax."""

@@ -10,8 +10,10 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlir import globals as bindings
 from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch
 
+from ktir.dialect.ktdf_arch import KtdfArch
 from ktir.dialect.ktdp import Ktdp
 from ktir.dialect.ops import Ktir
+from ktir.dialect.spyreop import SpyreOp
 from ktir.errors import Error
 
 _lock = threading.RLock()
@@ -24,9 +26,9 @@ def _context() -> ir.Context:
     context.enable_multithreading(False)
     register_torch(context)
     with context, ir.Location.unknown():
-        for dialect in (Ktir, Ktdp):
+        for dialect in (Ktir, Ktdp, SpyreOp, KtdfArch):
             dialect.load()
-    _skip_imports("ktir", "ktdp", "torch")
+    _skip_imports("ktir", "ktdp", "spyreop", "ktdf_arch", "torch")
     return context
 
 

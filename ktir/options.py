@@ -8,6 +8,7 @@ from ktir.formats import FP8, I4, I8
 
 PLANNERS = ("joint", "baseline")
 NUMERICS = ("ieee", "dl16")
+INTRINSICS = ("math", "spyreop")
 SCHEMES = {"int8": I8, "fp8": FP8, "int4": I4}
 SPLIT_ROLES = ("b", "m", "n", "k")
 

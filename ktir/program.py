@@ -71,19 +71,28 @@ class Program:
             write_export(module, folder, schema, weights or None)
 
     def export_ktir(
-        self, folder: StrPath, args: Any = None, kwargs: dict[str, Any] | None = None
+        self,
+        folder: StrPath,
+        args: Any = None,
+        kwargs: dict[str, Any] | None = None,
+        *,
+        intrinsics: str = "math",
     ) -> None:
-        """Write each function in upstream KTIR's syntax, with test vectors if given arguments."""
+        """Write each function in upstream KTIR's syntax, with test vectors if given arguments.
+
+        `intrinsics` is the dialect of `exp` and the like: "math", or "spyreop" for IBM's scheduler.
+        """
         from ktir.upstream import write_export
 
         with self._lock, mlir_context():
             if args is None and kwargs is None:
-                write_export(self.executable.stages["loops"], folder)
+                write_export(self.executable.stages["loops"], folder, intrinsics=intrinsics)
                 return
             call = as_call(args, kwargs)
             executable = self._select(*call)
             arguments = executable.bind(executable.signature.flatten(*call))
-            write_export(executable.stages["loops"], folder, arguments, executable.host_call)
+            module = executable.stages["loops"]
+            write_export(module, folder, arguments, executable.host_call, intrinsics)
 
     @property
     def executable(self) -> Executable:

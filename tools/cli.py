@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ktir.errors import HostOpWarning
-from ktir.options import NUMERICS, PLANNERS, SCHEMES
+from ktir.options import INTRINSICS, NUMERICS, PLANNERS, SCHEMES
 from ktir.tools import shell
 
 _COMMANDS = {
@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--superdsc", metavar="FOLDER", help="export SuperDSC bundles")
     add("--schema", choices=("lean", "classic"), default="lean", help="the SuperDSC schema")
     add("--ktir", metavar="FOLDER", help="export upstream KTIR")
+    add("--intrinsics", choices=INTRINSICS, default="math", help="KTIR's dialect for exp and such")
     add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")
     add = run.add_argument
     add("-o", "--output", metavar="FILE", help="write the results as .npz or .safetensors")

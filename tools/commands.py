@@ -32,7 +32,7 @@ def compile(flags: argparse.Namespace) -> Outcome:
     if flags.superdsc:
         program.export_superdsc(flags.superdsc, flags.schema)
     if flags.ktir:
-        program.export_ktir(flags.ktir)
+        program.export_ktir(flags.ktir, intrinsics=flags.intrinsics)
     written = [folder for folder in (flags.output, flags.superdsc, flags.ktir) if folder]
     if flags.print_ir:
         text = program.ir(flags.print_ir)

@@ -148,7 +148,7 @@ def _print(module: ir.Operation, flags: argparse.Namespace) -> str:
         use_local_scope=flags.mlir_print_local_scope,
         assume_verified=True,
     )
-    return text
+    return syntax.with_df16(text)
 
 
 def _describe_passes() -> Iterator[str]:

@@ -9,6 +9,7 @@ from ktir import superdsc
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import stage_of
 from ktir.dialect.syntax import print_upstream, read_upstream
+from ktir.options import INTRINSICS
 from ktir.passes.pipeline import passes_between, run_passes, verify_input
 from ktir.superdsc import emit
 from ktir.tools import shell
@@ -24,6 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("input", nargs="?", default="-", help="a path, or - for standard input")
     parser.add_argument("-o", dest="output", metavar="FOLDER", help="the folder to write")
     parser.add_argument("--schema", choices=emit.SCHEMAS, default="lean", help="of SuperDSC")
+    parser.add_argument("--intrinsics", choices=INTRINSICS, default="math", help="of upstream KTIR")
     actions = parser.add_mutually_exclusive_group(required=True)
     for name, text in {
         "--to-superdsc": "write a SuperDSC bundle for each kernel, and a manifest",
@@ -39,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     if flags.to_superdsc and flags.output in (None, "-"):
         parser.error("--to-superdsc needs -o FOLDER")
+    if flags.intrinsics != "math" and (not flags.to_upstream or flags.output in (None, "-")):
+        parser.error(f"--intrinsics {flags.intrinsics} needs --to-upstream and -o FOLDER")
     if flags.verify_superdsc and flags.input == "-":
         parser.error("--verify-superdsc needs a path")
     action = _verify if flags.verify_superdsc else _translate
@@ -67,7 +71,7 @@ def _translate(flags: argparse.Namespace) -> int:
         else:
             from ktir import upstream
 
-            upstream.write_export(module, flags.output)
+            upstream.write_export(module, flags.output, intrinsics=flags.intrinsics)
     for diagnostic in found:
         print(diagnostic.render(filename, text.split("\n")), file=sys.stderr)
     return Status.ERROR if any(each.severity == "error" for each in found) else Status.OK

@@ -24,9 +24,10 @@ _MEMORY_SPACES = {"HBM": "global", "unspecified": "global", "LX": "ct_local"}
 class Parser(Lexer):
     """A rule for each op, type and attribute. Each starts just after the name."""
 
-    def __init__(self, code: str, offset: int, before: Span) -> None:
-        super().__init__(code, offset)
-        self.name = self.peek().text
+    def __init__(self, text: str, code: str, before: Span) -> None:
+        super().__init__(code, before.end)
+        self.text = text
+        self.name = text[before.end : self.next().end]
         self.before = before
         self.written: dict[str, Span] = {}
 

@@ -13,6 +13,11 @@ SUFFIX = r"(?:\d+|[A-Za-z_$.\-][\w$.\-]*)"
 
 VALUE = rf"%{SUFFIX}(?:\#\d+)?"
 
+FLOAT = r"-?(?:0x[0-9a-fA-F]++|\d++(?:\.\d*+(?:[eE][-+]?\d++)?)?)"
+
+NOT_A_BRACKET = r'->|[<>]\s*+=(?!\s*+["#{\[])'
+"""An arrow or a comparison, but not the end of the key in `#map<#key<1> = "value">`."""
+
 STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _TOKEN = re.compile(
     rf"""\s*+(?:
@@ -27,7 +32,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
-_BRACKET = re.compile(r"->|[<>]\s*=|[()\[\]{}<>]")
+_BRACKET = re.compile(NOT_A_BRACKET + r"|[()\[\]{}<>]")
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 
 

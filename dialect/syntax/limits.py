@@ -8,7 +8,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from ktir.dialect.syntax.lexer import SUFFIX, TextError
+from ktir.dialect.syntax.lexer import NOT_A_BRACKET, SUFFIX, TextError
 
 MAX_SIZE = 256 << 20
 """Characters in a text."""
@@ -25,7 +25,7 @@ MAX_ALIAS_NESTING = 400
 MAX_ALIAS_GROWTH = 4 << 20
 """Characters by which an alias, written out, may exceed the whole text."""
 
-_NOT_A_BRACKET = re.compile(r"->|[<>]\s*+=")
+_NOT_A_BRACKET = re.compile(NOT_A_BRACKET)
 _ALIAS = re.compile(rf"[#!]{SUFFIX}")
 _DEFINITION = re.compile(rf"([#!](?>{SUFFIX}))\s*+=")
 _TOP_LEVEL = re.compile(rf'{_DEFINITION.pattern}|%|\bmodule\b|\bfunc\.func\b|" *+"\s*+\(|\Z')

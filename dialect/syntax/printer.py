@@ -1,4 +1,4 @@
-"""Printing a module in upstream's syntax: MLIR prints it, and the `ktdp` parts are respelled."""
+"""Printing a module in upstream's syntax: MLIR prints it, and upstream's dialects are respelled."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -7,13 +7,16 @@ from itertools import islice
 from torch_mlir import ir
 
 from ktir.dialect.ktdp_verifiers import DYNAMIC
+from ktir.dialect.spyreop import INTRINSICS
 from ktir.dialect.syntax.arguments import argument_names
+from ktir.dialect.syntax.device import with_devices
+from ktir.dialect.syntax.df16 import with_df16
 from ktir.dialect.syntax.lexer import STRING, SUFFIX, Lexer, Span, without_strings
 from ktir.dialect.syntax.names import with_plain_names
 
 _MAP_DEFINITION = re.compile(r"^(#map\d*) = (.*)\n", re.MULTILINE)
 _ALIAS = re.compile(rf"{STRING}|#{SUFFIX}")
-_OP = re.compile(r'^ *(?:%[^"=]*= )?(?="ktdp\.)', re.MULTILINE)
+_OP = re.compile(r'^ *(?:%[^"=]*= )?(?="(?:ktdp|spyreop)\.)', re.MULTILINE)
 _PARAMETERS = re.compile(r"[#!]ktdp\.\w+(?=<)")
 _UNTYPED_END = re.compile(r'(?<=[])}e])\n(?= *[%"a-z])')
 
@@ -26,9 +29,9 @@ def print_upstream(module: ir.Operation) -> str:
     """
     module.verify()
     text = _with_maps_inline(module.get_asm(assume_verified=True))
-    text = _with_types(_with_ops(text))
+    text = with_df16(_with_types(_with_ops(text)))
     text = with_plain_names(text, _arguments(module))
-    return _UNTYPED_END.sub("\n\n", text.replace(" \n", "\n")).rstrip() + "\n"
+    return with_devices(_UNTYPED_END.sub("\n\n", text.replace(" \n", "\n"))).rstrip() + "\n"
 
 
 def _arguments(module: ir.Operation) -> list[list[str]]:
@@ -182,6 +185,17 @@ class _Op(_Reader):
     def inter_tile_consume(self) -> str:
         return f"{self.delivery()}{self.rest()} : {self.types[0]} -> {self.results}"
 
+    def intrinsic(self) -> str:
+        intrinsic, operands, words = INTRINSICS[self.name], iter(self.operands), []
+        for word in intrinsic.words:
+            if word == "$predicate":
+                word = "<" + self.take("predicate").strip('"') + ">"
+            elif word[0] == "$":
+                word = self.take(word[1:]).partition(" : ")[0]
+            words.append(next(operands) if word == "%" else word)
+        end = f" : {self.results.partition(',')[0]}" if len(intrinsic.types) > 1 else "\n"
+        return f" {' '.join(words).replace(' ,', ',')}{self.rest()}{end}"
+
     def delivery(self) -> str:
         names = ("consumer_tiles_per_group", "producer_dependency_per_consumer")
         sets = [self.entries.pop(name) for name in names if name in self.entries]
@@ -220,4 +234,5 @@ _OP_RULES: dict[str, Callable[[_Op], str]] = {
     "ktdp.store": _Op.operands_only,
     "ktdp.yield_partial": _Op.operands_only,
     "ktdp.yield_reduced": _Op.operands_only,
+    **dict.fromkeys(INTRINSICS, _Op.intrinsic),
 }

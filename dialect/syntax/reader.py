@@ -1,4 +1,4 @@
-"""The one way in for MLIR text, whether `ktdp` is in upstream's syntax or in the generic form."""
+"""The one way in for MLIR text, whether it is in upstream's syntax or in the generic form."""
 
 import codecs
 import os
@@ -12,6 +12,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import attribute_of
 from ktir.dialect.locations import source_of
 from ktir.dialect.syntax.arguments import name_arguments, written_names
+from ktir.dialect.syntax.df16 import with_df16, with_stand_in
 from ktir.dialect.syntax.lexer import Span, TextError, without_comments, without_strings
 from ktir.dialect.syntax.limits import MAX_SIZE, check_limits
 from ktir.dialect.syntax.translator import translate
@@ -65,9 +66,9 @@ def read_upstream(text: str, filename: str = "<text>") -> ir.Module:
         found = error.error_diagnostics
         notes = [note for each in found for note in each.notes]
         raise _failure(
-            [(source.trace(each.location), each.message) for each in found]
+            [(source.trace(each.location), with_df16(each.message)) for each in found]
             or [(source.location(0), "MLIR's parser refused the text and gave no reason")],
-            [(source.trace(note.location), note.message) for note in notes],
+            [(source.trace(note.location), with_df16(note.message)) for note in notes],
         ) from None
     source.relocate(module.operation)
     return module
@@ -124,7 +125,7 @@ class _Source:
         text = without_comments(self.text)
         self.code = without_strings(text)
         check_limits(self.code)
-        self.pieces = translate(self.code)
+        self.pieces = with_stand_in(self.code, translate(text, self.code))
         parts = [text[p.start : p.end] if isinstance(p, Span) else p.text for p in self.pieces]
         self.piece_starts = [0, *accumulate(map(len, parts[:-1]))]
         self.translation = "".join(parts)

@@ -16,10 +16,11 @@ from ktir.dialect.bindings import OpError, children, from_attribute
 from ktir.dialect.context import mlir_context
 from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr, RuntimeArgType, TileFutureType
 from ktir.dialect.locations import Source, source_of, split_location
+from ktir.dialect.spyreop import DF16_STAND_IN
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.sim.affine import decode_map, decode_set
-from ktir.sim.elements import INDEX, Element, element_named, element_of
+from ktir.sim.elements import DL16, INDEX, Element, element_named, element_of
 
 
 class Type(NamedTuple):
@@ -180,6 +181,8 @@ def _attribute(attribute: ir.Attribute) -> Any:
 def _dense(attribute: ir.DenseElementsAttr) -> Array:
     type = _type(attribute.type)
     storage, shape = type.element.storage, type.shape or ()
+    if type.element is DL16:  # no dtype holds it, and MLIR has its value rather than its bits
+        storage = DL16.compute
     if attribute.is_splat:
         value = from_attribute(attribute.get_splat_value())
         return np.broadcast_to(np.asarray(value).astype(storage), shape)
@@ -213,6 +216,8 @@ def _type(type: ir.Type) -> Type:
             return Type(element_of(np.dtype(f"uint{max(type.width, 8)}")))
         case ir.IntegerType():
             return Type(element_named(f"i{type.width}"))
+    if str(type) == DF16_STAND_IN:
+        return Type(DL16)
     if str(type).startswith("!torch."):
         shape, dtype = host_info(type)
         return Type(element_of(dtype), shape)

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from ktir.errors import CheckError, Error
 from ktir.sim.decode import Op
+from ktir.sim.memory import Buffer
 
 
 class Fault(CheckError):
@@ -22,6 +23,14 @@ class Fault(CheckError):
         source = (launch and op.device_op and launch.source_of_part(position)) or op.source
         cores = f" on {describe_cores(self.cores)}" if self.cores else ""
         return CheckError(f"{source}: '{name}'{cores} {self}")
+
+
+class NeedsDF16(Fault):
+    """A view of DF16 onto something else. No dtype means DF16, so a kernel converts and retries."""
+
+    def __init__(self, buffer: Buffer, cores: Iterable[int]) -> None:
+        super().__init__(f"views {buffer}, which holds {buffer.element}, as DF16", cores)
+        self.buffer = buffer
 
 
 class Unrunnable(Error):

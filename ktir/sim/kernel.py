@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cache, partial
 from numbers import Integral, Real
 from typing import Any
@@ -18,8 +18,8 @@ from ktir.formats import Array
 from ktir.sim.check import CheckedTape, Observer
 from ktir.sim.check.grades import REAL
 from ktir.sim.decode import Op, Type, decode_function
-from ktir.sim.elements import element_of
-from ktir.sim.faults import Fault
+from ktir.sim.elements import DL16, element_of
+from ktir.sim.faults import Fault, NeedsDF16
 from ktir.sim.function import Function
 from ktir.sim.grid import MAX_GRID, grids
 from ktir.sim.memory import Buffer, Memory, Place, Workspace
@@ -87,6 +87,7 @@ class Kernel:
         """Pass an array for each pointer and a number for each scalar.
 
         Returns what each array holds afterwards. The caller's arrays are left unchanged.
+        An array that is viewed as DF16 holds floats, and returns as float32, or bits in uint16.
         """
         return self._launch(arguments, check=False)
 
@@ -99,9 +100,28 @@ class Kernel:
         if wrong := missing + [f"got {name}" for name in given if name not in self.arguments]:
             takes = ", ".join(self.arguments) or "nothing"
             raise Error(f"@{self.name} takes {takes}, but {wrong[0]}")
+        df16: dict[str, Array] = {}
+        while True:
+            try:
+                arrays = self._attempt(given | df16, df16.keys(), check)
+            except NeedsDF16 as fault:
+                name = fault.buffer.label.removeprefix("%")
+                array = np.asarray(given[name])
+                if array.dtype != DL16.storage and not _holds_floats(array):
+                    raise fault.explain() from None
+                df16[name] = DL16.encode(array) if _holds_floats(array) else array
+            except Fault as fault:
+                raise fault.explain() from None
+            else:
+                converted = (name for name in df16 if _holds_floats(np.asarray(given[name])))
+                return arrays | {name: DL16.decode(arrays[name]) for name in converted}
+
+    def _attempt(self, given: dict[str, Any], df16: Set[str], check: bool) -> dict[str, Array]:
+        """Run on copies of the arrays, of which those named in `df16` hold its bits."""
         arrays: dict[str, Array] = {}
         values = [
-            _argument(name, given[name], type, arrays) for name, type in self.arguments.items()
+            _argument(name, given[name], type, arrays, name in df16)
+            for name, type in self.arguments.items()
         ]
         with self._lock, np.errstate(all="ignore"):
             try:
@@ -110,8 +130,6 @@ class Kernel:
                         self._observer.grade(value.base, REAL)
                 new_tape = self._checked_tape if check else self._plain_tape
                 self._function.launch(values, new_tape, self._scratch())
-            except Fault as fault:
-                raise fault.explain() from None
             except MemoryError:
                 raise Error(f"this machine has too little memory to run @{self.name}") from None
             finally:
@@ -135,7 +153,11 @@ class Kernel:
         return f"<kernel @{self.name}({', '.join(self.arguments)}) on grid {list(self.grid)}>"
 
 
-def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array]) -> Any:
+def _holds_floats(array: Array) -> bool:
+    return element_of(array.dtype).compute.kind == "f"
+
+
+def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array], is_df16: bool) -> Any:
     """A pointer to a copy of an array, which is added to `arrays`, or else a scalar."""
     compute = type.element.compute
     if type.shape is not None:
@@ -157,6 +179,5 @@ def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array]) -> An
     if array.dtype.kind in "OSUMmc":
         raise Error(f"argument {name} must hold real numbers, not {array.dtype}")
     arrays[name] = array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return Pointer(
-        Buffer(Memory(Place.of(array)), 0, array.nbytes, element_of(array.dtype), f"%{name}")
-    )
+    element = DL16 if is_df16 else element_of(array.dtype)
+    return Pointer(Buffer(Memory(Place.of(array)), 0, array.nbytes, element, f"%{name}"))

@@ -5,32 +5,41 @@ from torch_mlir import ir
 from ktir.dialect.bindings import attribute_of, body, children, constant, create, segment_sizes
 from ktir.upstream.builders import elementwise, producer, replace, users
 
-_ROUNDS_ONCE = ("arith.addf", "arith.subf", "arith.mulf")
+_ROUNDS_ONCE = ("arith.addf", "arith.subf", "arith.mulf", "spyreop.")
 """On float16 inputs, these give the same bits in float16 as in float32 followed by rounding."""
 
 
-def narrow_arithmetic(generic: ir.Operation) -> None:
-    """Do one sum, difference or product in float16, which is what IBM's scheduler accepts."""
-    ops, uses = children(generic), users(generic.result)
+def is_widened_float16(generic: ir.Operation) -> bool:
+    """Whether a generic maps elements that were widened from float16 to ones rounded to it."""
     widened = [producer(operand, "arith.extf") for operand in generic.operands[:-1]]
-    *maps, written = attribute_of(generic, "indexing_maps")
+    uses, written = users(generic.result), attribute_of(generic, "indexing_maps")[-1]
+    if not all(widened) or [use.name for use in uses] != ["arith.truncf"]:
+        return False
+    ends = [*(op.operands[0] for op in widened), uses[0].result]
+    halves = all(isinstance(end.type.element_type, ir.F16Type) for end in ends)
+    return halves and bool(written == ir.AffineMap.get_identity(written.n_dims))
+
+
+def narrow_arithmetic(generic: ir.Operation) -> None:
+    """Do one sum, difference, product or intrinsic in float16, as IBM's scheduler wants it."""
+    ops = children(generic)
     if (
         len(ops) != 2
-        or ops[0].name not in _ROUNDS_ONCE
+        or not ops[0].name.startswith(_ROUNDS_ONCE)
         or list(ops[0].operands) != list(body(generic).arguments)[:-1]
         or ops[1].operands[0] != ops[0].result
-        or written != ir.AffineMap.get_identity(written.n_dims)
-        or not all(widened)
-        or [use.name for use in uses] != ["arith.truncf"]
+        or not is_widened_float16(generic)
     ):
         return
+    (rounding,), (*maps, _) = users(generic.result), attribute_of(generic, "indexing_maps")
+    attributes = {name: ops[0].attributes[name] for name in ops[0].attributes}
 
-    def element(left: ir.Value, right: ir.Value, _: ir.Value) -> ir.Value:
-        return create(ops[0].name, [left, right], [left.type]).result
+    def element(*elements: ir.Value) -> ir.Value:
+        return create(ops[0].name, elements[:-1], [elements[0].type], attributes).result
 
     with ir.InsertionPoint(generic):
-        inputs = [op.operands[0] for op in widened]
-        replace(uses[0], elementwise(inputs, maps, uses[0].result.type, element))
+        inputs = [operand.owner.operands[0] for operand in generic.operands[:-1]]
+        replace(rounding, elementwise(inputs, maps, rounding.result.type, element))
 
 
 def hoist_constants(generic: ir.Operation) -> None:

@@ -14,21 +14,27 @@ from ktir.errors import Error
 from ktir.files import StrPath, atomic_folder
 from ktir.formats import FORMATS
 from ktir.host import HostCall, HostTensor
+from ktir.options import INTRINSICS
 from ktir.upstream.builders import ops_named, producer, users
 from ktir.upstream.function import Parameter, exported, standalone
 from ktir.upstream.vectors import snapshots, vectors
 
 
-def export_functions(module: ir.Operation) -> dict[str, str]:
+def export_functions(module: ir.Operation, intrinsics: str = "math") -> dict[str, str]:
     """The text of each function that a module at the `loops` stage launches, by name.
 
     A module that has no stage is upstream KTIR already, and its functions are only printed.
     """
+    if intrinsics not in INTRINSICS:
+        raise Error(f"intrinsics must be {' or '.join(map(repr, INTRINSICS))}, not {intrinsics!r}")
     known = functions(module)
     if "ktir.stage" not in module.attributes:
+        if intrinsics != "math":
+            raise Error("spyreop is written from the loops stage, but this module has no stage")
         copies = {name: standalone(op) for name, op in known.items() if op.regions[0].blocks}
         return {name: print_upstream(copy.operation) for name, (copy, _) in copies.items()}
-    return {name: exported(known[name], each) for name, each in _launched(module).items()}
+    launched = _launched(module)
+    return {name: exported(known[name], each, intrinsics) for name, each in launched.items()}
 
 
 def write_export(
@@ -36,9 +42,10 @@ def write_export(
     folder: StrPath,
     arguments: Sequence[HostTensor] | None = None,
     host_call: HostCall | None = None,
+    intrinsics: str = "math",
 ) -> None:
     """Write `NAME.mlir` for each function and, given all of `main`'s arguments, `NAME.npz`."""
-    texts = export_functions(module)
+    texts = export_functions(module, intrinsics)
     if odd := [name for name in texts if not re.fullmatch(r"\w[\w$.-]*", name)]:
         raise Error(f"cannot name a file after the function @{odd[0]}")
     with atomic_folder(folder, "KTIR kernels") as fresh:

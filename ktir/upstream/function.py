@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import body, erase_unused, to_attribute
+from ktir.dialect.bindings import body, children, erase_unused, to_attribute
 from ktir.dialect.syntax import print_upstream
 from ktir.dialect.syntax.arguments import name_arguments
 from ktir.formats import Format
@@ -13,6 +13,7 @@ from ktir.upstream.blocks import cut_into_blocks
 from ktir.upstream.builders import ops_named
 from ktir.upstream.contractions import name_contraction
 from ktir.upstream.elementwise import hoist_constants, narrow_arithmetic
+from ktir.upstream.intrinsics import use_intrinsics
 from ktir.upstream.scratchpad import bytes_moved, forward, spill
 
 FORWARDED_BYTES = 3 << 18
@@ -30,7 +31,7 @@ class Parameter(NamedTuple):
     """Whether anything outside the function uses the buffer."""
 
 
-def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
+def exported(function: ir.Operation, parameters: Sequence[Parameter], intrinsics: str) -> str:
     module, function = standalone(function)
     _use_float16(function)
     pointers = dict(zip(parameters, body(function).arguments, strict=True))
@@ -44,7 +45,8 @@ def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
         kept.append(parameter)
         if parameter.in_lx:
             spill(function, pointer, parameter.elements)
-    for rewrite in (name_contraction, narrow_arithmetic, hoist_constants):
+    respelling = [use_intrinsics] if intrinsics == "spyreop" else []
+    for rewrite in (name_contraction, *respelling, narrow_arithmetic, hoist_constants):
         for generic in ops_named(function, "linalg.generic"):
             if len(generic.results) == 1:
                 rewrite(generic)
@@ -56,8 +58,10 @@ def exported(function: ir.Operation, parameters: Sequence[Parameter]) -> str:
 
 
 def standalone(function: ir.Operation) -> tuple[ir.Module, ir.Operation]:
-    """A copy in a module of its own, without the attributes that upstream does not have."""
+    """A copy with only its devices beside it, and without the attributes that upstream lacks."""
     module = ir.Module.create()
+    for device in (op for op in children(function.parent) if op.name == "ktdf_arch.device"):
+        device.clone(ir.InsertionPoint(module.body))
     copy = function.clone(ir.InsertionPoint(module.body)).operation
     for op in (copy, *ops_named(copy)):
         for name in [name for name in op.attributes if name.startswith("ktir.")]:

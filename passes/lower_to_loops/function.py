@@ -8,11 +8,11 @@ from torch_mlir import ir
 from ktir.dialect.affine import box, inequalities
 from ktir.dialect.bindings import create, index_constant, region_of, segment_sizes, to_attribute
 from ktir.dialect.ktdp import TileFutureType
+from ktir.dialect.scalars import Math, Scalar, value_of
 from ktir.formats import F32, Format
 from ktir.opfuncs import Monoid
 from ktir.passes.lower_to_loops.nest import LoopNest, View, keeps_bits
 from ktir.passes.lower_to_loops.nibbles import pack, unpack
-from ktir.passes.lower_to_loops.scalars import Math, Scalar, value_of
 from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
 from ktir.passes.lower_to_loops.structured import generic
 from ktir.passes.lower_to_loops.tiles import Addresses, shape_of

@@ -11,6 +11,7 @@ from torch import nn
 import ktir
 from ktir.dialect.bindings import attribute_of, functions
 from ktir.dialect.context import mlir_context
+from ktir.options import INTRINSICS
 from ktir.sim import Simulator
 from ktir.upstream.vectors import UNWRITTEN, contents, without_reuse
 
@@ -53,16 +54,18 @@ CASES = {
     "long layer": (long_layer, torch.float16, 1),
     "large image": (large_image, torch.float16, 1),
     "wide lookup": (wide_lookup, torch.float16, 1),
+    "layer in spyreop": (layer, torch.float16, 2, "spyreop"),
 }
 
 
 class Export:
-    def __init__(self, folder, build, dtype, cores):
+    def __init__(self, folder, build, dtype, cores, intrinsics="math"):
         torch.manual_seed(0)
         model, x = build()
         self.args = (x.to(dtype) if x.is_floating_point() else x,)
         self.program = ktir.compile(model.eval().to(dtype), self.args, cores=cores)
-        self.program.export_ktir(folder, self.args)
+        self.program.export_ktir(folder, self.args, intrinsics=intrinsics)
+        self.intrinsics = intrinsics
         self.paths, self.loops = sorted(folder.glob("*.mlir")), self.program.ir("loops")
 
     def vectors(self):
@@ -131,6 +134,8 @@ def test_files_give_their_vectors_under_the_checker(export):
 
 def test_ktir_cpu_gives_the_vectors(export):
     peer = pytest.importorskip("ktir_cpu")
+    if export.intrinsics == "spyreop":
+        pytest.skip("ktir-cpu has no spyreop.exp")
     for path, inputs, outputs in export.vectors():
         interpreter = peer.KTIRInterpreter()
         interpreter.load(path.read_text())
@@ -154,6 +159,35 @@ def test_a_sum_split_over_cores_is_exchanged_a_block_at_a_time(tmp_path):
     (result,) = (arrays[key] for key in arrays if key.startswith("out_"))
     expected = (x.float() @ model.weight.float().T).detach()
     np.testing.assert_allclose(np.sort(result), expected.flatten().sort()[0], rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_intrinsics_give_the_vectors_of_math(dtype, tmp_path):
+    def model(x, y):
+        functional, positive = nn.functional, y.abs() + 1
+        return (
+            *(x.exp(), positive.sqrt(), positive.rsqrt(), positive.reciprocal(), x / positive),
+            *(x.sigmoid(), functional.silu(x), functional.gelu(x, approximate="tanh")),
+            *(functional.softplus(x, 2, 3), functional.mish(x), positive.log()),
+            *(torch.where(test(x.floor(), y.floor()), x, y) for test in (torch.ge, torch.ne)),
+        )
+
+    torch.manual_seed(0)
+    args = tuple(torch.randn(2, 3, 64, dtype=dtype) * 3)
+    program = ktir.compile(model, args, cores=1)
+    for intrinsics in INTRINSICS:
+        program.export_ktir(tmp_path / intrinsics, args, intrinsics=intrinsics)
+    text = "".join(path.read_text() for path in tmp_path.glob("spyreop/*.mlir"))
+    assert "spyreop.sigmoid" in text and not re.search(r"math\.(exp|sqrt)|divf|cmpf", text)
+    for path in tmp_path.glob("math/*.npz"):
+        np.testing.assert_equal(*(dict(np.load(tmp_path / n / path.name)) for n in INTRINSICS))
+
+
+def test_unknown_intrinsics_are_refused(tmp_path):
+    program = ktir.compile(torch.exp, (torch.ones(4, 64, dtype=torch.float16),))
+    with pytest.raises(ktir.Error, match="must be 'math' or 'spyreop', not 'libm'"):
+        program.export_ktir(tmp_path / "out", intrinsics="libm")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_second_export_replaces_the_first(tmp_path):

@@ -13,7 +13,8 @@ from ktir.formats import Array
 from ktir.sim.addressing import Selection, Subscript, axis_subscripts, subscript, tabulate
 from ktir.sim.affine import Map, Set, compact
 from ktir.sim.decode import Op
-from ktir.sim.faults import Fault
+from ktir.sim.elements import DL16
+from ktir.sim.faults import Fault, NeedsDF16
 from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
 from ktir.sim.ops.arith import stored_element
 from ktir.sim.pointers import Pointer, highest, lowest
@@ -75,6 +76,8 @@ def memory_view(run: Interpreter, op: Op, *operands: Any) -> View:
     buffer = pointer.base.buffer
     if bool(buffer.memory.pitch) != (space == "ct_local"):
         raise Fault(f"views {buffer} as {space} memory", run.grid.where(True))
+    if op.types[0].element is DL16 and buffer.element not in (None, DL16):
+        raise NeedsDF16(buffer, run.grid.where(True))
     if buffer.element and not buffer.element.carries(element):
         raise Fault(
             f"views {buffer}, which holds {buffer.element}, as {element}", run.grid.where(True)

@@ -18,6 +18,7 @@ from ktir.sim.decode import Block, Op
 from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.memory import Blank, Constant
 from ktir.sim.ops.arith import FUNCTIONS
+from ktir.sim.ops.spyreop import means, takes_means
 from ktir.sim.tensors import Shape, Tensor, Value, along, as_tensor
 
 MONOIDS: dict[str, float | None] = {
@@ -82,11 +83,13 @@ def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor | Reduct
     try:
         if not prod(shape):
             return list(initial)
+        axes = tuple(loop - rank for loop in reduced)
         if reduced and (combiner := monoid_of(body, body.arguments[-1])):
-            axes = tuple(loop - rank for loop in reduced)
             reduction = _reduction(run, body, combiner, values, shape, axes, finish[0])
             return [reduction if _is_only_sent(op) else reduction.result()]
-        if reduced:
+        if reduced and takes_means(body):
+            results = means(run, body, values, shape, axes)
+        elif reduced:
             results = _accumulate(run, body, values, shape, reduced)
         else:
             results = run.run(body, values)
