@@ -30,16 +30,41 @@ _DTYPES: dict[str, Any] = {
 
 
 def suffix_of(path: StrPath) -> str:
-    if (suffix := Path(path).suffix) not in SUFFIXES:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
         raise Error(f"{path} must end in {' or '.join(SUFFIXES)}")
     return suffix
+
+
+def converted(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    """A file's array in the dtype that a model takes. Floats may be rounded, but nothing is lost.
+
+    NumPy saves float64 unless told otherwise, and an `.npz` file cannot hold bfloat16.
+    """
+    if array.dtype == dtype:
+        return array
+    if not np.can_cast(array.dtype, np.complex128 if dtype.kind == "c" else np.float64):
+        raise Error(f"{name} must be {dtype}, but is {array.dtype}")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if _is_float(array.dtype) and dtype.kind not in "biu":
+            lost = np.isfinite(array) & ~np.isfinite(result)
+        else:
+            lost = (result.real.astype(array.dtype) != array) | ((result.real < 0) != (array < 0))
+    if lost.any():
+        raise Error(f"{name} must be {dtype}, which cannot hold its value {array[lost][0]}")
+    return result
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" or "float" in dtype.name
 
 
 def read_arrays(path: StrPath) -> dict[str, Array]:
     try:
         if suffix_of(path) == ".npz":
             with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                return {name: np.asarray(array) for name, array in arrays.items()}
+                found = {name: np.asarray(array) for name, array in arrays.items()}
+            return {n: x.astype(x.dtype.newbyteorder("="), copy=False) for n, x in found.items()}
         # safetensors.numpy cannot read the dtypes that NumPy lacks.
         entries = safetensors.deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
         return {

@@ -15,7 +15,6 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ktir.errors import HostOpWarning
 from ktir.options import INTRINSICS, NUMERICS, PLANNERS, SCHEMES
 from ktir.tools import shell
 
@@ -138,11 +137,11 @@ def _progress() -> Iterator[None]:
 def _brief_warnings() -> Iterator[None]:
     """Show ktir's warnings as one line each. Those of libraries are not the user's to act on."""
 
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        print(f"ktir: warning: {message}", file=sys.stderr)
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        if category.__module__.startswith("ktir."):
+            print(f"ktir: warning: {message}", file=sys.stderr)
 
-    with warnings.catch_warnings(action="ignore"):
-        warnings.simplefilter("default", HostOpWarning)
+    with warnings.catch_warnings(action="default"):
         warnings.showwarning = show
         yield
 

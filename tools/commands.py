@@ -11,6 +11,7 @@ from ktir.accuracy import Accuracy, deviation
 from ktir.arrays import read_arrays, suffix_of, write_arrays
 from ktir.errors import CheckError, Error
 from ktir.formats import Array
+from ktir.report.report import FLOAT32_ADVICE
 from ktir.report.table import summary, table
 from ktir.tools.models import Model, open_model
 from ktir.tools.shell import Status
@@ -41,7 +42,8 @@ def compile(flags: argparse.Namespace) -> Outcome:
         return Outcome({"written": written}, _wrote(written))
     report = program.report().to_dict()
     fields = {name: value for name, value in report.items() if name != "ops"}
-    return Outcome(fields | {"written": written}, Group(summary(report), _wrote(written)))
+    advice = [Text(note) for note in report["notes"] if note == FLOAT32_ADVICE]
+    return Outcome(fields | {"written": written}, Group(summary(report), *advice, _wrote(written)))
 
 
 def run(flags: argparse.Namespace) -> Outcome:

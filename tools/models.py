@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import ktir
-from ktir.arrays import read_arrays
+from ktir.arrays import converted, read_arrays
 from ktir.dialect.interface import Argument
 from ktir.dialect.syntax import read_text
 from ktir.errors import Error
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
 
+_SUFFIXES = (".py", ".pt2", ".mlir", ".ktir")
 _OPTIONS = ("cores", *(option.name for option in fields(Options)))
 
 
@@ -55,13 +56,15 @@ class Model:
         """The results, by name."""
         if self.is_kernel():
             kernel = ktir.load_kernel(Path(self.name))
-            return (kernel.check if check else kernel.run)(**self.inputs or {})
+            given = (self.inputs or {}).items()
+            arrays = {name: converted(x, kernel.dtype_for(name, x), name) for name, x in given}
+            return (kernel.check if check else kernel.run)(**arrays)
         executable = self.compile().executable
         if self.example is not None:
             tensors = executable.signature.flatten(self.example.args, self.example.kwargs)
         else:
             tensors = [ArrayTensor(array) for array in self._arrays_for(executable.inputs)]
-        return _named(executable.signature.unflatten(executable.run(tensors, check), False))
+        return _by_name(executable.signature.unflatten(executable.run(tensors, check), False))
 
     def is_kernel(self) -> bool:
         if self.example is not None or Path(self.name).is_dir():
@@ -83,7 +86,7 @@ class Model:
 
 
 def open_model(flags: argparse.Namespace) -> Model:
-    name, path = flags.model, Path(flags.model)
+    name, path, suffix = flags.model, Path(flags.model), Path(flags.model).suffix.lower()
     options = {key: value for key in _OPTIONS if (value := getattr(flags, key)) is not None}
     for plugin in flags.load_pass_plugin:
         import_source(plugin)
@@ -95,9 +98,11 @@ def open_model(flags: argparse.Namespace) -> Model:
     if not is_hugging_face and (flags.meta or flags.batch or flags.seq):
         raise Error("--batch, --seq and --meta apply only to Hugging Face models")
     if not (is_hugging_face or factory or path.exists()):
-        raise Error(f"cannot read {name}: there is no such file or folder")
-    if not (is_hugging_face or factory or path.suffix == ".pt2"):
-        if not (is_saved(path) if path.is_dir() else path.suffix in (".mlir", ".ktir")):
+        on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and suffix not in _SUFFIXES
+        advice = f"; for a Hugging Face model, write hf:{name}" if on_hub else ""
+        raise Error(f"cannot read {name}: there is no such file or folder{advice}")
+    if not (is_hugging_face or factory or suffix == ".pt2"):
+        if not (is_saved(path) if path.is_dir() else suffix in (".mlir", ".ktir")):
             raise Error(f"cannot tell what {name} is: expected {KINDS}")
         return Model(name, options | ({"dtype": flags.dtype} if flags.dtype else {}), inputs)
 
@@ -130,22 +135,36 @@ def _passes(pipeline: str) -> list[ktir.Pass]:
 
 
 def _converted(array: Array, argument: Argument) -> Array:
-    """Floats are rounded to the argument's dtype, since an `.npz` file cannot hold bfloat16."""
     shape, dtype = argument.info
-    kinds = {"f" if each.kind in "fV" else each.kind for each in (array.dtype, dtype)}
-    if array.shape != shape or (array.dtype != dtype and kinds != {"f"}):
+    if array.shape != shape:
         found = f"{array.dtype}{list(array.shape)}"
         raise Error(f"{argument.name} must be {dtype}{list(shape)}, but is {found}")
-    return array.astype(dtype)
+    return converted(array, dtype, argument.name)
 
 
-def _named(result: Any, name: str = "") -> dict[str, Array]:
-    """A lone result is `output`; others are named by their keys and positions."""
-    if isinstance(result, np.ndarray | np.generic):
-        return {name or "output": np.asarray(result)}
-    branches: dict[str, Any] = {}
-    if isinstance(result, Mapping):
-        branches = {f"{name}.{key}" if name else str(key): item for key, item in result.items()}
+def _by_name(result: Any) -> dict[str, Array]:
+    """A lone result is `output`; others are named by their keys, fields and positions."""
+    arrays: dict[str, Array] = {}
+    for name, value in _leaves(result, ""):
+        if name in arrays:
+            raise Error(f"two of the model's results would both be named {name}")
+        arrays[name] = np.asarray(value)
+    return arrays
+
+
+def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+    prefix = f"{name}." if name else ""
+    if isinstance(result, np.ndarray | np.generic | bool | int | float):
+        yield name or "output", result
+    elif isinstance(result, Mapping):
+        for key, item in result.items():
+            yield from _leaves(item, f"{prefix}{key}")
     elif isinstance(result, tuple | list):
-        branches = {f"{name or 'output'}.{n}": item for n, item in enumerate(result)}
-    return {k: v for key, item in branches.items() for k, v in _named(item, key).items()}
+        for position, item in enumerate(result):
+            yield from _leaves(item, f"{name or 'output'}.{position}")
+    else:
+        from ktir.frontend import trees  # only a PyTorch model returns other objects
+
+        tensors, tree = trees.flatten(result)
+        paths = (path for path, leaf in tree.paths(name) if leaf.kind == "tensor")
+        yield from zip(paths, tensors, strict=True)

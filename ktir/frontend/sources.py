@@ -2,17 +2,29 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from ktir.arrays import converted
 from ktir.errors import Error
 from ktir.formats import Array
-from ktir.frontend.tensors import to_torch
+from ktir.frontend import trees
+from ktir.frontend.signature import by_name
+from ktir.frontend.tensors import NUMPY_DTYPES, to_torch, torch_dtype
 from ktir.plugins import import_source, running
+
+_NO_WEIGHTS = "add its model.safetensors, or give --meta to plan from the config alone"
+
+
+class MissingWeightsWarning(UserWarning):
+    """A checkpoint has only some of its architecture's weights."""
 
 
 @dataclass(frozen=True)
@@ -22,23 +34,42 @@ class Example:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def with_inputs(self, arrays: Mapping[str, Array]) -> "Example":
-        """Replace arguments by name. NumPy's `arr_0`, `arr_1` and so on go by position."""
-        tensors = {name: to_torch(array) for name, array in arrays.items()}
-        if (args := [tensors.get(f"arr_{n}") for n in range(len(tensors))]) and all(
-            arg is not None for arg in args
-        ):
-            return replace(self, args=(*args, *self.args[len(args) :]))
+        """Replace arguments by name or path, in their dtypes. `arr_0` and so on go by position."""
         exported = isinstance(self.model, torch.export.ExportedProgram)
         model = self.model.module() if exported else self.model
         signature = inspect.signature(getattr(model, "forward", model))
-        names = list(signature.parameters)[: len(self.args)]
-        args = [tensors.pop(n, arg) for n, arg in zip(names, self.args, strict=False)]
-        result = Example(self.model, (*args, *self.args[len(args) :]), self.kwargs | tensors)
+        names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        positions = [f"arr_{n}" for n in range(len(arrays))]
+        by_position = arrays.keys() == set(positions)
+        given = by_name(names, [arrays[n] for n in positions], {}) if by_position else dict(arrays)
+        count = max(len(self.args), len(arrays) * by_position)
+
+        tensors, tree = trees.flatten(by_name(names, self.args, self.kwargs))
+        paths = [path for path, leaf in tree.paths() if leaf.kind == "tensor"]
+        for n, path in enumerate(paths):
+            if path in given:
+                dtype = NUMPY_DTYPES[torch_dtype(tensors[n])]
+                tensors[n] = to_torch(converted(given.pop(path), dtype, path))
+        kwargs = trees.unflatten(tree, tensors)
+        for name, array in given.items():
+            kwargs[name] = to_torch(converted(array, _likely_dtype(model, array), name))
+        args = tuple(kwargs.pop(name) for name in by_name(names, range(count), {}))
         try:
-            signature.bind(*result.args, **result.kwargs)
+            signature.bind(*args, **kwargs)
         except TypeError as error:
             raise Error(f"the inputs do not fit the model: {error}") from None
-        return result
+        return Example(self.model, args, kwargs)
+
+
+def _likely_dtype(model: Any, array: Array) -> np.dtype[Any]:
+    """With no example to go by: PyTorch's type for indices, or that of the model's weights."""
+    if array.dtype == np.int32:
+        return np.dtype(np.int64)
+    if array.dtype not in (np.float32, np.float64):
+        return array.dtype
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    floats = (each.dtype for each in weights if each.is_floating_point() and each.itemsize > 1)
+    return NUMPY_DTYPES[next(floats, torch.float32)]
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -73,7 +104,8 @@ def from_archive(path: str) -> Example:
     level = logger.level
     logger.setLevel(logging.ERROR)  # it logs a traceback before it raises
     try:
-        program = torch.export.load(path)
+        with open(path, "rb") as file:  # given a path, it insists on a lower-case suffix
+            program = torch.export.load(file)
     except Exception as error:
         raise Error(f"cannot read {path}: it is not a whole torch.export archive") from error
     finally:
@@ -89,6 +121,7 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
         raise Error("Hugging Face models need transformers: install ktir's `hf` extra") from None
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    missing: Sequence[str] = ()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.use_cache = False
@@ -99,10 +132,18 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
                 build = getattr(kind, "from_config", None) or kind._from_config
                 model = build(config, dtype=dtype)
         else:
-            model = kind.from_pretrained(name, config=config, dtype=dtype)
+            model, found = kind.from_pretrained(
+                name, config=config, dtype=dtype, output_loading_info=True
+            )
+            missing = sorted(found["missing_keys"])
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
+        if re.search("no file named|does not appear to have a file named", reason):
+            reason = f"it has no weights; {_NO_WEIGHTS}"
         raise Error(f"cannot load {name} with transformers: {reason}") from error
+    if missing:
+        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}, so they are random"
+        warnings.warn(message, MissingWeightsWarning, stacklevel=2)
     inputs = _random_inputs(model, dtype, batch, seq)
     return Example(model.eval(), (), pytree.tree_map(lambda x: x.to(model.device), inputs))
 

@@ -14,6 +14,11 @@ from ktir.target import Target
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+FLOAT32_ADVICE = (
+    "The model is float32, which doubles the size of its activations although its matmuls run in "
+    "16 bits. Compile it with dtype=torch.float16 (--dtype float16), or call model.half()."
+)
+
 
 class OpEntry(NamedTuple):
     """One device op. Its times are modelled."""
@@ -131,6 +136,8 @@ class Report:
             )
         if count := sum(op.narrowed for op in self.ops):
             notes.append(f"* marks ops whose float32 operands are rounded to DL16 ({count}).")
+        if 2 * sum(op.macs for op in self.ops if op.narrowed) > sum(op.macs for op in self.ops):
+            notes.append(FLOAT32_ADVICE)
         return notes
 
 

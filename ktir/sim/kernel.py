@@ -23,6 +23,7 @@ from ktir.sim.faults import Fault, NeedsDF16
 from ktir.sim.function import Function
 from ktir.sim.grid import MAX_GRID, grids
 from ktir.sim.memory import Buffer, Memory, Place, Workspace
+from ktir.sim.ops.arith import stored_element
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
 from ktir.target import MAX_CORES
@@ -73,6 +74,7 @@ class Kernel:
         self.name, op = name, functions[name]
         self.arguments = dict(zip(arguments, op.blocks[0].types, strict=True))
         self._grid = next(grids(op.attributes.get("grid", ())))
+        self._op = op
         self._function = Function(op, functions, MAX_GRID)
         self._observer, workspace = Observer(), Workspace()
         self._plain_tape = partial(Tape, workspace)
@@ -94,6 +96,20 @@ class Kernel:
     def check(self, /, **arguments: Any) -> dict[str, Array]:
         """As `run`, but raise `CheckError` at a race, or if unwritten memory reaches a store."""
         return self._launch(arguments, check=True)
+
+    def dtype_for(self, name: str, array: Array) -> np.dtype[Any]:
+        """The dtype in which the kernel views this argument, if the array's own will not do."""
+        numbers = zip(self.arguments, self._op.blocks[0].arguments, strict=True)
+        pointers = {number for each, number in numbers if each == name and array.ndim}
+        for op in self._op.walk():
+            if op.name == "ktdp.construct_memory_view" and op.operands[0] in pointers:
+                viewed = stored_element(op)
+                holds_values = element_of(viewed.storage) is viewed  # and not a format's bits
+                if holds_values and not element_of(array.dtype).carries(viewed):
+                    return viewed.storage
+            elif op.name.startswith(("arith.", "affine.")) and pointers & {*op.operands}:
+                pointers.update(op.results)
+        return array.dtype
 
     def _launch(self, given: dict[str, Any], check: bool) -> dict[str, Array]:
         missing = [f"{name} is missing" for name in self.arguments if name not in given]

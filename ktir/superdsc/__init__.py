@@ -33,7 +33,7 @@ def verify(path: str | os.PathLike[str]) -> list[Path]:
         export = Export(path.parent if path.name == MANIFEST else path)
         export.verify()
         library = export.library
-    elif path.suffix == ".json":
+    elif path.suffix.lower() == ".json":
         library.verify_file(path)
     elif os.path.exists(path):
         library.verify_bundle(path)

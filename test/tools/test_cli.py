@@ -1,8 +1,10 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 import torch
 
 import ktir
-from ktir.arrays import read_arrays, write_arrays
+from ktir.arrays import converted, read_arrays, write_arrays
+from ktir.frontend import sources
 from ktir.tools import cli
 from support import small_models
 from support.reference import reference_path
@@ -52,6 +55,84 @@ def test_every_kind_of_model_gives_the_same_bits(command, suffix):
         assert np.array_equal(read_arrays(f"y{suffix}")["output"], expected)
 
 
+LOOKUP = """
+import torch
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.arange(512).reshape(8, 64).half())
+
+    def forward(self, ids, x):
+        return self.table.gather(0, ids[:, None].expand(-1, 64)) + x
+
+def bare():
+    return Lookup()
+
+def model():
+    return Lookup(), (torch.arange(2), torch.ones(2, 64).half())
+"""
+
+
+def test_float64_and_int32_suit_every_kind_of_model(command):
+    Path("lookup.py").write_text(LOOKUP)
+    example = sources.from_factory("lookup.py", "model")
+    torch.export.save(torch.export.export(example.model, example.args), "lookup.pt2")
+    Path("lookup.pt2").rename("LOOKUP.PT2")
+    command("compile", "lookup.py:model", "-o", "saved")
+    Path("GRAPH.MLIR").write_text(command("compile", "saved", "--print-ir", "graph")[1])
+    ids, x, table = np.array([5, 1], np.int32), np.full((2, 64), 0.5), np.arange(512).reshape(8, 64)
+    np.savez("named.npz", x=x.astype(">f8"), ids=ids)
+    np.savez("placed.npz", ids, x)
+    np.savez("all.npz", x=x, ids=ids, table=table)
+    models = ("lookup.py:model", "lookup.py:bare", "LOOKUP.PT2", "saved")
+    for source, inputs in [
+        *product(models, ("named.npz", "placed.npz")),
+        ("GRAPH.MLIR", "all.npz"),
+    ]:
+        assert command("run", source, "-i", inputs, "-o", "Y.NPZ")[0] == 0, source
+        found = read_arrays("Y.NPZ")["output"]
+        assert found.dtype == np.float16 and np.array_equal(found, table[ids] + x), source
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([2**31], "int32"), ([-1], "uint64"), ([0.5], "int64"), ([2], "bool"), ([2049], "float16")],
+)
+def test_a_conversion_never_changes_an_integer(values, dtype):
+    with pytest.raises(ktir.Error, match=f"cannot hold its value {values[0]}"):
+        converted(np.array(values), np.dtype(dtype), "x")
+
+
+def test_arguments_and_results_may_have_any_structure(command):
+    Path("nested.py").write_text("""
+import dataclasses, types, torch
+Out = dataclasses.make_dataclass("Out", ["y", "more"])
+def forward(batch):
+    x = batch["x"]
+    return Out(x * 2, [types.SimpleNamespace(z=x + 1), None])
+def model(): return forward, ({"x": torch.ones(4, 64).half()},)
+def clash(): return (lambda x: {"a.b": x * 2, "a": {"b": x + 1}}), torch.ones(4, 64).half()
+""")
+    np.savez("in.npz", **{"batch.x": np.full((4, 64), 3.0)})
+    command("compile", "nested.py:model", "-o", "saved")
+    for source in ("nested.py:model", "saved"):
+        assert command("run", source, "-i", "in.npz", "-o", "out.npz")[0] == 0
+        assert {k: v.mean() for k, v in read_arrays("out.npz").items()} == {"y": 6, "more.0.z": 4}
+    assert "both be named a.b" in command("run", "nested.py:clash")[2]
+
+
+def test_a_float32_model_is_told_how_to_become_float16(command):
+    assert "--dtype float16" in command("compile", MLP, "--dtype", "float32")[1]
+    assert "--dtype float16" not in command("compile", MLP)[1]
+
+
+def test_a_json_file_may_have_any_case(command):
+    command("compile", MLP, "--superdsc", "bundles")
+    Path("bundles/bundle_0/sdsc_0.json").rename("OP.JSON")
+    assert ktir.superdsc.verify("OP.JSON") == [Path("OP.JSON")]
+
+
 def test_compile_exports_with_the_given_options(command):
     flags = ["--superdsc", "bundles", "--ktir", "kernels", "--cores", "2", "--no-lx-planning"]
     status, out, _ = command("compile", MLP, *flags, "--json")
@@ -89,6 +170,8 @@ def test_an_upstream_kernel_is_run_and_compared(command):
         write_arrays(f"{side}.npz", chosen)
     assert command("verify", str(kernel), "-i", "in.npz", "--expect", "out.npz")[0] == 0
     assert command("verify", str(kernel), "-i", "in.npz", "--expect", "in.npz")[0] == 3
+    write_arrays("wide.npz", {k: v.astype(np.float64) for k, v in read_arrays("in.npz").items()})
+    assert command("verify", str(kernel), "-i", "wide.npz", "--expect", "out.npz")[0] == 0
 
 
 def test_a_hugging_face_folder_is_verified_and_planned_from_its_config(command):
@@ -104,10 +187,13 @@ def test_a_hugging_face_folder_is_verified_and_planned_from_its_config(command):
     transformers.BertModel(config).save_pretrained("bert")
     status, out, _ = command("verify", "bert", "--seq", "8", "--batch", "2", "--json")
     assert status == 0 and json.loads(out)["modules"]
+    weights = read_arrays("bert/model.safetensors")
+    write_arrays("bert/model.safetensors", {k: v for k, v in weights.items() if "pooler" not in k})
+    assert "warning: bert lacks 2 weights, such as pooler" in command("compile", "bert")[2]
     Path("bert/model.safetensors").unlink()
     assert json.loads(command("report", "bert", "--meta", "--json")[1])["macs"] > 0
     assert "only 512 positions" in command("report", "bert", "--meta", "--seq", "513")[2]
-    assert "cannot load bert" in command("report", "bert")[2]
+    assert re.search("cannot load bert.*no weights.*--meta", command("report", "bert")[2])
 
 
 def test_a_host_op_is_one_line_of_warning(command):
@@ -121,7 +207,7 @@ def test_a_host_op_is_one_line_of_warning(command):
     ("arguments", "status", "message"),
     [
         ([], 2, "required: COMMAND"),
-        (["run", MLP, "--fast"], 2, "unrecognized arguments: --fast"),
+        (["run", MLP, "--turbo"], 2, "unrecognized arguments: --turbo"),
         (["run", MLP, "--planner", "best"], 2, "invalid choice"),
         (["run", MLP, "--seq", "0"], 2, "positive whole number"),
         (["run", MLP, "--splits", "{"], 2, "expected JSON"),
@@ -136,6 +222,8 @@ def test_a_host_op_is_one_line_of_warning(command):
         (["run", MLP, "-i", "pickled.npz"], 1, "cannot read pickled.npz"),
         (["run", MLP, "-i", "misnamed.npz"], 1, "do not fit the model"),
         (["run", "missing.mlir"], 1, "no such file"),
+        (["run", "openai/whisper-tiny"], 1, "write hf:openai/whisper-tiny"),
+        (["run", MLP, "-i", "huge.npz"], 1, "float16, which cannot hold its value 1000000.0"),
         (["run", "missing.py:model"], 1, "no such file"),
         (["run", f"{MODELS}:absent"], 1, "no function named 'absent'"),
         (["run", f"{MODELS}:rows"], 1, "must return a model"),
@@ -153,6 +241,7 @@ def test_bad_input_gets_one_line(command, arguments, status, message):
     for suffix in ("npz", "safetensors", "py", "pt2", "mlir"):
         Path(f"junk.{suffix}").write_text("junk")
     np.savez("pickled.npz", x=np.array([{}]))
+    np.savez("huge.npz", x=np.full((8, 64), 1e6))
     np.savez("misnamed.npz", y=rows().numpy())
     found, out, err = command(*arguments)
     assert (found, out) == (status, "")

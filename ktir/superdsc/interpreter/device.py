@@ -57,7 +57,7 @@ class Device:
     ) -> None:
         """Run a bundle on `arguments`, up to `calls` calls, or one JSON file with `symbols`."""
         path, library = Path(path), Library(strict=False)
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             bound = {id: _address(value) for id, value in (symbols or {}).items()}
             execute(library.operation(path), bound, self.hbm, self.lx, strict=False)
             return

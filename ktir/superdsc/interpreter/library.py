@@ -33,7 +33,7 @@ class Library:
     def bundle(self, path: Path) -> Bundle:
         """`path` is a bundle's folder or its MLIR file."""
         if path not in self._bundles:
-            file = path if path.suffix == ".mlir" else path / "bundle.mlir"
+            file = path if path.suffix.lower() == ".mlir" else path / "bundle.mlir"
             self._bundles[path] = read_bundle(file)
         return self._bundles[path]
 
