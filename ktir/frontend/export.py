@@ -18,6 +18,7 @@ from ktir.errors import Error
 from ktir.frontend import normalize, trees
 from ktir.frontend.closures import ClosedOver
 from ktir.frontend.decompose import decompose
+from ktir.frontend.hugging_face import eager_attention, spotting_keywords
 from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.signature import Input, Signature, by_name, call_key
@@ -52,7 +53,7 @@ def import_model(
     home = _owner(model)
     owner, model, originals = _prepare(model, dtype)
     parameters, positional = _parameter_names(model), len(args or ())
-    given, arguments = trees.flatten(by_name(parameters, args or (), kwargs or {}))
+    given, arguments = trees.flatten(by_name(parameters, args or (), _ordered(model, kwargs or {})))
     function = interpreted(model) if isinstance(model, fx.GraphModule) else model
 
     def call(tensors: Sequence[torch.Tensor]) -> Any:
@@ -64,7 +65,8 @@ def import_model(
     examples = tuple(torch.empty(x.shape, dtype=cast_dtype(x, dtype), device=device) for x in given)
     # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
     closed_over = ClosedOver(dtype if owner is None else None)
-    traced = trace(owner, call, examples, closed_over)
+    with spotting_keywords(parameters, args or ()), eager_attention():
+        traced = trace(owner, call, examples, closed_over)
     names = [path for path, leaf in arguments.paths() if leaf.kind == "tensor"]
     module = _import(traced, names)
 
@@ -151,12 +153,20 @@ def _prepare(
     return owner, model, originals
 
 
-def _parameter_names(model: Any) -> tuple[str, ...]:
+def _parameters(model: Any) -> dict[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+        return dict(inspect.signature(getattr(model, "forward", model)).parameters)
     except (TypeError, ValueError):
-        return ()
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return {}
+
+
+def _parameter_names(model: Any) -> tuple[str, ...]:
+    return tuple(p.name for p in _parameters(model).values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def _ordered(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """In the order of the model's parameters, since IR and exports take tensors by position."""
+    return {name: kwargs[name] for name in _parameters(model) if name in kwargs} | kwargs
 
 
 def _prune_state(traced: Trace) -> None:

@@ -68,7 +68,8 @@ class Lowering:
         if all(slot is None or 0 in slot.shape for slot in call.results):
             return [None] * len(call.results)
         if is_random(call):
-            raise NoLowering("the device has no random numbers")
+            advice = " (model.eval() turns dropout off)" if "dropout" in call.name else ""
+            raise NoLowering(f"the device has no random numbers{advice}")
         rule, operands = RULES.get(call.name), list(leaves(args, Tensor))
         hosted = all(tensor.on_host for tensor in operands)
         if rule and rule.lazy and hosted and not any(0 in tensor.shape for tensor in operands):

@@ -67,7 +67,7 @@ def _scores(
 def attention_and_logsumexp(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> list[Tensor]:
     dropout, causal, mask, scale = args
     if dropout:
-        raise NoLowering("the device has no random numbers")
+        raise NoLowering("the device has no random numbers (model.eval() turns dropout off)")
     key, value = (_share_heads(x, query) for x in (key, value))
     scores = _scores(query, key, mask, causal, scale)
     _, weights, total = softmax_terms(scores, -1, masked=mask is not None)
