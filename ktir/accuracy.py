@@ -1,6 +1,7 @@
 """Comparing a compiled model with PyTorch, and finding the module where accuracy is lost."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
@@ -8,6 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.api import compile
+from ktir.dialect.bindings import attribute_of
+from ktir.dialect.context import mlir_context
+from ktir.dialect.interface import arguments_of
+from ktir.dialect.module import main_of
 from ktir.errors import Error, HostOpWarning
 from ktir.formats import DL16_MAX, Array
 from ktir.program import as_call
@@ -36,6 +41,8 @@ class Accuracy:
     """The largest error in any of the model's results."""
     modules: list[Deviation]
     """In the order in which they finish."""
+    trace_error: float | None = None
+    """If the trace is at fault: the error of the traced graph, when PyTorch itself runs it."""
 
     @property
     def ok(self) -> bool:
@@ -52,6 +59,7 @@ class Accuracy:
             "ok": self.ok,
             "threshold": self.threshold,
             "error": _bounded(self.error),
+            "trace_at_fault": self.trace_error is not None,
             "first_module": self.first and self.first.module,
             "modules": [m._asdict() | {"error": _bounded(m.error)} for m in self.modules],
         }
@@ -59,6 +67,12 @@ class Accuracy:
     def __str__(self) -> str:
         verdict = "within" if self.ok else "over"
         text = f"The error is {self.error:.2e}, {verdict} the threshold of {self.threshold:g}."
+        if self.trace_error is not None:
+            text += (
+                " The trace is at fault, not the lowering: PyTorch itself is "
+                f"{self.trace_error:.2e} off on the graph that torch.export gave. Look for code "
+                "that acts differently when traced, as by testing torch.compiler.is_compiling()."
+            )
         if self.first is None:
             return text
         module, error, overflow, largest = self.first
@@ -105,10 +119,14 @@ def verify(
     args, kwargs = probes.copy_of(call)
     ours = probes.arrays_of(program.check(*args, **kwargs))
     log.info("Running PyTorch")
-    pairs = zip(ours, probes.reference(model, call, dtype), strict=True)
-    error = max((deviation("", *pair).error for pair in pairs), default=0.0)
+    wanted = probes.reference(model, call, dtype)
+    error, trace_error = _worst(ours, wanted), None
+    if error > threshold:
+        with suppress(Error):  # PyTorch has no float32 form of some op, so there is no verdict
+            alone = _worst(_traced(model, call, options, len(wanted)), wanted)
+            trace_error = alone if alone > threshold and alone >= error / 2 else None
     if not (modules and probes.has_submodules(model)):
-        return Accuracy(threshold, error, [])
+        return Accuracy(threshold, error, [], trace_error)
 
     # DL16 holds values that float16 cannot, so those have to leave the device as float32.
     probe = probes.Probe(model, widen=options.get("numerics") == "dl16")
@@ -118,7 +136,27 @@ def verify(
         program = compile(probe.model, *call, **options)
     args, kwargs = probes.copy_of(call)
     rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
-    return Accuracy(threshold, error, [deviation(*row) for row in rows])
+    return Accuracy(threshold, error, [deviation(*row) for row in rows], trace_error)
+
+
+def _traced(model: Any, call: Any, options: dict[str, Any], count: int) -> list[Array]:
+    """The first `count` results of the traced graph, from the state that the model began in."""
+    from ktir.frontend import evaluator, export, probes
+
+    args, kwargs = probes.copy_of(call)
+    with mlir_context():
+        imported = export.import_model(probes.isolated(model), args, kwargs, options.get("dtype"))
+        module, inputs = imported.module.operation, iter(imported.signature.flatten(args, kwargs))
+        main, described = evaluator.Function(main_of(module)), arguments_of(module)
+        written = sum(map(bool, attribute_of(main_of(module), "res_attrs") or ()))
+    tensors = [next(inputs) if a.kind == "input" else imported.weights[a.name] for a in described]
+    return probes.traced(main, [each.array() for each in tensors])[written : written + count]
+
+
+def _worst(ours: list[Array], reference: list[Array]) -> float:
+    return max(
+        (deviation("", *pair).error for pair in zip(ours, reference, strict=True)), default=0.0
+    )
 
 
 def deviation(module: str, ours: Array, reference: Array) -> Deviation:

@@ -10,7 +10,7 @@ from ktir.errors import Error
 from ktir.executable import Executable
 from ktir.files import StrPath
 from ktir.report import Report, build_report
-from ktir.saved import write_saved
+from ktir.saved import packed, unpacked, write_saved
 from ktir.stages import log
 
 Specialiser = Callable[[tuple[Any, ...], dict[str, Any]], Executable]
@@ -94,6 +94,18 @@ class Program:
             module = executable.stages["loops"]
             write_export(module, folder, arguments, executable.host_call, intrinsics)
 
+    def __copy__(self) -> "Program":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy is the program as saved and loaded, with weights of its own."""
+        if self._specialise is not None:
+            raise Error(
+                "a program that compiles for each new shape needs its model, so it cannot be "
+                "pickled or deep-copied; give args to ktir.compile, or copy the model instead"
+            )
+        return _unpickled, (packed(self.save),)
+
     @property
     def executable(self) -> Executable:
         if self._latest is None:
@@ -104,6 +116,10 @@ class Program:
         if self._specialise is not None:
             self._latest = self._specialise(args, kwargs)
         return self.executable
+
+
+def _unpickled(files: dict[str, bytes]) -> Program:
+    return Program(unpacked(files))
 
 
 def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,20 @@ def write_saved(executable: Executable, folder: StrPath) -> None:
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
         manifest = {"format": FORMAT, "version": VERSION, "sha256": checksums}
         (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+def packed(save: Callable[[StrPath], None]) -> dict[str, bytes]:
+    """The files of a saved program, in memory."""
+    with tempfile.TemporaryDirectory() as parent:
+        save(folder := Path(parent, "program"))
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def unpacked(files: dict[str, bytes]) -> Executable:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        return read_saved(folder)
 
 
 def is_saved(folder: Path) -> bool:

@@ -69,7 +69,7 @@ def _conformed(slot: Slot | None, tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.to(TORCH_DTYPES[slot.dtype])
 
 
-class _Function:
+class Function:
     def __init__(self, op: ir.Operation) -> None:
         self.arguments, calls, self.results = read_function(op)
         self.steps = [_Step(call) for call in calls]
@@ -105,7 +105,7 @@ class Evaluator:
 
     def __init__(self, module: ir.Operation) -> None:
         self._functions = {
-            name: _Function(op)
+            name: Function(op)
             for name, op in functions(module).items()
             if "ktir.kind" in op.attributes
         }

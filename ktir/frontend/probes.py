@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.frontend import trees
+from ktir.frontend.evaluator import Function
 from ktir.frontend.tensors import to_torch
 from ktir.plugins import running
 
@@ -103,6 +104,13 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
         with _InFloat32():  # type: ignore[no-untyped-call]
             result = model(*args, **kwargs)
         return arrays_of(result)
+
+
+def traced(main: Function, arguments: Sequence[Array]) -> list[Array]:
+    """What PyTorch computes in float32 from the `torch` stage, which no lowering has touched."""
+    wide = [_widened(argument, None).numpy() for argument in arguments]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
+        return [_widened(result, None).numpy() for result in main(wide)]
 
 
 class _InFloat32(TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -47,11 +47,23 @@ def test_a_miscompiled_module_is_named():
     accuracy = ktir.verify(*mlp(), passes=[SubtractBias()])
     assert not accuracy.ok and accuracy.first.module == "down"
     assert "first module over it is down" in str(accuracy)
+    assert accuracy.trace_error is None and "trace" not in str(accuracy)
+
+
+def test_a_wrong_trace_is_told_from_a_wrong_lowering():
+    class TwoFaced(Counter):
+        def forward(self, x):
+            return super().forward(x) * (1.5 if torch.compiler.is_compiling() else 1)
+
+    accuracy = ktir.verify(TwoFaced(), rows())
+    assert accuracy.trace_error == pytest.approx(0.5, rel=1e-5)
+    assert "The trace is at fault" in str(accuracy) and accuracy.to_dict()["trace_at_fault"]
 
 
 def test_the_first_overflow_is_named_and_dl16_has_the_range_to_avoid_it():
     accuracy = ktir.verify(*overflowing())
     assert (accuracy.ok, accuracy.first.module, accuracy.first.overflow) == (False, "1", True)
+    assert accuracy.trace_error is None
     assert json.loads(json.dumps(accuracy.to_dict(), allow_nan=False))["first_module"] == "1"
     accuracy = ktir.verify(*overflowing(), numerics="dl16")
     assert accuracy.ok and accuracy.first is None

@@ -1,5 +1,7 @@
+import copy
 import hashlib
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -77,6 +79,25 @@ def test_state_and_bfloat16_are_saved(tmp_path):
     loaded = ktir.load(tmp_path)
     for _ in range(2):
         assert torch.equal(loaded(x), program(x))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
+def test_a_copy_goes_on_from_the_same_state_by_itself(duplicate):
+    program = ktir.compile(Counter(), rows())
+    program(rows())
+    twin = duplicate(program)
+    ahead = [twin(rows()) for _ in range(2)]
+    assert not torch.equal(*ahead) and all(torch.equal(y, program(rows())) for y in ahead)
+    with pytest.raises(ktir.Error, match="give args"):
+        duplicate(ktir.compile(Counter()))
+
+
+def test_exports_and_ir_take_inputs_in_the_order_of_the_parameters(tmp_path):
+    a, b, c = (torch.full((4, 64), value).half() for value in (1, 2, 8))
+    program = ktir.compile(lambda a, b, *, c: (a - b) * c, (), {"c": c, "b": b, "a": a})
+    program.export_superdsc(tmp_path)
+    assert (ktir.superdsc.run(tmp_path, a, b, c)[0] == -8).all()
+    assert (ktir.compile(program.ir("graph"))(a, b, c) == -8).all()
 
 
 def test_meta_and_resumed_programs_are_saved(tmp_path):
