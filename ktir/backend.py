@@ -79,8 +79,8 @@ class Rule(Enum):
     )
     SHUFFLE_BALANCE = (
         "a shuffle's source cores hold different slices and feed equally many destinations, which "
-        "draw on equally many sources; destination slices repeat only evenly, and where each of "
-        "their splits divides the source's",
+        "draw on equally many sources; on as many cores, destination slices repeat only if each "
+        "split divides the source's, and on a multiple of them each core draws on one source",
         "scratchpad/lx_relayout.py, and the same at 018f4db; #3440",
     )
     SHUFFLE_OVERLAP = (
@@ -95,6 +95,43 @@ class Rule(Enum):
         "a shuffle is not inside a loop",
         "scratchpad/lx_relayout.py",
     )
+    SHUFFLE_READER = (
+        "a gather or scatter does not read a shuffle's result",
+        "scratchpad/lx_relayout.py, and the same at 018f4db",
+    )
+    MASK_OP = (
+        "only a reduction along the stick, or exp, is masked",
+        "codegen/superdsc.py; #821, #3799",
+    )
+    REDUCED_DIMS = (
+        "a reduction over several dims splits none of them",
+        "work_division_constraints.py at 005affd",
+    )
+    TOPK_SPLIT = (
+        "top-k does not split the dim that it searches, and gives each core at most 4 results",
+        "work_division_constraints.py",
+    )
+    TAPS_UNSPLIT = (
+        "the taps of a window are not split over cores",
+        "codegen/superdsc.py",
+    )
+    DEPTHWISE_SHAPE = (
+        "a depthwise convolution has at most 9 taps a side, no dilation and no back gap; with a "
+        "stride, its rows and columns are not split",
+        "lowering.py, decompositions.py, work_division_constraints.py, codegen/superdsc.py",
+    )
+    POOL_SHAPE = (
+        "avgpoolfwd has two windows, each of 2 taps or more, and no dilation",
+        "lowering.py, codegen/superdsc.py",
+    )
+    POOL_INPUT = (
+        "the input of a pool is not in LX",
+        "scratchpad/utils.py at 004111a",
+    )
+    FP8_WEIGHT = (
+        "qfp8wt does not split K",
+        "work_division_constraints.py",
+    )
 
     def __init__(self, statement: str, source: str) -> None:
         self.statement, self.source = statement, source
@@ -106,3 +143,17 @@ class Rule(Enum):
 
     def __str__(self) -> str:
         return f"the back end's rule {self.label} ({self.statement})"
+
+
+_TO_AND_FROM = {
+    "IEEE_FP32": "IEEE_FP32 SEN169_FP16 BFLOAT16 SEN143_FP8 SENINT8 SENINT4 SENUINT2",
+    "SEN169_FP16": "SEN169_FP16 IEEE_FP16 BFLOAT16 BOOL SENINT16 IEEE_INT64",
+    "IEEE_INT64": "IEEE_INT32 SENUINT32",
+    **{name: name for name in ("SEN143_FP8", "SENINT8", "SENINT4", "IEEE_INT32", "SENUINT32")},
+}
+DCI_CONVERSIONS = frozenset(
+    {("IEEE_FP16", "IEEE_FP32"), ("IEEE_FP16", "BFLOAT16")}.union(
+        *({(a, b), (b, a)} for a, others in _TO_AND_FROM.items() for b in others.split())
+    )
+)
+"""The (source, destination) formats that `Rule.DCI_FORMATS` allows."""

@@ -52,6 +52,7 @@ class Call(NamedTuple):
 
     filename: Field
     symbols: dict[int, int]
+    in_loop: bool
 
 
 class _Assign(NamedTuple):
@@ -65,6 +66,7 @@ class _Execute(NamedTuple):
     line: int
     filename: Field
     symbols: dict[int, str]
+    in_loop: bool
 
 
 class _Loop(NamedTuple):
@@ -99,7 +101,7 @@ class Bundle:
                 for id, value in symbols.items():
                     if first_bindings.setdefault(id, value) != value:
                         self.fail(statement.line, f"symbol_ids: {id} already has another value")
-            yield Call(statement.filename, symbols)
+            yield Call(statement.filename, symbols, statement.in_loop)
 
     def _run(self, body: list[_Statement], values: dict[str, int], runs: int) -> Iterator[_Execute]:
         for statement in body:
@@ -128,7 +130,8 @@ class Bundle:
 
 
 def read_bundle(path: Path) -> Bundle:
-    return _Reader(path).read()
+    """`path` is a bundle's folder or its MLIR file."""
+    return _Reader(path if path.suffix.lower() == ".mlir" else path / "bundle.mlir").read()
 
 
 class _Reader:
@@ -180,7 +183,7 @@ class _Reader:
                 body.append(_Assign(self.line, result[1], *self.read_value(scope, depth)))
                 self.define(result[1], scope)
             elif call := self.accept(r"sdscbundle\.sdsc_execute\s*\(([^()]*)\)\s*\{([^{}]*)\}"):
-                body.append(self.read_call(self.uses(call[1], scope), call[2]))
+                body.append(self.read_call(self.uses(call[1], scope), call[2], depth > 0))
             elif loop := self.accept(rf"scf\.for\s+({_VALUE})\s*=([^{{}}()]*)\{{"):
                 line, bounds, inner = self.line, self.uses(loop[2], scope), set(scope)
                 if len(bounds) != 3:
@@ -228,7 +231,7 @@ class _Reader:
             return _constant(address), []
         return self.unexpected("an op that may compute an address here")
 
-    def read_call(self, operands: list[str], attributes: str) -> _Execute:
+    def read_call(self, operands: list[str], attributes: str, in_loop: bool) -> _Execute:
         name = re.search(r'sdsc_filename"?\s*=\s*"([^"]*)"', attributes)
         if not name:
             self.fail("sdsc_filename: is missing")
@@ -237,7 +240,7 @@ class _Reader:
         if not len(set(ids)) == len(ids) == len(operands) or any(id >= 0 for id in ids):
             self.fail(f"symbol_ids: must be {len(operands)} distinct negative ids, one per operand")
         filename = Field(name[1], self.bundle.path, f"line {self.line}: sdsc_filename")
-        return _Execute(self.line, filename, dict(zip(ids, operands, strict=True)))
+        return _Execute(self.line, filename, dict(zip(ids, operands, strict=True)), in_loop)
 
     def uses(self, text: str, scope: set[str]) -> list[str]:
         names: list[str] = re.findall(_VALUE, text)

@@ -4,6 +4,7 @@ from ktir.backend import Rule
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FP8
 from ktir.superdsc.interpreter.operation import Operand, Operation
+from ktir.superdsc.interpreter.opfuncs import DEPTHWISE
 
 Levels = dict[str, tuple[int, int]]
 """The step (`alpha_`) and count (`factor_`) of each level that has more than one entry."""
@@ -35,29 +36,29 @@ def plain_levels(operand: Operand, dim: str, whole: bool = False) -> Levels:
     return _levels((tile, slices), (1, tile))
 
 
-def special_levels(op: Operation, operand: Operand, dim: str) -> tuple[Rule, Levels] | None:
-    """What Torch-Spyre writes for a window, an index's stick or fp8, and the rule that says so."""
+def special_levels(op: Operation, operand: Operand, dim: str) -> tuple[Rule, list[Levels]] | None:
+    """The forms allowed for a window, an index's stick or fp8, Torch-Spyre's first, by rule."""
     tile, slices = operand.work.tile[dim], operand.work.slices[dim]
     cores = (tile, slices)
     if operand is op.index and dim == operand.stick:
-        return Rule.INDEX_FORM, plain_levels(operand, dim)
+        return Rule.INDEX_FORM, [plain_levels(operand, dim)]
     if operand is op.inputs[0] and (window := op.work.windows.get(dim)):
         advance, taps = tile * window.stride, op.work.sizes[window.tap]
-        if op.name == "depthwiseconv2dnative":
-            extent = advance + taps - 1
-        elif op.name == "conv2d":
-            extent = window.span - (slices - 1) * advance
-        else:
-            advance = extent = window.span // slices
-        return Rule.WINDOW_FIELDS, _levels((advance, slices), (1, extent))
+        exact = _levels((advance, slices), (1, window.span - (slices - 1) * advance))
+        if op.name == "conv2d":
+            return Rule.WINDOW_FIELDS, [exact]
+        if op.name == DEPTHWISE:
+            return Rule.WINDOW_FIELDS, [_levels((advance, slices), (1, advance + taps - 1))]
+        share = window.total // slices  # which is exact only where a pool's windows abut
+        return Rule.WINDOW_FIELDS, [_levels((share, slices), (1, share)), exact]
     if operand.format is not FP8 or operand.lanes(dim) == 1:
         return None
     if len(operand.parts) > 1 and dim == operand.stick:
-        return Rule.FP8_LANES, _levels(cores, (tile // 8, 64), (8, 2), (1, 1))
+        return Rule.FP8_LANES, [_levels(cores, (tile // 8, 64), (8, 2), (1, 1))]
     if len(operand.parts) > 1:
-        return Rule.FP8_LANES, _levels(cores, (128, tile // 128), (1, 128))
+        return Rule.FP8_LANES, [_levels(cores, (128, tile // 128), (1, 128))]
     if op.name == "batchmatmulfp8":
-        return Rule.FP8_LANES, _levels(cores, (128, tile // 128), (8, 8), (64, 2), (1, 8))
+        return Rule.FP8_LANES, [_levels(cores, (128, tile // 128), (8, 8), (64, 2), (1, 8))]
     return None
 
 

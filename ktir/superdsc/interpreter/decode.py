@@ -74,6 +74,8 @@ def _only_dsc(root: Field) -> Field:
             part.fail("is missing or empty, so the file is a stub with no op to run")
     if (count := len(dsc["computeOp_"].elements())) > 1:
         dsc["computeOp_"].fail(f"fused ops ({count} in one file) are not supported")
+    if dsc["computeOp_"].elements()[0].get("opFuncName").value is None:
+        dsc["computeOp_"].fail("names no OpFunc, so the file is a stub with no op to run")
     return dsc
 
 

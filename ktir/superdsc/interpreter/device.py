@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from math import prod
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ktir.errors import Error
 from ktir.formats import Array
+from ktir.superdsc.interpreter.arguments import as_array
 from ktir.superdsc.interpreter.execute import execute
+from ktir.superdsc.interpreter.fields import as_path
 from ktir.superdsc.interpreter.formats import FORMATS, FP16, Format
 from ktir.superdsc.interpreter.library import Library
 from ktir.superdsc.interpreter.memory import (
@@ -22,7 +23,6 @@ from ktir.superdsc.interpreter.memory import (
     STICK_BYTES,
     Memory,
 )
-from ktir.superdsc.interpreter.transfer import as_array
 
 
 class Device:
@@ -56,7 +56,7 @@ class Device:
         calls: int | None = None,
     ) -> None:
         """Run a bundle on `arguments`, up to `calls` calls, or one JSON file with `symbols`."""
-        path, library = Path(path), Library(strict=False)
+        path, library = as_path(path), Library(strict=False)
         if path.suffix.lower() == ".json":
             bound = {id: _address(value) for id, value in (symbols or {}).items()}
             execute(library.operation(path), bound, self.hbm, self.lx, strict=False)

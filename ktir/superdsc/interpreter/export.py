@@ -12,12 +12,13 @@ from safetensors import SafetensorError, safe_open
 
 from ktir.errors import Error
 from ktir.formats import Array
+from ktir.superdsc.interpreter.arguments import as_array, check_written
 from ktir.superdsc.interpreter.device import Device
 from ktir.superdsc.interpreter.execute import execute
 from ktir.superdsc.interpreter.fields import Field, read_json, read_text
 from ktir.superdsc.interpreter.library import Library
 from ktir.superdsc.interpreter.memory import HBM_BYTES
-from ktir.superdsc.interpreter.transfer import Transfer, as_array
+from ktir.superdsc.interpreter.transfer import Transfer
 
 MANIFEST = "manifest.json"
 _MAX_RANK = 32
@@ -32,7 +33,7 @@ class _Type(NamedTuple):
 
 
 class Export:
-    """Decodes every step before it runs any, so a malformed manifest changes no argument."""
+    """Decodes every step before it runs any, and writes to arguments only when all have run."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = read_json(folder / MANIFEST)
@@ -42,6 +43,8 @@ class Export:
         self.device = Device()
         self.types = {name: _type(entry) for name, entry in manifest["values"].members().items()}
         self.values: dict[str, Array] = {}
+        self.transfers: list[Transfer] = []
+        self.written: set[str] = set()
         self.launches = [
             (launch["bundle"].neighbour(), launch["arguments"].integers())
             for launch in manifest["launches"].elements()
@@ -67,23 +70,32 @@ class Export:
             step["op"].lookup(readers, "step")(step) for step in manifest["steps"].elements()
         ]
 
-    def verify(self) -> None:
-        for bundle, arguments in self.launches:
-            self.library.verify_bundle(bundle, arguments)
-
     def run(self, args: Sequence[Any]) -> list[Array]:
-        if len(args) != len(self.arguments):
-            names = [name.value for name in self.arguments]
+        names = [name.value for name in self.arguments]
+        if len(args) != len(names):
             self.manifest["inputs"].fail(f"takes the arguments {names}, but got {len(args)}")
         for name, arg in zip(self.arguments, args, strict=True):
             self._define(name, as_array(arg, f"argument {name.value!r}"))
+        check_written(dict(zip(names, args, strict=True)), self.written)
+        originals = {name: self.values[name] for name in names if name in self.written}
+        self.values |= {name: array.copy() for name, array in originals.items()}
         for step in self.steps:
             step()
-        return [np.array(self._value(name)) for name in self.outputs]
+        results = [np.array(self._value(name)) for name in self.outputs]
+        for name, array in originals.items():
+            array[...] = self.values[name]
+        return results
+
+    def type_of(self, name: Field) -> _Type:
+        return name.lookup(self.types, "value")
+
+    def _transfer(self, step: Field, to_device: bool) -> Transfer:
+        self.transfers.append(Transfer.read(step, self.type_of(step["value"]).shape, to_device))
+        return self.transfers[-1]
 
     def _copy_in(self, step: Field) -> Callable[[], None]:
         name = step["value"]
-        transfer = Transfer.read(step, self._type(name).shape, to_device=True)
+        transfer = self._transfer(step, to_device=True)
         fill, limit = step.get("fill"), step.get("limit")
         if type(fill.value) not in (float, type(None)):
             fill.integer(-HBM_BYTES)
@@ -127,14 +139,14 @@ class Export:
 
     def _copy_out(self, step: Field) -> Callable[[], None]:
         name = step["value"]
-        shape, dtype = self._type(name)
-        transfer = Transfer.read(step, shape, to_device=False)
+        dtype, transfer = self.type_of(name).dtype, self._transfer(step, to_device=False)
         return lambda: self._define(name, transfer.download(self.device.hbm, dtype))
 
     def _copy_back(self, step: Field) -> Callable[[], None]:
         name = step["value"]
-        shape, dtype = self._type(name)
-        transfer = Transfer.read(step, shape, to_device=False)
+        shape, dtype = self.type_of(name)
+        transfer = self._transfer(step, to_device=False)
+        self.written.add(name.value)
 
         def run() -> None:
             target, part = self._value(name), self._changed_part(step, shape)
@@ -168,22 +180,19 @@ class Export:
         with mlir_context():
             return Evaluator(read_upstream(read_text(path), str(path)).operation)
 
-    def _type(self, name: Field) -> _Type:
-        return name.lookup(self.types, "value")
-
     def _names(self, names: Field) -> list[Field]:
         for name in (elements := names.elements()):
-            self._type(name)
+            self.type_of(name)
         return elements
 
     def _define(self, name: Field, value: Array) -> None:
-        if (given := _Type(value.shape, value.dtype)) != self._type(name):
-            name.fail(f"{name.value!r} must be {self._type(name)}, but is {given}")
+        if (given := _Type(value.shape, value.dtype)) != self.type_of(name):
+            name.fail(f"{name.value!r} must be {self.type_of(name)}, but is {given}")
         self.values[name.value] = value
 
     def _value(self, name: Field) -> Array:
         """A stored tensor is read on each use, so that the host never holds all the weights."""
-        shape, dtype = self._type(name)
+        shape, dtype = self.type_of(name)
         if name.value in self.values:
             return self.values[name.value]
         if name.value not in self.stored:
@@ -191,7 +200,7 @@ class Export:
         file = self.stored[name.value]
         value: Array = _read_tensors(file, lambda tensors: tensors.get_tensor(name.value))
         if value.dtype not in (dtype, np.uint8) or value.nbytes != prod(shape) * dtype.itemsize:
-            file.fail(f"{name.value!r} in {file.value} is not {self._type(name)}")
+            file.fail(f"{name.value!r} in {file.value} is not {self.type_of(name)}")
         return value.reshape(-1).view(dtype).reshape(shape)
 
 

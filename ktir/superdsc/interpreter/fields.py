@@ -115,6 +115,13 @@ class Field:
         return self.value
 
 
+def as_path(path: Any) -> Path:
+    try:
+        return Path(path)
+    except TypeError:
+        raise Error(f"expected the path of a file or folder, not {type(path).__name__}") from None
+
+
 def read_text(path: Path) -> str:
     try:
         if not path.is_file():

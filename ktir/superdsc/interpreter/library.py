@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ktir.superdsc.interpreter.addresses import bind
 from ktir.superdsc.interpreter.bundle import Bundle, read_bundle
 from ktir.superdsc.interpreter.consistency import check_consistency
 from ktir.superdsc.interpreter.decode import decode
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.operation import Operation
 from ktir.superdsc.interpreter.rules import check_rules
-
-_SEGMENT_BYTES = 2**34
 
 
 class Library:
@@ -31,34 +28,15 @@ class Library:
         return self.operations[path]
 
     def bundle(self, path: Path) -> Bundle:
-        """`path` is a bundle's folder or its MLIR file."""
         if path not in self._bundles:
-            file = path if path.suffix.lower() == ".mlir" else path / "bundle.mlir"
-            self._bundles[path] = read_bundle(file)
+            self._bundles[path] = read_bundle(path)
         return self._bundles[path]
 
     def calls(
         self, path: Path, arguments: Sequence[int]
     ) -> Iterator[tuple[Operation, Mapping[int, int]]]:
         """A bundle's ops with their symbols. A file is not opened before its turn."""
-        for filename, symbols in self.bundle(path).calls(arguments):
+        for filename, symbols, _ in self.bundle(path).calls(arguments):
             if filename not in self._named:
                 self._named[filename] = self.operation(filename.neighbour())
             yield self._named[filename], symbols
-
-    def verify_file(self, path: Path) -> None:
-        op = self.operation(path)
-        for operand in op.operands:
-            if not operand.symbolic:
-                bind(op, operand, {}, self.strict)
-
-    def verify_bundle(self, path: Path, arguments: Sequence[int] | None = None) -> None:
-        """Without `arguments`, a size takes its largest value and an address a segment's base."""
-        if arguments is None:
-            arguments = [
-                limits.get("max_value", n % 7 * _SEGMENT_BYTES)
-                for n, limits in enumerate(self.bundle(path).parameters.values())
-            ]
-        for op, symbols in self.calls(path, arguments):
-            for operand in op.operands:
-                bind(op, operand, symbols, self.strict)

@@ -11,6 +11,8 @@ import numpy as np
 from ktir.formats import Array
 from ktir.superdsc.interpreter.formats import FORMATS, FP8, FP16, FP32, INT4, INT8, NARROW, Format
 
+DEPTHWISE = "depthwiseconv2dnative"
+
 _HALF = (FP16,)
 _FLOATS = (FP16, FP32)
 _ANY = tuple(format for format in FORMATS.values() if format not in NARROW)
@@ -258,7 +260,7 @@ OPFUNCS = {
     "batchmatmulint8": _narrow_product(INT8, _ROW, _KERNEL_8),
     "batchmatmulint4": _narrow_product(INT4, _TWO_ROWS, _KERNEL_4),
     "conv2d": OpFunc(Kind.CONTRACTION, 2, _contract, _HALF),
-    "depthwiseconv2dnative": OpFunc(Kind.WINDOW, 2, lambda space, x, w: _sum(space, x * w), _HALF),
+    DEPTHWISE: OpFunc(Kind.WINDOW, 2, lambda space, x, w: _sum(space, x * w), _HALF),
     "maxpoolfwd": OpFunc(Kind.WINDOW, 1, _reduce(np.maximum), _HALF),
     "avgpoolfwd": OpFunc(Kind.WINDOW, 1, _sum, _HALF, constants=("nmap",)),
     "dl16tofp32": _conversion(FP16, FP32, (8, 2)),

@@ -4,36 +4,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from ktir.errors import CheckError, Error
+from ktir.errors import CheckError
 from ktir.formats import Array
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison, join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, Memory, reach
 
 _MAX_LOOPS = 32
-
-
-def as_array(value: Any, name: str) -> Array:
-    """A NumPy array or a torch tensor as an array in the same memory, without importing torch."""
-    try:
-        if hasattr(value, "detach"):
-            value = value.detach()
-            kind = str(value.dtype).removeprefix("torch.")
-            if hasattr(ml_dtypes, kind):  # NumPy has no such type, so its bits cross as integers
-                like = value.new_empty(0)
-                bits = like.short() if value.element_size() == 2 else like.byte()
-                value = value.view(bits.dtype).numpy().view(getattr(ml_dtypes, kind))
-            else:
-                value = value.numpy()
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"{name} cannot be read as an array: {error}") from None
-    if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise Error(f"{name} must hold real numbers, but has dtype {array.dtype}")
-    return array
 
 
 class _Walk(NamedTuple):

@@ -13,8 +13,9 @@ import torch
 from safetensors.numpy import save_file
 
 import ktir
+from ktir.backend import Rule
 from ktir.superdsc import run, verify
-from support.superdsc import FP16, SEGMENT, Tensor, describe, places, put, save
+from support.superdsc import FP16, FP32, SEGMENT, Tensor, broken_rules, describe, places, put, save
 
 X = np.arange(-50, 50, dtype=np.float32).reshape(2, 50)
 W = np.full((2, 50), 2, ml_dtypes.bfloat16)
@@ -24,6 +25,9 @@ def transfer(op, value, segment, **fields):
     host, device = ("src", "dst") if op == "copy_in" else ("dst", "src")
     nest = {"size_": [50, 2], f"stride_{host}_": [1, 50], f"stride_{device}_": [1, 64]}
     dci = {
+        f"dataformat_{host}_": {"x": FP32, "y": "IEEE_FP16"}.get(value, "BFLOAT16"),
+        "input_shape_": [50 if host == "src" else 64, 2],
+        "output_shape_": [64 if host == "src" else 50, 2],
         "isHostToSen_": op == "copy_in",
         f"dataformat_{device}_": FP16,
         "dcsi_": [nest | {"offset_src_": 0, "offset_dst_": 0}],
@@ -41,7 +45,7 @@ def transfer(op, value, segment, **fields):
 def manifest():
     return {
         "format": "ktir-superdsc",
-        "version": 1,
+        "version": 2,
         "values": {
             "x": {"shape": [2, 50], "dtype": "float32"},
             "w": {"shape": [2, 50], "dtype": "bfloat16"},
@@ -126,6 +130,11 @@ print(*sys.modules)
         (arguments(torch.empty(2, 50, device="meta")), "argument 'x' cannot be read"),
         (arguments(row=2), "index 2 in 'row' is out of range for a size of 2"),
         ([X, np.broadcast_to(W, W.shape), np.array([0])], "'cache', which is read-only"),
+        ([X, [*W], np.array([0])], "'cache', which must be an array or a tensor, not list"),
+        (
+            [X, torch.zeros(50, dtype=torch.bfloat16).expand(2, 50), np.array([0])],
+            "'cache', which has elements that share memory",
+        ),
     ],
 )
 def test_a_wrong_argument_is_named(args, message, folder):
@@ -159,6 +168,48 @@ def test_a_wrong_field_is_named(path, value, message, folder, manifest):
         run(folder, *arguments())
 
 
+def test_a_folder_must_be_a_path():
+    with pytest.raises(ktir.Error, match="path of a file or folder, not ndarray"):
+        run(X)
+
+
+def test_an_argument_that_is_written_overlaps_no_other(folder, manifest):
+    save(manifest | {"weights": None}, folder / "manifest.json")
+    both, row = torch.ones(3, 100, dtype=torch.bfloat16), np.array([1])
+    with pytest.raises(ktir.Error, match="'cache', which shares memory with 'w'"):
+        run(folder, X, both[:2, :50], row, both[1:, :50])
+    assert (both == 1).all()
+    run(folder, X, both[:2, ::2], row, both[:2, 1::2])  # interleaved, but apart
+    assert both[1].tolist() == np.stack([X[1], np.ones(50)], 1).ravel().tolist()
+
+
+def test_a_run_that_fails_writes_nothing(folder, manifest):
+    manifest["steps"].append(transfer("copy_out", "y", 5))
+    save(manifest, folder / "manifest.json")
+    args = arguments()
+    with pytest.raises(ktir.CheckError):
+        run(folder, *args)
+    assert not args[1].any()
+
+
+@pytest.mark.parametrize(
+    ("step", "field", "value", "rule"),
+    [
+        (0, "input_shape_", [], Rule.DCI_SHAPE),
+        (3, "output_shape_", [], Rule.DCI_SHAPE),
+        (0, "dataformat_src_", "IEEE_INT32", Rule.DCI_FORMATS),
+        (0, "dataformat_src_", "IEEE_FP16", Rule.DCI_FORMATS),
+        (3, "dataformat_dst_", "float64", Rule.DCI_FORMATS),
+    ],
+)
+@pytest.mark.parametrize("version", [2])
+def test_a_faulty_copy_is_named_but_runs(version, step, field, value, rule, folder, manifest):
+    manifest["steps"][step]["dci"][field] = value
+    save(manifest | {"version": version}, folder / "manifest.json")
+    assert broken_rules(folder) == {rule}
+    assert np.array_equal(run(folder, *arguments())[0], 2 * X)
+
+
 def test_nonsense_in_any_field_raises_nothing_but_an_error(folder, manifest):
     for path in places(manifest):
         for nonsense in (None, "?", "void", [[]], {"?": 1}, -3, 0, 2**39):
@@ -167,3 +218,4 @@ def test_nonsense_in_any_field_raises_nothing_but_an_error(folder, manifest):
             save(broken, folder / "manifest.json")
             with contextlib.suppress(ktir.Error):
                 run(folder, *arguments())
+                verify(folder)

@@ -1,14 +1,33 @@
 """Each OpFunc against PyTorch, and the features of the format that no public file shows."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ktir
-from ktir.superdsc import Device, verify
+from ktir.backend import Rule
+from ktir.superdsc import Device
 from ktir.superdsc.interpreter.opfuncs import OPFUNCS, Kind
-from support.superdsc import FP32, INDEX, SEGMENT, Tensor, describe, dsc_of, rounded, save
+from support.superdsc import (
+    FP8,
+    FP16,
+    FP32,
+    INDEX,
+    SEGMENT,
+    Tensor,
+    broken_rules,
+    coordinates,
+    describe,
+    dsc_of,
+    indirect,
+    rounded,
+    save,
+    shuffle,
+    windowed,
+)
 
 ROWS = Tensor("mb out", "out")
 SPARSE = Tensor("mb -out", "out")
@@ -73,9 +92,10 @@ def device():
 
 @pytest.fixture
 def run(device, tmp_path):
-    def run(document):
+    def run(document, *broken):
+        """A file that breaks the back end's rules still runs."""
         path = save(document, tmp_path / "op.json")
-        verify(path)
+        assert broken_rules(path) == set(broken)
         device.run(path)
 
     return run
@@ -134,14 +154,21 @@ def test_a_mask_hides_padding_at_global_coordinates(device, run):
         "coordinateMasking_": {"out": [[100, 20], [120, 8]]},
         "maskingConstId_": 0,
     }
-    run(describe("max", SIZES, split, SPARSE, slices={"out": 2}, **mask))
+    run(
+        describe("max", SIZES, split, SPARSE, slices={"out": 2}, **mask),
+        Rule.MASK_UNSPLIT,
+        Rule.MASK_FORM,
+    )
     assert_rounds_to(device.read(SEGMENT, (3,), stick=None), x.amax(1))
 
 
 def test_only_the_last_core_of_a_split_reduction_stores(device, run):
     device.write(0, x := normal(3, 128))
     split = Tensor("mb out", "out", steps={"out": 3 * 128})
-    run(describe("sum", SIZES, split, Tensor("mb -out", "out", lx=0), slices={"out": 2}))
+    run(
+        describe("sum", SIZES, split, Tensor("mb -out", "out", lx=0), slices={"out": 2}),
+        Rule.SPLIT_SUM_RESULT,
+    )
     assert np.isnan(device.read(0, (3,), stick=None, core=0)).all()
     assert_rounds_to(device.read(0, (3,), stick=None, core=1), x.sum(1))
 
@@ -213,74 +240,120 @@ def test_a_move_keeps_the_bits_of_integers_labelled_as_floats(device, run):
     assert np.array_equal(device.read(SEGMENT, (32, 64), stick=0, format="IEEE_INT32"), x)
 
 
+@pytest.mark.parametrize("format", [FP16, FP32])
+def test_a_restickify_between_sparse_and_dense_moves_whole_planes(format, device, run):
+    lanes = 64 if format == FP16 else 32
+    device.write(0, x := normal(128), stick=None, format=format)
+    sparse, dense = Tensor("mb x", "x", format), Tensor("mb x", "mb", format)
+    run(describe("ReStickifyOpHBM", {"mb": 128, "x": lanes}, sparse, dense))
+    planes = device.read(SEGMENT, (lanes, 128), order=(1, 0), format=format)
+    assert np.array_equal(planes[0], x) and np.isnan(planes[1:]).all()
+    device.write(0, -planes, order=(1, 0), format=format)
+    run(describe("ReStickifyOpHBM", {"mb": 128, "x": lanes}, dense, sparse))
+    assert np.array_equal(device.read(SEGMENT, (128,), stick=None, format=format), -x)
+
+
+def test_fp8_is_quantised_as_the_matmul_reads_it(device, run):
+    x, w = normal(1, 128).round().clamp(-8, 8), normal(128, 128, seed=1).round().clamp(-8, 8)
+    row, kernel = Tensor("mb in", "in", FP8, lx=0), Tensor("in out", "in out", FP8, lx=1024)
+    kernel.node = coordinates(
+        **{"in": [(128, 1), (128, 1), (1, 128)], "out": [(128, 1), (16, 64), (8, 2), (1, 1)]}
+    )
+    device.write(0, x)
+    run(describe("qfp8ch", {"mb": 1, "in": 128}, Tensor("mb in", "in"), row))
+    device.write(0, w)
+    run(describe("qfp8wt", {"in": 128, "out": 128}, Tensor("in out", "out"), kernel))
+    row.node = coordinates(**{"in": [(128, 1), (128, 1), (8, 8), (64, 2), (1, 8)]})
+    run(describe("batchmatmulfp8", {"mb": 1, "in": 128, "out": 128}, row, kernel, ROWS))
+    assert_rounds_to(device.read(2 * SEGMENT, (1, 128)), x @ w)
+
+
 WINDOWED = {
-    "maxpoolfwd": lambda x, w: F.max_pool1d(x, 3, 2, dilation=2),
-    "avgpoolfwd": lambda x, w: F.conv1d(x, torch.ones(64, 1, 3) / 4, None, 2, 0, 2, 64),
-    "depthwiseconv2dnative": lambda x, w: F.conv1d(x, w[:, None], None, 2, 0, 2, 64),
-    "conv2d": lambda x, w: F.conv1d(x, w, None, 2, 0, 2),
+    "maxpoolfwd": lambda x, w, s, d: F.max_pool2d(x, (3, 2), s, dilation=d),
+    "avgpoolfwd": lambda x, w, s, d: F.conv2d(x, torch.ones(64, 1, 3, 2) / 4, None, s, 0, d, 64),
+    "depthwiseconv2dnative": lambda x, w, s, d: F.conv2d(x, w[:, None], None, s, 0, d, 64),
+    "conv2d": lambda x, w, s, d: F.conv2d(x, w, None, s, 0, d),
+}
+SHAPE_RULES = {
+    "avgpoolfwd": [Rule.POOL_SHAPE],
+    "depthwiseconv2dnative": [Rule.DEPTHWISE_SHAPE],
+    "conv2d": [Rule.CONV_SHAPE],
 }
 
 
+@pytest.mark.parametrize("step", [1, 2], ids=["plain", "strided and dilated"])
 @pytest.mark.parametrize("name", WINDOWED)
-def test_windows_split_over_two_cores(name, device, run):
+def test_windows_split_over_two_cores(name, step, device, run):
     mixes = name == "conv2d"
-    channels = "in" if mixes else "out"
-    x, w = normal(64, 11).round(), normal(*[64] * (1 + mixes), 3, seed=1).round()
-    device.write(0, x, order=(1, 0), stick=0)
-    device.write(SEGMENT, w, order=range(w.ndim), stick=0)
-    operands = [
-        Tensor(f"i {channels}", channels, steps={"i": 4 * 128}),
-        Tensor("out in ki" if mixes else "out ki", "out"),
-    ][: OPFUNCS[name].arity]
-    sizes = {"i": 4, "ki": 3, "out": 64, channels: 64}
-    result = Tensor("i out", "out", steps={"i": 2 * 128})
-    document = describe(name, sizes, *operands, result, slices={"i": 2}, constants={"nmap": 0.25})
-    dsc = dsc_of(document)
-    for dims, total in zip(
-        (dsc["N_"], *dsc["dataStageParam_"]["0"].values()), (11, 7, 7), strict=True
-    ):
-        window = {"stride_": 2, "dilation_": 2, "windowDim_": "ki", "totalSize_": total}
-        dims["paddingSizes_"] = {"i": window}
-    run(document)
-    actual = device.read(len(operands) * SEGMENT, (64, 4), order=(1, 0), stick=0)
-    assert_rounds_to(actual, WINDOWED[name](x, w))
+    x = normal(64, 5 * step + 1, 4 * step + 1).round()
+    w = normal(*[64] * (1 + mixes), 3, 2, seed=1).round()
+    device.write(0, x, order=(0, 2, 1), stick=0)
+    device.write(SEGMENT, w, order=(0, 1, 3, 2) if mixes else (0, 2, 1), stick=0)
+    broken = SHAPE_RULES.get(name, []) if step > 1 else []
+    run(windowed(name, (3, 2), step, step, slices={"i": 2}), *broken)
+    actual = device.read(OPFUNCS[name].arity * SEGMENT, (64, 4, 4), order=(0, 2, 1), stick=0)
+    assert_rounds_to(actual, WINDOWED[name](x, w, step, step))
 
 
-def indirect(scatter):
-    """Rows of a row-major table, picked by four indices on two cores."""
-    paged = {
-        "indirectAllocType_": "value_tensor",
-        "relatedIndirectAccessAlloc_": "node1",
-        "maxDimSizes_": [-1, 1],
-    }
-    pointing = {
-        "indirectAllocType_": "index_tensor",
-        "relatedIndirectAccessAlloc_": "node2" if scatter else "node0",
-    }
-    operands = [
-        Tensor("out mb", "out", node=paged),
-        Tensor("mb x", "x", INDEX, steps={"mb": 2 * 128}, node=pointing),
-        Tensor("mb out", "out", steps={"mb": 2 * 128}),
-    ][:: -1 if scatter else 1]
-    return describe("identity", {"mb": 4, "x": 1, "out": 128}, *operands, slices={"mb": 2}, index=1)
+INDICES = pytest.mark.parametrize(
+    ("count", "dense", "cores"),
+    [(64, True, 2), (5, True, 1), (8, True, 2), (1, True, 1), (6, False, 2)],
+)
 
 
-def test_gather(device, run):
-    device.write(0, table := normal(10, 128), order=(1, 0))
-    device.write(SEGMENT, rows := [7, 0, 9, 7], stick=None, format=INDEX)
-    run(indirect(scatter=False))
-    assert_rounds_to(device.read(2 * SEGMENT, (4, 128)), table[rows])
+def write_rows(device, count, dense):
+    rows = np.random.default_rng(0).permutation(100)[:count]
+    device.write(0, rows, stick=0 if dense else None, format=INDEX)
+    return rows
 
 
-def test_scatter_keeps_the_other_rows(device, run):
-    device.write(0, x := normal(4, 128, seed=1))
-    device.write(SEGMENT, rows := [7, 0, 9, 2], stick=None, format=INDEX)
-    device.write(2 * SEGMENT, table := normal(10, 128), order=(1, 0))
-    run(indirect(scatter=True))
+@INDICES
+def test_gather(count, dense, cores, device, run):
+    rows = write_rows(device, count, dense)
+    device.write(SEGMENT, table := normal(100, 128), order=(1, 0))
+    run(indirect(count, dense, slices={"mb": cores}))
+    assert_rounds_to(device.read(2 * SEGMENT, (count, 128)), table[rows])
+
+
+@INDICES
+def test_scatter_keeps_the_other_rows(count, dense, cores, device, run):
+    rows = write_rows(device, count, dense)
+    device.write(SEGMENT, x := normal(count, 128, seed=1))
+    device.write(2 * SEGMENT, table := normal(100, 128), order=(1, 0))
+    run(indirect(count, dense, scatter=True, slices={"mb": cores}))
     table[rows] = x
-    assert_rounds_to(device.read(2 * SEGMENT, (10, 128), order=(1, 0)), table)
+    assert_rounds_to(device.read(2 * SEGMENT, (100, 128), order=(1, 0)), table)
+
+
+def test_a_single_index_has_its_dim_innermost(device, run):
+    rows = write_rows(device, 1, dense=True)
+    device.write(SEGMENT, table := normal(100, 128), order=(1, 0))
+    document = indirect(1)
+    dsc_of(document)["scheduleTree_"][1] |= {
+        "layoutDimOrder_": ["mb", "out"],
+        "maxDimSizes_": [1, -1],
+    }
+    run(document)
+    assert_rounds_to(device.read(2 * SEGMENT, (1, 128)), table[rows])
 
 
 def test_an_index_that_nothing_wrote_is_named(run):
-    with pytest.raises(ktir.CheckError, match=r"scheduleTree_\[0\]: index 4294967295"):
-        run(indirect(scatter=False))
+    with pytest.raises(ktir.CheckError, match=r"scheduleTree_\[1\]: index 4294967295"):
+        run(indirect())
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "cores"),
+    [((4, 2), (2, 4), 8), ((8, 1), (2, 1), 8), ((2, 1), (2, 1), 6), ((1, 1), (3, 2), 12)],
+    ids=["exchange", "all-gather", "broadcast", "scatter twice"],
+)
+def test_a_shuffle_fills_each_destination(source, destination, cores, device, run):
+    def tiles(split):
+        return [tile for rows in x.chunk(split[0]) for tile in rows.chunk(split[1], 1)]
+
+    x = normal(96, 256)
+    for core, tile in enumerate(tiles(source)):
+        device.write(0, tile, core=core)
+    run(shuffle(source, destination, cores))
+    for core, tile in zip(range(cores), cycle(tiles(destination))):
+        assert np.array_equal(device.read(2**17, tile.shape, core=core), tile)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import re
 
 import pytest
@@ -13,12 +14,16 @@ from support.superdsc import (
     SEGMENT,
     Tensor,
     at,
+    coordinates,
     describe,
     dsc_of,
+    indirect,
     places,
     put,
     root_of,
     save,
+    shuffle,
+    windowed,
 )
 
 ROWS = Tensor("mb out", "out")
@@ -28,17 +33,10 @@ SECOND_CORE = (STARTS, "data_", "[1, 0, 0]")
 
 
 def masked_mean():
-    def level(label, alpha, factor):
-        return {"Affine": {"alpha_": alpha, "beta_": 0}}, {"label_": label, "factor_": factor}
-
-    functions, indices = zip(level("core_fold", 2, 2), level("elem_arr_0", 1, 2), strict=True)
-    folds = {"dim_prop_func": list(functions), "dim_prop_attr": list(indices)}
     return describe(
         "mean",
         {"mb": 4, "out": 128},
-        Tensor(
-            "mb out", "out", lx=0, node={"coordinates_": {"coordInfo": {"mb": {"folds": folds}}}}
-        ),
+        Tensor("mb out", "out", lx=0, node=coordinates(mb=[(2, 2), (1, 2)])),
         Tensor("mb -out", "out", steps={"mb": 256}),
         slices={"mb": 2},
         constants={"scaling_factor": 0.01, "samv-maskvalue": 0},
@@ -73,6 +71,9 @@ def test_the_unbroken_file_passes(tmp_path):
         (("coreIdsUsed_",), [0], "makes 2 slices for 1 cores"),
         (("dataStageParam_", "0", "el_", "mb_"), 1, "el_: must be N_ over the slice counts"),
         (("dimToSymbolMapping_",), {"mb": ["-1"]}, "symbolic sizes are not supported"),
+        (("computeOp_",), [], "computeOp_: is missing or empty, so the file is a stub"),
+        (("computeOp_",), [{}], "computeOp_: names no OpFunc, so the file is a stub"),
+        (("computeOp_",), [{}, {}], "fused ops (2 in one file) are not supported"),
         (("constantInfo_",), "{}", "constantInfo_: has no constant named"),
         (("constantInfo_", "0", "dataFormat_"), FP32, "0.dataFormat_: must be 'SEN169_FP16'"),
         (("maskingConstId_",), 0, "maskingConstId_: must be 1"),
@@ -157,8 +158,10 @@ def test_a_run_refuses_work_that_this_computer_cannot_hold(tmp_path):
         (b"\xff\xfe", "cannot be read"),
         (b"[]", "must be an object"),
         (b'{"0_add": {}}', "dscs_: is missing"),
+        (b'{"0_add": {"dscs_": []}}', "dscs_: is empty, so the file is a stub"),
+        (b'{"0_add": {"dscs_": [], "datadscs_": [{}]}}', "datadscs_: data ops are not supported"),
     ],
-    ids=["truncated", "deep", "binary", "list", "empty"],
+    ids=["truncated", "deep", "binary", "list", "empty", "stub", "data ops"],
 )
 def test_broken_json(content, message, tmp_path):
     (tmp_path / "op.json").write_bytes(content)
@@ -172,12 +175,17 @@ def test_a_missing_file(name, tmp_path):
         verify(tmp_path / name)
 
 
-def test_nonsense_in_any_field_raises_nothing_but_an_error(tmp_path):
-    original = masked_mean()
+@pytest.mark.parametrize(
+    "original",
+    [masked_mean(), indirect(2, dense=False), windowed("avgpoolfwd"), shuffle((2, 1), (1, 1), 2)],
+    ids=lambda document: next(iter(document)),
+)
+def test_nonsense_in_any_field_raises_nothing_but_an_error(original, tmp_path):
     for path in places(original):
-        for nonsense in (None, "?", [[]], {"?": 1}, -3, 2**39, [at(original, path)]):
+        nonsense = [None, "?", [[]], {"?": 1}, -3, 2**39, [at(original, path)]]
+        for value in random.Random(str(path)).sample(nonsense, 2):
             document = copy.deepcopy(original)
-            put(document, path, nonsense)
-            with contextlib.suppress(ktir.Error):
-                Device().run(file := save(document, tmp_path / "op.json"))
-                verify(file)
+            put(document, path, value)
+            for use in (Device().run, verify):
+                with contextlib.suppress(ktir.Error):
+                    use(save(document, tmp_path / "op.json"))
