@@ -132,6 +132,10 @@ class Rule(Enum):
         "qfp8wt does not split K",
         "work_division_constraints.py",
     )
+    SPAN = (
+        "a core spans at most 65,535 pages of 4,096 bytes of a tensor",
+        "work_division.py; #3415",
+    )
 
     def __init__(self, statement: str, source: str) -> None:
         self.statement, self.source = statement, source

@@ -1,4 +1,4 @@
-"""The back end's rules for masks, reductions, conversions, fp8 and LX."""
+"""The back end's rules for masks, reductions, conversions, fp8 and memory."""
 
 from collections.abc import Iterable, Iterator
 from math import prod
@@ -59,10 +59,12 @@ def _fp8(op: Operation) -> Iterator[str]:
         yield from unsplit(op, [op.output.parts[0][0]], Rule.FP8_WEIGHT)
 
 
-def _gaps(op: Operation) -> Iterator[str]:
+def _memory(op: Operation) -> Iterator[str]:
     for operand in op.operands:
         if operand.in_lx and operand.gaps:
             yield operand.node["backGapCore_"].breach(Rule.LX_GAP, f"has the gaps {operand.gaps}")
+        if not operand.in_lx and operand.footprint > 65535 * 4096:
+            yield operand.node.breach(Rule.SPAN, f"spans {operand.footprint} bytes")
 
 
 def _coordinates(op: Operation) -> Iterator[str]:
@@ -77,4 +79,4 @@ def _coordinates(op: Operation) -> Iterator[str]:
                     yield entry.breach(rule, f"has the (alpha_, factor_) of {given}, not {wanted}")
 
 
-CHECKS = (_masks, _reductions, _conversions, _fp8, _gaps, _coordinates)
+CHECKS = (_masks, _reductions, _conversions, _fp8, _memory, _coordinates)
