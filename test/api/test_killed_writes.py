@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import threading
 from itertools import count
@@ -16,6 +17,8 @@ from ktir.arrays import write_arrays
 from ktir.files import atomic_folder, stand_in, whole_folder
 from ktir.files.workspace import PREFIX
 from support.small_models import rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 THEIRS = {"notes.txt": b"mine", "bundle_0/deep/more.txt": b"mine too"}
 
@@ -50,27 +53,32 @@ def add_their_files(folder):
         (folder / name).write_bytes(data)
 
 
-def at_each_operation(write, root, copies):
-    """Copy `root` before each file operation of `write`: what a kill at that moment would leave.
+def status_of(action, hook):
+    """Run it in a child process, since an audit hook cannot be removed again."""
+    if not (child := os.fork()):
+        try:
+            sys.addaudithook(hook)
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    Unlike as many forks of a process that holds PyTorch, this takes a moment.
-    """
-    state, seen = {"on": True}, []
+
+def at_each_operation(write, root, copies):
+    """Copy `root` before each file operation of `write`: what a kill at that moment would leave."""
+    copying, seen = threading.Lock(), [None]
 
     def hook(event, _):
-        if state["on"] and event.partition(".")[0] in ("open", "os", "shutil", "ctypes", "fcntl"):
-            state["on"] = False
-            found = {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
-            if not seen or found != seen[-1]:
-                seen.append(found)
-                shutil.copytree(root, copies / str(len(seen)))
-            state["on"] = True
+        is_operation = event.partition(".")[0] in ("open", "os", "shutil", "ctypes", "fcntl")
+        if is_operation and not copying.locked():
+            with copying:
+                found = {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+                if found != seen[-1]:
+                    seen.append(found)
+                    shutil.copytree(root, copies / str(len(seen)))
 
-    sys.addaudithook(hook)  # which cannot be removed again
-    try:
-        write()
-    finally:
-        state["on"] = False
+    assert status_of(write, hook) == 0
     return list(copies.iterdir())
 
 
@@ -119,19 +127,14 @@ def test_a_kill_while_the_old_files_are_put_back_is_undone_too(programs, tmp_pat
         assert snapshot(whole_folder(folder)) == old
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_really_dies_gives_up_its_lock(programs, tmp_path):
+    def die(event, _):
+        if event == "os.rename" and next(renames) == 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+
     programs[0].save(out := tmp_path / "out")
-    if not (child := os.fork()):
-        renames = count()
-        sys.addaudithook(
-            lambda event, _: event == "os.rename" and next(renames) == 6 and os._exit(9)
-        )
-        try:
-            programs[1].save(out)
-        finally:
-            os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    renames = count()
+    assert status_of(lambda: programs[1].save(out), die) == -signal.SIGKILL
     assert np.array_equal(ktir.load(out)(rows().numpy()), programs[0].result)
     write_arrays(tmp_path / "other.npz", {})
     assert sorted(os.listdir(tmp_path)) == ["other.npz", "out"]
