@@ -46,6 +46,10 @@ class DeviceOp:
     kernel: int
     loop: int | None
 
+    @property
+    def in_lx(self) -> tuple[bool, ...]:
+        return tuple(buffer.memory.in_lx for buffer in self.buffers)
+
 
 @dataclass(frozen=True)
 class Kernel:

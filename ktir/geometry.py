@@ -81,7 +81,7 @@ class Walk:
 
     def count(self, loop: int, extent: int) -> int:
         """Positions that this many iterations of a loop visit."""
-        return extent // self.widths.get(loop, 1)
+        return -(-extent // self.widths.get(loop, 1))
 
     def reach(self, extents: tuple[int, ...]) -> dict[int, int]:
         """For each dim, the positions from the first that these loops visit to the last."""
@@ -132,9 +132,9 @@ class Walk:
     @cached_property
     def picking_loops(self) -> tuple[int, ...]:
         """The loops that move this operand only by way of the index operand."""
-        if self.indexed is None:
+        if self.indexed is None or self.geometry.index is None:
             return ()
-        return tuple(loop for loop in self.geometry.walks[-2].moves if loop not in self.moves)
+        return tuple(loop for loop in self.geometry.index.moves if loop not in self.moves)
 
     @cached_property
     def traffic(self) -> int:
@@ -229,6 +229,7 @@ class Geometry:
             for n, (access, layout) in enumerate(zip(compute.accesses, layouts, strict=True))
         )
         self.first, self.result = self.walks[0], self.walks[-1]
+        self.index = None if compute.index is None else self.walks[-2]
         self.grains = tuple(self._grain(loop) for loop in range(len(self.sizes)))
         """The units in which each loop is split: whole sticks if it walks along any."""
         self.extents = tuple(
@@ -266,6 +267,9 @@ class Geometry:
         along = subscripts.setdefault(layout.stick, Subscript())
         if lane is not None and lane == self.spare:
             subscripts[layout.stick] = along._replace(terms=(*along.terms, (lane, 1)))
+        if layout.has_planes:
+            sweeps = self.compute.opfunc.kind is Kind.RESTICKIFY and self.spare not in (None, lane)
+            subscripts[UNIT] = Subscript.of(len(self.compute.sizes)) if sweeps else Subscript()
         loops = {
             lane if dim == layout.stick else lane_loop(access, layout, dim): width
             for dim, width in layout.widths.items()
@@ -277,7 +281,7 @@ class Geometry:
         grains = [
             walk.layout.grain if loop == walk.lane else walk.widths[loop]
             for walk in self.walks
-            if loop in walk.widths
+            if loop in walk.widths and walk is not self.index  # padded indices would pick rows
         ]
         if self.compute.opfunc.kind is Kind.CONVERSION and loop == self.result.lane:
             grains.append(STAGGER_BLOCK)

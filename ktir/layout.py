@@ -1,7 +1,7 @@
 """How a tensor lies in device memory: rows of 128-byte sticks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
@@ -63,6 +63,9 @@ class Layout:
         device_size = (4, 50, 64, 2)    dims = (1, 0, 1, 0)
 
     with element (r, c) at [c // 64, r // 2, c % 64, r % 2].
+
+    A dense tensor that is restickified to or from a sparse one has *planes*: a device dim for
+    `UNIT`, with an entry for each lane of the sparse side. Its elements are in plane 0.
     """
 
     shape: tuple[int, ...]
@@ -178,6 +181,16 @@ class Layout:
         ]
         dims, sizes = zip(*outer, *self.parts, strict=True)
         return Layout(self.shape, self.format, dims, sizes, self.staggered, self.padding)
+
+    @property
+    def has_planes(self) -> bool:
+        return UNIT in self.dims and self.stick != UNIT
+
+    def with_planes(self) -> "Layout":
+        """With one plane, outermost. Padding the buffer to what its ops reach adds the others."""
+        if UNIT in self.dims:
+            return self
+        return replace(self, dims=(UNIT, *self.dims), device_size=(1, *self.device_size))
 
     @property
     def stride_map(self) -> tuple[int, ...]:

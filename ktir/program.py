@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ktir.conformance import BrokenRule
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import options_of
 from ktir.errors import Error
 from ktir.executable import Executable
 from ktir.files import StrPath
 from ktir.report import Report, build_report
-from ktir.saved import packed, unpacked, write_saved
+from ktir.saved import packed, planned_again, unpacked, write_saved
 from ktir.stages import log
 
 Specialiser = Callable[[tuple[Any, ...], dict[str, Any]], Executable]
@@ -66,9 +67,12 @@ class Program:
         from ktir.superdsc.emit import write_export
 
         with self._lock, mlir_context():
-            module, weights = self.executable.stages["scratchpad"], self.executable.weights
+            stages, weights = self.executable.stages, self.executable.weights or None
             log.info("Writing SuperDSC")
-            write_export(module, folder, schema, weights or None)
+            try:
+                write_export(stages["scratchpad"], folder, schema, weights)
+            except BrokenRule as fault:
+                write_export(planned_again(stages, fault), folder, schema, weights)
 
     def export_ktir(
         self,

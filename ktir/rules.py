@@ -143,14 +143,23 @@ def _parts(walk: Walk) -> tuple[tuple[int | None, int], ...]:
 
 
 def _check_indexing(geometry: Geometry) -> None:
-    if geometry.compute.index is None:
+    if (index := geometry.index) is None:
         return
-    index = geometry.walks[-2]
-    if index.layout.stick != UNIT or any(geometry.grains[loop] > 1 for loop in index.moves):
-        raise Error("needs a sparse index operand whose loops are outside every stick")
+    if any(geometry.grains[loop] > 1 for loop in index.moves):
+        raise Error("needs an index operand whose loops are outside the sticks of its data")
+    if index.layout.stick != UNIT and (index.lane is None or len(index.moves) > 1):
+        raise Error("needs an index operand that is sparse, or that one loop walks along")
+    _check_index_tile(geometry)
     for walk in geometry.walks:
         if walk.indexed is not None and not is_outermost(walk.indexed, walk.layout):
             raise Error(f"indexes dim {walk.indexed}, which is not outermost on the device")
+
+
+def _check_index_tile(geometry: Geometry) -> None:
+    if (index := geometry.index) is not None and (loop := index.lane) is not None:
+        tile, lanes = geometry.tile[loop], index.layout.format.lanes
+        if tile % lanes and (tile > lanes or geometry.fold.slices(loop) > 1):
+            raise Error(f"takes {tile} indices at a time: neither whole sticks, nor all of one")
 
 
 def _check_tails(geometry: Geometry) -> None:
@@ -203,11 +212,11 @@ def check_fold(geometry: Geometry, target: Target) -> None:
         raise Error("may split one reduced loop, over cores only, and not a window")
     if split and fold.core[0][0] != split[0]:
         raise Error("must give adjacent cores to the slices of a reduced loop")
-    picking = geometry.walks[-2].moves if compute.index is not None else ()
-    for loop in (*compute.reduced, *picking):
+    for loop in (*compute.reduced, *(geometry.index.moves if geometry.index else ())):
         if geometry.units(loop) % fold.slices(loop):
             units, slices = geometry.units(loop), fold.slices(loop)
             raise Error(f"cannot cut the {units} steps of loop {loop} into {slices} equal slices")
+    _check_index_tile(geometry)
     check_overrun(geometry)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,11 @@ from typing import Any
 from torch_mlir import ir
 
 from ktir.arrays import read_arrays, write_arrays
+from ktir.conformance import BrokenRule, broken_rule
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import STAGES, stage_of
+from ktir.dialect.schedule import read_schedule
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.executable import Executable, MainSignature, Signature
@@ -29,6 +32,10 @@ VERSION = 1
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
 WEIGHTS = "weights.safetensors"
+
+
+class StoredStages(Stages):
+    """Stages that an earlier release may have planned."""
 
 
 def write_saved(executable: Executable, folder: StrPath) -> None:
@@ -79,7 +86,9 @@ def _read(folder: Path) -> Executable:
     names = _verified_files(folder)
     # Read now, in case the folder changes, but parse a stage only if it is needed.
     paths = {stage: folder / f"{stage}.mlir" for stage in STAGES if f"{stage}.mlir" in names}
-    stages = Stages({s: partial(_parse, s, path, read_text(path)) for s, path in paths.items()})
+    stages = StoredStages(
+        {s: partial(_parse, s, path, read_text(path)) for s, path in paths.items()}
+    )
     with mlir_context():
         arguments = arguments_of(stages[stages.planned])
     described = _read_json(folder / SIGNATURE)
@@ -93,6 +102,19 @@ def _read(folder: Path) -> Executable:
             raise Error(f"{WEIGHTS} has no {name} of {info.dtype}{list(info.shape)}")
     weights = {name: ArrayTensor(arrays[name], private=True) for name in expected}
     return Executable(stages, signature, weights)
+
+
+def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
+    """A plan that the back end takes, for a stored program whose own has this fault."""
+    for start in ("graph", "torch") if isinstance(stages, StoredStages) else ():
+        if start in stages.names:
+            module = Stages.starting_at(stages[start])["scratchpad"]
+            ops = read_schedule(module).device_ops
+            if not any(broken_rule(op.geometry, op.in_lx) for op in ops):
+                advice = "without any passes of your own that ran after it"
+                warnings.warn(f"{fault}; planned again from stage {start}, {advice}", stacklevel=3)
+                return module
+    raise fault
 
 
 def _verified_files(folder: Path) -> set[str]:

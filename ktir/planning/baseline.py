@@ -12,6 +12,7 @@ from ktir.planning.splits import (
     core_digits,
     divisors,
     largest_divisor,
+    may_share,
     pinned_splits,
     refold,
     remaining,
@@ -74,7 +75,8 @@ def _matmul_splits(geometry: Geometry, cores: int) -> dict[int, int]:
     loops = (*batch, m, n, k)
     shape = (prod(extents[loop] for loop in batch), extents[m], extents[n], extents[k])
     shared = not roles.batch or len(roles.m) > 1
-    factors = ([d for d in divisors(remaining(geometry, loop)) if d <= cores] for loop in loops)
+    units = (remaining(geometry, loop) if may_share(geometry, loop) else 1 for loop in loops)
+    factors = ([d for d in divisors(count) if d <= cores] for count in units)
     best = min(
         (counts for counts in product(*factors) if prod(counts) <= cores),
         key=lambda counts: _july_cost(shape, (prod(counts[:-3]), *counts[-3:]), shared, cores),

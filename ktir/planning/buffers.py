@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import lcm
 
 from ktir.geometry import Geometry
-from ktir.layout import Layout, round_up
+from ktir.layout import UNIT, Layout, round_up
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of
 from ktir.target import Target
@@ -53,8 +53,9 @@ def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, froz
 @lru_cache(maxsize=1 << 14)
 def _for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
     lengths = dict(zip(layout.order, layout.device_size, strict=False))
+    outer = batch | {UNIT} if layout.has_planes else batch
     keys = {
-        d: (sticks_last and d == layout.stick, d not in batch, n, d) for d, n in lengths.items()
+        d: (sticks_last and d == layout.stick, d not in outer, n, d) for d, n in lengths.items()
     }
     return tuple(sorted(keys, key=lambda dim: keys[dim]))
 
@@ -91,7 +92,7 @@ def protect_destinations(flow: Dataflow) -> None:
 def fit_padding(flow: Dataflow) -> None:
     """Pad every buffer to what the padded loops of its readers and writers reach."""
     geometries = [node.geometry for node in flow.nodes]
-    if all(map(_fits, geometries)):
+    if all(map(fits, geometries)):
         return
     buffers = flow.buffers()
     needs: dict[Value, list[Needs]] = {}
@@ -105,7 +106,7 @@ def fit_padding(flow: Dataflow) -> None:
 
 def fitted(geometry: Geometry) -> Geometry:
     """An op as it will be once its buffers hold its own padding."""
-    if _fits(geometry):
+    if fits(geometry):
         return geometry
     pairs = zip(geometry.layouts, _needs(geometry), strict=True)
     layouts = tuple(_grown(layout, [need]) for layout, need in pairs)
@@ -122,7 +123,8 @@ def _needs(geometry: Geometry) -> tuple[Needs, ...]:
 
 
 @lru_cache(maxsize=1 << 14)
-def _fits(geometry: Geometry) -> bool:
+def fits(geometry: Geometry) -> bool:
+    """Whether an op's buffers hold its padding already."""
     pairs = zip(geometry.layouts, _needs(geometry), strict=True)
     return all(_grown(layout, [need]) is layout for layout, need in pairs)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ktir.compute import Compute, Subscript, loops_of
+from ktir.conformance import broken_rule
 from ktir.errors import Error
 from ktir.geometry import geometry_of
 from ktir.layout import Layout
@@ -58,7 +59,7 @@ def _fused(
     fused, layouts = replace(producer, result=access), (*layouts[:-1], result)
     try:
         check_alignment(fused.accesses, layouts)
-        check_sticks(geometry_of(fused, layouts))
+        check_sticks(geometry := geometry_of(fused, layouts))
     except Error:
         return None
-    return fused
+    return None if broken_rule(geometry, (False,) * len(layouts)) else fused

@@ -112,6 +112,8 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
     moved += stored_bytes(written, layouts[-1].format, result != SPARSE)
     if kind is Kind.CONTRACTION:
         moved += prod(extents) * (grain if lane is None else 1) // MACS_PER_BYTE + choice.swap
+    if kind is Kind.REDUCTION and lane in compute.reduced and layouts[0].format is F32:
+        moved *= 3 if extents != compute.sizes else 1  # its tail is filled beforehand
     innermost = layouts[0].shape and compute.inputs[0][-1].loops
     if kind is Kind.REDUCTION and lane not in compute.reduced and innermost == compute.reduced:
         moved += moved // CROSSWISE_SHARE

@@ -6,7 +6,7 @@ import numpy as np
 
 from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
 from ktir.errors import Error
-from ktir.formats import I32, Array, Format
+from ktir.formats import F32, I32, Array, Format
 from ktir.geometry import lane_loop
 from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
@@ -78,7 +78,9 @@ class _Expansion:
         if form.choice.swap:
             compute, operands = swapped(compute), operands[::-1]
         lane, monoid = form.choice.lane, compute.opfunc.monoid
-        if monoid and lane in compute.reduced and compute.sizes[lane] % operands[0].layout.grain:
+        source = operands[0].layout
+        ragged = lane in compute.reduced and compute.sizes[lane] % source.grain
+        if monoid and ragged and source.format is not F32:
             compute = replace(compute, mask=monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
         result, into = Value(stuck(shape, format, form.result)), None
@@ -88,6 +90,8 @@ class _Expansion:
         if node.into is not None:
             self._form(node.into, shape, option.routes[-1].start)
             into = self._indexable(self._form(node.into, shape, form.result), compute.result)
+            if into.layout.has_planes:
+                result.layout = result.layout.with_planes()
             if into in self.outermost:
                 self.outermost[result] = self.outermost[into]
         self.nodes.append(replace(node.helper(compute, operands, result, into), pin=node.pin))
@@ -127,14 +131,14 @@ class _Expansion:
                 value = self._form(old, view.shape, move.to, route.start)
             else:
                 value = self._relayout(value, move.to)
-        if compute.opfunc.kind is Kind.CONTRACTION:
-            k = compute.roles().k[0]
-            if compute.sizes[k] % depth(view.format) and not self._fill(value, access, k):
+        if (k := _unmaskable(compute, access, value.layout)) is not None and compute.opfunc.monoid:
+            neutral = compute.opfunc.monoid.neutral
+            grain = STAGGER_BLOCK if value.layout.staggered else depth(view.format)
+            if compute.sizes[k] % grain and not (neutral == 0 and self._fill(value, access, k)):
                 if view.format.is_narrow:
                     raise Error(f"{compute.opfunc} needs zeros after K, which only a whole dim has")
                 loop = demand.loops.index(Subscript.of(k))
-                value = self._zero_tail(value, view, loop, view.format.lanes)
-                access = demand.loops
+                value, access = self._fill_tail(value, view, loop, grain, neutral), demand.loops
         return self._indexable(value, access), access
 
     def _emit(self, compute: Compute, operands: list[Value], layout: Layout) -> Value:
@@ -145,15 +149,18 @@ class _Expansion:
         return self.made[key]
 
     def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
-        key = (contents.tobytes(), format, stick)
+        key = (contents.tobytes(), contents.shape, format, stick)
         layout = stuck(contents.shape, format, stick)
         return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
 
     def _compact(self, value: Value, view: View, to: Stick) -> Value:
         lane = lane_loop(view.access, value.layout)
+        if lane is not None and to == SPARSE:
+            return self._relayout(self._compact(value, view, Stick(lane)), to)
         opfunc = IDENTITY if to.dim == (UNIT if lane is None else lane) else RESTICKIFY
         compute = Compute(opfunc, view.sizes, (view.access,), view.compacted().access)
-        return self._emit(compute, [value], stuck(view.sizes, view.format, to))
+        layout = stuck(view.sizes, view.format, to)
+        return self._emit(compute, [value], layout.with_planes() if lane is None else layout)
 
     def _relayout(self, value: Value, end: Stick) -> Value:
         shape = value.layout.shape
@@ -173,9 +180,14 @@ class _Expansion:
         return value
 
     def _restickify(self, value: Value, visited: Sizes, shape: Sizes, to: Stick) -> Value:
-        access, dims = whole_access(visited, (value.layout.stick, to.dim))
+        source, layout = value.layout, stuck(shape, value.layout.format, to)
+        if to == SPARSE and not source.has_planes:
+            value = self._emit(copy_of(source), [value], replace(source, padding=()).with_planes())
+        access, dims = whole_access(visited, (source.stick, to.dim))
         compute = Compute(RESTICKIFY, tuple(visited[dim] for dim in dims), (access,), access)
-        return self._emit(compute, [value], stuck(shape, value.layout.format, to))
+        return self._emit(
+            compute, [value], layout.with_planes() if source.stick == UNIT else layout
+        )
 
     def _gather(self, value: Value, dim: int, rows: Array) -> Value:
         layout = value.layout
@@ -215,22 +227,31 @@ class _Expansion:
         """No op selects among narrow values, so the zeros go in before they are quantised."""
         k, grain = compute.result[dim].loops[0], depth(self.node.result.layout.format)
         view = View(source.layout.shape, source.layout.format, compute.inputs[0], compute.sizes)
-        zeroed = self._zero_tail(source, view, k, grain)
+        zeroed = self._fill_tail(source, view, k, grain, 0.0)
         sizes = _with(compute.sizes, k, round_up(compute.sizes[k], grain))
         return replace(compute, sizes=sizes, inputs=(view.compacted().access,)), [zeroed]
 
-    def _zero_tail(self, value: Value, view: View, k: int, grain: int) -> Value:
+    def _fill_tail(self, value: Value, view: View, k: int, grain: int, fill: float) -> Value:
         """Select rather than multiply: the tail may hold anything, NaN included."""
         lane = lane_loop(view.access, value.layout)
         sizes = _with(view.sizes, k, round_up(view.sizes[k], grain))
         real = (np.arange(sizes[k]) < view.sizes[k]).astype(np.float16)
-        mask = self._constant(real, view.format, Stick(0) if lane == k else SPARSE)
-        along = plain_access([k])
-        compute = Compute(
-            OPFUNCS["where3"], sizes, (along, view.access, along), view.compacted().access
-        )
-        layout = stuck(view.sizes, view.format, SPARSE if lane is None else Stick(lane))
-        return self._emit(compute, [mask, value, mask], replace(layout, padding=((k, 0.0),)))
+        stick = SPARSE if lane is None else Stick(lane, value.layout.staggered)
+        mask = self._constant(real, view.format, stick._replace(dim=0) if lane == k else SPARSE)
+        filler = self._constant(np.array(fill, np.float32), view.format, SPARSE)
+        inputs = (plain_access([k]), view.access, ())
+        compute = Compute(OPFUNCS["where3"], sizes, inputs, view.compacted().access)
+        layout = replace(stuck(view.sizes, view.format, stick), padding=((k, fill),))
+        return self._emit(compute, [mask, value, filler], layout)
+
+
+def _unmaskable(compute: Compute, access: Access, layout: Layout) -> int | None:
+    """The reduced loop whose tail an operand must hold filled: the back end masks only 16-bit
+    reductions."""
+    if compute.opfunc.kind is Kind.CONTRACTION:
+        return compute.roles().k[0]
+    lane = lane_loop(access, layout)
+    return lane if layout.format is F32 and lane in compute.reduced else None
 
 
 def _dim_of(access: Access, loop: int) -> int:

@@ -17,6 +17,7 @@ from ktir.cost import op_cost
 from ktir.fold import Fold
 from ktir.geometry import Geometry, Ownership
 from ktir.planning import baseline
+from ktir.planning.buffers import fits
 from ktir.planning.dataflow import Dataflow
 from ktir.planning.ownership import fold_owning, lx_ownership
 from ktir.planning.scratchpad import HORIZON, overwrites_safely
@@ -51,6 +52,7 @@ class _Candidate:
 
     def __init__(self, geometry: Geometry, search: "_Search") -> None:
         self.fold, self.trips = geometry.fold, geometry.fold.trips
+        self.fits = fits(geometry)
         walks, calibration = range(len(geometry.walks)), search.target.calibration
         self.boxes = [walk.ownership and search.box(walk.ownership) for walk in geometry.walks]
         self.room = [own.bytes if (own := lx_ownership(geometry, n)) else 0 for n in walks]
@@ -101,8 +103,9 @@ class _Search:
             children: dict[tuple[object, ...], _Plan] = {}
             for plan in beam:
                 may_restart = plan is safest or plan is beam[0]
-                fresh = self.seeds(step.whole, step.uncut, step.pin) if may_restart else ()
-                for op in dict.fromkeys([*self._continuations(plan, step), *fresh]):
+                fresh = self.seeds(step.whole, step.uncut, step.pin, step.exact)
+                kept = [op for op in self._continuations(plan, step) if op.fits or not step.exact]
+                for op in dict.fromkeys([*kept, *fresh] if may_restart else kept):
                     child = _extend(plan, step, op, position, self.target.lx_bytes)
                     key = (op.trips, *[(n, held.box, held.bytes) for n, held in child.held.items()])
                     if key not in children or child.time < children[key].time:
@@ -128,10 +131,10 @@ class _Search:
         return kept
 
     def _seeds(
-        self, whole: Geometry, uncut: frozenset[int] | None, pin: tuple[int, ...] | None
+        self, whole: Geometry, uncut: frozenset[int] | None, pin: baseline.Pin, exact: bool
     ) -> list[_Candidate]:
-        found = seeds(whole, uncut, pin, self.target) or [baseline.planned(whole, pin, self.target)]
-        return [self.candidate(geometry) for geometry in found]
+        found = [g for g in seeds(whole, uncut, pin, self.target, exact) if fits(g) or not exact]
+        return list(map(self.candidate, found or [baseline.planned(whole, pin, self.target)]))
 
     def _continuations(self, plan: _Plan, step: Step) -> Iterator[_Candidate]:
         if step.pin is not None or plan.last is None:
@@ -148,11 +151,11 @@ class _Search:
 
     def _keeping(self, whole: Geometry, last: _Candidate) -> _Candidate | None:
         """The last op's fold, which lets a second branch of a computation join its time loop."""
-        fits = all(
+        applies = all(
             loop < len(whole.compute.sizes) and remaining(whole, loop) >= last.fold.slices(loop)
             for loop, _ in (*last.fold.core, *last.fold.time)
         )
-        return self._if_legal(refold(whole, last.fold) if fits else None)
+        return self._if_legal(refold(whole, last.fold) if applies else None)
 
     def _if_legal(self, geometry: Geometry | None) -> _Candidate | None:
         if geometry is None or not is_legal(geometry, self.target):

@@ -10,8 +10,8 @@ from ktir.planning.splits import refold
 def lx_ownership(geometry: Geometry, position: int) -> Ownership | None:
     """The box that an operand or the result would have in LX, or None if it may not be there."""
     walk = geometry.walks[position]
-    is_index = geometry.compute.index is not None and walk is geometry.walks[-2]
-    ownership = None if is_index else walk.ownership
+    pooled = geometry.compute.opfunc.windowed and walk is geometry.result
+    ownership = None if pooled or walk is geometry.index else walk.ownership
     if ownership is None or any(move is None for _, move in (*ownership.core, *ownership.time)):
         return None  # one writer cannot put a box in several cores, or a split sum in one
     return ownership

@@ -14,6 +14,8 @@ from ktir.planning.copies import fold_copies
 from ktir.planning.dataflow import Choice, Dataflow, Decision, NodeError
 from ktir.planning.expansion import expand
 from ktir.planning.fold_search import choose_folds
+from ktir.planning.gaps import close_convolution_gaps
+from ktir.planning.indices import pack_indices
 from ktir.planning.ordering import order_for_locality
 from ktir.planning.scratchpad import plan_scratchpad
 from ktir.planning.spans import overlong, peel_reductions, tuck_in_rigid_dims
@@ -37,6 +39,8 @@ def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool
     fit_padding(flow)
     _check_pins(flow, target)
     tuck_in_rigid_dims(flow, target)
+    close_convolution_gaps(flow)
+    pack_indices(flow, target)
     peel_reductions(flow, target)
     return flow
 

@@ -34,6 +34,8 @@ class Stick(NamedTuple):
 SPARSE = Stick(UNIT)
 IMPOSSIBLE = 1 << 62
 """The bytes of a route that does not exist."""
+LATE_FORM_FACTOR, LATE_FORM_BYTES = 4, 1 << 22
+"""Only later back ends restickify 32-bit data, so such a move is charged far more than it costs."""
 
 
 class View(NamedTuple):
@@ -187,4 +189,7 @@ def _grains(format: Format, *sticks: Stick) -> dict[int, int]:
 
 def _move_bytes(sizes: Sizes, format: Format, start: Stick, end: Stick) -> int:
     extents = padded(sizes, _grains(format, start, end))
-    return sum(stored_bytes(extents, format, stick != SPARSE) for stick in (start, end))
+    # The dense side of a sparse restickify has a plane for each lane, and so is as large.
+    moved = 2 * stored_bytes(extents, format, dense=SPARSE not in (start, end))
+    is_late = format.bits == 32 and start.dim != end.dim
+    return moved * LATE_FORM_FACTOR + LATE_FORM_BYTES if is_late else moved

@@ -1,6 +1,6 @@
 """The few folds worth starting a chain of ops with. The rest of the chain follows its lead."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from functools import lru_cache
 from math import prod
 
@@ -38,13 +38,22 @@ Splits = Mapping[int, int]
 
 @lru_cache(maxsize=1 << 12)
 def seeds(
-    whole: Geometry, uncut: frozenset[int] | None, pin: tuple[int, ...] | None, target: Target
+    whole: Geometry,
+    uncut: frozenset[int] | None,
+    pin: tuple[int, ...] | None,
+    target: Target,
+    exact: bool = False,
 ) -> tuple[Geometry, ...]:
     """The fastest folds for the op alone, then those that also suit the ops that read it.
 
     `uncut` are the loops that those ops would rather not have cut; None if there are none.
+    With `exact`, no loop is padded for an even split.
     """
-    options = [pinned_splits(whole, pin, target)] if pin else _splits(whole, uncut or set(), target)
+    options = (
+        [pinned_splits(whole, pin, target)]
+        if pin
+        else _splits(whole, uncut or set(), target, exact)
+    )
     folds = dict.fromkeys(Fold(core_digits(whole, splits, last_fastest=True)) for splits in options)
     split = [g for fold in folds if is_legal(g := refold(whole, fold), target)]
     found = _fastest(split, target, result_in_lx=False)
@@ -97,24 +106,25 @@ def _fastest(
     return sorted(legal, key=time)[:count]
 
 
-def _splits(whole: Geometry, uncut: set[int] | frozenset[int], target: Target) -> list[Splits]:
-    factors = {loop: _factors(whole, loop, target.cores) for loop in shareable(whole)}
+def _splits(whole: Geometry, uncut: Set[int], target: Target, exact: bool) -> list[Splits]:
+    factors = {loop: _factors(whole, loop, target.cores, exact) for loop in shareable(whole)}
     friendly = {n: f for n, f in factors.items() if n not in {*uncut, *whole.compute.reduced}}
     search = _widest if whole.compute.opfunc.kind is Kind.CONTRACTION else _greedy
     return [*search(factors, target.cores), *search(friendly, target.cores)]
 
 
-def _factors(whole: Geometry, loop: int, cores: int) -> tuple[int, ...]:
+def _factors(whole: Geometry, loop: int, cores: int, exact: bool = False) -> tuple[int, ...]:
     """Exact divisors and, for a loop that has too few, counts that need a little padding."""
     units = whole.units(loop)
     counts = {n for n in divisors(units) if n <= cores}
-    if loop not in whole.compute.reduced:
+    if not exact and loop not in whole.compute.reduced:
+        fewest = -(-units // -(-units // cores))  # 200 steps take 7 on 32 cores, but on 29 too
         even = [
             n
-            for n in divisors(cores)
+            for n in (*divisors(cores), fewest)
             if n not in counts and round_up(units, n) <= units * MAX_PADDING
         ]
-        counts |= {n for n in even if not any(n * 3 / 4 <= exact <= n for exact in counts)}
+        counts |= {n for n in even if n == fewest or not any(n * 3 / 4 <= c <= n for c in counts)}
     return tuple(sorted(counts))
 
 

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
+from math import prod
 
 from ktir.compute import Compute, Subscript, plain_access
+from ktir.conformance import is_masked
 from ktir.errors import UnsupportedError
 from ktir.fold import Fold
 from ktir.formats import DL16
@@ -19,7 +21,6 @@ from ktir.layout import round_up
 from ktir.opfuncs import OPFUNCS, SUM, Kind
 from ktir.planning.buffers import fitted
 from ktir.planning.dataflow import Dataflow, Node, Value
-from ktir.planning.routes import SPARSE, Stick, stuck
 from ktir.planning.splits import (
     core_digits,
     divisors,
@@ -29,10 +30,13 @@ from ktir.planning.splits import (
     splittable,
     time_digits,
 )
+from ktir.planning.staging import from_staging, staging_layout
 from ktir.target import Target
 
 MAX_OVERSHOOT = 4
 """How many times more trips than needed an exact tiling may take before padding is preferred."""
+LEAST_STICKS = 8
+"""The share of a row that is worth giving to a core, at the price of two more ops."""
 
 
 def overlong(geometry: Geometry, target: Target) -> Walk | None:
@@ -161,40 +165,47 @@ def peel_reductions(flow: Dataflow, target: Target) -> None:
 
 
 def _peeled(node: Node, target: Target) -> list[Node]:
-    """Halve a reduction until each piece can be made to fit."""
+    """Cut a reduction in two, and each piece again, for as long as there is cause."""
     compute = node.compute
     if compute.opfunc.kind not in (Kind.REDUCTION, Kind.CONTRACTION) or node.fold or node.decisions:
         return [node]
     geometry = node.geometry
     loop = compute.roles().k[0] if compute.opfunc.kind is Kind.CONTRACTION else compute.reduced[0]
-    may_split = node.pin is None
+    middle = _before_tail(geometry, loop, target) or _half_for_span(node, loop, target)
+    if middle is None:
+        return [node]
+    monoid, format = compute.opfunc.monoid, node.result.layout.format
+    assert monoid is not None
+    # A partial sum may be beyond float16's range when the total is not.
+    layout = staging_layout(node, DL16 if monoid is SUM and format.bits == 16 else format)
+    halves = []
+    for start, end in (0, middle), (middle, compute.sizes[loop]):
+        piece = replace(_piece(compute, loop, start, end), result=plain_access(compute.parallel))
+        halves.append(node.helper(piece, node.operands, Value(layout)))
+    combine = from_staging(compute, OPFUNCS[monoid.combine])
+    total = node.helper(combine, [half.result for half in halves], node.result, node.into)
+    return [*_peeled(halves[0], target), *_peeled(halves[1], target), total]
+
+
+def _before_tail(geometry: Geometry, loop: int, target: Target) -> int | None:
+    """Cores cannot share a masked loop. Where a few long rows would leave most of them idle, they
+    share the whole sticks instead: 786 sticks on 32 cores are 768, and a masked tail of 18."""
+    rows = prod(geometry.units(n) for n in geometry.compute.parallel)
+    is_long = geometry.units(loop) >= LEAST_STICKS * target.cores >= 2 * LEAST_STICKS * rows
+    even = geometry.grains[loop] * target.cores
+    return geometry.sizes[loop] // even * even if is_masked(geometry) and is_long else None
+
+
+def _half_for_span(node: Node, loop: int, target: Target) -> int | None:
+    geometry = node.geometry
     if (
         geometry.units(loop) == 1
-        or (may_split and split_for_span(geometry, target))
+        or (node.pin is None and split_for_span(geometry, target))
         or tile_for_span(geometry, target)
         or not tile_for_span(_with_piece(geometry, loop), target)
     ):
-        return [node]
-    monoid, layout, loops = compute.opfunc.monoid, node.result.layout, compute.parallel
-    assert monoid is not None
-    sizes = tuple(compute.sizes[n] for n in loops)
-    lane = geometry.result.lane
-    stick = Stick(loops.index(lane), layout.staggered) if lane in loops else SPARSE
-    # A partial sum may be beyond float16's range when the total is not.
-    format = DL16 if monoid is SUM and layout.format.bits == 16 else layout.format
-    middle = round_up(compute.sizes[loop] // 2, geometry.grains[loop])
-    halves = []
-    for start, end in (0, middle), (middle, compute.sizes[loop]):
-        piece = replace(_piece(compute, loop, start, end), result=plain_access(loops))
-        halves.append(node.helper(piece, node.operands, Value(stuck(sizes, format, stick))))
-    plain = plain_access(range(len(loops)))
-    result = tuple(
-        s._replace(terms=tuple((loops.index(n), step) for n, step in s.terms))
-        for s in compute.result
-    )
-    combine = Compute(OPFUNCS[monoid.combine], sizes, (plain, plain), result)
-    total = node.helper(combine, [half.result for half in halves], node.result, node.into)
-    return [*_peeled(halves[0], target), *_peeled(halves[1], target), total]
+        return None
+    return round_up(geometry.sizes[loop] // 2, geometry.grains[loop])
 
 
 def _with_piece(geometry: Geometry, loop: int) -> Geometry:

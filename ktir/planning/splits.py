@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from math import isqrt, prod
 
+from ktir.conformance import has_gap, is_convolution, whole_loops
 from ktir.errors import Error
 from ktir.fold import Digits, Fold
 from ktir.geometry import Geometry, geometry_of
@@ -39,8 +40,13 @@ def splittable(geometry: Geometry) -> list[int]:
 
 
 def shareable(geometry: Geometry) -> list[int]:
-    """The loops that cores may share. A scatter's rows may repeat, and then the last must win."""
-    return [loop for loop in splittable(geometry) if loop not in geometry.result.picking_loops]
+    """The loops that cores may share."""
+    return [loop for loop in splittable(geometry) if may_share(geometry, loop)]
+
+
+def may_share(geometry: Geometry, loop: int) -> bool:
+    """Every release of the back end takes a gather or a scatter on one core, but not on more."""
+    return geometry.index is None and loop not in whole_loops(geometry)
 
 
 def core_digits(
@@ -62,8 +68,10 @@ def is_legal(geometry: Geometry, target: Target) -> bool:
         check_fold(geometry, target)
     except Error:
         return False
-    may_race = any(geometry.fold.split(loop) > 1 for loop in geometry.result.picking_loops)
-    return geometry.fold.trips <= MAX_TRIPS and not may_race
+    fold = geometry.fold
+    if fold.time and is_convolution(geometry) and any(map(has_gap, geometry.walks)):
+        return False
+    return fold.trips <= MAX_TRIPS and all(may_share(geometry, loop) for loop, _ in fold.core)
 
 
 def factorings(options: Mapping[int, tuple[int, ...]], limit: int) -> Iterator[dict[int, int]]:

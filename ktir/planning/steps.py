@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
+from ktir.conformance import is_convolution
 from ktir.geometry import Geometry
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.planning.sections import sections
@@ -21,10 +22,15 @@ class Step(NamedTuple):
     """Whether anything outside the section reads the result."""
     uncut: frozenset[int] | None
     """The loops along which the next reduction downstream runs; None if nothing can follow."""
+    exact: bool
+    """Whether it shares a buffer with a convolution, which no fold may therefore pad."""
 
 
 def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[Step, ...]]]:
     readers, leaving = flow.readers(), flow.leaving()
+    buffers = flow.buffers()
+    convolutions = (node for node in flow.nodes if is_convolution(node.geometry))
+    gapless = {buffers[value] for node in convolutions for value in (*node.operands, node.result)}
 
     def next_use(value: Value, position: int, section: range) -> int | None:
         uses = readers[value]
@@ -45,6 +51,7 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[Step, ...]]]:
                 tuple(next_use(v, position, section) for v in (*node.operands, node.result)),
                 node.result in leaving or any(n not in section for n in readers[node.result][-1:]),
                 uncut,
+                any(buffers[value] in gapless for value in (*node.operands, node.result)),
             )
             for position, node, uncut in zip(section, nodes, _uncut(nodes), strict=True)
         )

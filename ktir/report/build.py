@@ -17,6 +17,7 @@ from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout
 from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
 from ktir.options import SPLIT_ROLES
+from ktir.readings import readings_of
 from ktir.report.minimum import min_ddr_bytes
 from ktir.report.report import LxRange, OpEntry, Report
 from ktir.target import Target
@@ -32,10 +33,9 @@ def build_report(
     describe = cache(_describe)  # repeated layers share their geometries
     entries = []
     for op in ops:
-        in_lx = tuple(buffer.memory.in_lx for buffer in op.buffers)
         source, opfunc = source_of(op.op.location), op.geometry.compute.opfunc
         entries.append(
-            describe(op.geometry, in_lx, target)._replace(
+            describe(op.geometry, op.in_lx, target)._replace(
                 source=str(source),
                 module=source.module,
                 kernel=op.kernel,
@@ -90,6 +90,7 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], target: Target) -> Op
         why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
         extrapolated=modelled.extrapolated,
         speedup=cost.matrix_speedup(geometry),
+        unconfirmed=tuple(reading.label for reading in readings_of(geometry)),
     )
 
 

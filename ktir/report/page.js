@@ -234,6 +234,19 @@ function drawTables() {
       ({ op, members, us }) => [op.cause, members.length, time(us), sourceCell(op)],
     ),
   );
+  const resting = report.unconfirmed.flatMap((label) =>
+    alike(report.ops.filter((op) => op.unconfirmed.includes(label))).map((ops) => ({ label, ...ops })),
+  );
+  show(
+    "unconfirmed",
+    table(["Name", "Reading", "Op", ">Count", "Source"], resting, ({ label, op, members }) => [
+      label,
+      report.readings[label],
+      nameCell(op),
+      members.length,
+      sourceCell(op),
+    ]),
+  );
   const when = { host: "breaks the graph", prep: "before each run", load: "once, on loading" };
   const order = (work) => Object.keys(when).indexOf(work.kind);
   show(

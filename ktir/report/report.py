@@ -8,6 +8,7 @@ from ktir import cost
 from ktir.dialect.interface import HostWork
 from ktir.files import StrPath, atomic_file
 from ktir.options import Options
+from ktir.readings import Reading
 from ktir.report.page import render_page
 from ktir.target import Target
 
@@ -51,6 +52,8 @@ class OpEntry(NamedTuple):
     """Whether float32 operands were rounded to DL16, since the OpFunc has no float32 form."""
     cause: str | None = None
     """Why a restickify is there."""
+    unconfirmed: tuple[str, ...] = ()
+    """The readings of the back end that it rests on."""
 
 
 class LxRange(NamedTuple):
@@ -80,6 +83,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, in types that `json` can write."""
+        used = {label for op in self.ops for label in op.unconfirmed}
+        readings = {reading.label: reading.value for reading in Reading if reading.label in used}
         return {
             "time_us": sum(op.time_us for op in self.ops),
             "floor_us": self.floor_us,
@@ -98,6 +103,8 @@ class Report:
             "prep_ops": [work.op for work in self.host_work if work.kind == "prep"],
             "host_work": [work._asdict() | {"source": str(work.source)} for work in self.host_work],
             "model_error": dict(cost.MODEL_ERROR),
+            "unconfirmed": list(readings),
+            "readings": readings,
             "notes": self._notes(),
             "ops": [{name: _plain(x) for name, x in op._asdict().items()} for op in self.ops],
         }

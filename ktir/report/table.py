@@ -20,6 +20,8 @@ def tables(report: dict[str, Any]) -> RenderableType:
     if host := [work for work in report["host_work"] if work["kind"] == "host"]:
         rows = ((work["op"], _short(work["source"]), work["reason"]) for work in host)
         parts.append(table(["Host op", "Source", "Cause"], rows))
+    if report["unconfirmed"]:
+        parts.append(_unconfirmed(report))
     return Group(*parts, *(Text(note, style="dim") for note in report["notes"]))
 
 
@@ -98,6 +100,15 @@ def _ops(report: dict[str, Any]) -> Table:
         traffic, time = (sum(op[name] for op in rest) for name in ("ddr_bytes", "time_us"))
         rows.append(("others", len(rest), "", "", _size(traffic), f"{time:,.1f}", ""))
     return table(["Op", ">Count", "Sizes", "Split", ">LPDDR5", ">us", "Source"], rows)
+
+
+def _unconfirmed(report: dict[str, Any]) -> Table:
+    rows = []
+    for label, reading in report["readings"].items():
+        ops = [op for op in report["ops"] if label in op["unconfirmed"]]
+        opfuncs = ", ".join(dict.fromkeys(op["opfunc"] for op in ops))
+        rows.append((label, reading, len(ops), opfuncs, _short(ops[0]["source"])))
+    return table(["Unconfirmed", "Reading", ">Ops", "OpFuncs", "First at"], rows)
 
 
 def _short(source: str) -> str:

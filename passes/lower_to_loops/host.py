@@ -109,13 +109,12 @@ class HostProgram:
         arguments: dict[tuple[Buffer, Motion], int] = {}
         steps = []
         for op in ops:
-            in_lx = tuple(buffer.memory.in_lx for buffer in op.buffers)
             operands = [
                 (buffer, () if lx else _motion(walk))
-                for walk, buffer, lx in zip(op.geometry.walks, op.buffers, in_lx, strict=True)
+                for walk, buffer, lx in zip(op.geometry.walks, op.buffers, op.in_lx, strict=True)
             ]
             numbers = tuple(arguments.setdefault(operand, len(arguments)) for operand in operands)
-            steps.append(Step(loop_nest(op.geometry, in_lx), numbers))
+            steps.append(Step(loop_nest(op.geometry, op.in_lx), numbers))
         locations = [op.op.location for op in ops]
         with join_locations(locations):
             pointers = [_advance(self.pointers[buffer], by, trip) for buffer, by in arguments]

@@ -131,7 +131,7 @@ def _digits(geometry: Geometry, loop: int) -> list[Axis]:
         cuts.update(digit.step for digit in counted.digits(dim))
         if nibble is not None and nibble.loop == loop:
             cuts.add(nibble.extent)
-    steps = sorted(cuts, reverse=True)
+    steps = sorted((cut for cut in cuts if cut <= geometry.tile[loop]), reverse=True)
     spans = [geometry.tile[loop], *steps]
     return [
         Axis(loop, step, span // step, geometry.fold.split(loop) if step == steps[0] else 1)

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ktir.dialect.aten import Function, read_function
 from ktir.dialect.bindings import OpError, attribute_of, body
 from ktir.dialect.locations import source_of
-from ktir.dialect.module import main_of, options_of, set_model_macs
+from ktir.dialect.module import main_of, options_of, set_model_macs, target_of
 from ktir.errors import UnsupportedError
 from ktir.passes.base import Pass
 from ktir.passes.torch_to_ktir import rules
@@ -50,7 +50,7 @@ class TorchToKtir(Pass):
         mutates = _mutations(main, function)
         arguments = _arguments(main, function, mutates)
         check_exclusions(function, options)
-        builder = Builder(options, main.location)
+        builder = Builder(options, target_of(module), main.location)
         lowering = Lowering(builder, function)
         for slot, argument in zip(function.arguments, arguments, strict=True):
             lowering.bind(slot, argument)

@@ -26,6 +26,7 @@ from ktir.passes.torch_to_ktir.values import (
     Upload,
 )
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+from ktir.target import Target
 
 Known = TypeVar("Known")
 
@@ -39,8 +40,8 @@ def storage_shape(shape: Shape) -> Shape:
 
 
 class Builder:
-    def __init__(self, options: Options, location: ir.Location) -> None:
-        self.options, self.origin = options, Origin("", location)
+    def __init__(self, options: Options, target: Target, location: ir.Location) -> None:
+        self.options, self.target, self.origin = options, target, Origin("", location)
         self.unrounded: dict[Buffer, Buffer] = {}
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
         self.steps: list[Computed | HostWork] = []

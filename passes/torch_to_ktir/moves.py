@@ -10,7 +10,7 @@ from ktir.formats import I32, Format
 from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.builder import storage_shape
 from ktir.passes.torch_to_ktir.dtypes import INT64
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload, writes_to
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 
@@ -177,6 +177,10 @@ def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
     if 0 in table.shape:
         raise NoLowering("it indexes an empty tensor")
     table = table.compact(keep=[dim])
+    if shared := [
+        n for n in range(table.rank) if n != dim and min(table.shape[n], index.shape[n]) > 1
+    ]:
+        return _gather_flat(table, dim, shared, index)
     view, own = _indexable(table, dim)
     rest = view.first([dim])
     shape = tuple(max(sizes) for sizes in zip(rest.shape, index.shape, strict=True))
@@ -187,6 +191,22 @@ def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
     compute = Compute(IDENTITY, sizes, (source,), result, index=at)
     buffer = table.builder.compute(compute, [view.buffer, picks.buffer], sizes, view.buffer.format)
     return table.with_view(View.of(buffer, shape))
+
+
+def _gather_flat(table: Tensor, dim: int, shared: list[int], index: Tensor) -> Tensor:
+    """No dim may move both a table and its index, so those that would join the indexed dim."""
+    size, merged = table.shape[dim], [*shared, dim]
+    starts = arange(index, 0, prod(table.shape[n] for n in merged), size)
+    starts = starts.reshape([table.shape[n] if n in shared else 1 for n in range(table.rank)])
+    index = on_host(index).to(INT64)
+    # An index beyond its own dim must not pass for a position in the next.
+    flat = pointwise("where3", pointwise("minimum", index >= 0, index < size), index + starts, -1)
+    picked = [n for n in range(table.rank) if n in merged or index.shape[n] > 1]
+    others = [n for n in range(table.rank) if n not in picked]
+    rows = table.permute([*merged, *(n for n in picked if n not in merged), *others])
+    rows = rows.reshape([size * prod(starts.shape), *(table.shape[n] for n in others)])
+    result = take(rows, 0, flat.reshape([flat.shape[n] for n in picked]))
+    return result.permute([[*picked, *others].index(n) for n in range(table.rank)])
 
 
 def _around(x: Tensor, dim: int) -> Tensor:

@@ -17,6 +17,8 @@ from ktir.passes.torch_to_ktir.view import View
 
 Ints = Sequence[int]
 
+MAX_BLOCKS = 32
+
 
 class Window(NamedTuple):
     """How one spatial dim is read: element `stride * position + dilation * tap - before`."""
@@ -38,14 +40,38 @@ def windows_of(rank: int, out: Slot, *settings: Ints) -> list[Window]:
     return [Window(*fields) for fields in zip(out.shape[-rank:], *columns, strict=True)]
 
 
-def bordered(x: Tensor, windows: Sequence[Window], value: float) -> Tensor:
-    sizes = x.shape[-len(windows) :]
-    widths = [(w.before, w.reach - w.before - n) for w, n in zip(windows, sizes, strict=True)]
-    return moves.pad(x, [(before, max(after, 0)) for before, after in widths], value)
+def bordered(x: Tensor, windows: Sequence[Window], value: float, dim: int | None = None) -> Tensor:
+    """With all that the windows reach. They lie along the last dims, or along those from `dim`."""
+    sizes = x.shape[-len(windows) if dim is None else dim :]
+    widths = [
+        (w.before, max(w.reach - w.before - n, 0)) for w, n in zip(windows, sizes, strict=False)
+    ]
+    return moves.pad(x, widths + [(0, 0)] * (len(sizes) - len(windows)), value)
 
 
 def at_tap(x: Tensor, dim: int, window: Window, tap: int) -> Tensor:
     return x.slice(dim, tap * window.dilation, window.positions, window.stride)
+
+
+def tap_blocks(x: Tensor, dim: int, window: Window) -> list[Tensor]:
+    """Every window along a dim, which becomes two: the positions, and a block of the taps.
+
+    Taps within one stride do not overlap the next window's, so they are a view. Five taps at
+    stride 2 are the blocks [0, 1], [2, 3] and [4]. Too many blocks are one gather instead.
+    """
+    dim, (positions, taps, stride, dilation, _) = x.dim(dim), window
+    width = stride if dilation == 1 and stride <= taps else 1
+    if taps > width * MAX_BLOCKS:
+        starts = moves.arange(x, 0, positions * stride, stride).unsqueeze(1)
+        return [moves.take(x, dim, starts + moves.arange(x, 0, taps * dilation, dilation))]
+    if width == 1:
+        return [at_tap(x, dim, window, tap).unsqueeze(dim + 1) for tap in range(taps)]
+    shape, blocks = (*x.shape[:dim], positions, stride, *x.shape[dim + 1 :]), []
+    for first in range(0, taps, stride):
+        count = min(stride, taps - first)  # a short block is the end of a whole one
+        whole = x.slice(dim, first + count - stride, positions * stride).reshape(shape)
+        blocks.append(whole.slice(dim + 1, stride - count, count))
+    return blocks
 
 
 @dataclass(eq=False)
@@ -68,8 +94,11 @@ def slide(
     have the windows, with their borders in place. A weight's other dims are the taps.
     """
     opfunc, tensors = OPFUNCS[name], [tensor for tensor, _ in operands]
-    positions = [Loop(window.positions, needed=window.taps > 1) for window in windows]
-    taps = [Loop(window.taps, reduced=True) for window in windows]
+    needed = [window.taps > 1 or opfunc.kind is Kind.WINDOW for window in windows]
+    positions = [Loop(w.positions, needed=need) for w, need in zip(windows, needed, strict=True)]
+    taps = [
+        Loop(w.taps, reduced=True, needed=need) for w, need in zip(windows, needed, strict=True)
+    ]
     loops = [loop for loop in (*outer, *positions, *taps) if loop.size > 1 or loop.needed]
     if len(loops) > MAX_LOOPS + (opfunc.kind is Kind.CONTRACTION):
         raise NoLowering("it has too many dims")

@@ -166,17 +166,17 @@ module attributes {ktir.case = "mixed_stagger", ktir.stage = "sticks"} {
 
 !x = tensor<64x256xf16, #ktir.layout<{device_size = [4, 64, 64], dims = [1, 0, 1]}>>
 #same = affine_map<(d0, d1) -> (d0, d1)>
-!y = tensor<4x256xf16, #ktir.layout<{device_size = [4, 4, 64], dims = [1, 0, 1]}>>
-!i = tensor<4xi32, #ktir.layout<{device_size = [1, 32], dims = [0, 0]}>>
+!y = tensor<40x256xf16, #ktir.layout<{device_size = [4, 40, 64], dims = [1, 0, 1]}>>
+!i = tensor<40xi32, #ktir.layout<{device_size = [2, 32], dims = [0, 0]}>>
 #row = affine_map<(d0, d1) -> (d0)>
 
-module attributes {ktir.case = "dense_index", ktir.stage = "sticks"} {
+module attributes {ktir.case = "ragged_dense_index", ktir.stage = "sticks"} {
   func.func @main() {
     %x = "ktir.empty"() : () -> !x
     %i = "ktir.empty"() : () -> !i
-    // expected-error @below {{needs a sparse index operand whose loops are outside every stick}}
+    // expected-error @below {{takes 40 indices at a time: neither whole sticks, nor all of one}}
     %y = "ktir.compute"(%x, %i) {
-      opfunc = "identity", sizes = [4, 256], maps = [affine_map<(d0, d1)[s0] -> (s0, d1)>, #row, #same], operandSegmentSizes = array<i32: 1, 1, 0>
+      opfunc = "identity", sizes = [40, 256], maps = [affine_map<(d0, d1)[s0] -> (s0, d1)>, #row, #same], operandSegmentSizes = array<i32: 1, 1, 0>
     } : (!x, !i) -> !y
     return
   }

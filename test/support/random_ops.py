@@ -8,6 +8,7 @@ import numpy as np
 
 from ktir import rules
 from ktir.compute import Compute, Subscript, loops_of, plain_access
+from ktir.conformance import broken_rule
 from ktir.errors import Error
 from ktir.fold import Fold
 from ktir.formats import BF16, DL16, F16, F32, I4, I8, I32
@@ -19,13 +20,15 @@ from ktir.target import Target
 SIZES = (1, 2, 3, 4, 6, 8, 40, 64, 100, 128)
 
 
-def random_op(opfunc, random: Random) -> Geometry:
+def random_op(opfunc, random: Random, exportable=False) -> Geometry:
     """A legal op with random views, layouts and fold, found by drawing until the rules agree."""
-    for _ in range(2000):
+    for _ in range(5000):
         try:
-            return _checked(*_draw(opfunc, random))
+            geometry = _checked(*_draw(opfunc, random))
         except Error:
             continue
+        if not exportable or not broken_rule(geometry, (False,) * len(geometry.walks)):
+            return geometry
     raise AssertionError(f"drew no legal {opfunc}")
 
 
@@ -83,6 +86,8 @@ def _draw(opfunc, random):
             across = random.choice([dim for dim in others if dim != stick] or [stick])
             parts = opfunc.packings[len(layouts)].over(stick, across)
             layout = Layout.of(shape, format, order, parts=parts)
+        if opfunc.kind is Kind.RESTICKIFY and None in lanes and lane is not None:
+            layout = layout.with_planes() if random.random() < 0.7 else layout
         padding = ((d, 0.0) for d, s in enumerate(access) if set(s.loops) & set(compute.reduced))
         layout = replace(layout, padding=tuple(padding)) if opfunc.unit == "pt" else layout
         layouts.append(layout.resized({}, random.sample(layout.order, len(layout.order))))
@@ -129,11 +134,12 @@ def _draw_loops(opfunc, random):
     if opfunc.name != "identity" or not loops:
         return compute, lanes
     picked, index, dense = (Subscript(indirect=True),), plain_access([0]), plain_access(loops[1:])
+    along = random.choice((0, None))
     return random.choice(
         [
             (replace(compute, result=_draw_view(loops, sizes, random)), lanes),
-            (replace(compute, inputs=(picked + dense,), index=index), [lane, None, lane]),
-            (replace(compute, result=picked + dense, index=index), [lane, None, lane]),
+            (replace(compute, inputs=(picked + dense,), index=index), [lane, along, lane]),
+            (replace(compute, result=picked + dense, index=index), [lane, along, lane]),
         ]
     )
 

@@ -12,30 +12,20 @@ _SCHEMAS = {
     "lean": "sdscbundle-schema-deeptools-2.1.0.json",
     "classic": "sdscbundle-schema-2026-08.json",
 }
-_CLASSIC_ONLY = {
-    *("coreFoldProp_", "coreletFoldProp_", "sdscFoldProps_", "sdscFolds_", "coreIdToDsc_"),
-    *("coreIdToDscSchedule", "coreletSplit_", "rowSplit_", "peSfpSplit_", "location"),
-}
 
 
 def check_export(folder):
-    """Validate each operation's file, and return how many were held to each schema.
+    """Validate each operation's file, and return how many were held to the schema.
 
-    Lean judges every file, a Classic one without its extra fields. The Classic schema is a draft
-    that knows only direct float16 ops, so it judges only those.
+    The classic schema is a draft that lags behind Torch-Spyre's generator, so it judges only the
+    float16 ops with neither an index nor a window.
     """
     schema = json.loads(Path(folder, "manifest.json").read_text())["schema"]
-    counts = dict.fromkeys(_SCHEMAS, 0)
-    for path in Path(folder).glob("*/*.json"):
-        documents = {schema: json.loads(path.read_text())}
-        if schema == "classic":
-            documents["lean"] = json.loads(path.read_text(), object_hook=_without_classic_fields)
-            if not _is_direct_float16(documents["classic"]):
-                del documents["classic"]
-        for name, document in documents.items():
-            _validator(name).validate(document)
-            counts[name] += 1
-    return counts
+    documents = [json.loads(path.read_text()) for path in Path(folder).glob("*/*.json")]
+    judged = [each for each in documents if schema == "lean" or _is_direct_float16(each)]
+    for document in judged:
+        _validator(schema).validate(document)
+    return len(judged)
 
 
 @cache
@@ -44,11 +34,8 @@ def _validator(name):
     return validator_for(schema)(schema)
 
 
-def _without_classic_fields(fields):
-    return {name: value for name, value in fields.items() if name not in _CLASSIC_ONLY}
-
-
 def _is_direct_float16(document):
     (root,) = document.values()
     (dsc,) = root["dscs_"][0].values()
-    return all(operand["dataFormat_"] == "SEN169_FP16" for operand in dsc["labeledDs_"])
+    formats = {operand["dataFormat_"] for operand in dsc["labeledDs_"]}
+    return formats == {"SEN169_FP16"} and "paddingSizes_" not in dsc["N_"]

@@ -44,7 +44,7 @@ def write_export(
             "literals": _write_tensors(fresh / "literals.safetensors", program.literals),
             "host": _write_host_functions(fresh / "host.mlir", module),
         }
-        manifest = {"format": "ktir-superdsc", "version": 1, "schema": schema, **files}
+        manifest = {"format": "ktir-superdsc", "version": 2, "schema": schema, **files}
         (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
 
 

@@ -58,19 +58,22 @@ def bundle_of(kernel: Kernel) -> tuple[Bundle, list[int]]:
             return buffer.memory.address
         return arguments.setdefault(buffer, len(arguments))
 
-    blocks = tuple(
-        (trips, tuple(Call(_describe(op), tuple(map(place, op.buffers))) for op in ops))
-        for trips, ops in kernel.blocks()
-    )
+    def call(op: DeviceOp) -> Call:
+        places = [place(buffer) for buffer in op.buffers]
+        if op.geometry.index is not None:
+            places.insert(0, places.pop(-2))
+        return Call(_describe(op), tuple(places))
+
+    blocks = tuple((trips, tuple(map(call, ops))) for trips, ops in kernel.blocks())
     return Bundle(len(arguments), blocks), [buffer.memory.address for buffer in arguments]
 
 
 def _describe(op: DeviceOp) -> Sdsc:
     try:
-        return describe(op.geometry, tuple(buffer.memory.in_lx for buffer in op.buffers))
+        return describe(op.geometry, op.in_lx)
     except Error as error:
         opfunc, source = op.geometry.compute.opfunc, source_of(op.op.location)
-        raise Error(f"{opfunc} at {source} {error}") from None
+        raise type(error)(f"{opfunc} at {source} {error}") from None
 
 
 class _Function:

@@ -12,6 +12,7 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from ktir.conformance import BrokenRule, broken_rule, is_convolution, is_masked
 from ktir.errors import Error
 from ktir.fold import digit_values
 from ktir.geometry import Geometry, Walk
@@ -20,10 +21,10 @@ from ktir.superdsc.emit import formats
 from ktir.superdsc.emit.model import (
     ABSENT,
     ABSENT_FROM_STICK,
+    VARIES,
     Axis,
     Constant,
     Dim,
-    Indirection,
     Motion,
     Operand,
     Sdsc,
@@ -46,6 +47,8 @@ class _Level(NamedTuple):
 @cache
 def describe(geometry: Geometry, in_lx: tuple[bool, ...]) -> Sdsc:
     """The op, given which of its operands are in LX."""
+    if rule := broken_rule(geometry, in_lx):
+        raise BrokenRule(f"breaks {rule}")
     return _Describer(geometry, in_lx).sdsc()
 
 
@@ -66,20 +69,28 @@ class _Describer:
             for loop, name in self.names.items()
         }
         self.spare = None if geometry.spare is None else self.names[geometry.spare]
-        self.index = None if self.compute.index is None else geometry.walks[-2]
+        self.index = geometry.index
+        self.picking = [self.names[loop] for loop in self.index.moves] if self.index else []
+        """The dims that move the index. A lone index gets one all the same."""
+        if self.index and not self.picking:
+            self.picking = [self._add_unit_dim()]
         self.sticks = {walk: self._stick_dim(walk) for walk in geometry.walks}
         self.levels = {walk: self._levels(walk) for walk in geometry.walks}
+        if self.kind is Kind.CONVERSION and len(self.dims) == 1:
+            row = _Level(free_name(self.dims, first="mb"), 1, 1)
+            self.dims = {row.name: Dim(1), **self.dims}
+            self.levels = {walk: [row, *levels] for walk, levels in self.levels.items()}
         self._start_every_operand_at_one_stick()
 
     def sdsc(self) -> Sdsc:
         geometry, opfunc = self.geometry, self.compute.opfunc
         across_sticks = self.kind is Kind.REDUCTION and not geometry.reduces_stick
         digits = [digit_values(geometry.fold.core, core) for core in range(geometry.fold.cores)]
-        constants = dict(zip(opfunc.constants, self.compute.constants, strict=True))
-        format, mask = geometry.first.layout.format, self._mask()
+        format, mask, constants = geometry.first.layout.format, self._mask(), {}
         if mask and self.compute.mask is not None:
             constants["samv-maskvalue"] = formats.saturate(self.compute.mask, format)
-        indexed = [n for n, walk in enumerate(geometry.walks) if walk.indexed is not None]
+        constants |= dict(zip(opfunc.constants, self.compute.constants, strict=True))
+        walks = sorted(geometry.walks, key=lambda walk: walk is not self.index)
         return Sdsc(
             opfunc=opfunc.name + ("nonstick" if across_sticks else ""),
             unit=opfunc.unit,
@@ -88,14 +99,15 @@ class _Describer:
                 dict.fromkeys(self.dims, 0) | {self.names[loop]: n for loop, n in core.items()}
                 for core in digits
             ),
-            operands=tuple(self._operand(walk, digits) for walk in geometry.walks),
-            accumulates=self.kind is Kind.REDUCTION,
+            operands=tuple(self._operand(walk, digits) for walk in walks),
+            accumulates=self.kind is Kind.REDUCTION
+            or (self.kind is Kind.WINDOW and is_convolution(geometry)),
             constants=tuple(
                 Constant(name, formats.constant_bits(value, format))
                 for name, value in constants.items()
             ),
             mask=mask,
-            indirection=Indirection(len(self.compute.inputs), *indexed) if indexed else None,
+            table=next((n for n, walk in enumerate(walks) if walk.indexed is not None), None),
         )
 
     def _add_unit_dim(self) -> str:
@@ -105,7 +117,7 @@ class _Describer:
 
     def _stick_dim(self, walk: Walk) -> str:
         """An operand with one value in each stick borrows the dim that it lacks there."""
-        if walk is self.index:
+        if walk is self.index and walk.lane is None:
             return self._add_unit_dim()
         lanes = (walk.lane, self.geometry.result.lane, self.geometry.first.lane)
         return self.names[next(lane for lane in lanes if lane is not None)]
@@ -125,11 +137,10 @@ class _Describer:
             nested = [
                 _Level(self.names[loop], walk.count(loop, geometry.per_trip[loop]), strides[loop])
                 for loop in walk.subscripts[dim].loops
-                if not self._drops(walk, loop)
             ]
             levels += sorted(nested, key=lambda level: (level.stride, level.steps))
-        if walk is self.index:
-            levels.insert(0, _Level(self.sticks[walk], 1, 1))
+        if walk is self.index and not levels:
+            levels = [_Level(self.picking[0], 1, 1)]
         if walk.indexed is not None:
             # Only dims of one step can lie outside a page, and those are as well inside it.
             page = layout.stride(walk.indexed)
@@ -137,11 +148,6 @@ class _Describer:
             inside = [level for level in levels if level not in outside]
             levels = [level._replace(stride=1) for level in outside] + inside
         return levels
-
-    def _drops(self, walk: Walk, loop: int) -> bool:
-        """A restickify from sparse to dense reads lane 0, and so has no use for the others."""
-        is_source = self.kind is Kind.RESTICKIFY and walk is self.geometry.first
-        return is_source and loop == self.geometry.spare
 
     def _start_every_operand_at_one_stick(self) -> None:
         """Where the innermost stride is larger, put a dim of one step and a gap inside it."""
@@ -170,7 +176,7 @@ class _Describer:
         """In a contraction, the new dim has to pass for an M dim or a batch dim."""
         walks = self.geometry.walks
         if self.kind is not Kind.CONTRACTION:
-            return walks
+            return tuple(walk for walk in walks if walk is not self.index)
         roles = self.compute.roles()
         if walks[1] not in strided and (self.compute.opfunc.windowed or len(roles.m) < _MAX_M_DIMS):
             return walks[0], walks[2]
@@ -217,23 +223,35 @@ class _Describer:
                         f"has strides of {inner.stride} and {outer.stride} that do not nest"
                     )
                 axes[inner.name] = Axis(gap=(room - inner.steps) * stick.lanes(inner.name))
-        if self.index is not None and walk is not self.index:
-            picking = [self.names[loop] for loop in walk.picking_loops]
-            for name in (*picking, self.sticks[self.index]):
-                axes[name] = Axis(paged=walk.indexed is not None)
+        if walk is self.index:
+            return axes | self._index_stick(VARIES)
+        if walk.indexed is not None:
+            is_sparse = self.index is not None and self.index.lane is None
+            axes |= {name: Axis(paged=is_sparse) for name in self.picking}
+        elif self.index and not self.index.moves:
+            axes[self.picking[0]] = Axis()
         lists_every_dim = self.kind not in (Kind.CONTRACTION, Kind.WINDOW)
         for name in stick.dims:
             axes.setdefault(name, Axis(ABSENT_FROM_STICK))
+        last = self._index_stick(ABSENT if walk.indexed is None else VARIES)
         for name in self.dims if lists_every_dim else ():
-            axes.setdefault(name, Axis(ABSENT))
+            if name not in last:
+                axes.setdefault(name, Axis(ABSENT))
         if levels and levels[-1].name == self.spare and self.index is None:
             axes[levels[-1].name] = axes.pop(levels[-1].name)  # real files append it after those
-        return dict(sorted(axes.items(), key=lambda item: item[1].paged))  # pages are outermost
+        if walk.indexed is not None:  # pages are outermost
+            axes |= {name: axes.pop(name) for name in self.picking}
+        return axes | last
+
+    def _index_stick(self, scale: int) -> dict[str, Axis]:
+        """The dim of size 1 that a sparse index sticks on. Every operand lists it last."""
+        if self.index is None or self.index.lane is not None:
+            return {}
+        return {self.sticks[self.index]: Axis(scale, paged=True)}
 
     def _mask(self) -> dict[str, tuple[tuple[int, int], ...]]:
-        first = self.geometry.first
-        if self.compute.mask is None or first.lane is None:
+        if not is_masked(self.geometry):
             return {}
-        size, extent = self.geometry.sizes[first.lane], self.geometry.extents[first.lane]
-        ranges = formats.padding_ranges(first.layout, size, extent)
-        return {self.names[first.lane]: ranges} if ranges else {}
+        (loop,) = self.compute.reduced
+        size, extent = self.geometry.sizes[loop], self.geometry.extents[loop]
+        return {self.names[loop]: ((size, extent - size),)}

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
-from ktir.superdsc.emit.model import ABSENT, ABSENT_FROM_STICK, Dim, Operand, Sdsc
-
-Json = dict[str, Any]
+from ktir.superdsc.emit import windows
+from ktir.superdsc.emit.coordinates import coordinate_levels
+from ktir.superdsc.emit.model import Json, Operand, Sdsc
 
 SCHEMAS = ("lean", "classic")
-"""Classic is Lean plus some fields that say nothing; each schema refuses the other's files."""
+"""Classic is what Torch-Spyre writes, and lean is the part of it that Deeptools 2.1.0 takes."""
 
 _LABELS = {"pt": ("INPUT", "KERNEL", "OUTPUT"), "sfp": ("OUTPUT", "KERNEL", "INPUT")}
+_DEPTHWISE_LABELS = ("OUTPUT", "INPUT", "KERNEL")
 
 
 def document(sdsc: Sdsc, number: int, starts: Sequence[Sequence[int]], schema: str) -> Json:
@@ -54,25 +54,30 @@ def _dsc(sdsc: Sdsc, classic: bool) -> Json:
     tile: Json = {"symbolicDimInfo_": {}, "maxSymbolicVolume_": {}, "paddingSizes_": {}}
     if classic:
         tile |= {"coreletSplit_": {}, "rowSplit_": {}, "peSfpSplit_": {}}
-    tile = {"name_": "core", **tile, **_sizes(sdsc.dims, of_tile=True)}
+    tile = {"name_": "core", **tile, **_sizes(sdsc, of_tile=True)}
+    reuses = windows.is_windowed(sdsc) and not windows.is_depthwise(sdsc)
     return {
         "numCoresUsed_": cores,
         "numCoreletsUsed_": 1,
         "coreIdsUsed_": list(range(cores)),
-        "N_": {"name_": "n", **_sizes(sdsc.dims, of_tile=False)},
+        "N_": {"name_": "n", **_sizes(sdsc, of_tile=False)},
         "coordinateMasking_": sdsc.mask,
-        "maskingConstId_": len(sdsc.constants) - 1 if sdsc.mask else -1,
+        "maskingConstId_": 0 if sdsc.mask else -1,
         "dataStageParam_": {"0": {"ss_": tile, "el_": tile}},
         "primaryDsInfo_": {
             label: {
                 "layoutDimOrder_": list(operand.axes),
                 "stickDimOrder_": operand.stick.dims,
                 "stickSize_": operand.stick.sizes,
+                **({"stickRepl_": [1]} if reuses else {}),
             }
             for label, operand in classes.items()
         },
-        "scheduleTree_": [_node(sdsc, n, order) for n, order in enumerate(orders)],
-        "labeledDs_": [_labeled(sdsc, n, labels[n], order) for n, order in enumerate(orders)],
+        **({"pdsRelation_": {"isPdsReuse": 1}} if reuses and classic else {}),
+        "scheduleTree_": [_node(sdsc, n, order, classic) for n, order in enumerate(orders)],
+        "labeledDs_": [
+            _labeled(sdsc, n, labels[n], order, classic) for n, order in enumerate(orders)
+        ],
         "constantInfo_": _constants(sdsc) or "{}",
         "computeOp_": [_compute_op(sdsc) | ({"location": "Inner"} if classic else {})],
     }
@@ -80,7 +85,7 @@ def _dsc(sdsc: Sdsc, classic: bool) -> Json:
 
 def _labels(sdsc: Sdsc) -> list[str]:
     """Operands with the same dims and the same stick share a label."""
-    unused = iter(_LABELS[sdsc.unit])
+    unused = iter(_DEPTHWISE_LABELS if windows.is_depthwise(sdsc) else _LABELS[sdsc.unit])
     given: dict[object, str] = {}
     labels = []
     for n, operand in enumerate(sdsc.operands):
@@ -92,82 +97,51 @@ def _labels(sdsc: Sdsc) -> list[str]:
 
 
 def _is_index(sdsc: Sdsc, n: int) -> bool:
-    return sdsc.indirection is not None and n == sdsc.indirection.index_operand
+    return sdsc.table is not None and n == 0
 
 
-def _sizes(dims: dict[str, Dim], of_tile: bool) -> Json:
+def _sizes(sdsc: Sdsc, of_tile: bool) -> Json:
     """The extents of the whole iteration space or of one core's tile, and of its windows."""
-    sizes = {name: dim.tile if of_tile else dim.size for name, dim in dims.items()}
-    windows = {}
-    for name, (_, slices, window) in dims.items():
-        if window is not None:
-            border = -1 if of_tile and slices > 1 else 0
-            reach = window.stride * (sizes[name] - 1) + window.dilation * (sizes[window.tap] - 1)
-            windows[name] = {
-                "padFront_": border,
-                "padBack_": border,
-                "unneededPad_": 0,
-                "unneededPadFront_": 0,
-                "unneededPadBack_": 0,
-                "totalSize_": reach + 1,
-                "stride_": window.stride,
-                "dilation_": window.dilation,
-                "windowDim_": window.tap,
-            }
-    fields: Json = {f"{name}_": size for name, size in sizes.items()}
-    return fields | ({"paddingSizes_": windows} if windows else {})
+    fields = {f"{name}_": dim.tile if of_tile else dim.size for name, dim in sdsc.dims.items()}
+    sliding = windows.padding_sizes(sdsc, of_tile)
+    return fields | ({"paddingSizes_": sliding} if sliding else {})
 
 
-def _component(operand: Operand) -> str:
-    return "lx" if operand.in_lx else "hbm"
-
-
-def _node_name(sdsc: Sdsc, n: int) -> str:
-    return f"allocate-Tensor{n}_{_component(sdsc.operands[n])}"
-
-
-def _node(sdsc: Sdsc, n: int, label_order: list[str]) -> Json:
+def _node(sdsc: Sdsc, n: int, label_order: list[str], classic: bool) -> Json:
     operand = sdsc.operands[n]
     gaps = {name: {"-1": str(axis.gap)} for name, axis in operand.axes.items() if axis.gap}
-    coordinates = {name: _coordinates(name, sdsc.dims[name], operand) for name in label_order}
+    coordinates = {name: _coordinates(sdsc, n, name, classic) for name in label_order}
+    padding = {name: windows.PADDING for name in sdsc.dims if windows.slides(sdsc, n, name)}
     return {
         "nodeType_": "allocate",
-        "name_": _node_name(sdsc, n),
+        "name_": sdsc.node_name(n),
         "prev_": "",
         "ldsIdx_": n,
-        "component_": _component(operand),
+        "component_": operand.component,
         "layoutDimOrder_": list(operand.axes),
         "maxDimSizes_": [1 if axis.paged else -1 for axis in operand.axes.values()],
         **_indirection(sdsc, n),
         **({} if operand.in_lx else {"isStartAddrSymbolic_": 1}),
         "startAddressCoreCorelet_": None,
+        **({"padding_": padding} if padding else {}),
         **({"backGapCore_": gaps} if gaps else {}),
         "coordinates_": {"coordInfo": coordinates, "coreIdToWkSlice_": {}},
     }
 
 
 def _indirection(sdsc: Sdsc, n: int) -> Json:
-    if sdsc.indirection is None or n not in sdsc.indirection:
+    if sdsc.table is None or n not in (0, sdsc.table):
         return {"indirectAllocType_": "no_indirection"}
-    index, value = sdsc.indirection
+    index, value = 0, sdsc.table
     return {
         "indirectAllocType_": "index_tensor" if n == index else "value_tensor",
-        "relatedIndirectAccessAlloc_": _node_name(sdsc, value if n == index else index),
+        "relatedIndirectAccessAlloc_": sdsc.node_name(value if n == index else index),
         **({"indexTensorType_": "index"} if n == index else {}),
     }
 
 
-def _coordinates(name: str, dim: Dim, operand: Operand) -> Json:
-    """The coordinates that each core holds, as (step, count) levels from the outside in."""
-    scale, lanes = operand.axes[name].scale, operand.stick.lanes(name)
-    if scale == ABSENT:
-        core, elements = (1, 1), [(1, 1)]
-    elif scale == ABSENT_FROM_STICK:
-        core, elements = (lanes, 1), [(lanes, 1), (0, lanes)]
-    elif name in operand.stick.dims:
-        core, elements = (dim.tile, dim.slices), [(lanes, -(-dim.tile // lanes)), (1, lanes)]
-    else:
-        core, elements = (dim.tile, dim.slices), [(1, dim.tile)]
+def _coordinates(sdsc: Sdsc, n: int, name: str, classic: bool) -> Json:
+    core, *elements = coordinate_levels(sdsc, n, name, classic)
     levels = {"core_fold": core, "corelet_fold": (0, 1), "row_fold": (0, 1)}
     levels |= {f"elem_arr_{len(elements) - 1 - n}": level for n, level in enumerate(elements)}
     folds = _fold(*((label, count, _affine(step)) for label, (step, count) in levels.items()))
@@ -175,12 +149,12 @@ def _coordinates(name: str, dim: Dim, operand: Operand) -> Json:
         "spatial": 3,
         "temporal": 0,
         "elemArr": len(elements),
-        "padding": "nopad",
+        "padding": windows.PADDING if windows.slides(sdsc, n, name) else "nopad",
         "folds": folds,
     }
 
 
-def _labeled(sdsc: Sdsc, n: int, label: str, label_order: list[str]) -> Json:
+def _labeled(sdsc: Sdsc, n: int, label: str, label_order: list[str], classic: bool) -> Json:
     operand = sdsc.operands[n]
     memories = ["lx"] if operand.in_lx else ["hbm"] if _is_index(sdsc, n) else ["hbm", "lx"]
     return {
@@ -190,7 +164,10 @@ def _labeled(sdsc: Sdsc, n: int, label: str, label_order: list[str]) -> Json:
         "scale_": [operand.axes[name].scale for name in label_order],
         "wordLength": operand.word_length,
         "dataFormat_": operand.format,
-        "memOrg_": {memory: {"isPresent": 1} for memory in memories},
+        "memOrg_": {
+            memory: {"isPresent": 1, **windows.organisation(sdsc, n, memory, classic)}
+            for memory in memories
+        },
     }
 
 
@@ -198,7 +175,7 @@ def _constants(sdsc: Sdsc) -> Json:
     fold = _placement(len(sdsc.slices), varying="time")
     return {
         str(key): {
-            "dataFormat_": sdsc.operands[0].format,
+            "dataFormat_": sdsc.format,
             "name_": name,
             "data_": fold | {"data_": {"[0, 0, 0]": [bits]}},
         }
@@ -208,11 +185,11 @@ def _constants(sdsc: Sdsc) -> Json:
 
 def _compute_op(sdsc: Sdsc) -> Json:
     *inputs, output = (f"Tensor{n}-idx{n}" for n in range(len(sdsc.operands)))
-    index = {"indirectAccessIndexLabeledDs": [inputs.pop()]} if sdsc.indirection else {}
+    index = {"indirectAccessIndexLabeledDs": [inputs.pop(0)]} if sdsc.table is not None else {}
     return {
         "exUnit": sdsc.unit,
         "opFuncName": sdsc.opfunc,
-        "attributes_": {"dataFormat_": sdsc.operands[0].format, "fidelity_": "regular"},
+        "attributes_": {"dataFormat_": sdsc.format, "fidelity_": "regular"},
         "inputLabeledDs": [*inputs, output] if sdsc.accumulates else inputs,
         "outputLabeledDs": [output],
         **index,

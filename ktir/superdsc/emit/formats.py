@@ -1,12 +1,12 @@
 """How SuperDSC spells our number formats, their sticks and their constants."""
 
 from collections.abc import Mapping
-from itertools import groupby
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ktir.backend import DCI_CONVERSIONS
 from ktir.formats import DL16, DL16_MAX, F32, I32, Format
 from ktir.layout import Layout
 from ktir.opfuncs import IDENTITY, OpFunc
@@ -48,8 +48,16 @@ def operand_format_name(format: Format, opfunc: OpFunc, is_index: bool) -> str:
 
 
 def host_format_name(dtype: np.dtype[Any]) -> str:
-    """A dtype that the card has no name for keeps NumPy's."""
-    return _HOST_NAMES.get(dtype.name, dtype.name)
+    return _HOST_NAMES[dtype.name]
+
+
+def dci_dtype(dtype: np.dtype[Any], format: Format, to_device: bool) -> np.dtype[Any]:
+    """The host's side of a DCI: the tensor's own dtype if the runtime converts between that and
+    the format, and otherwise one that the host casts it through."""
+    pair = (_HOST_NAMES.get(dtype.name), format.superdsc)
+    if (pair if to_device else pair[::-1]) in DCI_CONVERSIONS:
+        return dtype
+    return np.dtype(np.int64 if format is I32 else np.float32)
 
 
 def word_length(format: Format) -> float:
@@ -67,11 +75,3 @@ def saturate(value: float, format: Format) -> float:
     """The nearest finite value. An infinite mask or fill would turn into NaN on the card."""
     largest = float(np.finfo(np.float32).max) if format is F32 else DL16_MAX
     return max(-largest, min(value, largest))
-
-
-def padding_ranges(layout: Layout, size: int, extent: int) -> tuple[tuple[int, int], ...]:
-    """(first, count) for each run of stored positions that hold the elements from `size` on."""
-    places = (layout.locate(layout.stick, element) for element in range(size, extent))
-    positions = sorted(stick * layout.format.lanes + lane for stick, lane in places)
-    runs = (list(run) for _, run in groupby(enumerate(positions), lambda at: at[1] - at[0]))
-    return tuple((run[0][1], len(run)) for run in runs)

@@ -16,8 +16,8 @@ from ktir.dialect.schedule import Kernel, read_schedule
 from ktir.formats import Array
 from ktir.layout import Layout
 from ktir.superdsc.emit.bundle import Bundle, bundle_of
-from ktir.superdsc.emit.document import Json
-from ktir.superdsc.emit.formats import host_format_name, saturate
+from ktir.superdsc.emit.formats import dci_dtype, host_format_name, saturate
+from ktir.superdsc.emit.model import Json
 
 
 class HostProgram:
@@ -118,8 +118,15 @@ class HostProgram:
 
     def _copy(self, host: ir.Value, device: ir.Value, to_device: bool) -> Json:
         name, buffer = self._names[host], self._buffers[device]
-        dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
-        return {"value": name, "address": buffer.memory.address, "size": buffer.size, "dci": dci}
+        shape, dtype = self.values[name]
+        via = dci_dtype(dtype, buffer.layout.format, to_device)
+        return {
+            "value": name,
+            **({} if via == dtype else {"via": via.name}),
+            "address": buffer.memory.address,
+            "size": buffer.size,
+            "dci": {"dci_dsName_": name, **_dci(HostInfo(shape, via), buffer.layout, to_device)},
+        }
 
     def _add(self, op: str, **fields: Any) -> None:
         self._steps.append({"op": op, **fields})
@@ -129,7 +136,7 @@ class HostProgram:
 def _dci(host: HostInfo, layout: Layout, to_device: bool) -> Json:
     """A `DataConversionInfo`, whose shapes and loops are listed innermost first."""
     on_host, on_device = ("src", "dst") if to_device else ("dst", "src")
-    shapes = (host.shape[::-1], layout.device_size[::-1])
+    shapes = (host.shape[::-1] or (1,), layout.device_size[::-1])
     return {
         "isHostToSen_": to_device,
         f"dataformat_{on_host}_": host_format_name(host.dtype),

@@ -1,10 +1,12 @@
 """One SuperDSC operation as plain values, before it has addresses or a schema."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ktir.fold import Digits
 from ktir.superdsc.emit.formats import Stick
+
+Json = dict[str, Any]
 
 VARIES, ABSENT, ABSENT_FROM_STICK = 1, -1, -2
 """The values of `scale_`. An input is broadcast along an absent dim; a result is reduced."""
@@ -37,7 +39,7 @@ class Axis(NamedTuple):
     gap: int = 0
     """Elements that lie between this dim's end and the next dim's step."""
     paged: bool = False
-    """Whether the index operand, and not this dim, says where the operand is."""
+    """Whether its `maxDimSizes_` is 1, as on the dims of a sparse index."""
 
 
 class Motion(NamedTuple):
@@ -59,22 +61,19 @@ class Operand:
     """Bytes from the start of the buffer to each core's tile, on the first trip."""
     motion: Motion | None
 
+    @property
+    def component(self) -> str:
+        return "lx" if self.in_lx else "hbm"
+
 
 class Constant(NamedTuple):
     name: str
     bits: int
 
 
-class Indirection(NamedTuple):
-    """The positions of the index operand, and of the operand that it selects from."""
-
-    index_operand: int
-    value_operand: int
-
-
 @dataclass(frozen=True, eq=False)
 class Sdsc:
-    """The inputs come first, then any index operand, then the result."""
+    """Any index operand comes first, then the inputs, then the result."""
 
     opfunc: str
     unit: str
@@ -86,5 +85,14 @@ class Sdsc:
     """Whether the result is also listed as the last input."""
     constants: tuple[Constant, ...]
     mask: dict[str, tuple[tuple[int, int], ...]]
-    """(first, count) runs of coordinates at which the input reads as the last constant."""
-    indirection: Indirection | None
+    """(first, count) runs of coordinates at which the input reads as the first constant."""
+    table: int | None
+    """The position of the operand that the index selects from, if there is an index."""
+
+    @property
+    def format(self) -> str:
+        """That of the first input."""
+        return self.operands[self.table is not None].format
+
+    def node_name(self, operand: int) -> str:
+        return f"allocate-Tensor{operand}_{self.operands[operand].component}"

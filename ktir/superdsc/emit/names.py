@@ -30,9 +30,9 @@ def name_loops(geometry: Geometry) -> dict[int, str]:
     return names
 
 
-def free_name(taken: Iterable[str]) -> str:
+def free_name(taken: Iterable[str], first: str = "x") -> str:
     """A name for a dim that is no loop of the op."""
-    for name in _EXTRA:
+    for name in (first, *_EXTRA):
         if name not in set(taken):
             return name
     raise Error(f"needs more than the {len(_EXTRA)} dims that SuperDSC can name")

@@ -1,22 +1,37 @@
-"""Convolution in one to three dims: plain, grouped, depthwise and transposed."""
+"""Convolution in one to three dims: plain, grouped, depthwise and transposed.
+
+Whatever the back end's own convolutions do not take is a product of patches and filters.
+"""
 
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from ktir.conformance import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.dialect.aten import Slot
+from ktir.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
-from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.windows import Loop, Window, at_tap, bordered, slide, windows_of
+from ktir.passes.torch_to_ktir.windows import (
+    Loop,
+    Window,
+    at_tap,
+    bordered,
+    slide,
+    tap_blocks,
+    windows_of,
+)
+from ktir.target import STICK_BYTES
 
 
 def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """A batch of bordered inputs [N, C, ...] by a weight [O, C / groups, ...]."""
-    (batch, channels, *space), (outputs, inputs, *kernel) = x.shape, weight.shape
+    """A batch of inputs [N, C, ...] by a weight [O, C / groups, ...]."""
+    (batch, channels, *_), (outputs, inputs, *kernel) = x.shape, weight.shape
     shape = (batch, outputs, *(w.positions for w in windows))
     if prod(kernel) == 1:
+        x = bordered(x, windows, 0)
         for dim, window in enumerate(windows, 2):
             x = at_tap(x, dim, window, 0)
         rows = x.reshape((batch, groups, inputs, prod(shape[2:]))).transpose()
@@ -24,48 +39,65 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
         return matmul(rows, columns).transpose().reshape(shape)
     if len(windows) > 2:
         return _convolve_planes(x, weight, windows, groups).reshape(shape)
-    if (
-        len(windows) == 2
-        and groups == 1
-        and _tiles(windows[1], space[1])
-        and kernel[1] > inputs > 1
-    ):
-        return _convolve_patches(x, weight, windows)
-    image, group = Loop(batch), Loop(groups)
+    if len(windows) == 1:
+        line = Window(positions=1, taps=1, stride=1, dilation=1, before=0)
+        return _convolve(x.unsqueeze(2), weight.unsqueeze(2), [line, *windows], groups).select(2, 0)
+    image = Loop(batch)
     if groups == channels == outputs > 1:
-        operands = (x, [image, group]), (weight.select(1, 0), [group])
+        if x.format is F32 or not _suits_opfunc(x, weight, windows, MAX_DEPTHWISE_TAPS):
+            filters = weight.reshape((groups, 1, 1, prod(kernel)))
+            return reduce("sum", _patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
+        group = Loop(groups)
+        operands = (bordered(x, windows, 0), [image, group]), (weight.select(1, 0), [group])
         return slide("depthwiseconv2dnative", windows, [image, group], *operands)
-    if batch > 1 and groups > 1 and len(windows) == 2:  # one loop too many
-        images = [_convolve(x.slice(0, n, 1), weight, windows, groups) for n in range(batch)]
-        return moves.concatenate(images, 0)
-    output, input = Loop(outputs // groups), Loop(inputs, reduced=True, needed=True)
-    grouped = x.reshape((batch, groups, inputs, *space)), [image, group, input]
-    filters = weight.reshape((groups, output.size, inputs, *kernel)), [group, output, input]
-    return slide("conv2d", windows, [image, group, output, input], grouped, filters).reshape(shape)
+    if (
+        groups == 1
+        and _suits_opfunc(x, weight, windows, MAX_TAPS)
+        and _fills_cores(x, weight, windows)
+    ):
+        output, input = Loop(outputs), Loop(inputs, reduced=True, needed=True)
+        operands = (bordered(x, windows, 0), [image, input]), (weight, [output, input])
+        return slide("conv2d", windows, [image, output, input], *operands).reshape(shape)
+    filters = weight.movedim(1, -1).reshape((groups, 1, outputs // groups, inputs * prod(kernel)))
+    return matmul(_patches(x, windows, groups), filters.transpose()).movedim(-1, 2).reshape(shape)
 
 
-def _tiles(window: Window, size: int) -> bool:
-    return (window.stride, window.dilation, window.reach) == (window.taps, 1, size)
-
-
-def _convolve_patches(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> Tensor:
-    """A few channels would leave most of a stick empty, so a patch's columns take their place."""
-    (batch, channels, height, _), (rows, columns) = x.shape, windows
-    patches = x.reshape((batch * channels, height, columns.positions, columns.taps))
-    image, output, input = Loop(columns.positions), Loop(weight.shape[0]), Loop(columns.taps, True)
-    result = slide(
-        "conv2d",
-        [Window(batch, channels, channels, 1, 0), rows],
-        [image, output, input],
-        (patches.permute((2, 3, 0, 1)), [image, input]),
-        (weight.movedim(3, 1), [output, input]),
+def _suits_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], most_taps: int) -> bool:
+    """The back end takes no gap in a convolution, so no time loop could shorten its spans."""
+    sticks = -(-max(x.shape[1], weight.shape[0]) // F16.lanes)
+    rows = max(x.shape[0] * prod(window.reach for window in windows), prod(weight.shape[1:]))
+    is_small = 2 * sticks * rows * STICK_BYTES <= x.builder.target.span_bytes
+    return is_small and all(
+        w.taps == 1 or (w.taps <= most_taps and w.dilation == 1) for w in windows
     )
-    return result.permute((2, 1, 3, 0))
+
+
+def _fills_cores(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> bool:
+    """Whether `conv2d` is the faster form. It pads the channels to whole sticks, and with a
+    stride, cores may not share its rows and columns."""
+    strided = any(window.stride > 1 for window in windows)
+    shares = x.shape[0] * -(-weight.shape[0] // F16.lanes)
+    return 2 * x.shape[1] >= F16.lanes and (not strided or 2 * shares >= x.builder.target.cores)
+
+
+def _patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """[N, groups, rows, columns, K], where K counts a window's taps and then a group's channels.
+
+    The dims are unfolded in turn, so a 7x7 window takes 14 copies at most, and not 49.
+    """
+    x = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])).movedim(2, -1)
+    for dim, window in reversed(list(enumerate(windows, 2))):
+        x = bordered(x, [window], 0, dim)
+        blocks = [block.movedim(dim + 1, -2) for block in tap_blocks(x, dim, window)]
+        x = moves.concatenate([b.reshape((*b.shape[:-2], prod(b.shape[-2:]))) for b in blocks], -1)
+        x = x.merged(-1)
+    return x
 
 
 def _convolve_planes(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """A third dim joins the batch, and its taps are added up one by one."""
     depth, total = windows[0], None
+    x = bordered(x, [depth], 0, 2)
     for tap in range(depth.taps):
         planes = at_tap(x, 2, depth, tap).movedim(2, 1).wide()
         images = planes.reshape((prod(planes.shape[:2]), *planes.shape[2:]))
@@ -92,7 +124,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Sl
     if isinstance(padding, str):
         padding = [w.dilation * (w.taps - 1) // 2 if padding == "same" else 0 for w in windows]
     windows = windows_of(rank, out, weight.shape[2:], stride, dilation, padding)
-    result = _convolve(bordered(_batched(x, rank), windows, 0), weight, windows, groups)
+    result = _convolve(_batched(x, rank), weight, windows, groups)
     return _with_bias(result, bias, rank, out)
 
 
@@ -114,7 +146,7 @@ def conv_transpose(
     swapped = weight.reshape((groups, inputs // groups, outputs, *kernel)).transpose(1, 2)
     filters = swapped.reshape((groups * outputs, inputs // groups, *kernel))
     filters = moves.flip(filters, range(2, 2 + rank))
-    return _with_bias(_convolve(bordered(x, windows, 0), filters, windows, groups), bias, rank, out)
+    return _with_bias(_convolve(x, filters, windows, groups), bias, rank, out)
 
 
 @rule("convolution")

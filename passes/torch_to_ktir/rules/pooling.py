@@ -1,10 +1,12 @@
 """Max, average and adaptive pooling in one to three dims."""
 
+import functools
 from collections.abc import Sequence
 from math import inf, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
+from ktir.formats import F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
@@ -15,24 +17,29 @@ from ktir.passes.torch_to_ktir.windows import (
     Ints,
     Loop,
     Window,
-    at_tap,
     bordered,
     slide,
+    tap_blocks,
     windows_of,
 )
 
 
 def _pool(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Pool a bordered tensor. Windows are separable, so a third dim is a second op."""
-    if len(windows) > 2:
-        x = _pool(name, x.reshape((prod(x.shape[:-3]), *x.shape[-3:])), windows[1:])
-        return _pool(name, x.movedim(1, -1), windows[:1]).movedim(-1, 1)
-    if any(window.taps > 1 for window in windows):
-        outer = [Loop(size) for size in x.shape[: -len(windows)]]
-        return slide(name, windows, outer, (x, outer))
-    for dim, window in enumerate(windows, -len(windows)):
-        x = at_tap(x, dim, window, 0)
+    """The "max" or the "sum" of each window of a bordered tensor, one dim after another."""
+    for dim, window in enumerate(windows, x.rank - len(windows)):
+        parts = (reduce(name, b, [dim + 1]).select(dim + 1, 0) for b in tap_blocks(x, dim, window))
+        x = functools.reduce(maximum if name == "max" else Tensor.__add__, parts)
     return x
+
+
+def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """`avgpoolfwd` takes two windows of 16-bit data. Torch-Spyre describes them rightly to several
+    cores only if they tile the image."""
+    tiles = all(1 < window.taps == window.stride for window in windows)
+    if len(windows) == 2 and tiles and x.format is not F32:
+        outer = [Loop(size) for size in x.shape[:-2]]
+        return slide("avgpoolfwd", windows, outer, (x, outer))
+    return _pool("sum", x.wide(), windows) / prod(window.taps for window in windows)
 
 
 def _max_pool(rank: int) -> None:
@@ -40,7 +47,7 @@ def _max_pool(rank: int) -> None:
     def lower(x: Tensor, kernel: Ints, stride: Ints, *settings: Any, out: Slot) -> Tensor:
         padding, dilation, _ = settings
         windows = windows_of(rank, out, kernel, stride or kernel, dilation, padding)
-        return _pool("maxpoolfwd", bordered(x, windows, -inf), windows).reshape(out.shape)
+        return _pool("max", bordered(x, windows, -inf), windows).reshape(out.shape)
 
 
 def _avg_pool(rank: int) -> None:
@@ -50,10 +57,10 @@ def _avg_pool(rank: int) -> None:
     ) -> Tensor:
         count_padding, divisor = args[1], args[2] if rank > 1 else None
         windows = windows_of(rank, out, kernel, stride or kernel, [1], padding)
-        mean = _pool("avgpoolfwd", bordered(x, windows, 0), windows).reshape(out.shape)
+        mean = _window_means(bordered(x, windows, 0), windows).reshape(out.shape)
         if divisor is not None:
             return mean * (prod(w.taps for w in windows) / float(divisor))
-        # The OpFunc divides by the whole window, so correct those that are cut short.
+        # The mean is over the whole window, so correct those that are cut short.
         correction: Any = 1
         for dim, w in enumerate(windows, -rank):
             margin = w.before if count_padding else 0

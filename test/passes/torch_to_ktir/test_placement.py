@@ -112,8 +112,8 @@ def test_grouped_query_attention_copies_nothing():
 
 
 def test_batch_norm_folds_into_a_convolution():
-    layers = nn.Sequential(nn.Conv1d(4, 3, 2), nn.BatchNorm1d(3)).half().eval()
-    assert opfuncs(assert_matches(layers, X[None])) == {"conv2d": 1, "add": 1}
+    layers = nn.Sequential(nn.Conv1d(64, 3, 2), nn.BatchNorm1d(3)).half().eval()
+    assert opfuncs(assert_matches(layers, torch.randn(1, 64, 9).half())) == {"conv2d": 1, "add": 1}
 
 
 @pytest.mark.parametrize(("cubic", "fused"), [(0.044715, 1), (0.1, 0)])

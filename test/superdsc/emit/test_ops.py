@@ -32,7 +32,7 @@ def sparse(shape, format=F16):
 
 @pytest.fixture(params=SCHEMAS)
 def run(tmp_path, request):
-    """Export one op and run it; gives its result and its DSC. Classic meets both schemas."""
+    """Export one op and run it; gives its result and its DSC."""
 
     def run(compute, layouts, arrays, fold=None, into=False):
         with planning() as plan:
@@ -40,8 +40,7 @@ def run(tmp_path, request):
             destination = values.pop() if into else None
             result = plan.compute(compute, values, layouts[-1], fold, into=destination, loop=0)
             write_export(plan.finish(result), tmp_path, request.param)
-        if request.param == "classic":
-            check_export(tmp_path)
+        check_export(tmp_path)
         (root,) = json.loads((tmp_path / "bundle_0" / "sdsc_0.json").read_text()).values()
         (dsc,) = root["dscs_"][0].values()
         return ktir.superdsc.run(tmp_path, *arrays)[0], dsc
@@ -91,41 +90,31 @@ def test_matmul_steps_over_a_padded_unit_dim(run, padded):
     np.testing.assert_array_equal(result, a[0] @ b[0])
 
 
-@pytest.mark.parametrize(
-    ("layout", "ranges", "bits"),
-    [
-        (Layout.of((3, 100), F16), [[100, 28]], 0xFFFE),
-        (Layout.of((3, 100), F32), [[100, 28]], 0xFF7F_FFFF),
-        (Layout.of((3, 102), F32, staggered=True), [[84, 12], [114, 14]], 0xFF7F_FFFF),
-    ],
-)
-def test_a_mask_covers_the_stored_padding_with_a_finite_value(run, layout, ranges, bits):
-    x = integers(*layout.shape, dtype=layout.format.storage) - 9
-    x[0, -1] = x[1, -3] = -1
+def test_a_mask_covers_the_padding_with_a_finite_value(run):
+    x = integers(3, 100) - 9
     compute = Compute(OPFUNCS["max"], x.shape, (BOTH,), ROW, (1,), mask=-np.inf)
-    layouts = layout, sparse((3,), layout.format)
-    result, dsc = run(compute, layouts, [x], Fold(core=((1, 2),)))
-    assert dsc["coordinateMasking_"] == {"out": ranges}
-    assert constants(dsc) == {"samv-maskvalue": bits}
+    result, dsc = run(compute, (Layout.of(x.shape, F16), sparse((3,))), [x], Fold(core=((0, 3),)))
+    assert dsc["coordinateMasking_"] == {"out": [[100, 28]]}
+    assert constants(dsc) == {"samv-maskvalue": 0xFFFE}
     np.testing.assert_array_equal(result, x.max(1))
 
 
-def test_the_mask_of_a_mean_is_its_second_constant(run):
+def test_the_mask_of_a_mean_is_constant_0(run):
+    """Torch-Spyre writes `maskingConstId_` 0 whichever constant has that key."""
     x = integers(3, 32)
     compute = Compute(OPFUNCS["mean"], x.shape, (BOTH,), ROW, (1,), constants=(1 / 32,), mask=0.0)
     result, dsc = run(compute, (Layout.of(x.shape, F16), sparse((3,))), [x])
-    assert dsc["constantInfo_"][str(dsc["maskingConstId_"])]["name_"] == "samv-maskvalue"
+    assert (dsc["maskingConstId_"], dsc["constantInfo_"]["0"]["name_"]) == (0, "samv-maskvalue")
     np.testing.assert_array_equal(result, x.mean(1))
 
 
-@pytest.mark.parametrize(("to_sparse", "scales"), [(True, [-1, 1]), (False, [-2, -1])])
-def test_restickify_between_dense_and_sparse(run, to_sparse, scales):
+@pytest.mark.parametrize("to_sparse", [True, False])
+def test_restickify_between_dense_and_sparse_sweeps_64_planes(run, to_sparse):
     x = integers(128)
-    layouts = (Layout.of(x.shape, F16), sparse(x.shape))[:: 1 if to_sparse else -1]
+    dense = Layout.of(x.shape, F16).with_planes().resized({UNIT: 64})
+    layouts = (dense, sparse(x.shape))[:: 1 if to_sparse else -1]
     result, dsc = run(Compute(RESTICKIFY, x.shape, (ROW,), ROW), layouts, [x])
-    orders = (dsc["primaryDsInfo_"][ds["dsType_"]]["layoutDimOrder_"] for ds in dsc["labeledDs_"])
-    found = [ds["scale_"][o.index("x")] for ds, o in zip(dsc["labeledDs_"], orders, strict=True)]
-    assert found == scales
+    assert (dsc["N_"]["x_"], [ds["scale_"] for ds in dsc["labeledDs_"]]) == (64, [[1, 1]] * 2)
     np.testing.assert_array_equal(result, x)
 
 
@@ -154,18 +143,17 @@ def test_time_loop_advances_along_two_loops(run, tmp_path):
     np.testing.assert_array_equal(result, abs(x))
 
 
-def test_convolution_with_stride_and_dilation(run):
-    image, filters = integers(12, 64), integers(3, 64, 128)
-    window = (Subscript(((0, 2), (3, 2)), 1), Subscript.of(2))
-    maps = (window, plain_access((3, 2, 1)))
+def test_convolution_split_along_its_overlapping_windows(run):
+    image, filters = integers(6, 64), integers(3, 64, 128)
+    maps = ((Subscript(((0, 1), (3, 1))), Subscript.of(2)), plain_access((3, 2, 1)))
     compute = Compute(OPFUNCS["conv2d"], (4, 128, 64, 3), maps, BOTH, (2, 3))
     layouts = [Layout.of(shape, F16) for shape in (image.shape, filters.shape, (4, 128))]
     result, dsc = run(compute, layouts, [image, filters], Fold(core=((0, 2),)))
-    sizes = dsc["N_"]["paddingSizes_"]["i"]
-    assert [sizes[key] for key in ("totalSize_", "stride_", "dilation_")] == [11, 2, 2]
-    assert dsc["dataStageParam_"]["0"]["ss_"]["paddingSizes_"]["i"]["totalSize_"] == 7
-    expected = sum(image[1 + 2 * tap :: 2][:4] @ filters[tap] for tap in range(3))
-    np.testing.assert_array_equal(result, expected)
+    assert dsc["N_"]["paddingSizes_"]["i"]["totalSize_"] == 6
+    folds = dsc["scheduleTree_"][0]["coordinates_"]["coordInfo"]["i"]["folds"]
+    assert folds["dim_prop_func"][0]["Affine"]["alpha_"] == 2
+    assert [level["factor_"] for level in folds["dim_prop_attr"]] == [2, 1, 1, 4]
+    np.testing.assert_array_equal(result, sum(image[n : n + 4] @ filters[n] for n in range(3)))
 
 
 def test_gather_reads_part_of_each_row(run, tmp_path):
@@ -174,24 +162,50 @@ def test_gather_reads_part_of_each_row(run, tmp_path):
     compute = Compute(IDENTITY, (4, 128), (picked,), BOTH, index=ROW)
     layouts = Layout.of(table.shape, F16).resized({}, (0, 1)), sparse((4,), I32)
     layouts += (Layout.of((4, 128), F16),)
-    result, dsc = run(compute, layouts, [table, rows], Fold(core=((0, 2), (1, 2))))
-    assert dsc["computeOp_"][0]["indirectAccessIndexLabeledDs"] == ["Tensor1-idx1"]
+    result, dsc = run(compute, layouts, [table, rows], Fold(core=((0, 2),)))
+    assert dsc["computeOp_"][0]["indirectAccessIndexLabeledDs"] == ["Tensor0-idx0"]
     assert exported_traffic(tmp_path) == 2 * result.nbytes + 4 * 128
     np.testing.assert_array_equal(result, table[rows, 64:])
 
 
-def test_a_loop_that_moves_both_table_and_index_is_not_paged(tmp_path):
-    """`result[i, j] = table[index[i, j], j]`, as in `torch.gather`."""
-    picked = (Subscript(indirect=True), Subscript.of(1))
-    compute = Compute(IDENTITY, (2, 3), (picked,), BOTH, index=BOTH)
+ROW_MAJOR = Layout.of((10, 128), F16).resized({}, (0, 1))
+PICKED = (Subscript(indirect=True), Subscript.of(1))
+RAGGED_MAX = Compute(OPFUNCS["max"], (3, 100), (BOTH,), ROW, (1,), mask=-np.inf)
+DILATED = (Subscript(((0, 1), (3, 2))), Subscript.of(2)), plain_access((3, 2, 1))
+FORBIDDEN = {
+    "mask-unsplit": (RAGGED_MAX, [Layout.of((3, 100), F16), sparse((3,))], ((1, 2),)),
+    "mask-form": (RAGGED_MAX, [Layout.of((3, 100), F32), sparse((3,), F32)], ()),
+    "table-unsplit": (
+        Compute(IDENTITY, (4, 128), (PICKED,), BOTH, index=ROW),
+        [ROW_MAJOR, sparse((4,), I32), Layout.of((4, 128), F16)],
+        ((1, 2),),
+    ),
+    "index-form": (
+        Compute(IDENTITY, (2, 3), (PICKED,), BOTH, index=BOTH),
+        [sparse((5, 3)).resized({}, (0, 1, UNIT)), sparse((2, 3), I32), sparse((2, 3))],
+        (),
+    ),
+    "restickify-scales": (
+        Compute(RESTICKIFY, (128,), (ROW,), ROW),
+        [sparse((128,)), Layout.of((128,), F16)],
+        (),
+    ),
+    "conv-shape": (
+        Compute(OPFUNCS["conv2d"], (4, 64, 64, 3), DILATED, BOTH, (2, 3)),
+        [Layout.of(shape, F16) for shape in ((8, 64), (3, 64, 64), (4, 64))],
+        (),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", FORBIDDEN)
+def test_a_plan_that_breaks_a_rule_is_not_exported(rule, tmp_path):
+    compute, (*operands, result), cores = FORBIDDEN[rule]
     with planning() as plan:
-        table = plan.upload(sparse((5, 3)).resized({}, (0, 1, UNIT)))
-        index = plan.upload(sparse((2, 3), I32), limit=5)
-        write_export(plan.finish(plan.compute(compute, [table, index], sparse((2, 3)))), tmp_path)
-    (root,) = json.loads((tmp_path / "bundle_0" / "sdsc_0.json").read_text()).values()
-    node = root["dscs_"][0]["identity"]["scheduleTree_"][0]
-    pages = dict(zip(node["layoutDimOrder_"], node["maxDimSizes_"], strict=True))
-    assert (pages["mb"], pages["out"]) == (1, -1)
+        values = [plan.upload(layout) for layout in operands]
+        module = plan.finish(plan.compute(compute, values, result, Fold(cores)))
+        with pytest.raises(ktir.Error, match=f"{compute.opfunc} at .* rule {rule} "):
+            write_export(module, tmp_path)
 
 
 def test_scatter_keeps_the_other_rows(run):

@@ -52,9 +52,8 @@ def test_runs_from_its_files_and_moves_what_the_report_says(model, tmp_path):
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_every_file_meets_the_schemas(model, schema, tmp_path):
     model[0].export_superdsc(tmp_path, schema)
-    counts = check_export(tmp_path)
-    assert counts["lean"] == len(ktir.superdsc.verify(tmp_path))
-    assert (counts["classic"] > 0) == (schema == "classic")
+    judged, files = check_export(tmp_path), len(ktir.superdsc.verify(tmp_path))
+    assert judged == files if schema == "lean" else judged > 0
 
 
 def test_host_ops_are_exported_as_text(tmp_path):

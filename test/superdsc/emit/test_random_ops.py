@@ -45,7 +45,7 @@ def test_export_gives_the_ops_meaning_and_traffic(opfunc, tmp_path):
     plain = opfunc.kind is Kind.POINTWISE and opfunc is not IDENTITY
     signed = opfunc.name not in ("log", "sqrt", "rsqrt", "reciprocal", "realdiv")
     for seed in range(DRAWS // 6 if plain else DRAWS * (3 if opfunc is IDENTITY else 1)):
-        geometry = random_op(opfunc, Random(f"export {opfunc} {seed}"))
+        geometry = random_op(opfunc, Random(f"export {opfunc} {seed}"), exportable=True)
         if opfunc is RESTICKIFY and any(layout.staggered for layout in geometry.layouts):
             continue  # it goes by stored position, which `evaluate` does not know
         what = f"{geometry.compute} {geometry.layouts} {geometry.fold}"

@@ -2,14 +2,15 @@
 
 import json
 import re
+from math import inf
 
 import pytest
 
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.fold import Fold
-from ktir.formats import F16
+from ktir.formats import DL16, F16, F32, FP8, I32
 from ktir.layout import UNIT, Layout
-from ktir.opfuncs import OPFUNCS
+from ktir.opfuncs import OPFUNCS, RIGHT
 from ktir.superdsc.emit import write_export
 from support.planned import planning
 from support.reference import reference_path
@@ -155,6 +156,110 @@ def symbol_values(text, arguments):
 def test_reproduces_sample(name, tmp_path):
     sample = fields(reference_path("superdsc", "samples", name))
     assert fields(*export(tmp_path, "classic", *SAMPLES[name])) == sample
+
+
+def row_major(shape, format=F16):
+    rank = len(shape)
+    return Layout.of(shape, format).resized({}, range(rank)), {}
+
+
+def default(shape, format=F16, order=None, **fields):
+    return Layout.of(shape, format, order, **fields), {}
+
+
+def window(position, tap):
+    return Subscript(((position, 2), (tap, 1)))
+
+
+GATHER = Compute(
+    OPFUNCS["identity"],
+    (128, 256),
+    ((Subscript(indirect=True), Subscript.of(1)),),
+    plain_access((0, 1)),
+    index=plain_access((0,)),
+)
+GENERATED = {
+    "masked_max": (
+        op("max", (64, 100), (0, 1), (0,), reduced=(1,), mask=-inf),
+        ROWS,
+        default((64, 100)),
+        default((64,), order=(0, UNIT)),
+    ),
+    "widen": (
+        op("dl16tofp32", (64, 128), (0, 1), (0, 1)),
+        ROWS,
+        default((64, 128)),
+        default((64, 128), F32, staggered=True),
+    ),
+    "restickify": (
+        op("ReStickifyOpHBM", (128, 256), (0, 1), (0, 1)),
+        Fold(core=((0, 2), (1, 4))),
+        default((128, 256)),
+        default((128, 256), order=(1, 0)),
+    ),
+    "gather_dense_index": (
+        GATHER,
+        Fold(),
+        row_major((1000, 256)),
+        default((128,), I32),
+        row_major((128, 256)),
+    ),
+    "gather_sparse_index": (
+        GATHER,
+        Fold(),
+        row_major((1000, 256)),
+        default((128,), I32, (0, UNIT)),
+        row_major((128, 256)),
+    ),
+    "matmul_fp8": (
+        op("batchmatmulfp8", (64, 128, 256), (0, 2), (2, 1), (0, 1), reduced=(2,)),
+        Fold(),
+        default((64, 256), FP8),
+        default((256, 128), FP8, parts=RIGHT[FP8].over(1, 0)),
+        default((64, 128), DL16),
+    ),
+    "avgpool": (
+        Compute(
+            OPFUNCS["avgpoolfwd"],
+            (4, 4, 64, 2, 2),
+            ((window(0, 3), window(1, 4), Subscript.of(2)),),
+            plain_access(range(3)),
+            reduced=(3, 4),
+            constants=(0.25,),
+        ),
+        Fold(),
+        row_major((8, 8, 64)),
+        row_major((4, 4, 64)),
+    ),
+    "conv2d": (
+        Compute(
+            OPFUNCS["conv2d"],
+            (4, 4, 64, 64, 2, 2),
+            ((window(0, 4), window(1, 5), Subscript.of(3)), plain_access((4, 5, 3, 2))),
+            plain_access(range(3)),
+            reduced=(3, 4, 5),
+        ),
+        Fold(),
+        row_major((8, 8, 64)),
+        row_major((2, 2, 64, 64)),
+        row_major((4, 4, 64)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_reproduces_the_file_of_torch_spyres_generator(name, tmp_path):
+    """Its addresses are symbols with no bundle, so only their sharing among cores is compared."""
+    ours, _ = export(tmp_path, "classic", *GENERATED[name])
+    roots = []
+    for path in ours, reference_path("superdsc", "generated", f"{name}.json"):
+        (root,) = json.loads(path.read_text()).values()
+        root.pop("debug_handle_", None)
+        for node in next(iter(root["dscs_"][0].values()))["scheduleTree_"]:
+            starts = node["startAddressCoreCorelet_"]["data_"]
+            starts |= {core: list(starts.values()).index(at) for core, at in starts.items()}
+        roots.append(root)
+    assert roots[0] == roots[1]
 
 
 def test_a_view_moves_the_start_by_its_offset(tmp_path):

@@ -1,0 +1,94 @@
+"""The rules of `ktir.backend` as they bear on one planned op.
+
+A plan that breaks one still runs in the simulator, as stored plans must. It cannot be exported.
+"""
+
+from math import prod
+
+from ktir.backend import Rule
+from ktir.errors import Error
+from ktir.formats import F32, FP8
+from ktir.geometry import Geometry, Walk
+from ktir.opfuncs import RESTICKIFY, Kind
+
+MAX_TAPS, MAX_DEPTHWISE_TAPS = 3, 9
+"""Along each side of a window."""
+
+
+class BrokenRule(Error):
+    """A plan has a form that IBM's back end does not take."""
+
+
+def broken_rule(geometry: Geometry, in_lx: tuple[bool, ...]) -> Rule | None:
+    """The first rule that an op breaks, given which of its walks are in LX."""
+    compute = geometry.compute
+    for loop, rule in whole_loops(geometry).items():
+        if geometry.fold.split(loop) > 1:
+            return rule
+    if is_masked(geometry) and geometry.first.layout.format is F32:
+        return Rule.MASK_FORM
+    if geometry.index and any(geometry.index.moves.keys() & w.moves for w in _tables(geometry)):
+        return Rule.INDEX_FORM
+    if compute.opfunc is RESTICKIFY and geometry.first.moves.keys() != geometry.result.moves.keys():
+        return Rule.RESTICKIFY_SCALES
+    if is_convolution(geometry) and (any(map(has_gap, geometry.walks)) or _is_misshapen(geometry)):
+        return Rule.CONV_SHAPE
+    if compute.opfunc.windowed and in_lx[-1]:
+        return Rule.WINDOW_RESULT
+    return None
+
+
+def whole_loops(geometry: Geometry) -> dict[int, Rule]:
+    """The loops that cores may not share, each with the rule that says so."""
+    compute, whole = geometry.compute, {}
+    if is_masked(geometry):
+        whole[compute.reduced[0]] = Rule.MASK_UNSPLIT
+    for walk in geometry.walks:
+        if walk.layout.format is FP8:
+            whole |= dict.fromkeys(walk.widths.keys() - {walk.lane}, Rule.FP8_DEPTH)
+    for table in _tables(geometry):
+        whole |= dict.fromkeys(table.moves, Rule.TABLE_UNSPLIT)
+    positions = [position for _, position, _ in compute.windows()]
+    if is_convolution(geometry) and any(geometry.first.moves[n].step > 1 for n in positions):
+        whole |= dict.fromkeys(positions, Rule.CONV_SHAPE)
+    return whole
+
+
+def is_masked(geometry: Geometry) -> bool:
+    lane = geometry.first.lane
+    has_tail = lane is not None and geometry.sizes[lane] < geometry.extents[lane]
+    return geometry.compute.mask is not None and has_tail
+
+
+def is_convolution(geometry: Geometry) -> bool:
+    opfunc = geometry.compute.opfunc
+    return opfunc.windowed and opfunc.arity == 2
+
+
+def has_gap(walk: Walk) -> bool:
+    """Whether one trip skips a part of the buffer, other than at the ends of its outermost dim."""
+    geometry, layout = walk.geometry, walk.layout
+    sliding = {dim for dim, _, _ in geometry.compute.windows() if walk is geometry.first}
+    reach = walk.reach(geometry.per_trip)
+    for dim, stored in zip(layout.order, layout.device_size, strict=False):
+        visits = prod(walk.count(n, geometry.per_trip[n]) for n in walk.subscripts[dim].loops)
+        if (dim not in sliding and visits < reach[dim]) or (
+            dim != layout.order[0] and reach[dim] < stored
+        ):
+            return True
+    return False
+
+
+def _tables(geometry: Geometry) -> list[Walk]:
+    return [walk for walk in geometry.walks if walk.indexed is not None]
+
+
+def _is_misshapen(geometry: Geometry) -> bool:
+    compute = geometry.compute
+    taps = [tap for _, _, tap in compute.windows()]
+    if any(geometry.first.moves[tap].step > 1 and compute.sizes[tap] > 1 for tap in taps):
+        return True
+    most = max(compute.sizes[tap] for tap in taps)
+    if compute.opfunc.kind is Kind.CONTRACTION:
+        return not 1 < most <= MAX_TAPS or bool(compute.roles().batch)
+    return most > MAX_DEPTHWISE_TAPS
