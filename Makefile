@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 TYPED := build/typed/ktir
+REV ?= HEAD
 
-.PHONY: demo test models lint typecheck
+.PHONY: demo test models replay lint typecheck
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
@@ -14,6 +15,9 @@ test: $(INSTALLED)
 
 models: $(INSTALLED)
 	$(BIN)/pytest -q -m models $(ARGS)
+
+replay: $(INSTALLED)
+	$(BIN)/python -m benchmarks.replay $(REV) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
