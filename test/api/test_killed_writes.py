@@ -70,8 +70,8 @@ def at_each_operation(write, root, copies):
     copying, seen = threading.Lock(), [None]
 
     def hook(event, _):
-        is_operation = event.partition(".")[0] in ("open", "os", "shutil", "ctypes", "fcntl")
-        if is_operation and not copying.locked():
+        is_operation = event.startswith(("open", "os.", "shutil.", "ctypes.dlsym"))
+        if is_operation and event not in ("os.scandir", "os.walk") and not copying.locked():
             with copying:
                 found = {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
                 if found != seen[-1]:
