@@ -49,7 +49,8 @@ def atomic_folder(path: StrPath, holds: str = "an export") -> Iterator[Path]:
             raise Error(f"cannot write the folder {path}: it is a file")
         beside = None
         with suppress(OSError):  # a folder that exists can be written although its parent cannot
-            beside = stack.enter_context(workspace(target.parent, target.name))
+            if target != target.parent:
+                beside = stack.enter_context(workspace(target.parent, target.name))
         space = stack.enter_context(workspace(target)) if target.exists() or not beside else beside
         old = _replaceable(target, holds)
         (fresh := space / "new").mkdir()
