@@ -6,6 +6,7 @@ import torch
 import ktir
 import ktir.superdsc
 from ktir.options import PLANNERS
+from support.traffic import exported_traffic
 
 F16 = torch.float16
 
@@ -18,12 +19,23 @@ def test_the_last_write_to_a_repeated_row_wins(planner):
     assert program.check(x, 0, rows, source)[:, 0].tolist() == [30, 31, 29, 0]
 
 
-@pytest.mark.parametrize("planner", PLANNERS)
-def test_a_stick_of_an_outer_dim_is_brought_within_the_span(planner):
+@pytest.mark.parametrize(("planner", "most_passes"), [("baseline", 5), ("joint", 3)])
+def test_a_stick_of_an_outer_dim_is_brought_within_the_span(planner, most_passes, tmp_path):
     """In the default order, the 64 steps of the middle dim that fill a stick take 512 MiB."""
     x = torch.empty(65536, 64, 64, dtype=F16, device="meta")
     program = ktir.compile(lambda x: x + x.mT, (x,), planner=planner)
-    assert program.report().to_dict()["time_us"] > 0
+    program.export_superdsc(tmp_path)
+    assert ktir.superdsc.verify(tmp_path)
+    # The add reads two tensors and writes one. The baseline also restickifies one of them.
+    assert 2 * x.nbytes <= exported_traffic(tmp_path) <= most_passes * x.nbytes
+
+
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_dims_that_are_reordered_for_the_span_keep_their_values(planner):
+    x = (torch.arange(32 * 64 * 64) % 251).reshape(32, 64, 64).half()
+    target = ktir.Target(span_bytes=65536)
+    program = ktir.compile(lambda x: x + x.mT, (x,), planner=planner, target=target)
+    assert torch.equal(program.check(x), x + x.mT)
 
 
 def test_a_span_that_nothing_can_meet_is_refused():

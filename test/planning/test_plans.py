@@ -1,7 +1,11 @@
 """How good whole plans are, on the meta device. Modelled figures do not depend on this machine."""
 
 import json
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,11 +29,11 @@ def test_softmax_moves_only_its_input_and_output(planner):
 @pytest.mark.parametrize(
     ("build", "most_traffic", "most_time"),
     [
-        (workloads.softmax, 1.05, None),
-        (workloads.long_chain, 1.05, None),
-        (workloads.attention, 3, None),
-        (partial(workloads.granite_layers, 512, layers=2), 1.4, 2.1),
-        (partial(workloads.granite_layers, 1, layers=2), 1.05, 1.25),
+        (workloads.softmax, 1.01, 1.65),
+        (workloads.long_chain, 1.01, 8.7),
+        (workloads.attention, 1.55, 4.0),
+        (partial(workloads.granite_layers, 512, layers=2), 1.27, 1.65),
+        (partial(workloads.granite_layers, 1, layers=2), 1.01, 1.17),
     ],
     ids=["softmax", "chain", "attention", "prefill", "decode"],
 )
@@ -37,7 +41,7 @@ def test_plans_are_near_the_floor(build, most_traffic, most_time, tmp_path):
     program = ktir.compile(*build(), strict=True)
     plan = program.report().to_dict()
     assert 1 <= plan["ddr_bytes"] / plan["min_ddr_bytes"] <= most_traffic
-    assert 1 <= plan["time_us"] / plan["floor_us"] <= (most_time or float("inf"))
+    assert 1 <= plan["time_us"] / plan["floor_us"] <= most_time
     program.export_superdsc(tmp_path)
     assert exported_traffic(tmp_path) == plan["ddr_bytes"]
 
@@ -74,6 +78,25 @@ def test_more_layers_need_no_more_bundles(tmp_path):
     assert bundles(7) == bundles(4)
 
 
-def test_the_same_model_gives_the_same_plan():
-    first, second = (ktir.compile(*workloads.attention()).ir("scratchpad") for _ in range(2))
-    assert first == second
+PRINT_PLANS = """
+import torch, ktir
+from support import workloads
+
+layer = torch.nn.TransformerEncoderLayer(96, 3, 160, device="meta").half().eval()
+for options in ({"quantize": "int8"}, {"planner": "baseline"}):
+    print(ktir.compile(layer, (workloads.meta(37, 2, 96),), **options).ir("loops"))
+print(ktir.compile(*workloads.attention()).ir("loops"))
+"""
+
+
+def test_plans_are_the_same_bytes_under_any_hash_seed():
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", PRINT_PLANS],
+            cwd=Path(workloads.__file__).parents[1],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for seed in ("1", "2")
+    )
+    assert b"ktir.launch" in first
+    assert first.splitlines() == second.splitlines()
