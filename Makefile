@@ -3,15 +3,25 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 TYPED := build/typed/ktir
 REV ?= HEAD
+QUICK := $(addprefix test/,test_imports.py test_layout.py test_geometry.py test_field_cases.py \
+	api/test_releases.py planning/test_golden_plans.py planning/test_small_target.py \
+	planning/test_steps_pay.py sim/test_faults.py superdsc/emit/test_programs.py)
 
-.PHONY: demo test models replay lint typecheck
+.PHONY: demo quick test goldens models replay lint typecheck
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
 
+quick: lint
+	$(BIN)/lit -sv .
+	$(BIN)/pytest -q -n 2 $(QUICK)
+
 test: $(INSTALLED)
 	$(BIN)/lit -sv .
 	$(BIN)/pytest -q -n 2
+
+goldens: $(INSTALLED)
+	EXPECTTEST_ACCEPT=1 $(BIN)/pytest -q test/planning/test_golden_plans.py
 
 models: $(INSTALLED)
 	$(BIN)/pytest -q -m models $(ARGS)
