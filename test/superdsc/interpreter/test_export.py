@@ -202,7 +202,7 @@ def test_a_run_that_fails_writes_nothing(folder, manifest):
         (3, "dataformat_dst_", "float64", Rule.DCI_FORMATS),
     ],
 )
-@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_faulty_copy_is_named_but_runs(version, step, field, value, rule, folder, manifest):
     manifest["steps"][step]["dci"][field] = value
     save(manifest | {"version": version}, folder / "manifest.json")

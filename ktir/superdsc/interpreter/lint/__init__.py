@@ -30,10 +30,8 @@ class Verifier:
         self._operations: dict[Path, Operation | None] = {}
         self._unsound: set[Path] = set()
         self._named: dict[Field, Path | None] = {}
-        self._exempt = False
 
     def export(self, export: Export) -> None:
-        self._exempt = export.manifest["version"].value == 1  # until the emitter keeps the rules
         for bundle, arguments in export.launches:
             self.bundle(bundle, arguments)
         for transfer in export.transfers:
@@ -87,7 +85,7 @@ class Verifier:
 
     def _note(self, faults: Iterable[str]) -> None:
         with self._noting_errors():
-            for fault in () if self._exempt else faults:
+            for fault in faults:
                 self._faults[fault] = None
 
     @contextmanager
