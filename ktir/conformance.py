@@ -13,6 +13,11 @@ from ktir.opfuncs import RESTICKIFY, Kind
 
 MAX_TAPS, MAX_DEPTHWISE_TAPS = 3, 9
 """Along each side of a window."""
+_SHAPE_RULES = {
+    "conv2d": Rule.CONV_SHAPE,
+    "depthwiseconv2dnative": Rule.DEPTHWISE_SHAPE,
+    "avgpoolfwd": Rule.POOL_SHAPE,
+}
 
 
 class BrokenRule(Error):
@@ -31,8 +36,8 @@ def broken_rule(geometry: Geometry, in_lx: tuple[bool, ...]) -> Rule | None:
         return Rule.INDEX_FORM
     if compute.opfunc is RESTICKIFY and geometry.first.moves.keys() != geometry.result.moves.keys():
         return Rule.RESTICKIFY_SCALES
-    if is_convolution(geometry) and (any(map(has_gap, geometry.walks)) or _is_misshapen(geometry)):
-        return Rule.CONV_SHAPE
+    if compute.opfunc.name in _SHAPE_RULES and _is_misshapen(geometry):
+        return _SHAPE_RULES[compute.opfunc.name]
     if compute.opfunc.windowed and in_lx[-1]:
         return Rule.WINDOW_RESULT
     return None
@@ -45,12 +50,13 @@ def whole_loops(geometry: Geometry) -> dict[int, Rule]:
         whole[compute.reduced[0]] = Rule.MASK_UNSPLIT
     for walk in geometry.walks:
         if walk.layout.format is FP8:
-            whole |= dict.fromkeys(walk.widths.keys() - {walk.lane}, Rule.FP8_DEPTH)
+            rule = Rule.FP8_WEIGHT if walk is geometry.result else Rule.FP8_DEPTH
+            whole |= dict.fromkeys(walk.widths.keys() - {walk.lane}, rule)
     for table in _tables(geometry):
         whole |= dict.fromkeys(table.moves, Rule.TABLE_UNSPLIT)
     positions = [position for _, position, _ in compute.windows()]
     if is_convolution(geometry) and any(geometry.first.moves[n].step > 1 for n in positions):
-        whole |= dict.fromkeys(positions, Rule.CONV_SHAPE)
+        whole |= dict.fromkeys(positions, _SHAPE_RULES[compute.opfunc.name])
     return whole
 
 
@@ -85,10 +91,13 @@ def _tables(geometry: Geometry) -> list[Walk]:
 
 def _is_misshapen(geometry: Geometry) -> bool:
     compute = geometry.compute
-    taps = [tap for _, _, tap in compute.windows()]
-    if any(geometry.first.moves[tap].step > 1 and compute.sizes[tap] > 1 for tap in taps):
+    taps = {tap: compute.sizes[tap] for _, _, tap in compute.windows()}
+    if any(geometry.first.moves[tap].step > 1 for tap in taps):
         return True
-    most = max(compute.sizes[tap] for tap in taps)
+    if not is_convolution(geometry):
+        return len(taps) < 2 or min(taps.values()) < 2
+    if any(map(has_gap, geometry.walks)):
+        return True
     if compute.opfunc.kind is Kind.CONTRACTION:
-        return not 1 < most <= MAX_TAPS or bool(compute.roles().batch)
-    return most > MAX_DEPTHWISE_TAPS
+        return not 1 < max(taps.values()) <= MAX_TAPS or bool(compute.roles().batch)
+    return max(taps.values()) > MAX_DEPTHWISE_TAPS

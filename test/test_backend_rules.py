@@ -122,6 +122,19 @@ def test_cores_share_the_whole_sticks_of_a_long_ragged_row():
     assert sorted(maxima) == [([1579], 1), ([18432], 32)]
 
 
+def test_a_write_back_that_no_dci_converts_is_cast_on_the_host(tmp_path):
+    def mark(seen, x):
+        seen[1:3] = x > 0
+        return x * 2
+
+    seen, x = torch.ones(4, 64, dtype=torch.int32), torch.randn(2, 64)
+    ktir.compile(mark, (seen, x)).export_superdsc(tmp_path)
+    ktir.superdsc.verify(tmp_path)
+    mark(expected := seen.clone(), x)
+    ktir.superdsc.run(tmp_path, seen, x)
+    assert torch.equal(seen, expected)
+
+
 def test_an_index_beyond_its_own_dim_is_refused():
     program, _, (x, at) = compiled("gather_elements")
     at[0, 0] = 70

@@ -105,7 +105,8 @@ def slide(
 
     format, buffers, accesses = narrow_format(*tensors), [], []
     sliding = [
-        {p: w.stride, t: w.dilation} for w, p, t in zip(windows, positions, taps, strict=True)
+        {p: w.stride, t: w.dilation if w.taps > 1 else 1}
+        for w, p, t in zip(windows, positions, taps, strict=True)
     ]
     for (tensor, leading), last in zip(operands, (sliding, [{t: 1} for t in taps]), strict=False):
         subscripts = [

@@ -2,6 +2,7 @@
 
 import shutil
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -58,10 +59,22 @@ def test_an_export_runs(stored, schema):
     assert_as_before(found, stored, "exported", 1e-3)
 
 
+BROKEN = {"gather": "table-unsplit", "convolution": "window-result", "ragged_norm": "mask-unsplit"}
+
+
+@pytest.mark.parametrize("stored", BROKEN, indirect=True)
+def test_the_rule_that_an_old_plan_breaks_is_named(stored, tmp_path):
+    with pytest.raises(ktir.Error, match=f"rule {BROKEN[stored.name]} "):
+        ktir.superdsc.verify(stored / "lean")
+    with pytest.raises(ktir.Error, match=f"rule {BROKEN[stored.name]} "):
+        ktir.compile(stored / "scratchpad.mlir").export_superdsc(tmp_path)
+
+
 def test_a_saved_program_is_exported_and_saved_over_the_old_files(stored, tmp_path):
     program = ktir.load(stored / "saved")
     export, saved = (shutil.copytree(stored / name, tmp_path / name) for name in ("lean", "saved"))
-    program.export_superdsc(export)
+    with pytest.warns(match="planned again") if stored.name in BROKEN else nullcontext():
+        program.export_superdsc(export)
     assert ktir.superdsc.verify(export)
     assert_as_before(ktir.superdsc.run(export, *inputs(stored))[0], stored, "exported", 1e-2)
     program.export_ktir(tmp_path / "kernels")

@@ -62,10 +62,14 @@ class HostProgram:
         }
 
     def _define(self, value: ir.Value, name: str | None = None) -> str:
+        self._names[value] = self._declare(host_info(value.type), name)
+        return self._names[value]
+
+    def _declare(self, info: HostInfo, name: str | None = None) -> str:
         name = name or f"%{len(self.values)}"
         while name in self.values:
             name += "_"
-        self._names[value], self.values[name] = name, host_info(value.type)
+        self.values[name] = info
         return name
 
     def _launch(self, kernel: Kernel) -> None:
@@ -80,17 +84,9 @@ class HostProgram:
             case "ktir.upload":
                 self._upload(op)
             case "ktir.download":
-                self._define(op.result)
-                self._add("copy_out", **self._copy(op.result, operands[0], to_device=False))
+                self._download(operands[0], self._define(op.result))
             case "ktir.write_back":
-                device, host, *rows = operands
-                self._add(
-                    "copy_back",
-                    **self._copy(host, device, to_device=False),
-                    dim=attribute_of(op, "dim"),
-                    rows=self._names[rows[0]] if rows else None,
-                    range=attribute_of(op, "range"),
-                )
+                self._write_back(op)
             case "func.call":
                 self._add(
                     "call",
@@ -109,24 +105,46 @@ class HostProgram:
 
     def _upload(self, op: ir.Operation) -> None:
         fill, format = attribute_of(op, "fill"), self._buffers[op.result].layout.format
+        name = self._names[op.operands[0]]
+        if (staged := self._staged(name, op.result, to_device=True)) != name:
+            self._add("cast", value=name, result=staged)
         self._add(
             "copy_in",
-            **self._copy(op.operands[0], op.result, to_device=True),
+            **self._copy(staged, op.result, to_device=True),
             fill=None if fill is None or isnan(fill) else saturate(fill, format),
             limit=attribute_of(op, "limit"),
         )
 
-    def _copy(self, host: ir.Value, device: ir.Value, to_device: bool) -> Json:
-        name, buffer = self._names[host], self._buffers[device]
-        shape, dtype = self.values[name]
-        via = dci_dtype(dtype, buffer.layout.format, to_device)
-        return {
-            "value": name,
-            **({} if via == dtype else {"via": via.name}),
-            "address": buffer.memory.address,
-            "size": buffer.size,
-            "dci": {"dci_dsName_": name, **_dci(HostInfo(shape, via), buffer.layout, to_device)},
+    def _download(self, device: ir.Value, name: str) -> None:
+        staged = self._staged(name, device, to_device=False)
+        self._add("copy_out", **self._copy(staged, device, to_device=False))
+        if staged != name:
+            self._add("cast", value=staged, result=name)
+
+    def _write_back(self, op: ir.Operation) -> None:
+        device, host, *rows = op.operands
+        name = self._names[host]
+        part = {
+            "dim": attribute_of(op, "dim"),
+            "rows": self._names[rows[0]] if rows else None,
+            "range": attribute_of(op, "range"),
         }
+        if (staged := self._staged(name, device, to_device=False)) == name:
+            self._add("copy_back", **self._copy(name, device, to_device=False), **part)
+        else:
+            self._download(device, staged)
+            self._add("cast_back", value=name, source=staged, **part)
+
+    def _staged(self, name: str, device: ir.Value, to_device: bool) -> str:
+        """The value itself, or a new one in a dtype that a DCI can convert."""
+        shape, dtype = self.values[name]
+        via = dci_dtype(dtype, self._buffers[device].layout.format, to_device)
+        return name if via == dtype else self._declare(HostInfo(shape, via))
+
+    def _copy(self, name: str, device: ir.Value, to_device: bool) -> Json:
+        buffer = self._buffers[device]
+        dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
+        return {"value": name, "address": buffer.memory.address, "size": buffer.size, "dci": dci}
 
     def _add(self, op: str, **fields: Any) -> None:
         self._steps.append({"op": op, **fields})

@@ -65,6 +65,8 @@ class Export:
             "call": self._call,
             "copy_out": self._copy_out,
             "copy_back": self._copy_back,
+            "cast": self._cast,
+            "cast_back": self._cast_back,
         }
         self.steps: list[Callable[[], None]] = [
             step["op"].lookup(readers, "step")(step) for step in manifest["steps"].elements()
@@ -143,16 +145,30 @@ class Export:
         return lambda: self._define(name, transfer.download(self.device.hbm, dtype))
 
     def _copy_back(self, step: Field) -> Callable[[], None]:
+        dtype, transfer = self.type_of(step["value"]).dtype, self._transfer(step, to_device=False)
+        return self._overwrite(step, lambda part: transfer.download(self.device.hbm, dtype, part))
+
+    def _cast(self, step: Field) -> Callable[[], None]:
+        name, result = step["value"], step["result"]
+        dtype = self.type_of(result).dtype
+        return lambda: self._define(result, _converted(self._value(name), dtype))
+
+    def _cast_back(self, step: Field) -> Callable[[], None]:
+        source, (shape, dtype) = step["source"], self.type_of(step["value"])
+        if self.type_of(source).shape != shape:
+            source.reject(f"a value of shape {shape}")
+        return self._overwrite(step, lambda part: _converted(self._value(source)[part], dtype))
+
+    def _overwrite(self, step: Field, read: Callable[[Any], Array]) -> Callable[[], None]:
         name = step["value"]
-        shape, dtype = self.type_of(name)
-        transfer = self._transfer(step, to_device=False)
+        shape = self.type_of(name).shape
         self.written.add(name.value)
 
         def run() -> None:
             target, part = self._value(name), self._changed_part(step, shape)
             if not target.flags.writeable:
                 name.fail(f"the model writes to {name.value!r}, which is read-only")
-            target[part] = transfer.download(self.device.hbm, dtype, part)
+            target[part] = read(part)
             self.values[name.value] = target
 
         return run
@@ -223,6 +239,11 @@ def _read_tensors(file: Field, read: Callable[[Any], Any]) -> Any:
             return read(tensors)
     except (SafetensorError, OSError, TypeError) as error:
         file.fail(f"{file.value} cannot be read: {error}")
+
+
+@np.errstate(all="ignore")
+def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
+    return values.astype(dtype)
 
 
 def _check_indices(values: Array, limit: int, name: Field) -> None:
