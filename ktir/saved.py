@@ -104,6 +104,10 @@ def _read(folder: Path) -> Executable:
     return Executable(stages, signature, weights)
 
 
+class PlannedAgainWarning(UserWarning):
+    """An export does not follow the plan that was saved."""
+
+
 def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
     """A plan that the back end takes, for a stored program whose own has this fault."""
     for start in ("graph", "torch") if isinstance(stages, StoredStages) else ():
@@ -112,7 +116,8 @@ def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
             ops = read_schedule(module).device_ops
             if not any(broken_rule(op.geometry, op.in_lx) for op in ops):
                 advice = "without any passes of your own that ran after it"
-                warnings.warn(f"{fault}; planned again from stage {start}, {advice}", stacklevel=3)
+                message = f"{fault}; planned again from stage {start}, {advice}"
+                warnings.warn(message, PlannedAgainWarning, stacklevel=3)
                 return module
     raise fault
 

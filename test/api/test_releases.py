@@ -11,6 +11,7 @@ import pytest
 import ktir
 from ktir.arrays import read_arrays
 from ktir.dialect.module import STAGES
+from ktir.tools import cli
 
 ARCHIVE = Path(__file__).with_name("Inputs") / "0.1.0.tar.xz"
 """Written by commit 38c01f6, with `Inputs/store.py`. Never write it again with later code."""
@@ -81,3 +82,9 @@ def test_a_saved_program_is_exported_and_saved_over_the_old_files(stored, tmp_pa
     assert [ktir.load_kernel(file) for file in (tmp_path / "kernels").glob("*.mlir")]
     program.save(saved)
     assert_as_before(ktir.load(saved)(*inputs(stored)), stored, "simulated", 1e-3)
+
+
+@pytest.mark.parametrize("stored", ["ragged_norm"], indirect=True)
+def test_the_command_says_that_it_planned_again(stored, tmp_path, capsys):
+    assert cli.main(["compile", str(stored / "saved"), "--superdsc", str(tmp_path)]) == 0
+    assert "planned again" in capsys.readouterr().err
