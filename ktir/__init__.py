@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 # Lets an installed wheel supply ktir.dialect and its siblings inside a checkout.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ktir.errors import CheckError, Error, HostOpWarning, UnsupportedError
+from ktir.errors import CheckError, Error, HostOpWarning, RangeWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from ktir import superdsc
@@ -26,6 +26,7 @@ __all__ = [
     "HostOpWarning",
     "Pass",
     "Program",
+    "RangeWarning",
     "Report",
     "Target",
     "UnsupportedError",

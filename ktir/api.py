@@ -2,10 +2,7 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Hashable, Sequence
-from itertools import takewhile
-from traceback import walk_stack
 from typing import Any
 
 from torch_mlir import ir
@@ -15,7 +12,7 @@ from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of, host_work_of
 from ktir.dialect.module import options_of
 from ktir.dialect.syntax import read_text, read_upstream
-from ktir.errors import Error, HostOpWarning, UnsupportedError
+from ktir.errors import Error, HostOpWarning, UnsupportedError, warn
 from ktir.executable import Executable, MainSignature
 from ktir.files import StrPath
 from ktir.passes.base import Pass
@@ -161,11 +158,5 @@ def _plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass]) -> S
             message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"
             if options_of(module).strict:
                 raise UnsupportedError(message)
-            warnings.warn(f"{message}; it runs on the host", HostOpWarning, _caller_level())
+            warn(f"{message}; it runs on the host", HostOpWarning)
     return stages
-
-
-def _caller_level() -> int:
-    """The `stacklevel` that points a warning from our caller at the first line outside ktir."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
-    return 1 + len(list(takewhile(lambda name: name.startswith("ktir."), names)))

@@ -1,5 +1,10 @@
 """Every error that ktir raises on purpose."""
 
+import sys
+import warnings
+from itertools import takewhile
+from traceback import walk_stack
+
 
 class Error(Exception):
     """The input cannot be compiled, loaded or run; the message says why."""
@@ -15,3 +20,14 @@ class CheckError(Error):
 
 class HostOpWarning(UserWarning):
     """An op cannot run on the device, so the program breaks off and runs it on the host."""
+
+
+class RangeWarning(UserWarning):
+    """A checked run met a value that the device's 16-bit format is too narrow for."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn from the first line outside ktir."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    inside = takewhile(lambda name: name.startswith("ktir."), names)
+    warnings.warn(message, category, 1 + len(list(inside)))

@@ -11,14 +11,15 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, functions
-from ktir.dialect.module import main_of, stage_of, target_of
-from ktir.errors import Error
+from ktir.dialect.module import main_of, options_of, stage_of, target_of
+from ktir.errors import Error, RangeWarning, warn
 from ktir.formats import Array
 from ktir.host import HostCall, HostTensor
 from ktir.sim.check import CheckedTape, ProgramObserver
 from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Block, Op, Type, decode_function
 from ktir.sim.device import Device
+from ktir.sim.elements import DL16
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import Function, NewTape
 from ktir.sim.host_values import HostValues
@@ -53,7 +54,8 @@ class Simulator:
         resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
         self._host = HostValues(self._main, kinds, resident, host_call)
         self._device: Device | None = None
-        self._observer, workspace = ProgramObserver(self._target), Workspace()
+        chose_dl16 = options_of(module).numerics == "dl16"
+        self._observer, workspace = ProgramObserver(self._target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
@@ -96,6 +98,8 @@ class _Run:
 
     def main(self, body: Block) -> list[Array]:
         self.block(body)
+        for complaint in self.observer.ranges.complaints() if self.observer else ():
+            warn(complaint, RangeWarning)
         return [self.host.result(value) for value in body.yielded]
 
     def block(self, block: Block) -> None:
@@ -158,6 +162,8 @@ class _Run:
             copy_in(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
             if stamp is not None:
                 self.device.uploads[buffer] = (source, stamp)
+        if self.observer and buffer.element is DL16 and (array := self.host.array(source)).ndim:
+            self.observer.ranges.rounded((op, None), array)
         self.host.uploaded(op)
         if self.observer:
             self.observer.copy_in(buffer, op.attributes["dci"], "fill" in op.attributes)
@@ -171,6 +177,9 @@ class _Run:
         if self.observer:
             self.observer.copy_out(buffer, op.attributes["dci"], array.size)
         return array
+
+    def assign(self, op: Op) -> None:
+        self.host.write(op.operands[1], (...,), self.host.array(op.operands[0]))
 
     def copy_back(self, op: Op) -> None:
         pointer, argument, *listed = op.operands
@@ -212,4 +221,5 @@ _RULES: dict[str, Callable[[_Run, Op], None]] = {
     "ktir.copy_in": _Run.copy_in,
     "ktir.copy_out": _Run.copy_out,
     "ktir.copy_back": _Run.copy_back,
+    "ktir.assign": _Run.assign,
 }

@@ -6,6 +6,7 @@ from ktir.formats import Array
 from ktir.sim.check.footprint import Access, Footprint
 from ktir.sim.check.grades import KNOWN, UNDEFINED, UNWRITTEN
 from ktir.sim.check.races import check_races, next_clock
+from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE
 from ktir.sim.faults import Fault
 from ktir.sim.memory import Buffer, Memory, zeroed
@@ -50,6 +51,9 @@ class Observer:
         """Comes before the access itself."""
         self.accesses.append(footprint.now(len(self.clocks) - 1))
         return self.accesses[-1]
+
+    def rounded(self, op: Op, values: Array, real: Array) -> None:
+        """A store is about to round these to DL16."""
 
     def leave(self, shares_lx: bool) -> None:
         shared = [a for a in self.accesses if shares_lx or not a.buffer.memory.pitch]

@@ -13,6 +13,7 @@ from ktir.formats import Array
 from ktir.sim.check.footprint import Access, Footprint
 from ktir.sim.check.grades import KNOWN, REAL, UNDEFINED, UNWRITTEN
 from ktir.sim.check.observer import Observer
+from ktir.sim.check.ranges import Part, Ranges
 from ktir.sim.copies import device_tensors
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE, NIBBLES
@@ -35,9 +36,9 @@ class _Tenancy:
 
 
 class ProgramObserver(Observer):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, chose_dl16: bool) -> None:
         super().__init__()
-        self.target = target
+        self.target, self._chose_dl16 = target, chose_dl16
         self.begin()
 
     def begin(self) -> None:
@@ -45,6 +46,7 @@ class ProgramObserver(Observer):
         self._live: defaultdict[Memory, list[Buffer]] = defaultdict(list)
         self._launch: Op | None = None
         self._kernels = 0
+        self.ranges = Ranges(self._chose_dl16)
         self._written_in: dict[Buffer, int] = {}
 
     def launch(self, op: Op, in_time_loop: bool) -> None:
@@ -62,6 +64,7 @@ class ProgramObserver(Observer):
             tenancy = self._claim(buffer)
             tenancy.launch, tenancy.store = self._launch, access
             self._written_in[buffer] = self._kernels
+            self.ranges.ran(self._part(footprint.op))
             if slices is not None:
                 tenancy.slices[access.cores] = slices[access.cores]
         elif problem := self._displaced(buffer):
@@ -71,6 +74,13 @@ class ProgramObserver(Observer):
         if not buffer.memory.pitch:
             self._check_span(access)
         return access
+
+    def rounded(self, op: Op, values: Array, real: Array) -> None:
+        self.ranges.rounded(self._part(op), values, real)
+
+    def _part(self, op: Op) -> Part:
+        assert self._launch is not None
+        return self._launch, op.device_op
 
     def copy_in(self, buffer: Buffer, nests: Sequence[Nest], is_filled: bool) -> None:
         _check_start(buffer)

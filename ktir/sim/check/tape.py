@@ -23,7 +23,7 @@ from ktir.sim.check.grades import (
 )
 from ktir.sim.check.observer import Observer
 from ktir.sim.decode import Op
-from ktir.sim.elements import BYTE, Element
+from ktir.sim.elements import BYTE, DL16, Element
 from ktir.sim.grid import Grid
 from ktir.sim.memory import Workspace
 from ktir.sim.pointers import Binding
@@ -111,6 +111,8 @@ class CheckedTape(Tape):
         view, tile = site
         if view is None or not prod(selection.shape):
             return
+        if value.rounding is DL16:
+            self._report_rounding(value, selection, tile)
         # A claim on the buffer resets its grades, so any that are still wanted must be read first.
         self._read_pending(self._shadow(memory).place)
         memory = self._watched(memory, selection, view, tile)
@@ -118,6 +120,14 @@ class CheckedTape(Tape):
         if "ktir.real" in tile.attributes or "ktir.opfunc" not in self.op.attributes:
             grades = self._vetted(grades, selection, self._real(tile, value.shape))
         self.put(memory, selection, self._graded(self._lazily(replace(value)), grades))
+
+    def _report_rounding(self, value: Tensor, selection: Selection, tile: Op) -> None:
+        observer, op = self.observer, self.op
+        exact = self.settle(replace(value, rounding=None))
+        graded = self.settle(replace(value.grades or as_tensor(_REAL)))
+        numbers, grades = exact.array(), graded.array()
+        real = self._real(tile, value.shape) & (True if selection.mask is None else selection.mask)
+        self.record(lambda: observer.rounded(op, numbers, real & (grades == REAL)))
 
     def _real(self, tile: Op, shape: Shape) -> Array:
         real, rank = tile.attributes.get("ktir.real"), len(shape) - len(self.grid.shape)
