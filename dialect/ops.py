@@ -87,6 +87,15 @@ class WriteBackOp(Ktir.Operation, name="write_back"):
     verify_region_invariants = verifier(verifiers.write_back)
 
 
+class AssignOp(Ktir.Operation, name="assign"):
+    """Copy a host tensor over an argument of the same type. The device has no 64-bit integers."""
+
+    source: Operand[Any]
+    host: Operand[Any]
+
+    verify_region_invariants = verifier(verifiers.assign)
+
+
 class BufferOp(Ktir.Operation, name="buffer"):
     """A pointer, counted in elements of `format`, to `size` bytes at `address`.
 

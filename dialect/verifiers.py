@@ -158,6 +158,14 @@ def write_back(op: ir.Operation) -> None:
     _verify_rows(op)
 
 
+def assign(op: ir.Operation) -> None:
+    source, argument = op.operands
+    if host_info(source.type) != host_info(argument.type):
+        raise Error("expects two host tensors of one type")
+    if not isinstance(argument, ir.BlockArgument):
+        raise Error("expects to write to an argument")
+
+
 def _verify_numbers(op: ir.Operation) -> None:
     limit, fill = attribute_of(op, "limit", 1), attribute_of(op, "fill", 0.0)
     if type(limit) is not int or type(fill) is not float:

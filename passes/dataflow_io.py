@@ -217,7 +217,9 @@ def sort_into_phases(module: ir.Operation) -> None:
         name = op.name
         phase = max((phases.get(operand, 0) for operand in op.operands), default=0)
         phases.update(dict.fromkeys(op.results, phase + (name == "ktir.download")))
-        keys.append((len(ops) if name == "ktir.write_back" else phase, ranks.get(name, 0)))
+        keys.append(
+            (len(ops) if name in ("ktir.write_back", "ktir.assign") else phase, ranks.get(name, 0))
+        )
     if keys != sorted(keys):
         for _, op in sorted(zip(keys, ops, strict=True), key=lambda pair: pair[0]):
             op.move_before(end)

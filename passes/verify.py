@@ -21,7 +21,7 @@ from ktir.layout import Layout
 from ktir.passes.verify_memory import refusal, verify_memory
 from ktir.target import Target
 
-_HOST_OPS = {"func.call", "func.return", "torch.vtensor.literal"}
+_HOST_OPS = {"func.call", "func.return", "torch.vtensor.literal", "ktir.assign"}
 _BUFFER_OPS = {"ktir.compute", "ktir.empty", "ktir.upload"}
 _PLANNING_OPS = _HOST_OPS | _BUFFER_OPS | {"ktir.download", "ktir.write_back"}
 _LAUNCHING_OPS = _HOST_OPS | {"ktir.buffer", "ktir.launch", "scf.for", "affine.apply"}

@@ -68,7 +68,7 @@ class Builder:
         if results is None:
             operands = list(leaves(call.args, Host))
             latest = max((host.phase for host in operands), default=Phase.LOAD)
-            phase = Phase.HOST if reason or latest > Phase.PREP else latest
+            phase = Phase.HOST if reason else latest
             learned = any(host.learned for host in operands)
             work = HostWork(call, phase, self.origin, reason)
             results = self._known[key] = [
@@ -102,7 +102,7 @@ class Builder:
         shape = view.shape
         if not view.is_row_major:
             view = self.dense(view.regroup(tuple(axis.size for axis in view.axes)))
-        host = Host(shape, dtype, None, Phase.HOST, view.buffer)
+        host = Host(shape, dtype, None, Phase.LATE, view.buffer)
         return self._once((view.buffer, shape, dtype), host)
 
     def scalar(self, number: float, format: Format) -> View:

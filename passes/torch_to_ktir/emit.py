@@ -64,13 +64,22 @@ class Emitter:
         self._breaks = 0
 
     def emit(self, steps: Sequence[Step], live: set[Any], roots: Sequence[Any]) -> None:
+        # Late work that a graph break reads becomes part of the break.
+        breaks = [s for s in steps if isinstance(s, HostWork) and s.phase is Phase.HOST]
+        for step in live_steps(steps, breaks)[0]:
+            if isinstance(step, HostWork) and step.phase is Phase.LATE:
+                step.phase = Phase.HOST
+
         def function_of(step: Step) -> Any:
             if isinstance(step, Computed):
                 return None
             return step.origin if step.phase is Phase.HOST else step.phase
 
         def order(step: Step) -> Phase:
-            return step.phase if isinstance(step, HostWork) else Phase.HOST
+            """Device ops and graph breaks keep their order, between the early and the late."""
+            if isinstance(step, Computed) or step.phase is Phase.HOST:
+                return Phase.DATA
+            return step.phase
 
         wanted = {*roots, *(item.host for item in live if isinstance(item, Upload))}
         wanted.update(
@@ -93,7 +102,8 @@ class Emitter:
         """Every source is uploaded before any argument changes."""
         operands = [[self.value(x) for x in (w.source, w.argument, w.rows) if x] for w in writes]
         for write, values in zip(writes, operands, strict=True):
-            create("ktir.write_back", values, attributes={"dim": write.dim, "range": write.range})
+            name = "ktir.assign" if isinstance(write.source, Host) else "ktir.write_back"
+            create(name, values, attributes={"dim": write.dim, "range": write.range})
 
     def value(self, item: Host | Buffer) -> ir.Value:
         if item not in self._values:
@@ -126,7 +136,8 @@ class Emitter:
         read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
         inputs = [host for host in read if host not in made and host.literal is None]
         outputs: list[Any] = [host for host in made if host in wanted]
-        name = kind = works[0].phase.name.lower()
+        name = works[0].phase.name.lower()
+        kind = "prep" if works[0].phase is Phase.LATE else name
         ops = [work.call.name for work in works]
         if works[0].phase is Phase.HOST:
             name, ops = f"host_{self._breaks}", [works[0].origin.name]
@@ -134,6 +145,8 @@ class Emitter:
         with works[0].origin.location:
             operands = [self.value(host) for host in inputs]
             reason = next((work.reason for work in works if work.reason), None)
+            if works[0].phase is Phase.LATE:
+                reason = "it finishes integers that float32 would round"
             attributes = {"ktir.kind": kind, "ktir.ops": ops, "ktir.reason": reason}
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):
                 types = [operand.type for operand in operands]

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from ktir.dialect.aten import Call, Function, Slot, leaves, substitute
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
+from ktir.passes.torch_to_ktir.bounds import Bounds
 from ktir.passes.torch_to_ktir.builder import Builder
-from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_integral
+from ktir.passes.torch_to_ktir.digits import Arithmetic
+from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_DTYPES, is_integral
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
 from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
@@ -24,6 +27,7 @@ class Lowering:
         self._readers = Counter(leaves([call.args for call in function.calls], Slot))
         self._readers.update(function.results)
         self._tensors: dict[Slot, Tensor] = {}
+        self._bounds, self._arithmetic = Bounds(builder), Arithmetic()
 
     def bind(self, slot: Slot, host: Host) -> None:
         empty = 0 in slot.shape
@@ -84,7 +88,34 @@ class Lowering:
         for dtype in dtypes:
             if dtype not in DEVICE_DTYPES and not (takes_bytes and dtype.itemsize == 1):
                 raise NoLowering(f"the device has no {dtype}")
-        return self._apply(rule, call, substitute(args, Tensor, _as_data))
+        results = self._apply(rule, call, substitute(args, Tensor, _as_data))
+        return results if self._are_exact(operands, results) else self._exactly(call, args)
+
+    def _are_exact(self, operands: list[Tensor], results: list[Any]) -> bool:
+        """False if the op takes integers to integers or booleans, and may have rounded them."""
+        given, integers = list(filter(None, results)), [is_integral(x.dtype) for x in operands]
+        self._bounds.catch_up(of_integers=all(integers))
+        if not any(integers) or not all(is_integral(x.dtype) for x in given):
+            return True
+        return all(x.host or self._bounds.is_exact(x) for x in given)
+
+    def _exactly(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+        """The host finishes the integers. If the device reads them too, it works in bytes."""
+        hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)))
+        return [host and self._on_both(call, args, host) for host in hosts]
+
+    def _on_both(self, call: Call, args: tuple[Any, ...], host: Host) -> Tensor:
+        if host.phase is not Phase.LATE:
+            return Tensor.of(self.builder, host)
+        try:
+            view = self._arithmetic.lower(call.name, args, host).view
+        except NoLowering:
+            copy = Call("aten.clone", (host, None), [host], call.location)
+            reason = "the device goes on to use integers that it cannot compute exactly"
+            view = Tensor.of(self.builder, self.builder.call(copy, reason)[0]).view
+        self._bounds.catch_up(of_integers=False)
+        self._bounds.known[view.buffer] = 1 if host.dtype == BOOL else inf
+        return Tensor(self.builder, host.shape, host.dtype, view, host)
 
     def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}

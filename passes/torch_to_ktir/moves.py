@@ -138,7 +138,7 @@ def on_host(index: Tensor) -> Tensor:
     if index.on_host:
         return index
     builder = index.builder
-    download = builder.download(index.view, index.dtype)
+    download = index.host or builder.download(index.view, index.dtype)
     results = [Slot(index.shape, index.dtype)]
     call = Call("aten.clone", (download, None), results, builder.origin.location)
     return Tensor.of(builder, builder.call(call, "its indices are computed on the device")[0])

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from ktir.formats import I32
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, Upload, writes_to
 
 
 class WriteBack(NamedTuple):
-    source: Buffer
+    source: Buffer | Host
     argument: Host
     dim: int | None = None
     rows: Host | None = None
@@ -17,11 +16,14 @@ class WriteBack(NamedTuple):
 
 def write_back(value: Tensor, argument: Host) -> WriteBack:
     builder = value.builder
+    if value.host is not None and value.dtype.kind in "iu":
+        # The value may be another argument, which is about to change too.
+        copy = builder.aten("clone", (value.host, None), value.shape, value.dtype)
+        return WriteBack(copy, argument)
     if value.host is not None:
-        format = I32 if value.dtype.kind in "iu" else None
-        return WriteBack(builder.upload(value.host, argument.shape, format), argument)
-    whole = WriteBack(builder.dense(value.view, argument.shape).buffer, argument)
-    writes, base = writes_to(whole.source)
+        return WriteBack(builder.upload(value.host, argument.shape), argument)
+    source = builder.dense(value.view, argument.shape).buffer
+    whole, (writes, base) = WriteBack(source, argument), writes_to(source)
     if not (writes and isinstance(base, Upload) and base.host is argument):
         return whole
     return _by_rows(whole, writes) or _by_range(whole, writes) or whole

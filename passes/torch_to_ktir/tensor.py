@@ -64,7 +64,7 @@ class Tensor:
     def format(self) -> Format:
         """The format of results that are computed from it."""
         format = self.builder.format_of(self.dtype)
-        return DL16 if self.is_wide and format is not F32 else format
+        return DL16 if self.is_wide and format is F16 else format
 
     def dim(self, dim: int) -> int:
         """A dim that may count from the end. As in PyTorch, rank 0 accepts 0 and -1."""
@@ -86,8 +86,13 @@ class Tensor:
     # Formats
 
     def wide(self) -> "Tensor":
-        """Makes 16-bit results that follow from it DL16, whose range holds any float16's square."""
+        """Makes float16 results that follow from it DL16, whose range holds their squares."""
         return replace(self, is_wide=True, producer=None)
+
+    def precise(self) -> "Tensor":
+        """In float32, for a formula whose steps lose too much in 16 bits, unless `fast_math`."""
+        keeps = self.builder.options.fast_math or is_integral(self.dtype)
+        return self.wide() if keeps else self.to(FLOAT32)
 
     def to(self, dtype: DType) -> "Tensor":
         if dtype == self.dtype and not self.is_wide:
@@ -270,7 +275,7 @@ class Tensor:
 
 Operand = Tensor | float
 
-_COMPARISONS = {
+COMPARISONS = {
     "equal": "eq.Tensor",
     "notequal": "ne.Tensor",
     "lesserthan": "lt.Tensor",
@@ -285,7 +290,7 @@ _HOST_FORMS: dict[str, tuple[Any, ...]] = {
     "realdiv": ("div.Tensor",),
     "where3": ("where.self",),
     **{name: (name,) for name in ("neg", "sqrt", "rsqrt", "reciprocal", "maximum", "minimum")},
-    **{name: (aten,) for name, aten in _COMPARISONS.items()},
+    **{name: (aten,) for name, aten in COMPARISONS.items()},
 }
 """The ATen op, with its last arguments, for an OpFunc on operands that are all `on_host`."""
 _CLOSED = {"add", "sub", "mul", "neg", "abs", "floor", "maximum", "minimum", "clip", "where3"}
@@ -311,16 +316,22 @@ def suits_host(tensors: Sequence[Tensor]) -> bool:
     return len(hosts) == len(tensors) and not mixed
 
 
-def pointwise(name: str, *operands: Operand, constants: Sequence[float] = ()) -> Tensor:
-    """Apply a pointwise OpFunc. On weights and constants alone, the host does so at load time."""
+def pointwise(
+    name: str, *operands: Operand, constants: Sequence[float] = (), dtype: DType | None = None
+) -> Tensor:
+    """Apply a pointwise OpFunc. On weights and constants alone, the host does so at load time.
+
+    The result is rounded to `dtype`, by default the promoted one. An OpFunc that has no float32
+    form narrows to DL16, so the rules that are exact in float32 do without those.
+    """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     builder, opfunc = tensors[0].builder, OPFUNCS[name]
     shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
     tests = 1 if name == "where3" else 0
-    dtype = result_dtype(operands[tests:])
-    if is_integral(dtype) and name not in _CLOSED and name not in _COMPARISONS:
+    dtype = dtype or result_dtype(operands[tests:])
+    if is_integral(dtype) and name not in _CLOSED and name not in COMPARISONS:
         dtype = FLOAT32
-    result = BOOL if name in _COMPARISONS else dtype
+    result = BOOL if name in COMPARISONS else dtype
     wide = any(tensor.is_wide for tensor in tensors)
 
     if name in _HOST_FORMS and suits_host(tensors):
@@ -333,7 +344,7 @@ def pointwise(name: str, *operands: Operand, constants: Sequence[float] = ()) ->
         return replace(tensor, is_wide=wide)
 
     format = builder.format_of(dtype)
-    if (wide and format is not F32) or (format is F32 and not opfunc.float32):
+    if (wide and format is F16) or (format is F32 and not opfunc.float32):
         format = DL16
     views = [
         x.operand(format) if isinstance(x, Tensor) else builder.scalar(x, format) for x in operands

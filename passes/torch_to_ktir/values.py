@@ -25,7 +25,9 @@ class Phase(IntEnum):
     """At the start of each call: an integer input, or arithmetic on those."""
     DATA = 2
     """At the start of each call, but work on it is the device's."""
-    HOST = 3
+    LATE = 3
+    """When the device has finished: a download, or integer arithmetic on those."""
+    HOST = 4
     """After a graph break."""
 
 
@@ -45,7 +47,7 @@ class Host(Slot):
     def is_index(self) -> bool:
         """Whether it holds integers, or is a test on them. These stay on the host after a break."""
         follows = isinstance(self.source, HostWork) and not self.source.reason
-        return self.dtype.kind in ("biu" if follows else "iu")
+        return self.phase is not Phase.LATE and self.dtype.kind in ("biu" if follows else "iu")
 
 
 @dataclass(frozen=True, eq=False)

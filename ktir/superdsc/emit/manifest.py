@@ -87,6 +87,9 @@ class HostProgram:
                 self._download(operands[0], self._define(op.result))
             case "ktir.write_back":
                 self._write_back(op)
+            case "ktir.assign":
+                source, value = (self._names[operand] for operand in operands)
+                self._add("cast_back", source=source, value=value, dim=None, rows=None, range=None)
             case "func.call":
                 self._add(
                     "call",

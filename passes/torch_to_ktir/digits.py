@@ -1,0 +1,159 @@
+"""Exact arithmetic on large integers, for a device that has only floats.
+
+An integer is its eight bytes in two's complement, lowest first, each in a float32 tensor:
+
+    -2 is (254, 255, 255, 255, 255, 255, 255, 255)
+
+This is slow, and runs only where the device goes on to use such an integer.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce as fold
+from math import prod
+from typing import Any
+
+from ktir.dialect.aten import Slot, leaves, substitute
+from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT32, INT64, DType
+from ktir.passes.torch_to_ktir.primitives import reduce
+from ktir.passes.torch_to_ktir.table import RULES
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
+from ktir.passes.torch_to_ktir.values import Host, NoLowering
+
+Digits = list[Tensor]
+
+_COUNT = 8
+_MOST_TERMS = 2**15
+"""Of a sum, so that a column and its carry stay exact."""
+_MOVING = ("views", "indexing", "rearrangements")
+_LINEAR = {
+    **dict.fromkeys(("neg", "sum", "cumsum"), (0,)),
+    **dict.fromkeys(("add", "sub", "rsub", "copy", "fill"), (0, 1)),
+    **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), (0, 1)),
+    **dict.fromkeys(("masked_fill", "masked_scatter", "index_put", "constant_pad_nd"), (0, 2)),
+    **dict.fromkeys(("index_copy", "scatter", "pad"), (0, 3)),
+    "where": (1, 2),
+}
+"""The ops that can work on each byte by itself, and which of their arguments are data. For the
+other ops of the `_MOVING` families, that is the first."""
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+_CHOICES: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("maximum", "clamp_min"), (1,)),
+    **dict.fromkeys(("minimum", "clamp_max"), (-1,)),
+    **dict.fromkeys(("clamp", "clip"), (1, -1)),
+}
+"""For each further argument, whether the op keeps the larger or the smaller."""
+
+
+class Arithmetic:
+    def __init__(self) -> None:
+        self._known: dict[Host, Digits] = {}
+
+    def lower(self, name: str, args: tuple[Any, ...], out: Host) -> Tensor:
+        """An op's result on the device: a boolean, or else the integer rounded to float32."""
+        like, stem = next(leaves(args, Tensor)), name.split(".")[1]
+
+        def digits(x: Operand) -> Digits:
+            return self._split(x if isinstance(x, Tensor) else like.full((), x, INT64))
+
+        if stem in _TESTS:
+            order: Tensor = RULES[name].lower(_order(*map(digits, args)), 0)
+            return order
+        if stem in ("mul", "square"):
+            columns = _product(digits(args[0]), digits(args[-1]))
+        elif name == "aten.pow.Tensor_Scalar" and 0 < args[1] < 64:
+            columns = fold(lambda a, b: _carried(_product(a, b), INT64), [digits(like)] * args[1])
+        elif stem == "abs":
+            negative = digits(args[0])[-1] >= 128
+            columns = [where(negative, -digit, digit) for digit in digits(args[0])]
+        elif stem in ("amax", "amin") or name in ("aten.max", "aten.min"):
+            dims = (args[1] if args[1:] else None) or range(like.rank)
+            columns = [x.reshape(out.shape) for x in _extreme(stem[-3:], digits(like), dims)]
+        elif signs := _CHOICES.get(stem):
+            columns = digits(args[0])
+            for sign, bound in zip(signs, args[1:], strict=True):
+                columns = columns if bound is None else _chosen(columns, digits(bound), sign)
+        else:
+            columns = _byte_by_byte(name, args, out, digits)
+        self._known[out] = _carried([x.expand(out.shape) for x in columns], out.dtype)
+        return fold(lambda high, low: high * 256 + low, _signed(self._known[out])[::-1])
+
+    def _split(self, x: Tensor) -> Digits:
+        if x.host in self._known:
+            return self._known[x.host]
+        if x.host and not x.on_host and x.dtype != BOOL:
+            raise NoLowering("the device does not have all of its operand's bytes")
+        if not x.on_host:  # and so it is exact in float32
+            return _carried([x.to(FLOAT32), *[x.full((), 0, FLOAT32)] * (_COUNT - 1)], INT64)
+        shape, x = x.shape, x.compact().to(INT64)
+        shifted = (x.aten("floor_divide.Scalar", 256**n, shape=x.shape) for n in range(_COUNT))
+        parts = (each.aten("remainder.Scalar", 256, shape=x.shape).to(FLOAT32) for each in shifted)
+        return [part.with_view(part.view).expand(shape) for part in parts]
+
+
+def _byte_by_byte(
+    name: str, args: tuple[Any, ...], out: Host, digits: Callable[[Operand], Digits]
+) -> Digits:
+    rule, stem = RULES[name], name.split(".")[1]
+    data = _LINEAR.get(stem, (0,) if rule.family in _MOVING else ())
+    if not data or _terms(stem, args, out) > _MOST_TERMS:
+        raise NoLowering("it cannot work byte by byte")
+
+    def byte(arg: Any, n: int) -> Any:
+        if isinstance(arg, int | float):
+            return (int(arg) >> 8 * n) % 256
+        return substitute((arg,), Tensor, lambda x: digits(x)[n])[0]
+
+    extras = dict.fromkeys(rule.extras, Slot(out.shape, FLOAT32))
+    return [
+        rule.lower(*(byte(x, n) if at in data else x for at, x in enumerate(args)), **extras)
+        for n in range(_COUNT)
+    ]
+
+
+def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
+    """How many bytes a linear op adds up."""
+    if stem == "sum":
+        return int(prod(args[0].shape) // prod(out.shape))
+    if stem == "cumsum":
+        return int((out.shape or (1,))[args[1]])
+    return 1 + int(abs(args[2])) if stem in ("add", "sub", "rsub") and args[2:] else 1
+
+
+def _carried(columns: Sequence[Tensor], dtype: DType) -> Digits:
+    """Columns of any size as bytes. They wrap around as the dtype does."""
+    digits, carry = list[Tensor](), None
+    for column in columns[: dtype.itemsize]:
+        column = column.to(FLOAT32) if carry is None else column + carry
+        carry = pointwise("floor", column / 256)
+        digits.append(column - carry * 256)
+    extension = (digits[-1] >= 128).to(FLOAT32) * 255
+    return digits + [extension] * (_COUNT - len(digits))
+
+
+def _signed(digits: Digits) -> Digits:
+    return [*digits[:-1], where(digits[-1] >= 128, digits[-1] - 256, digits[-1])]
+
+
+def _order(a: Digits, b: Digits) -> Tensor:
+    """Has the sign of a - b: that of the highest byte in which they differ."""
+    differences = (x - y for x, y in zip(_signed(a), _signed(b), strict=True))
+    return fold(lambda low, high: where(pointwise("equal", high, 0), low, high), differences)
+
+
+def _chosen(a: Digits, b: Digits, sign: int) -> Digits:
+    first = _order(a, b) * sign > 0
+    return [where(first, x, y) for x, y in zip(a, b, strict=True)]
+
+
+def _product(a: Digits, b: Digits) -> Digits:
+    return [fold(Tensor.__add__, (a[n] * b[k - n] for n in range(k + 1))) for k in range(_COUNT)]
+
+
+def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> Digits:
+    """From the highest byte down, among the elements that have been best so far."""
+    best, tied = list[Tensor](), None
+    for digit in reversed(_signed(digits)):
+        digit = digit if tied is None else where(tied, digit, -1 if name == "max" else 256)
+        best.append(reduce(name, digit, dims))
+        tied = pointwise("equal", digit, best[-1])
+    return best[::-1]
