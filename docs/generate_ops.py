@@ -16,7 +16,7 @@ Each op of a model goes to the first of these places that takes it:
 | Place | Takes | Shown as |
 |---|---|---|
 | load time | any op of weights and constants alone | a `"load"` function, run once |
-| preparation | index, mask and position arithmetic on integer inputs | `prep_ops` in the report |
+| preparation | index, mask and position arithmetic; large integers | `prep_ops` in the report |
 | the device | the ops below, and any op that PyTorch decomposes into them | `ops` in the report |
 | a graph break | any other op with results of known shape | a warning, and `host_ops` |
 
@@ -26,12 +26,8 @@ Each op of a model goes to the first of these places that takes it:
 
 - The device computes on float16, bfloat16, float32 and bool. Ops on float64 or complex numbers,
   casts from floats to integers, and random numbers are graph breaks.
-- Integers that the device makes, such as the positions from `argmax` and `topk`, are held as
-  floats and are exact up to 2^24. Using them as indices is a graph break.
-- Both forms of GELU run as the tanh form, which is the one that the device has. They differ by
-  5e-4 at most, which a deep encoder can amplify to 1e-2.
-- Where the device has no float32, as in a matmul, and in the squares of a norm, values are held in
-  DL16. It has 10 significant bits, saturates near 8.6e9, and flushes to zero below about 1e-9.
+- Using integers that the device makes, such as the positions from `argmax`, as indices is a graph
+  break.
 - The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
   That is exact, except that an infinity in `x` makes its whole head NaN.
 - An op whose result's shape depends on the data (`nonzero`, `x[mask]`), `item()` and `torch.cond`
@@ -40,6 +36,50 @@ Each op of a model goes to the first of these places that takes it:
   `isinf` and `isnan`. Then the branch for finite values is compiled, the test runs on the device,
   and a call that fails it raises `ktir.Error`. In MLIR and in exports, the verdicts of those tests
   are one more result, after the model's own.
+
+## Accuracy
+
+Each pointwise, reduction and norm rule holds over the whole range of its type, with infinities and
+NaN. [Coverage](coverage.md#the-whole-range) gives the tolerances. Where an OpFunc has no float32
+form (`log`, `tanh`, `softplus`, GELU), float32 is built from others.
+
+The exceptions come from DL16, which has 10 significant bits, saturates at 8.6e9 and flushes below
+4.7e-10. `program.check` gives a `ktir.RangeWarning`, with the line and the OpFunc, if a value
+saturates there, or if a flush loses more than the rounding of its tensor's largest value.
+
+| Op | What is in DL16 | Goes wrong for |
+|---|---|---|
+| float32 matmul, attention and convolution | operands and result | values outside DL16's range |
+| float16 `rms_norm` | the squares | an infinity, beside which the rest of the row should be 0 |
+| float16 `layer_norm` | the squares | a value more than 65504 from its row's mean |
+| float16 sums over several dims, average pools | partial sums | infinities, which may cancel |
+| any 16-bit op under `numerics="dl16"` | every value | finite values outside DL16's range |
+
+Under `numerics="dl16"` the largest value stands for infinity, which draws no warning.
+`signbit` and `copysign` take every NaN as positive. `torch._int_mm` gives
+[sums that are rounded](low-precision.md).
+
+## Integers
+
+The device holds integers as float32, which is exact below 2^24. The compiler bounds each one, so
+positions and counts stay there. One that may be larger, such as `torch.where(x > 0, ids, 0)`, is
+finished on the host after the last launch, and shows in `prep_ops`. If the device goes on to use
+it, the device also computes it, as eight separate bytes. That covers moves, sums, products,
+comparisons and extremes; any other op there is a graph break.
+
+## Fast math
+
+`fast_math=True` allows these.
+
+| Op | Becomes |
+|---|---|
+| the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
+| float32 `tanh`, `softplus`, `mish`, `elu` and GELU | the 16-bit OpFuncs |
+| `erf` | the `tanh` of a cubic, within 4e-4 |
+| norms, `var`, `std`, `log_softmax`, `glu`, powers | plain formulas in the tensor's own width |
+| floor division, `fmod` | one rounded quotient |
+| `sin`, `cos`, `tan` | right for angles up to 2^25 |
+| a 16-bit additive mask | a plain sum, which drowns the scores of a row that is all masked |
 
 ## Rules
 

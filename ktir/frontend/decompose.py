@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -15,6 +15,11 @@ from torch.fx.node import map_arg
 
 from ktir.frontend import normalize
 from ktir.passes.torch_to_ktir import RULES
+
+_LINEAR_INTERPOLATIONS = {
+    getattr(torch.ops.aten, f"upsample_{name}").vec
+    for name in ("linear1d", "bilinear2d", "trilinear3d")
+}
 
 
 def _has_rule(op: Any) -> bool:
@@ -95,8 +100,20 @@ def _inline_scalars(module: fx.GraphModule) -> None:
             node.replace_all_uses_with(scalar)
 
 
+def _spare_unchanged_dims(graph: fx.Graph) -> None:
+    """Eager PyTorch copies a dim whose size a factor keeps, which its decompositions resample."""
+    for node in graph.nodes:
+        if node.target in _LINEAR_INTERPOLATIONS and node.args[3]:
+            source, size, corners, factors = cast(tuple[Any, ...], node.args)
+            dims = zip(
+                factors, source.meta["val"].shape[2:], node.meta["val"].shape[2:], strict=True
+            )
+            node.args = (source, size, corners, [1.0 if a == b else by for by, a, b in dims])
+
+
 def decompose(graph: fx.Graph, inputs: set[fx.Node]) -> None:
     """An op stays whole unless all of it reaches the device, so that a graph break names it."""
+    _spare_unchanged_dims(graph)
     varying, data = set(inputs), set(filter(_floats, inputs))
     expansions: dict[str, fx.Graph | None] = {}
     # Every choice is made before the graph changes, while the sets still describe it.

@@ -45,6 +45,11 @@ def is_integral(dtype: DType) -> bool:
     return dtype.kind in "biu"
 
 
+def limits_of(dtype: DType) -> Any:
+    """`finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def is_float8(dtype: DType) -> bool:
     return dtype.name.startswith("float8")
 

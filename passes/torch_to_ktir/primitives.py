@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.formats import DL16, F32, Format
+from ktir.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import OPFUNCS
-from ktir.passes.torch_to_ktir.dtypes import is_integral, result_dtype
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, result_dtype
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import NoLowering
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
@@ -26,10 +26,12 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     axes = [(dim, axis) for dim, axes in enumerate(x.view.dims) for axis in axes]
     loops = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is not None]
     repeats = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is None]
+    if name == "sum" and len(loops) > 1 and x.format is BF16:
+        return reduce(name, x.to(FLOAT32), reduced).to(x.dtype)  # DL16 cannot hold partial sums
     view = x.operand(x.format).regroup(tuple(axis.size for _, axis in axes)).first(repeats)
     # One op reduces one loop. The outer ones go first, since they leave the sticks dense.
     for loop in loops:
-        partial = name == "sum" and loop != loops[-1] and x.format is not F32
+        partial = name == "sum" and loop != loops[-1] and x.format is F16
         scale = [1 / axes[loop][1].size] if name == "mean" else []
         view = x.builder.apply(OPFUNCS[name], [view], DL16 if partial else x.format, [loop], scale)
     result = x.with_view(view.regroup(shape))
@@ -44,7 +46,8 @@ def narrow_format(*operands: Tensor) -> Format:
     if is_integral(dtype):
         raise NoLowering("the device's 16-bit floats would round the integers")
     format = operands[0].builder.format_of(dtype)
-    return DL16 if format is F32 or any(operand.is_wide for operand in operands) else format
+    wide = format is F16 and any(operand.is_wide for operand in operands)
+    return DL16 if format is F32 or wide else format
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Hugging Face models as they are, with `strict=True`."""
 
 import re
+from statistics import median
 
 import pytest
 import torch
@@ -60,6 +61,18 @@ def test_a_model_on_the_meta_device_compiles_but_does_not_run():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", [name for name in models.CHECKPOINTS if name != "minilm"])
-def test_checkpoint(name):
-    assert _error(*models.checkpoint(name))[0] <= 2e-2
+@pytest.mark.parametrize("name", models.CHECKPOINTS)
+def test_every_result_of_a_checkpoint(name):
+    model, _ = models.checkpoint(name)
+    program = ktir.compile(model, strict=True)
+
+    def errors(calls):
+        found = [error(program(**inputs), reference(model, **inputs)) for inputs in calls]
+        print(name, *(f"{each:.1e}" for each in found))
+        return found
+
+    assert max(errors(models.checkpoint_inputs(name, seed=seed) for seed in range(3))) <= 2e-2
+    if name in ("distilgpt2", "smollm2"):  # now and then, nonsense is ill-conditioned
+        noise = torch.Generator().manual_seed(0)
+        tokens = torch.randint(model.config.vocab_size, (3, 1, 128), generator=noise)
+        assert median(errors({"input_ids": ids} for ids in tokens)) <= 2e-2

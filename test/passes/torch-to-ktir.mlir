@@ -58,7 +58,7 @@ module attributes {ktir.case = "views_fold_and_repeats_are_shared"} {
 // CHECK-NEXT: opfunc = "tanh"
 // CHECK-NEXT: opfunc = "dl16tofp32"
 // CHECK-NEXT: opfunc = "neg"{{.+}} -> tensor<8x64xf32>
-module attributes {ktir.case = "no_float32_form"} {
+module attributes {ktir.case = "no_float32_form", ktir.options = {fast_math = true}} {
   func.func @main(%x: !x) -> !x {
     %t = torch.aten.tanh %x : !x -> !x
     %y = torch.aten.neg %t : !x -> !x

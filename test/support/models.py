@@ -116,9 +116,13 @@ def tiny(name, dtype=torch.float16):
 
 
 def checkpoint(name, dtype=torch.float16, tokens=128, padding=0):
-    """With `padding`, that many of the tokens are masked out."""
-    path, noise = CHECKPOINTS[name], torch.Generator().manual_seed(0)
-    model = getattr(hf, _CLASSES[name]).from_pretrained(path, dtype=dtype).eval()
+    model = getattr(hf, _CLASSES[name]).from_pretrained(CHECKPOINTS[name], dtype=dtype).eval()
+    return model, checkpoint_inputs(name, dtype, tokens, padding)
+
+
+def checkpoint_inputs(name, dtype=torch.float16, tokens=128, padding=0, seed=0):
+    """With `padding`, that many of the tokens are masked out. A seed rotates the sentences."""
+    path, noise = CHECKPOINTS[name], torch.Generator().manual_seed(seed)
     if name in ("vit", "resnet"):
         inputs = {"pixel_values": torch.randn(1, 3, 224, 224, generator=noise)}
     elif name == "whisper":
@@ -126,13 +130,15 @@ def checkpoint(name, dtype=torch.float16, tokens=128, padding=0):
         features = torch.randn(1, 80, 3000, generator=noise)
         inputs = {"input_features": features, "decoder_input_ids": prompt}
     else:
-        ids = hf.AutoTokenizer.from_pretrained(path)(TEXT, return_tensors="pt").input_ids
+        sentences = TEXT.split(". ")
+        text = ". ".join(sentences[seed:] + sentences[:seed])
+        ids = hf.AutoTokenizer.from_pretrained(path)(text, return_tensors="pt").input_ids
         inputs = {"input_ids": ids[:, :tokens]}
         if padding:
             inputs["attention_mask"] = (torch.arange(tokens) < tokens - padding)[None].long()
         if name == "t5":
             inputs["decoder_input_ids"] = ids[:, : tokens // 4]
-    return model, _cast(inputs, dtype)
+    return _cast(inputs, dtype)
 
 
 def granite_8b(tokens=128, layers=40):

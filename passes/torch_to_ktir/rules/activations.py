@@ -1,11 +1,17 @@
-"""Activation functions."""
+"""Activation functions. Those whose OpFunc is 16-bit are spelled out in float32."""
 
 from math import pi, sqrt
-from typing import Any
 
-from ktir.passes.torch_to_ktir.rules.arithmetic import clamp, exp, maximum, minimum
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.polynomials import horner
+from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, clamp, exp, maximum, minimum
+from ktir.passes.torch_to_ktir.rules.transcendentals import erfc, expm1, log1p
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
+
+
+def _takes_16_bits(x: Tensor) -> bool:
+    return x.dtype in (FLOAT16, BFLOAT16) or x.builder.options.fast_math
 
 
 @rule("relu")
@@ -25,34 +31,55 @@ def silu(x: Tensor) -> Tensor:
 
 @rule("tanh", "prims.tanh")
 def tanh(x: Tensor) -> Tensor:
-    return pointwise("tanh", x)
+    if _takes_16_bits(x):
+        return pointwise("tanh", x)
+    x = x.to(FLOAT32)
+    series = x * horner(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
+    return where(absolute(x) < 0.2, series, sigmoid(x * 2) * 2 - 1)
 
 
 @rule("mish")
 def mish(x: Tensor) -> Tensor:
-    return pointwise("mish", x)
+    """tanh(log(1 + e)) is n / (n + 2), where n is e * (e + 2)."""
+    if x.builder.options.fast_math:
+        return x * tanh(softplus(x, 1, 20))
+    x = x.to(FLOAT32)
+    power = exp(minimum(x, 20))
+    grown = power * (power + 2)
+    return x * (grown / (grown + 2))
 
 
 @rule("gelu")
-def gelu(x: Tensor, _: Any) -> Tensor:
-    """The device has the tanh form only, which is within 5e-4 of the exact one."""
-    return pointwise("gelufwd", x)
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    """The device's `gelufwd` is the tanh form, which is up to 5e-4 from the exact one."""
+    if x.builder.options.fast_math or (approximate == "tanh" and _takes_16_bits(x)):
+        return pointwise("gelufwd", x)
+    if approximate == "tanh":
+        return x * sigmoid(x * horner(x * x, (sqrt(8 / pi), 0.044715 * sqrt(8 / pi))))
+    return x * (_normal_share(x) if _takes_16_bits(x) else erfc(x * -sqrt(0.5)) * 0.5)
+
+
+def _normal_share(x: Tensor) -> Tensor:
+    """The normal distribution function, as the sigmoid of a fit to its logit.
+
+    The constants are exact in float16 and in DL16. With them the GELU is within 7e-5 before
+    rounding. Even for bfloat16 the logit is float16, where an overflow does no harm.
+    """
+    bend = tanh(pointwise("mul", x, x, dtype=FLOAT16) * 0.05401611328125)
+    logit = pointwise("mul", x, bend * 1.337890625 + 1.595703125, dtype=FLOAT16)
+    return pointwise("sigmoid", logit, dtype=x.dtype)
 
 
 @rule("softplus")
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return pointwise("softplus", x, constants=(beta, threshold))
+    if _takes_16_bits(x):
+        return pointwise("softplus", x, constants=(beta, threshold))
+    return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
 @rule("log_sigmoid")
 def log_sigmoid(x: Tensor) -> Tensor:
     return softplus(x, -1, 20)
-
-
-@rule("erf", "prims.erf")
-def erf(x: Tensor) -> Tensor:
-    """As tanh of an odd cubic, which is within 4e-4."""
-    return tanh(x * (x * x * 0.10091 + 2 / sqrt(pi)))
 
 
 @rule("relu6")
@@ -62,6 +89,8 @@ def relu6(x: Tensor) -> Tensor:
 
 @rule("leaky_relu")
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
+    if not slope:  # an infinity times zero would win the maximum
+        return where(x > 0, x, x * slope)
     return (maximum if slope <= 1 else minimum)(x, x * slope)
 
 
@@ -73,14 +102,15 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 
 @rule("elu")
 def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    # exp(x) - 1 would cancel near zero, where tanh(x / 2) * (exp(x) + 1) does not.
     low = minimum(x, 0) * input_scale
-    return relu(x) * scale + tanh(low * 0.5) * (exp(low) + 1) * (alpha * scale)
+    # exp(x) - 1 would cancel near zero, where tanh(x / 2) * (exp(x) + 1) does not.
+    curve = tanh(low * 0.5) * (exp(low) + 1) if _takes_16_bits(x) else expm1(low)
+    return relu(x) * scale + curve * (alpha * scale)
 
 
 @rule("hardsigmoid")
 def hardsigmoid(x: Tensor) -> Tensor:
-    return clamp(x * (1 / 6) + 0.5, 0, 1)
+    return clamp(x + 3, 0, 6) / 6
 
 
 @rule("hardswish")
@@ -91,4 +121,4 @@ def hardswish(x: Tensor) -> Tensor:
 @rule("glu")
 def glu(x: Tensor, dim: int) -> Tensor:
     half = x.shape[dim] // 2
-    return x.slice(dim, 0, half) * sigmoid(x.slice(dim, half, half))
+    return x.slice(dim, 0, half) * sigmoid(x.slice(dim, half, half).precise())

@@ -1,7 +1,7 @@
 """Pointwise arithmetic, comparisons and masks."""
 
 from collections.abc import Callable
-from math import inf, isfinite
+from math import inf
 from typing import Any
 
 from ktir.dialect.aten import Slot
@@ -22,7 +22,6 @@ def native(opfunc: str, *names: str) -> Callable[..., Tensor]:
 
 absolute = native("abs", "abs", "prims.abs")
 exp = native("exp", "exp", "prims.exp")
-log = native("log", "log", "prims.log")
 floor = native("floor", "floor", "prims.floor")
 sqrt = native("sqrt", "sqrt", "prims.sqrt")
 rsqrt = native("rsqrt", "rsqrt", "prims.rsqrt")
@@ -43,7 +42,7 @@ native("greaterequal", "ge.Tensor", "ge.Scalar", "prims.ge")
 def _scaled(x: Operand, alpha: float) -> Operand:
     if alpha == 1:
         return x
-    return x.wide() * alpha if isinstance(x, Tensor) else x * alpha
+    return x.precise() * alpha if isinstance(x, Tensor) else x * alpha
 
 
 @rule("add.Tensor", "add.Scalar", "prims.add")
@@ -64,23 +63,6 @@ def rsub(a: Operand, b: Operand, alpha: float) -> Tensor:
 @rule("square")
 def square(x: Tensor) -> Tensor:
     return x * x
-
-
-@rule("pow.Tensor_Scalar")
-def power(x: Tensor, exponent: float, *, out: Slot) -> Tensor:
-    x = x.to(out.dtype)
-    if exponent in (0, 1):
-        return x if exponent else x.full(x.shape, 1)
-    if exponent in (0.5, -0.5, -1):
-        return pointwise({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], x)
-    if not isfinite(exponent):
-        raise NoLowering("its exponent is not finite")
-    if exponent != int(exponent):
-        return exp(log(x) * exponent)
-    if exponent < 0:
-        return power(pointwise("reciprocal", x), -exponent, out=out)
-    root = square(power(x, exponent // 2, out=out))
-    return root * x if exponent % 2 else root
 
 
 @rule("clamp", "clip", "clamp.Tensor", "clip.Tensor", "hardtanh")

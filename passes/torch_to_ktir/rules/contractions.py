@@ -4,13 +4,15 @@ from math import inf, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import BOOL
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT32
 from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.quantize import quantised_product, scheme_for
-from ktir.passes.torch_to_ktir.rules.reductions import softmax_terms
+from ktir.passes.torch_to_ktir.rules.arithmetic import minimum
+from ktir.passes.torch_to_ktir.rules.reductions import lowest, softmax_terms
+from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
 
@@ -58,9 +60,33 @@ def _scores(
         scores = matmul(query * scale, key.transpose())
     if causal:
         mask = arange(query, 0, keys) <= arange(query, 0, queries).unsqueeze(1)
-    if mask is not None and mask.dtype == BOOL:
-        mask = where(mask, query.full((), 0), -inf)
-    return scores if mask is None else scores + mask.to(scores.dtype)
+    if mask is None:
+        return scores
+    if mask.dtype == BOOL:
+        return where(mask, scores, -inf)
+    return scores + (mask - _offset(mask) if _drowns(mask) else mask)
+
+
+def _drowns(mask: Tensor | None) -> bool:
+    return bool(mask and mask.dtype.itemsize == 2 and not mask.builder.options.fast_math)
+
+
+def _offset(mask: Tensor) -> Tensor:
+    """What an additive mask takes off a whole row. In 16 bits that would drown the scores.
+
+    Softmax does not see it, unless it drowns them in float32 too, as it then does in PyTorch.
+    """
+    top = reduce("max", mask.compact(), [-1])
+    return where(minimum(top < -64, top > -(2.0**24)), top, 0)
+
+
+def _terms(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A row that a mask hides altogether attends to nothing."""
+    floor: Operand | None = None if mask is None else lowest(scores)
+    if mask is not None and mask.dtype == BOOL and scores.dtype == BFLOAT16:
+        # An export holds bfloat16 as DL16, where its lowest value is no higher than -inf.
+        floor = where(reduce("max", mask.compact(), [-1]), lowest(scores), scores.full((), 0))
+    return softmax_terms(scores, -1, floor)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -70,12 +96,14 @@ def attention_and_logsumexp(query: Tensor, key: Tensor, value: Tensor, *args: An
         raise NoLowering("the device has no random numbers (model.eval() turns dropout off)")
     key, value = (_share_heads(x, query) for x in (key, value))
     scores = _scores(query, key, mask, causal, scale)
-    _, weights, total = softmax_terms(scores, -1, masked=mask is not None)
+    weights, total = _terms(scores, mask)
     if key.shape[-2] > value.shape[-1]:  # divide whichever has the shorter rows
         result = matmul(weights.wide(), value) / total
     else:
         result = matmul(weights / total, value)
-    logsumexp = reduce("max", scores, [-1]) + pointwise("log", total)
+    logsumexp = reduce("max", scores, [-1]) + log(total.to(FLOAT32))
+    if mask and _drowns(mask):
+        logsumexp += _offset(mask)
     return [result, logsumexp.reshape(scores.shape[:-1])]
 
 
@@ -89,7 +117,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *a
 def attention_gradients(grad: Tensor, query: Tensor, *args: Any) -> list[Tensor]:
     own_key, own_value, result, _, _, causal, mask, scale = args
     key, value = (_share_heads(x, query) for x in (own_key, own_value))
-    _, terms, total = softmax_terms(_scores(query, key, mask, causal, scale), -1, mask is not None)
+    terms, total = _terms(_scores(query, key, mask, causal, scale), mask)
     weights = terms / total
     slopes = weights * (matmul(grad, value.transpose()) - reduce("sum", grad * result, [-1]))
     slopes *= query.shape[-1] ** -0.5 if scale is None else scale

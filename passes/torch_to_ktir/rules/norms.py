@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm. Squares are kept in DL16, where they cannot overflow."""
+"""Layer, RMS, group and batch norm."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,12 +8,17 @@ import numpy as np
 
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
-from ktir.passes.torch_to_ktir.rules.arithmetic import rsqrt
+from ktir.passes.torch_to_ktir.rules.arithmetic import maximum, rsqrt
 from ktir.passes.torch_to_ktir.rules.reductions import moments
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
 Optional = Tensor | None
+
+_HIDES_A_FLUSH = 2.0**-21
+"""Beside an `eps` this large, a square that DL16 flushes would be rounded away in any case."""
+_GAIN = 2.0**12
+"""Lifts the square of the least float16 into DL16's range."""
 
 
 def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
@@ -21,17 +26,43 @@ def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
     return x if bias is None else x + bias.to(x.dtype)
 
 
-def _inverse_root(squares: Tensor, eps: float) -> Tensor:
-    """In float16, which has one more bit than DL16, if `eps` keeps the result within its range."""
-    scale = rsqrt(squares + eps)
-    return scale.to(FLOAT16) if squares.dtype == FLOAT16 and eps > 2.0**-30 else scale
-
-
-def _standardise(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardise(
+    x: Tensor, dims: Sequence[int], eps: float, centre: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
-    mean, centred, variance = moments(x, dims)
-    scale = _inverse_root(variance, eps)
-    return (centred * scale).to(x.dtype), mean, scale
+    unit, mean, centred, variance = moments(x, dims, eps, centre)
+    least = unit * eps * unit
+    if isinstance(least, Tensor) and eps > 0:  # a row of one huge value has nothing else
+        least = maximum(least, float(np.finfo(FLOAT32).tiny))
+    scale = rsqrt(variance + least)
+    return (centred * scale).to(x.dtype), mean / unit, scale * unit
+
+
+def _standardise_rows(
+    x: Tensor, rank: int, eps: float, centre: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A transformer does this in every layer, so float16 stays in 16 bits, with squares in DL16."""
+    dims, careful = range(-rank, 0), not x.builder.options.fast_math
+    if x.dtype != FLOAT16:
+        return _standardise(x, dims, eps, centre)
+    unit: Operand = 1
+    least: Operand = _visible(eps)
+    if careful and eps < _HIDES_A_FLUSH:
+        small = reduce("absmax", x, dims) < 0.5
+        unit = where(small, _GAIN, x.full((), 1))
+        least = pointwise("where3", small.wide(), _visible(eps * _GAIN**2), least, dtype=FLOAT16)
+    x *= unit
+    mean = reduce("mean", x, dims)
+    centred = x - mean if centre else x
+    if careful and centre:  # what rounding took from a mean that is far from zero
+        centred -= reduce("mean", centred, dims)
+    scale = rsqrt(reduce("mean", centred.wide() * centred, dims) + least).to(FLOAT16)
+    return centred * scale, mean / unit, scale.to(FLOAT32) * unit
+
+
+def _visible(eps: float) -> float:
+    """One that DL16 does not flush, and whose inverse root float16 holds."""
+    return eps and max(eps, 2.0**-30)
 
 
 def _channels(x: Tensor, vector: Optional) -> Optional:
@@ -42,7 +73,7 @@ def _channels(x: Tensor, vector: Optional) -> Optional:
 def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    standard, mean, scale = _standardise(x, range(-len(shape), 0), eps)
+    standard, mean, scale = _standardise_rows(x, len(shape), eps)
     return _affine(standard, weight, bias), mean, scale
 
 
@@ -53,9 +84,8 @@ def layer_norm(x: Tensor, *args: Any) -> Tensor:
 
 @rule("rms_norm")
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Optional, eps: float | None) -> Tensor:
-    squares = reduce("mean", x.wide() * x, range(-len(shape), 0))
-    scale = _inverse_root(squares, float(np.finfo(FLOAT32).eps) if eps is None else eps)
-    return _affine((x * scale).to(x.dtype), weight, None)
+    eps = float(np.finfo(FLOAT32).eps) if eps is None else eps
+    return _affine(_standardise_rows(x, len(shape), eps, centre=False)[0], weight, None)
 
 
 @rule("native_group_norm")
@@ -88,8 +118,10 @@ def scale_and_shift(
 def _with_running_statistics(
     x: Tensor, weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
-    scale, shift = scale_and_shift(weight, bias, mean, variance, eps=eps)
-    return _affine(x, _channels(x, scale), _channels(x, shift))
+    """The mean comes off first, since a large one would cancel against the shift."""
+    scale, _ = scale_and_shift(weight, bias, mean, variance, eps=eps)
+    centred = x - mean.reshape((x.shape[1], *(1,) * (x.rank - 2)))
+    return _affine(centred, _channels(x, scale), _channels(x, bias))
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -117,7 +149,8 @@ def batch_norm_tracking(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
         return *results, old_mean, old_variance
     result, mean, scale = batch_norm_training(x, weight, bias, eps)
     count = prod(x.shape) // x.shape[1]
-    variance = moments(x, [0, *range(2, x.rank)])[2].reshape(mean.shape)
+    unit, _, _, variance = moments(x, [0, *range(2, x.rank)], eps)
+    variance = (variance / unit / unit).reshape(mean.shape)
     new_mean = old_mean * (1 - momentum) + mean * momentum
     new_variance = old_variance * (1 - momentum) + variance * (momentum * count / (count - 1))
     return result, mean, scale, new_mean, new_variance

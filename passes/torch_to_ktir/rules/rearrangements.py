@@ -63,13 +63,24 @@ def unfold(x: Tensor, dim: int, size: int, step: int, *, out: Slot) -> Tensor:
     return moves.take(x, dim, starts + moves.arange(x, 0, size)).movedim(x.dim(dim) + 1, -1)
 
 
-@rule("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
-def upsample_nearest(x: Tensor, _: Any, scales: Sequence[float] | None, *, out: Slot) -> Tensor:
-    """Dim by dim, so that whole rows move at once."""
-    for dim in range(2, x.rank):
-        size, grown = x.shape[dim], out.shape[dim]
-        line = moves.arange(x, 0, size).to(FLOAT32).reshape((1, 1, size))
-        scale = scales and scales[dim - 2]
-        positions = line.aten("upsample_nearest1d", (grown,), scale, shape=(1, 1, grown))
-        x = moves.take(x, dim, positions.to(INT64).reshape([grown]))
-    return x
+def _nearest(name: str) -> None:
+    @rule(name)
+    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
+        """Dim by dim, so that whole rows move at once.
+
+        PyTorch picks its kernel, and with it the rounding of positions, by the whole shape.
+        """
+        space, grown = (1, 1, *x.shape[2:]), (1, 1, *out.shape[2:])
+        for dim in range(2, x.rank):
+            line = moves.arange(x, 0, space[dim]).to(FLOAT32)
+            grid = line.reshape((space[dim], *(1,) * (x.rank - 1 - dim))).expand(space)
+            picked = grid.aten(name, *args, shape=grown)
+            for other in range(2, x.rank):
+                picked = picked if other == dim else picked.slice(other, 0, 1)
+            x = moves.take(x, dim, picked.to(INT64).reshape([grown[dim]]))
+        return x
+
+
+for _rank in (1, 2, 3):
+    _nearest(f"upsample_nearest{_rank}d.vec")
+    _nearest(f"_upsample_nearest_exact{_rank}d.vec")

@@ -1,15 +1,17 @@
 """Reductions over any dims, and softmax."""
 
 from collections.abc import Sequence
-from math import prod
-from typing import Any
+from math import inf, prod
+from typing import Any, NamedTuple
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT16
+from ktir.formats import DL16
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, limits_of
 from ktir.passes.torch_to_ktir.primitives import reduce
-from ktir.passes.torch_to_ktir.rules.arithmetic import clamp, exp, log, sqrt
+from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, exp, maximum, sqrt
+from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
 Dims = int | Sequence[int] | None
 
@@ -48,64 +50,92 @@ _quantifier("any", "max")
 _quantifier("all", "min")
 
 
-def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, the differences from it, and the mean of their squares."""
-    mean = reduce("mean", x, dims)
-    centred = x - mean
-    return mean, centred, reduce("mean", centred.wide() * centred, dims)
+class Moments(NamedTuple):
+    """Of `x * unit`, where `unit` is a power of two for each row that keeps squares in range."""
+
+    unit: Operand
+    mean: Tensor
+    centred: Tensor
+    variance: Tensor
 
 
-def _variance(x: Tensor, dims: Dims, correction: float | None) -> tuple[Tensor, Tensor]:
+def _unit(x: Tensor, dims: Sequence[int], eps: float) -> Operand:
+    """Float32 holds any float16's square. Others are scaled down, or up if `eps` is too small."""
+    if x.dtype == FLOAT16 or x.builder.options.fast_math:
+        return 1
+    peak = reduce("max", absolute(x), dims).to(FLOAT32)
+    unit = where(peak > 2.0**40, 2.0**-90, peak.full((), 1))
+    return unit if eps > 2.0**-100 else where(peak < 2.0**-40, 2.0**90, unit)
+
+
+def moments(x: Tensor, dims: Sequence[int], eps: float = 0, centre: bool = True) -> Moments:
+    """In float32. Without `centre` they are taken about zero."""
+    unit = _unit(x, dims, eps)
+    scaled = x.precise() * unit
+    mean = reduce("mean", scaled, dims)
+    centred = scaled - mean if centre else scaled
+    return Moments(unit, mean, centred, reduce("mean", centred * centred, dims))
+
+
+def _spread(x: Tensor, dims: Dims, correction: float | None) -> Moments:
     reduced = dims_of(x, dims)
     count = prod(x.shape[dim] for dim in reduced) if x.rank else 1
     freedom = count - (1 if correction is None else correction)
-    mean, _, variance = moments(x, reduced)
-    return variance * (count / freedom if freedom > 0 else float("inf")), mean
+    found = moments(x, reduced)
+    return found._replace(variance=found.variance * (count / freedom if freedom > 0 else inf))
 
 
-@rule("var.correction", "prims.var")
-def var(x: Tensor, dims: Dims, correction: float | None, *_: Any, out: Slot) -> Tensor:
-    return _variance(x, dims, correction)[0].reshape(out.shape)
+@rule("var_mean.correction")
+def var_mean(x: Tensor, dims: Dims, correction: float | None, *_: Any, out: Slot) -> list[Tensor]:
+    unit, mean, _centred, variance = _spread(x, dims, correction)
+    return [(variance / unit / unit).reshape(out.shape), (mean / unit).reshape(out.shape)]
+
+
+rule("var.correction", "prims.var")(lambda *args, out: var_mean(*args, out=out)[0])
 
 
 @rule("std.correction")
 def std(x: Tensor, dims: Dims, correction: float | None, _: bool, *, out: Slot) -> Tensor:
-    return sqrt(var(x, dims, correction, out=out))
+    spread = _spread(x, dims, correction)
+    return (sqrt(spread.variance) / spread.unit).reshape(out.shape)
 
 
-@rule("var_mean.correction")
-def var_mean(x: Tensor, dims: Dims, correction: float | None, _: bool, *, out: Slot) -> Any:
-    return [moment.reshape(out.shape) for moment in _variance(x, dims, correction)]
+def lowest(x: Tensor) -> float:
+    """The least value that is not -inf. In DL16, anything near the end of the range is -inf."""
+    return max(float(limits_of(x.dtype).min), -(2.0**32) if x.format is DL16 else -inf)
 
 
-def softmax_terms(x: Tensor, dim: int, masked: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its maximum, the exponentials of that, and their sum.
+def softmax_terms(x: Tensor, dim: int, floor: Operand | None = None) -> tuple[Tensor, Tensor]:
+    """The exponentials of `x` less its maximum, and their sum.
 
-    With `masked`, a row that is all -inf gets exponentials of 0 and a sum of 1.
+    With a `floor` for the maximum, a row that is all -inf gets exponentials of 0 and a sum of 1.
     """
     top = reduce("max", x, [dim])
-    if masked:
-        top = clamp(top, -_FLOAT16_MAX if x.dtype == FLOAT16 else -(2.0**32))
-    shifted = (x if x.dtype == FLOAT16 else x.wide()) - top
-    terms = exp(shifted)
+    top = top if floor is None else maximum(top, floor)
+    # Float16 has more bits than bfloat16, and what overflows in it has an exponential of 0.
+    shifted = pointwise("sub", x, top, dtype=FLOAT16 if x.dtype == BFLOAT16 else None)
+    terms = pointwise("exp", shifted, dtype=x.dtype)
     long = x.rank and x.shape[dim] > _FLOAT16_MAX
     total = reduce("sum", terms.wide() if long else terms, [dim])
-    return shifted, terms, clamp(total, 1) if masked else total
+    return terms, total if floor is None else maximum(total, 1)
 
 
 @rule("softmax.int", "_softmax")
 def softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
-    _, terms, total = softmax_terms(x.to(out.dtype), dim)
+    terms, total = softmax_terms(x.to(out.dtype), dim)
     return terms / total
 
 
 @rule("_safe_softmax")
 def safe_softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
-    _, terms, total = softmax_terms(x.to(out.dtype), dim, masked=True)
+    x = x.to(out.dtype)
+    terms, total = softmax_terms(x, dim, lowest(x))
     return terms / total
 
 
 @rule("log_softmax.int", "_log_softmax")
 def log_softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
-    shifted, _, total = softmax_terms(x.to(out.dtype), dim)
-    return shifted - log(total)
+    """In 16 bits a sum near 1 would round the loss of a confident guess to 0."""
+    x = x.to(out.dtype).precise()
+    shifted = x - reduce("max", x, [dim])
+    return shifted - log(reduce("sum", exp(shifted), [dim]))

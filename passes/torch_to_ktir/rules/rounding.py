@@ -1,22 +1,25 @@
 """Signs, rounding and remainders, from `floor` and comparisons."""
 
-from math import inf
-
-import ml_dtypes
+from math import ceil as ceiling
+from math import frexp, inf, nan
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, limits_of
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
     absolute,
     equal,
     floor,
+    isinf,
     isnan,
     maximum,
     minimum,
+    not_equal,
 )
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
+
+_LARGEST = float(limits_of(FLOAT32).max)
 
 
 def in_float32(*operands: Operand) -> list[Tensor]:
@@ -76,14 +79,24 @@ def to_decimals(x: Tensor, decimals: int) -> Tensor:
 
 @rule("fmod.Tensor", "fmod.Scalar", "prims.fmod")
 def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
-    """Exact for float16 while the quotient is under 8192. Float32 would need more bits."""
-    if out.dtype.itemsize > 2:
+    """Long division, with digits so short that float32 holds their products with the divisor."""
+    if out.dtype.itemsize > 2 or is_integral(out.dtype):
         raise NoLowering(f"the device has no format in which a remainder of {out.dtype} is exact")
-    numbers = (
+    numbers = [
         x if isinstance(x, Tensor) else float(out.dtype.type(x)) for x in (dividend, divisor)
-    )
+    ]
     a, b = in_float32(*numbers)
-    return where(absolute(a) < absolute(b), a, a - trunc(a / b) * b)
+    limits = limits_of(out.dtype)
+    least = limits.smallest_subnormal if isinstance(numbers[1], Tensor) else abs(numbers[1])
+    bits = 22 - limits.nmant
+    digits = ceiling((limits.maxexp + 1 - frexp(least)[1]) / bits)
+    multiples = [minimum(absolute(b), _LARGEST)]
+    for _ in range(0 if a.builder.options.fast_math else digits - 1):
+        multiples.append(minimum(multiples[-1] * 2.0**bits, _LARGEST))
+    left = absolute(a)
+    for multiple in reversed(multiples):
+        left -= floor(left / multiple) * multiple
+    return where(a < 0, -left, left)
 
 
 @rule("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", "prims.remainder")
@@ -92,10 +105,29 @@ def remainder(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
     return where(sign(left) * divisor < 0, left + divisor, left)
 
 
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Veltkamp's split of a float32 into two of 12 bits, whose products are exact."""
+    high = x * 4097 - (x * 4097 - x)
+    return high, x - high
+
+
+def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """1 // 0.1 is 9, though 1 / 0.1 rounds to 10. The sign of the exact remainder tells."""
+    whole = floor(a / b)
+    scale = where(absolute(b) > 1, 2.0**-40, b.full((), 2.0**40))  # away from both ends
+    (w1, w2), (b1, b2), product = _halves(whole), _halves(b * scale), whole * (b * scale)
+    lost = w1 * b1 - product + w1 * b2 + w2 * b1 + w2 * b2
+    left = where(equal(whole, 0), a, a * scale - product - lost)
+    floored = whole - (left * sign(b) < 0)
+    return where(minimum(isinf(a), not_equal(b, 0)), nan, floored)
+
+
 @rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def divide(dividend: Operand, divisor: Operand, mode: str | None = "floor") -> Tensor:
     a, b = in_float32(dividend, divisor)
-    return a / b if mode is None else (floor if mode == "floor" else trunc)(a / b)
+    if mode == "floor":
+        return floor(a / b) if a.builder.options.fast_math else _floor_quotient(a, b)
+    return a / b if mode is None else trunc(a / b)
 
 
 @rule("prims.div")
@@ -117,7 +149,7 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if is_integral(x.dtype):
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+    largest = float(limits_of(x.dtype).max)
     finite = where(equal(x, inf), largest if high is None else high, x)
     finite = where(equal(x, -inf), -largest if low is None else low, finite)
     return where(isnan(x), nan or 0, finite)

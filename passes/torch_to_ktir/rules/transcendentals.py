@@ -1,38 +1,38 @@
-"""Functions that have no OpFunc, from `exp`, `log`, `sqrt` and polynomials, mostly in float32."""
+"""Logarithms, powers, hyperbolic and error functions, from `exp` and `sqrt` in float32."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
-from math import inf, nan, pi, tau
+from collections.abc import Callable
+from math import inf, nan
 from statistics import NormalDist
 
-import numpy as np
-
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral
+from ktir.passes.torch_to_ktir.polynomials import fitted, horner
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
     absolute,
     equal,
     exp,
     floor,
-    log,
+    isinf,
     maximum,
     minimum,
+    rsqrt,
     sqrt,
+    square,
 )
 from ktir.passes.torch_to_ktir.rules.rounding import copysign, in_float32, is_odd, signbit
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
-Curve = Callable[[float], float]
 Unary = Callable[[Tensor], Tensor]
 
-_NEAR_ZERO = 1e-2
-"""Below this, three terms of a series are more exact than a formula that cancels."""
-_TAU_HEAD = 6.28125
-"""The first 8 bits of a whole turn, whose product with up to 65536 turns is exact."""
+_NEAR_ZERO = 1 / 16
+"""Below this, a few terms of a series are more exact than a formula that cancels."""
+_FEW_PRODUCTS = range(-2, 5)
+"""The powers that 16 bits can multiply out without losing more than two bits."""
 
 
-def _unary(*names: str) -> Callable[[Unary], Unary]:
+def unary(*names: str) -> Callable[[Unary], Unary]:
     """Register a function of a float32 tensor, under ATen's name and that of its primitive."""
 
     def register(function: Unary) -> Unary:
@@ -42,44 +42,44 @@ def _unary(*names: str) -> Callable[[Unary], Unary]:
     return register
 
 
-def _horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """A polynomial, given its constant term first."""
-    total = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
-
-
-@cache
-def _fit(curve: Curve, degree: int, low: float, high: float) -> list[float]:
-    """The polynomial that meets a curve at the Chebyshev points of an interval."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(curve), degree, [low, high])
-    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
-
-
 # Exponentials and logarithms
 
 
-def ln(x: Tensor) -> Tensor:
-    """The device's `log` is 16-bit. Two roots bring float32 into range, and a series refines."""
-    rough = log(sqrt(sqrt(x))) * 4
-    miss = x * exp(-rough) - 1
-    return where(equal(x, 0), -inf, where(x < inf, rough + miss * (1 - miss * 0.5), x))
+@rule("log", "prims.log")
+def log(x: Tensor) -> Tensor:
+    """The device's `log` is 16-bit, so float32 starts from a guess that a series refines."""
+    if x.dtype.itemsize == 2 and not is_integral(x.dtype):
+        return pointwise("log", x)
+    x = x.to(FLOAT32)
+    root = absolute(sqrt(x))
+    for _ in range(7):
+        root = sqrt(root)
+    # The 512th root r is near 1, where log(r) is about (r - 1 / r) / 2. Round to quarters.
+    guess = floor((sqrt(root) - rsqrt(root)) * 1024 + 0.5) * 0.25
+    half = exp(guess * -0.5)
+    left = x * half * half
+    ratio = (left - 1) / (left + 1)
+    refined = guess + ratio * horner(square(ratio), (2, 2 / 3, 2 / 5, 2 / 7))
+    return where(isinf(guess), guess, refined)
 
 
-_unary("exp2")(lambda x: exp(x * math.log(2)))
-_unary("log2")(lambda x: ln(x) / math.log(2))
-_unary("log10")(lambda x: ln(x) / math.log(10))
+unary("exp2")(lambda x: exp(x * math.log(2)))
+unary("log2")(lambda x: log(x) / math.log(2))
+unary("log10")(lambda x: log(x) / math.log(10))
 
 
-@_unary("expm1")
+def _near_zero(x: Tensor, series: Tensor, elsewhere: Tensor) -> Tensor:
+    return where(absolute(x) < _NEAR_ZERO, x * series, elsewhere)
+
+
+@unary("expm1")
 def expm1(x: Tensor) -> Tensor:
-    return where(absolute(x) < _NEAR_ZERO, x * _horner(x, (1, 1 / 2, 1 / 6)), exp(x) - 1)
+    return _near_zero(x, horner(x, (1, 1 / 2, 1 / 6, 1 / 24)), exp(x) - 1)
 
 
-@_unary("log1p")
+@unary("log1p")
 def log1p(x: Tensor) -> Tensor:
-    return where(absolute(x) < _NEAR_ZERO, x * _horner(x, (1, -1 / 2, 1 / 3)), ln(x + 1))
+    return _near_zero(x, horner(x, (1, -1 / 2, 1 / 3, -1 / 4, 1 / 5)), log(x + 1))
 
 
 @rule("logaddexp")
@@ -89,22 +89,47 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return maximum(a, b) + log1p(exp(-distance))
 
 
+# Powers
+
+
 @rule("pow.Tensor_Tensor", "pow.Scalar", "prims.pow")
 def power(base: Operand, exponent: Operand) -> Tensor:
     x, y = in_float32(base, exponent)
-    size = exp(ln(absolute(x)) * y)
+    size = where(maximum(equal(y, 0), equal(absolute(x), 1)), 1, exp(log(absolute(x)) * y))
     signed = where(minimum(signbit(x), is_odd(y)), -size, size)
-    real = where(minimum(x < 0, floor(y) < y), nan, signed)
-    return where(maximum(equal(y, 0), equal(x, 1)), 1, real)
+    is_complex = minimum(minimum(x < 0, x > -inf), pointwise("notequal", floor(y), y))
+    return where(is_complex, nan, signed)
+
+
+@rule("pow.Tensor_Scalar")
+def constant_power(x: Tensor, exponent: float, *, out: Slot) -> Tensor:
+    x = x.to(out.dtype)
+    if exponent in (0.5, -0.5):
+        return (sqrt if exponent > 0 else rsqrt)(x)
+    if exponent % 1 == 0 and (abs(exponent) <= 64 or is_integral(x.dtype)):
+        return _whole_power(x if exponent in _FEW_PRODUCTS else x.precise(), int(exponent))
+    if x.builder.options.fast_math and exponent % 1 > 0:
+        return exp(log(x) * exponent)
+    return power(x, exponent)
+
+
+def _whole_power(x: Tensor, exponent: int) -> Tensor:
+    if exponent < 0:
+        return _whole_power(pointwise("reciprocal", x), -exponent)
+    if exponent < 2:
+        return x if exponent else x.full(x.shape, 1)
+    even = square(_whole_power(x, exponent // 2))
+    return even * x if exponent % 2 else even
 
 
 @rule("hypot", "prims.hypot")
 def hypot(a: Operand, b: Operand) -> Tensor:
-    ratio, longer = _ratio(*in_float32(a, b))
-    return longer * sqrt(ratio * ratio + 1)
+    x, y = in_float32(a, b)
+    ratio, longer = slope(x, y)
+    return where(maximum(isinf(x), isinf(y)), inf, longer * sqrt(ratio * ratio + 1))
 
 
-def _ratio(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def slope(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The smaller magnitude over the larger, and the larger."""
     shorter, longer = (pick(absolute(a), absolute(b)) for pick in (minimum, maximum))
     return where(equal(shorter, longer), longer > 0, shorter / longer), longer
@@ -112,69 +137,42 @@ def _ratio(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 # Hyperbolic functions
 
-_unary("sinh")(lambda x: (expm1(x) - expm1(-x)) * 0.5)
-_unary("cosh")(lambda x: (exp(x) + exp(-x)) * 0.5)
-_unary("atanh")(lambda x: (log1p(x) - log1p(-x)) * 0.5)
-_unary("acosh")(lambda x: ln(x + sqrt(x - 1) * sqrt(x + 1)))
+
+def _half_exp(x: Tensor) -> Tensor:
+    """exp(x) / 2, even where exp(x) overflows."""
+    root = exp(x * 0.5)
+    return root * 0.5 * root
 
 
-@_unary("asinh")
+unary("cosh")(lambda x: _half_exp(x) + _half_exp(-x))
+unary("atanh")(lambda x: (log1p(x) - log1p(-x)) * 0.5)
+
+
+@unary("sinh")
+def sinh(x: Tensor) -> Tensor:
+    return _near_zero(x, horner(x * x, (1, 1 / 6, 1 / 120)), _half_exp(x) - _half_exp(-x))
+
+
+def _log_of_sum(x: Tensor, root: Tensor, logarithm: Unary) -> Tensor:
+    """Of `x` and a root that ends up as `x`, where the sum or the root itself would overflow."""
+    huge = x > 2.0**30
+    return logarithm(where(huge, x, x + root)) + where(huge, math.log(2), x.full((), 0))
+
+
+unary("acosh")(lambda x: _log_of_sum(x - 1, sqrt(x - 1) * sqrt(x + 1), log1p))
+
+
+@unary("asinh")
 def asinh(x: Tensor) -> Tensor:
-    large = copysign(ln(absolute(x) + hypot(x, 1)), x)
-    return where(absolute(x) < _NEAR_ZERO, x * _horner(x * x, (1, -1 / 6)), large)
+    large = copysign(_log_of_sum(absolute(x), sqrt(x * x + 1), log), x)
+    return _near_zero(x, horner(x * x, (1, -1 / 6, 3 / 40)), large)
 
 
-# Circular functions
+# The error function
 
 
-def _sine_over_angle(square: float) -> float:
-    return math.sin(math.sqrt(square)) / math.sqrt(square)
-
-
-def _angle_over_tangent(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
-
-
-def _within_a_turn(x: Tensor) -> Tensor:
-    """The same angle in [-pi, pi]. It is exact up to 400,000, and beyond that merely in range."""
-    for _ in range(2):
-        turns = floor(x / tau + 0.5)
-        x = x - turns * _TAU_HEAD - turns * (tau - _TAU_HEAD)
-    return minimum(maximum(x, -pi), pi)
-
-
-def _sine(angle: Tensor) -> Tensor:
-    """Of an angle in [-pi/2, pi/2]."""
-    return angle * _horner(angle * angle, _fit(_sine_over_angle, 4, 0, (pi / 2) ** 2))
-
-
-@_unary("sin")
-def sin(x: Tensor) -> Tensor:
-    angle = _within_a_turn(x)
-    return _sine(maximum(minimum(angle, pi - angle), -pi - angle))
-
-
-@_unary("cos")
-def cos(x: Tensor) -> Tensor:
-    return _sine(pi / 2 - absolute(_within_a_turn(x)))
-
-
-@rule("atan2", "prims.atan2")
-def atan2(rise: Operand, run: Operand) -> Tensor:
-    y, x = in_float32(rise, run)
-    ratio, _ = _ratio(x, y)
-    angle = ratio * _horner(ratio * ratio, _fit(_angle_over_tangent, 6, 0, 1))
-    angle = where(absolute(y) > absolute(x), pi / 2 - angle, angle)
-    return copysign(where(signbit(x), pi - angle, angle), y)
-
-
-_unary("tan")(lambda x: sin(x) / cos(x))
-_unary("atan")(lambda x: atan2(x, 1))
-_unary("asin")(lambda x: atan2(x, sqrt((1 - x) * (1 + x))))
-_unary("acos")(lambda x: atan2(sqrt((1 - x) * (1 + x)), x))
-
-
-# The tails of the error function
+def _over_argument(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
 def _scaled_tail(t: float) -> float:
@@ -187,17 +185,25 @@ def _inverse_over_argument(depth: float) -> float:
     return NormalDist().inv_cdf((1 + x) / 2) / math.sqrt(2) / x
 
 
-@_unary("erfc")
+@rule("erf", "prims.erf")
+def erf(x: Tensor) -> Tensor:
+    if x.builder.options.fast_math:  # within 4e-4
+        return pointwise("tanh", x * (x * x * 0.10091 + 2 / math.sqrt(math.pi)))
+    x = x.to(FLOAT32)
+    return where(absolute(x) < 0.5, x * fitted(_over_argument, x * x, 3, 0, 0.25), 1 - erfc(x))
+
+
+@unary("erfc")
 def erfc(x: Tensor) -> Tensor:
     """Unlike 1 - erf, this keeps its relative accuracy far out."""
     t = 2 / (absolute(x) + 2)
-    tail = t * _horner(t, _fit(_scaled_tail, 6, 1 / 6, 1)) * exp(-(x * x))
+    tail = t * fitted(_scaled_tail, t, 8, 1 / 6, 1) * exp(-(x * x))
     return where(x < 0, 2 - tail, tail)
 
 
 @rule("erfinv", "prims.erf_inv")
 def erfinv(x: Tensor) -> Tensor:
     x = x.to(FLOAT32)
-    depth = sqrt(-log1p(-(x * x)))
-    inverse = x * _horner(depth, _fit(_inverse_over_argument, 8, 0, 4))
+    depth = sqrt(absolute(log((1 - x) * (1 + x))))
+    inverse = x * fitted(_inverse_over_argument, depth, 14, 0, 4)
     return where(equal(absolute(x), 1), x * inf, inverse)

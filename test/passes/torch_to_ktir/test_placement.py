@@ -145,4 +145,4 @@ def test_a_constant_mask_costs_only_what_it_must(diagonal, masks, guards):
         return F.scaled_dot_product_attention(x, x, x, torch.ones(4, 4).bool().tril(diagonal))
 
     counts = opfuncs(assert_matches(attend, X[None, None]))
-    assert (counts["add"], counts["clip"]) == (masks, guards)
+    assert (counts["where3"], counts["maximum"]) == (masks, guards)

@@ -161,12 +161,20 @@ def test_arithmetic(name):
     assert_matches(*_build(ARITHMETIC[name], torch.float16))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(
-    "name", ["scalars", "gelu", "softmax", "layer_norm", "addmm", "attention_causal", "avg_pool"]
-)
-def test_other_dtypes(name, dtype):
-    assert_matches(*_build(ARITHMETIC[name], dtype), tolerance=2e-2)
+PRODUCTS = ["addmm", "attention_causal"]
+OTHERS = ["scalars", "powers", "gelu", "smooth", "relu_kin", "sums", "softmax", "layer_norm"]
+OTHERS += ["batch_norm", "max_pool", "avg_pool"]
+
+
+@pytest.mark.parametrize("name", PRODUCTS + OTHERS)
+def test_bfloat16(name):
+    assert_matches(*_build(ARITHMETIC[name], torch.bfloat16), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("name", PRODUCTS + OTHERS)
+def test_float32_is_narrowed_only_in_products(name):
+    tolerance = 5e-3 if name in PRODUCTS else 2e-6
+    assert_matches(*_build(ARITHMETIC[name], torch.float32), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("name", ["layer_norm_huge", "attention_row_all_masked", "max_pool"])
