@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, NamedTuple
 
@@ -117,13 +117,14 @@ def verify(
     model = probes.as_module(module)
     program = compile(probes.isolated(model), *call, **options)
     args, kwargs = probes.copy_of(call)
-    ours = probes.arrays_of(program.check(*args, **kwargs))
+    with probes.undone(model, call):
+        ours = probes.arrays_of(program.check(*args, **kwargs))
     log.info("Running PyTorch")
     wanted = probes.reference(model, call, dtype)
     error, trace_error = _worst(ours, wanted), None
     if error > threshold:
         with suppress(Error):  # PyTorch has no float32 form of some op, so there is no verdict
-            alone = _worst(_traced(model, call, options, len(wanted)), wanted)
+            alone = _worst(_traced(model, call, options), wanted)
             trace_error = alone if alone > threshold and alone >= error / 2 else None
     if not (modules and probes.has_submodules(model)):
         return Accuracy(threshold, error, [], trace_error)
@@ -135,12 +136,13 @@ def verify(
     with warnings.catch_warnings(action="ignore", category=HostOpWarning):
         program = compile(probe.model, *call, **options)
     args, kwargs = probes.copy_of(call)
-    rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
+    with probes.undone(model, call):
+        rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
     return Accuracy(threshold, error, [deviation(*row) for row in rows], trace_error)
 
 
-def _traced(model: Any, call: Any, options: dict[str, Any], count: int) -> list[Array]:
-    """The first `count` results of the traced graph, from the state that the model began in."""
+def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
+    """The results of the traced graph, from the state that the model began in."""
     from ktir.frontend import evaluator, export, probes
 
     args, kwargs = probes.copy_of(call)
@@ -150,7 +152,11 @@ def _traced(model: Any, call: Any, options: dict[str, Any], count: int) -> list[
         main, described = evaluator.Function(main_of(module)), arguments_of(module)
         written = sum(map(bool, attribute_of(main_of(module), "res_attrs") or ()))
     tensors = [next(inputs) if a.kind == "input" else imported.weights[a.name] for a in described]
-    return probes.traced(main, [each.array() for each in tensors])[written : written + count]
+    outputs = probes.traced(main, [each.array() for each in tensors])[written:]
+    dtypes = tuple(outputs[n].dtype.name for n in range(len(imported.signature.result_dtypes)))
+    with probes.undone(model, call):
+        signature = replace(imported.signature, result_dtypes=dtypes)
+        return probes.arrays_of(signature.unflatten(outputs, True, (args, kwargs)))
 
 
 def _worst(ours: list[Array], reference: list[Array]) -> float:

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch_mlir import ir
 
-from ktir.collector import paused_collector
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of, host_work_of
 from ktir.dialect.module import options_of
@@ -20,7 +20,7 @@ from ktir.passes.pipeline import verify_input
 from ktir.program import Program, as_call
 from ktir.saved import read_saved
 from ktir.settings import Settings, Splits, pinned_splits
-from ktir.stages import Stages, log
+from ktir.stages import Stages
 from ktir.target import Target
 
 
@@ -85,33 +85,17 @@ def compile(
             raise Error("dtype applies to a PyTorch model; MLIR states its own types")
         return Program(_resume(module, settings, passes))
 
-    def compile_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
-        log.info("Exporting the model")
-        from ktir.frontend.export import import_model
-
-        with paused_collector(), mlir_context():
-            model = import_model(module, args, kwargs, dtype)
-            stages = _plan(model.module.operation, settings, passes)
-        return Executable(stages, model.signature, None if model.meta else model.weights)
-
     if not callable(module):
         kind = type(module).__name__
         raise Error(f"cannot compile a {kind}: expected a module, a function, an export or MLIR")
-    if args is not None or kwargs is not None:
-        return Program(compile_for(*as_call(args, kwargs)))
+    from ktir.specialise import Specialiser
+
+    call = None if args is None and kwargs is None else as_call(args, kwargs)
     if _is_exported(module):
-        return Program(compile_for(*as_call(*module.example_inputs or (None, None))))
-    compiled: dict[Hashable, Executable] = {}
-
-    def specialise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
-        from ktir.frontend.export import call_key, training_flags
-
-        key = call_key(args, kwargs), training_flags(module)
-        if key not in compiled:
-            compiled[key] = compile_for(args, kwargs)
-        return compiled[key]
-
-    return Program(None, specialise)
+        call, module = call or as_call(*module.example_inputs or (None, None)), module.module()
+    plan = partial(_plan, settings=settings, passes=passes)
+    specialise = Specialiser(module, dtype, plan, fixed=call is not None)
+    return Program(specialise(*call) if call else None, specialise)
 
 
 def load(folder: StrPath) -> Program:

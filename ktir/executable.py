@@ -14,7 +14,7 @@ from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import Argument, arguments_of
 from ktir.errors import Error
 from ktir.formats import Array
-from ktir.host import ArrayTensor, HostCall, HostTensor
+from ktir.host import ArrayTensor, HostCall, HostTensor, refuse_shared_writes
 from ktir.stages import Stages, log
 
 
@@ -23,7 +23,10 @@ class Signature(Protocol):
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]: ...
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool) -> Any: ...
+    def accept(self, arrays: Sequence[Array]) -> None:
+        """Raise if these results show that the call is not one that the program can serve."""
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any: ...
 
     def to_json(self) -> Any: ...
 
@@ -44,7 +47,10 @@ class MainSignature:
         values = [*args, *(kwargs[name] for name in names[len(args) :])]
         return [_checked(*pair) for pair in zip(self.arguments, values, strict=True)]
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool) -> Any:
+    def accept(self, arrays: Sequence[Array]) -> None:
+        pass
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
         results: list[Any] = list(arrays)
         if like_torch:
             from ktir.frontend.tensors import to_torch
@@ -67,18 +73,28 @@ class Executable:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool = False) -> Any:
         results = self.run(self.signature.flatten(args, kwargs), check)
-        return self.signature.unflatten(results, _holds_torch((args, kwargs)))
+        return self.signature.unflatten(results, _holds_torch((args, kwargs)), (args, kwargs))
 
     @paused_collector()
     def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
+        refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
+        for weight in self._real_weights().values() if check else ():
+            weight.audit()
         log.info("Running under the checker" if check else "Running")
-        return list(simulator.run(arguments, check=check))
+        return list(simulator.run(arguments, check=check, accept=self.signature.accept))
 
     def bind(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`."""
         weights, given = self._real_weights(), iter(inputs)
         return [weights[a.name] if self._supplies(a) else next(given) for a in self.arguments]
+
+    def rehearsal(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
+        """All the arguments of `main`, with copies in place of those that a run would change."""
+        arguments = self.bind(inputs)
+        for n in self._simulator.written:
+            arguments[n] = ArrayTensor(arguments[n].array().copy())
+        return arguments
 
     @cached_property
     def arguments(self) -> list[Argument]:

@@ -1,8 +1,7 @@
 """What `ktir.compile` returns."""
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ktir.conformance import BrokenRule
 from ktir.dialect.context import mlir_context
@@ -14,7 +13,8 @@ from ktir.report import Report, build_report
 from ktir.saved import packed, planned_again, unpacked, write_saved
 from ktir.stages import log
 
-Specialiser = Callable[[tuple[Any, ...], dict[str, Any]], Executable]
+if TYPE_CHECKING:
+    from ktir.specialise import Specialiser
 
 
 class Program:
@@ -24,7 +24,7 @@ class Program:
     its other methods describe the shapes of the latest call.
     """
 
-    def __init__(self, executable: Executable | None, specialise: Specialiser | None = None):
+    def __init__(self, executable: Executable | None, specialise: "Specialiser | None" = None):
         self._latest, self._specialise = executable, specialise
         self._lock = threading.RLock()
 
@@ -60,14 +60,18 @@ class Program:
     def save(self, folder: StrPath) -> None:
         """Write a folder that `ktir.load` reads back without the model's code."""
         with self._lock:
-            write_saved(self.executable, folder)
+            executable = self._refreshed()
+            if self._specialise is not None:
+                self._specialise.require_portable()
+            write_saved(executable, folder)
 
     def export_superdsc(self, folder: StrPath, schema: str = "lean") -> None:
         """Write a SuperDSC bundle for each kernel, in the "lean" or the "classic" schema."""
         from ktir.superdsc.emit import write_export
 
         with self._lock, mlir_context():
-            stages, weights = self.executable.stages, self.executable.weights or None
+            executable = self._refreshed()
+            stages, weights = executable.stages, executable.weights or None
             log.info("Writing SuperDSC")
             try:
                 write_export(stages["scratchpad"], folder, schema, weights)
@@ -90,11 +94,11 @@ class Program:
 
         with self._lock, mlir_context():
             if args is None and kwargs is None:
-                write_export(self.executable.stages["loops"], folder, intrinsics=intrinsics)
+                write_export(self._refreshed().stages["loops"], folder, intrinsics=intrinsics)
                 return
             call = as_call(args, kwargs)
             executable = self._select(*call)
-            arguments = executable.bind(executable.signature.flatten(*call))
+            arguments = executable.rehearsal(executable.signature.flatten(*call))
             module = executable.stages["loops"]
             write_export(module, folder, arguments, executable.host_call, intrinsics)
 
@@ -103,7 +107,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a deep copy is the program as saved and loaded, with weights of its own."""
-        if self._specialise is not None:
+        if self._specialise is not None and not self._specialise.fixed:
             raise Error(
                 "a program that compiles for each new shape needs its model, so it cannot be "
                 "pickled or deep-copied; give args to ktir.compile, or copy the model instead"
@@ -115,6 +119,12 @@ class Program:
         if self._latest is None:
             raise Error("the shapes are not known yet: call the program, or give args to compile")
         return self._latest
+
+    def _refreshed(self) -> Executable:
+        """What leaves the process is the model as it is now, not as the latest call found it."""
+        if self._specialise is not None:
+            self._latest = self._specialise.again()
+        return self.executable
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         if self._specialise is not None:

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "tools",
-    "__init__ accuracy api program saved executable stages settings",
+    "__init__ accuracy api program saved specialise executable stages settings",
     "frontend report upstream",
     "passes sim superdsc",
     "planning dialect",

@@ -61,10 +61,12 @@ class Model:
             return (kernel.check if check else kernel.run)(**arrays)
         executable = self.compile().executable
         if self.example is not None:
-            tensors = executable.signature.flatten(self.example.args, self.example.kwargs)
+            call = self.example.args, self.example.kwargs
+            tensors = executable.signature.flatten(*call)
         else:
+            call = None
             tensors = [ArrayTensor(array) for array in self._arrays_for(executable.inputs)]
-        return _by_name(executable.signature.unflatten(executable.run(tensors, check), False))
+        return _by_name(executable.signature.unflatten(executable.run(tensors, check), False, call))
 
     def is_kernel(self) -> bool:
         if self.example is not None or Path(self.name).is_dir():

@@ -1,16 +1,25 @@
 """The tensors that a model reaches without owning them, such as those a function closes over."""
 
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ktir.frontend.tensors import cast_dtype
+
+_IN_PLACE = re.compile(
+    r"[a-z_]*[a-z]_(\.\w+)?|__(setitem|i(add|sub|mul|\w+div|mod|pow|and|x?or))__"
+)
+_READS = re.compile(r"item|tolist|numpy|equal|allclose|__(array|bool|int|float|index|contains)__")
 
 
 @contextmanager
@@ -28,25 +37,91 @@ def _is_real(value: Any) -> bool:
     return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
 
 
+def _is_folded(value: Any) -> bool:
+    """The tracer works out a result of one element, if it knows the operands."""
+    return isinstance(value, FakeTensor) and value.constant is not None
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    return [x for item in value for x in _parts(item)] if type(value) in (list, tuple) else [value]
+
+
+def _nodes() -> Any:
+    return mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
+
+
 class ClosedOver(TorchFunctionMode):
     """Notes each such tensor, and with a `dtype` has the trace see a cast of it instead.
 
-    Export keeps only the `.data` of one, which shows no later change.
+    Export keeps only the `.data` of one, which shows no later change. It also carries out some ops
+    on them for real: what those write is put back, and what Python reads is noted.
     """
 
-    def __init__(self, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, dtype: torch.dtype | None, twins: Mapping[torch.Tensor, torch.Tensor]
+    ) -> None:
+        """`twins` are the stand-ins that a module's own tensors already have."""
         self._dtype = dtype
-        self._stand_ins: dict[int, torch.Tensor] = {}
-        self._originals: dict[Hashable, torch.Tensor] = {}
-        self._alive: list[torch.Tensor] = []
+        self._stand_ins = {id(tensor): twin for tensor, twin in twins.items()}
+        self._originals = {_place(twin): tensor for tensor, twin in twins.items()}
+        self._twins = set(self._originals)
+        self._seen: list[torch.Tensor] = []
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._sources: dict[torch.Tensor, list[torch.Tensor]] = {}
+        self.read: set[torch.Tensor] = set()
+        """Those whose values the trace may have baked in."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = args, kwargs or {}
         # Dynamo, which reads the branches of `torch.cond`, would trace into this mode too.
-        given = () if torch.compiler.is_dynamo_compiling() else (*args, *call[1].values())
-        if any(any(map(_is_real, x)) if type(x) in (list, tuple) else _is_real(x) for x in given):
-            call = pytree.tree_map_only(_is_real, self._stand_in, call)
-        return func(*call[0], **call[1])
+        if torch.compiler.is_dynamo_compiling():
+            return func(*call[0], **call[1])
+        given = [part for each in (*args, *call[1].values()) for part in _parts(each)]
+        known = [each for each in given if _is_real(each) or _is_folded(each)]
+        if not known:
+            return func(*call[0], **call[1])
+        name, (args, kwargs) = (
+            getattr(func, "__name__", ""),
+            pytree.tree_map_only(_is_real, self._stand_in, call),
+        )
+        targets = args[:1] if _IN_PLACE.fullmatch(name) else (), kwargs.get("out")
+        pytree.tree_map_only(_is_real, self._save, targets)
+        count = len(_nodes())
+        result = func(*args, **kwargs)
+        if _READS.fullmatch(name):
+            self._note_reads([*known])
+        elif added := list(islice(reversed(_nodes()), len(_nodes()) - count)):
+            # In `x[n:]` or `torch.ones(n)`, an operand becomes a number and misses the graph.
+            operands = {operand for node in added for operand in node.all_input_nodes} - {*added}
+            reached = len(operands) + sum(node.op == "get_attr" for node in added)
+            is_read = any(node.target is torch.ops.aten.item.default for node in added)
+            if is_read or reached < len(
+                {id(each) for each in given if isinstance(each, torch.Tensor)}
+            ):
+                self._note_reads([x for x in known if x.numel() == 1 or not x.is_floating_point()])
+        for each in _parts(result):
+            if _is_real(each) or _is_folded(each):
+                self._sources.setdefault(each, []).extend(known)
+        return result
+
+    def _note_reads(self, tensors: list[torch.Tensor]) -> None:
+        while tensors:
+            self.read.add(tensor := tensors.pop())
+            tensors += self._sources.pop(tensor, [])
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        with untraced():
+            while self._saved:
+                _, (tensor, values) = self._saved.popitem()
+                tensor.data.copy_(values)
+
+    def _save(self, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self._saved:
+            with untraced():
+                self._saved[id(tensor)] = tensor, tensor.detach().clone()
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._stand_ins:
@@ -55,10 +130,13 @@ class ClosedOver(TorchFunctionMode):
                 cast = tensor.to(cast_dtype(tensor, self._dtype if tensor.ndim else None))
                 self._originals.setdefault(_place(cast), tensor)
             self._stand_ins[id(tensor)] = self._stand_ins[id(cast)] = cast
-            self._alive.append(tensor)
+            self._seen.append(tensor)
         return self._stand_ins[id(tensor)]
 
     def original(self, constant: torch.Tensor) -> torch.Tensor:
         """The model's own tensor for a constant of the export."""
-        found = self._originals.get(_place(constant), constant) if _is_real(constant) else constant
-        return found if cast_dtype(found, self._dtype) == constant.dtype else constant
+        if not _is_real(constant):
+            return constant
+        found = self._originals.get(place := _place(constant), constant)
+        is_cast = place in self._twins or cast_dtype(found, self._dtype) == constant.dtype
+        return found if is_cast else constant

@@ -1,32 +1,35 @@
 """From a PyTorch model to the `torch` stage, with its weights kept out of the IR."""
 
-import copy
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
+from io import IOBase
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from ktir.dialect.bindings import to_attribute
 from ktir.dialect.module import main_of, set_stage
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
+from ktir.frontend.calls import Call, Spec
 from ktir.frontend.closures import ClosedOver
 from ktir.frontend.decompose import decompose
+from ktir.frontend.effects import Binding
+from ktir.frontend.holders import is_library
 from ktir.frontend.hugging_face import eager_attention, spotting_keywords
 from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
-from ktir.frontend.signature import Input, Signature, by_name, call_key
-from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, torch_dtype
-from ktir.frontend.tracing import Trace, interpreted, outputs_of, trace
-from ktir.host import HostTensor
+from ktir.frontend.signature import Input, Signature
+from ktir.frontend.snapshot import TRACING, Snapshot
+from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
+from ktir.frontend.tracing import Trace, outputs_of, trace
+from ktir.host import HostTensor, refuse_shared_writes
 
-__all__ = ["Imported", "Signature", "call_key", "import_model", "training_flags"]
+__all__ = ["Imported", "Signature", "import_call", "import_model"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Imported:
     meta: bool
     """Whether the weights are on the `meta` device, and so have no values."""
     signature: Signature
+    traced: Trace
+    held: dict[fx.Node, torch.Tensor]
+    """The model's own tensor for each placeholder that is not an input."""
 
 
 def import_model(
@@ -45,63 +51,69 @@ def import_model(
     kwargs: dict[str, Any] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Imported:
-    """Import a module, a function or an `ExportedProgram`. Call it inside `mlir_context()`."""
+    """Import a module or a function. Call it inside `mlir_context()`."""
+    call = Call(model, args or (), kwargs or {})
+    return import_call(model, call, Snapshot(call.roots), dtype)
+
+
+def import_call(model: Any, call: Call, snapshot: Snapshot, dtype: torch.dtype | None) -> Imported:
+    """The same, given the state that the model is in. It is left in that state."""
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
         raise Error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
-    if isinstance(model, ExportedProgram):
-        model = model.module()
-    home = _owner(model)
-    owner, model, originals = _prepare(model, dtype)
-    parameters, positional = _parameter_names(model), len(args or ())
-    given, arguments = trees.flatten(by_name(parameters, args or (), _ordered(model, kwargs or {})))
-    function = interpreted(model) if isinstance(model, fx.GraphModule) else model
+    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
+        raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
+    args, _ = call.split(trees.unflatten(call.tree, call.specs))
+    with TRACING, spotting_keywords(call.parameters, args), eager_attention():
+        _refuse_iterators(snapshot)
+        owner = _owner(model)
+        own = [] if owner is None else [*owner.parameters(), *owner.buffers()]
+        if any(map(nn.parameter.is_lazy, own)):
+            raise Error("the model has lazy parameters; run it once to give them their shapes")
+        device = "meta" if any(each.is_meta for each in own or call.specs) else "cpu"
+        twins = {each: _twin(each, dtype) for each in own if cast_dtype(each, dtype) != each.dtype}
+        # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
+        closed_over = ClosedOver(dtype if owner is None else None, twins)
+        run = partial(trace, model, owner, call, snapshot, twins, closed_over)
+        examples = [_example(spec, dtype, device) for spec in call.specs]
+        traced = run(examples)
+        if (strided := traced.strides_matter) and call.strides != _strides(examples):
+            pairs = zip(examples, call.strides, strict=True)
+            traced = run([x.new_empty_strided(x.shape, strides) for x, strides in pairs])
+    module = _import(traced, call.names)
 
-    def call(tensors: Sequence[torch.Tensor]) -> Any:
-        named = list(trees.unflatten(arguments, tensors).items())
-        return function(*(value for _, value in named[:positional]), **dict(named[positional:]))
-
-    # Only shapes and dtypes matter, and fresh tensors are distinct and contiguous.
-    device = "meta" if any(getattr(x, "is_meta", False) for x in _state(owner) or given) else "cpu"
-    examples = tuple(torch.empty(x.shape, dtype=cast_dtype(x, dtype), device=device) for x in given)
-    # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
-    closed_over = ClosedOver(dtype if owner is None else None)
-    with spotting_keywords(parameters, args or ()), eager_attention():
-        traced = trace(owner, call, examples, closed_over)
-    names = [path for path, leaf in arguments.paths() if leaf.kind == "tensor"]
-    module = _import(traced, names)
-
-    weights: dict[str, HostTensor] = {}
-    held = []
-    for node, (name, tensor) in traced.state.items():
-        held.append(originals.get(id(tensor), closed_over.original(tensor)))
-        find = _finder(home, name, held[-1])
-        weights[name] = ModelTensor(name, find, tensor, is_state=node in traced.written)
+    held = {node: closed_over.original(tensor) for node, (_, tensor) in traced.state.items()}
+    changing = [held[node] for node in traced.written if node in held]
+    binding = Binding(snapshot, _baked(snapshot, closed_over.read, changing), traced.draws)
+    weights = {
+        name: _weight(held[node], tensor.dtype, binding, traced.replaced)
+        for node, (name, tensor) in traced.state.items()
+    }
+    is_meta = any(tensor.is_meta for tensor in held.values())
+    written = [n for n, node in enumerate(traced.state) if node in traced.written]
+    refuse_shared_writes(list(weights), list(weights.values()), () if is_meta else written)
 
     # Results keep the dtype that they would have had without `dtype`.
-    floats = [torch_dtype(x) for x in (*originals.values(), *given, *held)]
+    floats = (
+        [x.dtype for x in own] + [x.dtype for x in call.specs] + [x.dtype for x in held.values()]
+    )
     restored = {dtype: next((each for each in floats if each.is_floating_point), dtype)}
     returned = outputs_of(traced.graph)[len(traced.written) : -1 if traced.guards else None]
     results = [node.meta["val"].dtype for node in returned]
-    inputs = tuple(
-        Input(
-            name,
-            tuple(x.shape),
-            _name(torch_dtype(x)),
-            _name(example.dtype),
-            node in traced.written,
-        )
-        for name, x, example, node in zip(names, given, examples, traced.inputs, strict=True)
+    signature = Signature(
+        call.parameters,
+        call.tree,
+        tuple(
+            Input(name, spec.shape, _name(spec.dtype), _name(example.dtype))
+            for name, spec, example in zip(call.names, call.specs, examples, strict=True)
+        ),
+        traced.results,
+        tuple(_name(restored.get(result) or result) for result in results),
+        tuple(traced.guards),
+        tuple(traced.effects),
+        call.strides if strided else None,
+        binding=binding,
     )
-    result_dtypes = tuple(_name(restored.get(result) or result) for result in results)
-    guards = tuple(traced.guards)
-    signature = Signature(parameters, arguments, inputs, traced.results, result_dtypes, guards)
-    return Imported(module, weights, any(x.is_meta for _, x in traced.state.values()), signature)
-
-
-def training_flags(model: Any) -> tuple[bool, ...]:
-    """Which of its modules are in training mode, and so trace differently."""
-    owner = _owner(model)
-    return () if owner is None else tuple(module.training for module in owner.modules())
+    return Imported(module, weights, is_meta, signature, traced, held)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -113,60 +125,52 @@ def _owner(model: Any) -> nn.Module | None:
     return owner if isinstance(owner, nn.Module) else None
 
 
-def _finder(owner: nn.Module | None, path: str, tensor: torch.Tensor) -> Callable[[], Any]:
-    """Gives what the module now has at a path, or else always this tensor."""
-
-    def find() -> Any:
-        return reduce(lambda holder, name: getattr(holder, name, None), path.split("."), owner)
-
-    return find if isinstance(find(), torch.Tensor) else lambda: tensor
+def _twin(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    twin = torch.empty_like(tensor, dtype=dtype)  # so never paged in
+    return nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
 
 
-def _state(owner: nn.Module | None) -> list[torch.Tensor]:
-    return [] if owner is None else [*owner.parameters(), *owner.buffers()]
+def _example(spec: Spec, dtype: torch.dtype | None, device: str) -> torch.Tensor:
+    """Only shapes and dtypes matter, and fresh tensors are distinct and contiguous."""
+    cast = cast_dtype(torch.empty(0, dtype=spec.dtype), dtype)
+    with torch.inference_mode(False):
+        return torch.empty(spec.shape, dtype=cast, device=device)
 
 
-def _prepare(
-    model: Any, dtype: torch.dtype | None
-) -> tuple[nn.Module | None, Any, dict[int, torch.Tensor]]:
-    """The module that owns the weights, what to call, and the weights that were stood in for."""
-    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
-        raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
-    if (owner := _owner(model)) is None:
-        return None, model, {}
-    if any(map(nn.parameter.is_lazy, _state(owner))):
-        raise Error("the model has lazy parameters; run it once to give them their shapes")
-    if dtype is None:
-        return owner, model, {}
-    twins: dict[int, Any] = {}
-    originals = {}
-    for tensor in _state(owner):
-        twin = torch.empty_like(tensor, dtype=cast_dtype(tensor, dtype))  # so never paged in
-        twins[id(tensor)] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
-        originals[id(twins[id(tensor)])] = tensor
-    try:
-        owner, model = copy.deepcopy((owner, model), twins)
-    except (TypeError, RuntimeError) as error:
-        raise Error(
-            f"dtype needs a model that can be copied, so cast it yourself: {error}"
-        ) from None
-    return owner, model, originals
+def _strides(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
+    return tuple(Spec.of(tensor).strides for tensor in tensors)
 
 
-def _parameters(model: Any) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(getattr(model, "forward", model)).parameters)
-    except (TypeError, ValueError):
-        return {}
+def _refuse_iterators(snapshot: Snapshot) -> None:
+    """An iterator can be neither watched nor wound back."""
+    functions = (each for each in snapshot.objects if isinstance(each, FunctionType))
+    if any("next" in f.__code__.co_names and not is_library(f.__module__) for f in functions):
+        for number, value in enumerate(snapshot.objects):
+            if issubclass(type(value), Iterator) and not isinstance(value, IOBase):
+                name = snapshot.name(number)
+                raise UnsupportedError(f"the model may advance the iterator {name}; use a list")
 
 
-def _parameter_names(model: Any) -> tuple[str, ...]:
-    return tuple(p.name for p in _parameters(model).values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+def _baked(
+    snapshot: Snapshot, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]
+) -> dict[int, bytes]:
+    numbers = {n for n in map(snapshot.number_of, read) if n is not None}
+    for number in numbers.intersection(map(snapshot.number_of, written)):
+        raise UnsupportedError(
+            f"the model changes {snapshot.name(number)}, and also reads its value into Python; "
+            "keep the value in a tensor"
+        )
+    return {number: to_numpy(snapshot.objects[number]).tobytes() for number in numbers}
 
 
-def _ordered(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """In the order of the model's parameters, since IR and exports take tensors by position."""
-    return {name: kwargs[name] for name in _parameters(model) if name in kwargs} | kwargs
+def _weight(
+    tensor: torch.Tensor, dtype: torch.dtype, binding: Binding, replaced: Sequence[int]
+) -> HostTensor:
+    number = binding.snapshot.number_of(tensor)
+    if number is None:  # the trace made it, or a library keeps it
+        return ModelTensor(lambda: tensor, dtype)
+    replace = partial(binding.replace, number) if number in replaced else None
+    return ModelTensor(partial(binding.get, number), dtype, replace)
 
 
 def _prune_state(traced: Trace) -> None:

@@ -68,6 +68,29 @@ def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that an op's schema says it changes."""
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    operands: list[fx.Node] = []
+    for n, parameter in enumerate(node.target._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = node.args[n] if n < len(node.args) else node.kwargs.get(parameter.name)
+            fx.map_arg(given, operands.append)
+    return operands
+
+
+def views_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """What each view is a view of, if anything is written. A write gives a view of its target."""
+    parents: dict[fx.Node, fx.Node] = {}
+    writes = {node for node in graph.nodes if _writes(node)}
+    for node in graph.nodes if writes else ():
+        if _is_view(node, parents) or (node in writes and node.all_input_nodes):
+            source = (written_by(node) or node.all_input_nodes)[0]
+            parents[node] = parents.get(source, source) if source in writes else source
+    return parents
+
+
 def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
     """Whether a node's result shares the memory of its first operand."""
     source = node.args[0] if node.args else None
@@ -82,20 +105,28 @@ def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
         # The stand-in for a constant shares no storage with its views, so go by the arguments.
         copies = node.kwargs.get("copy") or any(arg is True for arg in node.args)
         return packet_of(node) is not aten.to or (old.dtype == new.dtype and not copies)
-    return bool(new.untyped_storage()._cdata == old.untyped_storage()._cdata)
+    return storages(new) == storages(old)
+
+
+def storages(value: Any) -> set[int]:
+    """Those of a node's results, or of several nodes'."""
+    if isinstance(value, list | tuple):
+        return {storage for each in value for storage in storages(each)}
+    if isinstance(value, fx.Node):
+        return storages(value.meta.get("val"))
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return {value.untyped_storage()._cdata} if is_dense else set()
+
+
+def _has_inverse(view: fx.Node) -> bool:
+    return packet_of(view) in _INVERSES and view.target is not aten.view.dtype
 
 
 class _Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
-        self.parents: dict[fx.Node, fx.Node] = {}
-        """What each view is a view of. The result of a write is a view of what it wrote to."""
+        self.parents = views_of(graph)
         self.writes = {node for node in graph.nodes if _writes(node)}
-        for node in graph.nodes if self.writes else ():
-            if _is_view(node, self.parents) or (node in self.writes and node.all_input_nodes):
-                source = node.all_input_nodes[0]
-                written = source in self.writes
-                self.parents[node] = self.parents.get(source, source) if written else source
         self.latest: dict[fx.Node, fx.Node] = {}
         """The present value of each tensor that has been written to."""
         self._views: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
@@ -152,8 +183,8 @@ def remove_writes(graph: fx.Graph) -> dict[fx.Node, fx.Node] | None:
         graph.erase_node(node)
     rewriter = _Rewriter(graph)
     for node in rewriter.writes:
-        inverts = all(packet_of(view) in _INVERSES for view in rewriter.views_under(node))
-        if not inverts or _out_of_place(node.target) is None:
+        inverts = all(map(_has_inverse, rewriter.views_under(node)))
+        if not inverts or _out_of_place(node.target) is None or written_by(node) != [node.args[0]]:
             return None
     if rewriter.writes:
         rewriter.run()

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ktir.errors import Error
 from ktir.formats import Array
-from ktir.frontend import trees
+from ktir.frontend import calls, trees
 from ktir.frontend.evaluator import Function
+from ktir.frontend.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import to_torch
 from ktir.plugins import running
 
@@ -40,6 +42,22 @@ def isolated(model: Any, convert: Callable[[torch.Tensor], torch.Tensor] | None 
         copies[id(each)] = nn.Parameter(convert(each), requires_grad=False) if convert else each
     with running("copying the model"):
         return copy.deepcopy(model, copies)
+
+
+@contextmanager
+def undone(model: Any, call: Call) -> Iterator[None]:
+    """Put back what a run changes and no copy keeps apart, such as a function's closure."""
+    snapshot = Snapshot(calls.Call(model, *call).roots)
+    tensors = [
+        (x, x.detach().clone()) for x in snapshot.objects if is_dense(x) and type(x) is torch.Tensor
+    ]
+    try:
+        yield
+    finally:
+        snapshot.restore()
+        for tensor, values in tensors:
+            if not tensor.is_meta and not torch.equal(tensor, values):
+                tensor.data.copy_(values)
 
 
 def has_submodules(model: Any) -> bool:
@@ -99,10 +117,10 @@ def _callers(node: fx.Node) -> dict[str, tuple[str, Any]]:
 def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
     """What PyTorch computes in float32, from weights and inputs rounded to `dtype`."""
     widen = partial(_widened, dtype=dtype)
-    model, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
-    with running("the model, in float32,"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        with _InFloat32():  # type: ignore[no-untyped-call]
-            result = model(*args, **kwargs)
+    wide, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
+    with undone(model, call), running("the model, in float32,"), torch.no_grad():
+        with torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
+            result = wide(*args, **kwargs)
         return arrays_of(result)
 
 

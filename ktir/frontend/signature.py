@@ -1,14 +1,17 @@
 """How a Python call maps to the tensors of `main`, and its results back."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ktir.errors import Error
 from ktir.formats import Array
-from ktir.frontend import trees
+from ktir.frontend import effects, trees
+from ktir.frontend.calls import Spec, by_name, describe
+from ktir.frontend.effects import Binding, Effect
 from ktir.frontend.tensors import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
@@ -31,21 +34,6 @@ class Input(NamedTuple):
     """What the caller passes."""
     compiled: str
     """What `main` takes, which differs if the model was compiled in another dtype."""
-    mutated: bool
-
-
-def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name, so that it does not matter how each one was passed."""
-    positional = {names[n] if n < len(names) else f"arg{n}": arg for n, arg in enumerate(args)}
-    if twice := sorted(positional.keys() & kwargs.keys()):
-        raise Error(f"{twice[0]} is given both by position and by name")
-    return positional | kwargs
-
-
-def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-    """Equal for calls that one compiled program can serve."""
-    tensors, tree = trees.flatten((tuple(args), dict(sorted(kwargs.items()))))
-    return trees.hashable(tree), tuple((tuple(x.shape), torch_dtype(x)) for x in tensors)
 
 
 @dataclass(frozen=True)
@@ -59,33 +47,94 @@ class Signature:
     guards: tuple[str, ...] = ()
     """The lines that test for overflow. If there are any, `main` returns their verdicts last."""
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
-        given, names = by_name(self.parameters, args, kwargs), self.arguments.keys
-        if given.keys() != set(names):
-            raise Error(
-                f"the program was compiled for {len(names)} arguments ({', '.join(names)}), "
-                f"but got {len(given)} ({', '.join(given)}); {_ADVICE}"
-            )
-        tensors, tree = trees.flatten({name: given[name] for name in names})
-        _check_leaves(dict(self.arguments.paths()), dict(tree.paths()))
-        checked = [_checked(*pair) for pair in zip(self.inputs, tensors, strict=True)]
-        if any(input.mutated for input in self.inputs):
-            _check_writes(self.inputs, [as_host_tensor(tensor).array() for tensor in tensors])
-        return checked
+    effects: tuple[Effect, ...] = ()
+    """Their tensors come after the results'."""
+    strides: tuple[tuple[int, ...], ...] | None = None
+    """Those of the inputs, if they decide what the model's writes reach."""
+    described: dict[str, str | None] | None = None
+    """For a loaded program, what its tree of arguments no longer holds."""
+    binding: Binding | None = field(default=None, compare=False)
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool) -> Any:
-        if self.guards:
-            *arrays, verdicts = arrays
-            if failed := [line for line, ok in zip(self.guards, verdicts, strict=False) if not ok]:
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+        named = self._named(by_name(self.parameters, args, kwargs))
+        tensors, tree = trees.flatten(named)
+        specs = list(map(Spec.of, tensors))
+        self.match(tree, specs)
+        for input, spec, strides in zip(self.inputs, specs, self.strides or (), strict=False):
+            if spec.strides != strides:
                 raise Error(
-                    f"{failed[0]} met values that are not finite, and only its branch for finite "
-                    "ones was compiled; use a wider dtype, or torch.compile(model, backend='ktir')"
+                    f"what the model's writes reach depends on the strides of {input.name}, which "
+                    f"were {list(strides)} at compile time, not {list(spec.strides)}; {_ADVICE}"
                 )
+        if self.effects:
+            self._check_targets(list(trees.nodes(named, tree)))
+        return [_cast(*pair) for pair in zip(self.inputs, tensors, strict=True)]
+
+    def match(self, tree: Tree, specs: Sequence[Spec]) -> None:
+        """Raise unless these arguments have the shapes and constants that were compiled for."""
+        self._named(dict.fromkeys(tree.keys))
+        if self.described is not None:
+            _check_described(self.described, describe(tree))
+        _check_leaves(self.arguments, tree, is_loaded=self.binding is None)
+        paths = (path for path, leaf in tree.paths() if leaf.kind == "tensor")
+        found = sorted(zip(paths, specs, strict=True), key=lambda pair: pair[0])
+        for input, (_, spec) in zip(sorted(self.inputs, key=_name), found, strict=True):
+            _check_tensor(input, spec)
+
+    def accept(self, arrays: Sequence[Array]) -> None:
+        verdicts = arrays[-1] if self.guards else ()
+        if failed := [line for line, ok in zip(self.guards, verdicts, strict=False) if not ok]:
+            raise Error(
+                f"{failed[0]} met values that are not finite, and only its branch for finite "
+                "ones was compiled; use a wider dtype, or torch.compile(model, backend='ktir')"
+            )
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
+        """Given the `(args, kwargs)` of the call, this also carries out the effects."""
+        arrays = arrays[:-1] if self.guards else arrays
         # Equal results are computed once, but the caller may write to either.
         pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
         first = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
         cast = [np.asarray(x).astype(_DTYPES[to], copy=first[id(x)] != n) for n, (x, to) in pairs]
-        return trees.unflatten(self.results, [*map(to_torch, cast)] if like_torch else cast)
+        outputs: list[Any] = [*map(to_torch, cast)] if like_torch else cast
+        given: dict[int, Any] = {}
+        if call is not None:
+            named = self._named(by_name(self.parameters, *call))
+            given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
+            effects.apply(self.effects, [*given.values()], self.binding, outputs)
+        return trees.unflatten(
+            self.results,
+            outputs,
+            lambda leaf: given.get(leaf.value) if leaf.kind == "argument" else leaf.value,
+        )
+
+    def _named(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given.keys() != set(names := self.arguments.keys):
+            raise Error(
+                f"the program was compiled for {len(names)} arguments ({', '.join(names)}), "
+                f"but got {len(given)} ({', '.join(given)}); {_ADVICE}"
+            )
+        return {name: given[name] for name in names}
+
+    def _check_targets(self, nodes: list[tuple[str, Any, Tree]]) -> None:
+        """The trace had a copy of each container, so a write would not show by another name."""
+        counts = Counter(id(value) for _, value, _ in nodes)
+        state = self.binding.snapshot.numbers if self.binding else {}
+        for name, target, _, _ in self.effects:
+            if target.kind == "argument":
+                path, value, node = nodes[target.value]
+                if node.kind != _flat(self.arguments)[target.value].kind:
+                    raise Error(f"the model writes to {name}, so {path} cannot be a {node.kind}")
+                is_shared = counts[id(value)] > 1 or id(value) in state
+            else:
+                assert self.binding is not None
+                value = self.binding.get(target.value)
+                is_shared = any(x is value and n.kind in trees.MUTABLE for _, x, n in nodes)
+            if is_shared:
+                raise Error(
+                    f"the model writes to {name}, which it reaches in two ways; "
+                    "pass each list, dictionary or object once, and none of the model's own"
+                )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -95,6 +144,9 @@ class Signature:
             "results": trees.to_json(self.results),
             "result_dtypes": list(self.result_dtypes),
             "guards": list(self.guards),
+            "effects": [effect.to_json() for effect in self.effects if not effect.is_on_model],
+            "strides": self.strides,
+            "described": describe(self.arguments) if self.binding else self.described,
         }
 
     @classmethod
@@ -103,21 +155,44 @@ class Signature:
             signature = cls(
                 tuple(map(str, described["parameters"])),
                 trees.from_json(described["arguments"]),
-                tuple(Input(**i | {"shape": tuple(i["shape"])}) for i in described["inputs"]),
+                tuple(_input(**each) for each in described["inputs"]),
                 trees.from_json(described["results"]),
                 tuple(described["result_dtypes"]),
                 tuple(map(str, described.get("guards", ()))),
+                tuple(map(Effect.from_json, described.get("effects", ()))),
+                None if (strides := described.get("strides")) is None else (*map(tuple, strides),),
+                None if (texts := described.get("described")) is None else dict(texts),
             )
             dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:4])}
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
             raise Error(f"the saved signature is malformed: {error!r}") from None
-        counts = [_count(signature.arguments), _count(signature.results)]
-        if dtypes - _DTYPES.keys() or counts != [
-            len(signature.inputs),
-            len(signature.result_dtypes),
-        ]:
+        if dtypes - _DTYPES.keys() or not signature._is_consistent():
             raise Error("the saved signature is malformed: its tensors do not match its trees")
         return signature
+
+    def _is_consistent(self) -> bool:
+        sizes = {"argument": len(_flat(self.arguments)), "output": len(self.result_dtypes)}
+        targets = [effect.target for effect in self.effects]
+        wholes = [self.results, *targets, *(effect.content for effect in self.effects)]
+        references = [x for whole in wholes for x in _flat(whole) if x.kind in trees.REFERENCES]
+        return (
+            all(x.value in range(sizes.get(x.kind, 0)) for x in references)
+            and all(target.kind == "argument" for target in targets)
+            and _count(self.arguments) == len(self.inputs)
+            and _count(self.results) <= len(self.result_dtypes)
+        )
+
+
+def _input(name: str, shape: list[int], dtype: str, compiled: str, mutated: Any = None) -> Input:
+    return Input(name, tuple(shape), dtype, compiled)
+
+
+def _name(input: Input) -> str:
+    return input.name
+
+
+def _flat(tree: Tree) -> list[Tree]:
+    return [tree, *(node for child in tree.children for node in _flat(child))]
 
 
 def _count(tree: Tree) -> int:
@@ -128,39 +203,42 @@ def _describe(leaf: Tree | None) -> str:
     return "absent" if leaf is None else "a tensor" if leaf.kind == "tensor" else repr(leaf.value)
 
 
-def _check_leaves(expected: dict[str, Tree], found: dict[str, Tree]) -> None:
+def _check_leaves(compiled: Tree, given: Tree, is_loaded: bool) -> None:
+    children = dict(zip(given.keys, given.children, strict=True))
+    given = given._replace(keys=compiled.keys, children=tuple(children[k] for k in compiled.keys))
+    expected, found = dict(compiled.paths()), dict(given.paths())
     for path in expected | found:
         was, now = expected.get(path), found.get(path)
-        # Saving a program loses its opaque constants, so any will do in their place.
-        if was and now and (trees.hashable(was) == trees.hashable(now) or was == Tree(now.kind)):
+        is_lost = is_loaded and was and now and was.kind == now.kind == "opaque"
+        if is_lost or (was and now and trees.hashable(was) == trees.hashable(now)):
             continue
         raise Error(f"{path} was {_describe(was)} at compile time, not {_describe(now)}; {_ADVICE}")
     if list(expected) != list(found):
         raise Error(f"expected the items in the order {', '.join(expected)}")
 
 
-def _check_writes(inputs: Sequence[Input], arrays: Sequence[Array]) -> None:
-    """The program works on copies, so a write would not show through another input."""
-    for n, (input, array) in enumerate(zip(inputs, arrays, strict=True)):
-        if not input.mutated:
-            continue
-        repeats = any(
-            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
-        )
-        if (repeats and array.size) or not array.flags.writeable:
-            raise Error(f"the model writes to {input.name}, which is not writable; pass a copy")
-        for other in (m for m in range(len(arrays)) if m != n):
-            if np.shares_memory(array, arrays[other]):
-                shared = f"which shares memory with {inputs[other].name}"
-                raise Error(f"the model writes to {input.name}, {shared}; pass a copy")
+def _check_described(expected: dict[str, str | None], found: dict[str, str | None]) -> None:
+    for path in expected | found:
+        was, now = expected.get(path, "something else"), found.get(path, "something else")
+        if was is None:
+            raise Error(
+                f"{path} was an object that a saved program cannot recognise; "
+                "have the model hold it, or pass tensors and plain values, and save again"
+            )
+        # A loaded program returns objects as records, and may be given those back.
+        if was != now and not (was.startswith("a ") and path not in found):
+            raise Error(f"{path} was {was} at compile time, not {now or 'this object'}; {_ADVICE}")
 
 
-def _checked(input: Input, value: Any) -> HostTensor:
-    shape, dtype = tuple(value.shape), NUMPY_DTYPES[torch_dtype(value)].name
-    if shape != input.shape or dtype not in (input.dtype, input.compiled):
+def _check_tensor(input: Input, spec: Spec) -> None:
+    dtype = NUMPY_DTYPES[spec.dtype].name
+    if spec.shape != input.shape or dtype not in (input.dtype, input.compiled):
         raise Error(
             f"{input.name} must have shape {list(input.shape)} and dtype {input.dtype}, "
-            f"but has shape {list(shape)} and dtype {dtype}; {_ADVICE}"
+            f"but has shape {list(spec.shape)} and dtype {dtype}; {_ADVICE}"
         )
-    tensor = as_host_tensor(value)
-    return tensor if dtype == input.compiled else CastTensor(tensor, _DTYPES[input.compiled])
+
+
+def _cast(input: Input, value: Any) -> HostTensor:
+    tensor, dtype = as_host_tensor(value), _DTYPES[input.compiled]
+    return tensor if torch_dtype(value) == TORCH_DTYPES[dtype] else CastTensor(tensor, dtype)

@@ -16,7 +16,7 @@ from ktir.arrays import converted
 from ktir.errors import Error
 from ktir.formats import Array
 from ktir.frontend import trees
-from ktir.frontend.signature import by_name
+from ktir.frontend.calls import by_name
 from ktir.frontend.tensors import NUMPY_DTYPES, to_torch, torch_dtype
 from ktir.plugins import import_source, running
 

@@ -1,5 +1,6 @@
 """Torch tensors and NumPy arrays as each other, in the same memory wherever that is possible."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -67,9 +68,14 @@ class TorchTensor:
     """A torch tensor as a `HostTensor`."""
 
     tensor: torch.Tensor
+    _audited: Hashable = None
+    _revisions: int = 0
 
     def array(self) -> Array:
         return to_numpy(self.tensor)
+
+    def memory(self, written: bool) -> Array:
+        return self.array()
 
     def version(self) -> Hashable | None:
         if (tensor := self.tensor).is_inference():
@@ -78,68 +84,86 @@ class TorchTensor:
         step = 1 if tensor.numel() <= _CHECKED_WHOLE else tensor.numel() // _SAMPLES | 1
         array = self.array()
         sample = array.reshape(-1)[::step] if array.flags.c_contiguous else array.flat[::step]
-        return tensor._version, tensor.data_ptr(), zlib.crc32(sample.tobytes())
+        return tensor._version, tensor.data_ptr(), zlib.crc32(sample.tobytes()), self._revisions
 
-    def mark_written(self) -> None:
+    def audit(self) -> None:
+        values = np.ascontiguousarray(self.array()).reshape(-1).view(np.uint8)
+        digest = hashlib.sha1(values.data, usedforsecurity=False).digest()
+        self._revisions += (self.version(), digest) != self._audited
+        self._audited = self.version(), digest
+
+    def write(self, where: Any, rows: Array) -> None:
+        self.array()[where] = rows
         torch.autograd.graph.increment_version(self.tensor)
 
 
 @dataclass(eq=False)
 class CastTensor:
-    """A host tensor seen in another dtype. What is written to the copy is cast back."""
+    """A host tensor seen in another dtype. What is written to it is cast back."""
 
     original: HostTensor
     dtype: np.dtype[Any]
-    is_state: bool = True
-    """Whether it may be written, and so must keep its copy."""
-    _copy: Array | None = None
 
     def array(self) -> Array:
         with np.errstate(over="ignore"):
-            copy = self.original.array().astype(self.dtype)
-        self._copy = copy if self.is_state else None
-        return copy
+            return self.original.array().astype(self.dtype)
+
+    def memory(self, written: bool) -> Array:
+        return self.original.memory(written)
 
     def version(self) -> Hashable | None:
         return self.original.version()
 
-    def mark_written(self) -> None:
-        if self._copy is not None:
-            self.original.array()[...] = self._copy
-        self.original.mark_written()
+    def audit(self) -> None:
+        self.original.audit()
+
+    def write(self, where: Any, rows: Array) -> None:
+        self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
 
 
 class ModelTensor:
-    """A weight or a buffer, looked up at each use since the model may be given a new one."""
+    """A weight or a buffer, looked up at each use since the model may be given a new one.
 
-    def __init__(self, name: str, find: Callable[[], Any], like: torch.Tensor, is_state: bool):
-        self._name, self._find, self._is_state = name, find, is_state
-        self._shape, self._dtype = like.shape, NUMPY_DTYPES[torch_dtype(like)]
-        self._found: tuple[torch.Tensor, torch.dtype, HostTensor] | None = None
+    If the model assigns a new tensor in its place, `replace` does that, and the old one is spared.
+    """
+
+    def __init__(
+        self,
+        find: Callable[[], torch.Tensor],
+        dtype: torch.dtype,
+        replace: Callable[[torch.Tensor], None] | None = None,
+    ) -> None:
+        self._find, self._dtype, self._replace = find, dtype, replace
+        self._found: tuple[torch.Tensor, HostTensor] | None = None
         self._replacements = 0
 
     def array(self) -> Array:
         return self._current().array()
 
+    def memory(self, written: bool) -> Array:
+        return np.empty(0) if written and self._replace else self._current().memory(written)
+
     def version(self) -> Hashable | None:
         version = self._current().version()
         return None if version is None else (self._replacements, version)
 
-    def mark_written(self) -> None:
-        self._current().mark_written()
+    def audit(self) -> None:
+        self._current().audit()
+
+    def write(self, where: Any, rows: Array) -> None:
+        if self._replace:
+            self._replace(self._find().detach().clone())
+        self._current().write(where, rows)
 
     def _current(self) -> HostTensor:
         tensor = self._find()
-        if not isinstance(tensor, torch.Tensor) or tensor.shape != self._shape:
-            was = f"a tensor of shape {list(self._shape)}"
-            raise Error(f"the model's {self._name} is no longer {was}; compile the model again")
-        if not self._found or self._found[0] is not tensor or self._found[1] != tensor.dtype:
+        if not self._found or self._found[0] is not tensor:
             host: HostTensor = TorchTensor(tensor)
-            if tensor.dtype != TORCH_DTYPES[self._dtype]:
-                host = CastTensor(host, self._dtype, self._is_state)
-            self._found = tensor, tensor.dtype, host
+            if tensor.dtype != self._dtype:
+                host = CastTensor(host, NUMPY_DTYPES[self._dtype])
+            self._found = tensor, host
             self._replacements += 1
-        return self._found[2]
+        return self._found[1]
 
 
 def as_host_tensor(value: TensorLike) -> HostTensor:

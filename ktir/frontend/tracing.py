@@ -3,32 +3,37 @@
 import inspect
 import io
 import logging
-import re
+import pickle
+import random
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import fx, nn
-from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
 
-from ktir.errors import Error, UnsupportedError
+from ktir.dialect.locations import source_of
+from ktir.errors import Error
 from ktir.frontend import normalize, trees
-from ktir.frontend.closures import ClosedOver, untraced
+from ktir.frontend.aliasing import Aliases, make_writes_sound
+from ktir.frontend.calls import GLOBAL_HOOKS, Call
+from ktir.frontend.closures import ClosedOver
+from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
-from ktir.frontend.importer import ROOT, local_name
+from ktir.frontend.importer import ROOT, local_name, location_of
+from ktir.frontend.snapshot import Snapshot
 
-_IN_PLACE = re.compile(r"[a-z_]*[a-z]_(\.\w+)?|__i(add|sub|mul|truediv|floordiv)__")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
@@ -42,6 +47,12 @@ class Trace(NamedTuple):
     results: trees.Tree
     guards: list[str]
     """The lines that test for overflow. If there are any, the last result has their verdicts."""
+    effects: list[Effect]
+    replaced: list[int]
+    """The tensors of the snapshot that the model assigns successors to, and the graph writes."""
+    strides_matter: bool
+    draws: bool
+    """Whether it holds random numbers from Python's or NumPy's global generator."""
 
 
 class _Flat(nn.Module):
@@ -57,26 +68,38 @@ class _Flat(nn.Module):
 
 
 def trace(
+    model: Any,
     owner: nn.Module | None,
-    call: Callable[..., Any],
-    examples: tuple[torch.Tensor, ...],
+    call: Call,
+    snapshot: Snapshot,
+    twins: Mapping[torch.Tensor, torch.Tensor],
     closed_over: ClosedOver,
+    examples: Sequence[torch.Tensor],
 ) -> Trace:
-    """Trace `call(tensors)`, whose weights are those of `owner` or else become constants."""
-    results: list[tuple[trees.Tree, list[str]]] = []
+    """Trace a call. The weights are those of `owner` or their twins, or else become constants."""
+    function = _interpreted(model) if isinstance(model, fx.GraphModule) else model
+    hooks = list(map(dict, GLOBAL_HOOKS))  # for the model's modules, not for those round it
+    findings: dict[str, Any] = {}
 
     def run(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         _record_lines(sys._getframe())
-        guards = FiniteValues()
-        with _UndoneWrites(), closed_over, _assignments_as_writes(owner), guards:
-            outputs, tree = trees.flatten(call(tensors))
-            results.append((tree, guards.lines))
-            return tuple(torch.as_tensor(x).clone() for x in (*outputs, *guards.verdicts()))
+        arguments = trees.unflatten(call.tree, tensors)
+        args, kwargs = call.split(arguments)
+        guards, aliases, dice = FiniteValues(), Aliases(), _dice()
+        with _global_hooks(hooks), Recorder(snapshot, arguments, call.tree) as recorder:
+            with closed_over, aliases, guards:
+                result = function(*args, **kwargs)
+                findings.update(strides_matter=aliases.strides_matter(), draws=_dice() != dice)
+                findings.update(results=recorder.finish(result, _line_of), guards=guards.lines)
+            findings.update(effects=recorder.effects, replaced=recorder.replaced)
+            return *recorder.outputs, *guards.verdicts()
 
     try:
-        with torch.no_grad(), _quietly(), _no_new_attributes(owner):
-            program = torch.export.export(_Flat(owner, run), examples, strict=False)
+        snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
+        with _global_state_kept(), _global_hooks([{}, {}]), _quietly():
+            program = torch.export.export(_Flat(owner, run), tuple(examples), strict=False)
             flattened = normalize.inline_scopes(program.graph_module)
+            make_writes_sound(program.graph_module)
             latest = remove_writes(program.graph) if flattened else None
             if latest is None:
                 program.graph_module.recompile()
@@ -85,12 +108,12 @@ def trace(
         raise
     except Exception as error:
         raise Error(_refusal(error)) from error
-    return _read_signature(program, latest, *results[-1])
+    finally:
+        snapshot.restore()
+    return Trace(*_read_signature(program, latest), **findings)
 
 
-def _read_signature(
-    program: ExportedProgram, latest: dict[fx.Node, fx.Node], tree: trees.Tree, guards: list[str]
-) -> Trace:
+def _read_signature(program: ExportedProgram, latest: dict[fx.Node, fx.Node]) -> tuple[Any, ...]:
     graph, signature = program.graph, program.graph_signature
     values: dict[str, Any] = {**program.state_dict, **program.constants}
     named, inputs, state = {}, [], {}
@@ -107,14 +130,14 @@ def _read_signature(
         else:
             latest[named[output.target]] = node
     graph.output_node().args = ((*latest.values(), *results),)
-    return Trace(graph, list(latest), inputs, state, tree, guards)
+    return graph, list(latest), inputs, state
 
 
 def outputs_of(graph: fx.Graph) -> Any:
     return graph.output_node().args[0]
 
 
-def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
+def _interpreted(module: fx.GraphModule) -> Callable[..., Any]:
     """A graph module as a function whose ops keep the source lines that they already have."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -124,6 +147,17 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
             return fx.Interpreter(module).run(*bound.args)
 
     return run
+
+
+def _dice() -> tuple[Any, ...]:
+    """The states of the global generators that a trace cannot see into."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+def _line_of(tensor: torch.Tensor) -> str:
+    mode = get_proxy_mode()
+    slot = mode and get_proxy_slot(tensor, mode.tracer, None)
+    return f" from {source_of(location_of(slot.proxy.node))}" if slot else ""
 
 
 def _record_lines(outermost: FrameType) -> None:
@@ -153,65 +187,25 @@ def _record_lines(outermost: FrameType) -> None:
     tracer.create_node = create_located_node
 
 
-class _UndoneWrites(TorchFunctionMode):
-    """Export traces `constant.add_(1)`, but also really does it. This puts the values back."""
-
-    def __init__(self) -> None:
-        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            args
-            and type(args[0]) in (torch.Tensor, nn.Parameter)
-            and _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
-            and not any(isinstance(arg, FakeTensor) for arg in args)
-        ):
-            with untraced():
-                self._saved.setdefault(id(args[0]), (args[0], args[0].clone()))
-        return func(*args, **(kwargs or {}))
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        with untraced():
-            for tensor, values in reversed(self._saved.values()):
-                tensor.copy_(values)
-
-
 @contextmanager
-def _assignments_as_writes(owner: nn.Module | None) -> Iterator[None]:
-    """Treat `self.state = value` as `self.state.copy_(value)`. Export would drop it."""
-    slots = [
-        (f"{path}.{name}".lstrip("."), table is module._buffers, table, name, old)
-        for path, module in (owner.named_modules() if owner is not None else ())
-        for table in (module._buffers, vars(module))
-        for name, old in table.items()
-        if isinstance(old, torch.Tensor) and not old.requires_grad
-    ]
-    yield
-    writes = []
-    for path, is_buffer, table, name, old in slots:
-        new, table[name] = table.get(name), old
-        if isinstance(new, torch.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype):
-            writes += [] if new is old else [(old, new.clone())]
-        elif is_buffer:
-            raise UnsupportedError(
-                f"the model replaces its buffer {path} by one of another shape or dtype; "
-                "allocate the buffer whole and write into it"
-            )
-    for old, new in writes:
-        old.copy_(new)
-
-
-@contextmanager
-def _no_new_attributes(owner: nn.Module | None) -> Iterator[None]:
-    """Export restores the attributes that a module had, but leaves fake tensors in new ones."""
-    before = [(vars(m), set(vars(m))) for m in (owner.modules() if owner is not None else ())]
-    try:
+def _global_hooks(tables: Sequence[dict[int, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for hooks, wanted in zip(GLOBAL_HOOKS, tables, strict=True):
+            stack.enter_context(patch.dict(hooks, wanted, clear=True))
         yield
+
+
+@contextmanager
+def _global_state_kept() -> Iterator[None]:
+    """Trace without autograd. A model may set anything, and a failure may skip any clean-up."""
+    dtype, transforms = torch.get_default_dtype(), torch._C._functorch
+    depth = transforms.get_dynamic_layer_stack_depth()
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
     finally:
-        for attributes, names in before:
-            for name in attributes.keys() - names:
-                del attributes[name]
+        transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager

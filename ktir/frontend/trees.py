@@ -6,9 +6,9 @@ cache, and needs no class to be registered.
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from types import FunctionType, MethodType, ModuleType
+from types import EllipsisType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,18 @@ from ktir.errors import Error
 from ktir.frontend.tensors import TensorLike
 
 _MAX_DEPTH = 32
-_SCALARS = (type(None), bool, int, float, str)
+SCALARS = (type(None), bool, int, float, str)
+_VALUES = (slice, range, complex, EllipsisType, torch.dtype, torch.device, torch.memory_format)
+MUTABLE = ("list", "dict", "object")
+REFERENCES = ("argument", "state", "output")
+"""Kinds of leaf that stand, by number, for an object that exists apart from the tree."""
+_LEAVES = ("tensor", "constant", "opaque", *REFERENCES)
 _OPAQUE = (type, Enum, FunctionType, MethodType, ModuleType, torch.nn.Module)
 
 
 class Tree(NamedTuple):
     kind: str
-    """tensor, constant, opaque, tuple, list, dict or object."""
+    """tensor, constant, opaque, tuple, list, dict, object, or one of `REFERENCES`."""
     value: Any = None
     """A constant, or the class of a container."""
     keys: tuple[Any, ...] = ()
@@ -31,7 +36,7 @@ class Tree(NamedTuple):
 
     def paths(self, prefix: str = "") -> Iterator[tuple[str, "Tree"]]:
         """Each leaf, with the way to it."""
-        if self.kind in ("tensor", "constant", "opaque"):
+        if self.kind in _LEAVES:
             yield prefix, self
         for key, child in zip(self.keys, self.children, strict=True):
             yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
@@ -47,44 +52,71 @@ class Record(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def flatten(value: Any) -> tuple[list[Any], Tree]:
+Known = Callable[[Any], Tree | None]
+"""Gives the leaf for a value that is not to be taken apart."""
+
+
+def is_value(value: Any) -> bool:
+    """Whether it is an opaque object of which its `repr` says everything."""
+    return type(value) in _VALUES or type(value) is bytes
+
+
+def flatten(value: Any, known: Known = lambda _: None) -> tuple[list[Any], Tree]:
     tensors: list[Any] = []
-    return tensors, _flatten(value, tensors, ())
+    return tensors, _flatten(value, known, tensors, ())
 
 
-def _flatten(value: Any, tensors: list[Any], parents: tuple[int, ...]) -> Tree:
+def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, ...]) -> Tree:
+    if leaf := known(value):
+        return leaf
     if isinstance(value, TensorLike):
         tensors.append(value)
         return Tree("tensor")
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return Tree("constant", value)
     if id(value) in parents or isinstance(value, _OPAQUE):
         return Tree("opaque", value)
     if len(parents) > _MAX_DEPTH:
         raise Error(f"arguments and results may nest {_MAX_DEPTH} deep at most")
-    items: dict[Any, Any]
-    if isinstance(value, list | tuple):
-        kind, items = "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
-    elif isinstance(value, dict):
-        kind, items = "dict", dict(value.items())
-    elif dataclasses.is_dataclass(value):
-        kind, items = "object", {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    else:
-        kind, items = "object", dict(getattr(value, "__dict__", {}))
-    children = tuple(_flatten(item, tensors, (*parents, id(value))) for item in items.values())
+    kind, items = _items(value)
+    inside = *parents, id(value)
+    children = tuple(_flatten(item, known, tensors, inside) for item in items.values())
     if kind == "object" and not items:
         return Tree("opaque", value)
     return Tree(kind, type(value), tuple(items), children)
 
 
-def unflatten(tree: Tree, tensors: Sequence[Any]) -> Any:
-    return _unflatten(tree, iter(tensors))
+def _items(value: Any) -> tuple[str, dict[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+    if isinstance(value, dict):
+        return "dict", dict(value.items())
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    declared = {field.name: getattr(value, field.name) for field in fields}
+    return "object", declared | dict(getattr(value, "__dict__", {}))
 
 
-def _unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
-    if tree.kind in ("tensor", "constant", "opaque"):
+def nodes(value: Any, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:
+    """Each part of a value that has this tree, wholes first, with its path and its own tree."""
+    yield path, value, tree
+    items = _items(value)[1].values() if tree.children else ()
+    for key, item, child in zip(tree.keys, items, tree.children, strict=True):
+        yield from nodes(item, child, f"{path}.{key}" if path else str(key))
+
+
+def unflatten(
+    tree: Tree, tensors: Sequence[Any], resolve: Callable[[Tree], Any] = lambda leaf: leaf.value
+) -> Any:
+    """`resolve` gives the object for a leaf that is opaque or a reference."""
+    return _unflatten(tree, iter(tensors), resolve)
+
+
+def _unflatten(tree: Tree, tensors: Iterator[Any], resolve: Callable[[Tree], Any]) -> Any:
+    if tree.kind in ("tensor", "constant"):
         return next(tensors) if tree.kind == "tensor" else tree.value
-    cls, values = tree.value, [_unflatten(child, tensors) for child in tree.children]
+    if tree.kind in _LEAVES:
+        return resolve(tree)
+    cls, values = tree.value, [_unflatten(child, tensors, resolve) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return cls(*values) if hasattr(cls, "_fields") else cls(values)
     items = dict(zip(tree.keys, values, strict=True))
@@ -102,20 +134,35 @@ def _unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
 def hashable(tree: Tree) -> Any:
     """Equal for trees that trace alike. True is not 1 here, and NaN is NaN."""
     value = tree.value
-    if tree.kind == "constant" or (tree.kind == "opaque" and type(value).__hash__ is None):
-        value = repr(value)
+    if tree.kind in ("constant", "opaque"):
+        # What is in any other opaque object is state, of which a snapshot keeps track.
+        value = repr(value) if tree.kind == "constant" or is_value(value) else None
     return tree.kind, value, tree.keys, tuple(map(hashable, tree.children))
 
 
+def survives_json(tree: Tree) -> bool:
+    if tree.kind in _LEAVES:
+        return tree.kind != "state" and (tree.kind != "opaque" or _is_torch_name(tree.value))
+    keys_survive = all(type(key) in SCALARS for key in tree.keys)
+    is_plain = tree.value in (tuple, list, dict) and keys_survive
+    return is_plain and all(map(survives_json, tree.children))
+
+
+def _is_torch_name(value: Any) -> bool:
+    return isinstance(value, torch.dtype | torch.device)
+
+
 def to_json(tree: Tree) -> dict[str, Any]:
+    if tree.kind == "opaque" and _is_torch_name(tree.value):
+        return {"kind": tree.kind, "torch": str(tree.value).removeprefix("torch.")}
     if tree.kind in ("tensor", "opaque"):
         return {"kind": tree.kind}
-    if tree.kind == "constant":
+    if tree.kind in _LEAVES:
         return {"kind": tree.kind, "value": tree.value}
     return {
         "kind": tree.kind,
         "class": [tree.value.__module__, tree.value.__qualname__],
-        "keys": [key if type(key) in _SCALARS else str(key) for key in tree.keys],
+        "keys": [key if type(key) in SCALARS else str(key) for key in tree.keys],
         "children": [to_json(child) for child in tree.children],
     }
 
@@ -123,7 +170,10 @@ def to_json(tree: Tree) -> dict[str, Any]:
 def from_json(described: dict[str, Any]) -> Tree:
     """Nothing is imported: a class is used only if it is loaded, and is a plain record."""
     kind = described["kind"]
-    if kind in ("tensor", "constant", "opaque"):
+    if name := described.get("torch"):
+        dtype = vars(torch).get(name)
+        return Tree(kind, dtype if isinstance(dtype, torch.dtype) else torch.device(name))
+    if kind in _LEAVES:
         return Tree(kind, described.get("value"))
     keys, children = tuple(described["keys"]), tuple(map(from_json, described["children"]))
     if len(keys) != len(children):

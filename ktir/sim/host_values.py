@@ -63,6 +63,8 @@ class HostValues:
         self._latest: dict[tuple[int, ...], Stamp] = {}
         self._arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
+        self._writes: dict[int, list[tuple[Any, Array]]] = {}
+        """Held back until the run has succeeded."""
         self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
 
     def begin(self, arguments: Sequence[HostTensor]) -> None:
@@ -71,7 +73,7 @@ class HostValues:
         self._arguments = dict(zip(self._types, arguments, strict=True))
 
     def end(self) -> None:
-        self._arguments, self._arrays, self._stamps = {}, {}, {}
+        self._arguments, self._arrays, self._stamps, self._writes = {}, {}, {}, {}
 
     def stamp(self, value: int) -> Stamp | None:
         """None if there is no telling whether the value has changed."""
@@ -79,6 +81,8 @@ class HostValues:
             return None
         # All the quantised weights of a model come from one call, and so share one long stamp.
         arguments = self._depends[value]
+        if self._writes and not self._writes.keys().isdisjoint(arguments):
+            return None
         if arguments not in self._stamps:
             stamp = tuple(
                 _Version(t, t.version()) for t in map(self._arguments.__getitem__, arguments)
@@ -91,11 +95,15 @@ class HostValues:
 
     def array(self, value: int) -> Array:
         if value in self._arguments:
-            return _expect(self._arguments[value].array(), self._types[value], f"argument {value}")
+            array = _expect(self._arguments[value].array(), self._types[value], f"argument {value}")
+            for where, rows in self._writes.get(value, ()):
+                array = array.copy()
+                array[where] = rows
+            return array
         if value not in self._arrays:
-            stamp, array = self._kept.get(value, (None, None))
-            if array is not None and stamp == self.stamp(value):
-                return array
+            stamp, kept = self._kept.get(value, (None, None))
+            if kept is not None and stamp == self.stamp(value):
+                return kept
             if value not in self._loads:
                 raise Error("@main passes a pointer or a number where a host tensor belongs")
             self._call(self._loads[value])
@@ -121,11 +129,17 @@ class HostValues:
             self._arrays.pop(value, None)
 
     def write(self, argument: int, where: Any, rows: Array) -> None:
-        array = self.array(argument)
-        if not array.flags.writeable:
+        if argument not in self._arguments:
+            raise Error("@main copies back to something that is not one of its arguments")
+        if not self._arguments[argument].memory(written=True).flags.writeable:
             raise Error(f"the program writes to argument {argument}, which is read-only")
-        array[where] = rows
-        self._arguments[argument].mark_written()
+        self._writes.setdefault(argument, []).append((where, rows))
+
+    def commit(self) -> None:
+        while self._writes:
+            argument, writes = self._writes.popitem()
+            for where, rows in writes:
+                self._arguments[argument].write(where, rows)
         self._stamps.clear()
 
     def _call(self, op: Op) -> None:

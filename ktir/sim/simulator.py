@@ -53,6 +53,9 @@ class Simulator:
         kinds = {name: attribute_of(function, "ktir.kind") for name, function in known.items()}
         resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
         self._host = HostValues(self._main, kinds, resident, host_call)
+        targets = {op.operands[1] for op in ops if op.name == "ktir.copy_back"}
+        self.written = [n for n, x in enumerate(self._main.blocks[0].arguments) if x in targets]
+        """The positions of the arguments that a run changes."""
         self._device: Device | None = None
         chose_dl16 = options_of(module).numerics == "dl16"
         self._observer, workspace = ProgramObserver(self._target, chose_dl16), Workspace()
@@ -65,8 +68,12 @@ class Simulator:
         arguments: Sequence[HostTensor],
         check: bool = False,
         before_launch: LaunchHook | None = None,
+        accept: Callable[[list[Array]], None] = lambda results: None,
     ) -> list[Array]:
-        """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`."""
+        """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`.
+
+        No argument is written until the run has ended and `accept` has seen its results.
+        """
         with self._lock, np.errstate(all="ignore"):
             try:
                 self._host.begin(arguments)
@@ -75,7 +82,10 @@ class Simulator:
                 tape = self._checked_tape if check else self._plain_tape
                 observer = self._observer if check else None
                 run = _Run(self._device, self._functions, self._host, tape, observer, before_launch)
-                return run.main(self._main.blocks[0])
+                results = run.main(self._main.blocks[0])
+                accept(results)
+                run.commit()
+                return results
             except MemoryError:
                 raise Error("this machine has too little memory to simulate the program") from None
             finally:
@@ -95,12 +105,21 @@ class _Run:
     budget: int = MAX_OPS
     depth: int = 0
     """Of time loops."""
+    copied_back: dict[Buffer, int] = field(default_factory=dict)
+    """The argument whose new value a buffer still holds."""
 
     def main(self, body: Block) -> list[Array]:
         self.block(body)
         for complaint in self.observer.ranges.complaints() if self.observer else ():
             warn(complaint, RangeWarning)
         return [self.host.result(value) for value in body.yielded]
+
+    def commit(self) -> None:
+        self.host.commit()
+        # The device's copy is as new as the host's, so this program need not upload it again.
+        for buffer, argument in self.copied_back.items():
+            if (stamp := self.host.stamp(argument)) is not None and buffer in self.device.resident:
+                self.device.uploads[buffer] = (argument, stamp)
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -150,6 +169,7 @@ class _Run:
         for binding in trace.bindings:
             if binding.written:
                 self.device.uploads.pop(binding.buffer, None)
+                self.copied_back.pop(binding.buffer, None)
 
     def copy_in(self, op: Op) -> None:
         source, buffer = op.operands[0], self.values[op.operands[1]].base
@@ -159,6 +179,7 @@ class _Run:
             if (limit := op.attributes.get("limit")) is not None:
                 _check_indices(op, array, limit)
             self.device.uploads.pop(buffer, None)
+            self.copied_back.pop(buffer, None)
             copy_in(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
             if stamp is not None:
                 self.device.uploads[buffer] = (source, stamp)
@@ -190,10 +211,8 @@ class _Run:
             _check_indices(op, rows, (type.shape or ())[dim])
             where = (*[slice(None)] * dim, rows.ravel())
         self.host.write(argument, where, self.download(op, type)[where])
-        # The device's copy is as new as the host's, so this program need not upload it again.
-        stamp = self.host.stamp(argument)
-        if stamp is not None and buffer in self.device.resident:
-            self.device.uploads[buffer] = (argument, stamp)
+        self.copied_back = {b: a for b, a in self.copied_back.items() if a != argument}
+        self.copied_back[buffer] = argument
 
 
 def _check_indices(op: Op, indices: Array, limit: int) -> None:

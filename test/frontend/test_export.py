@@ -12,7 +12,8 @@ from torch import nn
 
 import ktir
 from ktir.dialect.context import mlir_context
-from ktir.frontend.export import Signature, call_key, import_model
+from ktir.frontend.calls import Call
+from ktir.frontend.export import Signature, import_model
 from support.oracle import assert_matches, error, reference
 
 X = torch.linspace(-2, 2, 24).view(4, 6).half()
@@ -168,8 +169,9 @@ def test_a_call_that_does_not_fit_says_why(args, kwargs, message):
 
 def test_call_keys_tell_shapes_dtypes_and_constants_apart():
     calls = [(X, 1), (X, True), (X, 1.0), (X.t(), 1), (X.float(), 1), ([X], 1)]
-    assert len({call_key(call, {}) for call in calls}) == len(calls)
-    assert call_key((X,), {"a": 1, "b": 2}) == call_key((X.numpy(),), {"b": 2, "a": 1})
+    assert len({Call(torch.add, call, {}).key for call in calls}) == len(calls)
+    forward = Tied().forward
+    assert Call(forward, (X, 2), {}).key == Call(forward, (), {"scale": 2, "x": X.numpy()}).key
 
 
 @pytest.mark.parametrize(

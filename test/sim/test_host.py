@@ -82,8 +82,7 @@ def test_a_load_runs_again_only_when_its_argument_changes():
         assert (simulator.run([weight], check)[0] == -1).all()
     gc.collect()
     assert [result() for result in negate.results] == [None]
-    weight.values[:] = 3
-    weight.mark_written()
+    weight.write(..., 3)
     assert (simulator.run([weight])[0] == -3).all()
     assert (simulator.run([ones()])[0] == -1).all()
 

@@ -129,14 +129,6 @@ def test_state_that_a_function_closes_over():
     assert program(key).min() == cache.length == 2
 
 
-def test_a_buffer_may_not_grow():
-    def grow(cache, key):
-        cache.keys = torch.cat([cache.keys, cache.keys])
-
-    with pytest.raises(ktir.UnsupportedError, match="replaces its buffer keys"):
-        ktir.compile(Cache(grow), (torch.ones(1),))
-
-
 def test_batch_norm_in_training_updates_its_statistics():
     ours, x = nn.BatchNorm1d(5), torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
     theirs, program = copy.deepcopy(ours), ktir.compile(ours, (x,), strict=True)

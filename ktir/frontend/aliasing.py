@@ -1,0 +1,114 @@
+"""Writes whose reach depends on how tensors lie in memory, which a graph of values cannot say."""
+
+import re
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+
+from ktir.dialect.locations import source_of
+from ktir.errors import UnsupportedError
+from ktir.frontend.functional import storages, views_of, written_by
+from ktir.frontend.importer import location_of
+from ktir.frontend.normalize import packet_of
+
+_DATA: Any = torch.Tensor.data
+_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?")
+_VIEW_OR_COPY = re.compile(r"(is_)?contiguous|reshape(_as)?|flatten|ravel|stride")
+
+
+class Aliases(TorchFunctionMode):
+    """Has calls give the aliases that they give in PyTorch, and notes those that only may."""
+
+    def __init__(self) -> None:
+        self._versions: list[tuple[torch.Tensor, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if func == _DATA.__get__:  # export loses track of what that gives
+            return args[0].detach()
+        if func == _DATA.__set__:
+            raise NotImplementedError("an assignment to .data cannot be traced, but copy_ can")
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if _DROPOUT.fullmatch(name) and not all([*args[1:], *(kwargs or {}).values()][:2]) and args:
+            return args[0]  # as an idle one does in PyTorch, where export would make a copy
+        result = func(*args, **(kwargs or {}))
+        if _VIEW_OR_COPY.fullmatch(name) or (name == "to" and "memory_format" in (kwargs or {})):
+            fakes = (x for x in (*args[:1], result) if isinstance(x, FakeTensor))
+            self._versions += [(x, x._version) for x in fakes]
+        return result
+
+    def strides_matter(self) -> bool:
+        """Whether either side of a call that gives a view, or else a copy, was then written.
+
+        `x.contiguous().mul_(2)` changes `x` only if that was contiguous already.
+        """
+        return any(tensor._version != version for tensor, version in self._versions)
+
+
+def _objection(write: fx.Node, chain: list[fx.Node], hidden: dict[int, fx.Node]) -> str | None:
+    """`chain` runs from the tensor that is written, through what it is a view of, to its base."""
+    assert isinstance(write.target, OpOverload)
+    if (
+        torch.Tag.inplace_view in write.target.tags
+        and packet_of(write) is not torch.ops.aten.detach_
+    ):
+        is_given = chain[-1].op == "placeholder" and all(map(written_by, chain[:-1]))
+        return "changes the shape of a tensor that outlives the call" if is_given else None
+    if any(packet_of(view) is torch.ops.aten.unfold for view in chain):
+        return "writes through unfold"
+    if any(_repeats(view) for view in chain if view.op != "placeholder"):
+        return "writes through an expanded tensor"
+    for storage in storages(chain[0]) & hidden.keys():
+        return f"writes to memory that {packet_of(hidden[storage])} also gives views of"
+    return None
+
+
+def _undeclared_views(node: fx.Node) -> set[int]:
+    """The storages that an op gives views of, though its schema says that it makes new tensors."""
+    if not isinstance(node.target, OpOverload) or written_by(node):
+        return set()
+    is_declared = any(result.alias_info for result in node.target._schema.returns)
+    return set() if is_declared else storages(node) & storages(node.all_input_nodes)
+
+
+def _layout(node: fx.Node) -> Any:
+    x = node.meta["val"]
+    return isinstance(x, torch.Tensor) and (x.shape, x.stride(), x.storage_offset(), x.dtype)
+
+
+def _repeats(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    dims = zip(value.shape, value.stride(), strict=True) if isinstance(value, torch.Tensor) else ()
+    return any(isinstance(size, int) and size > 1 and not step for size, step in dims)
+
+
+def make_writes_sound(module: fx.GraphModule) -> None:
+    """Refuse the writes that PyTorch would turn into wrong values, or mend what misleads it.
+
+    It undoes `unfold` and `expand` as it would for a gradient, and trusts each op's schema.
+    """
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        if not any(map(written_by, graph.nodes)):
+            continue
+        for node in filter(_undeclared_views, list(graph.nodes)):
+            source = node.all_input_nodes[0]
+            if storages(node) == storages(source) and _layout(node) == _layout(source):
+                node.replace_all_uses_with(source)  # such as a `type_as` that does nothing
+                graph.erase_node(node)
+        parents, hidden = views_of(graph), dict[int, fx.Node]()
+        for write in graph.nodes:
+            hidden |= dict.fromkeys(_undeclared_views(write), write)
+            for target in written_by(write):
+                chain = [target]
+                while chain[-1] in parents:
+                    chain.append(parents[chain[-1]])
+                if objection := _objection(write, chain, hidden):
+                    raise UnsupportedError(
+                        f"{packet_of(write)} at {source_of(location_of(write))} {objection}; "
+                        "write to a slice, or to a clone"
+                    )

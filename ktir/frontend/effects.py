@@ -1,0 +1,241 @@
+"""What a model does to Python objects: noted while it is traced, and done again after each call.
+
+`state["h"] = state["h"] + x` gives the graph one more result. The effect is the new content of
+`state`, as a tree in which that result stands for the tensor.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor
+
+from ktir.errors import Error, UnsupportedError
+from ktir.frontend import trees
+from ktir.frontend.holders import Holder, holders_of, is_record
+from ktir.frontend.snapshot import TRACING, Snapshot, Watched, same
+from ktir.frontend.tensors import to_numpy, to_torch
+from ktir.frontend.trees import Tree
+
+_DERIVED = ("_flat_weights", "_flat_weight_refs")
+"""A recurrent layer makes these again whenever it finds other weights, as it does in a trace."""
+
+_COPIED = (set, deque, bytearray, np.ndarray)
+
+
+class Effect(NamedTuple):
+    name: str
+    target: Tree
+    """An "argument" or a "state"."""
+    part: int
+    """Which of the target's holders gets the content."""
+    content: Tree
+
+    @property
+    def is_on_model(self) -> bool:
+        return self.target.kind == "state"
+
+    def to_json(self) -> list[Any]:
+        if not trees.survives_json(self.content):
+            raise Error(f"the model puts an object in {self.name} that a saved program cannot make")
+        return [self.name, trees.to_json(self.target), self.part, trees.to_json(self.content)]
+
+    @classmethod
+    def from_json(cls, described: Any) -> "Effect":
+        name, target, part, content = described
+        return cls(str(name), trees.from_json(target), int(part), trees.from_json(content))
+
+
+@dataclass(eq=False)
+class Binding:
+    """The objects that a trace's numbers stand for. Any snapshot with the same key will do."""
+
+    snapshot: Snapshot
+    baked: dict[int, bytes] = field(default_factory=dict)
+    """The tensors whose values Python read during the trace, and those values."""
+    draws: bool = False
+    """Whether the trace holds random numbers, and so is good for one call."""
+
+    def fits(self, snapshot: Snapshot) -> bool:
+        values = {n: to_numpy(snapshot.objects[n]).tobytes() for n in self.baked}
+        return values == self.baked and not self.draws
+
+    def get(self, number: int) -> Any:
+        return self.snapshot.objects[number]
+
+    def replace(self, number: int, value: Any) -> None:
+        """Put a value wherever an object is."""
+        with TRACING:
+            self.snapshot.replace(number, value)
+
+
+class Recorder:
+    """Made inside the trace, just before the model runs on `arguments`."""
+
+    def __init__(self, snapshot: Snapshot, arguments: Any, tree: Tree) -> None:
+        self.outputs: list[Any] = []
+        self.effects: list[Effect] = []
+        self.replaced: list[int] = []
+        """Tensors of the state whose successors the graph gives as if it wrote to them."""
+        self._snapshot = snapshot
+        self._state = [each._replace(content=each.holder.read()) for each in snapshot.watched]
+        self._known = {key: Tree("state", number) for key, number in snapshot.numbers.items()}
+        for real, traced in zip(snapshot.watched, self._state, strict=True):
+            for tensor, fake in zip(real.content, traced.content, strict=False):
+                if fake is not tensor and isinstance(tensor, torch.Tensor):
+                    self._known[id(fake)] = self._known[id(tensor)]
+        self._nodes = list(trees.nodes(arguments, tree))
+        self._arguments: list[Watched] = []
+        for number, (_, value, node) in enumerate(self._nodes):
+            if node.kind != "constant" and not trees.is_value(value):
+                self._known[id(value)] = Tree("argument", number)
+            for part, holder in enumerate(holders_of(value) if node.kind in trees.MUTABLE else ()):
+                self._arguments.append(Watched(number, part, holder, holder.read()))
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._undo()
+
+    def finish(self, result: Any, line_of: Callable[[torch.Tensor], str]) -> Tree:
+        """Note the outputs and effects, undo the latter, and give the structure of the result."""
+        self.outputs, tree = trees.flatten(result, self._given)
+        for number, tensor in enumerate(self.outputs):
+            self._known.setdefault(id(tensor), Tree("output", number))
+        changed = [(each, self._read(each)) for each in self._state]
+        changed = [
+            (each._replace(content=[*each.content]), now)
+            for each, now in changed
+            if not same(each.content, now)
+        ]
+        writes = self._replacements(changed)
+        for each, now in changed:
+            self._note("state", each, now)
+        for each in self._arguments:
+            self._note("argument", each, each.holder.read())
+        self._undo()
+        for effect in self.effects:
+            self._refuse_hidden_tensors(effect, line_of)
+        # Outputs may be views of what is about to be written.
+        self.outputs = [torch.as_tensor(output).clone() for output in self.outputs]
+        for old, new in [(old, new.clone()) for old, new in writes]:
+            old.copy_(new)
+        return tree
+
+    def _undo(self) -> None:
+        for _, _, holder, content in self._state:
+            if not same(holder.read(), content):
+                holder.write(content)
+
+    def _given(self, value: Any) -> Tree | None:
+        """A model that returns the cache that it was given returns that very object."""
+        known = self._known.get(id(value))
+        is_argument = known and known.kind == "argument"
+        return known if is_argument and not isinstance(value, torch.Tensor | tuple) else None
+
+    def _read(self, watched: Watched) -> list[Any]:
+        _, _, holder, old = watched
+        now = holder.read()
+        if isinstance(self._snapshot.objects[watched.owner], nn.RNNBase):
+            for position, before in _kept_keys(holder, old, now):
+                if holder.label(now, position) in _DERIVED:
+                    now[position] = before
+        return now
+
+    def _replacements(self, changed: list[tuple[Watched, list[Any]]]) -> list[tuple[Any, Any]]:
+        """Take `self.h = value` for `self.h.copy_(value)` where no other name would notice.
+
+        Such state stays on the device, and in a saved program.
+        """
+        writes, snapshot = [], self._snapshot
+        after = Snapshot(snapshot.roots if changed else ())
+        for (_, _, holder, content), now in changed:
+            for position, old in _kept_keys(holder, content, now):
+                new = now[position]
+                if new is old or not _are_alike(old, new):
+                    continue
+                number = self._known[id(old)].value
+                if snapshot.uses[id(snapshot.objects[number])] == after.uses[id(new)] == 1:
+                    writes.append((old, new))
+                    self.replaced.append(number)
+                    # The number will stand for the successor, so the old value is like any other.
+                    was = next(n for n, each in enumerate(content) if each is old)
+                    now[position] = content[was] = successor = object()
+                    self._known[id(successor)] = self._known.pop(id(old))
+        return writes
+
+    def _note(self, kind: str, watched: Watched, now: list[Any]) -> None:
+        owner, part, holder, old = watched
+        if same(old, now):
+            return
+        kept = {n for n, was in _kept_keys(holder, old, now) if was is now[n]}
+        places = [n for n in range(len(now) // 2, len(now)) if holder.keyed and n not in kept]
+        steps = [holder.label(now, n) for n in places[:1]]
+        if kind == "state":
+            name = self._snapshot.name(owner, *steps)
+        else:
+            name = ".".join(map(str, [self._nodes[owner][0], *steps]))
+        _, content = trees.flatten(now, self._leaf)
+        self.effects.append(Effect(name, Tree(kind, owner), part, content))
+
+    def _leaf(self, value: Any) -> Tree | None:
+        if id(value) not in self._known and isinstance(value, torch.Tensor):
+            self._known[id(value)] = Tree("output", len(self.outputs))
+            self.outputs.append(value)
+        if id(value) in self._known:
+            return self._known[id(value)]
+        cls: Any = type(value)
+        is_plain = cls in trees.SCALARS or issubclass(cls, list | tuple | dict) or is_record(cls)
+        return None if is_plain else Tree("opaque", value)
+
+    def _refuse_hidden_tensors(self, effect: Effect, line_of: Callable[[Any], str]) -> None:
+        for _, leaf in effect.content.paths():
+            if leaf.kind != "opaque":
+                continue
+            for value in Snapshot([leaf.value], skip=self._known).objects:
+                if isinstance(value, FakeTensor):
+                    raise UnsupportedError(
+                        f"the model keeps a tensor{line_of(value)} in {effect.name}, inside a new "
+                        f"{type(leaf.value).__name__}; keep it in a buffer, a list or a dictionary"
+                    )
+
+
+def _kept_keys(holder: Holder, old: list[Any], now: list[Any]) -> list[tuple[int, Any]]:
+    """For each key that was there before, where its value is now, and what that was."""
+    if not holder.keyed:
+        return []
+    before, half = dict(zip(old, old[len(old) // 2 :], strict=False)), len(now) // 2
+    return [(half + n, before[key]) for n, key in enumerate(now[:half]) if key in before]
+
+
+def _are_alike(old: Any, new: Any) -> bool:
+    if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
+        return False
+    return (old.shape, old.dtype) == (new.shape, new.dtype) and not old.requires_grad
+
+
+def apply(
+    effects: Sequence[Effect], arguments: list[Any], binding: Binding | None, outputs: list[Any]
+) -> None:
+    """Do to the caller's objects what the model did to those of the trace."""
+    state = binding.snapshot.objects if binding else []
+    tables = {"argument": arguments, "state": state, "output": outputs}
+
+    def resolve(for_model: bool, leaf: Tree) -> Any:
+        if leaf.kind == "opaque":
+            return copy.copy(leaf.value) if isinstance(leaf.value, _COPIED) else leaf.value
+        value = tables[leaf.kind][leaf.value]
+        is_array = leaf.kind != "state" and isinstance(value, np.ndarray)
+        return to_torch(value) if for_model and is_array else value
+
+    with TRACING:
+        for effect in effects:
+            values = trees.unflatten(effect.content, (), partial(resolve, effect.is_on_model))
+            holders_of(resolve(False, effect.target))[effect.part].write(values)
