@@ -10,6 +10,7 @@ import os
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
+from support.random_calls import check
 from support.random_lines import draw_program
 
 LONG_RUN = os.environ.get("KTIR_PROGRAMS")
@@ -26,4 +27,4 @@ LONG_RUN = os.environ.get("KTIR_PROGRAMS")
 def test_random_program(random):
     program = draw_program(random)
     note(repr(program))
-    program.check()
+    check(program)

@@ -6,9 +6,11 @@ import torch
 
 import ktir
 from ktir.options import PLANNERS
+from support.random_calls import CHANGES
 from support.random_programs import DTYPES, MAX_ELEMENTS, RandomProgram, Rounding
+from support.random_values import decades, large_integers, real_arithmetic
 
-NEVER, UNLESS_SMALL, ALWAYS, RESULT = Rounding
+NEVER, UNLESS_SMALL, ALWAYS, RESULT, ELEMENT = Rounding
 SIZES = (2, 3, 1, 4, 5, 6, 7, 8, 12, 16, 31, 32, 33, 37, 63, 64, 65, 96, 100, 128, 130, 192, 256)
 SIZES += (320, 509, 1024)
 RANKS = (2, 1, 2, 2, 3, 3, 3, 4, 4, 5, 0, 7)
@@ -19,21 +21,24 @@ def draw_program(random):
     """`random` is a `random.Random`; small draws make a simple program, so Hypothesis shrinks."""
     draw = _Draw(random)
     program = draw.program
-    program.source(draw.shape(), draw.dtype)
+    draw.source(draw.shape(), draw.dtype)
+    families = _FAMILIES + (real_arithmetic,) * 8 if program.real else (*_FAMILIES, large_integers)
     for _ in range(random.randint(1, MAX_LINES)):
         x = draw.value()
-        if line := random.choice(_FAMILIES)(draw, x, tuple(program[x].shape)):
+        if line := random.choice(families)(draw, x, tuple(program[x].shape)):
             program.add(*line)
     made = [line.split()[0] for line in program.lines]
     text = " ".join(line.partition("=")[2] for line in program.lines)
     program.results = [name for name in made if name not in text or draw.rarely(8)] or ["x0"]
     program.options = draw.options()
+    program.change = draw.choice(list(CHANGES)) if draw.rarely(4) else None
     return program
 
 
 class _Draw:
     def __init__(self, random):
-        self.program, self.choice, self.randint = RandomProgram(), random.choice, random.randint
+        self.choice, self.randint = random.choice, random.randint
+        self.program, self.aliases = RandomProgram(real=self.rarely(3)), self.rarely(4)
         self.sample = lambda items, count: random.sample(list(items), count)
         self.dtype = self.choice([torch.float16, *DTYPES.values()])
 
@@ -50,7 +55,7 @@ class _Draw:
             "target": ktir.Target(**target),
             "planner": PLANNERS[self.rarely(3)],
             "lx_planning": not self.rarely(5),
-            "numerics": "dl16" if self.rarely(6) else "ieee",
+            "numerics": "dl16" if self.rarely(6) and self.program.fits_dl16 else "ieee",
         }
 
     def size(self, room=MAX_ELEMENTS):
@@ -59,8 +64,23 @@ class _Draw:
     def shape(self):
         sizes, rank = [], self.choice(RANKS)
         for left in reversed(range(rank)):
-            sizes.append(self.size(MAX_ELEMENTS // 2 // (prod(sizes) or 1) // 2**left))
+            sizes.append(self.size(MAX_ELEMENTS // 2 // prod(n or 1 for n in sizes) // 2**left))
         return self.sample(sizes, rank)
+
+    def source(self, shape, dtype, is_buffer=False):
+        real = self.program.real and dtype.is_floating_point
+        return self.program.source(shape, dtype, is_buffer, real and decades(self, dtype))
+
+    def alias(self, shape, dtype):
+        """A new input or buffer that overlaps one that is there, if any has room for it."""
+        for source in self.program.sources:
+            room = source.values.numel() - prod(shape)
+            if source.values.dtype == dtype and room >= 0 and not source.view:
+                start = self.choice((0, room, min(room, 1)))
+                view = f"{source.name}.view(-1)[{start}:{start + prod(shape)}].view({shape})"
+                same = source.values.shape == shape and self.rarely(2)
+                return self.program.alias(source.name if same else view, self.rarely(4))
+        return None
 
     def value(self):
         """Mostly the latest, so that lines form chains."""
@@ -78,6 +98,8 @@ class _Draw:
         if known and self.rarely(2):
             return self.choice(known)
         dtype = dtype or (self.choice(list(DTYPES.values())) if self.rarely(6) else self.dtype)
+        if self.aliases and (alias := self.alias(shape, dtype)):
+            return alias
         stored, view = list(shape), ""
         if shape and self.rarely(4):
             dim, start = self.dim(shape), self.choice((1, 3, 32, 64))
@@ -88,7 +110,7 @@ class _Draw:
             a, b = self.sample(range(len(shape)), 2)
             stored[a], stored[b] = stored[b], stored[a]
             view = f".transpose({a}, {b}){view}"
-        return program.source(stored, dtype, self.rarely(4)) + view
+        return self.source(stored, dtype, self.rarely(4)) + view
 
     def broadcast(self, shape, dtype=None):
         if self.rarely(2):
@@ -196,6 +218,8 @@ def _on_floats(family):
 
 @_on_floats
 def _unary(draw, x, shape):
+    if draw.program.real and draw.program.tolerance(x) > 1:
+        return None  # the noisy worlds could all miss the steep part of a function
     return draw.choice(
         [
             *((form.format(x), NEVER) for form in ("-{}", "{}.relu()", "{}.clamp(-3, 5)")),
@@ -235,6 +259,8 @@ def _reduce(draw, x, shape):
 
 @_on_floats
 def _normalise(draw, x, shape):
+    if draw.program.real and draw.program.tolerance(x) > 1:
+        return None  # as in `_unary`
     dim = draw.randint(-1, len(shape) - 1)
     return draw.choice(
         (
@@ -290,7 +316,8 @@ def _write(draw, x, shape):
         return f"{x}.index_copy_({dim}, {rows}, {source}.clone())", NEVER
     subscript, left = draw.slices(shape)
     name, rounding = draw.choice((("copy_", NEVER), ("add_", UNLESS_SMALL)))
-    return f"{x}{subscript}.{name}({draw.broadcast(left)}.clone())", rounding
+    source = draw.broadcast(left, tensor.dtype if draw.program.real else None)  # lest it overflow
+    return f"{x}{subscript}.{name}({source}.clone())", rounding
 
 
 _FAMILIES = (_unary, _binary, _binary, _permute, _slice, _reshape, _reshape, _repeat, _rearrange)
