@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
+from ktir.frontend.closures import traced_nodes
 from ktir.frontend.functional import storages, views_of, written_by
 from ktir.frontend.importer import location_of
 from ktir.frontend.normalize import packet_of
@@ -24,7 +25,8 @@ class Aliases(TorchFunctionMode):
     """Has calls give the aliases that they give in PyTorch, and notes those that only may."""
 
     def __init__(self) -> None:
-        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._doubtful: dict[int, int] = {}
+        """Storages, each with the length of the graph when it first met such a call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -38,8 +40,8 @@ class Aliases(TorchFunctionMode):
             return args[0]  # as an idle one does in PyTorch, where export would make a copy
         result = func(*args, **(kwargs or {}))
         if _VIEW_OR_COPY.fullmatch(name) or (name == "to" and "memory_format" in (kwargs or {})):
-            fakes = (x for x in (*args[:1], result) if isinstance(x, FakeTensor))
-            self._versions += [(x, x._version) for x in fakes]
+            for storage in storages([x for x in (*args[:1], result) if isinstance(x, FakeTensor)]):
+                self._doubtful.setdefault(storage, len(traced_nodes()))
         return result
 
     def strides_matter(self) -> bool:
@@ -47,7 +49,14 @@ class Aliases(TorchFunctionMode):
 
         `x.contiguous().mul_(2)` changes `x` only if that was contiguous already.
         """
-        return any(tensor._version != version for tensor, version in self._versions)
+        last = last_writes()
+        return any(last.get(storage, -1) >= time for storage, time in self._doubtful.items())
+
+
+def last_writes() -> dict[int, int]:
+    """For each storage that the trace has written so far, the position of the latest write."""
+    nodes = enumerate(traced_nodes())
+    return {storage: n for n, node in nodes for storage in storages(written_by(node))}
 
 
 def _objection(write: fx.Node, chain: list[fx.Node], hidden: dict[int, fx.Node]) -> str | None:

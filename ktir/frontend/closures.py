@@ -48,7 +48,7 @@ def _parts(value: Any) -> list[Any]:
     return [x for item in value for x in _parts(item)] if type(value) in (list, tuple) else [value]
 
 
-def _nodes() -> Any:
+def traced_nodes() -> Any:
     return mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
 
 
@@ -88,11 +88,11 @@ class ClosedOver(TorchFunctionMode):
         )
         targets = args[:1] if _IN_PLACE.fullmatch(name) else (), kwargs.get("out")
         pytree.tree_map_only(_is_real, self._save, targets)
-        count = len(_nodes())
+        count = len(traced_nodes())
         result = func(*args, **kwargs)
         if _READS.fullmatch(name):
             self._note_reads([*known])
-        elif added := list(islice(reversed(_nodes()), len(_nodes()) - count)):
+        elif added := list(islice(reversed(traced_nodes()), len(traced_nodes()) - count)):
             # In `x[n:]` or `torch.ones(n)`, an operand becomes a number and misses the graph.
             operands = {operand for node in added for operand in node.all_input_nodes} - {*added}
             reached = len(operands) + sum(node.op == "get_attr" for node in added)

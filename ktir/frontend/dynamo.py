@@ -33,6 +33,10 @@ def backend(
         for node in module.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
+        if forward and module.graph.find_nodes(
+            op="call_function", target=aten.unfold_backward.default
+        ):
+            return make_boxed_func(_refuse_unfold)
         if forward and settings.get("quantize") is not None:
             return make_boxed_func(_WithWeights(module, settings))
         plain = {name: value for name, value in settings.items() if not name.startswith("quantize")}
@@ -41,6 +45,11 @@ def backend(
 
     forward = partial(compile_graph, forward=True)
     return aot_autograd(fw_compiler=forward, bw_compiler=compile_graph)(graph, examples)
+
+
+def _refuse_unfold(*args: Any) -> Any:
+    """PyTorch undoes the view as it would for a gradient, which zeroes what it leaves out."""
+    raise ktir.UnsupportedError("the model writes through unfold; write to a slice, or to a clone")
 
 
 class _WithWeights:

@@ -6,9 +6,10 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from torch._subclasses import FakeTensor
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
+from ktir.frontend.aliasing import last_writes
+from ktir.frontend.functional import storages
 from ktir.frontend.holders import Holder, holders_of, is_record
 from ktir.frontend.snapshot import TRACING, Snapshot, Watched, same
 from ktir.frontend.tensors import to_numpy, to_torch
@@ -83,7 +86,12 @@ class Recorder:
         self.effects: list[Effect] = []
         self.replaced: list[int] = []
         """Tensors of the state whose successors the graph gives as if it wrote to them."""
+        self.returned: dict[int, int] = {}
+        """For each output that is an argument written in place, which one."""
         self._snapshot = snapshot
+        self._made: set[int] = set()
+        self._kept: dict[int, tuple[str, torch.Tensor]] = {}
+        """The tensors that the model has put somewhere, each with the name of that place."""
         self._state = [each._replace(content=each.holder.read()) for each in snapshot.watched]
         self._known = {key: Tree("state", number) for key, number in snapshot.numbers.items()}
         for real, traced in zip(snapshot.watched, self._state, strict=True):
@@ -107,8 +115,11 @@ class Recorder:
     def finish(self, result: Any, line_of: Callable[[torch.Tensor], str]) -> Tree:
         """Note the outputs and effects, undo the latter, and give the structure of the result."""
         self.outputs, tree = trees.flatten(result, self._given)
+        written = last_writes().keys()
         for number, tensor in enumerate(self.outputs):
-            self._known.setdefault(id(tensor), Tree("output", number))
+            known = self._known.setdefault(id(tensor), Tree("output", number))
+            if known.kind == "argument" and storages(tensor) & written:
+                self.returned[number] = known.value
         changed = [(each, self._read(each)) for each in self._state]
         changed = [
             (each._replace(content=[*each.content]), now)
@@ -120,6 +131,7 @@ class Recorder:
             self._note("state", each, now)
         for each in self._arguments:
             self._note("argument", each, each.holder.read())
+        self._refuse_kept_views(written)
         self._undo()
         for effect in self.effects:
             self._refuse_hidden_tensors(effect, line_of)
@@ -164,6 +176,7 @@ class Recorder:
                 number = self._known[id(old)].value
                 if snapshot.uses[id(snapshot.objects[number])] == after.uses[id(new)] == 1:
                     writes.append((old, new))
+                    self._kept[id(new)] = snapshot.name(number), new
                     self.replaced.append(number)
                     # The number will stand for the successor, so the old value is like any other.
                     was = next(n for n, each in enumerate(content) if each is old)
@@ -182,18 +195,42 @@ class Recorder:
             name = self._snapshot.name(owner, *steps)
         else:
             name = ".".join(map(str, [self._nodes[owner][0], *steps]))
-        _, content = trees.flatten(now, self._leaf)
+        if kind == "state" and isinstance(self._snapshot.objects[owner], FunctionType):
+            self._made.clear()  # each function that names a global shows the same change to it
+        _, content = trees.flatten(tuple(now), partial(self._leaf, name))
         self.effects.append(Effect(name, Tree(kind, owner), part, content))
 
-    def _leaf(self, value: Any) -> Tree | None:
+    def _leaf(self, name: str, value: Any) -> Tree | None:
         if id(value) not in self._known and isinstance(value, torch.Tensor):
             self._known[id(value)] = Tree("output", len(self.outputs))
             self.outputs.append(value)
-        if id(value) in self._known:
-            return self._known[id(value)]
+        if known := self._known.get(id(value)):
+            if known.kind == "output":
+                self._kept[id(value)] = name, value
+            return known
+        if isinstance(value, list | dict):
+            if id(value) in self._made:
+                raise UnsupportedError(
+                    f"the model keeps one new {type(value).__name__} in two places, "
+                    f"such as {name}; make it in __init__"
+                )
+            self._made.add(id(value))
         cls: Any = type(value)
         is_plain = cls in trees.SCALARS or issubclass(cls, list | tuple | dict) or is_record(cls)
         return None if is_plain else Tree("opaque", value)
+
+    def _refuse_kept_views(self, written: Set[int]) -> None:
+        """A tensor that is kept gets memory of its own, so later writes would pass it by."""
+        kept = [(name, x) for name, x in self._kept.values() if storages(x) & written]
+        contents = (x for each in (*self._state, *self._arguments) for x in each.holder.read())
+        others = [x for x in contents if isinstance(x, FakeTensor)] if kept else []
+        for name, view in kept:
+            for whole in (*others, *(x for _, x in kept)):
+                if whole is not view and storages(whole) == storages(view) and _is_whole(whole):
+                    raise UnsupportedError(
+                        f"the model keeps in {name} a view of a tensor that it writes to; "
+                        "take the view anew in each call, or keep a clone"
+                    )
 
     def _refuse_hidden_tensors(self, effect: Effect, line_of: Callable[[Any], str]) -> None:
         for _, leaf in effect.content.paths():
@@ -213,6 +250,10 @@ def _kept_keys(holder: Holder, old: list[Any], now: list[Any]) -> list[tuple[int
         return []
     before, half = dict(zip(old, old[len(old) // 2 :], strict=False)), len(now) // 2
     return [(half + n, before[key]) for n, key in enumerate(now[:half]) if key in before]
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
 
 
 def _are_alike(old: Any, new: Any) -> bool:
@@ -238,4 +279,4 @@ def apply(
     with TRACING:
         for effect in effects:
             values = trees.unflatten(effect.content, (), partial(resolve, effect.is_on_model))
-            holders_of(resolve(False, effect.target))[effect.part].write(values)
+            holders_of(resolve(False, effect.target))[effect.part].write(list(values))

@@ -111,6 +111,7 @@ def import_call(model: Any, call: Call, snapshot: Snapshot, dtype: torch.dtype |
         tuple(traced.guards),
         tuple(traced.effects),
         call.strides if strided else None,
+        traced.returned,
         binding=binding,
     )
     return Imported(module, weights, is_meta, signature, traced, held)
@@ -133,8 +134,7 @@ def _twin(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 def _example(spec: Spec, dtype: torch.dtype | None, device: str) -> torch.Tensor:
     """Only shapes and dtypes matter, and fresh tensors are distinct and contiguous."""
     cast = cast_dtype(torch.empty(0, dtype=spec.dtype), dtype)
-    with torch.inference_mode(False):
-        return torch.empty(spec.shape, dtype=cast, device=device)
+    return torch.empty(spec.shape, dtype=cast, device=device)
 
 
 def _strides(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:

@@ -3,11 +3,14 @@
 import dis
 import random
 import sys
+import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, partial, partialmethod
 from itertools import chain
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
@@ -25,7 +28,15 @@ _BOOKKEEPING = ("__slotnames__", "__annotations__", "__warningregistry__", "__bu
 """Python adds these to classes and modules by itself."""
 
 _MACHINERY = sys.stdlib_module_names | {"ktir", "torch", "torch_mlir", "numpy"}
-_RECORDS = ("types", "argparse", "collections", "functools", "torch.nn", "torch.distributions")
+_RECORDS = (
+    "types",
+    "argparse",
+    "collections",
+    "functools",
+    "queue",
+    "torch.nn",
+    "torch.distributions",
+)
 """The parts of the machinery whose objects are plain data, as loggers, locks and graphs are not."""
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -215,6 +226,8 @@ def holders_of(value: Any) -> list[Holder]:
         return [] if is_library(value.__name__) else [_namespace(value)]
     elif cls is np.ndarray and not value.dtype.hasobject:
         return [_array(value)]
+    elif issubclass(cls, threading.local):
+        return [_Items(vars(value))]
     elif cls is random.Random:
         return [_Encoded(value.getstate, value.setstate)]
     if is_record(cls) and cls is not OrderedDict and cls not in _WRAPPERS:
@@ -230,6 +243,10 @@ def parts_of(value: Any) -> Iterable[Any] | None:
         return tuple(value)
     if cls is FunctionType:
         return value.__closure__ or ()
+    if cls is weakref.ref:
+        return [value()]
+    if cls is BuiltinMethodType and not isinstance(value.__self__, ModuleType | type | None):
+        return value.__self__, value.__name__
     if issubclass(cls, type):
         return tuple(value.__bases__)
     return [getattr(value, name) for name in _WRAPPERS[cls]] if cls in _WRAPPERS else None

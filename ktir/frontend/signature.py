@@ -51,6 +51,8 @@ class Signature:
     """Their tensors come after the results'."""
     strides: tuple[tuple[int, ...], ...] | None = None
     """Those of the inputs, if they decide what the model's writes reach."""
+    returned: dict[int, int] = field(default_factory=dict)
+    """The results that are arguments written in place, as in `return x.add_(1)`, and which."""
     described: dict[str, str | None] | None = None
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
@@ -101,6 +103,7 @@ class Signature:
         if call is not None:
             named = self._named(by_name(self.parameters, *call))
             given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
+            outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
             effects.apply(self.effects, [*given.values()], self.binding, outputs)
         return trees.unflatten(
             self.results,
@@ -146,6 +149,7 @@ class Signature:
             "guards": list(self.guards),
             "effects": [effect.to_json() for effect in self.effects if not effect.is_on_model],
             "strides": self.strides,
+            "returned": list(self.returned.items()),
             "described": describe(self.arguments) if self.binding else self.described,
         }
 
@@ -161,6 +165,7 @@ class Signature:
                 tuple(map(str, described.get("guards", ()))),
                 tuple(map(Effect.from_json, described.get("effects", ()))),
                 None if (strides := described.get("strides")) is None else (*map(tuple, strides),),
+                {int(n): int(argument) for n, argument in described.get("returned", ())},
                 None if (texts := described.get("described")) is None else dict(texts),
             )
             dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:4])}

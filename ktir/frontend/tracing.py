@@ -50,6 +50,7 @@ class Trace(NamedTuple):
     effects: list[Effect]
     replaced: list[int]
     """The tensors of the snapshot that the model assigns successors to, and the graph writes."""
+    returned: dict[int, int]
     strides_matter: bool
     draws: bool
     """Whether it holds random numbers from Python's or NumPy's global generator."""
@@ -92,6 +93,7 @@ def trace(
                 findings.update(strides_matter=aliases.strides_matter(), draws=_dice() != dice)
                 findings.update(results=recorder.finish(result, _line_of), guards=guards.lines)
             findings.update(effects=recorder.effects, replaced=recorder.replaced)
+            findings.update(returned=recorder.returned)
             return *recorder.outputs, *guards.verdicts()
 
     try:
@@ -201,7 +203,7 @@ def _global_state_kept() -> Iterator[None]:
     dtype, transforms = torch.get_default_dtype(), torch._C._functorch
     depth = transforms.get_dynamic_layer_stack_depth()
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
         transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth)

@@ -150,6 +150,18 @@ def test_inputs_that_overlap_each_other_or_themselves():
     assert torch.equal(program(base[::2], base[1::2]), X[::2].repeat(2, 1) + 100 + base[1::2])
 
 
+def test_an_argument_written_in_place_is_returned_itself(tmp_path):
+    (program := ktir.compile(lambda x: x.add_(1), (X,))).save(tmp_path)
+    x = X.clone()
+    assert ktir.load(tmp_path)(program(x)) is x and torch.equal(x, X + 2)
+
+
+def test_torch_compile_refuses_a_write_through_unfold():
+    torch.compiler.reset()
+    with pytest.raises(ktir.UnsupportedError, match="through unfold"):
+        torch.compile(lambda x: x.unfold(0, 1, 2).mul_(2) + 1, backend="ktir")(X.clone())
+
+
 def test_torch_compile_sees_a_write_through_another_input():
     def step(a, b):
         return a.add_(100) + b

@@ -157,6 +157,11 @@ def remembered(self, x):
     return sum(self.past)
 
 
+def detached(self, x):
+    self.h = self.h.add_(x).detach()
+    return self.h * 2
+
+
 def grown(self, x):
     self.h = torch.cat([self.h, x])
     return self.h.sum(0)
@@ -203,6 +208,7 @@ MODELS = {
     "one tensor twice": lambda: Holding(one_of_two, **dict.fromkeys("hc", X.clone())),
     "shift": lambda: Holding(shifted, {"h": X * 2, "c": X * 3}),
     "old value kept": lambda: Holding(remembered, {"h": X * 2}, past=[]),
+    "detached": lambda: Holding(detached, {"h": X * 2}),
     "growing buffer": lambda: Holding(grown, {"h": X[:0]}),
     "data of buffers": lambda: Holding(through_data, {"h": X * 2, "c": X * 3}),
     "data of attributes": lambda: Holding(through_data, h=X * 2, c=X * 3),
@@ -285,9 +291,26 @@ def assigning_data(self, x):
     self.h.data = self.h + x
 
 
+def keeping_a_view(self, x):
+    self.row = self.h[0]
+    return self.row.add_(1)
+
+
+def keeping_a_view_of_a_new_tensor(self, x):
+    self.both = x * 0
+    self.row = self.both[0].add_(1)
+
+
+def keeping_one_list_twice(self, x):
+    self.a = self.b = []
+
+
 @pytest.mark.parametrize(
     ("run", "message"),
     [
+        (keeping_a_view, "keeps in row a view of a tensor that it writes to"),
+        (keeping_a_view_of_a_new_tensor, "a view of a tensor that it writes to"),
+        (keeping_one_list_twice, "keeps one new list in two places"),
         (assigning_data, r"test_effects.py:\d+: .*assignment to .data"),
         (
             lambda self, x: x * (float(self.n), self.n.add_(1))[0],
@@ -299,6 +322,27 @@ def test_state_that_is_refused(run, message):
     with pytest.raises(ktir.Error, match=message):
         ktir.compile(model := Holding(run, {"h": X.clone()}, n=torch.tensor(0.0)), (X,))
     assert torch.equal(model.h, X) and model.n == 0
+
+
+def test_state_behind_a_bound_method():
+    seen = []
+    note = seen.append
+    program = ktir.compile(lambda x: note(x * 2) or -x, (X,))
+    assert not seen
+    program(X)
+    assert error(seen, [X * 2]) == 0
+
+
+def test_state_made_in_inference_mode():
+    def step(self, x):
+        self.h = self.h + x.contiguous().mul_(2)
+        return self.total.add_(self.h) * 1
+
+    with torch.inference_mode():
+        ours, theirs = (Holding(step, {"total": X * 1}, h=X * 1) for _ in range(2))
+        assert_same_calls(program := ktir.compile(ours, (X,)), theirs)
+        program(x := X.t().contiguous().t())
+        assert torch.equal(x, X)
 
 
 def test_an_iterator_is_refused_before_it_is_advanced():
