@@ -11,7 +11,7 @@ from torch import nn
 
 import ktir
 import ktir.superdsc
-from support.oracle import error, opfuncs, reference
+from support.oracle import assert_matches, error, opfuncs, reference
 
 
 def half(*shape):
@@ -66,6 +66,13 @@ CASES = {
     "depthwise_strided": lambda: (conv(8, 8, 3, stride=2, groups=8), half(2, 8, 8, 8)),
     "depthwise_line": lambda: (nn.Conv1d(64, 64, 4, groups=64).half(), half(1, 64, 20)),
     "depthwise_dilated": lambda: (conv(8, 8, 3, dilation=2, groups=8), half(1, 8, 9, 9)),
+    "conv_5x4": lambda: (conv(64, 8, (5, 4), padding=(5, 1)), half(1, 64, 3, 6)),
+    "conv_dilated": lambda: (conv(64, 8, 3, dilation=(2, 3), padding=1), half(2, 64, 7, 9)),
+    "depthwise_long": lambda: (conv(8, 8, (2, 19), 2, 9, groups=8), half(1, 8, 3, 12)),
+    "wide_pools": lambda: (
+        lambda x: (F.max_pool1d(x, 23, 2, 5, 3), F.avg_pool1d(x, 11, 1, 4)),
+        half(2, 8, 90),
+    ),
     "max_pool": lambda: (nn.MaxPool2d(3, 2, 1), half(1, 64, 9, 9)),
     "average_tiles": lambda: (lambda x: F.avg_pool2d(x, 2).relu(), half(1, 64, 8, 8)),
     "average_line": lambda: (nn.AvgPool1d(3, 1), half(2, 8, 9)),
@@ -98,6 +105,7 @@ def test_export_keeps_the_rules(name, planner, tmp_path):
     [
         ("conv_3x3", "conv2d"),
         ("conv_strided", "conv2d"),
+        ("conv_dilated", "conv2d"),
         ("conv_stem", "batchmatmul"),
         ("depthwise_line", "depthwiseconv2dnative"),
         ("average_tiles", "avgpoolfwd"),
@@ -168,3 +176,35 @@ def test_report_names_the_ops_that_rest_on_an_unconfirmed_reading():
     ops = report.to_dict()["ops"]
     assert [op["opfunc"] for op in ops if op["unconfirmed"]] == ["ReStickifyOpHBM"]
     assert re.search(r"restickify-32-bit .* 1 +ReStickifyOpHBM", str(report))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_an_image_beyond_the_span_is_convolved_in_bands(batch):
+    model, target = conv(64, 64, 3, padding=2), ktir.Target(span_bytes=2**18)
+    program = assert_matches(model, half(batch, 64, 40, 30), target=target)
+    assert opfuncs(program)["conv2d"] == 2 * batch
+
+
+@pytest.mark.parametrize(
+    ("function", "image", "weight"),
+    [
+        (F.conv1d, (1, 1, 2_000_000), (1, 1, 1025)),
+        (lambda x, w: F.conv2d(x, w, groups=2), (4, 256, 1024, 1024), (256, 128, 7, 7)),
+    ],
+)
+def test_a_convolution_fits_although_its_patches_would_not(function, image, weight):
+    args = tuple(torch.empty(shape, dtype=torch.half, device="meta") for shape in (image, weight))
+    assert ktir.compile(function, args, strict=True).report().to_dict()["time_us"] > 0
+
+
+def test_a_large_filter_is_cut_into_pieces_that_the_back_end_takes():
+    assert opfuncs(compiled("conv_5x4")[0])["conv2d"] == 4
+    assert opfuncs(compiled("depthwise_long")[0])["depthwiseconv2dnative"] == 3
+
+
+def test_a_convolution_with_one_window_names_its_dims_as_torch_spyre_does(tmp_path):
+    compiled("conv_ragged_channels")[0].export_superdsc(tmp_path)
+    files = (json.loads(path.read_text()) for path in tmp_path.glob("*/*.json"))
+    roots = [root for file in files for root in file.values()]
+    (dims,) = (root["numWkSlicesPerDim_"] for root in roots if "conv2d" in root["dscs_"][0])
+    assert set(dims) == {"mb", "i", "j", "in", "out", "ki"}

@@ -49,6 +49,13 @@ def bordered(x: Tensor, windows: Sequence[Window], value: float, dim: int | None
     return moves.pad(x, widths + [(0, 0)] * (len(sizes) - len(windows)), value)
 
 
+def cropped(x: Tensor, dim: int, window: Window) -> tuple[Tensor, Window]:
+    """Just what the windows reach of a tensor that has no border yet, and the windows over that."""
+    start = min(max(-window.before, 0), x.shape[dim])
+    stop = min(max(window.reach - window.before, start), x.shape[dim])
+    return x.slice(dim, start, stop - start), window._replace(before=max(window.before, 0))
+
+
 def at_tap(x: Tensor, dim: int, window: Window, tap: int) -> Tensor:
     return x.slice(dim, tap * window.dilation, window.positions, window.stride)
 

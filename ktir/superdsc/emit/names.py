@@ -46,7 +46,9 @@ def _name_windowed(geometry: Geometry) -> dict[int, str]:
     for (_, *loops), names in zip(compute.windows(), _WINDOWS, strict=False):
         fixed.update(zip(loops, names, strict=True))
     others = [loop for loop in compute.parallel if loop not in fixed]
-    return dict(zip(others, ("mb", "x", "y"), strict=False)) | fixed
+    # Under a window of one row, the image's other side is still `j`.
+    free = (name for name in ("mb", "j", "x", "y") if name not in fixed.values())
+    return dict(zip(others, free, strict=False)) | fixed
 
 
 def _lane(geometry: Geometry) -> int:

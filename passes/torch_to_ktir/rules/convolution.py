@@ -1,6 +1,7 @@
 """Convolution in one to three dims: plain, grouped, depthwise and transposed.
 
-Whatever the back end's own convolutions do not take is a product of patches and filters.
+What the back end's own convolutions do not take is cut into some that they do, or else is a
+product of patches and filters.
 """
 
 from collections.abc import Sequence
@@ -15,15 +16,22 @@ from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.windows import (
+    MAX_BLOCKS,
     Loop,
     Window,
     at_tap,
     bordered,
+    cropped,
     slide,
     tap_blocks,
     windows_of,
 )
 from ktir.target import STICK_BYTES
+
+MAX_PIECES = 128
+"""Into how many a filter is cut, so that the back end's own convolution takes each."""
+PATCH_SHARE = 8
+"""Patches, which are copied on the way, may fill one part in so many of the card's memory."""
 
 
 def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
@@ -42,34 +50,133 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     if len(windows) == 1:
         line = Window(positions=1, taps=1, stride=1, dilation=1, before=0)
         return _convolve(x.unsqueeze(2), weight.unsqueeze(2), [line, *windows], groups).select(2, 0)
-    image = Loop(batch)
-    if groups == channels == outputs > 1:
-        if x.format is F32 or not _suits_opfunc(x, weight, windows, MAX_DEPTHWISE_TAPS):
-            filters = weight.reshape((groups, 1, 1, prod(kernel)))
-            return reduce("sum", _patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
-        group = Loop(groups)
-        operands = (bordered(x, windows, 0), [image, group]), (weight.select(1, 0), [group])
-        return slide("depthwiseconv2dnative", windows, [image, group], *operands)
-    if (
-        groups == 1
-        and _suits_opfunc(x, weight, windows, MAX_TAPS)
-        and _fills_cores(x, weight, windows)
-    ):
-        output, input = Loop(outputs), Loop(inputs, reduced=True, needed=True)
-        operands = (bordered(x, windows, 0), [image, input]), (weight, [output, input])
-        return slide("conv2d", windows, [image, output, input], *operands).reshape(shape)
+    is_depthwise = groups == channels == outputs > 1
+    suits = (
+        x.format is not F32 if is_depthwise else groups == 1 and _fills_cores(x, weight, windows)
+    )
+    if suits and (result := _by_opfunc(x, weight, windows, groups)) is not None:
+        return result.reshape(shape)
+    if groups == 1 and 2 * channels < F16.lanes and _is_long_line(windows):
+        return _by_frames(x, weight, windows)
+    sticks = batch * prod(shape[2:]) * prod(kernel) * -(-channels // F16.lanes)
+    if sticks * STICK_BYTES * PATCH_SHARE > x.builder.target.ddr_bytes:
+        return _by_halves(x, weight, windows, groups, kernel.index(max(kernel)), 1)
+    if is_depthwise:
+        filters = weight.reshape((groups, 1, 1, prod(kernel)))
+        return reduce("sum", _patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
     filters = weight.movedim(1, -1).reshape((groups, 1, outputs // groups, inputs * prod(kernel)))
     return matmul(_patches(x, windows, groups), filters.transpose()).movedim(-1, 2).reshape(shape)
 
 
-def _suits_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], most_taps: int) -> bool:
-    """The back end takes no gap in a convolution, so no time loop could shorten its spans."""
+def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor | None:
+    """A plain or a depthwise convolution of images, if it can be made of the back end's own."""
+    most_taps = MAX_TAPS if groups == 1 else MAX_DEPTHWISE_TAPS
+    if prod(-(-window.taps // most_taps) for window in windows) > MAX_PIECES:
+        return None
+    for n, window in enumerate(windows):
+        if window.taps > 1 and window.dilation > 1:
+            return _by_phases(x, weight, windows, groups, n) if window.stride == 1 else None
+    for n, window in enumerate(windows):
+        if window.taps > most_taps:
+            return _by_halves(x, weight, windows, groups, n, most_taps)
+    # The back end takes no gap in a convolution, so no time loop could shorten its spans.
     sticks = -(-max(x.shape[1], weight.shape[0]) // F16.lanes)
-    rows = max(x.shape[0] * prod(window.reach for window in windows), prod(weight.shape[1:]))
-    is_small = 2 * sticks * rows * STICK_BYTES <= x.builder.target.span_bytes
-    return is_small and all(
-        w.taps == 1 or (w.taps <= most_taps and w.dilation == 1) for w in windows
+    most_rows = x.builder.target.span_bytes // (2 * sticks * STICK_BYTES)
+    rows = x.shape[0] * prod(window.reach for window in windows)
+    if prod(weight.shape[1:]) > most_rows:
+        return None
+    if rows > most_rows:
+        return _by_bands(x, weight, windows, groups, rows // most_rows + 1)
+    x, image, output = bordered(x, windows, 0), Loop(x.shape[0]), Loop(weight.shape[0])
+    if groups > 1:
+        operands = (x, [image, output]), (weight.select(1, 0), [output])
+        return slide("depthwiseconv2dnative", windows, [image, output], *operands)
+    input = Loop(x.shape[1], reduced=True, needed=True)
+    operands = (x, [image, input]), (weight, [output, input])
+    return slide("conv2d", windows, [image, output, input], *operands)
+
+
+def _convolve_part(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int, part: Window
+) -> Tensor:
+    """The convolution with `part` in place of window `n`."""
+    x, part = cropped(x, 2 + n, part)
+    return _convolve(x, weight, [*windows[:n], part, *windows[n + 1 :]], groups)
+
+
+def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int) -> Tensor:
+    """With a dilation of 2, the even rows and the odd rows are two images, and neither has one."""
+    dim, (positions, taps, _, phases, _) = 2 + n, windows[n]
+    plain = Window(-(-positions // phases), taps, 1, 1, 0)
+    x = bordered(x, [windows[n]._replace(positions=plain.positions * phases)], 0, dim)
+    x = x.slice(dim, 0, plain.reach * phases)
+    x = x.reshape((*x.shape[:dim], plain.reach, phases, *x.shape[dim + 1 :])).movedim(dim + 1, 1)
+    images = x.reshape((x.shape[0] * phases, *x.shape[2:]))
+    y = _convolve_part(images, weight, windows, groups, n, plain)
+    y, after = y.reshape((*x.shape[:2], *y.shape[1:])).movedim(1, dim + 1), y.shape[dim + 1 :]
+    return y.reshape((*y.shape[:dim], plain.positions * phases, *after)).slice(dim, 0, positions)
+
+
+def _is_long_line(windows: Sequence[Window]) -> bool:
+    rows, columns = windows
+    return rows.taps == columns.stride == columns.dilation == 1 and columns.taps > MAX_BLOCKS
+
+
+def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> Tensor:
+    """A long filter on few channels. A stick of samples becomes the channels of one position, and
+    the weight from sample `i` of a frame to sample `o`, `t` frames back, is tap `64t + i - o`."""
+    (rows, columns), size, (outputs, inputs, *_) = windows, F16.lanes, weight.shape
+    frames = Window(-(-columns.positions // size), -(-(columns.taps - 1) // size) + 1, 1, 1, 0)
+    length = frames.reach * size
+    x = bordered(x, [columns._replace(positions=length, taps=1)], 0).slice(3, 0, length)
+    x = x.reshape((*x.shape[:3], frames.reach, size)).movedim(4, 2)
+    x = x.reshape((x.shape[0], inputs * size, *x.shape[3:]))
+    padded = moves.pad(weight.select(2, 0), [(size, frames.taps * size - columns.taps)], 0)
+    taps = moves.arange(x, 0, frames.taps * size) + moves.arange(x, size, 0, -1).unsqueeze(1)
+    filters = moves.take(padded, 2, taps).reshape((outputs, inputs, size, frames.taps, size))
+    filters = filters.permute((0, 2, 1, 4, 3))
+    filters = filters.reshape((outputs * size, inputs * size, 1, frames.taps))
+    y = _convolve(x, filters, [rows, frames], 1)
+    y = y.reshape((x.shape[0], outputs, size, *y.shape[2:])).movedim(2, 4)
+    return y.reshape((*y.shape[:3], frames.positions * size)).slice(3, 0, columns.positions)
+
+
+def _by_halves(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int, grain: int
+) -> Tensor:
+    """The sum of the convolutions with each half of a filter, cut at a multiple of `grain`."""
+    window, halves = windows[n], []
+    middle = -(-window.taps // (2 * grain)) * grain
+    for first, taps in (0, middle), (middle, window.taps - middle):
+        part = window._replace(taps=taps, before=window.before - first * window.dilation)
+        filters = weight.slice(2 + n, first, taps)
+        halves.append(_convolve_part(x.wide(), filters, windows, groups, n, part))
+    return halves[0] + halves[1]
+
+
+def _by_bands(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, count: int
+) -> Tensor | None:
+    """About `count` convolutions, each of a part of the batch or else of the longer side."""
+    n = max(range(len(windows)), key=lambda n: windows[n].positions)
+    batch, window = x.shape[0], windows[n]
+    if count > MAX_BLOCKS or (batch == 1 and count * window.taps > window.positions):
+        return None
+    if batch > 1:
+        parts = (x.slice(0, first, size) for first, size in _shares(batch, count))
+        return moves.concatenate([_convolve(part, weight, windows, groups) for part in parts], 0)
+    bands = (
+        window._replace(positions=size, before=window.before - first * window.stride)
+        for first, size in _shares(window.positions, count)
     )
+    results = [_convolve_part(x, weight, windows, groups, n, band) for band in bands]
+    return moves.concatenate(results, 2 + n)
+
+
+def _shares(size: int, count: int) -> list[tuple[int, int]]:
+    """The start and the length of each."""
+    length = -(-size // count)
+    return [(first, min(length, size - first)) for first in range(0, size, length)]
 
 
 def _fills_cores(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> bool:

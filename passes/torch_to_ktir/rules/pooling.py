@@ -17,19 +17,33 @@ from ktir.passes.torch_to_ktir.windows import (
     Ints,
     Loop,
     Window,
+    at_tap,
     bordered,
     slide,
     tap_blocks,
     windows_of,
 )
 
+MAX_OVERLAP = 4
+
 
 def _pool(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
     """The "max" or the "sum" of each window of a bordered tensor, one dim after another."""
     for dim, window in enumerate(windows, x.rank - len(windows)):
-        parts = (reduce(name, b, [dim + 1]).select(dim + 1, 0) for b in tap_blocks(x, dim, window))
-        x = functools.reduce(maximum if name == "max" else Tensor.__add__, parts)
+        x = _pool_along(name, x, dim, window)
     return x
+
+
+def _pool_along(name: str, x: Tensor, dim: int, window: Window) -> Tensor:
+    """Windows that overlap much share their work: one pass over neighbours halves the taps."""
+    combine = maximum if name == "max" else Tensor.__add__
+    if window.taps <= MAX_OVERLAP * window.stride:
+        parts = [reduce(name, b, [dim + 1]).select(dim + 1, 0) for b in tap_blocks(x, dim, window)]
+        return functools.reduce(combine, parts)
+    step, count = window.dilation, x.shape[dim] - window.dilation
+    pairs = combine(x.slice(dim, 0, count), x.slice(dim, step, count))
+    even = _pool_along(name, pairs, dim, window._replace(taps=window.taps // 2, dilation=2 * step))
+    return combine(even, at_tap(x, dim, window, window.taps - 1)) if window.taps % 2 else even
 
 
 def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
