@@ -36,9 +36,10 @@ _LINEAR = {
 """The ops that can work on each byte by itself, and which of their arguments are data. For the
 other ops of the `_MOVING` families, that is the first."""
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+_EXTREMES = ("max", "min", "amax", "amin", "argmax", "argmin")
 _CHOICES: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("maximum", "clamp_min"), (1,)),
-    **dict.fromkeys(("minimum", "clamp_max"), (-1,)),
+    **dict.fromkeys(("max", "maximum", "clamp_min"), (1,)),
+    **dict.fromkeys(("min", "minimum", "clamp_max"), (-1,)),
     **dict.fromkeys(("clamp", "clip"), (1, -1)),
 }
 """For each further argument, whether the op keeps the larger or the smaller."""
@@ -48,8 +49,8 @@ class Arithmetic:
     def __init__(self) -> None:
         self._known: dict[Host, Digits] = {}
 
-    def lower(self, name: str, args: tuple[Any, ...], out: Host) -> Tensor:
-        """An op's result on the device: a boolean, or else the integer rounded to float32."""
+    def lower(self, name: str, args: tuple[Any, ...], out: Host, which: int) -> Tensor:
+        """An op's result number `which`, on the device. An integer is rounded to float32."""
         like, stem = next(leaves(args, Tensor)), name.split(".")[1]
 
         def digits(x: Operand) -> Digits:
@@ -65,15 +66,21 @@ class Arithmetic:
         elif stem == "abs":
             negative = digits(args[0])[-1] >= 128
             columns = [where(negative, -digit, digit) for digit in digits(args[0])]
-        elif stem in ("amax", "amin") or name in ("aten.max", "aten.min"):
-            dims = (args[1] if args[1:] else None) or range(like.rank)
-            columns = [x.reshape(out.shape) for x in _extreme(stem[-3:], digits(like), dims)]
+        elif stem in _EXTREMES and not name.endswith("other"):
+            dims = args[1] if args[1:] else None
+            along = [dims] if isinstance(dims, int) else dims or range(like.rank)
+            best, tied = _extreme(stem[-3:], digits(like), along)
+            if which or stem.startswith("arg"):
+                first = RULES["aten.argmax"].lower(tied, dims, None, out=out)
+                best = self._split(first)
+            columns = [x.reshape(out.shape) for x in best]
         elif signs := _CHOICES.get(stem):
             columns = digits(args[0])
             for sign, bound in zip(signs, args[1:], strict=True):
                 columns = columns if bound is None else _chosen(columns, digits(bound), sign)
         else:
-            columns = _byte_by_byte(name, args, out, digits)
+            results = _byte_by_byte(name, args, out, digits)
+            columns = [x if isinstance(x, Tensor) else x[which] for x in results]
         self._known[out] = _carried([x.expand(out.shape) for x in columns], out.dtype)
         return fold(lambda high, low: high * 256 + low, _signed(self._known[out])[::-1])
 
@@ -92,7 +99,7 @@ class Arithmetic:
 
 def _byte_by_byte(
     name: str, args: tuple[Any, ...], out: Host, digits: Callable[[Operand], Digits]
-) -> Digits:
+) -> list[Any]:
     rule, stem = RULES[name], name.split(".")[1]
     data = _LINEAR.get(stem, (0,) if rule.family in _MOVING else ())
     if not data or _terms(stem, args, out) > _MOST_TERMS:
@@ -149,11 +156,11 @@ def _product(a: Digits, b: Digits) -> Digits:
     return [fold(Tensor.__add__, (a[n] * b[k - n] for n in range(k + 1))) for k in range(_COUNT)]
 
 
-def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> Digits:
-    """From the highest byte down, among the elements that have been best so far."""
+def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> tuple[Digits, Any]:
+    """The best value, from its highest byte down, and which elements hold it."""
     best, tied = list[Tensor](), None
     for digit in reversed(_signed(digits)):
         digit = digit if tied is None else where(tied, digit, -1 if name == "max" else 256)
         best.append(reduce(name, digit, dims))
         tied = pointwise("equal", digit, best[-1])
-    return best[::-1]
+    return best[::-1], tied

@@ -102,13 +102,13 @@ class Lowering:
     def _exactly(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
         """The host finishes the integers. If the device reads them too, it works in bytes."""
         hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)))
-        return [host and self._on_both(call, args, host) for host in hosts]
+        return [host and self._on_both(call, args, host, n) for n, host in enumerate(hosts)]
 
-    def _on_both(self, call: Call, args: tuple[Any, ...], host: Host) -> Tensor:
+    def _on_both(self, call: Call, args: tuple[Any, ...], host: Host, which: int) -> Tensor:
         if host.phase is not Phase.LATE:
             return Tensor.of(self.builder, host)
         try:
-            view = self._arithmetic.lower(call.name, args, host).view
+            view = self._arithmetic.lower(call.name, args, host, which).view
         except NoLowering:
             copy = Call("aten.clone", (host, None), [host], call.location)
             reason = "the device goes on to use integers that it cannot compute exactly"

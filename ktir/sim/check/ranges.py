@@ -14,6 +14,8 @@ _STEP = 2.0**-10
 """DL16's rounding, relative to the value."""
 _AS_INFINITE = 2.0**127
 _NARROW = {name for name, opfunc in OPFUNCS.items() if not opfunc.float32}
+_OF_SQUARES = ("mul", "mean")
+"""The compiler gives these DL16 in a norm, which scales its row if a flush could show."""
 
 Part = tuple[Op, tuple[int, str] | None]
 """A launch and one of its device ops, or an upload."""
@@ -52,8 +54,9 @@ class Ranges:
         counted = sizes < _AS_INFINITE if self._chose else sizes == sizes
         seen = self.ran(part)
         seen.largest = max(seen.largest, float(sizes.max(initial=0, where=counted)))
-        flushed = float(sizes.max(initial=0, where=sizes < _LEAST))
-        seen.largest_flushed = max(seen.largest_flushed, flushed)
+        if self._chose or part[1] is None or part[1][1] not in _OF_SQUARES:
+            flushed = float(sizes.max(initial=0, where=sizes < _LEAST))
+            seen.largest_flushed = max(seen.largest_flushed, flushed)
 
     def complaints(self) -> list[str]:
         """One for each line of the model: the first, which the others follow from."""

@@ -110,3 +110,4 @@ def test_a_float32_matmul_warns_of_its_range(inputs, weights, message):
 
 def test_negligible_values_flush_without_a_warning():
     assert_matches(lambda x, v: (x * 30).softmax(-1) @ v, normal(4, 70), normal(70, 8))
+    assert_matches(lambda x: F.layer_norm(x, (70,)), normal(4, 70).half() * 1e-4)

@@ -38,6 +38,8 @@ CASES = {
     "wraps": lambda x, ids: chosen(x, ids).int() * 77777,
     "choices": lambda x, ids: chosen(x, ids).abs().clamp(3, 2**50 + 1).minimum(ids.flip(1)),
     "extremes": lambda x, ids: chosen(x, ids).amax(1) + chosen(x, ids).min(),
+    "positions": lambda x, ids: sum(chosen(x, ids)[:, :2].max(1)) + chosen(x, ids).argmin(),
+    "pieces": lambda x, ids: torch.max(*chosen(x, ids)[:, :4].split(2, 1)),
     "tests": lambda x, ids: (chosen(x, ids) == ids + 1).long() + (chosen(x, ids) < ids + 1),
 }
 
@@ -54,6 +56,19 @@ def test_results_and_what_follows_from_them(name):
     args = X, IDS, expected - 2
     program = ktir.compile(function, args, strict=True, cores=1)
     torch.testing.assert_close(program(*args), function(*args), rtol=0, atol=0)
+
+
+def test_ids_joined_with_the_devices_own():
+    ids, logits = torch.tensor([[19_001, 2**24 + 1], [70_003, 2**31 + 5]]), torch.zeros(2, 3001)
+    logits[0, 2999] = logits[1, 2051] = 9
+    ours = ktir.compile(CASES["cat"], strict=True).check(logits.half(), ids)
+    assert torch.equal(ours, CASES["cat"](logits, ids))
+
+
+@pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")
+def test_narrow_integers_wrap():
+    program = ktir.compile(lambda x: (x > 0).sum(-1).to(torch.uint8) + 200)
+    assert program(torch.ones(3, 300).half()).tolist() == [(300 + 200) % 256] * 3
 
 
 def test_the_host_finishes_results_after_the_last_launch(tmp_path):
@@ -81,10 +96,10 @@ def test_small_integers_stay_on_the_device():
 
 def test_what_bytes_cannot_do_is_a_graph_break_only_if_the_device_needs_it():
     def position(x, ids):
-        return chosen(x, ids)[:, :2].argmax(1)
+        return chosen(x, ids).cummax(1)[1][:, 1]
 
     assert torch.equal(ktir.compile(position, strict=True)(X, IDS), position(X, IDS))
-    with pytest.warns(ktir.HostOpWarning, match="argmax|where|slice"):
+    with pytest.warns(ktir.HostOpWarning, match="runs on the host"):
         ours = ktir.compile(lambda x, ids: position(x, ids) * x[:, 0])(X, IDS)
     assert torch.equal(ours, position(X, IDS) * X[:, 0])
 
