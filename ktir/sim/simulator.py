@@ -53,7 +53,7 @@ class Simulator:
         kinds = {name: attribute_of(function, "ktir.kind") for name, function in known.items()}
         resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
         self._host = HostValues(self._main, kinds, resident, host_call)
-        targets = {op.operands[1] for op in ops if op.name == "ktir.copy_back"}
+        targets = {op.operands[1] for op in ops if op.name in ("ktir.copy_back", "ktir.assign")}
         self.written = [n for n, x in enumerate(self._main.blocks[0].arguments) if x in targets]
         """The positions of the arguments that a run changes."""
         self._device: Device | None = None

@@ -41,7 +41,8 @@ WORKLOADS = {
 @pytest.mark.parametrize("step", WORKLOADS)
 def test_a_step_saves_time(step):
     function, shapes, most_us = WORKLOADS[step]
-    program = ktir.compile(function, tuple(meta(*shape) for shape in shapes), strict=True)
+    args = tuple(meta(*shape) for shape in shapes)
+    program = ktir.compile(function, args, fast_math=True, strict=True)
     assert program.report().to_dict()["time_us"] <= most_us
 
 
