@@ -56,7 +56,9 @@ def whole_loops(geometry: Geometry) -> dict[int, Rule]:
         whole |= dict.fromkeys(table.moves, Rule.TABLE_UNSPLIT)
     positions = [position for _, position, _ in compute.windows()]
     if is_convolution(geometry) and any(geometry.first.moves[n].step > 1 for n in positions):
-        whole |= dict.fromkeys(positions, _SHAPE_RULES[compute.opfunc.name])
+        # After the batch comes the image's other side, if no window slides along that.
+        others = [n for n in compute.parallel if n not in (*positions, geometry.result.lane)]
+        whole |= dict.fromkeys(positions + others[1:], _SHAPE_RULES[compute.opfunc.name])
     return whole
 
 

@@ -66,6 +66,7 @@ CASES = {
     "depthwise_strided": lambda: (conv(8, 8, 3, stride=2, groups=8), half(2, 8, 8, 8)),
     "depthwise_line": lambda: (nn.Conv1d(64, 64, 4, groups=64).half(), half(1, 64, 20)),
     "depthwise_dilated": lambda: (conv(8, 8, 3, dilation=2, groups=8), half(1, 8, 9, 9)),
+    "conv_strided_row": lambda: (conv(64, 8, (1, 3), (1, 2)), half(17, 64, 32, 5)),
     "conv_5x4": lambda: (conv(64, 8, (5, 4), padding=(5, 1)), half(1, 64, 3, 6)),
     "conv_dilated": lambda: (conv(64, 8, 3, dilation=(2, 3), padding=1), half(2, 64, 7, 9)),
     "depthwise_long": lambda: (conv(8, 8, (2, 19), 2, 9, groups=8), half(1, 8, 3, 12)),
