@@ -6,6 +6,7 @@ cache, and needs no class to be registered.
 
 import dataclasses
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from types import EllipsisType, FunctionType, MethodType, ModuleType
@@ -33,6 +34,8 @@ class Tree(NamedTuple):
     """A constant, or the class of a container."""
     keys: tuple[Any, ...] = ()
     children: tuple["Tree", ...] = ()
+    factory: Any = None
+    """That of a `defaultdict`."""
 
     def paths(self, prefix: str = "") -> Iterator[tuple[str, "Tree"]]:
         """Each leaf, with the way to it."""
@@ -83,7 +86,8 @@ def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, .
     children = tuple(_flatten(item, known, tensors, inside) for item in items.values())
     if kind == "object" and not items:
         return Tree("opaque", value)
-    return Tree(kind, type(value), tuple(items), children)
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    return Tree(kind, type(value), tuple(items), children, factory)
 
 
 def _items(value: Any) -> tuple[str, dict[Any, Any]]:
@@ -128,6 +132,8 @@ def _unflatten(tree: Tree, tensors: Iterator[Any], resolve: Callable[[Tree], Any
         made = cls(**items)
     else:
         made.update(items)
+    if isinstance(made, defaultdict):
+        made.default_factory = tree.factory
     return made
 
 
@@ -137,7 +143,7 @@ def hashable(tree: Tree) -> Any:
     if tree.kind in ("constant", "opaque"):
         # What is in any other opaque object is state, of which a snapshot keeps track.
         value = repr(value) if tree.kind == "constant" or is_value(value) else None
-    return tree.kind, value, tree.keys, tuple(map(hashable, tree.children))
+    return tree.kind, value, tree.keys, tree.factory, tuple(map(hashable, tree.children))
 
 
 def survives_json(tree: Tree) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import random
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -78,6 +78,7 @@ ARGUMENTS = {
     "slots": (in_attribute, lambda: Slotted(X.clone()), lambda state: state.h),
     "bare slots": (in_attribute, lambda: Bare(X.clone()), lambda state: state.h),
     "empty list": (appended, list, list),
+    "defaultdict": (lambda x, state: appended(x, state["all"]), lambda: defaultdict(list), dict),
     "deque": (appended, lambda: deque(maxlen=2), list),
     "swap": (swapped, lambda: {"a": X * 2, "b": X * 3}, lambda state: [state["a"], state["b"]]),
 }
