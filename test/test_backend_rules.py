@@ -209,3 +209,12 @@ def test_a_convolution_with_one_window_names_its_dims_as_torch_spyre_does(tmp_pa
     roots = [root for file in files for root in file.values()]
     (dims,) = (root["numWkSlicesPerDim_"] for root in roots if "conv2d" in root["dscs_"][0])
     assert set(dims) == {"mb", "i", "j", "in", "out", "ki"}
+
+
+def test_each_token_picks_its_score_from_a_whole_vocabulary():
+    def scores(x, head, tokens):
+        return (x @ head).log_softmax(-1).gather(1, tokens)
+
+    with torch.device("meta"):
+        args = half(2048, 64), half(64, 50257), ids(50257, 2048, 1)
+    assert ktir.compile(scores, args, strict=True).report().to_dict()["time_us"] > 0

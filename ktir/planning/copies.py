@@ -8,12 +8,14 @@ from ktir.conformance import broken_rule
 from ktir.errors import Error
 from ktir.geometry import geometry_of
 from ktir.layout import Layout
-from ktir.opfuncs import IDENTITY
+from ktir.opfuncs import IDENTITY, RESTICKIFY
 from ktir.planning.dataflow import Dataflow, Node, Value
+from ktir.planning.spans import finest, overlong
 from ktir.rules import check_alignment, check_sticks
+from ktir.target import Target
 
 
-def fold_copies(flow: Dataflow) -> None:
+def fold_copies(flow: Dataflow, target: Target) -> None:
     readers, leaving = flow.readers(), flow.leaving()
     producers: dict[Value, Node] = {}
     for node in flow.nodes:
@@ -26,12 +28,20 @@ def fold_copies(flow: Dataflow) -> None:
             and len(readers[source]) == 1
             and source not in leaving
             and (fused := _fused(producer.compute, producer.layouts, node.compute, node.layouts))
+            and not _overreaches(fused, (*producer.layouts[:-1], node.layouts[-1]), target)
         ):
             del producers[source]
             node.compute, node.operands = fused, producer.operands
             node.source, node.pin = producer.source, producer.pin
         producers[node.result] = node
     flow.nodes = list(producers.values())
+
+
+def _overreaches(fused: Compute, layouts: tuple[Layout, ...], target: Target) -> bool:
+    """A restickify steps over a stick of rows at once. If it merges them into a longer dim, no
+    order of dims can shorten that span."""
+    merges = fused.opfunc is RESTICKIFY and any(len(s.terms) > 1 for s in fused.result)
+    return merges and overlong(finest(geometry_of(fused, layouts)), target) is not None
 
 
 @lru_cache(maxsize=1 << 12)

@@ -34,7 +34,7 @@ def stickify(graph: Dataflow, options: list[Option], target: Target, joint: bool
     """The graph with layouts, and with every op that those call for."""
     flow, outermost = expand(graph, options)
     order_dims(flow, outermost, target, joint)
-    fold_copies(flow)
+    fold_copies(flow, target)
     protect_destinations(flow)
     fit_padding(flow)
     _check_pins(flow, target)

@@ -46,7 +46,7 @@ def overlong(geometry: Geometry, target: Target) -> Walk | None:
     return next((walk for walk in fitted(geometry).walks if walk.span > target.span_bytes), None)
 
 
-def _finest(geometry: Geometry) -> Geometry:
+def finest(geometry: Geometry) -> Geometry:
     """The op with one grain of each loop in a trip."""
     tiles = {loop: geometry.units(loop) for loop in splittable(refold(geometry, Fold()))}
     return refold(geometry, Fold(time=time_digits(tiles)))
@@ -63,7 +63,7 @@ def tuck_in_rigid_dims(flow: Dataflow, target: Target) -> None:
     buffers = flow.buffers()
     walks: dict[Value, list[Walk]] = {}
     for node in flow.nodes:
-        pairs = zip((*node.operands, node.result), _finest(node.geometry).walks, strict=True)
+        pairs = zip((*node.operands, node.result), finest(node.geometry).walks, strict=True)
         for value, walk in pairs:
             walks.setdefault(buffers[value], []).append(walk)
     orders = {
@@ -87,7 +87,7 @@ def _rigid_last(order: tuple[int, ...], walks: list[Walk]) -> list[int]:
 
 def refuse_overlong(flow: Dataflow, target: Target) -> None:
     for node in flow.nodes if _may_overreach(flow, target) else ():
-        if walk := overlong(_finest(node.geometry), target):
+        if walk := overlong(finest(node.geometry), target):
             raise UnsupportedError(
                 f"{node.compute.opfunc} spans {walk.span:,} bytes of a tensor of shape "
                 f"{list(walk.layout.shape)} however it is split, over the limit of "
