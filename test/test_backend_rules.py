@@ -216,5 +216,13 @@ def test_each_token_picks_its_score_from_a_whole_vocabulary():
         return (x @ head).log_softmax(-1).gather(1, tokens)
 
     with torch.device("meta"):
-        args = half(2048, 64), half(64, 50257), ids(50257, 2048, 1)
+        args = half(4096, 64), half(64, 128256), ids(128256, 4096, 1)
     assert ktir.compile(scores, args, strict=True).report().to_dict()["time_us"] > 0
+
+
+def test_a_table_that_would_crowd_the_card_is_gathered_in_parts():
+    def pick(x, at):
+        return x.gather(1, at)
+
+    target = ktir.Target(ddr_bytes=2**20)
+    assert_matches(pick, half(7, 1500), ids(1500, 7, 3), tolerance=0, target=target)

@@ -13,9 +13,15 @@ from ktir.passes.torch_to_ktir.dtypes import INT64
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload, writes_to
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+from ktir.target import STICK_BYTES
 
 Box = Sequence[range]
 """The positions along each dim of a tensor."""
+
+
+def is_bulky(like: Tensor, sticks: int) -> bool:
+    """Whether a few copies of so many sticks would crowd the card's memory."""
+    return 8 * sticks * STICK_BYTES > like.builder.target.ddr_bytes
 
 
 def box(shape: Shape, dim: int, positions: range) -> list[range]:
@@ -196,6 +202,11 @@ def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
 def _gather_flat(table: Tensor, dim: int, shared: list[int], index: Tensor) -> Tensor:
     """No dim may move both a table and its index, so those that would join the indexed dim."""
     size, merged = table.shape[dim], [*shared, dim]
+    if is_bulky(table, prod(table.shape[n] for n in merged)):  # each row takes a stick at least
+        cut, half = shared[0], table.shape[shared[0]] // 2
+        halves = (0, half), (half, table.shape[cut] - half)
+        parts = [gather(table.slice(cut, *at), dim, index.slice(cut, *at)) for at in halves]
+        return concatenate(parts, cut)
     starts = arange(index, 0, prod(table.shape[n] for n in merged), size)
     starts = starts.reshape([table.shape[n] if n in shared else 1 for n in range(table.rank)])
     index = on_host(index).to(INT64)

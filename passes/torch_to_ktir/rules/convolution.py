@@ -30,8 +30,6 @@ from ktir.target import STICK_BYTES
 
 MAX_PIECES = 128
 """Into how many a filter is cut, so that the back end's own convolution takes each."""
-PATCH_SHARE = 8
-"""Patches, which are copied on the way, may fill one part in so many of the card's memory."""
 
 
 def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
@@ -59,7 +57,7 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     if groups == 1 and 2 * channels < F16.lanes and _is_long_line(windows):
         return _by_frames(x, weight, windows)
     sticks = batch * prod(shape[2:]) * prod(kernel) * -(-channels // F16.lanes)
-    if sticks * STICK_BYTES * PATCH_SHARE > x.builder.target.ddr_bytes:
+    if moves.is_bulky(x, sticks):
         return _by_halves(x, weight, windows, groups, kernel.index(max(kernel)), 1)
     if is_depthwise:
         filters = weight.reshape((groups, 1, 1, prod(kernel)))
