@@ -1,12 +1,14 @@
 """The places where a Python object keeps other objects, each read and written as a flat list."""
 
 import dis
+import os
 import random
 import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import cache, cached_property, partial, partialmethod
 from itertools import chain
 from types import (
@@ -130,6 +132,19 @@ class _Globals(_Attributes):
             del self._owner[name]
 
 
+class _Variable(Holder):
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self.views, self._variable = (self,), variable
+
+    def __iter__(self) -> Iterator[Any]:
+        if (value := self._variable.get(_ABSENT)) is not _ABSENT:
+            yield value
+
+    def write(self, content: list[Any]) -> None:
+        for value in content:
+            self._variable.set(value)
+
+
 class _Encoded(Holder):
     """State that is not made of objects. Its content stays one object while it is equal."""
 
@@ -191,14 +206,28 @@ def _namespace(owner: Any) -> Holder:
 
 
 def _function(function: FunctionType) -> list[Holder]:
-    scope, names = function.__globals__, _globals_named(function.__code__)
+    scope, code = function.__globals__, function.__code__
+    names, further = _globals_named(code), list[Holder]()
+    if any(scope.get(name) is nn.functional for name in names):  # which people patch
+        further.append(
+            _named(nn.functional, [n for n in code.co_names if n in vars(nn.functional)])
+        )
     if is_library(scope.get("__name__")):
         names = tuple(name for name in names if isinstance(scope.get(name), FunctionType))
+    elif "environ" in code.co_names or "getenv" in code.co_names:
+        further.append(_Encoded(os.environ.copy, _set_environment))
     return [
         _named(function, ("__code__", "__defaults__", "__kwdefaults__")),
         _Items(vars(function)),
         _Globals(scope, lambda: {name: scope[name] for name in names if name in scope}),
+        *further,
     ]
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def _array(array: np.ndarray) -> Holder:
@@ -228,6 +257,8 @@ def holders_of(value: Any) -> list[Holder]:
         return [_array(value)]
     elif issubclass(cls, threading.local):
         return [_Items(vars(value))]
+    elif cls is ContextVar:
+        return [_Variable(value)]
     elif cls is random.Random:
         return [_Encoded(value.getstate, value.setstate)]
     if is_record(cls) and cls is not OrderedDict and cls not in _WRAPPERS:

@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import os
+from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -58,6 +60,7 @@ CHANGES = {
     "removed submodule": lambda m, patch: m.layers.pop(1),
     "method": lambda m, patch: setattr(m.layers[2], "forward", torch.neg),
     "method of a library": lambda m, patch: patch.setattr(nn.ReLU, "forward", lambda _, x: -x),
+    "functional": lambda m, patch: patch.setattr(nn.functional, "relu", lambda x, inplace: -x),
     "class": lambda m, patch: setattr(m.layers[2], "__class__", nn.Tanh),
     "no bias": lambda m, patch: setattr(m.layers[1].eval(), "bias", None),
     "data": lambda m, patch: setattr(m.layers[0].weight, "data", torch.eye(6).half()),
@@ -99,6 +102,15 @@ def test_a_function_follows_what_it_closes_over():
     scale, layer = 3.0, nn.Linear(6, 6).half()
     for then in (torch.neg, lambda x: x + 1, nn.Linear(6, 6).half(), nn.Linear(6, 6).half()):
         assert error(program(X, then), function(X, then)) < 5e-3
+
+
+def test_the_environment_and_context_variables(monkeypatch):
+    gain = ContextVar("gain", default=1)
+    program = ktir.compile(lambda x: x * gain.get() + int(os.getenv("KTIR_TEST_SHIFT", 0)), (X,))
+    gain.set(2)
+    assert torch.equal(program(X), X * 2)
+    monkeypatch.setenv("KTIR_TEST_SHIFT", "3")
+    assert torch.equal(program(X), X * 2 + 3)
 
 
 READS = {
