@@ -25,5 +25,6 @@ class Stickify(Pass):
         with editing(module) as graph:
             joint = any(node.choice is not None for node in graph.nodes)
             flow = stickify(graph, choose_sticks(graph, joint), target_of(module), joint)
+            graph.constants = [value for value in flow.values() if value.literal is not None]
             adopt_decisions(graph, flow)
             graph.nodes, graph.exits = flow.nodes, flow.exits

@@ -122,11 +122,13 @@ class Exit:
 class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
+    constants: list[Value] = field(default_factory=list)
+    """Those that planning has made, in the order in which it first needed them."""
 
     def values(self) -> Iterator[Value]:
         """Every value, once each."""
         touched = (value for node in self.nodes for value in (*node.reads, node.result))
-        return iter(dict.fromkeys([*touched, *(exit.value for exit in self.exits)]))
+        return iter(dict.fromkeys([*self.constants, *touched, *(exit.value for exit in self.exits)]))
 
     def readers(self) -> dict[Value, list[int]]:
         """The positions of the ops that read each value, with one entry for each operand."""
