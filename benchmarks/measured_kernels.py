@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
 from ktir.cost import op_cost
-from ktir.fold import Digits, Fold
-from ktir.formats import DL16
-from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Digits, Fold
+from ktir.machine.formats import DL16
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import OPFUNCS, RESTICKIFY
 from ktir.target import MAX_CORES, Calibration, Target
 

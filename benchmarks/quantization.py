@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from ktir.options import SCHEMES
+from ktir.machine.options import SCHEMES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support import models

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from ktir.errors import Error
+from ktir.support.memo import memoized
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ir.AffineAddExpr: operator.add,
@@ -33,18 +33,27 @@ def evaluate(expr: ir.AffineExpr, dims: Sequence[Any], symbols: Sequence[Any] = 
     return _OPERATORS[type(expr)](left, right)
 
 
-def linear_form(expr: ir.AffineExpr) -> tuple[dict[int, int], int] | None:
-    """({dim: coefficient}, constant), or None if the expression divides or has a symbol."""
+def linear_form(
+    expr: ir.AffineExpr, first_symbol: int | None = None
+) -> tuple[dict[int, int], int] | None:
+    """({dim: coefficient}, constant), or None if the expression is not linear in its dims.
+
+    With `first_symbol`, the symbols count as further dims from that number on.
+    """
+    if isinstance(expr, ir.AffineSymbolExpr) and first_symbol is not None:
+        return {first_symbol + expr.position: 1}, 0
     if isinstance(expr, ir.AffineConstantExpr):
         return {}, expr.value
     if isinstance(expr, ir.AffineDimExpr):
         return {expr.position: 1}, 0
     if not isinstance(expr, ir.AffineAddExpr | ir.AffineMulExpr):
         return None
-    left, right = linear_form(expr.lhs), linear_form(expr.rhs)
+    left, right = linear_form(expr.lhs, first_symbol), linear_form(expr.rhs, first_symbol)
     if left is None or right is None:
         return None
     if isinstance(expr, ir.AffineMulExpr):
+        if left[0] and right[0]:
+            return None
         (terms, constant), (_, factor) = (right, left) if right[0] else (left, right)
         return {dim: step * factor for dim, step in terms.items()}, constant * factor
     dims = left[0].keys() | right[0].keys()
@@ -64,7 +73,7 @@ def box_constraints(shape: Sequence[int]) -> list[ir.AffineExpr]:
     ]
 
 
-@cache
+@memoized
 def box(shape: tuple[int, ...]) -> ir.Attribute:
     """The set of all the positions in a shape."""
     return inequalities(len(shape), 0, box_constraints(shape))

@@ -10,10 +10,10 @@ from torch_mlir import ir
 from ktir.dialect.attributes import HOST_DTYPES, host_info, host_type
 from ktir.dialect.bindings import OpError, attribute_of, body, children, create
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 
 
-class Device(str):
+class TorchDevice(str):
     """A `!torch.Device` constant."""
 
 
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     """Whether the results come as one list, as those of `split` do."""
 
 
-class Function(NamedTuple):
+class AtenFunction(NamedTuple):
     arguments: list[Slot]
     calls: list[Call]
     results: list[Slot]
@@ -70,13 +70,13 @@ _CONSTANTS: dict[str, Callable[[Any], Any]] = {
     "torch.constant.int": int,
     "torch.constant.float": float,
     "torch.constant.str": str,
-    "torch.constant.device": Device,
+    "torch.constant.device": TorchDevice,
 }
 # A number where a schema wants a tensor keeps its weak place in type promotion.
 _WRAPPERS = ("torch.prim.NumToTensor.Scalar", "torch.aten.Int.bool", "torch.aten.Float.bool")
 
 
-def read_function(function: ir.Operation) -> Function:
+def read_function(function: ir.Operation) -> AtenFunction:
     if len(function.regions[0].blocks) != 1:
         raise OpError(function, "expects a body of one block")
     values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in body(function).arguments}
@@ -105,7 +105,7 @@ def read_function(function: ir.Operation) -> Function:
     results = [values[operand] for operand in terminator.operands]
     if not all(isinstance(result, Slot) for result in results):
         raise OpError(terminator, "expects to return tensors only")
-    return Function(arguments, calls, results)
+    return AtenFunction(arguments, calls, results)
 
 
 def _read_call(op: ir.Operation, args: tuple[Any, ...]) -> Call:
@@ -186,7 +186,7 @@ class Operands:
             return create("torch.constant.none", [], [_type("none")]).result
         if type(arg) is tuple:
             return self._list(arg, type(arg[0]).__name__ if arg else "int")
-        kind = type(arg).__name__
+        kind = type(arg).__name__.removeprefix("Torch")
         return create(f"torch.constant.{kind.lower()}", [], [_type(kind)], {"value": arg}).result
 
     def _list(self, items: Sequence[Any], element: str) -> ir.Value:

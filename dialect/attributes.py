@@ -5,7 +5,6 @@ layer costs a dictionary look-up for each op.
 """
 
 import re
-from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,14 +13,15 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
-from ktir.compute import Access, Subscript
-from ktir.dci import Nest
+from ktir.compute import Access, Advance, Choice, Subscript
 from ktir.dialect.affine import evaluate, linear_form
 from ktir.dialect.bindings import from_attribute, to_attribute
 from ktir.errors import Error
-from ktir.fold import Digits, Fold
-from ktir.formats import DL16, FORMATS, Format
 from ktir.layout import Layout
+from ktir.machine.dci import Nest
+from ktir.machine.fold import Digits, Fold
+from ktir.machine.formats import DL16, FORMATS, Format
+from ktir.support.memo import memoized
 from ktir.target import MAX_CORES, MAX_TRIPS
 
 
@@ -46,6 +46,60 @@ class FoldAttr(Ktir.Attribute, name="fold"):
     map: Any
 
 
+class LxAttr(Ktir.Attribute, name="lx"):
+    """A buffer at this byte address in the scratchpad of each core."""
+
+    address: ir.IntegerAttr
+
+
+class DdrAttr(Ktir.Attribute, name="ddr"):
+    """A buffer at this byte address in LPDDR5."""
+
+    address: ir.IntegerAttr
+
+
+class PlanAttr(Ktir.Attribute, name="plan"):
+    """How an op is to meet its stick rule: the loop along the stick, or -1 for one element in
+    each; whether its float32 data is staggered; and whether a matmul's operands trade places."""
+
+    lane: ir.IntegerAttr
+    staggered: ir.IntegerAttr
+    swap: ir.IntegerAttr
+
+
+class Placement(NamedTuple):
+    space: str
+    address: int
+
+    @property
+    def in_lx(self) -> bool:
+        return self.space == "lx"
+
+
+@memoized
+def memory_attribute(memory: Placement) -> ir.Attribute:
+    return (LxAttr if memory.in_lx else DdrAttr).get(to_attribute(memory.address))
+
+
+@memoized
+def read_memory(attribute: ir.Attribute | None) -> Placement:
+    if not isinstance(attribute, LxAttr | DdrAttr) or (at := from_attribute(attribute.address)) < 0:
+        raise Error("expects memory = #ktir.lx<address> or #ktir.ddr<address>")
+    return Placement("lx" if isinstance(attribute, LxAttr) else "ddr", at)
+
+
+@memoized
+def plan_attribute(choice: Choice) -> ir.Attribute:
+    lane = -1 if choice.lane is None else choice.lane
+    return PlanAttr.get(*map(to_attribute, (lane, choice.staggered, choice.swap)))
+
+
+@memoized
+def read_plan(attribute: ir.Attribute) -> Choice:
+    lane, staggered, swap = map(from_attribute, attribute.params)
+    return Choice(None if lane < 0 else lane, bool(staggered), bool(swap))
+
+
 def integers(value: Any, what: str) -> tuple[int, ...]:
     """A plain value that must be a list of integers."""
     if not isinstance(value, tuple) or any(type(item) is not int for item in value):
@@ -61,13 +115,13 @@ class TensorInfo(NamedTuple):
     layout: Layout | None = None
 
 
-@cache
+@memoized
 def tensor_type(shape: tuple[int, ...], format: Format) -> ir.Type:
     element = DL16Type.get() if format is DL16 else ir.Type.parse(format.name)
     return ir.RankedTensorType.get(list(shape), element)
 
 
-@cache
+@memoized
 def layout_type(layout: Layout) -> ir.Type:
     fields: dict[str, Any] = {"device_size": layout.device_size, "dims": layout.dims}
     if layout.staggered:
@@ -79,7 +133,7 @@ def layout_type(layout: Layout) -> ir.Type:
     return ir.RankedTensorType.get(list(layout.shape), element, encoding)
 
 
-@cache
+@memoized
 def tensor_info(type: ir.Type) -> TensorInfo:
     if not isinstance(type, ir.RankedTensorType) or any(size < 1 for size in type.shape):
         raise Error(f"expects a device tensor with static, positive sizes, but found {type}")
@@ -120,13 +174,13 @@ HOST_DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-@cache
+@memoized
 def host_type(shape: tuple[int, ...], dtype: np.dtype[Any]) -> ir.Type:
     name = next(name for name, known in HOST_DTYPES.items() if known == dtype)
     return ir.Type.parse(f"!torch.vtensor<{list(shape)},{name}>")
 
 
-@cache
+@memoized
 def host_info(type: ir.Type) -> HostInfo:
     match = re.fullmatch(r"!torch\.vtensor<\[([\d,]*)\],(.+)>", str(type))
     if not match or match[2] not in HOST_DTYPES:
@@ -134,32 +188,44 @@ def host_info(type: ir.Type) -> HostInfo:
     return HostInfo(tuple(int(size) for size in match[1].split(",") if size), HOST_DTYPES[match[2]])
 
 
-@cache
+@memoized
 def access_map(access: Access, loops: int) -> ir.Attribute:
-    results = []
+    """The symbol s0 is an index, and s1, s2... count the trips of time loops, outermost first."""
+    results, symbols = [], int(any(subscript.indirect for subscript in access))
     for subscript in access:
         expr = ir.AffineExpr.get_symbol(0) if subscript.indirect else ir.AffineExpr.get_constant(0)
         for loop, step in subscript.terms:
             expr = expr + ir.AffineExpr.get_dim(loop) * step
+        for depth, step, _ in subscript.advances:
+            expr, symbols = (
+                expr + ir.AffineExpr.get_symbol(depth + 1) * step,
+                max(symbols, depth + 2),
+            )
         results.append(expr + subscript.offset)
-    symbols = int(any(subscript.indirect for subscript in access))
     return ir.AffineMapAttr.get(ir.AffineMap.get(loops, symbols, results))
 
 
-@cache
-def read_access(attribute: ir.Attribute, loops: int) -> Access:
+@memoized
+def read_access(attribute: ir.Attribute, loops: int, trips: tuple[int, ...] = ()) -> Access:
+    """`trips` are those of the time loops around the op."""
     if not isinstance(attribute, ir.AffineMapAttr) or attribute.value.n_dims != loops:
         raise Error(f"expects an affine map of {loops} loops, but found {attribute}")
-    subscripts = []
-    for expr in attribute.value.results:
-        if isinstance(expr, ir.AffineSymbolExpr):
-            subscripts.append(Subscript(indirect=True))
-            continue
-        form = linear_form(expr)
-        if form is None or form[1] < 0 or any(step < 1 for step in form[0].values()):
-            raise Error(f"expects a sum of loops with positive steps, or s0, but found {expr}")
-        subscripts.append(Subscript(tuple(sorted(form[0].items())), form[1]))
-    return tuple(subscripts)
+    return tuple(_subscript(expr, loops, trips) for expr in attribute.value.results)
+
+
+def _subscript(expr: ir.AffineExpr, loops: int, trips: tuple[int, ...]) -> Subscript:
+    if isinstance(expr, ir.AffineSymbolExpr) and expr.position == 0:
+        return Subscript(indirect=True)
+    steps, offset = linear_form(expr, first_symbol=loops) or ({loops: 1}, 0)
+    terms = tuple(sorted((loop, step) for loop, step in steps.items() if loop < loops))
+    counters = sorted((n - loops - 1, step) for n, step in steps.items() if n > loops)
+    if counters and counters[-1][0] >= len(trips):
+        raise Error(f"counts trips in {expr}, but is inside {len(trips)} time loops")
+    advances = tuple(Advance(depth, step, trips[depth]) for depth, step in counters)
+    subscript = Subscript(terms, offset, advances=advances)
+    if loops in steps or subscript.starts[0] < 0 or any(step < 1 for _, step in terms):
+        raise Error(f"expects a sum of loops with positive steps, or s0, but found {expr}")
+    return subscript
 
 
 def digit_exprs(digits: Digits, counter: ir.AffineExpr) -> dict[int, ir.AffineExpr]:
@@ -172,7 +238,7 @@ def digit_exprs(digits: Digits, counter: ir.AffineExpr) -> dict[int, ir.AffineEx
     return exprs
 
 
-@cache
+@memoized
 def fold_attribute(fold: Fold, loops: int) -> ir.Attribute:
     zero = ir.AffineExpr.get_constant(0)
     core = digit_exprs(fold.core, ir.AffineExpr.get_dim(0))
@@ -182,7 +248,7 @@ def fold_attribute(fold: Fold, loops: int) -> ir.Attribute:
     return FoldAttr.get(to_attribute(factors), to_attribute(ir.AffineMap.get(4, 0, results)))
 
 
-@cache
+@memoized
 def read_fold(attribute: ir.Attribute, loops: int) -> Fold:
     """Recover the digits by evaluating the map, so that any spelling of a fold is accepted."""
     map = from_attribute(attribute.map) if isinstance(attribute, FoldAttr) else None
@@ -217,12 +283,12 @@ def _digits(slices: np.ndarray[Any, Any]) -> Digits:
     return tuple((loop, factor) for first, loop, factor in sorted(moving) if first)
 
 
-@cache
+@memoized
 def dci_attribute(nests: tuple[Nest, ...]) -> ir.Attribute:
     return to_attribute([nest._asdict() for nest in nests])
 
 
-@cache
+@memoized
 def read_dci(attribute: ir.Attribute) -> tuple[Nest, ...]:
     nests = []
     for fields in from_attribute(attribute):

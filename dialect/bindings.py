@@ -48,6 +48,8 @@ def from_attribute(attribute: ir.Attribute) -> Any:
             return attribute.value
         case ir.AffineMapAttr() | ir.FlatSymbolRefAttr() | ir.TypeAttr():
             return attribute.value
+        case ir.DynamicAttr() if attribute.attr_name in ("ktir.lx", "ktir.ddr"):
+            return {"space": attribute.attr_name[5:], "address": attribute.params[0].value}
     return attribute
 
 
@@ -58,7 +60,7 @@ def attribute_of(op: ir.Operation, name: str, default: Any = None) -> Any:
 
 
 def create(
-    name: str,
+    kind: "str | type[ir.OpView]",
     operands: Sequence[ir.Value] = (),
     results: Sequence[ir.Type] = (),
     attributes: Mapping[str, Any] | None = None,
@@ -66,6 +68,7 @@ def create(
 ) -> ir.Operation:
     """Build an op at the current insertion point. Attributes that are None are left out."""
     converted = {k: to_attribute(v) for k, v in (attributes or {}).items() if v is not None}
+    name = kind if isinstance(kind, str) else kind.OPERATION_NAME
     return ir.Operation.create(
         name, list(results), list(operands), converted, regions=regions
     ).operation
@@ -92,7 +95,7 @@ def segment_sizes(*sizes: int) -> dict[str, ir.Attribute]:
     return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(sizes))}
 
 
-def children(op: ir.Operation) -> list[ir.Operation]:
+def ops_in(op: ir.Operation) -> list[ir.Operation]:
     """The ops directly inside an op, in order. Iterating a block is ten times slower."""
     found = []
 
@@ -106,9 +109,30 @@ def children(op: ir.Operation) -> list[ir.Operation]:
     return found
 
 
+def children(op: ir.Operation) -> list[ir.Operation]:
+    """As `ops_in`, but with each kernel and each time loop replaced by the ops that it holds."""
+    found = []
+    for inner in ops_in(op):
+        is_group = inner.name in ("ktir.kernel", "ktir.time_loop")
+        found += children(inner)[:-1] if is_group else [inner]
+    return found
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    """The op behind each use of a value."""
+    return [use.owner.operation for use in value.uses]
+
+
+def foreign_attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
+    """Those with the prefix of another dialect, such as `my.note`, which passes keep."""
+    attributes = op.attributes
+    names = (name for name in attributes if "." in name and not name.startswith("ktir."))
+    return {name: attributes[name] for name in names}
+
+
 def functions(module: ir.Operation) -> dict[str, ir.Operation]:
     """A module's functions by name."""
-    return {attribute_of(op, "sym_name"): op for op in children(module) if op.name == "func.func"}
+    return {attribute_of(op, "sym_name"): op for op in ops_in(module) if op.name == "func.func"}
 
 
 def body(op: ir.Operation) -> ir.Block:
@@ -129,6 +153,15 @@ class OpError(Error):
         self.location, self.message = op.location, f"'{op.name}' op {message}"
         source = source_of(self.location)
         super().__init__(f"{source}: {self.message}" if any(source) else self.message)
+
+
+class OpWarning(UserWarning):
+    """A warning about one op, which a driver reports as a diagnostic at its location."""
+
+    def __init__(self, op: ir.Operation, message: str) -> None:
+        self.location, self.message = op.location, message
+        source = source_of(self.location)
+        super().__init__(f"{source}: {message}" if any(source) else message)
 
 
 def verifier(check: Callable[[ir.Operation], None]) -> Any:

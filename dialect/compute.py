@@ -1,16 +1,16 @@
 """Building and reading `ktir.compute`."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from torch_mlir import ir
 
 from ktir.compute import Compute
 from ktir.dialect.attributes import access_map, integers, read_access
-from ktir.dialect.bindings import create, from_attribute, segment_sizes, to_attribute
+from ktir.dialect.bindings import attribute_of, create, from_attribute, segment_sizes, to_attribute
 from ktir.errors import Error
 from ktir.opfuncs import OPFUNCS
+from ktir.support.memo import memoized
 
 _FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "operandSegmentSizes")
 
@@ -32,15 +32,35 @@ def build_compute(
 
 def read_compute(op: ir.Operation) -> Compute:
     attributes = op.attributes
-    return _decode(*(attributes.get(name) for name in _FIELDS))
+    fields = [attributes.get(name) for name in _FIELDS]
+    return _decode(trips_around(op) if _counts_trips(attributes.get("maps")) else (), *fields)
 
 
-def into_of(op: ir.Operation) -> ir.Value | None:
-    """The tensor that the op writes into, if it has one."""
-    return op.operands[-1] if op.attributes["operandSegmentSizes"][2] else None
+def operands_of(op: ir.Operation) -> tuple[list[ir.Value], ir.Value | None]:
+    """The inputs and any index, which have a map each, and then the tensor written into."""
+    operands = list(op.operands)
+    return operands, operands.pop() if _writes_into(op.attributes["operandSegmentSizes"]) else None
 
 
-@cache
+def trips_around(op: ir.Operation) -> tuple[int, ...]:
+    """Those of each time loop that holds an op, outermost first."""
+    parent = op.operation.parent
+    if parent is None or parent.name != "ktir.time_loop":
+        return ()
+    return (*trips_around(parent), attribute_of(parent, "trips"))
+
+
+@memoized
+def _writes_into(segments: ir.Attribute) -> bool:
+    return bool(segments[2])
+
+
+@memoized
+def _counts_trips(maps: ir.Attribute) -> bool:
+    return any(isinstance(map, ir.AffineMapAttr) and map.value.n_symbols > 1 for map in maps)
+
+
+@memoized
 def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
     fields: dict[str, Any] = {
         "opfunc": compute.opfunc.name,
@@ -54,15 +74,15 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
     return {name: to_attribute(value) for name, value in fields.items() if value is not None}
 
 
-@cache
-def _decode(*attributes: ir.Attribute | None) -> Compute:
+@memoized
+def _decode(trips: tuple[int, ...], *attributes: ir.Attribute | None) -> Compute:
     values: list[Any] = [None if each is None else from_attribute(each) for each in attributes]
     name, sizes, _, reduced, constants, mask, segments = values
     if name not in OPFUNCS:
         raise Error(f"has an unknown OpFunc '{name}'")
     opfunc, (inputs, indices, _) = OPFUNCS[name], segments
     sizes = integers(sizes, "sizes")
-    maps = tuple(read_access(map, len(sizes)) for map in attributes[2] or ())
+    maps = tuple(read_access(map, len(sizes), trips) for map in attributes[2] or ())
     if len(maps) != inputs + indices + 1:
         raise Error(f"expects {inputs + indices + 1} maps, but has {len(maps)}")
     constants = constants or {}

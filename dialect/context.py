@@ -10,10 +10,10 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlir import globals as bindings
 from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch
 
-from ktir.dialect.ktdf_arch import KtdfArch
-from ktir.dialect.ktdp import Ktdp
 from ktir.dialect.ops import Ktir
-from ktir.dialect.spyreop import SpyreOp
+from ktir.dialect.upstream.ktdf_arch import KtdfArch
+from ktir.dialect.upstream.ktdp import Ktdp
+from ktir.dialect.upstream.spyreop import SpyreOp
 from ktir.errors import Error
 
 _lock = threading.RLock()

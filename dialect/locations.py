@@ -1,10 +1,11 @@
 """Reading a model's module path and source line back from an MLIR location."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from torch_mlir import ir
+
+from ktir.support.memo import memoized
 
 
 class Source(NamedTuple):
@@ -17,7 +18,7 @@ class Source(NamedTuple):
         return f"{place} ({self.module})" if self.module else place
 
 
-@cache
+@memoized
 def source_of(location: ir.Location) -> Source:
     """The module path, and the innermost line that is the model's own rather than PyTorch's."""
     module = location.name_str if isinstance(location, ir.NameLoc) else ""

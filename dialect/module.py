@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, functions, to_attribute
 from ktir.errors import Error
-from ktir.options import Options
+from ktir.machine.options import Options
 from ktir.target import Calibration, Target
 
 STAGES = ("torch", "graph", "sticks", "spmd", "scratchpad", "loops")
@@ -36,6 +36,15 @@ def model_macs(module: ir.Operation) -> int | None:
 
 def set_model_macs(module: ir.Operation, macs: int) -> None:
     module.attributes["ktir.macs"] = to_attribute(macs)
+
+
+def is_searched(module: ir.Operation) -> bool:
+    """Whether `ktir-plan` has chosen the joint planner, whose searches later passes then run."""
+    return "ktir.searched" in module.attributes
+
+
+def set_searched(module: ir.Operation) -> None:
+    module.attributes["ktir.searched"] = ir.UnitAttr.get()
 
 
 def target_of(module: ir.Operation) -> Target:

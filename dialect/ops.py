@@ -7,15 +7,21 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
+from ktir.compute import Compute
 from ktir.dialect import verifiers
-from ktir.dialect.attributes import Ktir
-from ktir.dialect.bindings import verifier
-from ktir.dialect.variadics import mixed_types
+from ktir.dialect.attributes import DdrAttr, FoldAttr, Ktir, LxAttr, PlanAttr
+from ktir.dialect.compute import read_compute
+from ktir.dialect.optional import checked
+from ktir.dialect.variadics import mixed_types, unsegmented
 
 __all__ = ["Ktir"]
 
-Tensor = ir.RankedTensorType
+DeviceTensor = ir.RankedTensorType
 Pointer = ir.IndexType
+MemoryAttr = LxAttr | DdrAttr
+
+_FILLING = {"limit": ir.IntegerAttr, "fill": ir.FloatAttr}
+_ROWS = {"dim": ir.IntegerAttr, "range": ir.ArrayAttr}
 
 
 @mixed_types
@@ -24,30 +30,80 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
 
     `maps` has an affine map for each input, one for `index` if it is there, and one for the
     result. The symbol `s0` stands for the element of `index`: in an input's map that is a
-    gather, and in the result's a scatter. With `into`, the result is that tensor with only the
-    mapped elements replaced.
-
-    Optional attributes: `reduced` (loops), `constants`, `mask`, and what planning adds:
-    `plan`, `fold`, `loop`, `memory` and `kernel`.
+    gather, and in the result's a scatter. `s1`, `s2`... count the trips of the time loops around
+    the op, outermost first. With `into`, the result is that tensor with only the mapped elements
+    replaced. Planning adds `plan`, then `fold`, then `memory`.
     """
 
-    inputs: Sequence[Operand[Tensor]]
-    index: Operand[Tensor] | None
-    into: Operand[Tensor] | None
+    inputs: Sequence[Operand[DeviceTensor]]
+    index: Operand[DeviceTensor] | None
+    into: Operand[DeviceTensor] | None
     opfunc: ir.StringAttr
     sizes: ir.ArrayAttr
     maps: ir.ArrayAttr
-    output: Result[Tensor]
+    output: Result[DeviceTensor]
 
-    verify_region_invariants = verifier(verifiers.compute)
+    verify_region_invariants = checked(
+        verifiers.compute,
+        reduced=ir.ArrayAttr,
+        constants=ir.DictAttr,
+        mask=ir.FloatAttr,
+        plan=PlanAttr,
+        fold=FoldAttr,
+        memory=MemoryAttr,
+    )
+
+    @property
+    def compute(self) -> Compute:
+        """What it says, as a plain value."""
+        return read_compute(self)
+
+
+@mixed_types
+class KernelOp(Ktir.Operation, name="kernel"):
+    """The device ops of one bundle. LX keeps its contents from each to the next, and no longer."""
+
+    outputs: Sequence[Result[DeviceTensor]]
+    body: ir.Region
+
+    verify_region_invariants = checked(verifiers.kernel)
+
+
+@mixed_types
+class TimeLoopOp(Ktir.Operation, name="time_loop"):
+    """Run the ops inside `trips` times. Time loops nest.
+
+    The block has an argument for each `carried` operand, which is that operand on the first trip,
+    and on each later one what the trip before yielded in its place. The results are the values
+    yielded on the last trip, the carried ones first.
+
+    One whose ops have folds with several trips *tiles* them: each trip makes a part of their
+    results, which are whole when it ends. Such a time loop holds no other, and carries nothing.
+    """
+
+    carried: Sequence[Operand[DeviceTensor]]
+    trips: ir.IntegerAttr
+    outputs: Sequence[Result[DeviceTensor]]
+    body: ir.Region
+
+    verify_region_invariants = checked(verifiers.time_loop)
+
+
+@mixed_types
+class YieldOp(Ktir.Operation, name="yield", traits=[ir.IsTerminatorTrait]):
+    """End a kernel or a trip of a time loop, with the values that outlive it."""
+
+    values: Sequence[Operand[DeviceTensor]]
+
+    verify_region_invariants = checked(verifiers.terminator)
 
 
 class EmptyOp(Ktir.Operation, name="empty"):
     """A device tensor with nothing in it yet, for ops to write `into`."""
 
-    output: Result[Tensor]
+    output: Result[DeviceTensor]
 
-    verify_region_invariants = verifier(verifiers.device_results)
+    verify_region_invariants = checked(verifiers.device_results, memory=MemoryAttr)
 
 
 class UploadOp(Ktir.Operation, name="upload", traits=[ext.Pure]):
@@ -55,24 +111,27 @@ class UploadOp(Ktir.Operation, name="upload", traits=[ext.Pure]):
 
     The shapes may differ if they hold as many elements. `resident` says that the value depends
     on no input, so it stays on the device between calls. `limit` makes it a tensor of indices,
-    each of which must be at least 0 and less than the limit.
+    each of which must be at least 0 and less than the limit. `fill` goes in its padding.
     """
 
     host: Operand[Any]
-    output: Result[Tensor]
+    output: Result[DeviceTensor]
 
-    verify_region_invariants = verifier(verifiers.upload)
+    verify_region_invariants = checked(
+        verifiers.upload, resident=ir.UnitAttr, memory=MemoryAttr, **_FILLING
+    )
 
 
 class DownloadOp(Ktir.Operation, name="download", traits=[ext.Pure]):
     """Copy a device tensor to the host, in row-major order and in the result's dtype."""
 
-    source: Operand[Tensor]
+    source: Operand[DeviceTensor]
     host: Result[Any]
 
-    verify_region_invariants = verifier(verifiers.download)
+    verify_region_invariants = checked(verifiers.download)
 
 
+@unsegmented
 class WriteBackOp(Ktir.Operation, name="write_back"):
     """Copy a device tensor over an argument of the same shape, which the model has mutated.
 
@@ -80,11 +139,11 @@ class WriteBackOp(Ktir.Operation, name="write_back"):
     or else those in the half-open `range`.
     """
 
-    source: Operand[Tensor]
+    source: Operand[DeviceTensor]
     host: Operand[Any]
     rows: Operand[Any] | None
 
-    verify_region_invariants = verifier(verifiers.write_back)
+    verify_region_invariants = checked(verifiers.write_back, **_ROWS)
 
 
 class AssignOp(Ktir.Operation, name="assign"):
@@ -93,7 +152,7 @@ class AssignOp(Ktir.Operation, name="assign"):
     source: Operand[Any]
     host: Operand[Any]
 
-    verify_region_invariants = verifier(verifiers.assign)
+    verify_region_invariants = checked(verifiers.assign)
 
 
 class BufferOp(Ktir.Operation, name="buffer"):
@@ -109,7 +168,7 @@ class BufferOp(Ktir.Operation, name="buffer"):
     format: ir.StringAttr
     pointer: Result[Pointer]
 
-    verify_region_invariants = verifier(verifiers.buffer)
+    verify_region_invariants = checked(verifiers.buffer, resident=ir.UnitAttr)
 
 
 class CopyInOp(Ktir.Operation, name="copy_in"):
@@ -119,7 +178,7 @@ class CopyInOp(Ktir.Operation, name="copy_in"):
     pointer: Operand[Pointer]
     dci: ir.ArrayAttr
 
-    verify_region_invariants = verifier(verifiers.copy)
+    verify_region_invariants = checked(verifiers.copy, **_FILLING)
 
 
 class CopyOutOp(Ktir.Operation, name="copy_out"):
@@ -129,9 +188,10 @@ class CopyOutOp(Ktir.Operation, name="copy_out"):
     dci: ir.ArrayAttr
     host: Result[Any]
 
-    verify_region_invariants = verifier(verifiers.copy)
+    verify_region_invariants = checked(verifiers.copy)
 
 
+@unsegmented
 class CopyBackOp(Ktir.Operation, name="copy_back"):
     """A `write_back`, by the loop nests in `dci`, which describe the whole tensor."""
 
@@ -140,9 +200,10 @@ class CopyBackOp(Ktir.Operation, name="copy_back"):
     rows: Operand[Any] | None
     dci: ir.ArrayAttr
 
-    verify_region_invariants = verifier(verifiers.copy)
+    verify_region_invariants = checked(verifiers.copy, **_ROWS)
 
 
+@unsegmented
 class LaunchOp(Ktir.Operation, name="launch"):
     """Run `callee` on each core of its grid, and wait for all of them.
 
@@ -153,4 +214,4 @@ class LaunchOp(Ktir.Operation, name="launch"):
     callee: Any
     kernel: ir.IntegerAttr
 
-    verify_region_invariants = verifier(verifiers.launch)
+    verify_region_invariants = checked(verifiers.launch)

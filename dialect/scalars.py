@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from typing import NoReturn
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import constant, create
+from ktir.errors import Error
+from ktir.support.memo import memoized
 
 # arith.cmpf's predicates. As in NumPy, only "not equal" holds for a NaN.
 _OEQ, _OGT, _OGE, _OLT, _OLE, _UNE = 1, 2, 3, 4, 5, 13
 
 
-@cache
+@memoized
 def _number(text: str) -> ir.Attribute:
     """Cached by text, since 0.0 and -0.0 are equal."""
     return ir.FloatAttr.get_f32(float(text))
@@ -53,7 +55,18 @@ class Scalar:
     __neg__ = _emits("arith.negf")
 
 
-class Math:
+class _Functions(type):
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        known = ", ".join(sorted(each for each in vars(cls) if not each.startswith("_")))
+        raise Error(
+            f"an OpFunc's meaning uses '{name}', which ktir.dialect.scalars.Math cannot lower; "
+            f"add it there, or use {known}"
+        )
+
+
+class Math(metaclass=_Functions):
     """NumPy's names for the functions that the OpFunc table uses. Pass the class itself."""
 
     add = _emits("arith.addf")

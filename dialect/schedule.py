@@ -1,29 +1,24 @@
 """Reading a planned `main` as plain values, for everything that follows planning."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import count
+from math import prod
+from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.dialect.attributes import read_fold, tensor_info
-from ktir.dialect.bindings import attribute_of, children, from_attribute, to_attribute
-from ktir.dialect.compute import read_compute
+from ktir.dialect.attributes import Placement, read_fold, read_memory, tensor_info
+from ktir.dialect.bindings import attribute_of, body, ops_in
+from ktir.dialect.compute import operands_of, read_compute
 from ktir.dialect.module import main_of
+from ktir.dialect.ops import ComputeOp, EmptyOp, KernelOp, UploadOp
+from ktir.dialect.regions import inner_value, yielded_by
 from ktir.errors import Error
-from ktir.fold import Fold
-from ktir.geometry import Geometry, geometry_of
 from ktir.layout import Layout
-
-
-class Memory(NamedTuple):
-    space: str
-    address: int
-
-    @property
-    def in_lx(self) -> bool:
-        return self.space == "lx"
+from ktir.machine.fold import Fold
+from ktir.machine.geometry import Geometry, geometry_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +26,7 @@ class Buffer:
     """Where a device value lives. In LX, `size` is that of one core's tile."""
 
     layout: Layout
-    memory: Memory
+    memory: Placement
     size: int
     resident: bool = False
 
@@ -45,28 +40,46 @@ class DeviceOp:
     buffers: tuple[Buffer, ...]
     kernel: int
     loop: int | None
+    """The number of the innermost time loop around it."""
+    trips: tuple[int, ...] = ()
+    """Those of every time loop around it, outermost first."""
 
     @property
     def in_lx(self) -> tuple[bool, ...]:
         return tuple(buffer.memory.in_lx for buffer in self.buffers)
 
+    @property
+    def repeats(self) -> int:
+        """How often the whole op runs. A loop that tiles it does not repeat it."""
+        return prod(self.trips) // self.geometry.fold.trips
 
-@dataclass(frozen=True)
-class Kernel:
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """What a kernel or a time loop holds."""
+
+    op: ir.Operation
+    body: tuple["DeviceOp | TimeLoop", ...]
+
+    @cached_property
+    def ops(self) -> tuple[DeviceOp, ...]:
+        """In order, those inside loops included."""
+        return tuple(op for x in self.body for op in (x.ops if isinstance(x, Group) else [x]))
+
+
+class Kernel(Group):
     """The ops of one bundle. LX survives from each to the next."""
 
-    ops: tuple[DeviceOp, ...]
 
-    def blocks(self) -> list[tuple[int, list[DeviceOp]]]:
-        """(trips, ops) for each time loop, and for each run of ops outside any."""
-        runs = (list(ops) for _, ops in groupby(self.ops, lambda op: op.loop))
-        return [(ops[0].geometry.fold.trips, ops) for ops in runs]
+@dataclass(frozen=True, eq=False)
+class TimeLoop(Group):
+    trips: int
 
 
 class Schedule(NamedTuple):
     """`main` in order: its kernels, and every other op as it stands, the return included.
 
-    A value written `into` another shares that one's `Buffer`.
+    A value that is written `into` another, or carried in its place, shares that one's `Buffer`.
     """
 
     main: ir.Operation
@@ -90,47 +103,52 @@ def fold_of(op: ir.Operation, loops: int) -> Fold:
     return Fold() if attribute is None else read_fold(attribute, loops)
 
 
-@cache
-def memory_attribute(memory: Memory) -> ir.Attribute:
-    return to_attribute(memory._asdict())
-
-
-@cache
-def read_memory(attribute: ir.Attribute | None) -> Memory:
-    fields = None if attribute is None else from_attribute(attribute)
-    match fields:
-        case {"space": "ddr" | "lx" as space, "address": int(address)} if address >= 0:
-            return Memory(space, address)
-    raise Error('expects memory = {space = "ddr" or "lx", address = bytes}')
-
-
 def read_schedule(module: ir.Operation) -> Schedule:
     """The module must be a verified one at the `scratchpad` stage."""
-    main = main_of(module)
-    buffers: dict[ir.Value, Buffer] = {}
-    flat: list[DeviceOp | ir.Operation] = []
-    for op in children(main):
-        name = op.name
-        if name in ("ktir.upload", "ktir.empty"):
+    main, reader = main_of(module), _Reader()
+    return Schedule(main, [reader.step(op) for op in ops_in(main)], reader.buffers)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.buffers: dict[ir.Value, Buffer] = {}
+        self.replaces: dict[ir.Value, Buffer] = {}
+        """For each value that a time loop passes on, the buffer that it is carried in."""
+        self.kernel, self.loops = -1, count()
+
+    def step(self, op: ir.Operation) -> Kernel | ir.Operation:
+        if isinstance(op.opview, KernelOp):
+            self.kernel += 1
+            return Kernel(op, tuple(self._body(op, None, ())))
+        if isinstance(op.opview, UploadOp | EmptyOp):
             layout, memory = layout_of(op.result), read_memory(op.attributes.get("memory"))
-            buffers[op.result] = Buffer(layout, memory, layout.bytes, "resident" in op.attributes)
-        flat.append(_read_device_op(op, buffers) if name == "ktir.compute" else op)
-    steps: list[Kernel | ir.Operation] = []
-    for _, group in groupby(flat, lambda op: op.kernel if isinstance(op, DeviceOp) else None):
-        run: list[Any] = list(group)
-        steps += [Kernel(tuple(run))] if isinstance(run[0], DeviceOp) else run
-    return Schedule(main, steps, buffers)
+            resident = "resident" in op.attributes
+            self.buffers[op.result] = Buffer(layout, memory, layout.bytes, resident)
+        return op
 
+    def _body(
+        self, group: ir.Operation, loop: int | None, trips: tuple[int, ...]
+    ) -> Iterator[DeviceOp | TimeLoop]:
+        yielded = yielded_by(group)
+        for value, argument, after in zip(
+            group.operands, body(group).arguments, yielded, strict=False
+        ):
+            self.buffers[argument] = self.replaces[inner_value(after)] = self.buffers[value]
+        for op in ops_in(group)[:-1]:
+            if isinstance(op.opview, ComputeOp):
+                yield DeviceOp(op, *self._compute(op), self.kernel, loop, trips)
+            else:
+                own = attribute_of(op, "trips")
+                yield TimeLoop(op, tuple(self._body(op, next(self.loops), (*trips, own))), own)
+        self.buffers.update(zip(group.results, map(self.buffers.__getitem__, yielded), strict=True))
 
-def _read_device_op(op: ir.Operation, buffers: dict[ir.Value, Buffer]) -> DeviceOp:
-    compute, layout = read_compute(op), layout_of(op.result)
-    operands = [buffers[value] for value in op.operands]
-    into = operands.pop() if len(operands) == len(compute.accesses) else None
-    layouts = (*(buffer.layout for buffer in operands), layout)
-    geometry = geometry_of(compute, layouts, fold_of(op, len(compute.sizes)))
-    memory = read_memory(op.attributes.get("memory"))
-    size = geometry.result.tile_bytes if memory.in_lx else layout.bytes
-    result = into if into and into.memory == memory else Buffer(layout, memory, size)
-    buffers[op.result] = result
-    kernel, loop = attribute_of(op, "kernel"), attribute_of(op, "loop")
-    return DeviceOp(op, geometry, (*operands, result), kernel, loop)
+    def _compute(self, op: ir.Operation) -> tuple[Geometry, tuple[Buffer, ...]]:
+        compute, (operands, into) = read_compute(op), operands_of(op)
+        layouts = tuple(layout_of(value) for value in (*operands, op.result))
+        geometry = geometry_of(compute, layouts, fold_of(op, len(compute.sizes)))
+        memory = read_memory(op.attributes.get("memory"))
+        size = geometry.result.tile_bytes if memory.in_lx else layouts[-1].bytes
+        old = self.replaces.get(op.result) if into is None else self.buffers[into]
+        is_shared = old is not None and (old.memory, old.size) == (memory, size)
+        self.buffers[op.result] = old if old and is_shared else Buffer(layouts[-1], memory, size)
+        return geometry, tuple(self.buffers[value] for value in (*operands, op.result))

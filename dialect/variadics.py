@@ -7,7 +7,7 @@ of equal types in a variadic of its own. Builders, accessors and text see only t
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -25,6 +25,7 @@ def mixed_types(op_class: Any) -> Any:
     sides = [_Side(op_class, "operand", ext.OperandDef), _Side(op_class, "result", ext.ResultDef)]
     sides = [side for side in sides if side.variadics]
     for side in sides:
+        side.name_by_position(op_class)
         side.declare_runs(op_class)
     check = getattr(op_class, "verify_region_invariants", lambda op: True)
 
@@ -37,8 +38,15 @@ def mixed_types(op_class: Any) -> Any:
             side.restore(op.attributes)
         return bool(check(op))
 
+    vars(restore_and_check)["optional"] = getattr(check, "optional", {})  # for the reference
     op_class.verify_invariants = verifier(spread)
     op_class.verify_region_invariants = staticmethod(restore_and_check)
+    return op_class
+
+
+def unsegmented(op_class: Any) -> Any:
+    """Decorate the class of an op with one optional or variadic operand, which comes last."""
+    _Side(op_class, "operand", ext.OperandDef).name_by_position(op_class)
     return op_class
 
 
@@ -52,6 +60,17 @@ class _Side:
         self.single = [field.variadicity == irdl.Variadicity.single for field in self.fields]
         self.variadics = self.single.count(False)
         self.runs = cache(self._runs)
+
+    def name_by_position(self, op_class: Any) -> None:
+        """The bindings' accessors read segment sizes, which a lone last variadic does not need."""
+        if self.variadics == 1 and not self.single[-1]:
+            for position, field in enumerate(self.fields):
+                setattr(op_class, field.name, property(partial(self._field, position)))
+
+    def _field(self, position: int, op: ir.OpView) -> Any:
+        values = list(getattr(op.operation, f"{self.name}s"))[position:]
+        is_list = self.fields[position].variadicity == irdl.Variadicity.variadic
+        return values if is_list else next(iter(values), None)
 
     def declare_runs(self, op_class: Any) -> None:
         names = (f"{self.name}{run}" for run in range(MAX_RUNS))

@@ -1,6 +1,6 @@
 """What each `ktir` op must satisfy on its own, at any stage."""
 
-from functools import cache
+from dataclasses import replace
 from math import prod
 
 from torch_mlir import ir
@@ -14,27 +14,34 @@ from ktir.dialect.attributes import (
     read_fold,
     tensor_info,
 )
-from ktir.dialect.bindings import attribute_of
-from ktir.dialect.compute import into_of, read_compute
+from ktir.dialect.bindings import attribute_of, body, ops_in
+from ktir.dialect.compute import operands_of, read_compute
 from ktir.errors import Error
-from ktir.formats import DL16, F32, FORMATS, I32
+from ktir.machine.formats import DL16, F32, FORMATS, I32
 from ktir.opfuncs import IDENTITY, Kind
+from ktir.support.memo import memoized
+from ktir.target import MAX_TRIPS
 
 MAX_LOOPS = 6
 """SuperDSC has eight dim names for a pointwise op, and the emitter may need two of its own."""
 
 
 def compute(op: ir.Operation) -> None:
-    compute, into = read_compute(op), into_of(op)
-    types = [operand.type for operand in op.operands]
-    if into is not None and types.pop() != op.result.type:
+    compute, (operands, into) = read_compute(op), operands_of(op)
+    tensors = tuple(tensor_info(value.type) for value in (*operands, op.result))
+    if into is not None and _stored(tensor_info(into.type)) != _stored(tensors[-1]):
         raise Error(f"writes into {into.type} but gives {op.result.type}")
-    _verify_compute(compute, (*map(tensor_info, types), tensor_info(op.result.type)), bool(into))
+    _verify_compute(compute, tensors, bool(into))
     if (fold := op.attributes.get("fold")) is not None:
         read_fold(fold, len(compute.sizes))
 
 
-@cache
+def _stored(tensor: TensorInfo) -> TensorInfo:
+    """Without what is known of its padding, which a write may spoil."""
+    return tensor._replace(layout=tensor.layout and replace(tensor.layout, padding=()))
+
+
+@memoized
 def _verify_compute(compute: Compute, tensors: tuple[TensorInfo, ...], into: bool) -> None:
     opfunc, sizes = compute.opfunc, compute.sizes
     if len(compute.inputs) != opfunc.arity:
@@ -132,6 +139,37 @@ def _verify_access(access: Access, tensor: TensorInfo, compute: Compute, windows
             raise Error(f"has loops in dim {dim} whose steps do not nest")
 
 
+def kernel(op: ir.Operation) -> None:
+    _verify_body(op, [])
+    if op.parent.name != "func.func":
+        raise Error("must be directly inside a function")
+
+
+def time_loop(op: ir.Operation) -> None:
+    carried = [value.type for value in op.operands]
+    _verify_body(op, carried)
+    if not 1 <= (trips := attribute_of(op, "trips")) <= MAX_TRIPS:
+        raise Error(f"expects from 1 to {MAX_TRIPS} trips, but has {trips}")
+    if [value.type for value in op.results][: len(carried)] != carried:
+        raise Error("expects to yield a value of the same type for each that it carries")
+
+
+def _verify_body(op: ir.Operation, arguments: list[ir.Type]) -> None:
+    if len(op.regions[0].blocks) != 1 or list(body(op).arguments.types) != arguments:
+        raise Error(f"expects one block, with an argument for each of {len(arguments)} operands")
+    *ops, end = ops_in(op) or [op]
+    yielded = [value.type for value in end.operands] if end.name == "ktir.yield" else None
+    if yielded != [value.type for value in op.results]:
+        raise Error("expects to end by yielding a value of the type of each result")
+    if not ops or any(inner.name not in ("ktir.compute", "ktir.time_loop") for inner in ops):
+        raise Error("expects to hold device ops and time loops, at least one, and nothing else")
+
+
+def terminator(op: ir.Operation) -> None:
+    if op.parent.name not in ("ktir.kernel", "ktir.time_loop"):
+        raise Error("must end a kernel or a time loop")
+
+
 def device_results(op: ir.Operation) -> None:
     for result in op.results:
         tensor_info(result.type)
@@ -145,7 +183,6 @@ def _same_count(host: ir.Value, device: ir.Value) -> None:
 
 def upload(op: ir.Operation) -> None:
     _same_count(op.operands[0], op.result)
-    _verify_numbers(op)
 
 
 def download(op: ir.Operation) -> None:
@@ -164,12 +201,6 @@ def assign(op: ir.Operation) -> None:
         raise Error("expects two host tensors of one type")
     if not isinstance(argument, ir.BlockArgument):
         raise Error("expects to write to an argument")
-
-
-def _verify_numbers(op: ir.Operation) -> None:
-    limit, fill = attribute_of(op, "limit", 1), attribute_of(op, "fill", 0.0)
-    if type(limit) is not int or type(fill) is not float:
-        raise Error("expects an integer limit and a float fill")
 
 
 def _verify_rows(op: ir.Operation) -> None:
@@ -198,9 +229,7 @@ def buffer(op: ir.Operation) -> None:
 
 
 def copy(op: ir.Operation) -> None:
-    pointer, host = (*op.operands, *op.results)[:2]
-    if op.name == "ktir.copy_in":
-        host, pointer = pointer, host
+    pointer, host = op.opview.pointer, op.opview.host
     if isinstance(pointer, ir.BlockArgument) or pointer.owner.name != "ktir.buffer":
         raise Error("expects a pointer that comes straight from a ktir.buffer")
     count = prod(host_info(host.type).shape)
@@ -209,7 +238,6 @@ def copy(op: ir.Operation) -> None:
         last = nest.host_offset + sum((size - 1) * stride for size, stride in steps)
         if last >= count:
             raise Error(f"reaches element {last} of a host tensor of {count}")
-    _verify_numbers(op)
     if op.name == "ktir.copy_back":
         _verify_rows(op)
 

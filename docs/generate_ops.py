@@ -31,8 +31,9 @@ Each op of a model goes to the first of these places that takes it:
 - The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
   That is exact, except that an infinity in `x` makes its whole head NaN.
 - An op whose result's shape depends on the data (`nonzero`, `x[mask]`), `item()` and `torch.cond`
-  cannot be compiled. `torch.compile(model, backend="ktir")` splits a model around them.
-- Nor can a branch on a tensor's values, unless it is a test for overflow, made of `isfinite`,
+  cannot be compiled. `torch.compile(model, backend="ktir")` splits a model around the first two,
+  and around a Python `if` on a tensor, but `torch.cond` is an error there too.
+- `ktir.compile` refuses that `if` too, unless it is a test for overflow, made of `isfinite`,
   `isinf` and `isnan`. Then the branch for finite values is compiled, the test runs on the device,
   and a call that fails it raises `ktir.Error`. In MLIR and in exports, the verdicts of those tests
   are one more result, after the model's own.

@@ -2,18 +2,24 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import get_args
 
-from ktir.dialect.ktdp import Ktdp
 from ktir.dialect.ops import Ktir
+from ktir.dialect.upstream.ktdp import Ktdp
 from ktir.opfuncs import OPFUNCS, Kind
-from ktir.passes.registry import BUILT_IN, find_pass, options_of_pass
+from ktir.passes.framework.patterns import Pattern
+from ktir.passes.framework.pipeline import PIPELINE
+from ktir.passes.framework.registry import BUILT_IN, GROUPS, find_pass, options_of_pass
 
 HEADING = """# Dialect and pass reference
 
 `python docs/generate_reference.py` writes this page from the source. [stages.md](stages.md) says
-what is legal at each stage."""
+what is legal at each stage, and [syntax.md](syntax.md) how it is written. An op refuses an
+attribute that is not listed here, unless it has a prefix other than `ktir.`, as in `my.note`."""
+
+ROLES = {"ir.Value": "Operand", "ir.OpResult": "Result", "ir.Region": "Region"}
 
 
 def reference() -> str:
@@ -21,13 +27,37 @@ def reference() -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def links(names: Iterable[str]) -> str:
+    return ", ".join(f"[`{name}`](#--{name})" for name in names)
+
+
+def optional_attributes(op: type) -> list[str]:
+    """Those that the op's verifier was given, each with its kind."""
+    optional = getattr(getattr(op, "verify_region_invariants", None), "optional", {})
+    return [
+        f"`{name}` ({' or '.join(map(spelled, get_args(kind) or [kind]))})"
+        for name, kind in optional.items()
+    ]
+
+
+def spelled(kind: type) -> str:
+    name = kind.attr_name.removeprefix("builtin.")
+    return f"`#{name}`" if "." in name else name
+
+
 def passes() -> Iterator[str]:
-    yield "## Passes\n\nIn the order in which they run."
+    yield "## The pipeline"
+    rows = [f"| `{stage}` | {links(names.split(', '))} |" for stage, names in PIPELINE.items()]
+    yield "\n".join(["| Stage | Made by |", "|---|---|", *rows])
+    for group, names in GROUPS.items():
+        yield f"### `--{group}`\n\nA group, which stands for {links(names)}."
+    yield "## Passes\n\nIn the order in which they run. One that the pipeline omits comes last."
     for kind in map(find_pass, BUILT_IN):
         yield f"### `--{kind.name}`"
         yield re.sub(r"(?ms)^Before:.*?(?=\n\n|\Z)", r"```text\n\g<0>\n```", inspect.getdoc(kind))
         accepts = " or ".join(f"`{stage}`" for stage in kind.accepts) or "any stage"
-        yield f"Runs on {accepts}" + (
+        runs = "A pattern, which runs" if issubclass(kind, Pattern) else "Runs"
+        yield f"{runs} on {accepts}" + (
             f", and completes `{kind.produces}`." if kind.produces else "."
         )
         if options := options_of_pass(kind):
@@ -45,11 +75,14 @@ def dialect(dialect: type) -> Iterator[str]:
         fields: dict[str, list[str]] = {}
         for field, annotation in inspect.get_annotations(definition).items():
             text = str(annotation)
-            role = re.search(r"\b(Operand|Result|Region)\b|$", text)[1] or "Attribute"
-            count = " (any number)" if "Sequence" in text else " (optional)" * ("Optional" in text)
+            role = next((role for kind, role in ROLES.items() if kind in text), "Attribute")
+            is_optional = "Optional" in text or "| None" in text
+            count = " (any number)" if "Sequence" in text else " (optional)" * is_optional
             fields.setdefault("Parameter" if name[0] in "!#" else role, []).append(
                 f"`{field}`{count}"
             )
+        if optional := optional_attributes(definition):
+            fields["Optional attribute"] = optional
         yield "\n".join(f"- {role}s: {', '.join(names)}" for role, names in fields.items())
 
 

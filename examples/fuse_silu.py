@@ -1,18 +1,15 @@
-"""A pass of your own, which docs/writing-a-pass.md walks through."""
+"""A pattern with an option, which matches through views. See docs/writing-a-pass.md."""
 
 from dataclasses import dataclass, replace
 
-from torch_mlir import ir
-
 import ktir
-from ktir.dialect.bindings import children, erase_unused
-from ktir.dialect.compute import build_compute, read_compute
-from ktir.dialect.module import main_of
+from ktir.dialect.ops import ComputeOp
 from ktir.opfuncs import OPFUNCS
+from ktir.passes.framework.patterns import Rewriter, producer, replace_compute
 
 
 @dataclass(frozen=True)
-class FuseSilu(ktir.Pass):
+class FuseSilu(ktir.Pattern):
     """Replace x * sigmoid(x) by the device's silu.
 
     Before:  %gate = sigmoid(%x);  %y = mul(%x, %gate)
@@ -24,23 +21,16 @@ class FuseSilu(ktir.Pass):
     accepts = ("graph",)
     min_rank: int = 1
 
-    def run(self, module: ir.Operation) -> None:
-        ops = [op for op in children(main_of(module)) if op.name == "ktir.compute"]
-        sigmoids = {op.result: op for op in ops if read_compute(op).opfunc.name == "sigmoid"}
-        for op in ops:
-            product = read_compute(op)
-            if product.opfunc.name != "mul" or len(product.sizes) < self.min_rank:
-                continue
-            x, gate = op.operands
-            if gate not in sigmoids or sigmoids[gate].operands[0] != x:
-                continue
-            sigmoid = read_compute(sigmoids[gate])
-            if (product.sizes, product.inputs) != (
-                sigmoid.sizes,
-                (*sigmoid.inputs, sigmoid.result),
-            ):
-                continue
-            silu = replace(product, opfunc=OPFUNCS["silu"], inputs=sigmoid.inputs)
-            with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(build_compute(silu, [x], op.result.type))
-        erase_unused(ops)
+    def rewrite(self, op: ComputeOp, rewriter: Rewriter) -> bool:
+        product = op.compute
+        if product.opfunc.name != "mul" or len(product.sizes) < self.min_rank:
+            return False
+        x, gate = op.inputs[0], producer(op.inputs[1])
+        if gate is None or gate.compute.opfunc.name != "sigmoid" or gate.inputs[0] != x:
+            return False
+        sigmoid = gate.compute
+        if product.sizes != sigmoid.sizes or product.inputs != sigmoid.accesses:
+            return False
+        silu = replace(product, opfunc=OPFUNCS["silu"], inputs=sigmoid.inputs)
+        replace_compute(rewriter, op, silu, [x])
+        return True

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ktir import superdsc
     from ktir.accuracy import verify
     from ktir.api import compile, load
-    from ktir.passes.base import Pass
+    from ktir.passes.framework.base import Pass
+    from ktir.passes.framework.patterns import Pattern
     from ktir.program import Program
     from ktir.report import Report
     from ktir.sim.kernel import load_kernel
@@ -25,6 +26,7 @@ __all__ = [
     "Error",
     "HostOpWarning",
     "Pass",
+    "Pattern",
     "Program",
     "RangeWarning",
     "Report",
@@ -40,7 +42,8 @@ __all__ = [
 # Imported on first use, so that a tool pays only for what it needs.
 _HOMES = {
     "Calibration": "ktir.target",
-    "Pass": "ktir.passes.base",
+    "Pass": "ktir.passes.framework.base",
+    "Pattern": "ktir.passes.framework.patterns",
     "Program": "ktir.program",
     "Report": "ktir.report",
     "Target": "ktir.target",

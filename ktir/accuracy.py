@@ -14,9 +14,9 @@ from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import main_of
 from ktir.errors import Error, HostOpWarning
-from ktir.formats import DL16_MAX, Array
+from ktir.machine.formats import DL16_MAX, Array
 from ktir.program import as_call
-from ktir.stages import log
+from ktir.runtime.compilation import log
 
 THRESHOLD = 1e-2
 
@@ -149,7 +149,7 @@ def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
     with mlir_context():
         imported = export.import_model(probes.isolated(model), args, kwargs, options.get("dtype"))
         module, inputs = imported.module.operation, iter(imported.signature.flatten(args, kwargs))
-        main, described = evaluator.Function(main_of(module)), arguments_of(module)
+        main, described = evaluator.HostFunction(main_of(module)), arguments_of(module)
         written = sum(map(bool, attribute_of(main_of(module), "res_attrs") or ()))
     tensors = [next(inputs) if a.kind == "input" else imported.weights[a.name] for a in described]
     outputs = probes.traced(main, [each.array() for each in tensors])[written:]

@@ -13,14 +13,14 @@ from ktir.dialect.interface import arguments_of, host_work_of
 from ktir.dialect.module import options_of
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error, HostOpWarning, UnsupportedError, warn
-from ktir.executable import Executable, MainSignature
-from ktir.files import StrPath
-from ktir.passes.base import Pass
-from ktir.passes.pipeline import verify_input
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.pipeline import verify_input
 from ktir.program import Program, as_call
-from ktir.saved import read_saved
-from ktir.settings import Settings, Splits, pinned_splits
-from ktir.stages import Stages
+from ktir.runtime.compilation import Stages
+from ktir.runtime.executable import Executable, MainSignature
+from ktir.runtime.saved import read_saved
+from ktir.runtime.settings import Settings, Splits, parse_splits
+from ktir.support.files import StrPath
 from ktir.target import Target
 
 
@@ -70,7 +70,7 @@ def compile(
     options = {
         "lx_planning": lx_planning,
         "planner": planner,
-        "splits": None if splits is None else pinned_splits(splits),
+        "splits": None if splits is None else parse_splits(splits),
         "numerics": numerics,
         "fast_math": fast_math,
         "quantize": quantize,
@@ -88,7 +88,7 @@ def compile(
     if not callable(module):
         kind = type(module).__name__
         raise Error(f"cannot compile a {kind}: expected a module, a function, an export or MLIR")
-    from ktir.specialise import Specialiser
+    from ktir.runtime.specialise import Specialiser
 
     call = None if args is None and kwargs is None else as_call(args, kwargs)
     if _is_exported(module):

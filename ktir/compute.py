@@ -11,6 +11,15 @@ from ktir.opfuncs import OpFunc
 Sizes = tuple[int, ...]
 
 
+class Advance(NamedTuple):
+    """A subscript moves on by `step` with each of the `trips` of a time loop around its op."""
+
+    depth: int
+    """Which loop: 0 is the outermost."""
+    step: int
+    trips: int
+
+
 class Subscript(NamedTuple):
     """One coordinate of a tensor: `offset + sum(step * loop)`, or the value of an index operand.
 
@@ -22,6 +31,7 @@ class Subscript(NamedTuple):
     """(loop, step) pairs, in the order of the loops."""
     offset: int = 0
     indirect: bool = False
+    advances: tuple[Advance, ...] = ()
 
     @classmethod
     def of(cls, loop: int) -> "Subscript":
@@ -31,9 +41,17 @@ class Subscript(NamedTuple):
     def loops(self) -> tuple[int, ...]:
         return tuple(loop for loop, _ in self.terms)
 
+    @property
+    def starts(self) -> tuple[int, int]:
+        """The least and the greatest offset on any trip."""
+        ends = [step * (trips - 1) for _, step, trips in self.advances]
+        return self.offset + sum(min(n, 0) for n in ends), self.offset + sum(
+            max(n, 0) for n in ends
+        )
+
     def last(self, sizes: Sequence[int]) -> int:
         """The largest coordinate reached."""
-        return self.offset + sum(step * (sizes[loop] - 1) for loop, step in self.terms)
+        return self.starts[-1] + sum(step * (sizes[loop] - 1) for loop, step in self.terms)
 
     def nested(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
         """The terms, innermost first."""
@@ -89,6 +107,11 @@ class Compute:
         """The map of each operand in order, then that of the result."""
         return (*self.inputs, *(() if self.index is None else (self.index,)), self.result)
 
+    @cached_property
+    def advances(self) -> bool:
+        """Whether what it reads or writes depends on the trip of a time loop."""
+        return any(subscript.advances for access in self.accesses for subscript in access)
+
     @property
     def parallel(self) -> tuple[int, ...]:
         return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reduced)
@@ -119,3 +142,13 @@ class Roles(NamedTuple):
     m: tuple[int, ...]
     n: tuple[int, ...]
     k: tuple[int, ...]
+
+
+class Choice(NamedTuple):
+    """How an op meets its stick rule."""
+
+    lane: int | None
+    """The loop along the stick, or None for one element in each."""
+    staggered: bool = False
+    swap: bool = False
+    """Whether a matmul's operands trade places, so that its result sticks on M."""

@@ -5,13 +5,13 @@ each core and LPDDR5. The busiest sets the time. docs/cost-model.md explains the
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
 from math import inf, prod
 from typing import NamedTuple
 
-from ktir.geometry import Geometry, Walk
 from ktir.layout import round_up
+from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import Kind
+from ktir.support.memo import memoized
 from ktir.target import MAX_CORES, STICK_BYTES, Calibration, Target
 
 MODEL_ERROR: Mapping[str, float] = {
@@ -144,7 +144,7 @@ class _Work(NamedTuple):
     unmeasured: bool
 
 
-@lru_cache(maxsize=1 << 16)
+@memoized
 def _work(geometry: Geometry) -> _Work:
     compute, tile, trips = geometry.compute, geometry.tile, geometry.fold.trips
     kind, partial_sums = compute.opfunc.kind, geometry.partial_sums

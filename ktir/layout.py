@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from ktir.errors import Error
-from ktir.formats import F32, Format
+from ktir.machine.formats import F32, Format
+from ktir.support.memo import memoized
 from ktir.target import STICK_BYTES
 
 UNIT = -1
@@ -182,6 +183,11 @@ class Layout:
         dims, sizes = zip(*outer, *self.parts, strict=True)
         return Layout(self.shape, self.format, dims, sizes, self.staggered, self.padding)
 
+    @cached_property
+    def trimmed(self) -> "Layout":
+        """With no more padding than its sticks need."""
+        return self.resized({d: round_up(self.size(d), self.grain_of(d)) for d in self.order})
+
     @property
     def has_planes(self) -> bool:
         return UNIT in self.dims and self.stick != UNIT
@@ -203,7 +209,7 @@ class Layout:
         )
 
 
-@cache
+@memoized
 def _digits(parts: Parts, dim: int, staggered: bool) -> tuple[Digit, ...]:
     own = [
         Digit(count, widths_of(parts[n + 1 :]).get(dim, 1), 0, prod(c for _, c in parts[n + 1 :]))

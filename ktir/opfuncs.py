@@ -1,4 +1,7 @@
-"""The device's operations. Planning, cost and both back ends read this one table."""
+"""The device's operations. Planning, cost and both back ends read this table.
+
+The SuperDSC interpreter has one of its own, so that it can disagree.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +9,8 @@ from enum import Enum
 from math import inf, pi, sqrt
 from typing import Any, NamedTuple
 
-from ktir.formats import FP8, I4, I8, Format
 from ktir.layout import Parts
+from ktir.machine.formats import FP8, I4, I8, Format
 
 
 class Kind(Enum):
@@ -70,7 +73,7 @@ class OpFunc:
     """One device operation.
 
     `meaning(m, *inputs, *constants)` gives one element of the result, or one term of a
-    reduction. It is written against `m`, any namespace that spells its functions as NumPy does.
+    reduction. It is written against `m`, which is NumPy or `ktir.dialect.scalars.Math`.
     """
 
     name: str

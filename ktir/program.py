@@ -1,20 +1,21 @@
 """What `ktir.compile` returns."""
 
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ktir.conformance import BrokenRule
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import options_of
 from ktir.errors import Error
-from ktir.executable import Executable
-from ktir.files import StrPath
+from ktir.machine.conformance import BrokenRule
 from ktir.report import Report, build_report
-from ktir.saved import packed, planned_again, unpacked, write_saved
-from ktir.stages import log
+from ktir.runtime.compilation import log
+from ktir.runtime.executable import Executable
+from ktir.runtime.saved import packed, planned_again, unpacked, write_saved
+from ktir.support.files import StrPath
 
 if TYPE_CHECKING:
-    from ktir.specialise import Specialiser
+    from ktir.runtime.specialise import Specialiser
 
 
 class Program:
@@ -38,10 +39,13 @@ class Program:
         with self._lock:
             return self._select(args, kwargs)(args, kwargs, check=True)
 
-    def ir(self, stage: str = "loops", *, locations: bool | None = None) -> str:
+    def ir(
+        self, stage: str = "loops", *, locations: bool | None = None, pretty: bool = False
+    ) -> str:
         """The MLIR text of a stage, from which `ktir.compile` and `ktir-opt` can resume.
 
         Locations are left out unless asked for, or needed to match module paths later on.
+        With `pretty`, ops are in their own syntax instead of MLIR's generic form.
         """
         stages = self.executable.stages
         if locations is None:
@@ -49,13 +53,14 @@ class Program:
                 options = options_of(stages[stage])
             pinned = bool(options.splits) and stage in ("torch", "graph", "sticks")
             locations = pinned or (bool(options.quantize_exclude) and stage == "torch")
-        return stages.text(stage, locations)
+        return stages.text(stage, locations, pretty)
 
     def report(self) -> Report:
         """Modelled time, traffic and LX use, op by op. Print it, or write it as a page."""
         stages = self.executable.stages
         with mlir_context():
-            return build_report(stages["scratchpad"], stages.names, stages.text)
+            ir_of = partial(stages.text, pretty=True)
+            return build_report(stages["scratchpad"], stages.names, ir_of)
 
     def save(self, folder: StrPath) -> None:
         """Write a folder that `ktir.load` reads back without the model's code."""

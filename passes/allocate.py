@@ -1,19 +1,23 @@
+from sys import maxsize
+
 from torch_mlir import ir
 
-from ktir.dialect.bindings import attribute_of, children
-from ktir.dialect.compute import into_of
+from ktir.dialect.attributes import Placement, memory_attribute, read_memory
+from ktir.dialect.bindings import body, ops_in
 from ktir.dialect.module import main_of, target_of
-from ktir.dialect.schedule import Memory, layout_of, memory_attribute, read_memory
+from ktir.dialect.ops import ComputeOp, EmptyOp, KernelOp, TimeLoopOp, UploadOp
+from ktir.dialect.regions import inner_value, overwritten_by, yielded_by
+from ktir.dialect.schedule import layout_of
 from ktir.errors import Error
-from ktir.passes.base import Pass
-from ktir.planning.packing import Lease, pool
+from ktir.passes.framework.base import Pass
+from ktir.planning.memory.packing import Lease, pool
 
 
 class Allocate(Pass):
     """Give an address in LPDDR5 to every buffer that is not in LX.
 
     Resident buffers come first and keep their bytes. The others share a pool, first fit by
-    lifetime; a buffer that a time loop touches lives for the whole loop.
+    lifetime; a buffer that a time loop touches lives through all of its trips.
     """
 
     name = "ktir-allocate"
@@ -21,50 +25,63 @@ class Allocate(Pass):
     produces = "scratchpad"
 
     def run(self, module: ir.Operation) -> None:
-        ops = children(main_of(module))
-        leases: dict[ir.Value, Lease] = {}
-        makers: list[tuple[ir.Operation, Lease]] = []
-        pooled: list[Lease] = []
-        resident_bytes = 0
-        for op, (start, end) in zip(ops, _steps(ops), strict=True):
-            for lease in filter(None, map(leases.get, op.operands)):
-                lease.start, lease.end = min(lease.start, start), end
-            name = op.name
-            if name not in ("ktir.upload", "ktir.empty", "ktir.compute") or _is_in_lx(op):
-                continue
-            into = into_of(op) if name == "ktir.compute" else None
-            if into is not None and into in leases:
-                lease = leases[into]
-            else:
-                # An empty tensor takes no room until something is written to it.
-                lease = Lease(
-                    len(ops) if name == "ktir.empty" else start, end, layout_of(op.result).bytes
-                )
-                if "resident" in op.attributes:
-                    lease.address = resident_bytes
-                    resident_bytes += lease.size
-                else:
-                    pooled.append(lease)
-            leases[op.result] = lease
-            makers.append((op, lease))
-        needed, limit = pool(pooled, resident_bytes), target_of(module).ddr_bytes
-        if needed > limit:
+        leases = _Leases()
+        for op in ops_in(main_of(module)):
+            leases.visit_outermost(op)
+        needed = pool(leases.pooled, leases.resident_bytes)
+        if needed > (limit := target_of(module).ddr_bytes):
             raise Error(
-                f"the program needs {needed:,} bytes of LPDDR5 ({resident_bytes:,} of them for "
-                f"weights and state), but the card has {limit:,}"
+                f"the program needs {needed:,} bytes of LPDDR5 ({leases.resident_bytes:,} of them "
+                f"for weights and state), but the card has {limit:,}"
             )
-        for op, lease in makers:
-            op.attributes["memory"] = memory_attribute(Memory("ddr", lease.address or 0))
+        for op, lease in leases.makers:
+            op.attributes["memory"] = memory_attribute(Placement("ddr", lease.address or 0))
+
+
+class _Leases:
+    """Time is counted in steps: an op outside any time loop, or a whole nest of them."""
+
+    def __init__(self) -> None:
+        self.now = self.resident_bytes = 0
+        self.of: dict[ir.Value, Lease | None] = {}
+        self.makers: list[tuple[ir.Operation, Lease]] = []
+        self.pooled: list[Lease] = []
+
+    def visit_outermost(self, op: ir.Operation) -> None:
+        self.now += 1
+        self.visit(op)
+
+    def visit(self, op: ir.Operation) -> None:
+        for lease in filter(None, map(self.of.get, op.operands)):
+            lease.start, lease.end = min(lease.start, self.now), self.now
+        if isinstance(op.opview, KernelOp | TimeLoopOp):
+            self._visit_group(op)
+        elif isinstance(op.opview, UploadOp | EmptyOp | ComputeOp) and not _is_in_lx(op):
+            into = overwritten_by(op.result)
+            lease = self.of.get(op.result if into is None else into) or self._lease(op)
+            self.of[op.result] = lease
+            self.makers.append((op, lease))
+
+    def _visit_group(self, op: ir.Operation) -> None:
+        yielded = yielded_by(op)
+        for initial, argument, after in zip(op.operands, body(op).arguments, yielded, strict=False):
+            self.of[argument] = self.of[inner_value(after)] = self.of.get(initial)
+        for inner in ops_in(op)[:-1]:
+            (self.visit_outermost if isinstance(op.opview, KernelOp) else self.visit)(inner)
+        self.of.update(zip(op.results, map(self.of.get, yielded), strict=True))
+
+    def _lease(self, op: ir.Operation) -> Lease:
+        # An empty tensor takes no room until something is written to it.
+        start = maxsize if isinstance(op.opview, EmptyOp) else self.now
+        lease = Lease(start, self.now, layout_of(op.result).bytes)
+        if "resident" in op.attributes:
+            lease.address = self.resident_bytes
+            self.resident_bytes += lease.size
+        else:
+            self.pooled.append(lease)
+        return lease
 
 
 def _is_in_lx(op: ir.Operation) -> bool:
     memory = op.attributes.get("memory")
     return memory is not None and read_memory(memory).in_lx
-
-
-def _steps(ops: list[ir.Operation]) -> list[tuple[int, int]]:
-    """The first and last position of each op's time loop, or else its own."""
-    loops = [attribute_of(op, "loop") for op in ops]
-    last = {loop: position for position, loop in enumerate(loops)}
-    first = {loop: position for position, loop in reversed(list(enumerate(loops)))}
-    return [(n, n) if loop is None else (first[loop], last[loop]) for n, loop in enumerate(loops)]

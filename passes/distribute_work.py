@@ -2,11 +2,11 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from ktir.dialect.module import store_settings, target_of
-from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import editing
-from ktir.planning import baseline
-from ktir.planning.planner import fold_each
+from ktir.dialect.module import is_searched, options_of, store_settings, target_of
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import editing
+from ktir.planning.folds import baseline
+from ktir.planning.planner import fold_all, fold_each
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class DistributeWork(Pass):
     Before:  add over 512x1024, on one core
     After:   add over 16x1024, on each of 32 cores
 
-    An op with a `plan` follows it. Otherwise a split that an op already has is not enlarged.
+    A split that an op already has is not enlarged. In a module that is `ktir.searched`, the folds
+    that `ktir-tile` found stand, unless one is missing or needs more cores than there now are.
     """
 
     name = "ktir-distribute-work"
@@ -32,4 +33,7 @@ class DistributeWork(Pass):
             target = replace(target, cores=self.cores)
             store_settings(module, target)
         with editing(module) as flow:
-            fold_each(flow, target, baseline.distribute)
+            if not is_searched(module):
+                fold_each(flow, target, baseline.distribute)
+            elif not all(node.fold and node.fold.cores <= target.cores for node in flow.nodes):
+                fold_all(flow, target, options_of(module).lx_planning, joint=True)

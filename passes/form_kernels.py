@@ -1,15 +1,18 @@
 from torch_mlir import ir
 
-from ktir.dialect.bindings import to_attribute
-from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import Main
+from ktir.dialect.bindings import body, foreign_attributes, ops_in
+from ktir.dialect.module import main_of
+from ktir.dialect.ops import KernelOp
+from ktir.dialect.regions import dissolve, enclose, outermost
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import Main
 
 
 class FormKernels(Pass):
     """Group ops into kernels, ending one wherever LX holds nothing and no time loop is open.
 
     Before:  exp into LX, sum of that, matmul
-    After:   exp and sum with `kernel = 0`, matmul with `kernel = 1`
+    After:   kernel { exp, sum }, kernel { matmul }
 
     Kernels are as small as they can be, so that a model's layers share them.
     """
@@ -18,13 +21,25 @@ class FormKernels(Pass):
     accepts = ("spmd",)
 
     def run(self, module: ir.Operation) -> None:
+        main = main_of(module)
+        notes: dict[ir.Operation, dict[str, ir.Attribute]] = {}
+        for kernel in [op for op in ops_in(main) if isinstance(op.opview, KernelOp)]:
+            notes |= dict.fromkeys(ops_in(kernel)[:-1], foreign_attributes(kernel))
+            dissolve(kernel)
         flow = Main(module).flow
-        readers = flow.readers()
-        kernel, held_until, loop = -1, -1, None
+        readers, block = flow.readers(), body(main)
+        for position, node in enumerate(flow.nodes):  # a loop holds what it carries, read or not
+            for before, _ in (pair for each in node.nest for pair in each.carried):
+                readers[before].append(position)
+        kernels: list[dict[ir.Operation, None]] = []
+        held_until, phase = -1, None
         for position, node in enumerate(flow.nodes):
-            if position > held_until and (node.loop is None or node.loop != loop):
-                kernel += 1
-            node.source.attributes["kernel"] = to_attribute(kernel)
-            loop = node.loop
+            op = outermost(node.source, block)
+            if node.phase != phase or (position > held_until and op not in kernels[-1]):
+                kernels.append({})
+            kernels[-1][op], phase = None, node.phase
             if node.result.lx_address is not None:
                 held_until = max([held_until, *readers[node.result]])
+        for ops in kernels:
+            kept = {name: value for op in ops for name, value in notes.get(op, {}).items()}
+            enclose(list(ops), KernelOp, kept)

@@ -1,26 +1,69 @@
 from torch_mlir import ir
 
-from ktir.dialect.module import options_of, target_of
-from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import editing, sort_into_phases
-from ktir.planning.planner import plan_jointly
+from ktir.compute import Choice
+from ktir.dialect.attributes import plan_attribute
+from ktir.dialect.bindings import children
+from ktir.dialect.module import main_of, options_of, set_searched, target_of
+from ktir.dialect.ops import ComputeOp
+from ktir.passes.assign_sticks import drop_stale_plans
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import Main
+from ktir.passes.framework.registry import parse_pipeline
+from ktir.passes.isolate_carried import IsolateCarried
+from ktir.passes.sort_phases import SortPhases
+from ktir.planning.dataflow import Dataflow
+from ktir.planning.planner import modelled_time
+from ktir.planning.sticks.search import choose_sticks
+
+SHORT_PROGRAM = 128
 
 
 class Plan(Pass):
-    """Choose sticks, op order, splits and time loops together, for least modelled time.
+    """Choose the joint planner, and for each op the loop that lies along the stick.
 
-    Before:  ktir.compute
-    After:   ktir.compute {plan = {lane = 1, steps = [{position = 0, core = [[0, 32]]}]}}
+    Before:  add(%x[i, j], %y[j, i])
+    After:   the same with `#ktir.plan<1, false, false>`, in a module marked `ktir.searched`
 
-    Nothing is recorded under `planner = "baseline"`, or if the baseline's plan is as fast.
+    The stick search counts bytes, and cannot see what will fit in LX. So a short program is also
+    taken through the later passes with the baseline's sticks, and with the baseline planner, and
+    the fastest of the three is recorded. For the baseline planner, that is nothing.
     """
 
     name = "ktir-plan"
     accepts = ("graph",)
 
     def run(self, module: ir.Operation) -> None:
-        options = options_of(module)
-        if options.planner == "joint":
-            sort_into_phases(module)
-            with editing(module) as graph:
-                plan_jointly(graph, target_of(module), options.lx_planning)
+        if options_of(module).planner != "joint":
+            return
+        for step in SortPhases(), IsolateCarried():
+            step.run(module)
+        graph = Main(module).flow
+        drop_stale_plans(graph)
+        best: list[Choice] | None = _choices(graph, joint=True)
+        if len(graph.nodes) <= SHORT_PROGRAM:
+            plain = _choices(graph, joint=False)
+            contenders = [None, best, *([plain] if plain != best else [])]
+            best = min(contenders, key=lambda choices: _time(module, choices))
+        _record(module, best)
+
+
+def _choices(graph: Dataflow, joint: bool) -> list[Choice]:
+    return [option.form.choice for option in choose_sticks(graph, joint)]
+
+
+def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
+    if choices is not None:
+        set_searched(module)
+        ops = [op for op in children(main_of(module)) if isinstance(op.opview, ComputeOp)]
+        for op, choice in zip(ops, choices, strict=True):
+            op.attributes["plan"] = plan_attribute(choice)
+
+
+def _time(module: ir.Operation, choices: list[Choice] | None) -> float:
+    trial = module.clone(ip=False).operation
+    _record(trial, choices)
+    for step in parse_pipeline("ktir-stickify"):
+        assert isinstance(step, Pass)
+        step.run(trial)
+    lx_planning = options_of(module).lx_planning
+    return modelled_time(Main(trial).flow, target_of(module), lx_planning, choices is not None)

@@ -1,10 +1,9 @@
 from torch_mlir import ir
 
-from ktir.dialect.module import target_of
-from ktir.fold import Fold
-from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import editing
-from ktir.planning import baseline
+from ktir.dialect.module import is_searched, target_of
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import editing
+from ktir.planning.folds import baseline
 from ktir.planning.planner import fold_each
 
 
@@ -14,13 +13,13 @@ class SpanReduction(Pass):
     Before:  8192x32768 @ 32768x4096, whose first operand is 512 MiB, on one core
     After:   K split 4 ways and N 2 ways
 
-    Leaves alone: ops with a `plan`, and ops that no split can help.
+    Leaves alone: a module that is `ktir.searched`, and ops that no split can help.
     """
 
     name = "ktir-span-reduction"
     accepts = ("sticks",)
 
     def run(self, module: ir.Operation) -> None:
-        target = target_of(module)
-        with editing(module) as flow:
-            fold_each(flow, target, baseline.reduce_span, planned=lambda fold: Fold(time=fold.time))
+        if not is_searched(module):
+            with editing(module) as flow:
+                fold_each(flow, target_of(module), baseline.reduce_span)

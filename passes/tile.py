@@ -1,30 +1,35 @@
 from torch_mlir import ir
 
-from ktir.dialect.module import target_of
-from ktir.fold import Fold
-from ktir.passes.base import Pass
-from ktir.passes.dataflow_io import editing
-from ktir.planning import baseline
-from ktir.planning.planner import fold_each
-from ktir.planning.spans import peel_reductions, refuse_overlong
+from ktir.dialect.module import is_searched, options_of, target_of
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import editing
+from ktir.passes.peel_reductions import PeelReductions
+from ktir.planning.folds import baseline
+from ktir.planning.folds.spans import refuse_overlong
+from ktir.planning.planner import fold_all, fold_each
 
 
 class Tile(Pass):
     """Put time loops around ops, so that intermediates fit in LX and spans stay legal.
 
     Before:  mul over 32x8192x17408, which no split brings within the span limit
-    After:   the same op with `loop = 0` and a fold of 64 trips
+    After:   the same op in a `ktir.time_loop` of 64 trips, with a fold that says what each takes
 
-    Chains of ops share the loops that their `plan` gives. An op without one is tiled only for
-    its span; a reduction whose long dim is the reduced one is cut into pieces instead.
+    In a module that is `ktir.searched`, time loops and splits are searched for together, so a chain
+    of ops shares a time loop, and each op has its whole fold. Otherwise an op is tiled only for its
+    span.
     """
 
     name = "ktir-tile"
     accepts = ("sticks",)
 
     def run(self, module: ir.Operation) -> None:
-        target = target_of(module)
+        target, joint = target_of(module), is_searched(module)
+        if not joint:
+            PeelReductions().run(module)
         with editing(module) as flow:
             refuse_overlong(flow, target)
-            peel_reductions(flow, target)
-            fold_each(flow, target, baseline.tile, planned=lambda fold: Fold(time=fold.time))
+            if not joint:
+                fold_each(flow, target, baseline.tile)
+            elif not all(node.fold for node in flow.nodes):
+                fold_all(flow, target, options_of(module).lx_planning, joint)

@@ -12,10 +12,10 @@ import pytest
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.cost import MODEL_ERROR, floor_us, op_cost
 from ktir.errors import Error
-from ktir.fold import Fold
-from ktir.formats import DL16, F32, I32, Format
-from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import DL16, F32, I32, Format
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import OPFUNCS
 from ktir.target import Calibration, Target
 from support.reference import reference_path

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktir.dci import Nest, copy_nests
-from ktir.formats import F16, F32, I4, I8
 from ktir.layout import UNIT, Layout
+from ktir.machine.dci import Nest, copy_nests
+from ktir.machine.formats import F16, F32, I4, I8
 from ktir.opfuncs import LEFT, RIGHT
 
 

@@ -13,12 +13,15 @@ import io
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import ktir
 from ktir.dialect.syntax import limits
+from ktir.opfuncs import OPFUNCS
 from ktir.tools import cli, opt, translate
 from ktir.tools.shell import Status
 from support.small_models import mlp
@@ -79,6 +82,40 @@ def test_examples_run(page, tmp_path, monkeypatch):
         else:
             for command, shown in COMMAND.findall(code):
                 assert_shows(run_command(command), shown)
+
+
+def test_the_opening_examples_are_short():
+    program = re.search(r"(?s)// scores.mlir\n.*?```", (ROOT / "docs/tutorial.md").read_text())[0]
+    assert program.count("\n") < 20
+    _, pattern, _ = blocks_of(ROOT / "docs/writing-a-pass.md")[0]
+    assert "ktir.Pattern" in pattern and pattern.count("\n") <= 10
+
+
+def test_a_pattern_matches_no_view_and_fails_cleanly():
+    class Stuck(ktir.Pattern):
+        def __init__(self, opfunc):
+            self.opfunc = opfunc
+
+        def rewrite(self, op, rewriter):
+            x = self.inputs_of(op.result, "exp")
+            return x and self.replace(op, rewriter, self.opfunc, x)
+
+    x = torch.ones(8, 8).half()
+    for view in lambda x: x[:4], lambda x: x[:, ::2]:
+        program = ktir.compile(lambda x, view=view: view(x).exp(), (x,), passes=[Stuck("neg")])
+        assert "exp(" in program.ir("graph", pretty=True)
+    for opfunc, message in ("exp", "still matches after"), ("sine", "no pointwise OpFunc named"):
+        with pytest.raises(ktir.Error, match=message):
+            ktir.compile(lambda x: x.exp(), (x,), passes=[Stuck(opfunc)])
+
+
+def test_a_meaning_that_cannot_be_lowered_names_its_function(monkeypatch):
+    monkeypatch.setitem(
+        OPFUNCS, "sine", replace(OPFUNCS["exp"], name="sine", meaning=lambda m, x: m.sin(x))
+    )
+    graph = ktir.compile(lambda x: x.exp(), (torch.ones(8, 8).half(),)).ir("graph")
+    with pytest.raises(ktir.Error, match="meaning uses 'sin'"):
+        ktir.compile(graph.replace('"exp"', '"sine"')).ir("loops")
 
 
 def test_the_demo_runs(tmp_path, monkeypatch):

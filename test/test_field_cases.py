@@ -8,7 +8,7 @@ import ktir
 import ktir.superdsc
 from ktir.accuracy import deviation
 from ktir.frontend.probes import arrays_of
-from ktir.options import PLANNERS
+from ktir.machine.options import PLANNERS
 from support.field_cases import CASES
 
 TOLERANCE = 1e-2

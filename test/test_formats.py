@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ktir.formats import BF16, DL16, DL16_MAX, DL16_NAN, F16, F32, FORMATS, I32
+from ktir.machine.formats import BF16, DL16, DL16_MAX, DL16_NAN, F16, F32, FORMATS, I32
 
 CODES = np.arange(2**16, dtype=np.uint16)
 

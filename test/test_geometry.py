@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ktir.compute import Compute, Subscript, plain_access
-from ktir.fold import Fold, digit_values
-from ktir.formats import DL16, F32
-from ktir.geometry import Geometry
 from ktir.layout import Layout
+from ktir.machine.fold import Fold, digit_values
+from ktir.machine.formats import DL16, F32
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import IDENTITY
 from ktir.target import STICK_BYTES
 

@@ -1,6 +1,7 @@
 """Imports run one way, and only the front end knows torch."""
 
 import ast
+import re
 from itertools import product
 from pathlib import Path
 
@@ -10,12 +11,13 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "tools",
-    "__init__ accuracy api program saved specialise executable stages settings",
+    "__init__ accuracy api program",
+    "runtime",
     "frontend report upstream",
     "passes sim superdsc",
     "planning dialect",
 ]
-"""From the top down. Every other module is at the bottom: layouts, formats and the target."""
+"""From the top down. At the bottom are `machine`, `support` and the documented values."""
 
 APART = [*product(("sim", "superdsc", "upstream"), ("passes", "planning")), ("dialect", "planning")]
 """The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
@@ -70,3 +72,15 @@ def test_only_the_front_end_imports_torch(edges):
 def test_the_bottom_layer_knows_no_mlir(edges):
     users = {name.partition("/")[0] for name, target in edges if target[0] == "torch_mlir"}
     assert {part for part in users if depth(part) == len(LAYERS)} == set()
+
+
+def test_private_torch_names_come_through_one_module(edges):
+    is_private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]").search
+    importers = {name for name, target in edges if is_private(".".join(target))}
+    nodes = (
+        (name, node) for name, path in modules() for node in ast.walk(ast.parse(path.read_text()))
+    )
+    users = {
+        n for n, node in nodes if type(node) is ast.Attribute and is_private(ast.unparse(node))
+    }
+    assert importers | users == {"frontend/internals"}

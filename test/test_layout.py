@@ -3,8 +3,8 @@
 import pytest
 
 from ktir.errors import Error
-from ktir.formats import F16, F32, I4, I8
 from ktir.layout import STAGGER_DIGITS, UNIT, Layout
+from ktir.machine.formats import F16, F32, I4, I8
 
 KNOWN = [
     ((), None, (1, 64), (-1, -1)),

@@ -15,7 +15,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ktir.options import INTRINSICS, NUMERICS, PLANNERS, SCHEMES
+from ktir.machine.options import INTRINSICS, NUMERICS, PLANNERS, SCHEMES
 from ktir.tools import shell
 
 _COMMANDS = {
@@ -41,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--ktir", metavar="FOLDER", help="export upstream KTIR")
     add("--intrinsics", choices=INTRINSICS, default="math", help="KTIR's dialect for exp and such")
     add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")
+    add("--pretty", action="store_true", help="print that MLIR in the dialects' own syntax")
     add = run.add_argument
     add("-o", "--output", metavar="FILE", help="write the results as .npz or .safetensors")
     add("--check", action="store_true", help="run under the checker")

@@ -8,11 +8,11 @@ from rich.text import Text
 
 import ktir
 from ktir.accuracy import Accuracy, deviation
-from ktir.arrays import read_arrays, suffix_of, write_arrays
 from ktir.errors import CheckError, Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.report.report import FLOAT32_ADVICE
 from ktir.report.table import summary, table
+from ktir.support.arrays import read_arrays, suffix_of, write_arrays
 from ktir.tools.models import Model, open_model
 from ktir.tools.shell import Status
 
@@ -36,7 +36,7 @@ def compile(flags: argparse.Namespace) -> Outcome:
         program.export_ktir(flags.ktir, intrinsics=flags.intrinsics)
     written = [folder for folder in (flags.output, flags.superdsc, flags.ktir) if folder]
     if flags.print_ir:
-        text = program.ir(flags.print_ir)
+        text = program.ir(flags.print_ir, pretty=flags.pretty)
         return Outcome({"written": written, "ir": text}, text)
     if program.executable.stages.planned != "scratchpad":
         return Outcome({"written": written}, _wrote(written))

@@ -1,13 +1,14 @@
 """Printing errors as MLIR does, and matching them with a test's `expected-error` comments."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import OpError
+from ktir.dialect.bindings import OpError, OpWarning
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 
@@ -52,9 +53,17 @@ def collecting(found: list[Diagnostic]) -> Iterator[None]:
                 found.append(Diagnostic.at(each.location, each.severity.name.lower(), each.message))
         return True
 
+    def show(warning: Warning | str, *details: Any) -> None:
+        if isinstance(warning, OpWarning):
+            found.append(Diagnostic.at(warning.location, "warning", warning.message))
+        else:
+            show_others(warning, *details)
+
     emitting, context.emit_error_diagnostics = context.emit_error_diagnostics, True
     try:
-        with context.attach_diagnostic_handler(add):
+        with context.attach_diagnostic_handler(add), warnings.catch_warnings():
+            warnings.simplefilter("always", OpWarning)
+            show_others, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
             yield
     except (Error, ir.MLIRError) as error:
         for diagnostic in getattr(error, "error_diagnostics", ()):

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import ktir
-from ktir.arrays import converted, read_arrays
 from ktir.dialect.interface import Argument
 from ktir.dialect.syntax import read_text
 from ktir.errors import Error
-from ktir.formats import Array
-from ktir.host import ArrayTensor
-from ktir.options import Options
-from ktir.plugins import import_source
-from ktir.saved import is_saved
-from ktir.stages import log
+from ktir.machine.formats import Array
+from ktir.machine.options import Options
+from ktir.runtime.compilation import log
+from ktir.runtime.saved import is_saved
+from ktir.support.arrays import converted, read_arrays
+from ktir.support.host import ArrayTensor
+from ktir.support.plugins import import_source
 
 if TYPE_CHECKING:
     from ktir.frontend.sources import Example
@@ -128,7 +128,7 @@ def open_model(flags: argparse.Namespace) -> Model:
 
 
 def _passes(pipeline: str) -> list[ktir.Pass]:
-    from ktir.passes.registry import parse_pipeline
+    from ktir.passes.framework.registry import parse_pipeline
 
     steps = parse_pipeline(pipeline)
     if unknown := [step for step in steps if isinstance(step, str)]:

@@ -13,9 +13,15 @@ from ktir.dialect import syntax
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import STAGES, stage_of
 from ktir.errors import Error
-from ktir.passes.pipeline import passes_between, run_passes, verify_input
-from ktir.passes.registry import Step, all_passes, options_of_pass, parse_pipeline
-from ktir.plugins import import_source
+from ktir.passes.framework.pipeline import passes_between, run_passes, verify_input
+from ktir.passes.framework.registry import (
+    GROUPS,
+    PipelineStep,
+    all_passes,
+    options_of_pass,
+    parse_pipeline,
+)
+from ktir.support.plugins import import_source
 from ktir.tools import shell
 from ktir.tools.diagnostics import Diagnostic, collecting, mismatches
 from ktir.tools.shell import Status
@@ -26,6 +32,7 @@ _SWITCHES = {
     "list-passes": "list the Python passes and their options",
     "split-input-file": f"treat each part between '{SPLIT_MARKER}' lines as a file of its own",
     "verify-diagnostics": "check the diagnostics against the 'expected-error' comments",
+    "pretty": "print ktir and ktdp ops in their own syntax, in dumps too",
     "print-upstream": "print ktdp ops in upstream KTIR's syntax",
     "mlir-print-ir-after-all": "print the IR to standard error after each pass",
     "mlir-print-debuginfo": "print locations",
@@ -106,6 +113,8 @@ def _parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, str]:
     flags = parser.parse_args(ours)
     if passes and flags.pass_pipeline is not None:
         parser.error(f"--pass-pipeline cannot be combined with --{passes[0]}")
+    if flags.pretty and (flags.print_upstream or flags.mlir_print_op_generic):
+        parser.error("--pretty cannot be combined with --print-upstream or --mlir-print-op-generic")
     return flags, flags.pass_pipeline or ",".join(passes)
 
 
@@ -117,7 +126,7 @@ def _parts(text: str) -> Iterator[str]:
         above += part.count("\n")
 
 
-def _process(text: str, filename: str, steps: list[Step], flags: argparse.Namespace) -> str:
+def _process(text: str, filename: str, steps: list[PipelineStep], flags: argparse.Namespace) -> str:
     module = syntax.read_upstream(text, filename).operation
     run = partial(
         run_passes,
@@ -125,6 +134,7 @@ def _process(text: str, filename: str, steps: list[Step], flags: argparse.Namesp
         verify_each=True,
         print_after_all=flags.mlir_print_ir_after_all,
         debuginfo=flags.mlir_print_debuginfo,
+        pretty=flags.pretty,
         timing=flags.mlir_timing,
     )
     try:
@@ -140,6 +150,9 @@ def _process(text: str, filename: str, steps: list[Step], flags: argparse.Namesp
 
 
 def _print(module: ir.Operation, flags: argparse.Namespace) -> str:
+    if flags.pretty:
+        aliases = not flags.mlir_print_local_scope
+        return syntax.print_pretty(module, flags.mlir_print_debuginfo, aliases)
     if flags.print_upstream:
         return syntax.print_upstream(module)
     text: str = module.get_asm(
@@ -157,6 +170,8 @@ def _describe_passes() -> Iterator[str]:
         yield f"--{kind.name:<24} {summary}"
         for name, field in options_of_pass(kind).items():
             yield f"    {name}={field.default}"
+    for name, members in GROUPS.items():
+        yield f"--{name:<24} Run {', '.join(members)}."
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NoReturn
 
 from ktir.errors import CheckError, Error
-from ktir.files import atomic_file
+from ktir.support.files import atomic_file
 
 
 class Status(IntEnum):

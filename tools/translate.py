@@ -8,9 +8,9 @@ from functools import partial
 from ktir import superdsc
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import stage_of
-from ktir.dialect.syntax import print_upstream, read_upstream
-from ktir.options import INTRINSICS
-from ktir.passes.pipeline import passes_between, run_passes, verify_input
+from ktir.dialect.syntax import print_pretty, print_upstream, read_upstream
+from ktir.machine.options import INTRINSICS
+from ktir.passes.framework.pipeline import passes_between, run_passes, verify_input
 from ktir.superdsc import emit
 from ktir.tools import shell
 from ktir.tools.diagnostics import Diagnostic, collecting
@@ -26,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", dest="output", metavar="FOLDER", help="the folder to write")
     parser.add_argument("--schema", choices=emit.SCHEMAS, default="lean", help="of SuperDSC")
     parser.add_argument("--intrinsics", choices=INTRINSICS, default="math", help="of upstream KTIR")
+    parser.add_argument("--pretty", action="store_true", help="print ktir ops in their own syntax")
     actions = parser.add_mutually_exclusive_group(required=True)
     for name, text in {
         "--to-superdsc": "write a SuperDSC bundle for each kernel, and a manifest",
@@ -43,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--to-superdsc needs -o FOLDER")
     if flags.intrinsics != "math" and (not flags.to_upstream or flags.output in (None, "-")):
         parser.error(f"--intrinsics {flags.intrinsics} needs --to-upstream and -o FOLDER")
+    if flags.pretty and (not flags.to_upstream or flags.output not in (None, "-")):
+        parser.error("--pretty needs --to-upstream without -o FOLDER")
     if flags.verify_superdsc and flags.input == "-":
         parser.error("--verify-superdsc needs a path")
     action = _verify if flags.verify_superdsc else _translate
@@ -67,7 +70,7 @@ def _translate(flags: argparse.Namespace) -> int:
         if flags.to_superdsc:
             emit.write_export(module, flags.output, flags.schema)
         elif flags.output in (None, "-"):
-            sys.stdout.write(print_upstream(module))
+            sys.stdout.write(print_pretty(module) if flags.pretty else print_upstream(module))
         else:
             from ktir import upstream
 

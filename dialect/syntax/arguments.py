@@ -5,9 +5,9 @@ from functools import partial
 
 from torch_mlir import ir
 
-from ktir.dialect.syntax.lexer import Lexer
+from ktir.dialect.syntax.lexer import Lexer, Span
 
-_SIGNATURE = re.compile(r'func\.func\s++(?:\w++\s*+)?@([\w$.]++|" *+")\s*+(?=\(\s*+%)')
+SIGNATURE = re.compile(r'func\.func\s++(?:\w++\s*+)?@([\w$.]++|" *+")\s*+(?=\(\s*+%)')
 
 
 def argument_names(function: ir.Operation) -> list[str]:
@@ -20,12 +20,16 @@ def argument_names(function: ir.Operation) -> list[str]:
     ]
 
 
+def written_arguments(code: str, offset: int) -> list[Span]:
+    lexer = Lexer(code, offset)
+    return lexer.enclosed("(", partial(lexer.until, ",", ")"))
+
+
 def written_names(text: str, code: str) -> dict[str, list[str]]:
     """The argument names of each function in a text that MLIR has accepted."""
     names = {}
-    for signature in _SIGNATURE.finditer(code):
-        lexer = Lexer(code, signature.end())
-        arguments = lexer.enclosed("(", partial(lexer.until, ",", ")"))
+    for signature in SIGNATURE.finditer(code):
+        arguments = written_arguments(code, signature.end())
         symbol = text[slice(*signature.span(1))].strip('"')
         names[symbol] = [Lexer(code, start).peek().text[1:] for start, _ in arguments]
     return names

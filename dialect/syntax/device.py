@@ -5,22 +5,19 @@ import re
 from torch_mlir import ir
 
 from ktir.dialect.syntax.grammar import Parser
-from ktir.dialect.syntax.lexer import SUFFIX, Lexer, Span, without_strings
+from ktir.dialect.syntax.lexer import SYMBOL, Lexer, Span, without_strings
 from ktir.dialect.syntax.pieces import Text, commas
 
 NAME = "ktdf_arch.device"
 
 _ALIAS = re.compile(r"(?<![\w$.\-])[#!][A-Za-z_][\w$]*+(?![.<])")
-_SYMBOL = re.compile(rf'\s*+@(?:{SUFFIX}|" *+")')
 _KEPT = re.compile(r"\s*+\(\s*+\)\s*+\{\s*+text\b")
 _PRINTED = re.compile(rf'^( *)"{re.escape(NAME)}"\(\) \{{.*?\btext = (\[.*)$', re.MULTILINE)
 
 
 def custom_device(parser: Parser) -> Text:
     """`@name attributes {...}`, and then `import("file")` or a body."""
-    if not (symbol := _SYMBOL.match(parser.code, parser.offset)):
-        raise parser.expected("the device's name")
-    parser.offset = symbol.end()
+    parser.matching(SYMBOL, "the device's name")
     if parser.accept("attributes"):
         parser.group("{")
     if not parser.at("import", "{"):

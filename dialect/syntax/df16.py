@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ktir.dialect.spyreop import DF16, DF16_STAND_IN
 from ktir.dialect.syntax.lexer import FLOAT, STRING, SUFFIX, Span, TextError
 from ktir.dialect.syntax.pieces import NewText, Piece
-from ktir.formats import DL16
+from ktir.dialect.upstream.spyreop import DF16, DF16_STAND_IN
+from ktir.machine.formats import DL16
 
 _NAN, _HALF_NAN = "0x3FE00", "0x7E00"
 _TYPE = rf"(?:(?:tensor|vector)\s*+<[\dx\s]*+)?+(?P<element>!{SUFFIX})"

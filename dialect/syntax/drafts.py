@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from ktir.dialect.ktdp_verifiers import DYNAMIC
 from ktir.dialect.syntax.pieces import variables_text
+from ktir.dialect.upstream.ktdp_verifiers import DYNAMIC
 
 _STATIC_TENSOR = re.compile(r"tensor\s*<\s*((?:\d{1,18}\s*x\s*)*)(\w+)\s*>")
 

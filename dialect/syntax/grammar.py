@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ktir.dialect.ktdp_verifiers import DYNAMIC
 from ktir.dialect.syntax.drafts import unit_dims_dropped, whole_view
 from ktir.dialect.syntax.lexer import SUFFIX, Lexer, Span, TextError, Token
 from ktir.dialect.syntax.pieces import (
@@ -16,6 +15,7 @@ from ktir.dialect.syntax.pieces import (
     segments,
     variables_text,
 )
+from ktir.dialect.upstream.ktdp_verifiers import DYNAMIC
 
 _ONE_RESULT = re.compile(rf"(?<![\w$.\-,])(%{SUFFIX})\s*=\s*\Z")
 _MEMORY_SPACES = {"HBM": "global", "unspecified": "global", "LX": "ct_local"}
@@ -224,7 +224,7 @@ class Parser(Lexer):
         types: Sequence[Text],
         results: Sequence[Text],
         attributes: Mapping[str, Text] | None = None,
-        region: Span | None = None,
+        region: Text | None = None,
     ) -> Text:
         """The generic form. Operands past the end of `types` are indices."""
         entries = [[f"{name} = ", value] for name, value in (attributes or {}).items()]

@@ -2,10 +2,10 @@
 
 import re
 
-from ktir.dialect.spyreop import INTRINSICS, PREDICATES
 from ktir.dialect.syntax.grammar import Parser
 from ktir.dialect.syntax.lexer import FLOAT, Span
 from ktir.dialect.syntax.pieces import Text, commas
+from ktir.dialect.upstream.spyreop import INTRINSICS, PREDICATES
 
 _NUMBER = re.compile(rf"\s*+({FLOAT})")
 
@@ -51,7 +51,5 @@ def predicate(parser: Parser) -> Text:
 
 
 def _number(parser: Parser) -> Span:
-    if not (found := _NUMBER.match(parser.code, parser.offset)):
-        raise parser.expected("a number")
-    parser.offset = found.end()
-    return Span(*found.span(1))
+    digits = parser.matching(_NUMBER, "a number")
+    return Span(parser.offset - len(digits), parser.offset)

@@ -13,6 +13,8 @@ SUFFIX = r"(?:\d+|[A-Za-z_$.\-][\w$.\-]*)"
 
 VALUE = rf"%{SUFFIX}(?:\#\d+)?"
 
+SYMBOL = re.compile(rf'\s*+(@(?:{SUFFIX}|" *+"))')
+
 FLOAT = r"-?(?:0x[0-9a-fA-F]++|\d++(?:\.\d*+(?:[eE][-+]?\d++)?)?)"
 
 NOT_A_BRACKET = r'->|[<>]\s*+=(?!\s*+["#{\[])'
@@ -78,11 +80,15 @@ class Lexer:
     def __init__(self, code: str, offset: int = 0) -> None:
         self.code = code
         self.offset = offset
+        self._peeked: tuple[int, Token] | None = None
 
     def peek(self) -> Token:
-        found = _TOKEN.match(self.code, self.offset)
-        assert found and found.lastgroup
-        return Token(found.lastgroup, found[found.lastgroup], *found.span(found.lastgroup))
+        if self._peeked is None or self._peeked[0] != self.offset:
+            found = _TOKEN.match(self.code, self.offset)
+            assert found and found.lastgroup
+            kind = found.lastgroup
+            self._peeked = self.offset, Token(kind, found[kind], *found.span(kind))
+        return self._peeked[1]
 
     def next(self) -> Token:
         token = self.peek()
@@ -110,6 +116,13 @@ class Lexer:
         token = self.peek()
         found = "the end of the text" if token.kind == "end" else f"'{token.text[:40]}'"
         return TextError(token.start, f"expected {what}, but found {found}")
+
+    def matching(self, pattern: re.Pattern[str], what: str) -> str:
+        """Pass over what is not a single token, and give the pattern's first group."""
+        if not (found := pattern.match(self.code, self.offset)):
+            raise self.expected(what)
+        self.offset = found.end()
+        return found[1]
 
     def value(self) -> Token:
         if self.peek().kind != "value":

@@ -1,6 +1,6 @@
 """Generic-form text under construction, which remembers where each part came from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ktir.dialect.syntax.lexer import Span, Token
@@ -19,8 +19,8 @@ class Aliased(NamedTuple):
 
 Piece = Span | NewText
 
-Text = str | Piece | Aliased | Sequence["Text"]
-"""What a rule returns. A span in it is translated in turn."""
+Text = str | Piece | Aliased | Sequence["Text"] | Callable[[], "Text"]
+"""What a rule returns. A span in it is translated in turn, and a function is called in its turn."""
 
 
 def commas(items: Iterable[Text]) -> Text:

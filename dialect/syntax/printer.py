@@ -1,21 +1,23 @@
 """Printing a module in upstream's syntax: MLIR prints it, and upstream's dialects are respelled."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from torch_mlir import ir
 
-from ktir.dialect.ktdp_verifiers import DYNAMIC
-from ktir.dialect.spyreop import INTRINSICS
 from ktir.dialect.syntax.arguments import argument_names
 from ktir.dialect.syntax.device import with_devices
 from ktir.dialect.syntax.df16 import with_df16
 from ktir.dialect.syntax.lexer import STRING, SUFFIX, Lexer, Span, without_strings
 from ktir.dialect.syntax.names import with_plain_names
+from ktir.dialect.upstream.ktdp_verifiers import DYNAMIC
+from ktir.dialect.upstream.spyreop import INTRINSICS
 
 _MAP_DEFINITION = re.compile(r"^(#map\d*) = (.*)\n", re.MULTILINE)
 _ALIAS = re.compile(rf"{STRING}|#{SUFFIX}")
+_SUBSCRIPTS = re.compile(rf"{STRING}|base_map = #\w+|per_dim_subscript_maps = \[[#\w, ]*\]")
 _OP = re.compile(r'^ *(?:%[^"=]*= )?(?="(?:ktdp|spyreop)\.)', re.MULTILINE)
 _PARAMETERS = re.compile(r"[#!]ktdp\.\w+(?=<)")
 _UNTYPED_END = re.compile(r'(?<=[])}e])\n(?= *[%"a-z])')
@@ -34,6 +36,15 @@ def print_upstream(module: ir.Operation) -> str:
     return with_devices(_UNTYPED_END.sub("\n\n", text.replace(" \n", "\n"))).rstrip() + "\n"
 
 
+def with_upstream_ops(text: str) -> str:
+    """What MLIR printed, with upstream's ops respelled, and the aliases of maps still in use."""
+    maps = dict(_MAP_DEFINITION.findall(text))
+    text = _SUBSCRIPTS.sub(lambda found: _inlined(found[0], maps), text)
+    text = _with_types(_with_ops(text))
+    uses = Counter(_ALIAS.findall(text))
+    return _MAP_DEFINITION.sub(lambda found: found[0] if uses[found[1]] > 1 else "", text)
+
+
 def _arguments(module: ir.Operation) -> list[list[str]]:
     names = []
 
@@ -47,8 +58,11 @@ def _arguments(module: ir.Operation) -> list[list[str]]:
 
 
 def _with_maps_inline(text: str) -> str:
-    maps = dict(_MAP_DEFINITION.findall(text))
-    return _ALIAS.sub(lambda found: maps.get(found[0], found[0]), _MAP_DEFINITION.sub("", text))
+    return _inlined(_MAP_DEFINITION.sub("", text), dict(_MAP_DEFINITION.findall(text)))
+
+
+def _inlined(text: str, maps: dict[str, str]) -> str:
+    return _ALIAS.sub(lambda found: maps.get(found[0], found[0]), text)
 
 
 def _with_ops(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The one way in for MLIR text, whether it is in upstream's syntax or in the generic form."""
+"""The one way in for MLIR text, whether it is in a custom syntax or in the generic form."""
 
 import codecs
 import os
@@ -11,11 +11,13 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of
 from ktir.dialect.locations import source_of
+from ktir.dialect.optional import reading_tags
 from ktir.dialect.syntax.arguments import name_arguments, written_names
 from ktir.dialect.syntax.df16 import with_df16, with_stand_in
 from ktir.dialect.syntax.lexer import Span, TextError, without_comments, without_strings
 from ktir.dialect.syntax.limits import MAX_SIZE, check_limits
 from ktir.dialect.syntax.translator import translate
+from ktir.dialect.upgrade import holds_tags, upgrade
 from ktir.errors import Error
 
 _MARKS = {
@@ -59,7 +61,9 @@ def read_upstream(text: str, filename: str = "<text>") -> ir.Module:
     """
     source = _Source(_normalized(text), filename)
     try:
-        module = _parse(source.translate())
+        translation = source.translate()
+        with reading_tags(has_tags := holds_tags(source.code)):
+            module = _parse(translation)
     except TextError as error:
         raise _failure([(source.location(error.offset), str(error))], []) from None
     except ir.MLIRError as error:
@@ -71,6 +75,8 @@ def read_upstream(text: str, filename: str = "<text>") -> ir.Module:
             [(source.trace(note.location), with_df16(note.message)) for note in notes],
         ) from None
     source.relocate(module.operation)
+    if has_tags:
+        upgrade(module.operation)
     return module
 
 
@@ -95,7 +101,7 @@ def _failure(errors: list[tuple[ir.Location, str]], notes: list[tuple[ir.Locatio
         for location, message in errors:
             location.emit_error(message)
     lines = [f"{_place(location)}: error: {message}" for location, message in errors]
-    # An op in the generic form would only puzzle someone who wrote it in upstream's.
+    # An op in the generic form would only puzzle someone who wrote it in its own.
     lines += [
         f"{_place(at)}: note: {note}" for at, note in notes if "current operation" not in note
     ]

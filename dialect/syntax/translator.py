@@ -1,4 +1,4 @@
-"""Translating upstream's custom syntax to MLIR's generic form.
+"""Translating custom syntax, ours and upstream's, to MLIR's generic form.
 
 A translation is a list of pieces: spans of the user's text, and new text with the offset that is
 to blame for it. So whatever MLIR says about the result can be traced back.
@@ -6,12 +6,15 @@ to blame for it. So whatever MLIR says about the result can be traced back.
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from ktir.dialect.spyreop import DF16, INTRINSICS
-from ktir.dialect.syntax import device, grammar, intrinsics
+from ktir.dialect.syntax import device, grammar, intrinsics, ktir_grammar
+from ktir.dialect.syntax.forms import FORMS
 from ktir.dialect.syntax.grammar import Parser
 from ktir.dialect.syntax.lexer import Span, TextError
 from ktir.dialect.syntax.pieces import Aliased, NewText, Piece, Text
+from ktir.dialect.syntax.values import Values
+from ktir.dialect.upstream.spyreop import DF16, INTRINSICS
 
 _CUSTOM = re.compile(
     rf"""ktdp\.(?:
@@ -22,6 +25,10 @@ _CUSTOM = re.compile(
           | runtime_arg\s*+<\s*+\w++\s*+,\s*+[-\d]
         )
     )
+    | ktir\.(?:
+        (?<![\w$.%@^\#!"\-]ktir\.) (?:{"|".join(name.removeprefix("ktir.") for name in FORMS)})
+      | (?<=\#ktir\.) sticks
+    ) (?![\w$.]|\s*+=)
     | spyreop\.(?<![\w$.%@^]spyreop\.) \w++ (?<!{re.escape(DF16)}) (?P<generic>"\s*+\()?
     | ktdf_arch\.(?<![\w$.%@^]ktdf_arch\.) \w++ (?P<generic_device>"\s*+\()?""",
     re.VERBOSE,
@@ -30,6 +37,7 @@ _RULES: dict[str, Callable[[Parser], Text]] = {
     **grammar.RULES,
     **dict.fromkeys(INTRINSICS, intrinsics.custom_intrinsic),
     **{f'"{name}"': intrinsics.generic_intrinsic for name in INTRINSICS},
+    "#ktir.sticks": ktir_grammar.sticks,
     "#spyreop.compare_predicate": intrinsics.predicate,
     device.NAME: device.custom_device,
     f'"{device.NAME}"': device.generic_device,
@@ -58,6 +66,7 @@ def translate(text: str, code: str) -> list[Piece]:
 class _Translator:
     def __init__(self, text: str, code: str) -> None:
         self.text, self.code = text, code
+        self.rules = _RULES | dict.fromkeys(FORMS, partial(ktir_grammar.operation, Values(code)))
         self.unknown: TextError | None = None
         """The first unknown type or attribute. It waits, since an unknown op explains more."""
 
@@ -66,11 +75,11 @@ class _Translator:
         while (start := self._next_name(offset, span.end)) is not None:
             parser = Parser(self.text, self.code, Span(offset, start))
             name = parser.name
-            if name not in _RULES and not parser.at("="):  # or it names an attribute of some op
+            if name not in self.rules and not parser.at("="):  # or it names an attribute of some op
                 if name[0] not in "#!":
                     raise _unknown(name, start)
                 self.unknown = self.unknown or _unknown(name, start)
-            text = _RULES[name](parser) if name in _RULES else name
+            text = self.rules[name](parser) if name in self.rules else name
             if parser.offset > span.end:
                 raise TextError(start, f"did not expect '{name}' here")
             yield parser.before
@@ -97,6 +106,8 @@ class _Translator:
                 yield text
             case Span():
                 yield from self.span(text)
+            case _ if callable(text):
+                yield from self._pieces(text(), blame)
             case _:
                 for part in text:
                     yield from self._pieces(part, blame)

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ktir.dialect.locations import source_of
@@ -14,6 +12,7 @@ from ktir.errors import UnsupportedError
 from ktir.frontend.closures import traced_nodes
 from ktir.frontend.functional import storages, views_of, written_by
 from ktir.frontend.importer import location_of
+from ktir.frontend.internals import FakeTensor, OpOverload
 from ktir.frontend.normalize import packet_of
 
 _DATA: Any = torch.Tensor.data

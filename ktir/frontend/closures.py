@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ktir.frontend.internals import DisableTorchFunction, FakeTensor, disable_current_modes, pytree
 from ktir.frontend.tensors import cast_dtype
 
 _IN_PLACE = re.compile(
@@ -25,7 +23,7 @@ _READS = re.compile(r"item|tolist|numpy|equal|allclose|__(array|bool|int|float|i
 @contextmanager
 def untraced() -> Iterator[None]:
     """Work on real tensors in the middle of a trace, unseen by it."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with disable_current_modes(), DisableTorchFunction():
         yield
 
 

@@ -3,18 +3,17 @@
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from ktir.frontend import normalize
+from ktir.frontend.internals import FakeTensorMode, OpOverload, decomposition_table
 from ktir.passes.torch_to_ktir import RULES
+from ktir.support.memo import memoized
 
 _LINEAR_INTERPOLATIONS = {
     getattr(torch.ops.aten, f"upsample_{name}").vec
@@ -26,7 +25,7 @@ def _has_rule(op: Any) -> bool:
     return op is operator.getitem or str(op).removesuffix(".default") in RULES
 
 
-@cache
+@memoized
 def _table() -> dict[Any, Callable[..., Any]]:
     return {op: expand for op, expand in decomposition_table.items() if not _has_rule(op)}
 
@@ -65,7 +64,7 @@ def _trace(node: fx.Node) -> fx.Graph | None:
     # A decomposition may refuse its arguments in any way, and then the op stays whole.
     # With oneDNN on, recurrent layers would become its opaque kernels.
     with suppress(Exception), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        with torch._subclasses.FakeTensorMode():
+        with FakeTensorMode():
             examples = [
                 torch.empty(x.meta["val"].shape, dtype=x.meta["val"].dtype, device="cpu")
                 for x in operands

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 
 import ktir
-from ktir.options import is_within
+from ktir.frontend.internals import TracingContext, aot_autograd, make_boxed_func
+from ktir.machine.options import is_within
 
 aten = torch.ops.aten
 
@@ -59,7 +58,7 @@ class _WithWeights:
     """
 
     def __init__(self, module: fx.GraphModule, settings: dict[str, Any]) -> None:
-        facts = torch._guards.TracingContext.get().fw_metadata
+        facts = TracingContext.get().fw_metadata
         assert facts is not None
         self._static = [
             n for n in facts.static_input_indices if not facts.input_info[n].mutates_data

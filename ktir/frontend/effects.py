@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.aliasing import last_writes
 from ktir.frontend.functional import storages
 from ktir.frontend.holders import Holder, holders_of, is_record
+from ktir.frontend.internals import FakeTensor
 from ktir.frontend.snapshot import TRACING, Snapshot, Watched, same
 from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.frontend.trees import Tree

@@ -1,25 +1,25 @@
 """Runs a module's host functions with PyTorch."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch_mlir import ir
 
-from ktir.dialect.aten import Call, Device, Slot, leaves, read_function, substitute
+from ktir.dialect.aten import Call, Slot, TorchDevice, leaves, read_function, substitute
 from ktir.dialect.bindings import functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.frontend.internals import OpOverload
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
+from ktir.machine.formats import Array
+from ktir.support.memo import memoized
 
 # These take and give tensors like any other op, but reach outside them.
 _UNSAFE = {"aten::from_file", "aten::_print", "aten::save", "aten::set", "aten::_reshape_alias"}
 
 
-@cache
+@memoized
 def operator_named(name: str) -> OpOverload:
     """The operator for a name such as `aten.add.Tensor`, if it only computes tensors."""
     namespace, stem, overload = (*name.split("."), "default", "")[:3]
@@ -37,7 +37,7 @@ def operator_named(name: str) -> OpOverload:
 class _Step:
     def __init__(self, call: Call) -> None:
         self.operator = operator_named(call.name)
-        self.args = substitute(call.args, Device, lambda _: torch.device("cpu"))
+        self.args = substitute(call.args, TorchDevice, lambda _: torch.device("cpu"))
         self.results = call.results
         self.finishes: list[Slot] = []
         self.description = f"{call.name} at {source_of(call.location)}"
@@ -69,7 +69,7 @@ def _conformed(slot: Slot | None, tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.to(TORCH_DTYPES[slot.dtype])
 
 
-class Function:
+class HostFunction:
     def __init__(self, op: ir.Operation) -> None:
         self.arguments, calls, self.results = read_function(op)
         self.steps = [_Step(call) for call in calls]
@@ -105,7 +105,7 @@ class Evaluator:
 
     def __init__(self, module: ir.Operation) -> None:
         self._functions = {
-            name: Function(op)
+            name: HostFunction(op)
             for name, op in functions(module).items()
             if "ktir.kind" in op.attributes
         }

@@ -27,7 +27,7 @@ from ktir.frontend.signature import Input, Signature
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
 from ktir.frontend.tracing import Trace, outputs_of, trace
-from ktir.host import HostTensor, refuse_shared_writes
+from ktir.support.host import HostTensor, refuse_shared_writes
 
 __all__ = ["Imported", "Signature", "import_call", "import_model"]
 

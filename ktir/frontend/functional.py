@@ -6,14 +6,14 @@ taken again from that.
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from ktir.frontend.internals import OpOverload
 from ktir.frontend.normalize import packet_of
+from ktir.support.memo import memoized
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
-@cache
+@memoized
 def _out_of_place(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes to its first argument."""
     if op in _RENAMED:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import TorchFunctionMode
 
+from ktir.frontend.internals import FakeTensor
 from ktir.frontend.normalize import packet_of
 
 _TESTS = {"isfinite": True} | dict.fromkeys(("isinf", "isnan", "isposinf", "isneginf"), False)

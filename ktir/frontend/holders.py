@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cache, cached_property, partial, partialmethod
+from functools import cached_property, partial, partialmethod
 from itertools import chain
 from types import (
     BuiltinMethodType,
@@ -24,6 +24,8 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+
+from ktir.support.memo import memoized
 
 _ABSENT = object()
 _BOOKKEEPING = ("__slotnames__", "__annotations__", "__warningregistry__", "__builtins__")
@@ -161,7 +163,7 @@ class _Encoded(Holder):
         (self._last,) = content
 
 
-@cache
+@memoized
 def is_library(module: str | None) -> bool:
     """Whether a module is installed code, whose global variables are its own affair."""
     file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__") or ""
@@ -169,7 +171,7 @@ def is_library(module: str | None) -> bool:
     return installed or (module or "").partition(".")[0] in _MACHINERY
 
 
-@cache
+@memoized
 def is_record(cls: Any) -> bool:
     """Whether an object's attributes are data that a model might compute with."""
     module = str(cls.__module__)
@@ -177,14 +179,14 @@ def is_record(cls: Any) -> bool:
     return issubclass(cls, nn.Module) or not is_machinery
 
 
-@cache
+@memoized
 def _globals_named(code: CodeType) -> tuple[str, ...]:
     own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
     inner = [_globals_named(each) for each in code.co_consts if isinstance(each, CodeType)]
     return tuple(dict.fromkeys(chain(own, *inner)))
 
 
-@cache
+@memoized
 def _slots(cls: Any) -> tuple[str, ...]:
     members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return tuple(name for name, each in chain(*members) if isinstance(each, MemberDescriptorType))

@@ -1,7 +1,6 @@
 """torch-mlir's importer, with module paths in its locations and each constant built once."""
 
 import re
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras import fx_importer
 
-from ktir.dialect.aten import Device, Operands, build_operator
+from ktir.dialect.aten import Operands, TorchDevice, build_operator
 from ktir.dialect.attributes import host_type
 from ktir.frontend.tensors import NUMPY_DTYPES
+from ktir.support.memo import memoized
 
 ROOT = "ktir_root"
 """The attribute by which the exported wrapper holds the model."""
@@ -37,7 +37,7 @@ def location_of(node: fx.Node) -> ir.Location:
     return ir.Location.name(path, lines) if path else lines
 
 
-@cache
+@memoized
 def _call_sites(trace: str) -> ir.Location:
     frames = _FRAME.findall(trace)
     sites = [ir.Location.file(file, int(line), 0) for file, line in reversed(frames)]
@@ -83,7 +83,7 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         if isinstance(arg, list | tuple):
             return tuple(map(self._plain, arg))
         if isinstance(arg, torch.device):
-            return Device("cpu")
+            return TorchDevice("cpu")
         return _ENUMS.get(arg, arg) if not isinstance(arg, int | float | str) else arg
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
 from ktir.frontend.importer import location_of
+from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.tensors import NUMPY_DTYPES
 
 aten = torch.ops.aten
@@ -102,7 +102,7 @@ def _objection(node: fx.Node) -> str | None:
             return "its shape depends on the data; use a mask and torch.where"
         if result.dtype not in NUMPY_DTYPES or result.layout != torch.strided:
             return f"it gives a tensor of {result.dtype} with layout {result.layout}"
-    constants = torch.utils._pytree.tree_leaves((node.args, node.kwargs))
+    constants = pytree.tree_leaves((node.args, node.kwargs))
     for constant in constants:
         if isinstance(constant, complex | torch.Generator) or (
             isinstance(constant, int) and not -(2**63) <= constant < 2**63

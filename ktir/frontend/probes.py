@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ktir.errors import Error
-from ktir.formats import Array
 from ktir.frontend import calls, trees
-from ktir.frontend.evaluator import Function
+from ktir.frontend.evaluator import HostFunction
+from ktir.frontend.internals import TorchDispatchMode, pytree
 from ktir.frontend.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import to_torch
-from ktir.plugins import running
+from ktir.machine.formats import Array
+from ktir.support.plugins import running
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -124,7 +123,7 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
         return arrays_of(result)
 
 
-def traced(main: Function, arguments: Sequence[Array]) -> list[Array]:
+def traced(main: HostFunction, arguments: Sequence[Array]) -> list[Array]:
     """What PyTorch computes in float32 from the `torch` stage, which no lowering has touched."""
     wide = [_widened(argument, None).numpy() for argument in arguments]
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]

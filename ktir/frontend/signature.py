@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
 from ktir.frontend import effects, trees
 from ktir.frontend.calls import Spec, by_name, describe
 from ktir.frontend.effects import Binding, Effect
@@ -21,7 +20,8 @@ from ktir.frontend.tensors import (
     torch_dtype,
 )
 from ktir.frontend.trees import Tree
-from ktir.host import HostTensor
+from ktir.machine.formats import Array
+from ktir.support.host import HostTensor
 
 _DTYPES = {dtype.name: dtype for dtype in TORCH_DTYPES}
 _ADVICE = "compile again for these arguments, or compile without any to accept every shape"

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from ktir.arrays import converted
 from ktir.errors import Error
-from ktir.formats import Array
 from ktir.frontend import trees
 from ktir.frontend.calls import by_name
+from ktir.frontend.internals import pytree
 from ktir.frontend.tensors import NUMPY_DTYPES, to_torch, torch_dtype
-from ktir.plugins import import_source, running
+from ktir.machine.formats import Array
+from ktir.support.arrays import converted
+from ktir.support.plugins import import_source, running
 
 _NO_WEIGHTS = "add its model.safetensors, or give --meta to plan from the config alone"
 

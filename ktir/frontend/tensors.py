@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from ktir.errors import Error
-from ktir.formats import Array
-from ktir.host import ArrayTensor, HostTensor
+from ktir.machine.formats import Array
+from ktir.support.host import ArrayTensor, HostTensor
 
 # NumPy has these only by way of ml_dtypes, so they cross over as integers of their width.
 _EXTENDED: dict[torch.dtype, np.dtype[Any]] = {

@@ -32,6 +32,7 @@ from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name, location_of
+from ktir.frontend.internals import functorch
 from ktir.frontend.snapshot import Snapshot
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
@@ -200,13 +201,12 @@ def _global_hooks(tables: Sequence[dict[int, Any]]) -> Iterator[None]:
 @contextmanager
 def _global_state_kept() -> Iterator[None]:
     """Trace without autograd. A model may set anything, and a failure may skip any clean-up."""
-    dtype, transforms = torch.get_default_dtype(), torch._C._functorch
-    depth = transforms.get_dynamic_layer_stack_depth()
+    dtype, depth = torch.get_default_dtype(), functorch.get_dynamic_layer_stack_depth()
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
-        transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
         torch.set_default_dtype(dtype)
 
 

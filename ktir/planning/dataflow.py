@@ -6,14 +6,16 @@ A pass gathers it from the IR, calls a solver and writes it back. It never outli
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from itertools import groupby
+from math import prod
+from typing import Any
 
-from ktir.compute import Access, Compute, Subscript
+from ktir.compute import Access, Choice, Compute, Subscript
 from ktir.errors import Error
-from ktir.fold import Fold
-from ktir.formats import Array
-from ktir.geometry import Geometry, geometry_of
 from ktir.layout import Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import Array
+from ktir.machine.geometry import Geometry, geometry_of
 from ktir.opfuncs import IDENTITY
 
 WHOLE = Fold()
@@ -36,29 +38,27 @@ class Value:
     origin: Origin = Origin.COMPUTED
     handle: Any = None
     """The IR value, if it has one yet."""
-    repeats: "Value | None" = None
+    original: "Value | None" = None
     """The upload or empty tensor of which this is another form."""
     literal: Array | None = None
     """The contents of a constant that planning has made."""
     lx_address: int | None = None
 
 
-class Choice(NamedTuple):
-    """How an op meets its stick rule."""
+@dataclass(eq=False)
+class Repetition:
+    """A time loop that repeats its ops, as opposed to one that tiles them."""
 
-    lane: int | None
-    """The loop along the stick, or None for one element in each."""
-    staggered: bool = False
-    swap: bool = False
-    """Whether a matmul's operands trade places, so that its result sticks on M."""
+    trips: int
+    outer: "Repetition | None" = None
+    carried: list[tuple[Value, Value]] = field(default_factory=list)
+    """Each value that its ops read on the first trip, and the one that then takes its buffer."""
+    source: Any = None
 
-
-class Decision(NamedTuple):
-    """The joint planner's verdict on one device op."""
-
-    position: int
-    fold: Fold
-    loop: int | None
+    @property
+    def nest(self) -> tuple["Repetition", ...]:
+        """It and the time loops around it, outermost first."""
+        return (*(self.outer.nest if self.outer else ()), self)
 
 
 @dataclass(eq=False)
@@ -71,15 +71,24 @@ class Node:
     into: Value | None = None
     phase: int = 0
     """Host work separates one phase from the next."""
+    within: Repetition | None = None
     source: Any = None
     """The IR op that this one is, or was made for."""
+    is_helper: bool = False
     is_new: bool = True
     fold: Fold | None = None
-    loop: int | None = None
+    tiling: int | None = None
+    """Adjacent ops with the same number share the time loop that their folds call for."""
     pin: tuple[int, ...] | None = None
     choice: Choice | None = None
-    decisions: tuple[Decision, ...] = ()
-    """One for each device op that this op stands for."""
+
+    @property
+    def nest(self) -> tuple[Repetition, ...]:
+        return self.within.nest if self.within else ()
+
+    @property
+    def repeats(self) -> int:
+        return prod(repetition.trips for repetition in self.nest)
 
     @property
     def reads(self) -> list[Value]:
@@ -97,7 +106,7 @@ class Node:
         self, compute: Compute, operands: list[Value], result: Value, into: Value | None = None
     ) -> "Node":
         """A new op that works on this one's behalf."""
-        return Node(compute, operands, result, into, self.phase, self.source)
+        return Node(compute, operands, result, into, self.phase, self.within, self.source, True)
 
 
 class NodeError(Error):
@@ -114,21 +123,18 @@ class Exit:
 
     value: Value
     handle: Any = None
-    state: Value | None = None
-    """The upload of the argument that is written back, if it is resident."""
 
 
 @dataclass
 class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
-    constants: list[Value] = field(default_factory=list)
-    """Those that planning has made, in the order in which it first needed them."""
 
     def values(self) -> Iterator[Value]:
         """Every value, once each."""
         touched = (value for node in self.nodes for value in (*node.reads, node.result))
-        return iter(dict.fromkeys([*self.constants, *touched, *(exit.value for exit in self.exits)]))
+        leaving = (exit.value for exit in self.exits)
+        return iter(dict.fromkeys([*touched, *leaving, *self.replaced().values()]))
 
     def readers(self) -> dict[Value, list[int]]:
         """The positions of the ops that read each value, with one entry for each operand."""
@@ -143,11 +149,23 @@ class Dataflow:
 
     def buffers(self) -> dict[Value, Value]:
         """For each value, the first one to occupy its buffer."""
-        first = {value: value for value in self.values()}
+        first, replaced = {value: value for value in self.values()}, self.replaced()
         for node in self.nodes:
-            if node.into is not None:
-                first[node.result] = first[node.into]
+            if (old := node.into or replaced.get(node.result)) is not None:
+                first[node.result] = first[old]
         return first
+
+    def repetitions(self) -> list[Repetition]:
+        """Each comes before those inside it."""
+        return list(dict.fromkeys(each for node in self.nodes for each in node.nest))
+
+    def replaced(self) -> dict[Value, Value]:
+        """For each value that a time loop passes to its next trip, the one whose place it takes."""
+        return {after: before for each in self.repetitions() for before, after in each.carried}
+
+    def stretches(self) -> list[list[Node]]:
+        """The runs of ops that neither host work nor either end of a repetition divides."""
+        return [list(run) for _, run in groupby(self.nodes, lambda n: (n.phase, n.within))]
 
 
 def whole_access(shape: tuple[int, ...], keep: tuple[int, ...] = ()) -> tuple[Access, list[int]]:

@@ -4,6 +4,7 @@ from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.target import Target
 
 Prerequisites = dict[Node, list[Node]]
+Stretches = dict[Node, int]
 
 
 def order_for_locality(flow: Dataflow, target: Target) -> None:
@@ -11,24 +12,26 @@ def order_for_locality(flow: Dataflow, target: Target) -> None:
 
     So attention projects V before it starts on the scores, and one time loop can hold them.
     """
-    prerequisites = _prerequisites(flow)
+    stretches = {node: n for n, nodes in enumerate(flow.stretches()) for node in nodes}
+    prerequisites = _prerequisites(flow, stretches)
     flow.nodes = _depth_first(flow, prerequisites)
     large = target.lx_bytes * target.cores // 4
     sizes = {node.result.layout.bytes for node in flow.nodes}
     for magnitude in sorted({size.bit_length() for size in sizes if size > large}):
-        flow.nodes = _uninterrupted(flow, prerequisites, 1 << (magnitude - 1))
+        flow.nodes = _uninterrupted(flow, prerequisites, stretches, 1 << (magnitude - 1))
 
 
-def _prerequisites(flow: Dataflow) -> Prerequisites:
-    """The ops of the same phase that must precede each op, those with small results first."""
+def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
+    """The ops of the same stretch that must precede each op, those with small results first."""
     writers: dict[Value, Node] = {}
     readers: dict[Value, list[Node]] = {}
-    prerequisites = {}
+    prerequisites, replaced = {}, flow.replaced()
     for node in flow.nodes:
         made = [writers[value] for value in node.reads if value in writers]
         made.sort(key=lambda writer: writer.result.layout.bytes)
-        overwritten = readers.get(node.into, []) if node.into else []
-        prerequisites[node] = [n for n in (*overwritten, *made) if n.phase == node.phase]
+        old = node.into or replaced.get(node.result)
+        before = (*(readers.get(old, []) if old else []), *made)
+        prerequisites[node] = [n for n in before if stretches[n] == stretches[node]]
         writers[node.result] = node
         for value in node.operands:
             readers.setdefault(value, []).append(node)
@@ -51,14 +54,16 @@ def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
     return ordered
 
 
-def _uninterrupted(flow: Dataflow, prerequisites: Prerequisites, least: int) -> list[Node]:
+def _uninterrupted(
+    flow: Dataflow, prerequisites: Prerequisites, stretches: Stretches, least: int
+) -> list[Node]:
     """While a tensor of `least` bytes is live, hoist the ops that owe nothing to its chain."""
     readers = flow.readers()
     ordered: list[Node] = []
     chain: dict[Node, None] = {}
     live_until = -1
     for position, node in enumerate(flow.nodes):
-        if position > live_until or (chain and next(iter(chain)).phase != node.phase):
+        if position > live_until or (chain and stretches[next(iter(chain))] != stretches[node]):
             ordered += chain
             chain.clear()
         is_large = node.result.layout.bytes >= least

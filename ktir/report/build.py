@@ -11,13 +11,14 @@ from ktir.dialect.attributes import host_info
 from ktir.dialect.interface import host_work_of
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import model_macs, options_of, target_of
+from ktir.dialect.ops import UploadOp
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, read_schedule
-from ktir.formats import DL16
-from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout
+from ktir.machine.formats import DL16
+from ktir.machine.geometry import Geometry
+from ktir.machine.options import SPLIT_ROLES
+from ktir.machine.readings import readings_of
 from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
-from ktir.options import SPLIT_ROLES
-from ktir.readings import readings_of
 from ktir.report.minimum import min_ddr_bytes
 from ktir.report.report import LxRange, OpEntry, Report
 from ktir.target import Target
@@ -35,7 +36,7 @@ def build_report(
     for op in ops:
         source, opfunc = source_of(op.op.location), op.geometry.compute.opfunc
         entries.append(
-            describe(op.geometry, op.in_lx, target)._replace(
+            describe(op.geometry, op.in_lx, op.repeats, target)._replace(
                 source=str(source),
                 module=source.module,
                 kernel=op.kernel,
@@ -63,7 +64,7 @@ def build_report(
     )
 
 
-def _describe(geometry: Geometry, in_lx: tuple[bool, ...], target: Target) -> OpEntry:
+def _describe(geometry: Geometry, in_lx: tuple[bool, ...], repeats: int, target: Target) -> OpEntry:
     """All of an op's entry that does not depend on where it is in the model."""
     modelled, fold = cost.op_cost(geometry, in_lx, target.calibration), geometry.fold
     compute = geometry.compute
@@ -79,13 +80,13 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], target: Target) -> Op
         splits=splits,
         fold=tuple((names[loop], factor) for loop, factor in fold.core),
         cores=fold.cores,
-        trips=fold.trips,
+        trips=fold.trips * repeats,
         memory=tuple("lx" if resident else "ddr" for resident in in_lx),
-        time_us=modelled.time_us,
-        compute_us=modelled.compute_us,
-        memory_us=modelled.memory_us,
-        ddr_bytes=modelled.ddr_bytes,
-        macs=modelled.macs,
+        time_us=modelled.time_us * repeats,
+        compute_us=modelled.compute_us * repeats,
+        memory_us=modelled.memory_us * repeats,
+        ddr_bytes=modelled.ddr_bytes * repeats,
+        macs=modelled.macs * repeats,
         bound=modelled.bound,
         why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
         extrapolated=modelled.extrapolated,
@@ -111,7 +112,8 @@ def _narrowed(schedule: Schedule) -> set[Buffer]:
     found = set()
     for step in schedule.steps:
         if not isinstance(step, Kernel):
-            if step.name == "ktir.upload" and host_info(step.operands[0].type).dtype == "float32":
+            upload = step.opview
+            if isinstance(upload, UploadOp) and host_info(upload.host.type).dtype == "float32":
                 found.add(schedule.buffers[step.result])
             continue
         for op in step.ops:

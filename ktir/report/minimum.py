@@ -8,6 +8,7 @@ from ktir.compute import loops_of
 from ktir.dialect.aten import Slot, leaves, read_function
 from ktir.dialect.attributes import host_info
 from ktir.dialect.bindings import attribute_of, body, functions
+from ktir.dialect.ops import DownloadOp, UploadOp, WriteBackOp
 from ktir.dialect.schedule import Kernel, Schedule, layout_of
 
 
@@ -25,11 +26,11 @@ def min_ddr_bytes(schedule: Schedule) -> int:
     returned, callees = set(others[-1].operands), functions(schedule.main.parent)
     for op in reversed(others):
         operands = list(op.operands)
-        match op.name:
-            case "ktir.upload":
+        match op.opview:
+            case UploadOp():
                 size = _bytes(read.get(op.result, 0), operands[0], op.result)
                 needed[operands[0]] = max(needed.get(operands[0], 0), size)
-            case "func.call":
+            case _ if op.name == "func.call":
                 outputs = {value: _host_bytes(value) for value in op.results if value in returned}
                 sizes = [outputs.get(value, needed.get(value, 0)) for value in op.results]
                 made = _made_from(callees[attribute_of(op, "callee")])
@@ -37,9 +38,9 @@ def min_ddr_bytes(schedule: Schedule) -> int:
                     size = needed.get(value, 0) + sum(sizes[position] for position in positions)
                     needed[value] = min(size, _host_bytes(value))
                 results |= outputs
-            case "ktir.download" if op.result in returned:
+            case DownloadOp() if op.result in returned:
                 results[operands[0]] = _bytes(_elements(operands[0]), op.result, *operands)
-            case "ktir.write_back":
+            case WriteBackOp():
                 size = _bytes(_elements_written(op), operands[1], operands[0])
                 results.setdefault(operands[0], size)
     arguments = body(schedule.main).arguments
@@ -73,7 +74,7 @@ def _elements_read(schedule: Schedule, others: list[ir.Operation]) -> dict[ir.Va
                 )
             read[value] = min(read.get(value, 0) + count, whole)
     for other in others:
-        if other.name == "ktir.download":
+        if isinstance(other.opview, DownloadOp):
             read[other.operands[0]] = _elements(other.operands[0])
     return read
 

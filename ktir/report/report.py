@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ktir import cost
 from ktir.dialect.interface import HostWork
-from ktir.files import StrPath, atomic_file
-from ktir.options import Options
-from ktir.readings import Reading
+from ktir.machine.options import Options
+from ktir.machine.readings import Reading
 from ktir.report.page import render_page
+from ktir.support.files import StrPath, atomic_file
 from ktir.target import Target
 
 if TYPE_CHECKING:

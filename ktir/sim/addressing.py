@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.affine import Expr, compact
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid
 from ktir.sim.pointers import Binding, Reach, highest, lowest
-from ktir.sim.tensors import Shape, Tensor, along
+from ktir.sim.tensors import Shape, Strided, along
+from ktir.support.memo import memoized
 
 
 class Subscript(NamedTuple):
@@ -64,7 +64,7 @@ def tabulate(subscript: Subscript, shape: Shape) -> Any:
 class Rows:
     """Elements that strides alone cannot find. A table gives the start of each strided row."""
 
-    base: Tensor
+    base: Strided
     axes: Shape
     """The axes of the table. The others run along a row."""
     table: Array
@@ -119,7 +119,7 @@ class Rows:
         window = np.ndarray(shape, self.base.element.storage, place.bytes, 0, strides)
         return window, starts + (self.base.offset + place.offset // size)
 
-    def arranged(self, tensor: Tensor) -> Array:
+    def arranged(self, tensor: Strided) -> Array:
         """A tensor of the selected shape, as an array with the table's axes first."""
         axes = self.axes + self.row_axes
         shape, strides = self.base.shape, tensor.strides_in(self.base.shape)
@@ -127,12 +127,12 @@ class Rows:
 
 
 class Located(NamedTuple):
-    elements: Tensor | Rows
+    elements: Strided | Rows
     pinned: dict[int, int]
     """The core axes on which only one position takes part, and which."""
 
 
-def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
+def locate(source: Strided, selection: Selection, grid: Grid, op: Op) -> Located:
     """Find the selected elements, and refuse any outside the source or outside its buffer."""
     shape, rank = selection.shape + grid.shape, len(selection.subscripts)
     mask = None if selection.mask is None or selection.mask.all() else selection.mask
@@ -141,7 +141,7 @@ def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
     strides, table, indices = [0] * len(selection.shape), selection.shift, []
     for dim, (start, steps) in enumerate(selection.subscripts):
         size, stride = source.shape[dim], source.strides[dim]
-        if isinstance(start, Tensor):
+        if isinstance(start, Strided):
             indices.append((start.array(), stride, range(size)))
             continue
         if type(start) is not int and not start.ndim:
@@ -183,7 +183,7 @@ def locate(source: Tensor, selection: Selection, grid: Grid, op: Op) -> Located:
     axes = {axis for axis, stride in enumerate(strides) if stride < 0}
     axes |= {a for t in varying for a, n in enumerate(t.shape, len(shape) - t.ndim) if n > 1}
     table = tabulate(Subscript(table, tuple((axis, strides[axis]) for axis in axes)), shape)
-    base = Tensor(source.place, source.offset, shape, tuple(strides), source.element)
+    base = Strided(source.place, source.offset, shape, tuple(strides), source.element)
     late = reach if indices else None
     return Located(Rows(base, tuple(sorted(axes)), table, mask, indices, late, op, grid), pinned)
 
@@ -233,7 +233,7 @@ def _linear(table: Any) -> tuple[int, Shape] | None:
     return None if steps is None else (first, steps)
 
 
-@lru_cache(1024)
+@memoized
 def _steps(shape: Shape, data: bytes) -> Shape | None:
     table = np.frombuffer(data, np.int64).reshape(shape)
     steps = tuple(int(table.take(min(1, n - 1), axis).flat[0]) for axis, n in enumerate(shape))

@@ -3,15 +3,16 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.ktdp_groups import constraints
+from ktir.dialect.upstream.ktdp_groups import constraints
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
+from ktir.support.memo import memoized
 
 _DIVISIONS: dict[type, Callable[[Any, Any], Any]] = {
     ir.AffineModExpr: operator.mod,
@@ -109,7 +110,7 @@ class Set:
         return _bounds(self, symbols)
 
 
-@cache
+@memoized
 def _bounds(set: Set, symbols: tuple[int, ...]) -> tuple[range, ...]:
     low: dict[int, int] = dict(enumerate(symbols, set.dims))
     high = dict(low)
@@ -150,7 +151,7 @@ def decode_set(attribute: ir.IntegerSetAttr) -> Set:
     return Set(map.dims, expressions.n_symbols, (*map.results, *negated))
 
 
-@cache
+@memoized
 def _decode(expr: ir.AffineExpr, dims: int) -> Expr:
     if isinstance(expr, ir.AffineConstantExpr):
         return Expr(expr.value)

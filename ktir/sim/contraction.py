@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ktir.formats import Array
-from ktir.sim.tensors import Shape, Tensor
+from ktir.machine.formats import Array
+from ktir.sim.tensors import Shape, Strided
 
 if TYPE_CHECKING:
     from ktir.sim.tape import Tape
@@ -23,7 +23,7 @@ _ELEMENTS_PER_ROW = 1 << 13
 _FEW_ROWS = 64
 
 
-def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor:
+def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
     depth = (*(a for a in left.order if a in summed), *(a for a in summed if a not in left.order))
     batch = tuple(axis for axis in right.order if axis in left.order and axis not in summed)
     rows = tuple(axis for axis in left.order if axis not in batch + depth)
@@ -34,7 +34,7 @@ def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor
             if prod(left.shape[axis] for axis in rows) * left.shape[inner] ** 2 <= _FEW_ROWS:
                 return _contract_interleaved(tape, left, right, summed, inner)
 
-    def pack(tensor: Tensor, first: Shape, second: Shape) -> Tensor:
+    def pack(tensor: Strided, first: Shape, second: Shape) -> Strided:
         """A stack of dense matrices, transposed if that keeps the fastest axis fastest."""
         if tensor.order[-1:] == first[-1:]:
             first, second = second, first
@@ -43,7 +43,7 @@ def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor
         tape.copy(tensor, packed)
         return packed
 
-    def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    def multiply(a: Strided, b: Strided, out: Strided) -> None:
         divisible = (axis for axis in batch + columns if b.shape[axis] > 1)
         if b.count > limit and (axis := next(divisible, None)):
             size = b.shape[axis]
@@ -64,8 +64,8 @@ def contract(tape: "Tape", left: Tensor, right: Tensor, summed: Shape) -> Tensor
 
 
 def _contract_interleaved(
-    tape: "Tape", left: Tensor, right: Tensor, summed: Shape, inner: int
-) -> Tensor:
+    tape: "Tape", left: Strided, right: Strided, summed: Shape, inner: int
+) -> Strided:
     """For a right operand with a few terms of each sum side by side, as narrow weights have.
 
     Prising those apart is slower than to take them as more columns, take their factors as more
@@ -85,7 +85,7 @@ def _only(shape: Shape, axes: Shape) -> Shape:
     return tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
 
 
-def _matrices(tensor: Tensor, batch: Shape, *groups: Shape) -> Array:
+def _matrices(tensor: Strided, batch: Shape, *groups: Shape) -> Array:
     """Each group of axes is dense, so it counts as one."""
     sizes = [tensor.shape[axis] for axis in batch]
     strides = [tensor.strides[axis] for axis in batch]

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ktir.dci import Nest
-from ktir.formats import Array
+from ktir.machine.dci import Nest
+from ktir.machine.formats import Array
 from ktir.sim.elements import BYTE, NIBBLES, Element, element_of
 from ktir.sim.faults import Fault
-from ktir.sim.memory import Buffer, Memory, Place
-from ktir.sim.tensors import Shape, Tensor
+from ktir.sim.memory import Allocation, Memory, Place
+from ktir.sim.tensors import Shape, Strided
 from ktir.sim.transfer import transfer_now
 
 
 def device_tensors(
-    buffer: Buffer, nests: Sequence[Nest], origin: Place, element: Element
-) -> Iterator[Tensor]:
+    buffer: Allocation, nests: Sequence[Nest], origin: Place, element: Element
+) -> Iterator[Strided]:
     """What each nest covers, in a memory that starts at `origin` and holds these elements."""
     assert buffer.element is not None
     size = buffer.element.size
@@ -27,26 +27,30 @@ def device_tensors(
             )
             raise Fault(f"accesses {touched}, outside its buffer {buffer}")
         offset = buffer.address // size + nest.device_offset
-        yield Tensor(origin, offset, nest.sizes, nest.device_strides, element)
+        yield Strided(origin, offset, nest.sizes, nest.device_strides, element)
 
 
-def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Tensor]:
+def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Strided]:
     place, element = Place.of(array), element_of(array.dtype)
-    return (Tensor(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
+    return (Strided(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
 
 
-def _bytes(buffer: Buffer) -> Array:
+def _bytes(buffer: Allocation) -> Array:
     return buffer.memory.origin.bytes[buffer.address : buffer.address + buffer.size]
 
 
-def _unpacked(buffer: Buffer) -> Buffer:
+def _unpacked(buffer: Allocation) -> Allocation:
     """A stand-in for a buffer of int4, in which each element has a byte to itself."""
     packed = _bytes(buffer).view(np.int8)
     halves = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
-    return Buffer(Memory(Place.of(halves), buffer.memory.pitch), 0, halves.size, BYTE, str(buffer))
+    return Allocation(
+        Memory(Place.of(halves), buffer.memory.pitch), 0, halves.size, BYTE, str(buffer)
+    )
 
 
-def _pairs(array: Array, buffer: Buffer, nests: Sequence[Nest]) -> Iterator[tuple[Tensor, Tensor]]:
+def _pairs(
+    array: Array, buffer: Allocation, nests: Sequence[Nest]
+) -> Iterator[tuple[Strided, Strided]]:
     assert buffer.element is not None
     if buffer.memory.pitch:
         raise Fault(f"copies between the host and {buffer}, but only LPDDR5 can be reached")
@@ -54,7 +58,7 @@ def _pairs(array: Array, buffer: Buffer, nests: Sequence[Nest]) -> Iterator[tupl
     return zip(host_tensors(array, nests), device, strict=True)
 
 
-def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | None) -> None:
+def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float | None) -> None:
     assert buffer.element is not None
     if buffer.element is NIBBLES:
         copy_in(array, unpacked := _unpacked(buffer), nests, fill)
@@ -69,7 +73,7 @@ def copy_in(array: Array, buffer: Buffer, nests: Sequence[Nest], fill: float | N
         transfer_now(host, device)
 
 
-def copy_out(buffer: Buffer, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
+def copy_out(buffer: Allocation, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
     array = np.zeros(shape, element.storage)
     source = _unpacked(buffer) if buffer.element is NIBBLES else buffer
     for host, device in _pairs(array, source, nests):

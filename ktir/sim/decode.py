@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -14,13 +13,19 @@ from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 from ktir.dialect.attributes import host_info, read_dci
 from ktir.dialect.bindings import OpError, children, from_attribute
 from ktir.dialect.context import mlir_context
-from ktir.dialect.ktdp import AccessTileType, MemorySpaceAttr, RuntimeArgType, TileFutureType
 from ktir.dialect.locations import Source, source_of, split_location
-from ktir.dialect.spyreop import DF16_STAND_IN
+from ktir.dialect.upstream.ktdp import (
+    AccessTileType,
+    MemorySpaceAttr,
+    RuntimeArgType,
+    TileFutureType,
+)
+from ktir.dialect.upstream.spyreop import DF16_STAND_IN
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.affine import decode_map, decode_set
 from ktir.sim.elements import DL16, INDEX, Element, element_named, element_of
+from ktir.support.memo import memoized
 
 
 class Type(NamedTuple):
@@ -162,7 +167,7 @@ def _attributes(op: ir.Operation, name: str) -> dict[str, Any]:
     return attributes
 
 
-@cache
+@memoized
 def _attribute(attribute: ir.Attribute) -> Any:
     match attribute := attribute.maybe_downcast():
         case ir.ArrayAttr():
@@ -200,7 +205,7 @@ def _dense(attribute: ir.DenseElementsAttr) -> Array:
     return np.array(values).astype(storage).reshape(shape)
 
 
-@cache
+@memoized
 def _type(type: ir.Type) -> Type:
     match type := type.maybe_downcast():
         case ir.RankedTensorType() | ir.MemRefType():

@@ -2,17 +2,18 @@
 
 from collections.abc import Hashable
 
+from ktir.dialect.ops import BufferOp
 from ktir.sim.decode import Op
 from ktir.sim.elements import element_named
 from ktir.sim.faults import Fault
-from ktir.sim.memory import Buffer, Memory
+from ktir.sim.memory import Allocation, Memory
 from ktir.sim.pointers import Pointer
 from ktir.target import Target
 
 
-class Device:
+class Card:
     def __init__(self, main: Op, target: Target) -> None:
-        declared = [op for op in main.walk() if op.name == "ktir.buffer"]
+        declared = [op for op in main.walk() if op.name == BufferOp.OPERATION_NAME]
         capacity, used = {"ddr": target.ddr_bytes, "lx": target.lx_bytes}, {"ddr": 0, "lx": 0}
         for op in declared:
             space, address, size = (op.attributes[name] for name in ("space", "address", "size"))
@@ -25,10 +26,10 @@ class Device:
         self.ddr, self.lx = Memory.ddr(used["ddr"]), Memory.lx(used["lx"], target.cores)
         self.pointers = {op: Pointer(self._buffer(op)) for op in declared}
         self.resident = {p.base for op, p in self.pointers.items() if "resident" in op.attributes}
-        self.uploads: dict[Buffer, tuple[int, Hashable]] = {}
+        self.uploads: dict[Allocation, tuple[int, Hashable]] = {}
         """The host value, and the state of it, that each resident buffer is a copy of."""
 
-    def _buffer(self, op: Op) -> Buffer:
+    def _buffer(self, op: Op) -> Allocation:
         memory = self.lx if op.attributes["space"] == "lx" else self.ddr
         element = element_named(op.attributes["format"])
-        return Buffer(memory, op.attributes["address"], op.attributes["size"], element)
+        return Allocation(memory, op.attributes["address"], op.attributes["size"], element)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ktir import formats
 from ktir.errors import Error
-from ktir.formats import Array, Format
+from ktir.machine import formats
+from ktir.machine.formats import Array, Format
+from ktir.support.memo import memoized
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,7 +184,7 @@ def element_named(name: object) -> Element:
     return ELEMENTS[str(name)]
 
 
-@cache
+@memoized
 def element_of(dtype: np.dtype[Any]) -> Element:
     """The element that a NumPy array of this dtype holds."""
     known = (e for e in _TABLE if e.storage == dtype and e is not DL16)

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from ktir.errors import CheckError, Error
 from ktir.sim.decode import Op
-from ktir.sim.memory import Buffer
+from ktir.sim.memory import Allocation
 
 
 class Fault(CheckError):
@@ -28,7 +28,7 @@ class Fault(CheckError):
 class NeedsDF16(Fault):
     """A view of DF16 onto something else. No dtype means DF16, so a kernel converts and retries."""
 
-    def __init__(self, buffer: Buffer, cores: Iterable[int]) -> None:
+    def __init__(self, buffer: Allocation, cores: Iterable[int]) -> None:
         super().__init__(f"views {buffer}, which holds {buffer.element}, as DF16", cores)
         self.buffer = buffer
 

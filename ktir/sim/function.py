@@ -10,7 +10,7 @@ from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid, grids
 from ktir.sim.interpreter import Interpreter
-from ktir.sim.memory import Buffer
+from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Binding, Pointer
 from ktir.sim.tape import Tape
 
@@ -26,12 +26,12 @@ class Trace:
     absolute: dict[bool, Binding]
 
 
-Absolute = Callable[[bool], Buffer]
+Absolute = Callable[[bool], Allocation]
 """The buffer that constant addresses point into: that of LX if the argument is true."""
 NewTape = Callable[[Grid, Op], Tape]
 
 
-class Function:
+class CoreFunction:
     def __init__(self, op: Op, functions: Mapping[str, Op], most_cores: int) -> None:
         self.op, self.functions, self.most_cores = op, functions, most_cores
         self._traces: dict[Hashable, Trace] = {}
@@ -93,6 +93,6 @@ def _signature(argument: Any) -> Hashable:
     return bytes(argument.tobytes())
 
 
-def _byte_offset(pointer: Pointer[Buffer]) -> int:
+def _byte_offset(pointer: Pointer[Allocation]) -> int:
     element = pointer.base.element
     return int(pointer.offset) * element.size if element else 0

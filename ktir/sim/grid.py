@@ -9,9 +9,10 @@ from math import prod
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.affine import compact
 from ktir.sim.tensors import Shape
+from ktir.support.memo import memoized
 
 MAX_GRID = 1024
 
@@ -62,7 +63,7 @@ def grids(dims: object) -> Iterator[Grid]:
 _grid = cache(Grid)
 
 
-@cache
+@memoized
 def _orders(number: int) -> list[Shape]:
     primes = []
     for factor in range(2, number + 1):

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ktir.dialect.ops import CopyInOp
 from ktir.errors import Error
-from ktir.formats import Array
-from ktir.host import HostCall, HostTensor
+from ktir.machine.formats import Array
 from ktir.sim.decode import Op, Type
+from ktir.support.host import HostCall, HostTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class HostValues:
                 arguments = {n for value in op.operands for n in self._depends[value]}
                 self._depends |= dict.fromkeys(op.results, tuple(arguments))
                 self._loads |= dict.fromkeys(op.results if is_load else (), op)
-            elif op.name == "ktir.copy_in" and op.operands[1] in resident:
+            elif op.name == CopyInOp.OPERATION_NAME and op.operands[1] in resident:
                 self._last_upload[op.operands[0]] = op
             else:
                 self._worth_keeping.update(op.operands)

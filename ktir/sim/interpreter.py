@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.affine import compact
 from ktir.sim.decode import Block, Op, Type
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.pointers import Binding, Pointer
 from ktir.sim.tape import Tape
-from ktir.sim.tensors import Shape, Tensor
+from ktir.sim.tensors import Shape, Strided
 
 Rule = Callable[..., Any]
 """Takes the interpreter, the op and its operands' values. Returns a value, or a list of them."""
@@ -149,7 +149,7 @@ class Interpreter:
             raise Error(f"has a negative size or stride in {list(sizes)}")
         return sizes
 
-    def shape_of(self, tensor: Tensor) -> Shape:
+    def shape_of(self, tensor: Strided) -> Shape:
         """A tensor's shape on one core."""
         return tensor.shape[: len(tensor.shape) - len(self.grid.shape)]
 
@@ -164,7 +164,7 @@ class Interpreter:
             return this
         if isinstance(this, Pointer) and isinstance(that, Pointer) and this.base is that.base:
             return Pointer(this.base, np.where(self.known(condition), this.offset, that.offset))
-        if not all(isinstance(value, Tensor | np.ndarray) for value in (this, that)):
+        if not all(isinstance(value, Strided | np.ndarray) for value in (this, that)):
             return this if self.uniform(self.known(condition).astype(int)) else that
         if type.shape is not None and this.shape != that.shape:
             raise Error("yields tensors whose shapes differ between cores")

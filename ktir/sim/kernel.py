@@ -14,15 +14,15 @@ from ktir.dialect.bindings import attribute_of
 from ktir.dialect.context import mlir_context
 from ktir.dialect.syntax import argument_names, read_text, read_upstream
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, Observer
 from ktir.sim.check.grades import REAL
 from ktir.sim.decode import Op, Type, decode_function
 from ktir.sim.elements import DL16, element_of
 from ktir.sim.faults import Fault, NeedsDF16
-from ktir.sim.function import Function
+from ktir.sim.function import CoreFunction
 from ktir.sim.grid import MAX_GRID, grids
-from ktir.sim.memory import Buffer, Memory, Place, Workspace
+from ktir.sim.memory import Allocation, Memory, Place, Workspace
 from ktir.sim.ops.arith import stored_element
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
@@ -32,7 +32,7 @@ ABSOLUTE_DDR_BYTES = 1 << 32
 LX_BYTES = 1 << 21
 
 
-def load_kernel(source: str | os.PathLike[str], function: str | None = None) -> "Kernel":
+def load_kernel(source: str | os.PathLike[str], function: str | None = None) -> "LoadedKernel":
     """Read a kernel from a file or from text. Name the `function` if there are several."""
     if not isinstance(source, str | os.PathLike):
         raise Error(f"a kernel must be a path or text, not {type(source).__name__}")
@@ -49,7 +49,7 @@ def load_kernel(source: str | os.PathLike[str], function: str | None = None) -> 
         module.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
         decoded = {name: decode_function(op) for name, op in defined.items()}
         name = _choose(decoded, function, filename)
-        return Kernel(name, argument_names(defined[name]), decoded)
+        return LoadedKernel(name, argument_names(defined[name]), decoded)
 
 
 def _choose(functions: Mapping[str, Op], wanted: str | None, filename: str) -> str:
@@ -64,7 +64,7 @@ def _choose(functions: Mapping[str, Op], wanted: str | None, filename: str) -> s
     raise Error(f"{filename} {problem}; pass function= to choose among {names}")
 
 
-class Kernel:
+class LoadedKernel:
     """One function of a module in upstream KTIR.
 
     Pointers count elements of the view's type, and dim 0 of the grid varies fastest.
@@ -75,7 +75,7 @@ class Kernel:
         self.arguments = dict(zip(arguments, op.blocks[0].types, strict=True))
         self._grid = next(grids(op.attributes.get("grid", ())))
         self._op = op
-        self._function = Function(op, functions, MAX_GRID)
+        self._function = CoreFunction(op, functions, MAX_GRID)
         self._observer, workspace = Observer(), Workspace()
         self._plain_tape = partial(Tape, workspace)
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
@@ -152,11 +152,11 @@ class Kernel:
                 self._observer.forget()
         return arrays
 
-    def _scratch(self) -> Callable[[bool], Buffer]:
+    def _scratch(self) -> Callable[[bool], Allocation]:
         @cache
-        def absolute(is_lx: bool) -> Buffer:
+        def absolute(is_lx: bool) -> Allocation:
             size = LX_BYTES if is_lx else ABSOLUTE_DDR_BYTES
-            return Buffer(
+            return Allocation(
                 Memory.lx(size, max(self._grid.cores, MAX_CORES)) if is_lx else Memory.ddr(size),
                 0,
                 size,
@@ -196,4 +196,4 @@ def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array], is_df
         raise Error(f"argument {name} must hold real numbers, not {array.dtype}")
     arrays[name] = array = np.array(array, array.dtype.newbyteorder("="), order="C")
     element = DL16 if is_df16 else element_of(array.dtype)
-    return Pointer(Buffer(Memory(Place.of(array)), 0, array.nbytes, element, f"%{name}"))
+    return Pointer(Allocation(Memory(Place.of(array)), 0, array.nbytes, element, f"%{name}"))

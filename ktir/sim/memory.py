@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktir.formats import Array
 from ktir.layout import round_up
+from ktir.machine.formats import Array
 from ktir.sim.elements import Element
 from ktir.target import STICK_BYTES
 
@@ -88,7 +88,7 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     """What one pointer may reach. Without an `element`, it may be viewed as any type."""
 
     memory: Memory

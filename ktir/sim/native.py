@@ -9,14 +9,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
 
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from ktir.sim.elements import Element
+from ktir.support.memo import memoized
 
-Kernel = Callable[[bytes, int, int], None]
+Routine = Callable[[bytes, int, int], None]
 """Takes a nest and the addresses of the source and target. A nest is int64s: the number of loops,
 at least two, then each loop's (size, source stride, target stride) in bytes, outermost first."""
 Stages = tuple[tuple[str, int, str, str], ...]
@@ -76,7 +76,7 @@ llvm.func @locate(%answer: !llvm.ptr) {{
 _FIELDS = ("rows", "from_pitch", "to_pitch", "count", "from_step", "to_step")
 
 
-def kernel_for(source: Element, via: Element | None, target: Element, work: int) -> Kernel | None:
+def kernel_for(source: Element, via: Element | None, target: Element, work: int) -> Routine | None:
     """The copy from `source` to `target` that rounds to `via` on its way, or None to use NumPy.
 
     `work` is in elements. Until they add up to `WORTH_COMPILING`, NumPy is done sooner.
@@ -92,7 +92,7 @@ def kernel_for(source: Element, via: Element | None, target: Element, work: int)
     return _compile(stages, source.size, target.size)
 
 
-@cache
+@memoized
 def _stages(source: Element, via: Element | None, target: Element) -> Stages | None:
     if source is target and via is None:
         return () if source.size <= 8 else None
@@ -111,8 +111,8 @@ def _stages(source: Element, via: Element | None, target: Element) -> Stages | N
     return tuple(stages)
 
 
-@cache
-def _compile(stages: Stages, from_size: int, to_size: int) -> Kernel | None:
+@memoized
+def _compile(stages: Stages, from_size: int, to_size: int) -> Routine | None:
     text = _MODULE.format(
         lanes=_LANES,
         from_size=from_size,

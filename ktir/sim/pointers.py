@@ -10,7 +10,7 @@ from ktir.errors import Error
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid
-from ktir.sim.memory import Buffer, Place
+from ktir.sim.memory import Allocation, Place
 
 Base = TypeVar("Base")
 
@@ -51,12 +51,12 @@ class Binding(Place):
 
     __slots__ = ("buffer", "reaches", "start", "stop", "written")
 
-    def __init__(self, buffer: Buffer, offset: int = 0) -> None:
+    def __init__(self, buffer: Allocation, offset: int = 0) -> None:
         self.reaches: list[Reach] = []
         self.start, self.stop, self.written = inf, -inf, False
         self.aim(buffer, offset)
 
-    def aim(self, buffer: Buffer, offset: int) -> None:
+    def aim(self, buffer: Allocation, offset: int) -> None:
         """Point so many bytes into a buffer, which must hold every access traced so far."""
         self.buffer = buffer
         self.move_to(buffer.memory.origin, buffer.address + offset)

@@ -12,21 +12,22 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, functions
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
+from ktir.dialect.ops import AssignOp, BufferOp, CopyBackOp, CopyInOp, CopyOutOp, LaunchOp
 from ktir.errors import Error, RangeWarning, warn
-from ktir.formats import Array
-from ktir.host import HostCall, HostTensor
+from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, ProgramObserver
 from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Block, Op, Type, decode_function
-from ktir.sim.device import Device
+from ktir.sim.device import Card
 from ktir.sim.elements import DL16
 from ktir.sim.faults import Fault, Unrunnable
-from ktir.sim.function import Function, NewTape
+from ktir.sim.function import CoreFunction, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
-from ktir.sim.memory import Buffer, Workspace
+from ktir.sim.memory import Allocation, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
+from ktir.support.host import HostCall, HostTensor
 
 LaunchHook = Callable[[str, list[Any]], None]
 """Is shown the name of a function and the pointers that it is about to be launched with."""
@@ -41,22 +42,26 @@ class Simulator:
             raise Error(f"the simulator runs the loops stage, but this module is at {stage}")
         self._main, known = decode_function(main_of(module)), functions(module)
         ops = list(self._main.walk())
-        launched = {op.attributes["callee"] for op in ops if op.name == "ktir.launch"}
+        launched = {op.attributes["callee"] for op in ops if op.name == LaunchOp.OPERATION_NAME}
         defined = {name for name, function in known.items() if len(function.regions[0].blocks)}
         if missing := launched - defined:
             raise Error(f"@main launches @{min(missing)}, which has no body")
         self._target = target_of(module)
         decoded = {name: decode_function(known[name]) for name in launched}
         self._functions = {
-            name: Function(op, decoded, self._target.cores) for name, op in decoded.items()
+            name: CoreFunction(op, decoded, self._target.cores) for name, op in decoded.items()
         }
         kinds = {name: attribute_of(function, "ktir.kind") for name, function in known.items()}
         resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
         self._host = HostValues(self._main, kinds, resident, host_call)
-        targets = {op.operands[1] for op in ops if op.name in ("ktir.copy_back", "ktir.assign")}
+        targets = {
+            op.operands[1]
+            for op in ops
+            if op.name in (CopyBackOp.OPERATION_NAME, AssignOp.OPERATION_NAME)
+        }
         self.written = [n for n, x in enumerate(self._main.blocks[0].arguments) if x in targets]
         """The positions of the arguments that a run changes."""
-        self._device: Device | None = None
+        self._device: Card | None = None
         chose_dl16 = options_of(module).numerics == "dl16"
         self._observer, workspace = ProgramObserver(self._target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
@@ -77,7 +82,7 @@ class Simulator:
         with self._lock, np.errstate(all="ignore"):
             try:
                 self._host.begin(arguments)
-                self._device = self._device or Device(self._main, self._target)
+                self._device = self._device or Card(self._main, self._target)
                 self._observer.begin()
                 tape = self._checked_tape if check else self._plain_tape
                 observer = self._observer if check else None
@@ -94,8 +99,8 @@ class Simulator:
 
 @dataclass
 class _Run:
-    device: Device
-    functions: dict[str, Function]
+    device: Card
+    functions: dict[str, CoreFunction]
     host: HostValues
     new_tape: NewTape
     observer: ProgramObserver | None
@@ -103,9 +108,9 @@ class _Run:
     values: dict[int, Any] = field(default_factory=lambda: defaultdict(_not_a_number))
     """Pointers and integers."""
     budget: int = MAX_OPS
-    depth: int = 0
-    """Of time loops."""
-    copied_back: dict[Buffer, int] = field(default_factory=dict)
+    trip: int | None = None
+    """That of the innermost time loop that is open."""
+    copied_back: dict[Allocation, int] = field(default_factory=dict)
     """The argument whose new value a buffer still holds."""
 
     def main(self, body: Block) -> list[Array]:
@@ -143,11 +148,11 @@ class _Run:
         self.budget -= max(bounds[1] - bounds[0], 0) // bounds[2]
         if self.budget < 0:
             raise Unrunnable(f"would take more than {MAX_OPS} trips", op)
-        self.depth += 1
+        outer = self.trip
         for trip in range(*bounds):
-            self.values[body.arguments[0]] = trip
+            self.values[body.arguments[0]] = self.trip = trip
             self.block(body)
-        self.depth -= 1
+        self.trip = outer
 
     def buffer(self, op: Op) -> None:
         self.values[op.results[0]] = self.device.pointers[op]
@@ -160,7 +165,7 @@ class _Run:
         if self.before_launch:
             self.before_launch(op.attributes["callee"], pointers)
         if self.observer:
-            self.observer.launch(op, in_time_loop=self.depth > 0)
+            self.observer.launch(op, self.trip)
         try:
             trace = function.launch(pointers, self.new_tape, _no_buffer)
         except BaseException:
@@ -225,7 +230,7 @@ def _not_a_number() -> None:
     raise Error("@main uses a result of the host where a pointer or a constant belongs")
 
 
-def _no_buffer(is_lx: bool) -> Buffer:
+def _no_buffer(is_lx: bool) -> Allocation:
     raise Fault("views an address that is outside every buffer, since it comes from no pointer")
 
 
@@ -235,10 +240,10 @@ _RULES: dict[str, Callable[[_Run, Op], None]] = {
     "scf.for": _Run.loop,
     "torch.vtensor.literal": lambda run, op: run.host.define(op.results[0], op.attributes["value"]),
     "func.call": lambda run, op: run.host.call(op),
-    "ktir.buffer": _Run.buffer,
-    "ktir.launch": _Run.launch,
-    "ktir.copy_in": _Run.copy_in,
-    "ktir.copy_out": _Run.copy_out,
-    "ktir.copy_back": _Run.copy_back,
-    "ktir.assign": _Run.assign,
+    BufferOp.OPERATION_NAME: _Run.buffer,
+    LaunchOp.OPERATION_NAME: _Run.launch,
+    CopyInOp.OPERATION_NAME: _Run.copy_in,
+    CopyOutOp.OPERATION_NAME: _Run.copy_out,
+    CopyBackOp.OPERATION_NAME: _Run.copy_back,
+    AssignOp.OPERATION_NAME: _Run.assign,
 }

@@ -14,7 +14,7 @@ from weakref import WeakSet
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.addressing import Located, Rows, Selection, locate
 from ktir.sim.contraction import contract
 from ktir.sim.decode import Op
@@ -24,7 +24,7 @@ from ktir.sim.memory import Constant, Place, Workspace
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import (
     Shape,
-    Tensor,
+    Strided,
     Value,
     as_tensor,
     broadcast,
@@ -33,7 +33,7 @@ from ktir.sim.tensors import (
     extents,
     reshaped_strides,
 )
-from ktir.sim.transfer import Step, transfer
+from ktir.sim.transfer import Action, transfer
 
 Site = tuple[Op | None, Op]
 """The ops that made the view and the tile of a load or a store."""
@@ -47,14 +47,14 @@ class Tape:
         self.workspace, self.grid = workspace, grid
         self.op = op
         """The op being traced."""
-        self.steps: list[Step] = []
+        self.steps: list[Action] = []
         self.is_whole = True
         """False once steps have been run and dropped, after which the tape cannot be replayed."""
         self.irregular = 0
         """Elements whose known addresses were not linear."""
-        self._unread: WeakSet[Tensor] = WeakSet()
+        self._unread: WeakSet[Strided] = WeakSet()
 
-    def record(self, step: Step) -> None:
+    def record(self, step: Action) -> None:
         self.steps.append(step)
         if len(self.steps) > _LONGEST:
             self.catch_up()
@@ -69,7 +69,7 @@ class Tape:
 
     def known(self, value: Value) -> Array:
         """The numbers in a value, even if the steps so far must run to find them."""
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Strided):
             return value
         if not isinstance(value.place, Constant):
             self.settle(value)
@@ -77,28 +77,28 @@ class Tape:
         numbers = value.element.decode(value.array()).copy()
         return value.rounding.round(numbers) if value.rounding else numbers
 
-    def allocate(self, shape: Shape, moving: Shape, order: Shape, element: Element) -> Tensor:
+    def allocate(self, shape: Shape, moving: Shape, order: Shape, element: Element) -> Strided:
         """Scratch space for a tensor that has the extents `moving`."""
         lease = self.workspace.lease(prod(moving) * element.size)
-        return Tensor(lease.place, 0, shape, dense_strides(moving, order), element, None, lease)
+        return Strided(lease.place, 0, shape, dense_strides(moving, order), element, None, lease)
 
-    def copy(self, source: Tensor, target: Tensor) -> None:
+    def copy(self, source: Strided, target: Strided) -> None:
         self.record(transfer(source, target))
 
-    def settle(self, tensor: Tensor, order: Shape | None = None) -> Tensor:
+    def settle(self, tensor: Strided, order: Shape | None = None) -> Strided:
         """Make a tensor one that NumPy can compute on, laid out in `order` if it must move."""
         if tensor.rounding or tensor.element.is_narrow or isinstance(tensor.place, Binding):
             self._rehouse(tensor, (tensor.rounding or tensor.element).wide, order)
         return tensor
 
-    def _rehouse(self, tensor: Tensor, element: Element, order: Shape | None = None) -> None:
+    def _rehouse(self, tensor: Strided, element: Element, order: Shape | None = None) -> None:
         home = self.allocate(tensor.shape, tensor.extents, order or tensor.order, element)
         self.copy(tensor, home)
         tensor.place, tensor.offset, tensor.strides = home.place, 0, home.strides
         tensor.element, tensor.rounding, tensor.lease = element, None, home.lease
         self._unread.discard(tensor)
 
-    def _lazily(self, tensor: Tensor) -> Tensor:
+    def _lazily(self, tensor: Strided) -> Strided:
         """Note a value that is still in device memory, where a store could change it."""
         if isinstance(tensor.place, Binding):
             self._unread.add(tensor)
@@ -112,7 +112,7 @@ class Tape:
             if tensor.place.buffer.memory is place.buffer.memory:
                 self._rehouse(tensor, tensor.rounding or tensor.element)
 
-    def spread(self, value: Value, shape: Shape) -> Tensor:
+    def spread(self, value: Value, shape: Shape) -> Strided:
         """Broadcast to a tile's shape, on every core."""
         tensor, shape = as_tensor(value), shape + self.grid.shape
         if tensor.shape == shape:
@@ -120,7 +120,7 @@ class Tape:
         broadcast([tensor.shape, shape])
         return self._lazily(tensor.viewed(shape, tensor.strides_in(shape)))
 
-    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+    def reshape(self, tensor: Strided, shape: Shape) -> Strided:
         rank = len(tensor.shape) - len(self.grid.shape)
         strides = reshaped_strides(tensor.shape[:rank], tensor.strides[:rank], shape)
         if strides is None:
@@ -130,7 +130,7 @@ class Tape:
             tensor, strides = packed, dense_strides(shape, ())
         return self._lazily(tensor.viewed(shape + self.grid.shape, strides + tensor.strides[rank:]))
 
-    def round(self, tensor: Tensor, element: Element) -> Tensor:
+    def round(self, tensor: Strided, element: Element) -> Strided:
         """Round to a narrower float. A store of that type will do it on the way."""
         if element in (tensor.rounding, tensor.element) and tensor.rounding in (None, element):
             return tensor
@@ -138,7 +138,7 @@ class Tape:
             self.settle(tensor)
         return self._lazily(replace(tensor, rounding=element))
 
-    def reinterpret(self, tensor: Tensor, element: Element) -> Tensor:
+    def reinterpret(self, tensor: Strided, element: Element) -> Strided:
         """The same stored bits, to be decoded in another way."""
         return self._lazily(replace(tensor, element=element))
 
@@ -146,7 +146,7 @@ class Tape:
         self, function: Callable[..., Any], operands: Sequence[Value], element: Element
     ) -> Value:
         """A NumPy function of corresponding elements, whose result is of type `element`."""
-        if not any(isinstance(operand, Tensor) for operand in operands):
+        if not any(isinstance(operand, Strided) for operand in operands):
             return element.round(function(*operands))
         tensors = [as_tensor(operand) for operand in operands]
         shape = broadcast(tensor.shape for tensor in tensors)
@@ -167,7 +167,7 @@ class Tape:
         result.rounding = element if element.is_narrow else None
         return result
 
-    def reduce(self, function: np.ufunc, tensor: Tensor, axes: Shape) -> Tensor:
+    def reduce(self, function: np.ufunc, tensor: Strided, axes: Shape) -> Strided:
         """Combine along axes, numbered from the right. The result repeats along them."""
         # NumPy is quick along one long run, or across rows, but slow on many short runs.
         inner = bool(tensor.order) and tensor.order[-1] in axes
@@ -189,14 +189,14 @@ class Tape:
         self.record(partial(function.reduce, array, reduced, out=out, keepdims=True))
         return result
 
-    def contract(self, left: Tensor, right: Tensor, axes: Shape) -> Tensor:
+    def contract(self, left: Strided, right: Strided, axes: Shape) -> Strided:
         """The sum of products along axes, numbered from the right."""
         return contract(self, left, right, axes)
 
-    def take(self, source: Tensor, selection: Selection) -> Tensor:
+    def take(self, source: Strided, selection: Selection) -> Strided:
         """A load, or a slice, transposition, broadcast or gather of a value."""
         found, _ = self.locate(source, selection)
-        if isinstance(found, Tensor):
+        if isinstance(found, Strided):
             return self._lazily(found)
         rows, shape, axes = found, found.base.shape, found.axes + found.row_axes
         moving = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
@@ -212,7 +212,7 @@ class Tape:
         self.record(gather)
         return result
 
-    def put(self, target: Tensor, selection: Selection, value: Tensor) -> None:
+    def put(self, target: Strided, selection: Selection, value: Strided) -> None:
         """A store, or an insertion into a tensor that nothing else holds."""
         if isinstance(target.place, Binding):
             target.place.written = True
@@ -220,7 +220,7 @@ class Tape:
         found, pinned = self.locate(target, selection)
         for axis, position in pinned.items():
             value = value.sliced(axis, position, position + 1)
-        if isinstance(found, Tensor):
+        if isinstance(found, Strided):
             self.copy(value, found)
             return
         rows = found
@@ -236,31 +236,31 @@ class Tape:
 
         self.record(scatter)
 
-    def locate(self, source: Tensor, selection: Selection) -> Located:
+    def locate(self, source: Strided, selection: Selection) -> Located:
         for start, _ in selection.subscripts:
-            if isinstance(start, Tensor):
+            if isinstance(start, Strided):
                 self.settle(start)
         located = locate(source, selection, self.grid, self.op)
         if isinstance(rows := located.elements, Rows) and not rows.indices:
             self.irregular += rows.base.count
         return located
 
-    def duplicate(self, tensor: Tensor, element: Element) -> Tensor:
+    def duplicate(self, tensor: Strided, element: Element) -> Strided:
         """A copy with an element of its own at every position, to `put` into."""
         copy = self.allocate(tensor.shape, tensor.shape, tensor.order, element.wide)
         self.copy(tensor, copy)
         return copy
 
-    def load(self, memory: Tensor, selection: Selection, site: Site) -> Tensor:
+    def load(self, memory: Strided, selection: Selection, site: Site) -> Strided:
         return self.take(memory, selection)
 
-    def store(self, memory: Tensor, selection: Selection, value: Tensor, site: Site) -> None:
+    def store(self, memory: Strided, selection: Selection, value: Strided, site: Site) -> None:
         self.put(memory, selection, value)
 
     def exchange(self, sources: Array) -> None:
         """Each core `c` has now waited for every core `p` with `sources[c, p]`."""
 
-    def confine(self, value: Tensor, cores: Array) -> Tensor:
+    def confine(self, value: Strided, cores: Array) -> Strided:
         """A value that means nothing except on these cores."""
         return value
 

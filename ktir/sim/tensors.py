@@ -1,28 +1,28 @@
 """A value on every core at once: strides over a place, with the core's digits as the last axes.
 
 A 16x64 tile on a grid of 4x8 has shape (16, 64, 8, 4). An axis along which the value does not
-change has stride 0, so what cores share is stored, converted and computed once. Axes are aligned
+from ktir.support.memo import memoized
 from the right, as in NumPy, which makes a scalar broadcast against any tensor.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.elements import Element, element_of
 from ktir.sim.memory import Constant, Lease, Place
+from ktir.support.memo import memoized
 
 Shape = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Tensor:
+class Strided:
     """Offsets and strides count elements. Nothing is copied or converted until someone must."""
 
     place: Place
@@ -33,11 +33,11 @@ class Tensor:
     rounding: Element | None = None
     """A narrower type that the stored values have yet to be rounded to."""
     lease: Lease | None = None
-    grades: "Tensor | None" = None
+    grades: "Strided | None" = None
     """In a checked run, how far each element can be trusted. None means entirely."""
 
     @classmethod
-    def constant(cls, values: Any) -> "Tensor":
+    def constant(cls, values: Any) -> "Strided":
         array = np.asarray(values)
         distinct = np.array(array[tuple(slice(None if s else 1) for s in array.strides)], order="C")
         strides = dense_strides(distinct.shape, tuple(range(array.ndim)))
@@ -57,11 +57,11 @@ class Tensor:
         """The axes that move, outermost in memory first, numbered from the right."""
         return _order(self.shape, self.strides)
 
-    def viewed(self, shape: Shape, strides: Shape, offset: int = 0) -> "Tensor":
+    def viewed(self, shape: Shape, strides: Shape, offset: int = 0) -> "Strided":
         offset += self.offset
-        return Tensor(self.place, offset, shape, strides, self.element, self.rounding, self.lease)
+        return Strided(self.place, offset, shape, strides, self.element, self.rounding, self.lease)
 
-    def sliced(self, axis: int, start: int, stop: int) -> "Tensor":
+    def sliced(self, axis: int, start: int, stop: int) -> "Strided":
         shape = list(self.shape)
         shape[axis] = stop - start
         return self.viewed(tuple(shape), self.strides, start * self.strides[axis])
@@ -85,26 +85,26 @@ class Tensor:
         )
 
 
-Value = Tensor | Array
+Value = Strided | Array
 """An array is a value that is known while tracing, as all index arithmetic is."""
 
 
-def as_tensor(value: Value) -> Tensor:
-    return value if isinstance(value, Tensor) else Tensor.constant(value)
+def as_tensor(value: Value) -> Strided:
+    return value if isinstance(value, Strided) else Strided.constant(value)
 
 
-@lru_cache(4096)
+@memoized
 def extents(shape: Shape, strides: Shape) -> Shape:
     return tuple(n if stride or not n else 1 for n, stride in zip(shape, strides, strict=True))
 
 
-@lru_cache(4096)
+@memoized
 def _order(shape: Shape, strides: Shape) -> Shape:
     moving = [axis for axis in range(-len(shape), 0) if shape[axis] > 1 and strides[axis]]
     return tuple(sorted(moving, key=lambda axis: -abs(strides[axis])))
 
 
-@lru_cache(4096)
+@memoized
 def dense_strides(shape: Shape, order: Shape) -> Shape:
     """Strides that pack a shape with its axes in this order, after any that the order omits."""
     rank = len(shape)
@@ -117,7 +117,7 @@ def dense_strides(shape: Shape, order: Shape) -> Shape:
     return tuple(strides)
 
 
-@lru_cache(4096)
+@memoized
 def coalesce(shape: Shape, *strides: Shape) -> tuple[Shape, ...]:
     """The fewest loops that walk these arrays together, in the memory order of the first.
 
@@ -136,7 +136,7 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
     return _broadcast(frozenset(shapes))
 
 
-@lru_cache(4096)
+@memoized
 def _broadcast(shapes: frozenset[Shape]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)

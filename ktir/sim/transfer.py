@@ -1,18 +1,18 @@
 """The strided copy that every load, store, conversion and host copy comes down to."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from math import prod
 from threading import Thread
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.elements import Element
 from ktir.sim.native import kernel_for
-from ktir.sim.tensors import Shape, Tensor, coalesce
+from ktir.sim.tensors import Shape, Strided, coalesce
+from ktir.support.memo import memoized
 
-Step = Callable[[], object]
+Action = Callable[[], object]
 
 _NUMPY_BLOCK = 1 << 16
 _WORTH_A_THREAD = 1 << 19
@@ -22,7 +22,7 @@ _CALL_ELEMENTS = 4096
 """NumPy converts about this many elements in the time that it takes to start."""
 
 
-def transfer(source: Tensor, target: Tensor) -> Step:
+def transfer(source: Strided, target: Strided) -> Action:
     """A step that copies `source`, broadcast, over `target`. They must not overlap.
 
     It looks up both places when it runs, so a pointer may have moved by then.
@@ -42,14 +42,14 @@ def transfer(source: Tensor, target: Tensor) -> Step:
         if kernel or (kernel := kernel_for(given, via, wanted, prod(shape) + _CALL_ELEMENTS)):
             kernel(nest, from_place.address + from_bytes, to_place.address + to_bytes)
         else:
-            source = Tensor(from_place, from_offset, shape, from_strides, given).array(shape)
-            target = Tensor(to_place, to_offset, shape, to_strides, wanted).array(shape)
+            source = Strided(from_place, from_offset, shape, from_strides, given).array(shape)
+            target = Strided(to_place, to_offset, shape, to_strides, wanted).array(shape)
             _copy(source, target, _converter(given, via, wanted))
 
     return step
 
 
-def transfer_now(source: Tensor, target: Tensor) -> None:
+def transfer_now(source: Strided, target: Strided) -> None:
     """Copy between equal shapes. Compiled kernels release the GIL, so two threads can share one."""
     count = prod(target.shape)
     if count < _WORTH_A_THREAD or not kernel_for(source.element, None, target.element, count):
@@ -67,7 +67,7 @@ def transfer_now(source: Tensor, target: Tensor) -> None:
         helper.join()
 
 
-@lru_cache(4096)
+@memoized
 def _loops(shape: Shape, to_strides: Shape, from_strides: Shape) -> tuple[Shape, ...]:
     moving = zip(shape, to_strides, from_strides, strict=True)
     sizes = tuple(size if to or source or not size else 1 for size, to, source in moving)
@@ -80,7 +80,7 @@ def _loops(shape: Shape, to_strides: Shape, from_strides: Shape) -> tuple[Shape,
     return tuple(zip(*outer, (count, to, source), strict=True))
 
 
-@lru_cache(4096)
+@memoized
 def _nest(
     shape: Shape, from_strides: Shape, from_size: int, to_strides: Shape, to_size: int
 ) -> bytes:

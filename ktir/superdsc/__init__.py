@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ktir.errors import Error
-from ktir.files import whole_folder
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.device import Device
 from ktir.superdsc.interpreter.export import MANIFEST, Export
 from ktir.superdsc.interpreter.fields import as_path
 from ktir.superdsc.interpreter.lint import Verifier
+from ktir.support.files import whole_folder
 
 __all__ = ["Device", "run", "verify"]
 

@@ -20,7 +20,7 @@ from ktir.dialect.bindings import (
     segment_sizes,
     to_attribute,
 )
-from ktir.dialect.ktdp import TileFutureType, tile_type
+from ktir.dialect.upstream.ktdp import TileFutureType, tile_type
 from ktir.upstream.builders import (
     Labels,
     access_tile,

@@ -9,8 +9,8 @@ from torch_mlir import ir
 
 from ktir.dialect.affine import box
 from ktir.dialect.bindings import constant, create, region_of, segment_sizes, to_attribute
-from ktir.dialect.ktdp import tile_type
-from ktir.dialect.ktdp_verifiers import DYNAMIC
+from ktir.dialect.upstream.ktdp import tile_type
+from ktir.dialect.upstream.ktdp_verifiers import DYNAMIC
 
 Labels = Sequence[int]
 """A number for each dim of a tensor, such as the loop that runs along it."""

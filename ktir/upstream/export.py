@@ -9,12 +9,13 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import OpError, attribute_of, body, functions
 from ktir.dialect.module import main_of, stage_of
+from ktir.dialect.ops import BufferOp, LaunchOp
 from ktir.dialect.syntax import print_upstream
 from ktir.errors import Error
-from ktir.files import StrPath, atomic_folder
-from ktir.formats import FORMATS
-from ktir.host import HostCall, HostTensor
-from ktir.options import INTRINSICS
+from ktir.machine.formats import FORMATS
+from ktir.machine.options import INTRINSICS
+from ktir.support.files import StrPath, atomic_folder
+from ktir.support.host import HostCall, HostTensor
 from ktir.upstream.builders import ops_named, producer, users
 from ktir.upstream.function import Parameter, exported, standalone
 from ktir.upstream.vectors import snapshots, vectors
@@ -64,7 +65,7 @@ def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:
         raise Error(f"upstream KTIR is written from the loops stage, but this module is at {stage}")
     known = functions(module)
     launched: dict[str, list[Parameter]] = {}
-    for launch in ops_named(main_of(module), "ktir.launch"):
+    for launch in ops_named(main_of(module), LaunchOp.OPERATION_NAME):
         name = attribute_of(launch, "callee")
         own = [_parameter(launch, position) for position in range(len(launch.operands))]
         callee = known.get(name)
@@ -81,7 +82,7 @@ def _parameter(launch: ir.Operation, position: int) -> Parameter:
     pointer = launch.operands[position]
     while (advance := producer(pointer, "affine.apply")) and advance.operands:
         pointer = advance.operands[-1]
-    if (buffer := producer(pointer, "ktir.buffer")) is None:
+    if (buffer := producer(pointer, BufferOp.OPERATION_NAME)) is None:
         raise OpError(launch, f"needs a pointer into a ktir.buffer for argument {position}")
     space, format = attribute_of(buffer, "space"), FORMATS[attribute_of(buffer, "format")].carrier
     elements = attribute_of(buffer, "size") * 8 // format.bits

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import body, children, erase_unused, to_attribute
 from ktir.dialect.syntax import print_upstream
 from ktir.dialect.syntax.arguments import name_arguments
-from ktir.formats import Format
+from ktir.machine.formats import Format
 from ktir.upstream.blocks import cut_into_blocks
 from ktir.upstream.builders import ops_named
 from ktir.upstream.contractions import name_contraction

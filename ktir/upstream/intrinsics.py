@@ -5,15 +5,15 @@ After:   spyreop.sigmoid x
 """
 
 from collections.abc import Hashable, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, children, create, erase_unused, region_of
 from ktir.dialect.scalars import Math, Scalar
-from ktir.dialect.spyreop import INTRINSICS, PREDICATES
+from ktir.dialect.upstream.spyreop import INTRINSICS, PREDICATES
 from ktir.opfuncs import OPFUNCS
+from ktir.support.memo import memoized
 from ktir.upstream.builders import replace
 from ktir.upstream.elementwise import is_widened_float16
 
@@ -59,7 +59,7 @@ def _code(op: ir.Operation) -> Hashable:
     return tuple(lines)
 
 
-@cache
+@memoized
 def _recognise(code: Hashable, numbers: tuple[float, ...]) -> _Call | None:
     """Lower each OpFunc that has an intrinsic, with the body's first constants for its own."""
     scratch, single = ir.Module.create(), ir.F32Type.get()

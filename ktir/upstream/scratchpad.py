@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from ktir.dialect.affine import box
 from ktir.dialect.bindings import OpError, attribute_of, body, create, to_attribute
-from ktir.dialect.ktdp import MemorySpaceAttr
+from ktir.dialect.upstream.ktdp import MemorySpaceAttr
 from ktir.upstream.builders import (
     access_tile,
     arrange,

@@ -9,14 +9,15 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, functions, to_attribute
 from ktir.dialect.module import main_of, store_settings, target_of
+from ktir.dialect.ops import BufferOp
 from ktir.errors import Error
-from ktir.formats import F16, Array
-from ktir.host import HostCall, HostTensor
+from ktir.machine.formats import F16, Array
 from ktir.sim import Simulator
 from ktir.sim.elements import FP8
 from ktir.sim.kernel import load_kernel
-from ktir.sim.memory import Buffer
+from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
+from ktir.support.host import HostCall, HostTensor
 from ktir.target import STICK_BYTES
 from ktir.upstream.builders import ops_named, transfers
 from ktir.upstream.function import Parameter
@@ -40,7 +41,7 @@ def snapshots(
     known = functions(module)
     taken: dict[str, dict[str, Snapshot]] = {}
 
-    def take(name: str, pointers: Sequence[Pointer[Buffer]]) -> None:
+    def take(name: str, pointers: Sequence[Pointer[Allocation]]) -> None:
         if name in taken:
             return
         (cores,), taken[name] = attribute_of(known[name], "grid"), {}
@@ -69,7 +70,7 @@ def without_reuse(module: ir.Operation) -> ir.Operation:
     """A copy in which no buffers share bytes, so that padding holds zeros, not stale data."""
     copy = module.clone(False).operation
     used = {"ddr": STICK_BYTES, "lx": STICK_BYTES}
-    for buffer in ops_named(main_of(copy), "ktir.buffer"):
+    for buffer in ops_named(main_of(copy), BufferOp.OPERATION_NAME):
         space = attribute_of(buffer, "space")
         buffer.attributes["address"] = to_attribute(used[space])
         used[space] += -(-attribute_of(buffer, "size") // STICK_BYTES) * STICK_BYTES
@@ -77,7 +78,7 @@ def without_reuse(module: ir.Operation) -> ir.Operation:
     return copy
 
 
-def contents(pointer: Pointer[Buffer], cores: int) -> Array:
+def contents(pointer: Pointer[Allocation], cores: int) -> Array:
     """A copy in the export's element type, with a row for each core if the buffer is in LX."""
     buffer, memory, element = pointer.base, pointer.base.memory, pointer.base.element
     assert element is not None

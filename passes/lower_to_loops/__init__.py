@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from ktir.dialect.schedule import read_schedule
-from ktir.passes.base import Pass
-from ktir.passes.lower_to_loops.host import HostProgram
+from ktir.passes.framework.base import Pass
+from ktir.passes.lower_to_loops.host import HostLowering
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,4 @@ class LowerToLoops(Pass):
     produces = "loops"
 
     def run(self, module: ir.Operation) -> None:
-        HostProgram(module, read_schedule(module)).build()
+        HostLowering(module, read_schedule(module)).build()

@@ -7,11 +7,11 @@ from torch_mlir import ir
 
 from ktir.dialect.affine import box, inequalities
 from ktir.dialect.bindings import create, index_constant, region_of, segment_sizes, to_attribute
-from ktir.dialect.ktdp import TileFutureType
 from ktir.dialect.scalars import Math, Scalar, value_of
-from ktir.formats import F32, Format
+from ktir.dialect.upstream.ktdp import TileFutureType
+from ktir.machine.formats import F32, Format
 from ktir.opfuncs import Monoid
-from ktir.passes.lower_to_loops.nest import LoopNest, View, keeps_bits
+from ktir.passes.lower_to_loops.nest import LoopNest, NestOperand, keeps_bits
 from ktir.passes.lower_to_loops.nibbles import pack, unpack
 from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
 from ktir.passes.lower_to_loops.structured import generic
@@ -20,14 +20,14 @@ from ktir.passes.lower_to_loops.tiles import Addresses, shape_of
 _EQUAL, _LESS = 0, 2  # arith.cmpi's predicates
 
 
-class Step(NamedTuple):
+class BoundNest(NamedTuple):
     """One op of a function, and which argument points to each of its operands."""
 
     nest: LoopNest
     arguments: tuple[int, ...]
 
 
-def build_function(name: str, steps: Sequence[Step], locations: Sequence[ir.Location]) -> None:
+def build_function(name: str, steps: Sequence[BoundNest], locations: Sequence[ir.Location]) -> None:
     pointers = [ir.IndexType.get()] * (1 + max(max(step.arguments) for step in steps))
     attributes = {
         "sym_name": name,
@@ -46,12 +46,12 @@ def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) ->
     geometry, result = nest.geometry, nest.result
     opfunc, shape = geometry.compute.opfunc, shape_of(result.element_axes)
 
-    def tile(view: View, pointer: ir.Value) -> ir.Value:
+    def tile(view: NestOperand, pointer: ir.Value) -> ir.Value:
         if nest.index is None or view.rows is None:
             return addresses.tile(view, pointer)
         return addresses.indirect_tile(view, pointer, nest.index, pointers[-2])
 
-    def load(view: View, pointer: ir.Value) -> ir.Value:
+    def load(view: NestOperand, pointer: ir.Value) -> ir.Value:
         stored = tensor_of(shape_of(view.axes), view.format)
         return create("ktdp.load", [tile(view, pointer)], [stored]).result
 

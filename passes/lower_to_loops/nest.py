@@ -1,13 +1,13 @@
 """One device op as a loop nest with plain strides, which is all that upstream KTIR can state."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
-from ktir.formats import I4, Format
-from ktir.geometry import Geometry, Walk
 from ktir.layout import Layout
+from ktir.machine.formats import I4, Format
+from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import IDENTITY, RESTICKIFY
+from ktir.support.memo import memoized
 
 
 class Axis(NamedTuple):
@@ -41,7 +41,7 @@ class Dim(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class NestOperand:
     """What one trip of an op sees of one operand. Strides count elements, or bytes of int4."""
 
     walk: Walk
@@ -73,9 +73,9 @@ class LoopNest:
     geometry: Geometry
     axes: tuple[Axis, ...]
     """The result's axes in the order in which they lie in memory, then the reduced ones."""
-    inputs: tuple[View, ...]
-    index: View | None
-    result: View
+    inputs: tuple[NestOperand, ...]
+    index: NestOperand | None
+    result: NestOperand
 
     def digits(self, loop: int) -> list[Axis]:
         return [axis for axis in self.axes if axis.loop == loop]
@@ -90,7 +90,7 @@ def keeps_bits(geometry: Geometry) -> bool:
     return is_move(geometry) and geometry.first.layout.format is geometry.result.layout.format
 
 
-@cache
+@memoized
 def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
     compute = geometry.compute
     every = [axis for loop in range(len(compute.sizes)) for axis in _digits(geometry, loop)]
@@ -101,7 +101,7 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
     parallel = (*(axis for axis in others if axis.loop not in compute.reduced), *written)
     axes = (*parallel, *(axis for axis in others if axis.loop in compute.reduced))
 
-    def view(position: int, spanned: tuple[Axis, ...] | None) -> View:
+    def view(position: int, spanned: tuple[Axis, ...] | None) -> NestOperand:
         """Given `spanned`, the tile has those axes, and repeats along the ones that it lacks."""
         walk, own = geometry.walks[position], dims[position]
         nibble = _nibble(walk)
@@ -113,7 +113,9 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
             own = tuple(known.get(axis, Dim(axis, stride=0)) for axis in spanned)
         elif walk.indexed is not None:
             spanned = parallel
-        return View(walk, in_lx[position], own, spanned or tuple(d.axis for d in own), nibble)
+        return NestOperand(
+            walk, in_lx[position], own, spanned or tuple(d.axis for d in own), nibble
+        )
 
     source = parallel if keeps_bits(geometry) else None
     inputs = tuple(view(position, source) for position in range(len(compute.inputs)))
@@ -152,7 +154,7 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
         return dim, outer * sticks[axis.loop] * lanes + lane
 
     moving = {axis: placed(axis) for axis in axes if axis.loop in sticks}
-    offset = 0 if in_lx else walk.offset * lanes
+    offset = 0 if in_lx else (walk.offset - walk.retreat) * lanes
     dims = []
     for axis in sorted(moving, key=lambda axis: (moving[axis][0], -moving[axis][1])):
         stride = moving[axis][1]

@@ -3,14 +3,14 @@
 from torch_mlir import ir
 
 from ktir.dialect.bindings import constant, create, region_of
-from ktir.formats import I8
-from ktir.passes.lower_to_loops.nest import View
+from ktir.machine.formats import I8
+from ktir.passes.lower_to_loops.nest import NestOperand
 from ktir.passes.lower_to_loops.storage import element_type, tensor_of
 from ktir.passes.lower_to_loops.structured import generic
 from ktir.passes.lower_to_loops.tiles import shape_of
 
 
-def unpack(stored: ir.Value, view: View) -> ir.Value:
+def unpack(stored: ir.Value, view: NestOperand) -> ir.Value:
     """A loaded tile with one element at each position. Each nibble keeps its sign."""
     if view.nibble is None:
         return stored
@@ -23,7 +23,7 @@ def unpack(stored: ir.Value, view: View) -> ir.Value:
     return op.result
 
 
-def pack(elements: ir.Value, view: View) -> ir.Value:
+def pack(elements: ir.Value, view: NestOperand) -> ir.Value:
     """The tile to store."""
     if view.nibble is None:
         return elements

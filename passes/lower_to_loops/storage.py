@@ -1,21 +1,20 @@
 """How each number format is spelled in upstream KTIR, and converted to and from float32."""
 
-from functools import cache
-
 from torch_mlir import ir
 
 from ktir.dialect.bindings import create
-from ktir.formats import DL16, F32, Format
+from ktir.machine.formats import DL16, F32, Format
+from ktir.support.memo import memoized
 
 Shape = tuple[int, ...]
 
 
-@cache
+@memoized
 def element_type(format: Format) -> ir.Type:
     return ir.Type.parse(format.carrier.name)
 
 
-@cache
+@memoized
 def tensor_of(shape: Shape, format: Format = F32) -> ir.Type:
     return ir.RankedTensorType.get(list(shape), element_type(format))
 

@@ -1,12 +1,12 @@
 """Building ops that have a body."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import create, segment_sizes
 from ktir.passes.lower_to_loops.nest import Axis
+from ktir.support.memo import memoized
 
 Axes = tuple[Axis, ...]
 
@@ -23,11 +23,11 @@ def generic(
     return create("linalg.generic", operands, [result], attributes, regions=1)
 
 
-@cache
+@memoized
 def _projection(axes: Axes, kept: Axes) -> ir.AffineMap:
     return ir.AffineMap.get(len(axes), 0, [ir.AffineExpr.get_dim(axes.index(k)) for k in kept])
 
 
-@cache
+@memoized
 def _iterator(reduced: bool) -> ir.Attribute:
     return ir.Attribute.parse(f"#linalg.iterator_type<{'reduction' if reduced else 'parallel'}>")

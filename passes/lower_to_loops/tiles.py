@@ -1,7 +1,6 @@
 """Addressing inside one function: the core's slice, memory views and access tiles."""
 
 from collections.abc import Sequence
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -10,11 +9,12 @@ from torch_mlir import ir
 from ktir.dialect.affine import box, box_constraints, inequalities
 from ktir.dialect.attributes import digit_exprs
 from ktir.dialect.bindings import create, index_constant, segment_sizes, to_attribute
-from ktir.dialect.ktdp import MemorySpaceAttr, tile_type
-from ktir.fold import Fold
-from ktir.formats import Format
-from ktir.passes.lower_to_loops.nest import Axis, Dim, View, is_move
+from ktir.dialect.upstream.ktdp import MemorySpaceAttr, tile_type
+from ktir.machine.fold import Fold
+from ktir.machine.formats import Format
+from ktir.passes.lower_to_loops.nest import Axis, Dim, NestOperand, is_move
 from ktir.passes.lower_to_loops.storage import Shape, element_type, format_mark
+from ktir.support.memo import memoized
 
 Attributes = dict[str, ir.Attribute]
 
@@ -52,13 +52,13 @@ class Addresses:
         value = self._apply("arith.muli", value, width) if width > 1 else value
         return self._apply("arith.addi", value, start) if start else value
 
-    def tile(self, view: View, pointer: ir.Value) -> ir.Value:
+    def tile(self, view: NestOperand, pointer: ir.Value) -> ir.Value:
         operands = [self._memory(view, pointer), *(self._anchor(view, dim) for dim in view.dims)]
         result = tile_type(shape_of(view.axes))
         return create("ktdp.construct_access_tile", operands, [result], _direct(view)).result
 
     def indirect_tile(
-        self, view: View, pointer: ir.Value, index: View, index_pointer: ir.Value
+        self, view: NestOperand, pointer: ir.Value, index: NestOperand, index_pointer: ir.Value
     ) -> ir.Value:
         memories = [self._memory(view, pointer), self._memory(index, index_pointer)]
         anchors = [[self._anchor(own, dim) for dim in own.dims] for own in (index, view)]
@@ -85,12 +85,12 @@ class Addresses:
         name = "ktdp.construct_indirect_access_tile"
         return create(name, memories + captured, [tile_type(shape)], attributes).result
 
-    def _anchor(self, view: View, dim: Dim) -> ir.Value:
+    def _anchor(self, view: NestOperand, dim: Dim) -> ir.Value:
         if dim.slices == 1:
             return self.constant(dim.start)
         return self.origin(view.walk.geometry.fold, dim.axis.loop, dim.axis.extent, dim.start)
 
-    def _memory(self, view: View, pointer: ir.Value) -> ir.Value:
+    def _memory(self, view: NestOperand, pointer: ir.Value) -> ir.Value:
         extents = [*filter(None, [view.rows]), *((dim.size, dim.stride) for dim in view.dims)]
         span = None if view.in_lx else view.walk.span
         description = (tuple(extents), view.format, span)
@@ -109,7 +109,7 @@ class Addresses:
         return self._built[name, operands]
 
 
-@cache
+@memoized
 def _memory_view(
     extents: tuple[tuple[int, int], ...], format: Format, span: int | None
 ) -> tuple[ir.Type, Attributes]:
@@ -128,8 +128,8 @@ def _memory_view(
     return ir.MemRefType.get(list(sizes), element_type(format)), attributes
 
 
-@cache
-def _direct(view: View) -> Attributes:
+@memoized
+def _direct(view: NestOperand) -> Attributes:
     geometry, rank = view.walk.geometry, len(view.dims)
     computed = view.walk is geometry.result and not is_move(geometry)
     return {
@@ -142,7 +142,7 @@ def _direct(view: View) -> Attributes:
     }
 
 
-def _slice_number(view: View) -> ir.AffineMap:
+def _slice_number(view: NestOperand) -> ir.AffineMap:
     """A slice's number is that of its first stick in the whole tensor."""
     strides = view.walk.slice_strides()
     digits = digit_exprs(view.walk.geometry.fold.core, ir.AffineExpr.get_dim(0))
@@ -150,20 +150,23 @@ def _slice_number(view: View) -> ir.AffineMap:
     return ir.AffineMap.get(1, 0, [sum(terms, ir.AffineExpr.get_constant(0))])
 
 
-def _real_elements(view: View) -> ir.Attribute:
-    """A function does not know its trip, so this is what is real even on the last one."""
+def _real_elements(view: NestOperand) -> ir.Attribute:
+    """The elements of a tile that are not padding. The symbols are the core and the trip."""
     geometry, constraints = view.walk.geometry, box_constraints(shape_of(view.axes))
     core = digit_exprs(geometry.fold.core, ir.AffineExpr.get_symbol(0))
+    time = digit_exprs(geometry.fold.time, ir.AffineExpr.get_symbol(1))
+    zero = ir.AffineExpr.get_constant(0)
     for loop in geometry.compute.parallel:
-        if padding := geometry.extents[loop] - geometry.sizes[loop]:
-            position = core.get(loop, ir.AffineExpr.get_constant(0)) * geometry.tile[loop]
+        if geometry.extents[loop] > geometry.sizes[loop]:
+            position = core.get(loop, zero) * geometry.tile[loop]
+            position += time.get(loop, zero) * geometry.per_trip[loop]
             for dim, axis in enumerate(view.axes):
                 if axis.loop == loop:
                     position += ir.AffineExpr.get_dim(dim) * axis.step
-            constraints.append(position * -1 + (geometry.per_trip[loop] - padding - 1))
-    return inequalities(len(view.axes), 1, constraints)
+            constraints.append(position * -1 + (geometry.sizes[loop] - 1))
+    return inequalities(len(view.axes), 2, constraints)
 
 
-@cache
+@memoized
 def _identity(rank: int) -> ir.Attribute:
     return to_attribute(ir.AffineMap.get_identity(rank))

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ktir.dialect.aten import Function, read_function
+from ktir.dialect.aten import AtenFunction, read_function
 from ktir.dialect.bindings import OpError, attribute_of, body
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of, options_of, set_model_macs, target_of
 from ktir.errors import UnsupportedError
-from ktir.passes.base import Pass
+from ktir.passes.framework.base import Pass
 from ktir.passes.torch_to_ktir import rules
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import is_integral
 from ktir.passes.torch_to_ktir.emit import (
     Emitter,
-    Step,
+    Work,
     build_function,
     finish_function,
     live_steps,
@@ -26,7 +26,7 @@ from ktir.passes.torch_to_ktir.lowering import Lowering
 from ktir.passes.torch_to_ktir.quantize import check_exclusions
 from ktir.passes.torch_to_ktir.state import write_back
 from ktir.passes.torch_to_ktir.table import RULES
-from ktir.passes.torch_to_ktir.values import Host, HostWork, Origin, Phase
+from ktir.passes.torch_to_ktir.values import Host, HostWork, Origin, Ready
 
 __all__ = ["RULES", "TorchToKtir", "rules"]
 
@@ -90,7 +90,7 @@ def _fields(main: ir.Operation, name: str, count: int) -> Sequence[dict[str, Any
     return attribute_of(main, name) or [{}] * count
 
 
-def _mutations(main: ir.Operation, function: Function) -> list[int | None]:
+def _mutations(main: ir.Operation, function: AtenFunction) -> list[int | None]:
     """For each result, the argument that it replaces."""
     fields = _fields(main, "res_attrs", len(function.results))
     targets = [attributes.get("ktir.mutates") for attributes in fields]
@@ -103,21 +103,21 @@ def _mutations(main: ir.Operation, function: Function) -> list[int | None]:
     return targets
 
 
-def _arguments(main: ir.Operation, function: Function, mutates: list[int | None]) -> list[Host]:
+def _arguments(main: ir.Operation, function: AtenFunction, mutates: list[int | None]) -> list[Host]:
     hosts = []
     for position, fields in enumerate(_fields(main, "arg_attrs", len(function.arguments))):
         slot, kind = function.arguments[position], fields.get("ktir.kind", "input")
         if kind not in ("input", "weight", "buffer") or (kind == "weight" and position in mutates):
             raise OpError(main, f"expects argument {position} to be an input, weight or buffer")
-        varying = Phase.PREP if is_integral(slot.dtype) else Phase.DATA
-        phase = Phase.LOAD if kind == "weight" else varying
-        host = Host(slot.shape, slot.dtype, phase=phase, kind=kind, mutated=position in mutates)
+        varying = Ready.PREP if is_integral(slot.dtype) else Ready.DATA
+        ready = Ready.LOAD if kind == "weight" else varying
+        host = Host(slot.shape, slot.dtype, ready=ready, kind=kind, mutated=position in mutates)
         host.learned = not is_integral(slot.dtype) and sum(size > 1 for size in slot.shape) > 1
         hosts.append(host)
     return hosts
 
 
-def _refuse_breaks(steps: Sequence[Step]) -> None:
+def _refuse_breaks(steps: Sequence[Work]) -> None:
     lines = dict.fromkeys(
         f"  {step.origin.name} at {source_of(step.origin.location)}: {step.reason}"
         for step in steps

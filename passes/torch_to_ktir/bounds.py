@@ -9,7 +9,7 @@ from ktir.opfuncs import Kind
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BOOL, INT8, is_integral
 from ktir.passes.torch_to_ktir.tensor import COMPARISONS, Tensor
-from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, HostWork, Upload
+from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, HostWork, Upload
 
 EXACT = 2**24
 """Float32 holds each integer below this."""
@@ -31,7 +31,7 @@ class Bounds:
 
     def __init__(self, builder: Builder) -> None:
         self._steps, self._seen = builder.steps, 0
-        self.known: dict[Buffer | Host, float] = {}
+        self.known: dict[DeviceValue | Host, float] = {}
 
     def is_exact(self, tensor: Tensor) -> bool:
         return tensor.dtype == INT8 or not self._of(tensor.view.buffer) >= EXACT
@@ -46,12 +46,12 @@ class Bounds:
                 self.known.update(dict.fromkeys(hosts, self._hosted(step)))
         self._seen = len(self._steps)
 
-    def _of(self, value: Buffer | Host | float) -> float:
+    def _of(self, value: DeviceValue | Host | float) -> float:
         if isinstance(value, int | float):
             return abs(value)
         if isinstance(value, Upload):
             return self._of(value.host)
-        if isinstance(value, Buffer):
+        if isinstance(value, DeviceValue):
             return self.known.get(value, 0)
         if value.literal is not None:
             return float(np.abs(value.literal.astype(float)).max(initial=0))

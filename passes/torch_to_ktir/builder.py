@@ -10,18 +10,18 @@ from torch_mlir import ir
 from ktir.compute import Compute, plain_access
 from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.formats import BF16, DL16, F16, F32, Format
+from ktir.machine.formats import BF16, DL16, F16, F32, Format
+from ktir.machine.options import Options
 from ktir.opfuncs import IDENTITY, OPFUNCS, OpFunc
-from ktir.options import Options
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from ktir.passes.torch_to_ktir.values import (
-    Buffer,
     Computed,
+    DeviceValue,
     Host,
     HostWork,
     NoLowering,
     Origin,
-    Phase,
+    Ready,
     Shape,
     Upload,
 )
@@ -42,7 +42,7 @@ def storage_shape(shape: Shape) -> Shape:
 class Builder:
     def __init__(self, options: Options, target: Target, location: ir.Location) -> None:
         self.options, self.target, self.origin = options, target, Origin("", location)
-        self.unrounded: dict[Buffer, Buffer] = {}
+        self.unrounded: dict[DeviceValue, DeviceValue] = {}
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
         self.steps: list[Computed | HostWork] = []
         """All the work recorded, in order."""
@@ -67,12 +67,12 @@ class Builder:
         results: list[Any] | None = None if reason else self._known.get(key)
         if results is None:
             operands = list(leaves(call.args, Host))
-            latest = max((host.phase for host in operands), default=Phase.LOAD)
-            phase = Phase.HOST if reason else latest
+            latest = max((host.ready for host in operands), default=Ready.LOAD)
+            ready = Ready.HOST if reason else latest
             learned = any(host.learned for host in operands)
-            work = HostWork(call, phase, self.origin, reason)
+            work = HostWork(call, ready, self.origin, reason)
             results = self._known[key] = [
-                slot and Host(slot.shape, slot.dtype, None, phase, work, learned=learned)
+                slot and Host(slot.shape, slot.dtype, None, ready, work, learned=learned)
                 for slot in call.results
             ]
             work.call = call._replace(results=results)
@@ -92,7 +92,7 @@ class Builder:
     ) -> Upload:
         # An upload can take any shape, so the host need not reshape for it.
         while isinstance(host.source, HostWork) and host.source.call.name == "aten.reshape":
-            if (inner := host.source.call.args[0]).phase != host.phase or inner.mutated:
+            if (inner := host.source.call.args[0]).ready != host.ready or inner.mutated:
                 break
             host = inner
         format = format or self.format_of(host.dtype)
@@ -102,7 +102,7 @@ class Builder:
         shape = view.shape
         if not view.is_row_major:
             view = self.dense(view.regroup(tuple(axis.size for axis in view.axes)))
-        host = Host(shape, dtype, None, Phase.LATE, view.buffer)
+        host = Host(shape, dtype, None, Ready.LATE, view.buffer)
         return self._once((view.buffer, shape, dtype), host)
 
     def scalar(self, number: float, format: Format) -> View:
@@ -119,11 +119,11 @@ class Builder:
     def compute(
         self,
         compute: Compute,
-        operands: Sequence[Buffer],
+        operands: Sequence[DeviceValue],
         shape: Shape,
         format: Format,
-        into: Buffer | None = None,
-    ) -> Buffer:
+        into: DeviceValue | None = None,
+    ) -> DeviceValue:
         key = (compute, *operands, shape, format, into)
         if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
             raise NoLowering("an operand is empty")
@@ -161,7 +161,7 @@ class Builder:
         result = result._replace(dims=tuple(axes.get(dim, ()) for dim in range(len(shape))))
         return result.expand(tuple(1 if dim in reduced else n for dim, n in enumerate(shape)))
 
-    def copy(self, source: View, target: View) -> Buffer:
+    def copy(self, source: View, target: View) -> DeviceValue:
         """The target's buffer, after the source has been written through the target."""
         loops = common_loops([source, target])
         if loops is None:
@@ -187,7 +187,7 @@ class Builder:
         shape = view.shape
         stored = storage_shape(shape) if stored is None else stored
         if view.buffer.shape != stored or not view.is_row_major:
-            target = View.of(Buffer(stored, view.buffer.format), shape)
+            target = View.of(DeviceValue(stored, view.buffer.format), shape)
             return target._replace(buffer=self.copy(view, target))
         return view
 
@@ -196,7 +196,7 @@ class Builder:
         buffer = view.buffer
         if buffer.format is format:
             return view
-        if isinstance(buffer, Upload) and buffer.host.phase <= Phase.PREP:
+        if isinstance(buffer, Upload) and buffer.host.ready <= Ready.PREP:
             return view._replace(buffer=self.upload(buffer.host, buffer.shape, format))
         if buffer.format.bits == format.bits and self.is_fresh(buffer):
             assert isinstance(buffer, Computed)
@@ -211,7 +211,7 @@ class Builder:
         converted = self.apply(opfunc, [View.of(whole.buffer)], format)
         return whole._replace(buffer=converted.buffer)
 
-    def is_fresh(self, buffer: Buffer) -> bool:
+    def is_fresh(self, buffer: DeviceValue) -> bool:
         """Whether the rule in progress computed it, and so may still choose how it is rounded."""
         return isinstance(buffer, Computed) and buffer.origin is self.origin and not buffer.into
 

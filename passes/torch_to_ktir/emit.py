@@ -10,10 +10,11 @@ from ktir.dialect.aten import Operands, build_call, build_literal, leaves, subst
 from ktir.dialect.attributes import host_type, tensor_type
 from ktir.dialect.bindings import create
 from ktir.dialect.compute import build_compute
+from ktir.dialect.ops import AssignOp, DownloadOp, EmptyOp, UploadOp, WriteBackOp
 from ktir.passes.torch_to_ktir.state import WriteBack
-from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, HostWork, Phase, Upload
+from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, HostWork, Ready, Upload
 
-Step = Computed | HostWork
+Work = Computed | HostWork
 
 
 def _needs(item: Any) -> Iterable[Any]:
@@ -29,7 +30,7 @@ def _needs(item: Any) -> Iterable[Any]:
     return ()
 
 
-def live_steps(steps: Sequence[Step], roots: Iterable[Any]) -> tuple[list[Step], set[Any]]:
+def live_steps(steps: Sequence[Work], roots: Iterable[Any]) -> tuple[list[Work], set[Any]]:
     """The steps that the roots depend on, and everything that those use."""
     live, pending = set(), list(roots)
     while pending:
@@ -63,23 +64,23 @@ class Emitter:
         self._values: dict[Any, ir.Value] = dict(arguments.items())
         self._breaks = 0
 
-    def emit(self, steps: Sequence[Step], live: set[Any], roots: Sequence[Any]) -> None:
+    def emit(self, steps: Sequence[Work], live: set[Any], roots: Sequence[Any]) -> None:
         # Late work that a graph break reads becomes part of the break.
-        breaks = [s for s in steps if isinstance(s, HostWork) and s.phase is Phase.HOST]
+        breaks = [s for s in steps if isinstance(s, HostWork) and s.ready is Ready.HOST]
         for step in live_steps(steps, breaks)[0]:
-            if isinstance(step, HostWork) and step.phase is Phase.LATE:
-                step.phase = Phase.HOST
+            if isinstance(step, HostWork) and step.ready is Ready.LATE:
+                step.ready = Ready.HOST
 
-        def function_of(step: Step) -> Any:
+        def function_of(step: Work) -> Any:
             if isinstance(step, Computed):
                 return None
-            return step.origin if step.phase is Phase.HOST else step.phase
+            return step.origin if step.ready is Ready.HOST else step.ready
 
-        def order(step: Step) -> Phase:
+        def order(step: Work) -> Ready:
             """Device ops and graph breaks keep their order, between the early and the late."""
-            if isinstance(step, Computed) or step.phase is Phase.HOST:
-                return Phase.DATA
-            return step.phase
+            if isinstance(step, Computed) or step.ready is Ready.HOST:
+                return Ready.DATA
+            return step.ready
 
         wanted = {*roots, *(item.host for item in live if isinstance(item, Upload))}
         wanted.update(
@@ -102,27 +103,27 @@ class Emitter:
         """Every source is uploaded before any argument changes."""
         operands = [[self.value(x) for x in (w.source, w.argument, w.rows) if x] for w in writes]
         for write, values in zip(writes, operands, strict=True):
-            name = "ktir.assign" if isinstance(write.source, Host) else "ktir.write_back"
+            name = AssignOp if isinstance(write.source, Host) else WriteBackOp
             create(name, values, attributes={"dim": write.dim, "range": write.range})
 
-    def value(self, item: Host | Buffer) -> ir.Value:
+    def value(self, item: Host | DeviceValue) -> ir.Value:
         if item not in self._values:
             self._values[item] = self._build(item)
         return self._values[item]
 
-    def _build(self, item: Host | Buffer) -> ir.Value:
+    def _build(self, item: Host | DeviceValue) -> ir.Value:
         if isinstance(item, Host):
             if item.literal is not None:
                 return build_literal(item.literal)
-            assert isinstance(item.source, Buffer)
+            assert isinstance(item.source, DeviceValue)
             type = host_type(item.shape, item.dtype)
-            return create("ktir.download", [self.value(item.source)], [type]).result
+            return create(DownloadOp, [self.value(item.source)], [type]).result
         type = tensor_type(item.shape, item.format)
         if not isinstance(item, Upload):
-            return create("ktir.empty", [], [type]).result
-        resident = item.host.phase is Phase.LOAD or item.host.kind == "buffer"
+            return create(EmptyOp, [], [type]).result
+        resident = item.host.ready is Ready.LOAD or item.host.kind == "buffer"
         attributes = {"resident": ir.UnitAttr.get() if resident else None, "limit": item.limit}
-        return create("ktir.upload", [self.value(item.host)], [type], attributes).result
+        return create(UploadOp, [self.value(item.host)], [type], attributes).result
 
     def _compute(self, step: Computed) -> None:
         with step.origin.location:
@@ -136,16 +137,16 @@ class Emitter:
         read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
         inputs = [host for host in read if host not in made and host.literal is None]
         outputs: list[Any] = [host for host in made if host in wanted]
-        name = works[0].phase.name.lower()
-        kind = "prep" if works[0].phase is Phase.LATE else name
+        name = works[0].ready.name.lower()
+        kind = "prep" if works[0].ready is Ready.LATE else name
         ops = [work.call.name for work in works]
-        if works[0].phase is Phase.HOST:
+        if works[0].ready is Ready.HOST:
             name, ops = f"host_{self._breaks}", [works[0].origin.name]
             self._breaks += 1
         with works[0].origin.location:
             operands = [self.value(host) for host in inputs]
             reason = next((work.reason for work in works if work.reason), None)
-            if works[0].phase is Phase.LATE:
+            if works[0].ready is Ready.LATE:
                 reason = "it finishes integers that float32 would round"
             attributes = {"ktir.kind": kind, "ktir.ops": ops, "ktir.reason": reason}
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):

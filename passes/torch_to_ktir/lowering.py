@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from ktir.dialect.aten import Call, Function, Slot, leaves, substitute
+from ktir.dialect.aten import AtenFunction, Call, Slot, leaves, substitute
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.passes.torch_to_ktir.bounds import Bounds
@@ -16,11 +16,11 @@ from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
 from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
-from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Phase
+from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
 
 
 class Lowering:
-    def __init__(self, builder: Builder, function: Function) -> None:
+    def __init__(self, builder: Builder, function: AtenFunction) -> None:
         self.builder = builder
         self.macs = 0
         """The model's multiply-adds that have gone to the device."""
@@ -105,7 +105,7 @@ class Lowering:
         return [host and self._on_both(call, args, host, n) for n, host in enumerate(hosts)]
 
     def _on_both(self, call: Call, args: tuple[Any, ...], host: Host, which: int) -> Tensor:
-        if host.phase is not Phase.LATE:
+        if host.ready is not Ready.LATE:
             return Tensor.of(self.builder, host)
         try:
             view = self._arithmetic.lower(call.name, args, host, which).view
@@ -144,6 +144,6 @@ class Lowering:
 
 def _as_data(tensor: Tensor) -> Tensor:
     """Keeps a device op's rule from handing any of its arithmetic back to the host."""
-    if tensor.host is None or tensor.host.phase != Phase.PREP or is_integral(tensor.dtype):
+    if tensor.host is None or tensor.host.ready != Ready.PREP or is_integral(tensor.dtype):
         return tensor
     return replace(tensor, host=None)

@@ -6,12 +6,12 @@ from math import prod
 from ktir.compute import Access, Compute, Subscript, plain_access
 from ktir.dialect.aten import Call, Slot
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.formats import I32, Format
+from ktir.machine.formats import I32, Format
 from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.builder import storage_shape
 from ktir.passes.torch_to_ktir.dtypes import INT64
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
-from ktir.passes.torch_to_ktir.values import Buffer, NoLowering, Shape, Upload, writes_to
+from ktir.passes.torch_to_ktir.values import DeviceValue, NoLowering, Shape, Upload, writes_to
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import STICK_BYTES
 
@@ -51,7 +51,7 @@ def assemble(shape: Shape, pieces: Sequence[tuple[Box, Tensor]]) -> Tensor:
     stored = tuple(size for size in shape if size != 1)
     if len(stored) > MAX_LOOPS and all(r.step == 1 for where, _ in pieces for r in where):
         stored = storage_shape(shape)
-    target = View.of(Buffer(stored, format), shape)
+    target = View.of(DeviceValue(stored, format), shape)
     for where, piece in pieces:
         part = _within(target, where)
         assert part is not None

@@ -8,12 +8,12 @@ the floats, straight into the stick that it needs; floats that nothing reads are
 from math import prod
 
 from ktir.compute import Access, Compute, loops_of, plain_access
-from ktir.formats import DL16, FP8, Format
+from ktir.machine.formats import DL16, FP8, Format
 from ktir.opfuncs import BY_PACKINGS, IDENTITY, LEFT, RIGHT, Packing
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import FLOAT8, FLOAT16, DType
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import Buffer, Host, Shape, Upload
+from ktir.passes.torch_to_ktir.values import DeviceValue, Host, Shape, Upload
 from ktir.passes.torch_to_ktir.view import View
 
 _UNSCALED = (1.0, 0.0)
@@ -70,7 +70,7 @@ def _narrow_host(x: Tensor) -> Host | None:
     return None
 
 
-def _packed(x: Tensor, packing: Packing) -> tuple[Buffer, Shape]:
+def _packed(x: Tensor, packing: Packing) -> tuple[DeviceValue, Shape]:
     """A matrix as a narrow buffer, and that buffer's dims in the matrix's order.
 
     The rows of a matmul's first input may stay two dims.
@@ -89,7 +89,7 @@ def _packed(x: Tensor, packing: Packing) -> tuple[Buffer, Shape]:
     return _quantised(builder, view.regroup(sizes), packing), tuple(range(len(sizes)))
 
 
-def _quantised(builder: Builder, view: View, packing: Packing) -> Buffer:
+def _quantised(builder: Builder, view: View, packing: Packing) -> DeviceValue:
     view = view if view.dims else view.regroup((1,))
     source, access, sizes = view.buffer, view.access(), view.shape
     plain = plain_access(range(len(sizes)))
@@ -102,7 +102,7 @@ def _quantised(builder: Builder, view: View, packing: Packing) -> Buffer:
     return builder.compute(compute, [source], sizes, packing.format)
 
 
-def _widened(builder: Builder, narrow: Buffer) -> Buffer:
+def _widened(builder: Builder, narrow: DeviceValue) -> DeviceValue:
     plain = plain_access(range(len(narrow.shape)))
     compute = Compute(BY_PACKINGS[LEFT[FP8], None], narrow.shape, (plain,), plain)
     return builder.compute(compute, [narrow], narrow.shape, builder.format_of(FLOAT16))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ktir.dialect.aten import Call
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, is_float8, is_integral
 from ktir.passes.torch_to_ktir.tensor import Tensor, suits_host
-from ktir.passes.torch_to_ktir.values import Phase
+from ktir.passes.torch_to_ktir.values import Ready
 
 _RANDOM_PREFIXES = ("rand", "bernoulli", "normal", "uniform", "multinomial", "rrelu", "poisson")
 _RANDOM = {
@@ -48,7 +48,7 @@ def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the op depends on no input, or is index, mask or position arithmetic."""
     if not suits_host(operands) or _widens_float8_weight(call, operands):
         return False
-    varying = [t.host for t in operands if t.host and t.host.phase > Phase.LOAD]
+    varying = [t.host for t in operands if t.host and t.host.ready > Ready.LOAD]
     if not varying:
         return True
     if _stem(call) in _CONTRACTIONS:
@@ -57,5 +57,5 @@ def is_host_work(call: Call, operands: Sequence[Tensor]) -> bool:
     if all(is_integral(slot.dtype) for slot in (*operands, *call.results) if slot):
         return True
     # Bytes are data, such as pixels or quantised activations, and never positions.
-    is_data = any(host.dtype.name in _BYTES or host.phase is Phase.HOST for host in varying)
+    is_data = any(host.dtype.name in _BYTES or host.ready is Ready.HOST for host in varying)
     return _stem(call) in _POSITION_ARITHMETIC and not is_data

@@ -1,11 +1,11 @@
 """Polynomials of float32 tensors, for the functions that have no OpFunc."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import numpy as np
 
 from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.support.memo import memoized
 
 Curve = Callable[[float], float]
 
@@ -27,7 +27,7 @@ def fitted(curve: Curve, x: Tensor, degree: int, low: float, high: float) -> Ten
     return horner(x - middle if middle else x, _fit(curve, degree, low, high, middle))
 
 
-@cache
+@memoized
 def _fit(curve: Curve, degree: int, low: float, high: float, middle: float) -> list[float]:
     moved = np.vectorize(lambda offset: curve(middle + offset))
     series = np.polynomial.Chebyshev.interpolate(moved, degree, [low - middle, high - middle])

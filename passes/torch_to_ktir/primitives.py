@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.formats import BF16, DL16, F16, F32, Format
+from ktir.machine.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, result_dtype
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise

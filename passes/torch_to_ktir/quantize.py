@@ -2,22 +2,22 @@
 
 from math import inf
 
-from ktir.dialect.aten import Function
+from ktir.dialect.aten import AtenFunction
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.formats import FP8, Format
-from ktir.options import SCHEMES, Options, is_within
+from ktir.machine.formats import FP8, Format
+from ktir.machine.options import SCHEMES, Options, is_within
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT32, SCALAR_TYPES
 from ktir.passes.torch_to_ktir.narrow import in_dl16, narrow_matmul
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
-from ktir.passes.torch_to_ktir.values import Phase
+from ktir.passes.torch_to_ktir.values import Ready
 
 LEAST_PEAK = 2.0**-20
 """A row whose largest magnitude is smaller is scaled as if it had this one, which DL16 can do."""
 
 
-def check_exclusions(function: Function, options: Options) -> None:
+def check_exclusions(function: AtenFunction, options: Options) -> None:
     for pattern in options.quantize_exclude:
         if not any(is_within(source_of(call.location).module, pattern) for call in function.calls):
             raise Error(f"quantize_exclude has {pattern!r}, which matches no module's path")
@@ -26,7 +26,7 @@ def check_exclusions(function: Function, options: Options) -> None:
 def scheme_for(x: Tensor, weight: Tensor) -> Format | None:
     """The format in which to compute `x @ weight`, if that is a linear layer to quantise."""
     options, host = x.builder.options, weight.host
-    if options.quantize is None or host is None or host.phase is not Phase.LOAD:
+    if options.quantize is None or host is None or host.ready is not Ready.LOAD:
         return None
     is_matrix = host.learned and weight.rank == 2 and min(weight.shape) > 1
     path = source_of(x.builder.origin.location).module

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import Buffer, Computed, Host, Upload, writes_to
+from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, Upload, writes_to
 
 
 class WriteBack(NamedTuple):
-    source: Buffer | Host
+    source: DeviceValue | Host
     argument: Host
     dim: int | None = None
     rows: Host | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.formats import DL16, F16, F32, Format
+from ktir.machine.formats import DL16, F16, F32, Format
 from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir.builder import Builder, storage_shape
 from ktir.passes.torch_to_ktir.dtypes import (
@@ -25,7 +25,7 @@ from ktir.passes.torch_to_ktir.dtypes import (
     is_integral,
     result_dtype,
 )
-from ktir.passes.torch_to_ktir.values import Host, NoLowering, Phase, Shape, Upload
+from ktir.passes.torch_to_ktir.values import Host, NoLowering, Ready, Shape, Upload
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 
 
@@ -58,7 +58,7 @@ class Tensor:
     @cached_property
     def on_host(self) -> bool:
         """Whether the host may work on it: a weight, a constant, or something made of integers."""
-        return self.host is not None and (self.host.phase <= Phase.PREP or self.host.is_index)
+        return self.host is not None and (self.host.ready <= Ready.PREP or self.host.is_index)
 
     @property
     def format(self) -> Format:
@@ -312,7 +312,7 @@ def full(builder: Builder, shape: Sequence[int], number: float, dtype: DType) ->
 def suits_host(tensors: Sequence[Tensor]) -> bool:
     """Whether the host may combine them: all are `on_host`, and no input meets a weight matrix."""
     hosts = [tensor.host for tensor in tensors if tensor.on_host and tensor.host]
-    mixed = any(host.learned for host in hosts) and any(host.phase > Phase.LOAD for host in hosts)
+    mixed = any(host.learned for host in hosts) and any(host.ready > Ready.LOAD for host in hosts)
     return len(hosts) == len(tensors) and not mixed
 
 

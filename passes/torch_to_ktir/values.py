@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from ktir.compute import Compute
 from ktir.dialect.aten import Call, Slot
-from ktir.formats import Format
+from ktir.machine.formats import Format
 
 Shape = tuple[int, ...]
 
@@ -16,8 +16,8 @@ class NoLowering(Exception):
     """Raised by a rule for arguments that the device cannot take. The op then runs on the host."""
 
 
-class Phase(IntEnum):
-    """When a host tensor is known. A call belongs to the latest phase among its operands."""
+class Ready(IntEnum):
+    """When a host tensor is ready. A call belongs to the latest among its operands."""
 
     LOAD = 0
     """Once: it depends on no input."""
@@ -35,8 +35,8 @@ class Phase(IntEnum):
 class Host(Slot):
     """A tensor on the host: an argument, a literal, a result of a call, or a download."""
 
-    phase: Phase = Phase.LOAD
-    source: "HostWork | Buffer | None" = None
+    ready: Ready = Ready.LOAD
+    source: "HostWork | DeviceValue | None" = None
     kind: str | None = None
     """An argument's `ktir.kind`."""
     mutated: bool = False
@@ -47,7 +47,7 @@ class Host(Slot):
     def is_index(self) -> bool:
         """Whether it holds integers, or is a test on them. These stay on the host after a break."""
         follows = isinstance(self.source, HostWork) and not self.source.reason
-        return self.phase is not Phase.LATE and self.dtype.kind in ("biu" if follows else "iu")
+        return self.ready is not Ready.LATE and self.dtype.kind in ("biu" if follows else "iu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +63,14 @@ class HostWork:
     """A call whose slots are all `Host` tensors."""
 
     call: Call
-    phase: Phase
+    ready: Ready
     origin: Origin
     reason: str = ""
     """Why it is a graph break, if it starts one."""
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class DeviceValue:
     """A device tensor. One of no subclass is empty."""
 
     shape: Shape
@@ -78,16 +78,16 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Upload(Buffer):
+class Upload(DeviceValue):
     host: Host
     limit: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Computed(Buffer):
+class Computed(DeviceValue):
     compute: Compute
-    operands: tuple[Buffer, ...]
-    into: Buffer | None
+    operands: tuple[DeviceValue, ...]
+    into: DeviceValue | None
     origin: Origin
 
     @property
@@ -99,7 +99,7 @@ class Computed(Buffer):
         ]
 
 
-def writes_to(buffer: Buffer) -> tuple[list[Computed], Buffer]:
+def writes_to(buffer: DeviceValue) -> tuple[list[Computed], DeviceValue]:
     """The partial writes that led to a buffer, last first, and what the first one wrote into."""
     writes = []
     while isinstance(buffer, Computed) and buffer.into is not None:

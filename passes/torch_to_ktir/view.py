@@ -16,7 +16,7 @@ from operator import mul
 from typing import NamedTuple
 
 from ktir.compute import Access, Subscript
-from ktir.passes.torch_to_ktir.values import Buffer, Shape
+from ktir.passes.torch_to_ktir.values import DeviceValue, Shape
 
 
 class Axis(NamedTuple):
@@ -31,13 +31,13 @@ Axes = tuple[Axis, ...]
 
 
 class View(NamedTuple):
-    buffer: Buffer
+    buffer: DeviceValue
     dims: tuple[Axes, ...]
     offsets: Shape
     """Where the view starts in each dim of the buffer."""
 
     @classmethod
-    def of(cls, buffer: Buffer, shape: Shape | None = None) -> "View":
+    def of(cls, buffer: DeviceValue, shape: Shape | None = None) -> "View":
         """The whole buffer in row-major order, in a shape that splits or merges its dims."""
         dims = tuple(_axes(size, dim, 1) for dim, size in enumerate(buffer.shape))
         view = cls(buffer, dims, (0,) * len(dims))

@@ -13,7 +13,7 @@ from ktir.dialect.bindings import children
 from ktir.dialect.compute import build_compute, read_compute
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of
-from ktir.formats import DL16_MAX
+from ktir.machine.formats import DL16_MAX
 from ktir.opfuncs import OPFUNCS
 from support.small_models import Counter, mlp, overflowing, rows
 

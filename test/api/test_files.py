@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import ktir
-from ktir.files import LEDGER, atomic_file, atomic_folder
+from ktir.support.files import LEDGER, atomic_file, atomic_folder
 
 
 def write(folder, files):

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import ktir
-from ktir.arrays import write_arrays
-from ktir.files import atomic_folder, stand_in, whole_folder
-from ktir.files.workspace import PREFIX
+from ktir.support.arrays import write_arrays
+from ktir.support.files import atomic_folder, stand_in, whole_folder
+from ktir.support.files.workspace import PREFIX
 from support.small_models import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ktir
-from ktir.plugins import import_source
+from ktir.support.plugins import import_source
 from ktir.tools import opt
 from support.small_models import rows
 

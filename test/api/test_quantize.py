@@ -1,5 +1,7 @@
 """`ktir.compile(..., quantize=...)`, against the same quantisation in plain PyTorch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -119,7 +121,8 @@ def test_the_command_takes_the_options(capsys, tmp_path):
     model, page = "test/support/small_models.py:mlp", str(tmp_path / "report.html")
     cli.main(["report", model, "-o", page, "--quantize", "int4", "--quantize-exclude", "up"])
     printed = capsys.readouterr().out
-    assert (printed.count("batchmatmulint4"), printed.count("batchmatmul~")) == (1, 1)
+    rows = re.findall(r"(?m)^ (batchmatmul\w*)~", printed)
+    assert sorted(rows) == ["batchmatmul", "batchmatmulint4"]
     assert "derived" in printed
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ktir
-from ktir.arrays import read_arrays
 from ktir.dialect.module import STAGES
+from ktir.support.arrays import read_arrays
 from ktir.tools import cli
 
 ARCHIVE = Path(__file__).with_name("Inputs") / "0.1.0.tar.xz"

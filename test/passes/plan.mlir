@@ -1,69 +1,81 @@
-// RUN: ktir-opt %s --split-input-file --ktir-plan | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-plan --pretty | FileCheck %s
 
-!x = tensor<128x256xf16>
-!y = tensor<256x128xf16>
-!host = !torch.vtensor<[128,256],f16>
-!flipped = !torch.vtensor<[256,128],f16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-#flip = affine_map<(d0, d1) -> (d1, d0)>
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+!flipped = !torch.vtensor<[128,64],f16>
 
 // The second input can be uploaded with its sticks transposed, so the add is the only step.
 // CHECK-LABEL: ktir.case = "inputs_laid_out_to_suit"
-// CHECK-SAME: ktir.stage = "graph"
-// CHECK: opfunc = "add", plan = {lane = 1 : i64, steps = [{core = {{[^}]+}}, position = 0 : i64}]}
+// CHECK-SAME: ktir.searched, ktir.stage = "graph"
+// CHECK: ktir.compute add({{.+}} plan(lane j)
 module attributes {ktir.case = "inputs_laid_out_to_suit", ktir.stage = "graph"} {
   func.func @main(%a: !host, %b: !flipped) -> !host {
-    %x = "ktir.upload"(%a) : (!host) -> !x
-    %y = "ktir.upload"(%b) : (!flipped) -> !y
-    %sum = "ktir.compute"(%x, %y) {
-      opfunc = "add", sizes = [128, 256], maps = [#same, #flip, #same], operandSegmentSizes = array<i32: 2, 0, 0>
-    } : (!x, !y) -> !x
-    %result = "ktir.download"(%sum) : (!x) -> !host
+    %x = ktir.upload %a : !t
+    %y = ktir.upload %b : tensor<128x64xf16>
+    %sum = ktir.compute add(%x[i, j], %y[j, i]) -> [i, j] for (i: 64, j: 128) : !t
+    %result = ktir.download %sum : !host
     return %result : !host
   }
 }
 
 // -----
 
-!x = tensor<16384x4096xf16>
-!host = !torch.vtensor<[16384,4096],f16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
 
-// CHECK-LABEL: ktir.case = "chain_larger_than_lx"
-// CHECK: opfunc = "exp", plan = {{.+}}core = [[CORE:.+]], loop = 0 : i64, position = 0 : i64, time = [[TIME:[^}]+]]}
-// CHECK: opfunc = "neg", plan = {{.+}}core = [[CORE]], loop = 0 : i64, position = 1 : i64, time = [[TIME]]}
-module attributes {ktir.case = "chain_larger_than_lx", ktir.stage = "graph"} {
-  func.func @main(%a: !host) -> !host {
-    %x = "ktir.upload"(%a) : (!host) -> !x
-    %e = "ktir.compute"(%x) {
-      opfunc = "exp", sizes = [16384, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
-    %n = "ktir.compute"(%e) {
-      opfunc = "neg", sizes = [16384, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
-    %result = "ktir.download"(%n) : (!x) -> !host
-    return %result : !host
+// Only a matmul can swap its operands.
+// CHECK-LABEL: ktir.case = "stale_plan_is_made_again"
+// CHECK: ktir.compute exp({{.+}} plan(lane {{[ij]}}) :
+module attributes {ktir.case = "stale_plan_is_made_again", ktir.searched, ktir.stage = "graph"} {
+  func.func @main(%a: !host) {
+    %x = ktir.upload %a : !t
+    // expected-warning @below {{the plan of exp does not fit it, and is made again}}
+    %y = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) plan(lane j, swap) : !t
+    return
   }
 }
 
 // -----
 
-!x = tensor<16384x4096xf16>
-!host = !torch.vtensor<[16384,4096],f16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+!flipped = !torch.vtensor<[128,64],f16>
 
+// Leaves alone: a module that asks for the baseline planner.
 // CHECK-LABEL: ktir.case = "baseline_records_nothing"
-// CHECK-NOT: plan = {
+// CHECK-NOT: ktir.searched
+// CHECK-NOT: plan(
 module attributes {ktir.case = "baseline_records_nothing", ktir.stage = "graph", ktir.options = {planner = "baseline"}} {
-  func.func @main(%a: !host) -> !host {
-    %x = "ktir.upload"(%a) : (!host) -> !x
-    %e = "ktir.compute"(%x) {
-      opfunc = "exp", sizes = [16384, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
-    %n = "ktir.compute"(%e) {
-      opfunc = "neg", sizes = [16384, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
-    %result = "ktir.download"(%n) : (!x) -> !host
+  func.func @main(%a: !host, %b: !flipped) -> !host {
+    %x = ktir.upload %a : !t
+    %y = ktir.upload %b : tensor<128x64xf16>
+    %sum = ktir.compute add(%x[i, j], %y[j, i]) -> [i, j] for (i: 64, j: 128) : !t
+    %result = ktir.download %sum : !host
     return %result : !host
+  }
+}
+
+// -----
+
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+
+// The copies that isolate a carried value need plans too.
+// CHECK-LABEL: ktir.case = "phases_and_carried_values_come_first"
+// CHECK: ktir.upload
+// CHECK-NEXT: ktir.upload
+// CHECK-NEXT: ktir.compute exp({{.+}} plan(
+// CHECK-NEXT: ktir.compute identity({{.+}} plan(
+// CHECK-NEXT: ktir.time_loop
+module attributes {ktir.case = "phases_and_carried_values_come_first", ktir.stage = "graph"} {
+  func.func @main(%a: !host, %b: !torch.vtensor<[128,64],f16>) {
+    %x = ktir.upload %a : !t
+    %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+    %w = ktir.upload %b : tensor<128x64xf16>
+    %y = ktir.time_loop 4 carrying(%sum = %e) {
+      %next = ktir.compute add(%sum[i, j], %w[j, i]) -> [i, j] for (i: 64, j: 128) : !t
+      ktir.yield %next
+    }
+    return
   }
 }

@@ -1,131 +1,142 @@
-// RUN: ktir-opt %s --split-input-file --ktir-stickify | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-stickify --pretty --mlir-print-local-scope | FileCheck %s
 
-!x = tensor<100x200xf16>
-!host = !torch.vtensor<[100,200],f16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-#row = affine_map<(d0, d1) -> (d0)>
+// The group. Each of its passes has a file of its own, and is needed by a case here.
 
-// A reduction along the stick masks its tail, and leaves one value in each stick.
-// CHECK-LABEL: ktir.case = "ragged_rows"
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+
+// CHECK-LABEL: ktir.case = "phases_are_sorted_and_ops_ordered"
 // CHECK-SAME: ktir.stage = "sticks"
-// CHECK: %[[X:.+]] = "ktir.upload"{{.+}} #ktir.layout<{device_size = [4, 100, 64], dims = [1, 0, 1]}>
-// CHECK: "ktir.compute"(%[[X]]) {{.+}} mask = 0xFFF0000000000000 : f64
-// CHECK-SAME: -> tensor<100xf16, #ktir.layout<{device_size = [1, 100, 64], dims = [-1, 0, -1]}>>
-module attributes {ktir.case = "ragged_rows", ktir.stage = "graph"} {
-  func.func @main(%a: !host) -> !torch.vtensor<[100],f16> {
-    %x = "ktir.upload"(%a) : (!host) -> !x
-    %max = "ktir.compute"(%x) {
-      opfunc = "max", sizes = [100, 200], maps = [#same, #row], operandSegmentSizes = array<i32: 1, 0, 0>,
-      reduced = [1]
-    } : (!x) -> tensor<100xf16>
-    %result = "ktir.download"(%max) : (tensor<100xf16>) -> !torch.vtensor<[100],f16>
-    return %result : !torch.vtensor<[100],f16>
+// CHECK: ktir.upload
+// CHECK-NEXT: ktir.upload
+// CHECK: ktir.compute neg(
+// CHECK-NEXT: ktir.compute exp(
+// CHECK-NEXT: ktir.compute add(
+// CHECK-NEXT: ktir.download
+// CHECK-NEXT: ktir.download
+module attributes {ktir.case = "phases_are_sorted_and_ops_ordered", ktir.searched, ktir.stage = "graph"} {
+  func.func @main(%a: !host, %b: !host) -> (!host, !host) {
+    %x = ktir.upload %a : !t
+    %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+    %n = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+    %first = ktir.download %n : !host
+    %y = ktir.upload %b : !t
+    %sum = ktir.compute add(%e[i, j], %y[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+    %second = ktir.download %sum : !host
+    return %first, %second : !host, !host
   }
 }
 
 // -----
 
-!x = tensor<128x256xf16>
-!y = tensor<256x128xf16>
-!host = !torch.vtensor<[128,256],f16>
-!flipped = !torch.vtensor<[256,128],f16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-#flip = affine_map<(d0, d1) -> (d1, d0)>
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
 
-// CHECK-LABEL: ktir.case = "layouts_meet"
-// CHECK: %[[MOVED:.+]] = "ktir.compute"{{.+}} opfunc = "ReStickifyOpHBM"
-// CHECK-NEXT: "ktir.compute"({{.*}}%[[MOVED]]{{.*}}) {{.+}} opfunc = "add"
-// CHECK-NOT: ReStickifyOpHBM
-module attributes {ktir.case = "layouts_meet", ktir.stage = "graph"} {
-  func.func @main(%a: !host, %b: !flipped) -> !host {
-    %x = "ktir.upload"(%a) : (!host) -> !x
-    %y = "ktir.upload"(%b) : (!flipped) -> !y
-    %sum = "ktir.compute"(%x, %y) {
-      opfunc = "add", sizes = [128, 256], maps = [#same, #flip, #same], operandSegmentSizes = array<i32: 2, 0, 0>
-    } : (!x, !y) -> !x
-    %result = "ktir.download"(%sum) : (!x) -> !host
-    return %result : !host
-  }
-}
-
-// -----
-
-!a = tensor<8x70xf16>
-!b = tensor<70x64xf16>
-!c = tensor<8x64xf16>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-#a = affine_map<(m, n, k) -> (m, k)>
-#b = affine_map<(m, n, k) -> (k, n)>
-#c = affine_map<(m, n, k) -> (m, n)>
-
-// Both operands' K tails must be zero: an upload fills its own, and a where3 clears the other.
-// CHECK-LABEL: ktir.case = "ragged_k"
-// CHECK: %[[B:.+]] = "ktir.upload"(%arg1) {fill = 0.000000e+00 : f64, resident}{{.+}}device_size = [1, 128, 64]
-// CHECK: %[[A:.+]] = "ktir.compute"{{.+}} opfunc = "where3", sizes = [8, 128]
-// CHECK-SAME: padding = {{\[\[}}1, 0.000000e+00]]
-// CHECK: "ktir.compute"(%[[A]], %[[B]]) {{.+}} opfunc = "batchmatmul"
-module attributes {ktir.case = "ragged_k", ktir.stage = "graph"} {
-  func.func @main(%a: !torch.vtensor<[8,70],f16>, %b: !torch.vtensor<[70,64],f16>) -> !torch.vtensor<[8,64],f16> {
-    %x = "ktir.upload"(%a) : (!torch.vtensor<[8,70],f16>) -> !a
-    %w = "ktir.upload"(%b) {resident} : (!torch.vtensor<[70,64],f16>) -> !b
-    %log = "ktir.compute"(%x) {
-      opfunc = "log", sizes = [8, 70], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!a) -> !a
-    %c = "ktir.compute"(%log, %w) {
-      opfunc = "batchmatmul", sizes = [8, 64, 70], maps = [#a, #b, #c], operandSegmentSizes = array<i32: 2, 0, 0>,
-      reduced = [2]
-    } : (!a, !b) -> !c
-    %result = "ktir.download"(%c) : (!c) -> !torch.vtensor<[8,64],f16>
-    return %result : !torch.vtensor<[8,64],f16>
-  }
-}
-
-// -----
-
-// There is no other dim to stick on, so the tensor goes to one element a stick.
-// CHECK-LABEL: ktir.case = "view_inside_only_stick"
-// CHECK: opfunc = "ReStickifyOpHBM"
-// CHECK-SAME: -> tensor<128xf16, #ktir.layout<{device_size = [1, 128, 64], dims = [-1, 0, -1]}>>
-// CHECK: opfunc = "neg"
-module attributes {ktir.case = "view_inside_only_stick", ktir.stage = "graph"} {
-  func.func @main(%a: !torch.vtensor<[128],f16>) -> !torch.vtensor<[50],f16> {
-    %x = "ktir.upload"(%a) : (!torch.vtensor<[128],f16>) -> tensor<128xf16>
-    %y = "ktir.compute"(%x) {
-      opfunc = "neg", sizes = [50], maps = [affine_map<(d0) -> (d0 + 7)>, affine_map<(d0) -> (d0)>], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (tensor<128xf16>) -> tensor<50xf16>
-    %result = "ktir.download"(%y) : (tensor<50xf16>) -> !torch.vtensor<[50],f16>
-    return %result : !torch.vtensor<[50],f16>
-  }
-}
-
-// -----
-
-!wide = tensor<8x64xf32>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-
-// CHECK-LABEL: ktir.case = "widening_staggers"
-// CHECK: opfunc = "dl16tofp32"
-// CHECK-SAME: -> tensor<8x64xf32, #ktir.layout<{device_size = [2, 8, 32], dims = [1, 0, 1], staggered = true}>>
-module attributes {ktir.case = "widening_staggers", ktir.stage = "graph"} {
-  func.func @main(%a: !torch.vtensor<[8,64],f16>) -> !torch.vtensor<[8,64],f32> {
-    %x = "ktir.upload"(%a) : (!torch.vtensor<[8,64],f16>) -> tensor<8x64xf16>
-    %y = "ktir.compute"(%x) {
-      opfunc = "dl16tofp32", sizes = [8, 64], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (tensor<8x64xf16>) -> !wide
-    %result = "ktir.download"(%y) : (!wide) -> !torch.vtensor<[8,64],f32>
-    return %result : !torch.vtensor<[8,64],f32>
-  }
-}
-
-// -----
-
-!host = !torch.vtensor<[4],f16>
-
-// CHECK-LABEL: ktir.case = "unused_upload"
-// CHECK-NOT: ktir.upload
-module attributes {ktir.case = "unused_upload", ktir.stage = "graph"} {
+// CHECK-LABEL: ktir.case = "carried_is_isolated_and_invariant_hoisted"
+// CHECK-DAG: %[[FIRST:.+]] = ktir.compute identity(%0[i, j])
+// CHECK-DAG: %[[E:.+]] = ktir.compute exp
+// CHECK: ktir.time_loop 4 carrying(%arg1 = %[[FIRST]])
+// CHECK-NEXT: %[[NEXT:.+]] = ktir.compute add(%arg1[i, j], %[[E]][i, j])
+// CHECK-NEXT: ktir.yield %[[NEXT]]
+module attributes {ktir.case = "carried_is_isolated_and_invariant_hoisted", ktir.stage = "graph"} {
   func.func @main(%a: !host) {
-    %x = "ktir.upload"(%a) : (!host) -> tensor<4xf16>
+    %x = ktir.upload %a : !t
+    %y = ktir.time_loop 4 carrying(%sum = %x) {
+      %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+      %next = ktir.compute add(%sum[i, j], %e[i, j]) -> [i, j] for (i: 64, j: 128) : !t
+      ktir.yield %next
+    }
+    return
+  }
+}
+
+// -----
+
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+
+// CHECK-LABEL: ktir.case = "copy_is_absorbed_and_weight_protected"
+// CHECK: %[[COPY:.+]] = ktir.compute identity(%0[i, j]) -> [i, j]
+// CHECK-NEXT: ktir.compute exp(%0[i, j]) into %[[COPY]][i + 32, j]
+module attributes {ktir.case = "copy_is_absorbed_and_weight_protected", ktir.stage = "graph"} {
+  func.func @main(%a: !host {ktir.kind = "weight"}) {
+    %w = ktir.upload %a resident : !t
+    %e = ktir.compute exp(%w[i, j]) -> [i, j] for (i: 32, j: 128) : tensor<32x128xf16>
+    %y = ktir.compute identity(%e[i, j]) into %w[i + 32, j] for (i: 32, j: 128)
+    return
+  }
+}
+
+// -----
+
+// CHECK-LABEL: ktir.case = "batch_goes_first"
+// CHECK: ktir.upload %arg1 {{.+}} #ktir.sticks<32x1x128x64, [0, 2, 1, 2]>
+module attributes {ktir.case = "batch_goes_first", ktir.stage = "graph"} {
+  func.func @main(%a: !torch.vtensor<[32,8,128],f16>, %b: !torch.vtensor<[32,128,64],f16>) {
+    %x = ktir.upload %a : tensor<32x8x128xf16>
+    %w = ktir.upload %b resident : tensor<32x128x64xf16>
+    %y = ktir.compute batchmatmul(%x[b, m, k], %w[b, k, n]) -> [b, m, n] for (b: 32, m: 8, n: 64, reduce k: 128) : tensor<32x8x64xf16>
+    return
+  }
+}
+
+// -----
+
+!host = !torch.vtensor<[64,128],f16>
+!t = tensor<64x128xf16>
+
+// CHECK-LABEL: ktir.case = "indices_are_packed"
+// CHECK: ktir.upload %arg1 {{.+}} #ktir.sticks<2x32, [0, 0]>
+module attributes {ktir.case = "indices_are_packed", ktir.stage = "graph"} {
+  func.func @main(%a: !host, %b: !torch.vtensor<[64],si64>) {
+    %table = ktir.upload %a resident : !t
+    %ids = ktir.upload %b limit 64 : tensor<64xi32>
+    %y = ktir.compute identity(%table[%ids[i], j]) -> [i, j] for (i: 64, j: 128) : !t
+    return
+  }
+}
+
+// -----
+
+// CHECK-LABEL: ktir.case = "rigid_dims_are_tucked"
+// CHECK: ktir.upload {{.+}} #ktir.sticks<64x64x64, [0, 1, 1]>
+// CHECK-NEXT: ktir.compute neg({{.+}} #ktir.sticks<64x64x64, [1, 0, 1]>
+module attributes {ktir.case = "rigid_dims_are_tucked", ktir.searched, ktir.stage = "graph", ktir.target = {span_bytes = 65536}} {
+  func.func @main(%a: !torch.vtensor<[64,4096],f16>) {
+    %x = ktir.upload %a : tensor<64x4096xf16>
+    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 4096) plan(lane j) : tensor<64x4096xf16>
+    %z = ktir.compute abs(%y[i, j]) -> [i, j] for (i: 64, j: 4096) plan(lane i) : tensor<64x4096xf16>
+    return
+  }
+}
+
+// -----
+
+// CHECK-LABEL: ktir.case = "gaps_are_closed"
+// CHECK: ktir.compute ReStickifyOpHBM
+// CHECK: %[[CROPPED:.+]] = ktir.compute identity
+// CHECK: ktir.compute conv2d(%[[CROPPED]]
+module attributes {ktir.case = "gaps_are_closed", ktir.searched, ktir.stage = "graph"} {
+  func.func @main(%a: !torch.vtensor<[64,8,56],f16>, %b: !torch.vtensor<[3,3,64,64],f16>) {
+    %x = ktir.upload %a : tensor<64x8x56xf16>
+    %w = ktir.upload %b resident : tensor<3x3x64x64xf16>
+    %e = ktir.compute exp(%x[c, h, w]) -> [c, h, w] for (c: 64, h: 8, w: 56) plan(lane w) : tensor<64x8x56xf16>
+    %y = ktir.compute conv2d(%e[c, h + r, w + s], %w[r, s, c, n]) -> [h, w, n]
+        for (h: 6, w: 54, n: 64, reduce c: 64, reduce r: 3, reduce s: 3) : tensor<6x54x64xf16>
+    return
+  }
+}
+
+// -----
+
+// CHECK-LABEL: ktir.case = "long_row_is_peeled"
+// CHECK: reduce i: 49152
+// CHECK: reduce i: 1105
+// CHECK: ktir.compute maximum
+module attributes {ktir.case = "long_row_is_peeled", ktir.stage = "graph"} {
+  func.func @main(%a: !torch.vtensor<[50257],f16>) {
+    %x = ktir.upload %a : tensor<50257xf16>
+    %y = ktir.compute max(%x[i]) -> [] for (reduce i: 50257) : tensor<f16>
     return
   }
 }

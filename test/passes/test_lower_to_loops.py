@@ -12,16 +12,16 @@ from ktir.dialect.bindings import attribute_of, children, functions
 from ktir.dialect.locations import split_location
 from ktir.dialect.schedule import read_schedule
 from ktir.errors import Error
-from ktir.fold import Fold
-from ktir.formats import F16, F32, I32
-from ktir.geometry import Geometry
-from ktir.host import ArrayTensor
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import F16, F32, I32
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
+from ktir.passes.framework.pipeline import run_passes
 from ktir.passes.lower_to_loops import LowerToLoops
 from ktir.passes.lower_to_loops.partition import partition
-from ktir.passes.pipeline import run_passes
 from ktir.sim import Simulator
+from ktir.support.host import ArrayTensor
 from support.planned import planning
 from support.random_ops import evaluate, random_op, storable
 
@@ -61,7 +61,6 @@ def copy_from_lx(geometry):
 def simulator_for(geometry):
     """`main` takes the operands, then the destination if the op is an identity."""
     compute, (*layouts, layout) = geometry.compute, geometry.layouts
-    timed = {"loop": 0} if geometry.fold.trips > 1 else {}
     with planning() as plan:
 
         def upload(layout):
@@ -73,9 +72,9 @@ def simulator_for(geometry):
         into = upload(layout) if compute.opfunc is IDENTITY else None
         copy = None if into else copy_from_lx(geometry)
         lx = 256 if copy else None
-        result = plan.compute(compute, operands, layout, geometry.fold, into=into, lx=lx, **timed)
+        result = plan.compute(compute, operands, layout, geometry.fold, into=into, lx=lx)
         if copy:
-            result = plan.compute(copy.compute, [result], layout, copy.fold, **timed)
+            result = plan.compute(copy.compute, [result], layout, copy.fold)
         module = plan.finish(result)
         run_passes(module, [LowerToLoops()], verify_each=True)
         return Simulator(module, None)
@@ -175,7 +174,7 @@ def test_launches_of_a_shared_function_keep_the_location_of_each_op():
 
 def test_a_device_tensor_cannot_be_used_on_the_host():
     text = """func.func @main() {
-      %0 = "ktir.empty"() {memory = {space = "ddr", address = 0}}
+      %0 = "ktir.empty"() {memory = #ktir.ddr<0>}
         : () -> tensor<64xf16, #ktir.layout<{device_size = [1, 64], dims = [0, 0]}>>
       %1 = arith.negf %0 : tensor<64xf16, #ktir.layout<{device_size = [1, 64], dims = [0, 0]}>>
       return

@@ -1,92 +1,123 @@
-// RUN: ktir-opt %s --split-input-file --ktir-tile --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-tile --pretty --mlir-print-local-scope | FileCheck %s
 
-!x = tensor<64x4096xf16, #ktir.layout<{device_size = [64, 64, 64], dims = [1, 0, 1]}>>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!x = tensor<64x4096xf16, #ktir.sticks<64x64x64, [1, 0, 1]>>
 
 // CHECK-LABEL: ktir.case = "split_is_enough"
-// CHECK: fold = #ktir.fold<[1, 1, 1, 1], affine_map<(d0, d1, d2, d3) -> (0, 0)>>
-// CHECK-NOT: loop =
+// CHECK: cores() :
+// CHECK-NOT: ktir.time_loop
 module attributes {ktir.case = "split_is_enough", ktir.stage = "sticks", ktir.target = {cores = 32, span_bytes = 65536}} {
   func.func @main() {
-    %x = "ktir.empty"() : () -> !x
-    %y = "ktir.compute"(%x) {
-      opfunc = "neg", sizes = [64, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
+    %x = ktir.empty : !x
+    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 4096) : !x
     return
   }
 }
 
 // -----
 
-!x = tensor<64x4096xf16, #ktir.layout<{device_size = [64, 64, 64], dims = [1, 0, 1]}>>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!x = tensor<64x4096xf16, #ktir.sticks<64x64x64, [1, 0, 1]>>
 
 // CHECK-LABEL: ktir.case = "one_core_needs_a_loop"
-// CHECK: fold = #ktir.fold<[1, 1, 1, 8], affine_map<(d0, d1, d2, d3) -> (0, d3)>>, loop = 0
+// CHECK: ktir.time_loop 8 {
+// CHECK-NEXT: cores() trips(j / 8) :
 module attributes {ktir.case = "one_core_needs_a_loop", ktir.stage = "sticks", ktir.target = {cores = 1, span_bytes = 65536}} {
   func.func @main() {
-    %x = "ktir.empty"() : () -> !x
-    %y = "ktir.compute"(%x) {
-      opfunc = "neg", sizes = [64, 4096], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
+    %x = ktir.empty : !x
+    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 4096) : !x
     return
   }
 }
 
 // -----
 
-!x = tensor<64x2368xf16, #ktir.layout<{device_size = [37, 64, 64], dims = [1, 0, 1]}>>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!x = tensor<64x2368xf16, #ktir.sticks<37x64x64, [1, 0, 1]>>
 
 // CHECK-LABEL: ktir.case = "prime_stick_count_is_padded"
-// CHECK: fold = #ktir.fold<[1, 1, 1, 2], affine_map<(d0, d1, d2, d3) -> (0, d3)>>
-// CHECK-SAME: device_size = [38, 64, 64]
+// CHECK: cores() trips(j / 2) :
+// CHECK-SAME: #ktir.sticks<38x64x64,
 module attributes {ktir.case = "prime_stick_count_is_padded", ktir.stage = "sticks", ktir.target = {cores = 1, span_bytes = 163840}} {
   func.func @main() {
-    %x = "ktir.empty"() : () -> !x
-    %y = "ktir.compute"(%x) {
-      opfunc = "neg", sizes = [64, 2368], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>
-    } : (!x) -> !x
+    %x = ktir.empty : !x
+    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 2368) : !x
     return
   }
 }
 
 // -----
 
-!x = tensor<64x1024xf16, #ktir.layout<{device_size = [16, 64, 64], dims = [1, 0, 1]}>>
-!sums = tensor<64xf16, #ktir.layout<{device_size = [1, 64, 64], dims = [-1, 0, -1]}>>
-#same = affine_map<(d0, d1) -> (d0, d1)>
-#row = affine_map<(d0, d1) -> (d0)>
+!x = tensor<64x1024xf16, #ktir.sticks<16x64x64, [1, 0, 1]>>
+!sums = tensor<64xf16, #ktir.sticks<1x64x64, [-1, 0, -1]>>
 
 // CHECK-LABEL: ktir.case = "long_reduced_dim_is_peeled"
-// CHECK: %[[LOW:.+]] = "ktir.compute"{{.+}} opfunc = "sum", reduced = [1], sizes = [64, 512]
-// CHECK: %[[HIGH:.+]] = "ktir.compute"{{.+}}(d0, d1 + 512){{.+}} opfunc = "sum"
-// CHECK: "ktir.compute"(%[[LOW]], %[[HIGH]]) {{.+}} opfunc = "add"
+// CHECK: %[[LOW:.+]] = ktir.compute sum(%0[i, j]) -> [i] for (i: 64, reduce j: 512)
+// CHECK: %[[HIGH:.+]] = ktir.compute sum(%0[i, j + 512])
+// CHECK: ktir.compute add(%[[LOW]][i], %[[HIGH]][i])
 module attributes {ktir.case = "long_reduced_dim_is_peeled", ktir.stage = "sticks", ktir.target = {cores = 1, span_bytes = 65536}} {
   func.func @main() {
-    %x = "ktir.empty"() : () -> !x
-    %y = "ktir.compute"(%x) {
-      opfunc = "sum", sizes = [64, 1024], maps = [#same, #row], operandSegmentSizes = array<i32: 1, 0, 0>,
-      reduced = [1]
-    } : (!x) -> !sums
+    %x = ktir.empty : !x
+    %y = ktir.compute sum(%x[i, j]) -> [i] for (i: 64, reduce j: 1024) : !sums
     return
   }
 }
 
 // -----
 
-!x = tensor<64x64xf16, #ktir.layout<{device_size = [1, 64, 64], dims = [1, 0, 1]}>>
-#same = affine_map<(d0, d1) -> (d0, d1)>
+!x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
 
-// CHECK-LABEL: ktir.case = "plan_is_followed"
-// CHECK: fold = #ktir.fold<[1, 1, 1, 4], affine_map<(d0, d1, d2, d3) -> (d3, 0)>>, loop = 7
-module attributes {ktir.case = "plan_is_followed", ktir.stage = "sticks"} {
+// CHECK-LABEL: ktir.case = "edited_fold_stands"
+// CHECK: ktir.time_loop 4 {
+// CHECK-NEXT: cores(i / 2) trips(i / 4) :
+module attributes {ktir.case = "edited_fold_stands", ktir.searched, ktir.stage = "sticks"} {
   func.func @main() {
-    %x = "ktir.empty"() : () -> !x
-    %y = "ktir.compute"(%x) {
-      opfunc = "neg", sizes = [64, 64], maps = [#same, #same], operandSegmentSizes = array<i32: 1, 0, 0>,
-      plan = {steps = [{position = 0, core = [[0, 2]], time = [[0, 4]], loop = 7}]}
-    } : (!x) -> !x
+    %x = ktir.empty : !x
+    ktir.time_loop 4 {
+      %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 512, j: 1024) cores(i / 2) trips(i / 4) : !x
+      ktir.yield
+    }
+    return
+  }
+}
+
+// -----
+
+!x = tensor<16384x4096xf16, #ktir.sticks<64x16384x64, [1, 0, 1]>>
+
+// CHECK-LABEL: ktir.case = "chain_larger_than_lx_shares_a_loop"
+// CHECK: ktir.time_loop
+// CHECK-NEXT: exp({{.+}} cores([[CORES:.+]]) trips([[TRIPS:[^)]+]])
+// CHECK: neg({{.+}} cores([[CORES]]) trips([[TRIPS]])
+module attributes {ktir.case = "chain_larger_than_lx_shares_a_loop", ktir.searched, ktir.stage = "sticks"} {
+  func.func @main() {
+    %x = ktir.empty : !x
+    %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 16384, j: 4096) : !x
+    %y = ktir.compute neg(%e[i, j]) -> [i, j] for (i: 16384, j: 4096) : !x
+    return
+  }
+}
+
+// -----
+
+// expected-error @below {{spans 524,288 bytes of a tensor of shape [64, 4096] however it is split}}
+module attributes {ktir.case = "no_fold_is_enough", ktir.stage = "sticks", ktir.target = {span_bytes = 65536}} {
+  func.func @main() {
+    %x = ktir.empty : tensor<64x4096xf16, #ktir.sticks<64x64x64, [0, 1, 1]>>
+    %y = ktir.compute ReStickifyOpHBM(%x[i, j]) -> [i, j] for (i: 64, j: 4096) : tensor<64x4096xf16, #ktir.sticks<1x4096x64, [0, 1, 0]>>
+    return
+  }
+}
+
+// -----
+
+!x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>
+
+module attributes {ktir.case = "carried_value_is_still_wanted", ktir.stage = "sticks"} {
+  func.func @main() {
+    %x = ktir.empty : !x
+    // expected-error @below {{carries a value that is still wanted; run ktir-isolate-carried}}
+    %y = ktir.time_loop 2 carrying(%sum = %x) {
+      %next = ktir.compute add(%sum[i, j], %x[i, j]) -> [i, j] for (i: 64, j: 128) : !x
+      ktir.yield %next
+    }
     return
   }
 }

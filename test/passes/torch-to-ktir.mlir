@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --torch-to-ktir --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --torch-to-ktir --pretty | FileCheck %s
 
 !x = !torch.vtensor<[8,64],f16>
 !w = !torch.vtensor<[32,64],f16>
@@ -7,12 +7,10 @@
 // The weight is read as it is stored, and stays on the device.
 // CHECK-LABEL: ktir.case = "linear"
 // CHECK-SAME: ktir.stage = "graph"
-// CHECK: %[[X:.+]] = "ktir.upload"(%arg0) : {{.+}} -> tensor<8x64xf16>
-// CHECK: %[[W:.+]] = "ktir.upload"(%arg1) {resident}
-// CHECK: %[[Y:.+]] = "ktir.compute"(%[[X]], %[[W]])
-// CHECK-SAME: -> (d0, d2)>, {{.+}} -> (d1, d2)>, {{.+}} -> (d0, d1)>
-// CHECK-SAME: opfunc = "batchmatmul", reduced = [2], sizes = [8, 32, 64]
-// CHECK-NEXT: "ktir.download"(%[[Y]])
+// CHECK: %[[X:.+]] = ktir.upload %arg0 : tensor<8x64xf16>
+// CHECK: %[[W:.+]] = ktir.upload %arg1 resident
+// CHECK: %[[Y:.+]] = ktir.compute batchmatmul(%[[X]][i, k], %[[W]][j, k]) -> [i, j] for (i: 8, j: 32, reduce k: 64)
+// CHECK-NEXT: ktir.download %[[Y]]
 module attributes {ktir.case = "linear"} {
   func.func @main(%x: !x, %w: !w {ktir.kind = "weight"}) -> !y {
     %none = torch.constant.none
@@ -28,11 +26,9 @@ module attributes {ktir.case = "linear"} {
 !y = !torch.vtensor<[64,4],f16>
 
 // CHECK-LABEL: ktir.case = "views_fold_and_repeats_are_shared"
-// CHECK: %[[EXP:.+]] = "ktir.compute"
-// CHECK-SAME: (d0, d1) -> (d1 * 2 + 1, d0)>
-// CHECK-SAME: opfunc = "exp"
-// CHECK-NEXT: "ktir.compute"(%[[EXP]], %[[EXP]]) {{.+}} opfunc = "mul"
-// CHECK-NEXT: "ktir.download"
+// CHECK: %[[EXP:.+]] = ktir.compute exp(%0[j * 2 + 1, i])
+// CHECK-NEXT: ktir.compute mul(%[[EXP]][i, j], %[[EXP]][i, j])
+// CHECK-NEXT: ktir.download
 module attributes {ktir.case = "views_fold_and_repeats_are_shared"} {
   func.func @main(%x: !x) -> !y {
     %none = torch.constant.none
@@ -54,10 +50,10 @@ module attributes {ktir.case = "views_fold_and_repeats_are_shared"} {
 !x = !torch.vtensor<[8,64],f32>
 
 // CHECK-LABEL: ktir.case = "no_float32_form"
-// CHECK: opfunc = "fp32todl16"{{.+}} -> tensor<8x64x!ktir.dl16>
-// CHECK-NEXT: opfunc = "tanh"
-// CHECK-NEXT: opfunc = "dl16tofp32"
-// CHECK-NEXT: opfunc = "neg"{{.+}} -> tensor<8x64xf32>
+// CHECK: ktir.compute fp32todl16({{.+}} : tensor<8x64x!ktir.dl16>
+// CHECK-NEXT: ktir.compute tanh(
+// CHECK-NEXT: ktir.compute dl16tofp32(
+// CHECK-NEXT: ktir.compute neg({{.+}} : tensor<8x64xf32>
 module attributes {ktir.case = "no_float32_form", ktir.options = {fast_math = true}} {
   func.func @main(%x: !x) -> !x {
     %t = torch.aten.tanh %x : !x -> !x
@@ -75,10 +71,10 @@ module attributes {ktir.case = "no_float32_form", ktir.options = {fast_math = tr
 // CHECK-LABEL: ktir.case = "cache_write"
 // CHECK-NOT: ktir.mutates
 // CHECK: %[[AT:.+]] = call @prep(%arg1)
-// CHECK: %[[INDEX:.+]] = "ktir.upload"(%[[AT]]) {limit = 16 : i64}
-// CHECK: %[[CACHE:.+]] = "ktir.upload"(%arg0) {resident}
-// CHECK: %[[NEW:.+]] = "ktir.compute"(%{{.+}}, %[[INDEX]], %[[CACHE]]) {{.+}} -> (s0, d0)>
-// CHECK: "ktir.write_back"(%[[NEW]], %arg0, %[[AT]]) {dim = 0 : i64}
+// CHECK: %[[INDEX:.+]] = ktir.upload %[[AT]] limit 16
+// CHECK: %[[CACHE:.+]] = ktir.upload %arg0 resident
+// CHECK: %[[NEW:.+]] = ktir.compute identity({{.+}}) into %[[CACHE]][%[[INDEX]][{{.*}}], i]
+// CHECK: ktir.write_back %[[NEW]] to %arg0[%[[AT]]{{\]}} dim 0
 // CHECK: func.func private @prep({{.+}}ktir.kind = "prep", ktir.ops = ["aten.neg"]
 module attributes {ktir.case = "cache_write"} {
   func.func @main(%cache: !cache {ktir.kind = "buffer"}, %at: !at, %row: !row)
@@ -97,14 +93,17 @@ module attributes {ktir.case = "cache_write"} {
 
 // CHECK-LABEL: ktir.case = "load_and_graph_break"
 // CHECK: %[[W:.+]] = call @load(%arg1)
-// CHECK: "ktir.upload"(%[[W]]) {resident}
-// CHECK: opfunc = "mul"
-// CHECK: %[[DOWN:.+]] = "ktir.download"
+// CHECK: ktir.upload %[[W]] resident
+// CHECK: ktir.compute mul(
+// CHECK: %[[DOWN:.+]] = ktir.download
 // CHECK: %[[BACK:.+]] = call @host_0(%[[DOWN]])
-// CHECK: "ktir.upload"(%[[BACK]]) :
-// CHECK: opfunc = "neg"
+// CHECK: ktir.upload %[[BACK]] :
+// CHECK: ktir.compute neg(
 // CHECK: @load({{.+}}ktir.kind = "load", ktir.ops = ["aten.exp"]
-// CHECK: @host_0({{.+}}ktir.kind = "host", ktir.ops = ["mine.op"], ktir.reason = "it has no lowering"
+// CHECK: func.func private @host_0(
+// CHECK: ktir.kind = "host",
+// CHECK: ktir.ops = ["mine.op"],
+// CHECK: ktir.reason = "it has no lowering"
 module attributes {ktir.case = "load_and_graph_break"} {
   func.func @main(%x: !x, %w: !x {ktir.kind = "weight"}) -> !x {
     %scale = torch.aten.exp %w : !x -> !x

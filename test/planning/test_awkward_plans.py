@@ -5,7 +5,7 @@ import torch
 
 import ktir
 import ktir.superdsc
-from ktir.options import PLANNERS
+from ktir.machine.options import PLANNERS
 from support.traffic import exported_traffic
 
 F16 = torch.float16

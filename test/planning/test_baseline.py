@@ -3,12 +3,12 @@
 import pytest
 
 from ktir.compute import Compute, plain_access
-from ktir.formats import F16
-from ktir.geometry import geometry_of
 from ktir.layout import UNIT, Layout
+from ktir.machine.formats import F16
+from ktir.machine.geometry import geometry_of
 from ktir.opfuncs import OPFUNCS
-from ktir.planning import baseline
-from ktir.planning.spans import overlong, split_for_span
+from ktir.planning.folds import baseline
+from ktir.planning.folds.spans import overlong, split_for_span
 from ktir.target import Target
 
 JULY = Target(span_bytes=2**28)

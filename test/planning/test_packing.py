@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from ktir.planning.packing import Lease, pack, pool
+from ktir.planning.memory.packing import Lease, pack, pool
 
 
 def random_leases(seed):

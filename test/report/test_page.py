@@ -64,4 +64,4 @@ def test_chromium_draws_it_with_a_silent_console(page, tmp_path):
     assert all(name in document.text for name in [*NAMES, "<b>model</b>"])
     assert document.tags.count("script") == 2 and "img" not in document.tags
     assert {"circle", "polyline", "rect", "table"} <= set(document.tags)
-    assert '"ktir.compute"' in document.text
+    assert "ktir.compute batchmatmul(" in document.text

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from ktir.compute import Compute, Subscript, plain_access
-from ktir.fold import Fold
-from ktir.formats import BF16, DL16, F16, F32, I32
-from ktir.host import ArrayTensor
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import BF16, DL16, F16, F32, I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
+from ktir.support.host import ArrayTensor
 from support.planned import planning
 from support.simulated import loops_text, simulator_of
 
@@ -30,7 +30,7 @@ def run(compute, layouts, arrays, fold=None, into=False, **upload):
         operands = zip(layouts, arrays, strict=False)
         values = [plan.upload(layout, dtype=array.dtype, **upload) for layout, array in operands]
         destination = values.pop() if into else None
-        result = plan.compute(compute, values, layouts[-1], fold, into=destination, loop=0)
+        result = plan.compute(compute, values, layouts[-1], fold, into=destination)
         simulator = simulator_of(loops_text(plan.finish(result)))
     arguments = [ArrayTensor(array) for array in arrays]
     first, *others = (simulator.run(arguments, check)[0] for check in (False, False, True, True))

@@ -8,9 +8,9 @@ import torch
 
 import ktir
 from ktir.compute import Compute, Subscript, plain_access
-from ktir.fold import Fold
-from ktir.formats import F16
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import F16
 from ktir.opfuncs import OPFUNCS
 from support.planned import planning
 from support.simulated import edited, loops_text, simulate

@@ -79,13 +79,13 @@ def test_a_shifted_fold_in_the_plan_is_refused(program):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (r'address = \d+(?= : i64, space = "lx")', "address = 0", r"bytes \[0, \d+\).* cores 0-7"),
-        (r"kernel = 0(?=.*opfunc = \"(sub|batch))", "kernel = 1", r"LX \[.*'sub' on cores 0-7"),
-        (r'opfunc = "tanh"', 'opfunc = "add"', "'ktir.compute' op"),
+        (r"lx<\d+>", "lx<0>", r"bytes \[0, \d+\).* cores 0-7"),
+        (r"(?s)(compute sub\(.*?)cores\(.*?\)", r"\1cores()", r"LX \[.*'sub' on core 0"),
+        (r"compute tanh", "compute add", "'ktir.compute' op"),
     ],
 )
 def test_a_refused_plan_names_the_models_line(program, old, new, message):
-    text = re.sub(old, new, program.ir("scratchpad", locations=True))
+    text = re.sub(old, new, program.ir("scratchpad", locations=True, pretty=True))
     line = model.__code__.co_firstlineno + 1
     with pytest.raises(ktir.Error, match=rf"^\S*test_fidelity.py:{line}\b.*{message}"):
         ktir.compile(text)

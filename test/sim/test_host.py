@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ktir
-from ktir.host import ArrayTensor
+from ktir.support.host import ArrayTensor
 from support.kernel_text import function, load
 from support.simulated import edited, simulator_of
 

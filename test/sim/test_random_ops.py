@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from ktir.formats import I32
+from ktir.machine.formats import I32
 from ktir.opfuncs import IDENTITY, OPFUNCS
 from support.planned import planning
 from support.random_ops import evaluate, random_op
@@ -27,7 +27,7 @@ def lowered(geometry):
         ]
         into = values.pop() if geometry.compute.opfunc is IDENTITY else None
         result = plan.compute(
-            geometry.compute, values, geometry.layouts[-1], geometry.fold, into=into, loop=0
+            geometry.compute, values, geometry.layouts[-1], geometry.fold, into=into
         )
         return loops_text(plan.finish(result))
 

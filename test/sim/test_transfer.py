@@ -8,7 +8,7 @@ import pytest
 from ktir.sim import native
 from ktir.sim.elements import BF16, DL16, F16, F32
 from ktir.sim.memory import Place
-from ktir.sim.tensors import Tensor, reshaped_strides
+from ktir.sim.tensors import Strided, reshaped_strides
 from ktir.sim.transfer import transfer, transfer_now
 
 HALVES = F16, BF16, DL16
@@ -19,8 +19,8 @@ def converted(stored, source, target, via=None, step=1):
     """With a step, through the scalar loop rather than the vector one."""
     assert native.kernel_for(source, via, target, native.WORTH_COMPILING)
     result = np.zeros(len(stored) * step, target.storage)
-    given = Tensor(Place.of(stored), 0, stored.shape, (1,), source, via)
-    transfer(given, Tensor(Place.of(result), 0, stored.shape, (step,), target))()
+    given = Strided(Place.of(stored), 0, stored.shape, (1,), source, via)
+    transfer(given, Strided(Place.of(result), 0, stored.shape, (step,), target))()
     return result[::step]
 
 
@@ -60,8 +60,10 @@ def test_random_permutations_and_broadcasts(uses_native, monkeypatch):
             array.transpose(order)[..., None], (*array.transpose(order).shape, repeats)
         )
         result = np.zeros(view.shape, np.float32)
-        source = Tensor(Place.of(array), 0, view.shape, tuple(s // 2 for s in view.strides), F16)
-        target = Tensor(Place.of(result), 0, view.shape, tuple(s // 4 for s in result.strides), F32)
+        source = Strided(Place.of(array), 0, view.shape, tuple(s // 2 for s in view.strides), F16)
+        target = Strided(
+            Place.of(result), 0, view.shape, tuple(s // 4 for s in result.strides), F32
+        )
         transfer(source, target)()
         np.testing.assert_array_equal(result, view)
 
@@ -86,6 +88,6 @@ def test_reshapes_need_a_copy_exactly_when_they_do_in_numpy():
 def test_two_threads_share_a_large_copy(shape):
     values = np.random.default_rng(0).standard_normal(shape[::-1], np.float32)
     result = np.zeros(shape, np.float16)
-    source = Tensor(Place.of(values), 0, shape, (1, shape[0]), F32)
-    transfer_now(source, Tensor(Place.of(result), 0, shape, (shape[1], 1), F16))
+    source = Strided(Place.of(values), 0, shape, (1, shape[0]), F32)
+    transfer_now(source, Strided(Place.of(result), 0, shape, (shape[1], 1), F16))
     np.testing.assert_array_equal(result, values.T.astype(np.float16))

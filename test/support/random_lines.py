@@ -5,7 +5,7 @@ from math import prod
 import torch
 
 import ktir
-from ktir.options import PLANNERS
+from ktir.machine.options import PLANNERS
 from support.random_calls import CHANGES
 from support.random_programs import DTYPES, MAX_ELEMENTS, RandomProgram, Rounding
 from support.random_values import decades, large_integers, real_arithmetic

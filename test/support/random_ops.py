@@ -6,14 +6,14 @@ from random import Random
 
 import numpy as np
 
-from ktir import rules
 from ktir.compute import Compute, Subscript, loops_of, plain_access
-from ktir.conformance import broken_rule
 from ktir.errors import Error
-from ktir.fold import Fold
-from ktir.formats import BF16, DL16, F16, F32, I4, I8, I32
-from ktir.geometry import Geometry
 from ktir.layout import UNIT, Layout, round_up
+from ktir.machine import legality
+from ktir.machine.conformance import broken_rule
+from ktir.machine.fold import Fold
+from ktir.machine.formats import BF16, DL16, F16, F32, I4, I8, I32
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import Kind
 from ktir.target import Target
 
@@ -172,9 +172,9 @@ def _draw_formats(compute, random):
 
 
 def _checked(compute, layouts, fold):
-    rules.check_alignment(compute.accesses, tuple(layouts))
+    legality.check_alignment(compute.accesses, tuple(layouts))
     geometry, padded = Geometry(compute, tuple(layouts), fold), []
-    rules.check_sticks(geometry)
+    legality.check_sticks(geometry)
     for walk in geometry.walks:
         layout, needs = walk.layout, walk.needed_extents().items()
         least = {dim: round_up(max(n, layout.extent(dim)), step) for dim, (n, step) in needs}
@@ -182,7 +182,7 @@ def _checked(compute, layouts, fold):
     if max(layout.bytes for layout in padded) > 2**21:
         raise Error("too large")
     geometry = Geometry(compute, tuple(padded), fold)
-    rules.check_sticks(geometry)  # again: padding can put a dim outside an indexed one
-    rules.check_fold(geometry, Target())
-    rules.check_extents(geometry)
+    legality.check_sticks(geometry)  # again: padding can put a dim outside an indexed one
+    legality.check_fold(geometry, Target())
+    legality.check_extents(geometry)
     return geometry

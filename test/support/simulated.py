@@ -5,9 +5,9 @@ import re
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import set_stage
 from ktir.dialect.syntax import print_upstream, read_upstream
-from ktir.host import ArrayTensor
 from ktir.passes.lower_to_loops import LowerToLoops
 from ktir.sim import Simulator
+from ktir.support.host import ArrayTensor
 
 
 def loops_text(module):

@@ -9,8 +9,8 @@ from itertools import product
 import numpy as np
 
 from ktir import Error
-from ktir.backend import Rule
-from ktir.formats import DL16
+from ktir.machine.backend import Rule
+from ktir.machine.formats import DL16
 from ktir.superdsc import verify
 
 SEGMENT = 2**34

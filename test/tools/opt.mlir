@@ -14,6 +14,11 @@
 // DUMP: Execution time report
 // DUMP: test-mark
 
+// RUN: %{opt} %s --test-mark --cse --mlir-print-ir-after-all --pretty -o /dev/null 2>&1 | FileCheck %s --check-prefix=PRETTY
+// PRETTY: IR Dump After test-mark
+// PRETTY: ktir.empty in ddr<0>
+// PRETTY: IR Dump After cse
+
 // RUN: ktir-opt %s --mlir-print-debuginfo | FileCheck %s --check-prefix=LOC
 // LOC: opt.mlir":{{[0-9]+}}:8)
 
@@ -32,4 +37,9 @@ func.func @twice(%x: i32) -> (i32, i32) {
   %a = arith.addi %x, %x : i32
   %b = arith.addi %x, %x : i32
   return %a, %b : i32, i32
+}
+
+func.func @device() -> tensor<8xf16> {
+  %x = ktir.empty in ddr<0> : tensor<8xf16>
+  return %x : tensor<8xf16>
 }

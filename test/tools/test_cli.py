@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import ktir
-from ktir.arrays import converted, read_arrays, write_arrays
 from ktir.frontend import sources
+from ktir.support.arrays import converted, read_arrays, write_arrays
 from ktir.tools import cli
 from support import small_models
 from support.reference import reference_path

@@ -6,6 +6,9 @@
 // RUN: not ktir-translate --verify-superdsc %t 2>&1 | FileCheck %s --check-prefix=BROKEN
 // BROKEN: ktir-translate: error: {{.*}}manifest.json
 
+// RUN: ktir-translate --to-upstream --pretty %s | FileCheck %s --check-prefixes=HOST,CHECK
+// HOST: ktir.launch @exp_0(
+
 // RUN: ktir-translate --to-upstream %s | FileCheck %s
 // RUN: ktir-translate --to-upstream %s -o %t/upstream && cat %t/upstream/*.mlir | FileCheck %s
 // CHECK: = ktdp.construct_memory_view

@@ -11,15 +11,15 @@
 
 module attributes {ktir.stage = "loops"} {
   func.func @main() {
-    %x = "ktir.buffer"() {space = "ddr", address = 0, size = 512, format = "f16"} : () -> index
-    %y = "ktir.buffer"() {space = "ddr", address = 512, size = 768, format = "f16"} : () -> index
-    %a = "ktir.buffer"() {space = "lx", address = 0, size = 512, format = "f16"} : () -> index
-    %b = "ktir.buffer"() {space = "lx", address = 0, size = 512, format = "f16"} : () -> index
-    %c = "ktir.buffer"() {space = "lx", address = 0, size = 512, format = "f16"} : () -> index
-    "ktir.launch"(%x, %a, %y) {callee = @corner, kernel = 0} : (index, index, index) -> ()
-    "ktir.launch"(%x, %b, %y) {callee = @windows, kernel = 0} : (index, index, index) -> ()
-    "ktir.launch"(%x, %c, %y) {callee = @shared, kernel = 0} : (index, index, index) -> ()
-    "ktir.launch"(%x, %c, %y) {callee = @shared, kernel = 0} : (index, index, index) -> ()
+    %x = ktir.buffer 512 bytes of f16 in ddr at 0
+    %y = ktir.buffer 768 bytes of f16 in ddr at 512
+    %a = ktir.buffer 512 bytes of f16 in lx at 0
+    %b = ktir.buffer 512 bytes of f16 in lx at 0
+    %c = ktir.buffer 512 bytes of f16 in lx at 0
+    ktir.launch @corner(%x, %a, %y) kernel 0
+    ktir.launch @windows(%x, %b, %y) kernel 0
+    ktir.launch @shared(%x, %c, %y) kernel 0
+    ktir.launch @shared(%x, %c, %y) kernel 0
     return
   }
 

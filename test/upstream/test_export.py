@@ -11,7 +11,7 @@ from torch import nn
 import ktir
 from ktir.dialect.bindings import attribute_of, functions
 from ktir.dialect.context import mlir_context
-from ktir.options import INTRINSICS
+from ktir.machine.options import INTRINSICS
 from ktir.sim import Simulator
 from ktir.upstream.vectors import UNWRITTEN, contents, without_reuse
 

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.addressing import Rows, Subscript, tabulate
 from ktir.sim.affine import Map
 from ktir.sim.decode import Op
 from ktir.sim.faults import Unrunnable
 from ktir.sim.grid import Grid
-from ktir.sim.memory import Buffer
+from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Binding
-from ktir.sim.tensors import Tensor, coalesce
+from ktir.sim.tensors import Strided, coalesce
 
 
 class Footprint:
     """An access as it is traced: rows that start anywhere, each a strided set of dense runs."""
 
     def __init__(
-        self, elements: Tensor | Rows, mask: Array | None, grid: Grid, site: tuple[Op, Op, Op]
+        self, elements: Strided | Rows, mask: Array | None, grid: Grid, site: tuple[Op, Op, Op]
     ) -> None:
         self.view, self.tile, self.op = site
         self.rows = elements if isinstance(elements, Rows) else None
@@ -79,7 +79,7 @@ class Access:
     """An access as it happens. Addresses count bytes from the start of the buffer's memory."""
 
     footprint: Footprint
-    buffer: Buffer
+    buffer: Allocation
     cores: Array
     starts: Array
     """The core and the address of each row."""

@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from ktir.formats import Array
-from ktir.sim.tensors import Shape, Tensor
+from ktir.machine.formats import Array
+from ktir.sim.tensors import Shape, Strided
 
 UNWRITTEN, UNDEFINED, KNOWN, REAL = range(4)
 """`UNDEFINED` and `KNOWN` are padding. Known padding may enter a reduction that it leaves alone."""
 
 
-def grades_of(tensor: Tensor) -> Array:
+def grades_of(tensor: Strided) -> Array:
     """At run time: a tensor's grades, in an array that broadcasts against its values."""
     if tensor.grades is None:
         return np.full((1,) * len(tensor.shape), REAL, np.int8)
     return tensor.grades.array()
 
 
-def _numbers(tensor: Tensor) -> Array:
+def _numbers(tensor: Strided) -> Array:
     return tensor.element.decode(tensor.array())
 
 
 def grade_reduction(
-    function: np.ufunc, terms: Tensor, axes: Shape, result: Tensor, out: Array
+    function: np.ufunc, terms: Strided, axes: Shape, result: Strided, out: Array
 ) -> None:
     grades = grades_of(terms)
     if grades.min() == REAL:
@@ -52,7 +52,7 @@ def _ignored_by(function: np.ufunc) -> float:
     return -np.inf if function in (np.maximum, np.fmax) else np.inf
 
 
-def grade_contraction(left: Tensor, right: Tensor, axes: Shape, out: Array) -> None:
+def grade_contraction(left: Strided, right: Strided, axes: Shape, out: Array) -> None:
     """A product with known padding does no harm if either factor is zero."""
     grades = grades_of(left), grades_of(right)
     out[...] = REAL

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.check.footprint import Access, Footprint
 from ktir.sim.check.grades import KNOWN, UNDEFINED, UNWRITTEN
 from ktir.sim.check.races import check_races, next_clock
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE
 from ktir.sim.faults import Fault
-from ktir.sim.memory import Buffer, Memory, zeroed
+from ktir.sim.memory import Allocation, Memory, zeroed
 
 
 class Observer:
@@ -18,20 +18,20 @@ class Observer:
         self.accesses: list[Access] = []
         """Those of the current launch."""
         self.clocks: list[Array] = []
-        self.best_padding = KNOWN
-        """The grade of a sound element that a store does not promise to be real."""
+        self.trip: int | None = None
+        """That of the innermost time loop around the launch."""
 
-    def shadow(self, buffer: Buffer, size: int) -> Buffer:
+    def shadow(self, buffer: Allocation, size: int) -> Allocation:
         """A grade for each of a buffer's elements of `size` bytes. Fresh ones are unwritten."""
         memory = buffer.memory
         if (memory, size) not in self._shadows:
             origin = zeroed(len(memory.origin.bytes) // size)
             self._shadows[memory, size] = Memory(origin, memory.pitch // size)
-        return Buffer(
+        return Allocation(
             self._shadows[memory, size], buffer.address // size, buffer.size // size, BYTE
         )
 
-    def grade(self, buffer: Buffer, grade: int) -> None:
+    def grade(self, buffer: Allocation, grade: int) -> None:
         """Give a whole buffer one grade."""
         assert buffer.element is not None
         shadow = self.shadow(buffer, buffer.element.size)

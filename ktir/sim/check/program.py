@@ -8,8 +8,8 @@ from math import prod
 
 import numpy as np
 
-from ktir.dci import Nest
-from ktir.formats import Array
+from ktir.machine.dci import Nest
+from ktir.machine.formats import Array
 from ktir.sim.check.footprint import Access, Footprint
 from ktir.sim.check.grades import KNOWN, REAL, UNDEFINED, UNWRITTEN
 from ktir.sim.check.observer import Observer
@@ -18,8 +18,8 @@ from ktir.sim.copies import device_tensors
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE, NIBBLES
 from ktir.sim.faults import Fault
-from ktir.sim.memory import Buffer, Memory
-from ktir.sim.tensors import Tensor
+from ktir.sim.memory import Allocation, Memory
+from ktir.sim.tensors import Strided
 from ktir.target import MAX_CORES, STICK_BYTES, Target
 
 
@@ -32,7 +32,7 @@ class _Tenancy:
     """The last one, and its launch."""
     slices: Array = field(default_factory=lambda: np.full(MAX_CORES, -1))
     """The slice that each core's LX holds."""
-    successor: Buffer | None = None
+    successor: Allocation | None = None
 
 
 class ProgramObserver(Observer):
@@ -42,19 +42,17 @@ class ProgramObserver(Observer):
         self.begin()
 
     def begin(self) -> None:
-        self._tenancies: dict[Buffer, _Tenancy] = {}
-        self._live: defaultdict[Memory, list[Buffer]] = defaultdict(list)
+        self._tenancies: dict[Allocation, _Tenancy] = {}
+        self._live: defaultdict[Memory, list[Allocation]] = defaultdict(list)
         self._launch: Op | None = None
         self._kernels = 0
         self.ranges = Ranges(self._chose_dl16)
-        self._written_in: dict[Buffer, int] = {}
+        self._written_in: dict[Allocation, int] = {}
 
-    def launch(self, op: Op, in_time_loop: bool) -> None:
+    def launch(self, op: Op, trip: int | None) -> None:
         if self._launch and self._launch.attributes["kernel"] != op.attributes["kernel"]:
             self._kernels += 1
-        self._launch = op
-        # What a store calls padding on the last trip of a time loop may be real on the others.
-        self.best_padding = REAL if in_time_loop else KNOWN
+        self._launch, self.trip = op, trip
 
     def access(self, footprint: Footprint) -> Access:
         access = super().access(footprint)
@@ -82,14 +80,14 @@ class ProgramObserver(Observer):
         assert self._launch is not None
         return self._launch, op.device_op
 
-    def copy_in(self, buffer: Buffer, nests: Sequence[Nest], is_filled: bool) -> None:
+    def copy_in(self, buffer: Allocation, nests: Sequence[Nest], is_filled: bool) -> None:
         _check_start(buffer)
         self._claim(buffer)
         self.grade(buffer, KNOWN if is_filled else UNDEFINED)
         for tensor in self._copied(buffer, nests):
             tensor.array()[...] = REAL
 
-    def copy_out(self, buffer: Buffer, nests: Sequence[Nest], count: int) -> None:
+    def copy_out(self, buffer: Allocation, nests: Sequence[Nest], count: int) -> None:
         _check_start(buffer)
         if problem := self._displaced(buffer):
             raise Fault(f"reads {buffer}{problem}")
@@ -110,14 +108,14 @@ class ProgramObserver(Observer):
                 blamed = Fault(str(fault), tenancy.store.cores, tenancy.store.footprint.op)
                 raise blamed.explain(tenancy.launch)
 
-    def _copied(self, buffer: Buffer, nests: Sequence[Nest]) -> list[Tensor]:
+    def _copied(self, buffer: Allocation, nests: Sequence[Nest]) -> list[Strided]:
         assert buffer.element is not None
         origin = self.shadow(buffer, buffer.element.size).memory.origin
         if buffer.element is NIBBLES:  # the halves of a byte share a grade
             nests = [_in_bytes(nest) for nest in nests]
         return list(device_tensors(buffer, nests, origin, BYTE))
 
-    def _claim(self, buffer: Buffer) -> _Tenancy:
+    def _claim(self, buffer: Allocation) -> _Tenancy:
         """A buffer starts out unwritten, and ends the life of any that it overlaps."""
         if (tenancy := self._tenancies.get(buffer)) and not tenancy.successor:
             return tenancy
@@ -131,7 +129,7 @@ class ProgramObserver(Observer):
         self._tenancies[buffer] = _Tenancy()
         return self._tenancies[buffer]
 
-    def _displaced(self, buffer: Buffer) -> str | None:
+    def _displaced(self, buffer: Allocation) -> str | None:
         tenancy = self._tenancies.get(buffer)
         if tenancy is None or tenancy.successor is None:
             return None
@@ -179,6 +177,6 @@ def _in_bytes(nest: Nest) -> Nest:
     return nest._replace(sizes=sizes, device_strides=strides, device_offset=nest.device_offset // 2)
 
 
-def _check_start(buffer: Buffer) -> None:
+def _check_start(buffer: Allocation) -> None:
     if buffer.address % STICK_BYTES:
         raise Fault(f"accesses {buffer}, which is off a stick boundary")

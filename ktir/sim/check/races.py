@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.check.footprint import Access
 from ktir.sim.faults import Fault
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktir.dialect.locations import Source
-from ktir.formats import DL16_MAX, Array
+from ktir.machine.formats import DL16_MAX, Array
 from ktir.opfuncs import OPFUNCS
 from ktir.sim.decode import Op
 

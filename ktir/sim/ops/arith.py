@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE, WHOLE, Element, element_named
 from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.pointers import Pointer
-from ktir.sim.tensors import Tensor, Value
+from ktir.sim.tensors import Strided, Value
 
-Function = Callable[..., Any]
+Ufunc = Callable[..., Any]
 
 
 def _bits(values: Array) -> Array:
@@ -26,23 +26,23 @@ def _signed(values: Array) -> Array:
     return -values.astype(np.int8) if values.dtype == np.bool_ else values
 
 
-def _unsigned(function: Function) -> Function:
+def _unsigned(function: Ufunc) -> Ufunc:
     return lambda *operands: function(*map(_bits, operands))
 
 
-def _ordered(function: Function) -> Function:
+def _ordered(function: Ufunc) -> Ufunc:
     return lambda a, b: function(a, b) & (a == a) & (b == b)
 
 
-def _negated(function: Function) -> Function:
+def _negated(function: Ufunc) -> Ufunc:
     return lambda a, b: ~function(a, b)
 
 
-def _each(function: Callable[[float], float]) -> Function:
+def _each(function: Callable[[float], float]) -> Ufunc:
     return np.vectorize(function, otypes=[np.float64])
 
 
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, Ufunc] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
@@ -106,7 +106,7 @@ _ORDERED = (
     *(_ordered(np.not_equal), _ordered(lambda a, b: True)),
 )
 # In the order of MLIR's enums. Each unordered comparison is the negation of an ordered one.
-_PREDICATES: dict[str, tuple[Function, ...]] = {
+_PREDICATES: dict[str, tuple[Ufunc, ...]] = {
     "arith.cmpi": (np.equal, np.not_equal, *_ORDERINGS, *map(_unsigned, _ORDERINGS)),
     "arith.cmpf": (
         *_ORDERED,
@@ -122,7 +122,7 @@ def elementwise(run: Interpreter, op: Op, *operands: Any) -> Any:
     if any(isinstance(operand, Pointer) for operand in operands):
         return _pointer_arithmetic(run, op, *operands)
     divisor = operands[-1]
-    known = op.name in _DIVISIONS and not isinstance(divisor, Tensor)
+    known = op.name in _DIVISIONS and not isinstance(divisor, Strided)
     if known and not run.among_active(divisor).all():
         raise Error("divides by zero")
     return run.tape.apply(FUNCTIONS[op.name], operands, op.types[0].element)
@@ -140,7 +140,7 @@ def _pointer_arithmetic(run: Interpreter, op: Op, first: Any, second: Any = None
     raise Error("uses a pointer as a number")
 
 
-def _apply(run: Interpreter, op: Op, function: Function, *operands: Any) -> Value:
+def _apply(run: Interpreter, op: Op, function: Ufunc, *operands: Any) -> Value:
     if any(isinstance(operand, Pointer) for operand in operands):
         raise Error("uses a pointer as a number")
     return run.tape.apply(function, operands, op.types[0].element)
@@ -170,7 +170,7 @@ def constant(run: Interpreter, op: Op) -> Value:
 @rule("arith.extf", "arith.truncf", "arith.convertf")
 def convert(run: Interpreter, op: Op, value: Value) -> Value:
     given, wanted = op.operand_types[0].element, stored_element(op)
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Strided):
         return wanted.round(value)
     if given.compute != wanted.compute:
         return run.tape.apply(np.asarray, [value], wanted)
@@ -179,7 +179,7 @@ def convert(run: Interpreter, op: Op, value: Value) -> Value:
 
 @rule("arith.sitofp")
 def to_float(run: Interpreter, op: Op, value: Any) -> Value:
-    is_bytes = isinstance(value, Tensor) and value.element is BYTE
+    is_bytes = isinstance(value, Strided) and value.element is BYTE
     if is_bytes and op.types[0].element is WHOLE.wide:
         return run.tape.reinterpret(value, WHOLE)
     return _apply(run, op, _signed, value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.addressing import Selection, axis_subscripts
 from ktir.sim.affine import Set, compact
 from ktir.sim.decode import Op
@@ -18,12 +18,12 @@ from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.ops.arith import FUNCTIONS
 from ktir.sim.ops.linalg import Reduction, monoid_of
 from ktir.sim.ops.tensor import reshape
-from ktir.sim.tensors import Shape, Tensor
+from ktir.sim.tensors import Shape, Strided
 
 
 @dataclass
 class Future:
-    sent: list[Tensor | Reduction]
+    sent: list[Strided | Reduction]
     groups: Array
     """The groups' numbers."""
     producers: Array
@@ -32,8 +32,8 @@ class Future:
     """The cores that reached the op."""
 
     @cached_property
-    def partials(self) -> list[Tensor]:
-        return [each if isinstance(each, Tensor) else each.result() for each in self.sent]
+    def partials(self) -> list[Strided]:
+        return [each if isinstance(each, Strided) else each.result() for each in self.sent]
 
 
 def _members(run: Interpreter, cores: Set, groups: Array) -> Array:
@@ -81,13 +81,13 @@ def _sources(run: Interpreter, op: Op, future: Future) -> Array:
     return sources
 
 
-def _from_cores(run: Interpreter, partial: Tensor, cores: Array) -> Tensor:
+def _from_cores(run: Interpreter, partial: Strided, cores: Array) -> Strided:
     shape = run.shape_of(partial)
     selection = Selection(shape, axis_subscripts(len(shape)), cores=_table(run, cores))
     return run.tape.take(partial, selection)
 
 
-def _deliver(run: Interpreter, op: Op, values: list[Any], sources: Array) -> list[Tensor]:
+def _deliver(run: Interpreter, op: Op, values: list[Any], sources: Array) -> list[Strided]:
     consumers, delivered = _table(run, np.asarray(sources.any(1))), []
     for position, type in enumerate(op.types):
         shape = type.shape or ()
@@ -101,7 +101,7 @@ def _deliver(run: Interpreter, op: Op, values: list[Any], sources: Array) -> lis
 
 
 @rule("ktdp.inter_tile_consume")
-def consume(run: Interpreter, op: Op, future: Future) -> list[Tensor]:
+def consume(run: Interpreter, op: Op, future: Future) -> list[Strided]:
     sources = _sources(run, op, future)
     if sources.sum(1).max() > 1:
         raise Error(f"gives core {sources.sum(1).argmax()} more than one source")
@@ -110,7 +110,7 @@ def consume(run: Interpreter, op: Op, future: Future) -> list[Tensor]:
 
 
 @rule("ktdp.inter_tile_reduce")
-def reduce(run: Interpreter, op: Op, future: Future, *identities: Tensor) -> list[Tensor]:
+def reduce(run: Interpreter, op: Op, future: Future, *identities: Strided) -> list[Strided]:
     sources, (combiner,) = _sources(run, op, future), op.blocks
     if not sources.any():
         return _deliver(run, op, [], sources)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.addressing import Selection, Subscript, axis_subscripts, subscript, tabulate
 from ktir.sim.affine import Map, Set, compact
 from ktir.sim.decode import Op
@@ -18,7 +18,7 @@ from ktir.sim.faults import Fault, NeedsDF16
 from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
 from ktir.sim.ops.arith import stored_element
 from ktir.sim.pointers import Pointer, highest, lowest
-from ktir.sim.tensors import Shape, Tensor, along, dense_strides
+from ktir.sim.tensors import Shape, Strided, along, dense_strides
 
 _MAX_ELEMENTS = 1 << 48
 """Small enough that no address overflows."""
@@ -26,10 +26,10 @@ _MAX_POINTS = 1 << 26
 
 
 @dataclass
-class View:
+class MemoryView:
     """Memory as a tensor. Unlike a value it is read only by loads, and changes with stores."""
 
-    tensor: Tensor
+    tensor: Strided
     shape: Shape
     shift: Any = 0
     symbols: Shape = ()
@@ -38,13 +38,13 @@ class View:
 
 @dataclass
 class DistributedView:
-    parts: Sequence[View]
+    parts: Sequence[MemoryView]
     shape: Shape
 
 
 @dataclass
 class Tile:
-    view: View | DistributedView
+    view: MemoryView | DistributedView
     selection: Selection
     op: Op
 
@@ -66,7 +66,7 @@ def runtime_arg_extract(run: Interpreter, op: Op, argument: Any) -> Any:
 
 
 @rule("ktdp.construct_memory_view")
-def memory_view(run: Interpreter, op: Op, *operands: Any) -> View:
+def memory_view(run: Interpreter, op: Op, *operands: Any) -> MemoryView:
     (pointer,), sizes, strides = op.segments(operands)
     shape = run.sizes(op.attributes["static_sizes"], sizes)
     strides = run.sizes(op.attributes["static_strides"], strides)
@@ -93,18 +93,20 @@ def memory_view(run: Interpreter, op: Op, *operands: Any) -> View:
     if core >= 0:
         core_strides = (0,) * len(core_strides)
     offset = max(core, 0) * pitch
-    tensor = Tensor(pointer.base, offset, shape + run.grid.shape, strides + core_strides, element)
-    return View(tensor, shape, shift, tuple(map(run.uniform, sizes)), op)
+    tensor = Strided(pointer.base, offset, shape + run.grid.shape, strides + core_strides, element)
+    return MemoryView(tensor, shape, shift, tuple(map(run.uniform, sizes)), op)
 
 
 @rule("ktdp.construct_distributed_memory_view")
-def distributed_view(run: Interpreter, op: Op, *views: View | DistributedView) -> DistributedView:
+def distributed_view(
+    run: Interpreter, op: Op, *views: MemoryView | DistributedView
+) -> DistributedView:
     parts = [p for v in views for p in (v.parts if isinstance(v, DistributedView) else [v])]
     ends = [[span.stop for span in _held(part).bounds(part.symbols)] for part in parts]
     return DistributedView(parts, tuple(map(max, zip(*ends, strict=True))))
 
 
-def _held(view: View) -> Set:
+def _held(view: MemoryView) -> Set:
     assert view.op is not None
     held: Set = view.op.attributes["coordinate_set"]
     if held.symbols > len(view.symbols):
@@ -152,7 +154,7 @@ def _number(run: Interpreter, value: Any) -> Any:
 
 
 def _as_view(run: Interpreter, base: Any) -> Any:
-    return View(base, run.shape_of(base)) if isinstance(base, Tensor) else base
+    return MemoryView(base, run.shape_of(base)) if isinstance(base, Strided) else base
 
 
 def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[Any]) -> Selection:
@@ -184,18 +186,18 @@ def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[A
     return Selection(declared, [Subscript(compact(p[ranks].reshape(shape))) for p in listed])
 
 
-def _parts(run: Interpreter, tile: Tile) -> list[tuple[View, Selection]]:
+def _parts(run: Interpreter, tile: Tile) -> list[tuple[MemoryView, Selection]]:
     """The views that a tile touches, each with the points that it holds."""
     whole, view = tile.selection, tile.view
     mask = _both(whole.mask, run.active)
     if mask is not None and not mask.any():
         return []
-    if isinstance(view, View):
+    if isinstance(view, MemoryView):
         return [(view, Selection(whole.shape, whole.subscripts, mask, shift=view.shift))]
     subscripts = [Subscript(_number(run, start), steps) for start, steps in whole.subscripts]
     coordinates = [tabulate(each, whole.shape + run.grid.shape) for each in subscripts]
     homeless = np.asarray(True) if mask is None else mask
-    parts: dict[Hashable, tuple[View, Selection]] = {}
+    parts: dict[Hashable, tuple[MemoryView, Selection]] = {}
     for part in view.parts:
         inside = compact(np.asarray(homeless & _held(part).contains([*coordinates, *part.symbols])))
         if inside.any():
@@ -225,7 +227,7 @@ def _both(first: Array | None, second: Array | None) -> Array | None:
 
 
 @rule("ktdp.load")
-def load(run: Interpreter, op: Op, tile: Tile) -> Tensor:
+def load(run: Interpreter, op: Op, tile: Tile) -> Strided:
     tape, shape, result = run.tape, tile.selection.shape, None
     for view, part in _parts(run, tile):
         if op is not tile.op and view.op:
@@ -240,7 +242,7 @@ def load(run: Interpreter, op: Op, tile: Tile) -> Tensor:
 
 
 @rule("ktdp.store")
-def store(run: Interpreter, op: Op, value: Tensor, tile: Tile) -> None:
+def store(run: Interpreter, op: Op, value: Strided, tile: Tile) -> None:
     if run.shape_of(value) != tile.selection.shape:
         raise Error(f"stores {list(run.shape_of(value))} in a tile of {list(tile.selection.shape)}")
     for view, part in _parts(run, tile):
@@ -250,7 +252,7 @@ def store(run: Interpreter, op: Op, value: Tensor, tile: Tile) -> None:
         run.tape.store(view.tensor, part, value, (view.op, tile.op))
 
 
-def _expect_element(element: Any, view: View) -> None:
+def _expect_element(element: Any, view: MemoryView) -> None:
     assert view.op is not None
     if element is not (held := view.op.types[0].element):
         raise Error(f"has a tensor of {element} for a view of {held}")

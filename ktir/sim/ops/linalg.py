@@ -19,7 +19,7 @@ from ktir.sim.interpreter import Interpreter, rule
 from ktir.sim.memory import Blank, Constant
 from ktir.sim.ops.arith import FUNCTIONS
 from ktir.sim.ops.spyreop import means, takes_means
-from ktir.sim.tensors import Shape, Tensor, Value, along, as_tensor
+from ktir.sim.tensors import Shape, Strided, Value, along, as_tensor
 
 MONOIDS: dict[str, float | None] = {
     "arith.addf": 0.0,
@@ -38,7 +38,7 @@ MONOIDS: dict[str, float | None] = {
 class Reduction(NamedTuple):
     """A reduction that has yet to run, so that one between cores can become a part of it."""
 
-    result: Callable[..., Tensor]
+    result: Callable[..., Strided]
     """Takes any core axes to reduce as well."""
     joins: np.ufunc | None
     """The function with which it can reduce those."""
@@ -50,7 +50,7 @@ def index(run: Interpreter, op: Op) -> Value:
 
 
 @rule("linalg.softmax")
-def softmax(run: Interpreter, op: Op, tensor: Tensor, _: Tensor) -> Value:
+def softmax(run: Interpreter, op: Op, tensor: Strided, _: Strided) -> Value:
     tape, element = run.tape, op.types[0].element
     axes = (op.attributes["dimension"] - len(tensor.shape),)
     largest = tape.reduce(np.maximum, tensor, axes)
@@ -60,7 +60,7 @@ def softmax(run: Interpreter, op: Op, tensor: Tensor, _: Tensor) -> Value:
 
 
 @rule("linalg")
-def structured(run: Interpreter, op: Op, *operands: Any) -> list[Tensor | Reduction]:
+def structured(run: Interpreter, op: Op, *operands: Any) -> list[Strided | Reduction]:
     if "indexing_maps" not in op.attributes or not op.results:
         raise Error("cannot be simulated")
     maps: Sequence[Map] = op.attributes["indexing_maps"]
@@ -113,7 +113,7 @@ def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Any], maps: Sequenc
     return tuple(sizes[loop] for loop in range(maps[0].dims))
 
 
-def _in_loop_space(run: Interpreter, tensor: Tensor, map: Map, shape: Shape) -> Tensor:
+def _in_loop_space(run: Interpreter, tensor: Strided, map: Map, shape: Shape) -> Strided:
     if map.picks == tuple(range(len(shape))):
         return tensor
     loops = axis_subscripts(len(shape))
@@ -122,8 +122,8 @@ def _in_loop_space(run: Interpreter, tensor: Tensor, map: Map, shape: Shape) -> 
 
 
 def _out_of_loop_space(
-    run: Interpreter, shape: Shape, map: Map, initial: Tensor, value: Value
-) -> Tensor:
+    run: Interpreter, shape: Shape, map: Map, initial: Strided, value: Value
+) -> Strided:
     tensor, sizes = run.tape.spread(value, shape), run.shape_of(initial)
     if map.picks == tuple(range(len(shape))):
         return tensor
@@ -154,7 +154,7 @@ def _reduction(
     values: list[Any],
     shape: Shape,
     axes: Shape,
-    finish: Callable[[Value], Tensor],
+    finish: Callable[[Value], Strided],
 ) -> Reduction:
     tape, element, function = run.tape, combiner.types[0].element, FUNCTIONS[combiner.name]
     assert isinstance(function, np.ufunc)
@@ -167,7 +167,7 @@ def _reduction(
     term, *factors = (tape.spread(value, shape) for value in yielded)
     initial = None if _is_neutral(run, values[-1], MONOIDS[combiner.name]) else values[-1]
 
-    def result(core_axes: Shape = ()) -> Tensor:
+    def result(core_axes: Shape = ()) -> Strided:
         if factors and _is_matrix_product(term, factors[0], axes):
             total = tape.contract(term, factors[0], axes + core_axes)
         else:
@@ -180,13 +180,13 @@ def _reduction(
     return Reduction(result, None if initial or element.is_narrow else function)
 
 
-def _is_matrix_product(left: Tensor, right: Tensor, axes: Shape) -> bool:
+def _is_matrix_product(left: Strided, right: Strided, axes: Shape) -> bool:
     """Not so if both are fastest along an axis that they share and keep, as in a depthwise sum."""
     fastest = left.order[-1:]
     return not fastest or fastest != right.order[-1:] or fastest[0] in axes
 
 
-def _is_neutral(run: Interpreter, initial: Tensor, neutral: float | None) -> bool:
+def _is_neutral(run: Interpreter, initial: Strided, neutral: float | None) -> bool:
     if isinstance(initial.place, Blank):
         return True
     return isinstance(initial.place, Constant) and bool((run.known(initial) == neutral).all())

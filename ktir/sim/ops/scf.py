@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.sim.decode import Block, Op
 from ktir.sim.interpreter import Interpreter, rule
 

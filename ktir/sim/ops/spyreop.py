@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ktir.dialect.spyreop import INTRINSICS
+from ktir.dialect.upstream.spyreop import INTRINSICS
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.opfuncs import OPFUNCS
 from ktir.sim.decode import Block, Op
 from ktir.sim.elements import BOOL
@@ -25,7 +25,7 @@ def _scale(mean: Array, squares: Array) -> Any:
     return 1 / np.sqrt(squares - mean * mean + LAYER_NORM_EPSILON)
 
 
-_FUNCTIONS: dict[str, arith.Function] = {
+_FUNCTIONS: dict[str, arith.Ufunc] = {
     "spyreop.layernormscale": _scale,
     "spyreop.layernormnorm": lambda x, mean, scale, gain, bias: (x - mean) * scale * gain + bias,
     "spyreop.idx32toaddr": lambda index, base, stride: base + stride * index,

@@ -11,45 +11,45 @@ from ktir.sim.addressing import Selection, Subscript, axis_subscripts
 from ktir.sim.decode import Op
 from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
 from ktir.sim.memory import Blank, Constant
-from ktir.sim.tensors import Shape, Tensor, Value, along
+from ktir.sim.tensors import Shape, Strided, Value, along
 
 
 def _result_shape(run: Interpreter, op: Op, dynamic: Sequence[Any] = ()) -> Shape:
     return run.sizes(op.types[0].shape or (), dynamic)
 
 
-def blank(run: Interpreter, op: Op, shape: Shape) -> Tensor:
+def blank(run: Interpreter, op: Op, shape: Shape) -> Strided:
     tensor = run.tape.spread(np.zeros((), op.types[0].element.compute), shape)
     tensor.place = Blank(tensor.place.bytes)
     return tensor
 
 
 @rule("tensor.empty")
-def empty(run: Interpreter, op: Op, *sizes: Any) -> Tensor:
+def empty(run: Interpreter, op: Op, *sizes: Any) -> Strided:
     return blank(run, op, _result_shape(run, op, sizes))
 
 
 @rule("tensor.splat")
-def splat(run: Interpreter, op: Op, value: Value, *sizes: Any) -> Tensor:
+def splat(run: Interpreter, op: Op, value: Value, *sizes: Any) -> Strided:
     return run.tape.spread(value, _result_shape(run, op, sizes))
 
 
 @rule("tensor.dim", "memref.dim")
 def dim(run: Interpreter, op: Op, source: Any, index: Any) -> Value:
-    shape = run.shape_of(source) if isinstance(source, Tensor) else source.shape
+    shape = run.shape_of(source) if isinstance(source, Strided) else source.shape
     if (position := run.uniform(index)) not in range(len(shape)):
         raise Error(f"asks for dim {position} of a value of rank {len(shape)}")
     return np.asarray(shape[position])
 
 
-def reshape(run: Interpreter, tensor: Tensor, shape: Shape) -> Tensor:
+def reshape(run: Interpreter, tensor: Strided, shape: Shape) -> Strided:
     if prod(shape) != prod(run.shape_of(tensor)) or min(shape, default=0) < 0:
         raise Error(f"cannot reshape {list(run.shape_of(tensor))} to {list(shape)}")
     return tensor if shape == run.shape_of(tensor) else run.tape.reshape(tensor, shape)
 
 
 @rule("tensor.cast")
-def cast(run: Interpreter, op: Op, tensor: Tensor) -> Tensor:
+def cast(run: Interpreter, op: Op, tensor: Strided) -> Strided:
     sizes = zip(op.types[0].shape or (), run.shape_of(tensor), strict=True)
     return reshape(
         run, tensor, tuple(has if wanted == DYNAMIC else wanted for wanted, has in sizes)
@@ -57,18 +57,18 @@ def cast(run: Interpreter, op: Op, tensor: Tensor) -> Tensor:
 
 
 @rule("tensor.collapse_shape")
-def collapse_shape(run: Interpreter, op: Op, tensor: Tensor) -> Tensor:
+def collapse_shape(run: Interpreter, op: Op, tensor: Strided) -> Strided:
     groups = op.attributes["reassociation"]
     return reshape(run, tensor, tuple(prod(tensor.shape[d] for d in group) for group in groups))
 
 
 @rule("tensor.expand_shape")
-def expand_shape(run: Interpreter, op: Op, tensor: Tensor, *sizes: Any) -> Tensor:
+def expand_shape(run: Interpreter, op: Op, tensor: Strided, *sizes: Any) -> Strided:
     return reshape(run, tensor, run.sizes(op.attributes["static_output_shape"], sizes))
 
 
 @rule("tensor.reshape")
-def reshape_to(run: Interpreter, op: Op, tensor: Tensor, sizes: Tensor) -> Tensor:
+def reshape_to(run: Interpreter, op: Op, tensor: Strided, sizes: Strided) -> Strided:
     shape = op.types[0].shape or ()
     if DYNAMIC in shape:
         shape = tuple(
@@ -78,7 +78,7 @@ def reshape_to(run: Interpreter, op: Op, tensor: Tensor, sizes: Tensor) -> Tenso
 
 
 @rule("tensor.extract")
-def extract(run: Interpreter, op: Op, tensor: Tensor, *indices: Value) -> Value:
+def extract(run: Interpreter, op: Op, tensor: Strided, *indices: Value) -> Value:
     """Inside a structured op, the indices may differ from one element to the next."""
     rank = max([len(run.grid.shape), *(len(index.shape) for index in indices)])
     shape = np.broadcast_shapes((1,) * rank, *(index.shape for index in indices))
@@ -89,7 +89,7 @@ def extract(run: Interpreter, op: Op, tensor: Tensor, *indices: Value) -> Value:
 
 
 @rule("tensor.insert")
-def insert(run: Interpreter, op: Op, value: Value, into: Tensor, *indices: Value) -> Tensor:
+def insert(run: Interpreter, op: Op, value: Value, into: Strided, *indices: Value) -> Strided:
     result = run.tape.duplicate(into, op.types[0].element)
     selection = Selection((), [Subscript(index) for index in indices], run.active)
     run.tape.put(result, selection, run.tape.spread(value, ()))
@@ -97,8 +97,8 @@ def insert(run: Interpreter, op: Op, value: Value, into: Tensor, *indices: Value
 
 
 @rule("tensor.from_elements")
-def from_elements(run: Interpreter, op: Op, *elements: Any) -> Tensor:
-    if not any(isinstance(element, Tensor) for element in elements):
+def from_elements(run: Interpreter, op: Op, *elements: Any) -> Strided:
+    if not any(isinstance(element, Strided) for element in elements):
         stacked = np.array([np.broadcast_to(run.known(e), run.grid.shape) for e in elements])
         return reshape(run, run.tape.spread(stacked, (len(elements),)), _result_shape(run, op))
     pieces = [run.tape.spread(element, (1,)) for element in elements]
@@ -106,11 +106,11 @@ def from_elements(run: Interpreter, op: Op, *elements: Any) -> Tensor:
 
 
 @rule("tensor.concat")
-def concat(run: Interpreter, op: Op, *pieces: Tensor) -> Tensor:
+def concat(run: Interpreter, op: Op, *pieces: Strided) -> Strided:
     return _concatenate(run, op, pieces, op.attributes["dim"])
 
 
-def _concatenate(run: Interpreter, op: Op, pieces: Sequence[Tensor], dim: int) -> Tensor:
+def _concatenate(run: Interpreter, op: Op, pieces: Sequence[Strided], dim: int) -> Strided:
     shape, start = list(run.shape_of(pieces[0])), 0
     shape[dim] = sum(piece.shape[dim] for piece in pieces)
     result = run.tape.duplicate(blank(run, op, tuple(shape)), op.types[0].element)
@@ -136,7 +136,7 @@ def _slice(run: Interpreter, op: Op, operands: Sequence[Any]) -> Selection:
 
 
 @rule("tensor.extract_slice")
-def extract_slice(run: Interpreter, op: Op, *operands: Any) -> Tensor:
+def extract_slice(run: Interpreter, op: Op, *operands: Any) -> Strided:
     selection = _slice(run, op, operands)
     # The result's type leaves out some dims of size 1.
     wanted, shape = list(op.types[0].shape or ()), []
@@ -148,26 +148,26 @@ def extract_slice(run: Interpreter, op: Op, *operands: Any) -> Tensor:
 
 
 @rule("tensor.insert_slice")
-def insert_slice(run: Interpreter, op: Op, *operands: Any) -> Tensor:
+def insert_slice(run: Interpreter, op: Op, *operands: Any) -> Strided:
     selection = _slice(run, op, operands)
     result = run.tape.duplicate(operands[1], op.types[0].element)
     run.tape.put(result, selection, reshape(run, operands[0], selection.shape))
     return result
 
 
-def _generate(run: Interpreter, op: Op, shape: Shape) -> Tensor:
+def _generate(run: Interpreter, op: Op, shape: Shape) -> Strided:
     rank = len(shape) + len(run.grid.shape)
     (value,) = run.run(op.blocks[0], [along(dim, size, rank) for dim, size in enumerate(shape)])
     return run.tape.spread(value, shape)
 
 
 @rule("tensor.generate")
-def generate(run: Interpreter, op: Op, *sizes: Any) -> Tensor:
+def generate(run: Interpreter, op: Op, *sizes: Any) -> Strided:
     return _generate(run, op, _result_shape(run, op, sizes))
 
 
 @rule("tensor.pad")
-def pad(run: Interpreter, op: Op, *operands: Any) -> Tensor:
+def pad(run: Interpreter, op: Op, *operands: Any) -> Strided:
     (tensor,), low, high = op.segments(operands)
     low = run.sizes(op.attributes["static_low"], low)
     high = run.sizes(op.attributes["static_high"], high)

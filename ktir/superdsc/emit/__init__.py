@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 from torch_mlir import ir
 
-from ktir.arrays import write_arrays
 from ktir.dialect.bindings import body, functions
 from ktir.dialect.module import stage_of
 from ktir.errors import Error
-from ktir.files import StrPath, atomic_folder
-from ktir.formats import Array
-from ktir.host import HostTensor
+from ktir.machine.formats import Array
 from ktir.superdsc.emit.document import SCHEMAS
-from ktir.superdsc.emit.manifest import HostProgram
+from ktir.superdsc.emit.manifest import Manifest
+from ktir.support.arrays import write_arrays
+from ktir.support.files import StrPath, atomic_folder
+from ktir.support.host import HostTensor
 
 __all__ = ["SCHEMAS", "write_export"]
 
@@ -34,7 +34,7 @@ def write_export(
         raise Error(f"schema must be one of {SCHEMAS}, but is {schema!r}")
     if (stage := stage_of(module)) != "scratchpad":
         raise Error(f"SuperDSC is written from the scratchpad stage, but the module is at {stage}")
-    program = HostProgram(module)
+    program = Manifest(module)
     parameters = {} if weights is None else _parameters(program, weights)
     with atomic_folder(folder, "SuperDSC bundles") as fresh:
         for bundle, name in program.bundles.items():
@@ -48,7 +48,7 @@ def write_export(
         (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
 
 
-def _parameters(program: HostProgram, weights: Mapping[str, HostTensor]) -> dict[str, Array]:
+def _parameters(program: Manifest, weights: Mapping[str, HostTensor]) -> dict[str, Array]:
     arrays = {}
     for name in program.parameters:
         if name not in weights:

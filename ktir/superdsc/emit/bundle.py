@@ -4,8 +4,10 @@ Every buffer in LPDDR5 is an argument, so kernels that differ only in those addr
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +15,12 @@ from torch_mlir import ir
 
 from ktir.dialect.attributes import digit_exprs
 from ktir.dialect.locations import source_of
-from ktir.dialect.schedule import Buffer, DeviceOp, Kernel
+from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, TimeLoop
 from ktir.errors import Error
 from ktir.superdsc.emit.describe import describe
 from ktir.superdsc.emit.document import document
 from ktir.superdsc.emit.model import Motion, Sdsc
+from ktir.support.memo import memoized
 
 _ARGUMENT = "!sdscbundle.input_arg<index>"
 
@@ -28,24 +31,31 @@ class Call(NamedTuple):
     """For each operand, its address in LX or the number of the argument that points to it."""
 
 
+class Loop(NamedTuple):
+    trips: int
+    body: tuple["Call | Loop", ...]
+
+
 @dataclass(frozen=True)
 class Bundle:
     arguments: int
-    blocks: tuple[tuple[int, tuple[Call, ...]], ...]
-    """(trips, calls) for each time loop, and for each run of calls outside any."""
+    body: tuple[Call | Loop, ...]
 
     def write(self, folder: Path, schema: str) -> None:
         folder.mkdir()
-        function, number = _Function(self.arguments), 0
-        for trips, calls in self.blocks:
-            function.open_block(trips)
-            for call in calls:
-                name = f"sdsc_{number}.json"
-                starts = function.execute(name, call)
-                text = json.dumps(document(call.sdsc, number, starts, schema), check_circular=False)
-                (folder / name).write_text(text + "\n")
-                number += 1
-            function.close_block()
+        function, numbers = _Function(self.arguments), count()
+
+        def write_all(steps: tuple[Call | Loop, ...]) -> None:
+            for step in steps:
+                if isinstance(step, Loop):
+                    with function.loop(step.trips):
+                        write_all(step.body)
+                    continue
+                name = f"sdsc_{(number := next(numbers))}.json"
+                content = document(step.sdsc, number, function.execute(name, step), schema)
+                (folder / name).write_text(json.dumps(content, check_circular=False) + "\n")
+
+        write_all(self.body)
         (folder / "bundle.mlir").write_text(function.text())
 
 
@@ -58,14 +68,16 @@ def bundle_of(kernel: Kernel) -> tuple[Bundle, list[int]]:
             return buffer.memory.address
         return arguments.setdefault(buffer, len(arguments))
 
-    def call(op: DeviceOp) -> Call:
-        places = [place(buffer) for buffer in op.buffers]
-        if op.geometry.index is not None:
+    def translated(step: DeviceOp | TimeLoop) -> Call | Loop:
+        if isinstance(step, TimeLoop):
+            return Loop(step.trips, tuple(map(translated, step.body)))
+        places = [place(buffer) for buffer in step.buffers]
+        if step.geometry.index is not None:
             places.insert(0, places.pop(-2))
-        return Call(_describe(op), tuple(places))
+        return Call(_describe(step), tuple(places))
 
-    blocks = tuple((trips, tuple(map(call, ops))) for trips, ops in kernel.blocks())
-    return Bundle(len(arguments), blocks), [buffer.memory.address for buffer in arguments]
+    body = tuple(map(translated, kernel.body))
+    return Bundle(len(arguments), body), [buffer.memory.address for buffer in arguments]
 
 
 def _describe(op: DeviceOp) -> Sdsc:
@@ -86,22 +98,26 @@ class _Function:
             for n in range(arguments)
         ]
         self.body: list[str] = []
-        self.indent = ""
+        self.trips: list[str] = []
+        """The counter of each open loop."""
         self.constants: set[int] = set()
         self.fixed: dict[tuple[int, int], int] = {}
         """The symbol of each (argument, offset) that is the same on every trip."""
         self.symbols = 0
 
-    def open_block(self, trips: int) -> None:
-        if trips > 1:
-            start, stop, step = map(self._constant, (0, trips, 1))
-            self.body.append(f"scf.for %trip = {start} to {stop} step {step} {{")
-            self.indent = "  "
+    @property
+    def indent(self) -> str:
+        return "  " * len(self.trips)
 
-    def close_block(self) -> None:
-        if self.indent:
-            self.body.append("}")
-            self.indent = ""
+    @contextmanager
+    def loop(self, trips: int) -> Iterator[None]:
+        start, stop, step = map(self._constant, (0, trips, 1))
+        trip = f"%trip{len(self.trips) or ''}"
+        self.body.append(f"{self.indent}scf.for {trip} = {start} to {stop} step {step} {{")
+        self.trips.append(trip)
+        yield
+        self.trips.pop()
+        self.body.append(f"{self.indent}}}")
 
     def execute(self, filename: str, call: Call) -> list[list[int]]:
         """Add a call, and return each operand's address or symbol id on each core."""
@@ -130,7 +146,8 @@ class _Function:
         if motion is not None:
             shift, moved = f"%shift{self.symbols + 1}", f"%moved{self.symbols + 1}"
             known, lines, indent = {}, self.body, self.indent
-            lines.append(f"{indent}{shift} = affine.apply affine_map<{_map(motion)}>(%trip)")
+            applied = f"affine_map<{_map(motion, len(self.trips))}>({', '.join(self.trips)})"
+            lines.append(f"{indent}{shift} = affine.apply {applied}")
             lines.append(f"{indent}{moved} = arith.addi {base}, {shift} : index")
             base = moved
         for offset in offsets:
@@ -147,9 +164,10 @@ class _Function:
         return f"%c{value}"
 
 
-@cache
-def _map(motion: Motion) -> str:
-    """The affine map from a trip's number to its offset in bytes."""
-    digits = digit_exprs(motion.digits, ir.AffineExpr.get_dim(0)).values()
-    terms = (digit * step for digit, step in zip(digits, motion.steps, strict=True))
-    return str(ir.AffineMap.get(1, 0, [sum(terms, ir.AffineExpr.get_constant(0))]))
+@memoized
+def _map(motion: Motion, depth: int) -> str:
+    """The affine map from the counters of the open loops to an offset in bytes."""
+    digits = digit_exprs(motion.digits, ir.AffineExpr.get_dim(depth - 1)).values()
+    terms = [digit * step for digit, step in zip(digits, motion.steps, strict=True)]
+    terms += [ir.AffineExpr.get_dim(loop) * step for loop, step in motion.advances]
+    return str(ir.AffineMap.get(depth, 0, [sum(terms, ir.AffineExpr.get_constant(0))]))

@@ -1,6 +1,6 @@
 """`coordInfo`: which coordinates of a dim each core holds, and in what order."""
 
-from ktir.formats import FP8
+from ktir.machine.formats import FP8
 from ktir.superdsc.emit import windows
 from ktir.superdsc.emit.model import ABSENT, ABSENT_FROM_STICK, Sdsc
 

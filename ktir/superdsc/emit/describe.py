@@ -8,14 +8,13 @@ left half of a row-major float16 tensor of 512x256 is
     SuperDSC:  layoutDimOrder_ = [out, mb];  backGapCore_ = {out: 128}
 """
 
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from ktir.conformance import BrokenRule, broken_rule, is_convolution, is_masked
 from ktir.errors import Error
-from ktir.fold import digit_values
-from ktir.geometry import Geometry, Walk
+from ktir.machine.conformance import BrokenRule, broken_rule, is_convolution, is_masked
+from ktir.machine.fold import digit_values
+from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import Kind
 from ktir.superdsc.emit import formats
 from ktir.superdsc.emit.model import (
@@ -31,6 +30,7 @@ from ktir.superdsc.emit.model import (
     Window,
 )
 from ktir.superdsc.emit.names import free_name, name_loops
+from ktir.support.memo import memoized
 from ktir.target import STICK_BYTES
 
 _MAX_M_DIMS = _MAX_BATCH_DIMS = 2
@@ -44,7 +44,7 @@ class _Level(NamedTuple):
     stride: int
 
 
-@cache
+@memoized
 def describe(geometry: Geometry, in_lx: tuple[bool, ...]) -> Sdsc:
     """The op, given which of its operands are in LX."""
     if rule := broken_rule(geometry, in_lx):
@@ -199,6 +199,8 @@ class _Describer:
         ]
         fold = self.geometry.fold
         trip = tuple(steps.get(loop, 0) * fold.split(loop) * STICK_BYTES for loop, _ in fold.time)
+        advances = tuple((depth, sticks * STICK_BYTES) for depth, sticks in walk.advances.items())
+        motion = Motion(fold.time, trip, advances)
         return Operand(
             axes=self._axes(walk, stick),
             stick=stick,
@@ -206,7 +208,7 @@ class _Describer:
             word_length=formats.word_length(format),
             in_lx=in_lx,
             starts=tuple(start * STICK_BYTES for start in starts),
-            motion=Motion(fold.time, trip) if any(trip) and not in_lx else None,
+            motion=motion if (any(trip) or motion.advances) and not in_lx else None,
         )
 
     def _axes(self, walk: Walk, stick: formats.Stick) -> dict[str, Axis]:

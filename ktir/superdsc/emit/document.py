@@ -1,11 +1,11 @@
 """The JSON file of one operation, in either schema."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from ktir.superdsc.emit import windows
 from ktir.superdsc.emit.coordinates import coordinate_levels
 from ktir.superdsc.emit.model import Json, Operand, Sdsc
+from ktir.support.memo import memoized
 
 SCHEMAS = ("lean", "classic")
 """Classic is what Torch-Spyre writes, and lean is the part of it that Deeptools 2.1.0 takes."""
@@ -43,7 +43,7 @@ def _classic_root(cores: int) -> Json:
     }
 
 
-@cache
+@memoized
 def _dsc(sdsc: Sdsc, classic: bool) -> Json:
     """All but the addresses, which are the only thing that repeats of an op differ in."""
     cores, labels = len(sdsc.slices), _labels(sdsc)
@@ -201,7 +201,7 @@ def _addresses(starts: Sequence[int]) -> Json:
     return _placement(len(starts), varying="core") | {"data_": data}
 
 
-@cache
+@memoized
 def _placement(cores: int, varying: str) -> Json:
     """A fold over (core, corelet, time) that looks up `data_` by one of them."""
     factors = {"core": cores, "corelet": 1, "time": 1}

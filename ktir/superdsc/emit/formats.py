@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktir.backend import DCI_CONVERSIONS
-from ktir.formats import DL16, DL16_MAX, F32, I32, Format
 from ktir.layout import Layout
+from ktir.machine.backend import DCI_CONVERSIONS
+from ktir.machine.formats import DL16, DL16_MAX, F32, I32, Format
 from ktir.opfuncs import IDENTITY, OpFunc
 
 _HOST_NAMES = {

@@ -1,27 +1,29 @@
 """What the host does in an export: copies, calls and launches, over named values."""
 
-from functools import cache
 from math import isnan
 from typing import Any
 
 from torch_mlir import ir
 
-from ktir.dci import copy_nests
 from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import OpError, attribute_of, body
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import target_of
-from ktir.dialect.schedule import Kernel, read_schedule
-from ktir.formats import Array
+from ktir.dialect.ops import AssignOp
+from ktir.dialect.schedule import Buffer, Kernel, read_schedule
 from ktir.layout import Layout
+from ktir.machine.dci import copy_nests
+from ktir.machine.formats import Array
 from ktir.superdsc.emit.bundle import Bundle, bundle_of
 from ktir.superdsc.emit.formats import dci_dtype, host_format_name, saturate
 from ktir.superdsc.emit.model import Json
+from ktir.support.memo import memoized
 
 
-class HostProgram:
-    """The `main` function of a planned module, read once."""
+class Manifest:
+    """The host program of a planned module, with a name for each host value."""
 
     def __init__(self, module: ir.Operation) -> None:
         schedule = read_schedule(module)
@@ -29,7 +31,7 @@ class HostProgram:
         self.parameters: list[str] = []
         self.literals: dict[str, Array] = {}
         self.bundles: dict[Bundle, str] = {}
-        self._target, self._buffers = target_of(module), schedule.buffers
+        self._target = target_of(module)
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[str] = []
         self._outputs: list[str] = []
@@ -39,11 +41,8 @@ class HostProgram:
         for value, argument in arguments:
             names = self._inputs if argument.kind == "input" else self.parameters
             names.append(self._define(value, argument.name))
-        for step in schedule.steps:
-            if isinstance(step, Kernel):
-                self._launch(step)
-            else:
-                self._read(step)
+        for step in host_program(schedule):
+            self._read(step)
 
     def fields(self) -> Json:
         """The manifest, but for what it says about the other files."""
@@ -78,74 +77,63 @@ class HostProgram:
         self._add("launch", index=len(self._launches))
         self._launches.append({"bundle": folder, "arguments": addresses})
 
-    def _read(self, op: ir.Operation) -> None:
-        operands = list(op.operands)
-        match op.name:
-            case "ktir.upload":
-                self._upload(op)
-            case "ktir.download":
-                self._download(operands[0], self._define(op.result))
-            case "ktir.write_back":
-                self._write_back(op)
-            case "ktir.assign":
-                source, value = (self._names[operand] for operand in operands)
+    def _read(self, step: HostStep) -> None:
+        match step:
+            case Kernel():
+                self._launch(step)
+            case CopyIn():
+                self._copy_in(step)
+            case CopyOut(copy):
+                self._copy_out(copy.buffer, self._define(copy.host))
+            case CopyBack():
+                self._copy_back(step)
+            case _ if isinstance(step.opview, AssignOp):
+                source, value = (self._names[operand] for operand in step.operands)
                 self._add("cast_back", source=source, value=value, dim=None, rows=None, range=None)
-            case "func.call":
+            case _ if step.name == "func.call":
                 self._add(
                     "call",
-                    function=attribute_of(op, "callee"),
-                    arguments=[self._names[operand] for operand in operands],
-                    results=[self._define(result) for result in op.results],
+                    function=attribute_of(step, "callee"),
+                    arguments=[self._names[operand] for operand in step.operands],
+                    results=[self._define(result) for result in step.results],
                 )
-            case "torch.vtensor.literal":
-                self.literals[self._define(op.result)] = read_literal(op)
-            case "func.return":
-                self._outputs = [self._names[operand] for operand in operands]
-            case "ktir.empty":
-                pass
+            case _ if step.name == "torch.vtensor.literal":
+                self.literals[self._define(step.result)] = read_literal(step)
+            case _ if step.name == "func.return":
+                self._outputs = [self._names[operand] for operand in step.operands]
             case _:
-                raise OpError(op, "has no place in a SuperDSC export")
+                raise OpError(step, "has no place in a SuperDSC export")
 
-    def _upload(self, op: ir.Operation) -> None:
-        fill, format = attribute_of(op, "fill"), self._buffers[op.result].layout.format
-        name = self._names[op.operands[0]]
-        if (staged := self._staged(name, op.result, to_device=True)) != name:
+    def _copy_in(self, step: CopyIn) -> None:
+        (_, host, buffer), fill, limit = step
+        name = self._names[host]
+        if (staged := self._staged(name, buffer, to_device=True)) != name:
             self._add("cast", value=name, result=staged)
-        self._add(
-            "copy_in",
-            **self._copy(staged, op.result, to_device=True),
-            fill=None if fill is None or isnan(fill) else saturate(fill, format),
-            limit=attribute_of(op, "limit"),
-        )
+        fill = None if fill is None or isnan(fill) else saturate(fill, buffer.layout.format)
+        self._add("copy_in", **self._copy(staged, buffer, to_device=True), fill=fill, limit=limit)
 
-    def _download(self, device: ir.Value, name: str) -> None:
-        staged = self._staged(name, device, to_device=False)
-        self._add("copy_out", **self._copy(staged, device, to_device=False))
+    def _copy_out(self, buffer: Buffer, name: str) -> None:
+        staged = self._staged(name, buffer, to_device=False)
+        self._add("copy_out", **self._copy(staged, buffer, to_device=False))
         if staged != name:
             self._add("cast", value=staged, result=name)
 
-    def _write_back(self, op: ir.Operation) -> None:
-        device, host, *rows = op.operands
-        name = self._names[host]
-        part = {
-            "dim": attribute_of(op, "dim"),
-            "rows": self._names[rows[0]] if rows else None,
-            "range": attribute_of(op, "range"),
-        }
-        if (staged := self._staged(name, device, to_device=False)) == name:
-            self._add("copy_back", **self._copy(name, device, to_device=False), **part)
+    def _copy_back(self, step: CopyBack) -> None:
+        name, buffer = self._names[step.copy.host], step.copy.buffer
+        part = {"dim": step.dim, "rows": step.rows and self._names[step.rows], "range": step.range}
+        if (staged := self._staged(name, buffer, to_device=False)) == name:
+            self._add("copy_back", **self._copy(name, buffer, to_device=False), **part)
         else:
-            self._download(device, staged)
+            self._copy_out(buffer, staged)
             self._add("cast_back", value=name, source=staged, **part)
 
-    def _staged(self, name: str, device: ir.Value, to_device: bool) -> str:
+    def _staged(self, name: str, buffer: Buffer, to_device: bool) -> str:
         """The value itself, or a new one in a dtype that a DCI can convert."""
         shape, dtype = self.values[name]
-        via = dci_dtype(dtype, self._buffers[device].layout.format, to_device)
+        via = dci_dtype(dtype, buffer.layout.format, to_device)
         return name if via == dtype else self._declare(HostInfo(shape, via))
 
-    def _copy(self, name: str, device: ir.Value, to_device: bool) -> Json:
-        buffer = self._buffers[device]
+    def _copy(self, name: str, buffer: Buffer, to_device: bool) -> Json:
         dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
         return {"value": name, "address": buffer.memory.address, "size": buffer.size, "dci": dci}
 
@@ -153,7 +141,7 @@ class HostProgram:
         self._steps.append({"op": op, **fields})
 
 
-@cache
+@memoized
 def _dci(host: HostInfo, layout: Layout, to_device: bool) -> Json:
     """A `DataConversionInfo`, whose shapes and loops are listed innermost first."""
     on_host, on_device = ("src", "dst") if to_device else ("dst", "src")

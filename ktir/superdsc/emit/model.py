@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ktir.fold import Digits
+from ktir.machine.fold import Digits
 from ktir.superdsc.emit.formats import Stick
 
 Json = dict[str, Any]
@@ -43,10 +43,13 @@ class Axis(NamedTuple):
 
 
 class Motion(NamedTuple):
-    """How an address moves with a time loop: some bytes for each digit of the trip's number."""
+    """How an address moves with the time loops around its op, in bytes."""
 
     digits: Digits
     steps: tuple[int, ...]
+    """One for each digit of the trip's number, in the innermost loop, which tiles the op."""
+    advances: tuple[tuple[int, int], ...]
+    """(depth, step) for each loop that repeats it somewhere else."""
 
 
 @dataclass(frozen=True)

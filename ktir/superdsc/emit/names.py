@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ktir.errors import Error
-from ktir.geometry import Geometry
+from ktir.machine.geometry import Geometry
 from ktir.opfuncs import Kind
 
 _LEADING = ("mb", "x", "y", "i", "j", "ki", "kj")

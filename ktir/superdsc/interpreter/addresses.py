@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.memory import HBM_BYTES, LX_BYTES, STICK_BYTES, USABLE_LX_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 
 _MAX_WORK = 10**6
 """How hard NumPy tries to prove that two views are apart, which in general is NP-complete."""

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ktir.backend import Rule
-from ktir.formats import Array
+from ktir.machine.backend import Rule
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.division import by_dim, read_spread, read_work
 from ktir.superdsc.interpreter.fields import Field, read_json
 from ktir.superdsc.interpreter.formats import FORMATS

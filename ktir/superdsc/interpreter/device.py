@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.arguments import as_array
 from ktir.superdsc.interpreter.execute import execute
 from ktir.superdsc.interpreter.fields import as_path
@@ -21,7 +21,7 @@ from ktir.superdsc.interpreter.memory import (
     HBM_BYTES,
     LX_BYTES,
     STICK_BYTES,
-    Memory,
+    ByteStore,
 )
 
 
@@ -42,11 +42,11 @@ class Device:
     """
 
     def __init__(self) -> None:
-        self.hbm = Memory(HBM_BYTES)
+        self.hbm = ByteStore(HBM_BYTES)
         self.clear_lx()
 
     def clear_lx(self) -> None:
-        self.lx = Memory(CORES * LX_BYTES)
+        self.lx = ByteStore(CORES * LX_BYTES)
 
     def run(
         self,

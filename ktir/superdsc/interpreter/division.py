@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from ktir.backend import Rule
-from ktir.formats import Array
+from ktir.machine.backend import Rule
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import LARGEST, Field
 from ktir.superdsc.interpreter.memory import CORES
 from ktir.superdsc.interpreter.operation import Window, Work

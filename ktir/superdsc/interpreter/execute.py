@@ -5,10 +5,10 @@ from math import prod
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.addresses import bind
 from ktir.superdsc.interpreter.formats import join_bytes, split_bytes
-from ktir.superdsc.interpreter.memory import LX_BYTES, Memory, require_host_memory
+from ktir.superdsc.interpreter.memory import LX_BYTES, ByteStore, require_host_memory
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
 from ktir.superdsc.interpreter.tiles import Tiles
@@ -17,7 +17,7 @@ _BYTES_PER_ELEMENT = 8  # as stored, and as float32
 
 
 def execute(
-    op: Operation, symbols: Mapping[int, int], hbm: Memory, lx: Memory, strict: bool
+    op: Operation, symbols: Mapping[int, int], hbm: ByteStore, lx: ByteStore, strict: bool
 ) -> None:
     """`lx` holds the scratchpads end to end. All loads come before any store."""
 

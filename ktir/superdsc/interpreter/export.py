@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.arguments import as_array, check_written
 from ktir.superdsc.interpreter.device import Device
 from ktir.superdsc.interpreter.execute import execute

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ktir.backend import Rule
 from ktir.errors import Error
+from ktir.machine.backend import Rule
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ktir.formats import DL16, DL16_NAN, Array
+from ktir.machine.formats import DL16, DL16_NAN, Array
 from ktir.superdsc.interpreter.memory import POISON, STICK_BYTES
 
 _MAGNITUDE = 0x7FFF_FFFF

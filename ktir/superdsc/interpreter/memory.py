@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ktir.errors import Error
-from ktir.formats import Array
+from ktir.machine.formats import Array
 
 STICK_BYTES = 128
 CORES = 32
@@ -34,7 +34,7 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-class Memory:
+class ByteStore:
     """Holds only the ranges that have been touched, each as one array, so that views are strided.
 
     A view is valid until the next one is taken, since that may join ranges.

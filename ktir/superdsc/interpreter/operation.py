@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import Format
 from ktir.superdsc.interpreter.opfuncs import OpFunc, Space

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.formats import FORMATS, FP8, FP16, FP32, INT4, INT8, NARROW, Format
 
 DEPTHWISE = "depthwiseconv2dnative"

@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 
 from ktir.errors import CheckError
-from ktir.formats import Array
-from ktir.superdsc.interpreter.memory import CORES, HBM_BYTES, LX_BYTES, Memory, reach
+from ktir.machine.formats import Array
+from ktir.superdsc.interpreter.memory import CORES, HBM_BYTES, LX_BYTES, ByteStore, reach
 from ktir.superdsc.interpreter.operation import Operand
 
 Slices = tuple[slice, ...]
@@ -23,7 +23,7 @@ class Tiles:
     """An operand at known addresses. `index` holds the pages, if the operand is indexed."""
 
     operand: Operand
-    memory: Memory
+    memory: ByteStore
     starts: Array
     index: Array | None = None
 

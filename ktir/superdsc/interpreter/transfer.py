@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.errors import CheckError
-from ktir.formats import Array
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison, join_bytes, split_bytes
-from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, Memory, reach
+from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, ByteStore, reach
 
 _MAX_LOOPS = 32
 
@@ -59,7 +59,7 @@ class Transfer:
             dci["dcsi_"].fail(f"copies {copied} elements of {prod(shape)}, in a buffer of {length}")
         return Transfer(step, shape, address, length, format, nests)
 
-    def upload(self, values: Array, memory: Memory, fill: float | None) -> None:
+    def upload(self, values: Array, memory: ByteStore, fill: float | None) -> None:
         """Whatever the buffer held before is lost, so its padding is `fill` or poison."""
         buffer = self._buffer(memory)
         with np.errstate(all="ignore"):
@@ -71,7 +71,7 @@ class Transfer:
         if self.format.shared > 1:
             self._memory(memory)[...] = join_bytes(buffer, 0)
 
-    def download(self, memory: Memory, dtype: np.dtype[Any], part: Any = ...) -> Array:
+    def download(self, memory: ByteStore, dtype: np.dtype[Any], part: Any = ...) -> Array:
         """The host tensor, or the `part` of it that an index selects."""
         buffer = self._buffer(memory)
         stored = np.full(prod(self.shape), self.format.poison)
@@ -86,12 +86,12 @@ class Transfer:
         with np.errstate(all="ignore"):
             return values.astype(dtype)
 
-    def _buffer(self, memory: Memory) -> Array:
+    def _buffer(self, memory: ByteStore) -> Array:
         """One entry for each element: the memory itself, or a copy if elements share bytes."""
         stored = self._memory(memory)
         return split_bytes(stored, 0) if self.format.shared > 1 else stored
 
-    def _memory(self, memory: Memory) -> Array:
+    def _memory(self, memory: ByteStore) -> Array:
         storage, count = self.format.storage, self.length // self.format.shared
         return memory.view(self.address, storage, [count], [storage.itemsize], self.step)
 

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from math import pi
 
-from ktir.formats import DL16, F16
+from ktir.machine.formats import DL16, F16
 from ktir.passes.torch_to_ktir.polynomials import fitted
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, floor, sqrt
 from ktir.passes.torch_to_ktir.rules.rounding import copysign, in_float32, is_odd, signbit

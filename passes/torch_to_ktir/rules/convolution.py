@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ktir.conformance import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.dialect.aten import Slot
-from ktir.formats import F16, F32
+from ktir.machine.conformance import MAX_DEPTHWISE_TAPS, MAX_TAPS
+from ktir.machine.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.table import rule

@@ -6,7 +6,7 @@ from typing import Any
 from ktir.dialect.aten import Slot
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
-from ktir.formats import FP8, I8
+from ktir.machine.formats import FP8, I8
 from ktir.passes.torch_to_ktir.dtypes import (
     DEVICE_FLOATS,
     FLOAT8,

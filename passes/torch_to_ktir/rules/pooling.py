@@ -6,7 +6,7 @@ from math import inf, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
-from ktir.formats import F32
+from ktir.machine.formats import F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce

@@ -5,7 +5,7 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from ktir.dialect.aten import Slot
-from ktir.formats import DL16
+from ktir.machine.formats import DL16
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, limits_of
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, exp, maximum, sqrt

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from ktir.formats import F16
-from ktir.passes.torch_to_ktir.values import Buffer
+from ktir.machine.formats import F16
+from ktir.passes.torch_to_ktir.values import DeviceValue
 from ktir.passes.torch_to_ktir.view import View
 
 
@@ -51,7 +51,7 @@ def test_chains_of_views():
     rng, kept, refused = random.Random(0), 0, 0
     for _ in range(400):
         shape = tuple(rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.randint(1, 3)))
-        view, array = View.of(Buffer(shape, F16)), np.arange(prod(shape)).reshape(shape)
+        view, array = View.of(DeviceValue(shape, F16)), np.arange(prod(shape)).reshape(shape)
         for step in rng.choices([reshaped, permuted, sliced, expanded], [3, 2, 3, 1], k=8):
             new_view, new_array = step(rng, view, array)
             if new_view is None:

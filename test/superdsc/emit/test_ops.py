@@ -8,9 +8,9 @@ import pytest
 import ktir
 import ktir.superdsc
 from ktir.compute import Compute, Subscript, plain_access
-from ktir.fold import Fold
-from ktir.formats import F16, F32, I32
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import F16, F32, I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY
 from ktir.superdsc.emit import SCHEMAS, write_export
 from support.planned import planning
@@ -38,7 +38,7 @@ def run(tmp_path, request):
         with planning() as plan:
             values = [plan.upload(layout) for layout in layouts[: len(arrays)]]
             destination = values.pop() if into else None
-            result = plan.compute(compute, values, layouts[-1], fold, into=destination, loop=0)
+            result = plan.compute(compute, values, layouts[-1], fold, into=destination)
             write_export(plan.finish(result), tmp_path, request.param)
         check_export(tmp_path)
         (root,) = json.loads((tmp_path / "bundle_0" / "sdsc_0.json").read_text()).values()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ktir.superdsc
-from ktir.formats import I32
+from ktir.machine.formats import I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.superdsc.emit import write_export
 from support.planned import planning
@@ -29,7 +29,7 @@ def export(geometry, folder):
 
         operands = [upload(layout) for layout in layouts]
         into = upload(layout) if compute.opfunc is IDENTITY else None
-        result = plan.compute(compute, operands, layout, geometry.fold, into=into, loop=0)
+        result = plan.compute(compute, operands, layout, geometry.fold, into=into)
         write_export(plan.finish(result), folder)
 
 

@@ -7,9 +7,9 @@ from math import inf
 import pytest
 
 from ktir.compute import Compute, Subscript, plain_access
-from ktir.fold import Fold
-from ktir.formats import DL16, F16, F32, FP8, I32
 from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import DL16, F16, F32, FP8, I32
 from ktir.opfuncs import OPFUNCS, RIGHT
 from ktir.superdsc.emit import write_export
 from support.planned import planning

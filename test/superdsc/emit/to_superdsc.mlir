@@ -31,25 +31,21 @@
 // MANIFEST: {"op": "launch", "index": 0}
 // MANIFEST: {"op": "copy_out", {{.*}} "address": 2048, "size": 1024
 
-!dense = tensor<8x100xf16, #ktir.layout<{device_size = [2, 8, 64], dims = [1, 0, 1]}>>
-!sparse = tensor<8xf16, #ktir.layout<{device_size = [1, 8, 64], dims = [-1, 0, -1]}>>
-#rows = #ktir.fold<[2, 1, 1, 2], affine_map<(core, corelet, row, time) -> (core + time * 2, 0)>>
-#both = affine_map<(d0, d1) -> (d0, d1)>
-#row = affine_map<(d0, d1) -> (d0)>
+!dense = tensor<8x100xf16, #ktir.sticks<2x8x64, [1, 0, 1]>>
+!sparse = tensor<8xf16, #ktir.sticks<1x8x64, [-1, 0, -1]>>
 
 module attributes {ktir.stage = "scratchpad"} {
   func.func @main(%x: !torch.vtensor<[8,100],f16> {ktir.name = "x"}) -> !torch.vtensor<[8],f16> {
-    %in = "ktir.upload"(%x) {memory = {space = "ddr", address = 0}}
-      : (!torch.vtensor<[8,100],f16>) -> !dense
-    %exp = "ktir.compute"(%in) {
-      opfunc = "exp", sizes = [8, 100], maps = [#both, #both],
-      fold = #rows, loop = 0, kernel = 0, memory = {space = "lx", address = 0},
-      operandSegmentSizes = array<i32: 1, 0, 0>} : (!dense) -> !dense
-    %sum = "ktir.compute"(%exp) {
-      opfunc = "sum", sizes = [8, 100], reduced = [1], mask = 0.0, maps = [#both, #row],
-      fold = #rows, loop = 0, kernel = 0, memory = {space = "ddr", address = 2048},
-      operandSegmentSizes = array<i32: 1, 0, 0>} : (!dense) -> !sparse
-    %out = "ktir.download"(%sum) : (!sparse) -> !torch.vtensor<[8],f16>
+    %in = ktir.upload %x in ddr<0> : !dense
+    %sum = ktir.kernel {
+      %sum = ktir.time_loop 2 {
+        %exp = ktir.compute exp(%in[i, j]) -> [i, j] for (i: 8, j: 100) cores(i / 2) trips(i / 2) in lx<0> : !dense
+        %sum = ktir.compute sum(%exp[i, j]) -> [i] for (i: 8, reduce j: 100) mask 0.0 cores(i / 2) trips(i / 2) in ddr<2048> : !sparse
+        ktir.yield %sum
+      }
+      ktir.yield %sum
+    }
+    %out = ktir.download %sum : !torch.vtensor<[8],f16>
     return %out : !torch.vtensor<[8],f16>
   }
 }

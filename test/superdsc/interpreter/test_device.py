@@ -6,7 +6,7 @@ import torch
 
 import ktir
 from ktir.superdsc import Device
-from ktir.superdsc.interpreter.memory import Memory
+from ktir.superdsc.interpreter.memory import ByteStore
 
 
 def test_the_default_layout_is_torch_spyres():
@@ -31,7 +31,7 @@ def test_torch_tensors_are_taken(dtype):
 def test_sparse_memory_agrees_with_one_array():
     random, byte = np.random.default_rng(0), np.dtype(np.uint8)
     for _ in range(20):
-        memory, plain = Memory(2**16), np.full(2**16, 0xFF, byte)
+        memory, plain = ByteStore(2**16), np.full(2**16, 0xFF, byte)
         for value in range(100):
             start, size = random.integers(2**16 - 2000), random.integers(1, 2000)
             view = memory.view(start, byte, [size], [1], "test")

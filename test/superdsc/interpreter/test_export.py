@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import save_file
 
 import ktir
-from ktir.backend import Rule
+from ktir.machine.backend import Rule
 from ktir.superdsc import run, verify
 from support.superdsc import FP16, FP32, SEGMENT, Tensor, broken_rules, describe, places, put, save
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 import ktir
-from ktir.backend import Rule
+from ktir.machine.backend import Rule
 from ktir.superdsc import verify
 from support.superdsc import (
     FP8,

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import ktir
-from ktir.formats import DL16
+from ktir.machine.formats import DL16
 from support.superdsc import at, dsc_of, places, put, root_of
 
 TOLERANCE = 2e-2
@@ -176,6 +176,14 @@ def is_close(results, expected):
     )
 
 
+def verifies(file):
+    """Fields that only the back end reads are for `verify` to check, and not for a run."""
+    try:
+        return bool(ktir.superdsc.verify(file.parent))
+    except ktir.Error:
+        return False
+
+
 @pytest.fixture(scope="module")
 def mutants(export):
     files = sorted(file for file in export[0].rglob("*") if file.suffix in (".json", ".mlir"))
@@ -199,13 +207,13 @@ def test_each_mutant_is_caught_or_harmless(kind, export, mutants):
     baseline = ktir.superdsc.run(folder, *args)
     assert is_close(baseline, expected)
 
-    def verdict():
+    def verdict(file):
         try:
             results = ktir.superdsc.run(folder, *args)
         except ktir.Error:
             return "caught"
         if all(map(np.array_equal, results, baseline)):
-            return "unchanged"
+            return "unchanged" if verifies(file) else "caught"
         return "unseen" if is_close(results, expected) else "caught"
 
     surprises = []
@@ -213,7 +221,7 @@ def test_each_mutant_is_caught_or_harmless(kind, export, mutants):
         original = file.read_text()
         file.write_text(mutant.text)
         try:
-            if (found := verdict()) != ("unchanged" if mutant.harmless else "caught"):
+            if (found := verdict(file)) != ("unchanged" if mutant.harmless else "caught"):
                 surprises.append(f"{file.name} {mutant.where}: {found}")
         finally:
             file.write_text(original)

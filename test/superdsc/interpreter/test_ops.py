@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from ktir.backend import Rule
+from ktir.machine.backend import Rule
 from ktir.superdsc import Device
 from ktir.superdsc.interpreter.opfuncs import OPFUNCS, Kind
 from support.superdsc import (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ktir.dialect.bindings import OpError, children, to_attribute
-from ktir.passes.base import Pass
+from ktir.passes.framework.base import Pass
 
 
 @dataclass(frozen=True)

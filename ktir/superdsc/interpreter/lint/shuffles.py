@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ktir.backend import Rule
-from ktir.formats import Array
+from ktir.machine.backend import Rule
+from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.bundle import Call
 from ktir.superdsc.interpreter.formats import FP32
 from ktir.superdsc.interpreter.operation import Operand, Operation

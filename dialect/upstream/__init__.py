@@ -1,0 +1,1 @@
+"""IBM's dialects, as far as KTIR kernels use them."""

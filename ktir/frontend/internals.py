@@ -1,0 +1,28 @@
+"""Every private name of PyTorch's that the front end uses. Check these first on an upgrade."""
+
+from torch._C import DisableTorchFunction
+from torch._C import _functorch as functorch
+from torch._decomp import decomposition_table
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+
+__all__ = [
+    "DisableTorchFunction",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "TracingContext",
+    "aot_autograd",
+    "decomposition_table",
+    "disable_current_modes",
+    "functorch",
+    "make_boxed_func",
+    "pytree",
+]

@@ -1,0 +1,50 @@
+"""The choices that a user makes for one compilation. They travel as a module attribute."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ktir.errors import Error
+from ktir.machine.formats import FP8, I4, I8
+
+PLANNERS = ("joint", "baseline")
+NUMERICS = ("ieee", "dl16")
+INTRINSICS = ("math", "spyreop")
+SCHEMES = {"int8": I8, "fp8": FP8, "int4": I4}
+SPLIT_ROLES = ("b", "m", "n", "k")
+
+
+def is_within(path: str, pattern: str) -> bool:
+    """Whether a module matches the pattern, or is part of one that does."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+
+
+@dataclass(frozen=True)
+class Options:
+    lx_planning: bool = True
+    planner: str = "joint"
+    numerics: str = "ieee"
+    fast_math: bool = False
+    strict: bool = False
+    splits: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """(module path pattern, (b, m, n, k)) for each pinned matmul split. The first match wins."""
+    quantize: str | None = None
+    quantize_exclude: tuple[str, ...] = ()
+    """Patterns for the paths of modules that are not to be quantised."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("planner", PLANNERS), ("numerics", NUMERICS)):
+            if getattr(self, name) not in choices:
+                raise Error(f"{name} must be one of {choices}, but is {getattr(self, name)!r}")
+        for name in ("lx_planning", "fast_math", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise Error(f"{name} must be True or False, but is {getattr(self, name)!r}")
+        if self.quantize not in (None, *SCHEMES):
+            raise Error(f"quantize must be one of {tuple(SCHEMES)}, but is {self.quantize!r}")
+        patterns = self.quantize_exclude
+        if not isinstance(patterns, tuple) or not all(isinstance(each, str) for each in patterns):
+            raise Error(f"quantize_exclude must be a list of module paths, but is {patterns!r}")
+        for pin in self.splits if isinstance(self.splits, tuple) else [self.splits]:
+            match pin:
+                case (str(), (int(), int(), int(), int()) as counts) if min(counts) >= 1:
+                    continue
+            raise Error(f"a split needs a pattern and positive counts of b, m, n and k, not {pin}")

@@ -1,0 +1,38 @@
+"""What a plan may rest on that neither a real file nor Torch-Spyre of August 2026 confirms.
+
+A form that real bundles use in the same way is not here, even where its details are not public.
+"""
+
+from enum import Enum
+
+from ktir.machine.formats import I4, I8
+from ktir.machine.geometry import Geometry
+from ktir.opfuncs import RESTICKIFY, Kind
+
+
+class Reading(Enum):
+    RESTICKIFY_32_BIT = "only later back ends restickify 32-bit data"
+    SPLIT_GATHER = "only later back ends share the indices of a gather or a scatter among cores"
+    GELU_FORM = "gelufwd is taken to be the tanh form"
+    UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
+    INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
+    NIBBLE_ORDER = "the first int4 of a byte is taken to be in its low bits"
+    NARROW_RATE = "the rate of a narrow matmul is derived from its sticks"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+def readings_of(geometry: Geometry) -> list[Reading]:
+    opfunc, formats = geometry.compute.opfunc, [layout.format for layout in geometry.layouts]
+    rests_on = {
+        Reading.RESTICKIFY_32_BIT: opfunc is RESTICKIFY and formats[0].bits == 32,
+        Reading.SPLIT_GATHER: geometry.index is not None and geometry.fold.cores > 1,
+        Reading.GELU_FORM: opfunc.name == "gelufwd",
+        Reading.UNUSED_OPFUNC: opfunc.name in ("maxpoolfwd", "mish"),
+        Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,
+        Reading.NIBBLE_ORDER: I4 in formats,
+        Reading.NARROW_RATE: opfunc.kind is Kind.CONTRACTION and formats[0].is_narrow,
+    }
+    return [reading for reading, holds in rests_on.items() if holds]

@@ -1,0 +1,1 @@
+"""Choosing how cores and time loops cut each op."""

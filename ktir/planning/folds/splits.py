@@ -1,0 +1,103 @@
+"""The legal ways to cut an op's loops, which both planners draw on."""
+
+from collections.abc import Iterator, Mapping
+from math import isqrt, prod
+
+from ktir.errors import Error
+from ktir.machine.conformance import has_gap, is_convolution, whole_loops
+from ktir.machine.fold import Digits, Fold
+from ktir.machine.geometry import Geometry, geometry_of
+from ktir.machine.legality import check_fold
+from ktir.machine.options import SPLIT_ROLES
+from ktir.support.memo import memoized
+from ktir.target import MAX_TRIPS, Target
+
+
+@memoized
+def divisors(number: int) -> tuple[int, ...]:
+    low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*low, *(number // n for n in low)}))
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(n for n in divisors(number) if n <= limit)
+
+
+def refold(geometry: Geometry, fold: Fold) -> Geometry:
+    return geometry_of(geometry.compute, geometry.layouts, fold)
+
+
+def remaining(geometry: Geometry, loop: int) -> int:
+    """The grains of a loop in one core's tile."""
+    return geometry.tile[loop] // geometry.grains[loop]
+
+
+def splittable(geometry: Geometry) -> list[int]:
+    """The loops that have more than one grain left, a window's taps aside."""
+    taps = {tap for _, _, tap in geometry.compute.windows()}
+    loops = range(len(geometry.compute.sizes))
+    return [loop for loop in loops if loop not in taps and remaining(geometry, loop) > 1]
+
+
+def shareable(geometry: Geometry) -> list[int]:
+    """The loops that cores may share."""
+    return [loop for loop in splittable(geometry) if may_share(geometry, loop)]
+
+
+def may_share(geometry: Geometry, loop: int) -> bool:
+    """Every release of the back end takes a gather or a scatter on one core, but not on more."""
+    return geometry.index is None and loop not in whole_loops(geometry)
+
+
+def core_digits(
+    geometry: Geometry, splits: Mapping[int, int], last_fastest: bool = False
+) -> Digits:
+    """A reduced loop varies fastest, so that the cores which share a sum are neighbours."""
+    reduced, sign = geometry.compute.reduced, -1 if last_fastest else 1
+    loops = sorted(splits, key=lambda loop: (loop not in reduced, sign * loop))
+    return tuple((loop, splits[loop]) for loop in loops if splits[loop] > 1)
+
+
+def time_digits(tiles: Mapping[int, int]) -> Digits:
+    return tuple((loop, tiles[loop]) for loop in sorted(tiles, reverse=True) if tiles[loop] > 1)
+
+
+def is_legal(geometry: Geometry, target: Target) -> bool:
+    """Whether the fold is legal, spans aside."""
+    try:
+        check_fold(geometry, target)
+    except Error:
+        return False
+    fold = geometry.fold
+    if fold.time and is_convolution(geometry) and any(map(has_gap, geometry.walks)):
+        return False
+    return fold.trips <= MAX_TRIPS and all(may_share(geometry, loop) for loop, _ in fold.core)
+
+
+def factorings(options: Mapping[int, tuple[int, ...]], limit: int) -> Iterator[dict[int, int]]:
+    """Every way to give each loop one of its factors, with a product of at most `limit`."""
+    if not options:
+        yield {}
+        return
+    (loop, factors), *others = options.items()
+    for factor in factors:
+        if factor <= limit:
+            for rest in factorings(dict(others), limit // factor):
+                yield {loop: factor, **rest}
+
+
+def pinned_splits(geometry: Geometry, pin: tuple[int, ...], target: Target) -> dict[int, int]:
+    """Share each of a matmul's pinned counts among the loops that have its role."""
+    spelled = ", ".join(f"{role}={count}" for role, count in zip(SPLIT_ROLES, pin, strict=True))
+    if prod(pin) > target.cores:
+        raise Error(f"cannot split {spelled}: the counts multiply to over {target.cores} cores")
+    splits: dict[int, int] = {}
+    for role, count, loops in zip(SPLIT_ROLES, pin, geometry.compute.roles(), strict=True):
+        ways = factorings({loop: divisors(geometry.units(loop)) for loop in loops}, count)
+        way = next((way for way in ways if prod(way.values()) == count), None)
+        if way is None:
+            units = prod(geometry.units(loop) for loop in loops)
+            unit = "sticks" if role in "nk" else "rows" if role == "m" else "batches"
+            raise Error(f"cannot split {spelled}: {role} must divide its {units} {unit} exactly")
+        splits |= way
+    return splits

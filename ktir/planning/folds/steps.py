@@ -1,0 +1,82 @@
+"""A section's ops with their tensors numbered, so that equal sections compare equal."""
+
+from bisect import bisect_right
+from itertools import pairwise
+from typing import NamedTuple
+
+from ktir.machine.conformance import is_convolution
+from ktir.machine.geometry import Geometry
+from ktir.planning.dataflow import Dataflow, Node, Value
+from ktir.planning.memory.sections import sections
+
+
+class SectionOp(NamedTuple):
+    whole: Geometry
+    """The op on one core."""
+    pin: tuple[int, ...] | None
+    operands: tuple[int, ...]
+    into: int | None
+    result: int
+    next_uses: tuple[int | None, ...]
+    """Where in the section each operand, and then the result, is next read."""
+    leaves: bool
+    """Whether anything outside the section reads the result."""
+    uncut: frozenset[int] | None
+    """The loops along which the next reduction downstream runs; None if nothing can follow."""
+    exact: bool
+    """Whether it shares a buffer with a convolution, which no fold may therefore pad."""
+    repeats: int
+    stands_apart: bool
+    """Whether it cannot share a time loop with the op before: a repetition starts or ends between
+    them, or one of the two overwrites a carried value."""
+
+
+def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...]]]:
+    readers, leaving = flow.readers(), flow.leaving()
+    buffers, replaced = flow.buffers(), flow.replaced()
+    apart = {nodes[0] for nodes in flow.stretches()}
+    apart |= {b for a, b in pairwise(flow.nodes) if a.result in replaced or b.result in replaced}
+    convolutions = (node for node in flow.nodes if is_convolution(node.geometry))
+    gapless = {buffers[value] for node in convolutions for value in (*node.operands, node.result)}
+
+    def next_use(value: Value, position: int, section: range) -> int | None:
+        uses = readers[value]
+        later = bisect_right(uses, position)
+        return uses[later] - section.start if later < len(uses) and uses[later] in section else None
+
+    found = []
+    for section in sections(flow):
+        nodes = flow.nodes[section.start : section.stop]
+        numbers = {value: n for n, value in enumerate(Dataflow(nodes).values())}
+        steps = (
+            SectionOp(
+                node.geometry,
+                node.pin,
+                tuple(numbers[value] for value in node.operands),
+                None if node.into is None else numbers[node.into],
+                numbers[node.result],
+                tuple(next_use(v, position, section) for v in (*node.operands, node.result)),
+                node.result in leaving or any(n not in section for n in readers[node.result][-1:]),
+                uncut,
+                any(buffers[value] in gapless for value in (*node.operands, node.result)),
+                node.repeats,
+                node in apart,
+            )
+            for position, node, uncut in zip(section, nodes, _uncut(nodes), strict=True)
+        )
+        found.append((nodes, tuple(steps)))
+    return found
+
+
+def _uncut(nodes: list[Node]) -> list[frozenset[int] | None]:
+    dims: dict[Value, set[int]] = {}
+    found: list[frozenset[int] | None] = []
+    for node in reversed(nodes):
+        compute = node.compute
+        uncut = {n for dim in dims.get(node.result, ()) for n in compute.result[dim].loops}
+        found.append(frozenset(uncut) if node.result in dims and node.into is None else None)
+        uncut = set(compute.reduced) or uncut
+        for value, access in zip(node.operands, compute.accesses, strict=False):
+            whole = (dim for dim, s in enumerate(access) if s.loops and uncut >= set(s.loops))
+            dims.setdefault(value, set()).update(whole)
+    return found[::-1]

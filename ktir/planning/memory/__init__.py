@@ -1,0 +1,1 @@
+"""Choosing where each buffer lives, and how it is padded."""

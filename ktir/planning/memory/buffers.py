@@ -1,0 +1,142 @@
+"""Settling each buffer: the order of its dims, and its padding."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import lcm
+
+from ktir.layout import UNIT, Layout, round_up
+from ktir.machine.geometry import Geometry
+from ktir.opfuncs import Kind
+from ktir.planning.dataflow import Dataflow, Node, Origin, Value
+from ktir.support.memo import memoized
+from ktir.target import Target
+
+Needs = dict[int, tuple[int, int]]
+
+
+def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
+    """Choose the order of dims for constants, and under the joint planner for every tensor.
+
+    A matmul's batch dims come first, and the longest dim last, where a core's share makes the
+    longest bursts. A tensor over the span limit ends with its sticks instead, so that cutting
+    its rows is enough to shorten the span.
+    """
+    batched = _batch_dims(flow, flow.buffers())
+
+    def order_of(value: Value, buffer: Value) -> tuple[int, ...]:
+        if not joint and buffer.origin is not Origin.CONSTANT:
+            return value.layout.order
+        layout = value.layout.trimmed
+        is_huge = joint and layout.bytes > target.span_bytes
+        return _for_bursts(layout, batched.get(buffer, frozenset()), is_huge)
+
+    reorder(flow, order_of)
+
+
+def reorder(flow: Dataflow, order_of: Callable[[Value, Value], tuple[int, ...]]) -> None:
+    """Give each value the order found for it and its buffer, but with an indexed dim outermost."""
+    buffers = flow.buffers()
+    indexed = {
+        buffers[value]: walk.indexed
+        for node in flow.nodes
+        if node.compute.index is not None
+        for value, walk in zip(_touched(node), node.geometry.walks, strict=True)
+        if walk.indexed is not None
+    }
+    for value, buffer in buffers.items():
+        order = order_of(value, buffer)
+        if buffer in indexed:
+            order = tuple(sorted(order, key=lambda dim: dim != indexed[buffer]))
+        if order != value.layout.order:
+            value.layout = _reordered(value.layout, order)
+
+
+def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, frozenset[int]]:
+    """Pointwise ops pass batch dims on, so that a chain has one order and can work in place."""
+    batched: dict[Value, frozenset[int]] = {}
+    for node in (*flow.nodes, *reversed(flow.nodes)):
+        compute = node.compute
+        touched = [(buffers[v], a) for v, a in zip(_touched(node), compute.accesses, strict=True)]
+        batch: set[int] = set()
+        if compute.opfunc.kind is Kind.CONTRACTION:
+            batch.update(compute.roles().batch)
+        elif compute.opfunc.kind is Kind.POINTWISE:
+            batch.update(n for v, a in touched for dim in batched.get(v, ()) for n in a[dim].loops)
+        for buffer, access in touched if batch else ():
+            dims = (dim for dim, s in enumerate(access) if s.loops and batch >= set(s.loops))
+            batched[buffer] = batched.get(buffer, frozenset()).union(dims)
+    return batched
+
+
+@memoized
+def _for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
+    lengths = dict(zip(layout.order, layout.device_size, strict=False))
+    outer = batch | {UNIT} if layout.has_planes else batch
+    keys = {
+        d: (sticks_last and d == layout.stick, d not in outer, n, d) for d, n in lengths.items()
+    }
+    return tuple(sorted(keys, key=lambda dim: keys[dim]))
+
+
+@memoized
+def _reordered(layout: Layout, order: tuple[int, ...]) -> Layout:
+    return layout.resized({}, order)
+
+
+def refit_padding(flow: Dataflow) -> None:
+    """As `fit_padding`, but also give up the padding that no op needs any longer."""
+    for value in flow.values():
+        value.layout = value.layout.trimmed
+    fit_padding(flow)
+
+
+def fit_padding(flow: Dataflow) -> None:
+    """Pad every buffer to what the padded loops of its readers and writers reach."""
+    geometries = [node.geometry for node in flow.nodes]
+    if all(map(fits, geometries)):
+        return
+    buffers = flow.buffers()
+    needs: dict[Value, list[Needs]] = {}
+    for node, geometry in zip(flow.nodes, geometries, strict=True):
+        for value, need in zip(_touched(node), _needs(geometry), strict=True):
+            needs.setdefault(buffers[value], []).append(need)
+    layouts = {buffer: _grown(buffer.layout, wanted) for buffer, wanted in needs.items()}
+    for value, buffer in buffers.items():
+        if (grown := layouts.get(buffer, value.layout)).device_size != value.layout.device_size:
+            value.layout = replace(grown, padding=value.layout.padding)
+
+
+def fitted(geometry: Geometry) -> Geometry:
+    """An op as it will be once its buffers hold its own padding."""
+    if fits(geometry):
+        return geometry
+    pairs = zip(geometry.layouts, _needs(geometry), strict=True)
+    layouts = tuple(_grown(layout, [need]) for layout, need in pairs)
+    return Geometry(geometry.compute, layouts, geometry.fold)
+
+
+def _touched(node: Node) -> list[Value]:
+    return [*node.operands, node.result]
+
+
+@memoized
+def _needs(geometry: Geometry) -> tuple[Needs, ...]:
+    return tuple(walk.needed_extents() for walk in geometry.walks)
+
+
+@memoized
+def fits(geometry: Geometry) -> bool:
+    """Whether an op's buffers hold its padding already."""
+    pairs = zip(geometry.layouts, _needs(geometry), strict=True)
+    return all(_grown(layout, [need]) is layout for layout, need in pairs)
+
+
+def _grown(layout: Layout, needs: list[Needs]) -> Layout:
+    extents = {}
+    for dim in layout.order:
+        grain = layout.grain_of(dim)
+        least = max(layout.extent(dim), *(need[dim][0] for need in needs))
+        extent = round_up(least, lcm(grain, *(need[dim][1] for need in needs)))
+        if extent != layout.extent(dim):
+            extents[dim] = extent
+    return layout.resized(extents) if extents else layout

@@ -1,0 +1,44 @@
+"""Cutting a program into sections, between which the joint planner keeps nothing in LX.
+
+A cut goes where few bytes are live, such as a transformer's residual stream. The rule looks only
+at nearby ops, so repeated layers are cut alike: they are then searched once, and share a bundle.
+"""
+
+from itertools import accumulate
+from math import prod
+
+from ktir.opfuncs import Kind
+from ktir.planning.dataflow import Dataflow
+
+LEAST_OPS = 40
+"""Shorter sections would lose more to their cuts. Only those that hold a matmul are cut at all."""
+
+
+def sections(flow: Dataflow) -> list[range]:
+    """The positions of the ops in each section."""
+    nodes, live = flow.nodes, _live_elements(flow)
+    found, start, has_matmul = [], 0, False
+    for end, node in enumerate(nodes, 1):
+        has_matmul |= node.compute.opfunc.kind is Kind.CONTRACTION
+        outside_loops = all(each.within is None for each in nodes[end - 1 : end + 1])
+        is_long = has_matmul and outside_loops and min(end - start, len(nodes) - end) >= LEAST_OPS
+        if (
+            end == len(nodes)
+            or nodes[end].phase != node.phase
+            or (is_long and live[end] <= min(live[end : end + LEAST_OPS]))
+        ):
+            found.append(range(start, end))
+            start, has_matmul = end, False
+    return found
+
+
+def _live_elements(flow: Dataflow) -> list[int]:
+    """Before each op, how much has been computed and is still to be read."""
+    readers = flow.readers()
+    changes = [0] * (len(flow.nodes) + 1)
+    for position, node in enumerate(flow.nodes):
+        if uses := readers[node.result]:
+            size = prod(node.result.layout.shape)
+            changes[position + 1] += size
+            changes[uses[-1] + 1] -= size
+    return list(accumulate(changes))

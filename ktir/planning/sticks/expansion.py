@@ -1,0 +1,278 @@
+"""Carrying out the stick search's choices: each op, preceded by the moves that it needs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
+from ktir.errors import Error
+from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
+from ktir.machine.formats import F32, I32, Array, Format
+from ktir.machine.geometry import lane_loop
+from ktir.machine.legality import depth, ends_dim
+from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
+from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of, whole_access
+from ktir.planning.memory.buffers import fit_padding, reorder
+from ktir.planning.sticks.demands import Demand, is_reshape, swapped
+from ktir.planning.sticks.routes import (
+    IMPOSSIBLE,
+    SPARSE,
+    Reading,
+    Route,
+    Stick,
+    stick_of,
+    stuck,
+    waypoints,
+)
+from ktir.planning.sticks.search import REPEATABLE, Option
+
+
+def expand(flow: Dataflow, options: list[Option]) -> None:
+    """Give every tensor the stick that its option names, with any indexed dim outermost."""
+    expansion = _Expansion(_ragged_tails(flow))
+    for node, option in zip(flow.nodes, options, strict=True):
+        expansion.add(node, option)
+    for exit in flow.exits:
+        exit.value = expansion.any_form(exit.value)
+    for repetition in flow.repetitions():
+        repetition.carried = [
+            (expansion.any_form(before), expansion.any_form(after))
+            for before, after in repetition.carried
+        ]
+    flow.nodes = expansion.nodes
+    reorder(flow, lambda value, buffer: value.layout.order)
+    fit_padding(flow)
+
+
+def _ragged_tails(flow: Dataflow) -> dict[Value, int]:
+    """The dim of each narrow tensor whose end a matmul sums over, and so needs zeros after."""
+    tails = {}
+    for node in flow.nodes:
+        compute = node.compute
+        if compute.opfunc.kind is Kind.CONTRACTION and compute.opfunc.packings:
+            k = compute.roles().k[0]
+            for value, access in zip(node.operands, compute.inputs, strict=True):
+                if compute.sizes[k] % depth(value.layout.format):
+                    tails[value] = _dim_of(access, k)
+    return tails
+
+
+def stagger_positions(size: int) -> Array:
+    """Where each element of a staggered dim is stored."""
+    element = np.arange(size)
+    block = element - element % STAGGER_BLOCK
+    return block + sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
+
+
+class _Expansion:
+    node: Node
+
+    def __init__(self, tails: dict[Value, int]) -> None:
+        self.tails = tails
+        self.nodes: list[Node] = []
+        self.first: dict[Value, Value] = {}
+        self.forms: dict[tuple[Value, Sizes, Stick], Value] = {}
+        self.outermost: dict[Value, int] = {}
+        self.made: dict[tuple[object, ...], Value] = {}
+
+    def add(self, node: Node, option: Option) -> None:
+        self.node = node
+        compute, form = node.compute, option.form
+        accesses, operands = [], []
+        for position, demand in enumerate(form.demands):
+            value, access = self._operand(position, demand, option.routes[position])
+            accesses.append(access)
+            operands.append(value)
+        inputs = len(compute.inputs)
+        index = None if compute.index is None else accesses[inputs]
+        compute = replace(compute, inputs=tuple(accesses[:inputs]), index=index)
+        if form.choice.swap:
+            compute, operands = swapped(compute), operands[::-1]
+        lane, monoid = form.choice.lane, compute.opfunc.monoid
+        source = operands[0].layout
+        ragged = lane in compute.reduced and compute.sizes[lane] % source.grain
+        if monoid and ragged and source.format is not F32:
+            compute = replace(compute, mask=monoid.neutral)
+        shape, format = node.result.layout.shape, node.result.layout.format
+        result, into = Value(stuck(shape, format, form.result)), None
+        if (dim := self.tails.get(node.result)) is not None and compute.opfunc.packings:
+            compute, operands = self._quantise_zeros(compute, operands[0], dim)
+            result.layout = replace(result.layout, padding=((dim, 0.0),))
+        if node.into is not None:
+            self._form(node.into, shape, option.routes[-1].start)
+            into = self._indexable(self._form(node.into, shape, form.result), compute.result)
+            if into.layout.has_planes:
+                result.layout = result.layout.with_planes()
+            if into in self.outermost:
+                self.outermost[result] = self.outermost[into]
+        made = node.helper(compute, operands, result, into)
+        self.nodes.append(replace(made, pin=node.pin, is_helper=False))
+        self.first[node.result] = self.forms[node.result, shape, form.result] = result
+
+    def any_form(self, value: Value) -> Value:
+        known = self.first.get(value)
+        if known is not None and known.layout.shape == value.layout.shape:
+            return known
+        return self._form(value, value.layout.shape, stick_of(value.layout))
+
+    def _form(self, value: Value, shape: Sizes, stick: Stick, start: Stick | None = None) -> Value:
+        """A value of the old dataflow with this stick: found, uploaded or laid out anew."""
+        if (value, shape, stick) not in self.forms:
+            if value not in self.first or (value.origin in REPEATABLE and start is None):
+                made = Value(stuck(shape, value.layout.format, stick), value.origin, original=value)
+                self.first.setdefault(value, made)
+            else:
+                source = self.first[value] if start is None else self.forms[value, shape, start]
+                made = self._relayout(source, stick)
+            self.forms[value, shape, stick] = made
+        return self.forms[value, shape, stick]
+
+    def _operand(self, position: int, demand: Demand, route: Route) -> tuple[Value, Access]:
+        old, compute = self.node.operands[position], self.node.compute
+        view, access = demand.view, compute.accesses[position]
+        if old.origin in REPEATABLE and is_reshape(view):
+            view, access = view.compacted(), demand.loops
+        if route.bytes >= IMPOSSIBLE:
+            raise Error(f"{compute.opfunc} needs {view.format} in a stick that no op can give it")
+        value = self._form(old, view.shape, route.start)
+        for step, move in enumerate(route.moves):
+            if move.compacts:
+                value = self._compact(value, view, move.to)
+                view, access = view.compacted(), demand.loops
+            elif step == 0:
+                value = self._form(old, view.shape, move.to, route.start)
+            else:
+                value = self._relayout(value, move.to)
+        if (k := _unmaskable(compute, access, value.layout)) is not None and compute.opfunc.monoid:
+            neutral = compute.opfunc.monoid.neutral
+            grain = STAGGER_BLOCK if value.layout.staggered else depth(view.format)
+            if compute.sizes[k] % grain and not (neutral == 0 and self._fill(value, access, k)):
+                if view.format.is_narrow:
+                    raise Error(f"{compute.opfunc} needs zeros after K, which only a whole dim has")
+                loop = demand.loops.index(Subscript.of(k))
+                value, access = self._fill_tail(value, view, loop, grain, neutral), demand.loops
+        return self._indexable(value, access), access
+
+    def _emit(self, compute: Compute, operands: list[Value], layout: Layout) -> Value:
+        key = (compute, layout, *operands)
+        if key not in self.made:
+            self.made[key] = Value(layout)
+            self.nodes.append(self.node.helper(compute, operands, self.made[key]))
+        return self.made[key]
+
+    def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
+        key = (contents.tobytes(), contents.shape, format, stick)
+        layout = stuck(contents.shape, format, stick)
+        return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
+
+    def _compact(self, value: Value, view: Reading, to: Stick) -> Value:
+        lane = lane_loop(view.access, value.layout)
+        if lane is not None and to == SPARSE:
+            return self._relayout(self._compact(value, view, Stick(lane)), to)
+        opfunc = IDENTITY if to.dim == (UNIT if lane is None else lane) else RESTICKIFY
+        compute = Compute(opfunc, view.sizes, (view.access,), view.compacted().access)
+        layout = stuck(view.sizes, view.format, to)
+        return self._emit(compute, [value], layout.with_planes() if lane is None else layout)
+
+    def _relayout(self, value: Value, end: Stick) -> Value:
+        shape = value.layout.shape
+        for stick in waypoints(shape, stick_of(value.layout), end)[1:]:
+            start = stick_of(value.layout)
+            if start.staggered:
+                stored = _whole_blocks(shape, start.dim)
+                value = self._restickify(value, stored, stored, stick)
+                value = self._gather(value, start.dim, stagger_positions(shape[start.dim]))
+            elif stick.staggered:
+                stored = _whole_blocks(shape, stick.dim)
+                elements = np.argsort(stagger_positions(stored[stick.dim]))
+                value = self._gather(value, stick.dim, np.minimum(elements, shape[stick.dim] - 1))
+                value = self._restickify(value, stored, shape, stick)
+            else:
+                value = self._restickify(value, shape, shape, stick)
+        return value
+
+    def _restickify(self, value: Value, visited: Sizes, shape: Sizes, to: Stick) -> Value:
+        source, layout = value.layout, stuck(shape, value.layout.format, to)
+        if to == SPARSE and not source.has_planes:
+            value = self._emit(copy_of(source), [value], replace(source, padding=()).with_planes())
+        access, dims = whole_access(visited, (source.stick, to.dim))
+        compute = Compute(RESTICKIFY, tuple(visited[dim] for dim in dims), (access,), access)
+        return self._emit(
+            compute, [value], layout.with_planes() if source.stick == UNIT else layout
+        )
+
+    def _gather(self, value: Value, dim: int, rows: Array) -> Value:
+        layout = value.layout
+        shape = _with(layout.shape, dim, len(rows))
+        result, dims = whole_access(shape, (layout.stick, dim))
+        source = (*result[:dim], Subscript(indirect=True), *result[dim + 1 :])
+        sizes = tuple(shape[d] for d in dims)
+        compute = Compute(IDENTITY, sizes, (source,), result, index=(result[dim],))
+        operands = [
+            self._indexable(value, source),
+            self._constant(rows.astype(np.int32), I32, SPARSE),
+        ]
+        return self._emit(compute, operands, stuck(shape, layout.format, stick_of(layout)))
+
+    def _indexable(self, value: Value, access: Access) -> Value:
+        """The value, or a copy if another op already indexes it along a different dim."""
+        dim = next((dim for dim, subscript in enumerate(access) if subscript.indirect), None)
+        if dim is None or self.outermost.setdefault(value, dim) == dim:
+            return value
+        copy = Value(replace(value.layout, padding=()))
+        self.nodes.append(self.node.helper(copy_of(value.layout), [value], copy))
+        self.outermost[copy] = dim
+        return copy
+
+    def _fill(self, value: Value, access: Access, k: int) -> bool:
+        """Whether the tail of K holds zeros, once an upload has been asked for them."""
+        dim, layout, sizes = _dim_of(access, k), value.layout, self.node.compute.sizes
+        zeroed = value.origin in (Origin.INPUT, *REPEATABLE) or (dim, 0.0) in layout.padding
+        if not zeroed or not ends_dim(access[dim], k, sizes, layout, dim):
+            return False
+        value.layout = replace(layout, padding=tuple(sorted({*layout.padding, (dim, 0.0)})))
+        return True
+
+    def _quantise_zeros(
+        self, compute: Compute, source: Value, dim: int
+    ) -> tuple[Compute, list[Value]]:
+        """No op selects among narrow values, so the zeros go in before they are quantised."""
+        k, grain = compute.result[dim].loops[0], depth(self.node.result.layout.format)
+        view = Reading(source.layout.shape, source.layout.format, compute.inputs[0], compute.sizes)
+        zeroed = self._fill_tail(source, view, k, grain, 0.0)
+        sizes = _with(compute.sizes, k, round_up(compute.sizes[k], grain))
+        return replace(compute, sizes=sizes, inputs=(view.compacted().access,)), [zeroed]
+
+    def _fill_tail(self, value: Value, view: Reading, k: int, grain: int, fill: float) -> Value:
+        """Select rather than multiply: the tail may hold anything, NaN included."""
+        lane = lane_loop(view.access, value.layout)
+        sizes = _with(view.sizes, k, round_up(view.sizes[k], grain))
+        real = (np.arange(sizes[k]) < view.sizes[k]).astype(np.float16)
+        stick = SPARSE if lane is None else Stick(lane, value.layout.staggered)
+        mask = self._constant(real, view.format, stick._replace(dim=0) if lane == k else SPARSE)
+        filler = self._constant(np.array(fill, np.float32), view.format, SPARSE)
+        inputs = (plain_access([k]), view.access, ())
+        compute = Compute(OPFUNCS["where3"], sizes, inputs, view.compacted().access)
+        layout = replace(stuck(view.sizes, view.format, stick), padding=((k, fill),))
+        return self._emit(compute, [mask, value, filler], layout)
+
+
+def _unmaskable(compute: Compute, access: Access, layout: Layout) -> int | None:
+    """The reduced loop whose tail an operand must hold filled: the back end masks only 16-bit
+    reductions."""
+    if compute.opfunc.kind is Kind.CONTRACTION:
+        return compute.roles().k[0]
+    lane = lane_loop(access, layout)
+    return lane if layout.format is F32 and lane in compute.reduced else None
+
+
+def _dim_of(access: Access, loop: int) -> int:
+    return next(dim for dim, subscript in enumerate(access) if loop in subscript.loops)
+
+
+def _with(sizes: Sizes, position: int, size: int) -> Sizes:
+    return (*sizes[:position], size, *sizes[position + 1 :])
+
+
+def _whole_blocks(shape: Sizes, dim: int) -> Sizes:
+    return _with(shape, dim, round_up(shape[dim], STAGGER_BLOCK))

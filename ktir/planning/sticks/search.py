@@ -1,0 +1,170 @@
+"""Choosing what every op puts in the stick: a beam search for the fewest bytes moved."""
+
+from typing import NamedTuple
+
+from ktir.compute import Compute
+from ktir.layout import Layout
+from ktir.planning.dataflow import Dataflow, Node, Origin, Value
+from ktir.planning.sticks.demands import Form, forms_of, is_reshape
+from ktir.planning.sticks.routes import (
+    Move,
+    Route,
+    Stick,
+    all_sticks,
+    cheapest_route,
+    packed,
+    relayout_bytes,
+)
+from ktir.support.memo import memoized
+
+BEAM_WIDTH = 8
+REPEATABLE = (Origin.CONSTANT, Origin.PREPARED)
+
+Sticks = tuple[Stick, ...]
+"""The forms in which a tensor exists so far. Empty for an upload that nothing has read yet."""
+
+
+class Option(NamedTuple):
+    """One form of an op, with a route for each operand and then for its destination."""
+
+    bytes: int
+    form: Form
+    routes: tuple[Route, ...]
+    after: tuple[Sticks, ...]
+
+
+class _Problem(NamedTuple):
+    """All that decides an op's options, so that repeated layers are solved once."""
+
+    compute: Compute
+    layouts: tuple[Layout, ...]
+    origins: tuple[Origin, ...]
+    aliases: tuple[int, ...]
+    """For each value read, its first position among them."""
+    forms: tuple[Form, ...]
+    free_inputs: bool
+
+
+_Trail = tuple["_Trail", Option] | None
+
+
+def choose_sticks(flow: Dataflow, joint: bool) -> list[Option]:
+    """An option for each op. Only the joint planner swaps operands or lays inputs out."""
+    readers, replaced = flow.readers(), flow.replaced()
+    buffers = flow.buffers()
+    carried = {buffers[value] for value in replaced}
+    # Each write into a carried buffer keeps the stick of its first value, which so stays live.
+    last_writes = {buffers[node.result]: position for position, node in enumerate(flow.nodes)}
+    for buffer in carried:
+        readers[buffer] = sorted([*readers[buffer], last_writes[buffer]])
+    beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
+    solved: dict[_Problem, dict[tuple[Sticks, ...], list[Option]]] = {}
+    for position, (node, forms) in enumerate(zip(flow.nodes, _forms(flow, joint), strict=True)):
+        reads = node.reads
+        origins, aliases = tuple(v.origin for v in reads), tuple(map(reads.index, reads))
+        problem = _Problem(node.compute, node.layouts, origins, aliases, forms, joint)
+        known = solved.setdefault(problem, {})
+        lives = [v.origin not in REPEATABLE and readers[v][-1] > position for v in reads]
+        buffer = buffers[node.result]
+        children: dict[tuple[Sticks, ...], tuple[int, dict[Value, Sticks], _Trail]] = {}
+        for cost, state, trail in beam:
+            before = tuple(state.get(value, ()) for value in reads)
+            if before not in known:
+                known[before] = [_option(problem, form, before) for form in forms]
+            kept = state.get(buffer, ())[:1] if buffer in carried else ()
+            for option in known[before]:
+                if kept and option.form.result != kept[0]:
+                    continue
+                child = dict(state)
+                for value, sticks, is_live in zip(reads, option.after, lives, strict=True):
+                    if is_live:
+                        child[value] = sticks
+                    else:
+                        child.pop(value, None)
+                if buffer in carried and readers[buffer][-1] == position:
+                    child.pop(buffer, None)
+                if readers[node.result]:
+                    child[node.result] = (option.form.result,)
+                key, total = tuple(child.values()), cost + option.bytes * node.repeats
+                if key not in children or total < children[key][0]:
+                    children[key] = (total, child, (trail, option))
+        beam = sorted(children.values(), key=lambda child: child[0])[:BEAM_WIDTH]
+    options, trail = [], beam[0][2]
+    while trail is not None:
+        trail, option = trail
+        options.append(option)
+    return options[::-1]
+
+
+def without_stale_choices(flow: Dataflow) -> list[Node]:
+    """Forget each choice that its op cannot follow, as after an edit. Gives those ops."""
+    stale = [node for node in flow.nodes if node.choice and not _allowed(node, joint=True)]
+    for node in stale:
+        node.choice = None
+    return stale
+
+
+def _forms(flow: Dataflow, joint: bool) -> list[tuple[Form, ...]]:
+    """Each op's forms. All the writes into one tensor keep to a stick that suits them all."""
+    forms = [_allowed(node, joint) for node in flow.nodes]
+    buffers = flow.buffers()
+    carried = {buffers[value] for value in flow.replaced()}
+    writes = {
+        position: buffers[node.result]
+        for position, node in enumerate(flow.nodes)
+        if node.into is not None or buffers[node.result] in carried
+    }
+    shared: dict[Value, set[Stick]] = {}
+    for position, buffer in writes.items():
+        sticks = {form.result for form in forms[position]}
+        shared[buffer] = shared.get(buffer, sticks) & sticks
+    for position, buffer in writes.items():
+        if sticks := shared[buffer]:
+            forms[position] = tuple(form for form in forms[position] if form.result in sticks)
+    return forms
+
+
+def _allowed(node: Node, joint: bool) -> tuple[Form, ...]:
+    forms = forms_of(node.compute, node.layouts)
+    if node.choice is not None:
+        return tuple(form for form in forms if form.choice == node.choice)
+    may_swap = joint and node.pin is None
+    return forms if may_swap else tuple(form for form in forms if not form.choice.swap)
+
+
+def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option:
+    have, routes = list(before), []
+    for position, (origin, alias) in enumerate(zip(problem.origins, problem.aliases, strict=True)):
+        layout = problem.layouts[position]
+        starts = have[alias] or _upload_sticks(layout, origin, problem.free_inputs)
+        if position == len(form.demands):
+            route = _destination_route(layout, starts, form.result)
+        else:
+            view, need, _ = form.demands[position]
+            if origin in REPEATABLE and is_reshape(view):
+                view = view.compacted()
+                starts = all_sticks(view.shape, view.format)
+            if origin in REPEATABLE and need.parts:
+                starts = (packed(need.parts, view.access),)
+            route = cheapest_route(view, starts, need)
+        routes.append(route)
+        if origin not in REPEATABLE:
+            made = [move.to for move in route.moves[:1] if not move.compacts]
+            have[alias] = tuple(dict.fromkeys([*have[alias], route.start, *made]))
+    total = form.bytes + sum(route.bytes for route in routes)
+    return Option(total, form, tuple(routes), tuple(have[alias] for alias in problem.aliases))
+
+
+@memoized
+def _upload_sticks(default: Layout, origin: Origin, free_inputs: bool) -> Sticks:
+    sticks = all_sticks(default.shape, default.format)
+    if free_inputs or origin not in (Origin.INPUT, Origin.STATE):
+        return sticks
+    return tuple(stick for stick in sticks if stick.dim == default.stick)
+
+
+def _destination_route(layout: Layout, starts: Sticks, stick: Stick) -> Route:
+    if stick in starts:
+        return Route(0, stick)
+    costs = [(relayout_bytes(layout.shape, layout.format, start, stick), start) for start in starts]
+    return Route(*min(costs), (Move(stick),))

@@ -1,0 +1,178 @@
+"""A program for one set of shapes: its stages, its weights, and the simulator that runs it."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from ktir.dialect.bindings import functions
+from ktir.dialect.context import mlir_context
+from ktir.dialect.interface import Argument, arguments_of
+from ktir.errors import Error
+from ktir.machine.formats import Array
+from ktir.runtime.compilation import Stages, log
+from ktir.support.collector import paused_collector
+from ktir.support.host import ArrayTensor, HostCall, HostTensor, refuse_shared_writes
+
+
+class Signature(Protocol):
+    """How a Python call maps to the tensors of `main`, and back."""
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]: ...
+
+    def accept(self, arrays: Sequence[Array]) -> None:
+        """Raise if these results show that the call is not one that the program can serve."""
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any: ...
+
+    def to_json(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class MainSignature:
+    """For a program that came as MLIR: every argument of `main`, by position or by name."""
+
+    arguments: list[Argument]
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+        names = [argument.name for argument in self.arguments]
+        if len(args) > len(names) or sorted(kwargs) != sorted(names[len(args) :]):
+            raise Error(
+                f"the program takes {len(names)} tensors ({', '.join(names)}), but got "
+                f"{len(args)} by position and {', '.join(kwargs) or 'none'} by name"
+            )
+        values = [*args, *(kwargs[name] for name in names[len(args) :])]
+        return [_checked(*pair) for pair in zip(self.arguments, values, strict=True)]
+
+    def accept(self, arrays: Sequence[Array]) -> None:
+        pass
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
+        results: list[Any] = list(arrays)
+        if like_torch:
+            from ktir.frontend.tensors import to_torch
+
+            results = [to_torch(array) for array in arrays]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def to_json(self) -> None:
+        return None
+
+
+@dataclass(eq=False)
+class Executable:
+    """Not thread-safe: `Program` holds the lock."""
+
+    stages: Stages
+    signature: Signature
+    weights: Mapping[str, HostTensor] | None
+    """The arguments that the program supplies itself; None for a model on the `meta` device."""
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool = False) -> Any:
+        results = self.run(self.signature.flatten(args, kwargs), check)
+        return self.signature.unflatten(results, _holds_torch((args, kwargs)), (args, kwargs))
+
+    @paused_collector()
+    def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
+        arguments, simulator = self.bind(inputs), self._simulator
+        refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
+        for weight in self._real_weights().values() if check else ():
+            weight.audit()
+        log.info("Running under the checker" if check else "Running")
+        return list(simulator.run(arguments, check=check, accept=self.signature.accept))
+
+    def bind(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
+        """All the arguments of `main`."""
+        weights, given = self._real_weights(), iter(inputs)
+        return [weights[a.name] if self._supplies(a) else next(given) for a in self.arguments]
+
+    def rehearsal(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
+        """All the arguments of `main`, with copies in place of those that a run would change."""
+        arguments = self.bind(inputs)
+        for n in self._simulator.written:
+            arguments[n] = ArrayTensor(arguments[n].array().copy())
+        return arguments
+
+    @cached_property
+    def arguments(self) -> list[Argument]:
+        with mlir_context():
+            return arguments_of(self.stages[self.stages.planned])
+
+    @property
+    def inputs(self) -> list[Argument]:
+        """The arguments that the caller supplies."""
+        return [argument for argument in self.arguments if not self._supplies(argument)]
+
+    @cached_property
+    def host_call(self) -> HostCall:
+        with mlir_context():
+            module = self.stages["loops"]
+            if not any("ktir.kind" in op.attributes for op in functions(module).values()):
+                return _no_host_call  # which spares a program without them the import of torch
+            from ktir.frontend.evaluator import Evaluator
+
+            return Evaluator(module)
+
+    @cached_property
+    def _simulator(self) -> Any:
+        from ktir.sim import Simulator
+
+        with mlir_context():
+            return Simulator(self.stages["loops"], self.host_call)
+
+    def _supplies(self, argument: Argument) -> bool:
+        return argument.kind != "input" and (self.weights is None or argument.name in self.weights)
+
+    def _real_weights(self) -> Mapping[str, HostTensor]:
+        if self.weights is None:
+            raise Error(
+                "the model is on the meta device, so it has no values to run with; "
+                "it can still be reported and exported"
+            )
+        return self.weights
+
+
+def _no_host_call(name: str, arguments: Sequence[Array]) -> Sequence[Array]:
+    raise Error(f"@{name} is called as a host function, but has no ktir.kind")
+
+
+def _checked(argument: Argument, value: Any) -> HostTensor:
+    tensor: HostTensor
+    if isinstance(value, np.ndarray | np.generic):
+        tensor = ArrayTensor(np.asarray(value))
+    elif _is_torch(value):
+        from ktir.frontend.tensors import as_host_tensor
+
+        tensor = as_host_tensor(value)
+    else:
+        raise Error(f"{argument.name} must be a tensor or an array, not {type(value).__name__}")
+    array, (shape, dtype) = tensor.array(), argument.info
+    if (array.shape, array.dtype) != (shape, dtype):
+        found = f"{array.dtype}{list(array.shape)}"
+        raise Error(f"{argument.name} must be {dtype}{list(shape)}, but is {found}")
+    return tensor
+
+
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _holds_torch(tree: Any) -> bool:
+    """Results are torch tensors unless the call has NumPy arrays and no tensors."""
+    leaves = _leaves(tree)
+    if any(map(_is_torch, leaves)):
+        return True
+    return "torch" in sys.modules and not any(
+        isinstance(x, np.ndarray | np.generic) for x in leaves
+    )
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [leaf for branch in tree for leaf in _leaves(branch)]
+    return [tree]

@@ -1,0 +1,177 @@
+"""A saved program: MLIR for each stage, the weights, the signature, and their checksums."""
+
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.context import mlir_context
+from ktir.dialect.interface import arguments_of
+from ktir.dialect.module import STAGES, stage_of
+from ktir.dialect.schedule import read_schedule
+from ktir.dialect.syntax import read_text, read_upstream
+from ktir.errors import Error
+from ktir.machine.conformance import BrokenRule, broken_rule
+from ktir.passes.framework.pipeline import verify_input
+from ktir.runtime.compilation import Stages, log
+from ktir.runtime.executable import Executable, MainSignature, Signature
+from ktir.support.arrays import read_arrays, write_arrays
+from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
+from ktir.support.host import ArrayTensor
+
+FORMAT = "ktir-program"
+VERSION = 1
+
+MANIFEST = "program.json"
+SIGNATURE = "signature.json"
+WEIGHTS = "weights.safetensors"
+
+
+class StoredStages(Stages):
+    """Stages that an earlier release may have planned."""
+
+
+def write_saved(executable: Executable, folder: StrPath) -> None:
+    with atomic_folder(folder, "a saved program") as fresh:
+        for stage in executable.stages.names:
+            text = executable.stages.text(stage, locations=True)
+            (fresh / f"{stage}.mlir").write_text(text, encoding="utf-8")
+        log.info("Saving")
+        (fresh / SIGNATURE).write_text(json.dumps(executable.signature.to_json()), encoding="utf-8")
+        if (weights := executable.weights) is not None:
+            write_arrays(fresh / WEIGHTS, {name: each.array() for name, each in weights.items()})
+        checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
+        manifest = {"format": FORMAT, "version": VERSION, "sha256": checksums}
+        (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+def packed(save: Callable[[StrPath], None]) -> dict[str, bytes]:
+    """The files of a saved program, in memory."""
+    with tempfile.TemporaryDirectory() as parent:
+        save(folder := Path(parent, "program"))
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def unpacked(files: dict[str, bytes]) -> Executable:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        return read_saved(folder)
+
+
+def is_saved(folder: Path) -> bool:
+    folder = whole_folder(folder)
+    return (folder / MANIFEST).exists() or (folder / "loops.mlir").exists()
+
+
+def read_saved(folder: StrPath) -> Executable:
+    if not isinstance(folder, str | os.PathLike):
+        raise Error(f"expected the path of a saved program, but got {folder!r}")
+    try:
+        return _read(whole_folder(folder))
+    except OSError as error:
+        raise Error(f"cannot load {folder}: {error.filename}: {error.strerror}") from None
+    except Error as error:
+        raise Error(f"cannot load {folder}: {error}") from None
+
+
+def _read(folder: Path) -> Executable:
+    names = _verified_files(folder)
+    # Read now, in case the folder changes, but parse a stage only if it is needed.
+    paths = {stage: folder / f"{stage}.mlir" for stage in STAGES if f"{stage}.mlir" in names}
+    stages = StoredStages(
+        {s: partial(_parse, s, path, read_text(path)) for s, path in paths.items()}
+    )
+    with mlir_context():
+        arguments = arguments_of(stages[stages.planned])
+    described = _read_json(folder / SIGNATURE)
+    signature = MainSignature(arguments) if described is None else _signature(described)
+    if WEIGHTS not in names:
+        return Executable(stages, signature, None)
+    arrays = read_arrays(folder / WEIGHTS)
+    expected = {a.name: a.info for a in arguments if a.kind != "input" and described is not None}
+    for name, info in expected.items():
+        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != info:
+            raise Error(f"{WEIGHTS} has no {name} of {info.dtype}{list(info.shape)}")
+    weights = {name: ArrayTensor(arrays[name], private=True) for name in expected}
+    return Executable(stages, signature, weights)
+
+
+class PlannedAgainWarning(UserWarning):
+    """An export does not follow the plan that was saved."""
+
+
+def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
+    """A plan that the back end takes, for a stored program whose own has this fault."""
+    for start in ("graph", "torch") if isinstance(stages, StoredStages) else ():
+        if start in stages.names:
+            module = Stages.starting_at(stages[start])["scratchpad"]
+            ops = read_schedule(module).device_ops
+            if not any(broken_rule(op.geometry, op.in_lx) for op in ops):
+                advice = "without any passes of your own that ran after it"
+                message = f"{fault}; planned again from stage {start}, {advice}"
+                warnings.warn(message, PlannedAgainWarning, stacklevel=3)
+                return module
+    raise fault
+
+
+def _verified_files(folder: Path) -> set[str]:
+    if not folder.is_dir():
+        raise Error("there is no such folder")
+    match _read_json(folder / MANIFEST):
+        case {"format": "ktir-program", "version": int(version)} if version > VERSION:
+            raise Error(f"it has format version {version}, newer than this ktir's {VERSION}")
+        case {"format": "ktir-program", "version": 1, "sha256": dict(checksums)}:
+            names = set(checksums)
+        case _:
+            raise Error(f"{MANIFEST} does not describe a saved program")
+    known = {SIGNATURE, WEIGHTS, *(f"{stage}.mlir" for stage in STAGES)}
+    if not {SIGNATURE, "loops.mlir"} <= names <= known:
+        raise Error(f"{MANIFEST} lists the wrong files")
+    # Some ways of copying a folder leave out hidden files, so the ledger may be absent.
+    if (folder / LEDGER).exists() and set(read_ledger(folder)[1]) != {MANIFEST, *names}:
+        raise Error(f"{MANIFEST} does not list the files that were saved")
+    for name, checksum in checksums.items():
+        if _checksum(folder / name) != checksum:
+            raise Error(f"{name} is truncated or altered: its checksum does not match")
+    return names
+
+
+def _parse(stage: str, path: Path, text: str) -> ir.Operation:
+    module = read_upstream(text, str(path)).operation
+    if stage_of(module) != stage:
+        raise Error(f"{path} holds stage {stage_of(module)}")
+    verify_input(module)
+    return module
+
+
+def _signature(described: Any) -> Signature:
+    from ktir.frontend import signature
+
+    return signature.Signature.from_json(described)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(_regular(path).read_bytes())
+    except (ValueError, RecursionError):
+        raise Error(f"{path.name} is truncated or is not JSON") from None
+
+
+def _checksum(path: Path) -> str:
+    with _regular(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _regular(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    if not path.is_file():
+        raise Error(f"{path.name} is missing")
+    return path

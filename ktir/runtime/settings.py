@@ -1,0 +1,93 @@
+"""Settling a module's target and options from the caller, the module and the environment."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.module import options_of, stage_of, store_settings, target_of
+from ktir.errors import Error
+from ktir.machine.options import SPLIT_ROLES, Options
+from ktir.target import MAX_CORES, Target
+
+Splits = Mapping[str, Mapping[str, int]]
+
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the caller chose. The rest comes from the module, or else from the environment."""
+
+    target: Target | None = None
+    cores: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, Target | None):
+            raise Error(f"target must be a ktir.Target, but is {self.target!r}")
+        self._target(None)
+        self._options(None)
+
+    def apply(self, module: ir.Operation) -> None:
+        """Store the settings, unless that would contradict what the module's passes did."""
+        stage, attributes = stage_of(module), module.attributes
+        target = target_of(module) if "ktir.target" in attributes else None
+        options = options_of(module) if "ktir.options" in attributes else None
+        if stage not in ("torch", "graph"):
+            target, options = target_of(module), options_of(module)
+        for old, new in ((target, self._target(target)), (options, self._options(options))):
+            for name in (each.name for each in fields(new)):
+                if old and _is_settled(name, stage) and getattr(old, name) != getattr(new, name):
+                    raise Error(
+                        f"this module reached stage {stage} with {name}={getattr(old, name)!r}; "
+                        "to change that, start from an earlier stage"
+                    )
+            store_settings(module, new)
+
+    def _target(self, stated: Target | None) -> Target:
+        target = self.target or stated
+        if self.cores is not None:
+            return replace(target or Target(), cores=self.cores)
+        return target or Target(cores=_default_cores())
+
+    def _options(self, stated: Options | None) -> Options:
+        if stated is None and "lx_planning" not in self.options:
+            stated = Options(lx_planning=_default_lx_planning())
+        return replace(stated or Options(), **self.options)
+
+
+def _is_settled(name: str, stage: str) -> bool:
+    if name in ("strict", "calibration") or stage == "torch":
+        return False
+    return stage != "graph" or name in ("numerics", "fast_math", "quantize", "quantize_exclude")
+
+
+def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """`{"*.q_proj": {"m": 4, "n": 8}}` in the form that `Options` keeps."""
+    example = '{"*.q_proj": {"m": 4, "n": 8}}'
+    if not isinstance(splits, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(split, Mapping) and set(split) <= set(SPLIT_ROLES)
+        for pattern, split in splits.items()
+    ):
+        raise Error(f"splits must map patterns to factors of b, m, n and k, as in {example}")
+    return tuple(
+        (pattern, tuple(split.get(role, 1) for role in SPLIT_ROLES))
+        for pattern, split in splits.items()
+    )
+
+
+def _default_cores() -> int:
+    text = os.environ.get("SENCORES", "").strip() or str(MAX_CORES)
+    if text not in map(str, range(1, MAX_CORES + 1)):
+        raise Error(f"SENCORES must be a number from 1 to {MAX_CORES}, but is {text!r}")
+    return int(text)
+
+
+def _default_lx_planning() -> bool:
+    text = os.environ.get("LX_PLANNING", "").strip() or "1"
+    if text.lower() not in _SWITCH:
+        raise Error(f"LX_PLANNING must be 0 or 1, but is {text!r}")
+    return _SWITCH[text.lower()]

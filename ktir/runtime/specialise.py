@@ -1,0 +1,111 @@
+"""The executables of one PyTorch model: one for each kind of call and each state of the model."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.context import mlir_context
+from ktir.errors import Error
+from ktir.frontend.calls import Call
+from ktir.frontend.effects import Binding
+from ktir.frontend.export import import_call
+from ktir.frontend.settling import require_settled
+from ktir.frontend.signature import Signature
+from ktir.frontend.snapshot import TRACING, Key, Snapshot
+from ktir.runtime.compilation import Stages, log
+from ktir.runtime.executable import Executable
+from ktir.support.collector import paused_collector
+
+KEPT_STATES = 8
+"""A model that counts its calls is in a new state each time, so the oldest ones are forgotten."""
+
+
+class Specialiser:
+    """Gives the executable that does what the model would do now, and compiles it if need be."""
+
+    def __init__(
+        self, model: Any, dtype: Any, plan: Callable[[ir.Operation], Stages], fixed: bool
+    ) -> None:
+        """With `fixed`, every call must have the shapes and constants of the first."""
+        self.fixed = fixed
+        self._model, self._dtype, self._plan = model, dtype, plan
+        self._states: dict[Key, dict[Hashable, Executable]] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._snapshot: Snapshot | None = None
+        self._latest: tuple[Call, Executable] | None = None
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
+        return self._select(Call(self._model, args, kwargs))
+
+    def again(self) -> Executable | None:
+        """The executable for a call like the latest one."""
+        return self._select(self._latest[0]) if self._latest else None
+
+    def require_portable(self) -> None:
+        """Raise unless the latest executable would stay right without the model."""
+        assert self._latest is not None
+        call, executable = self._latest
+        if _binding(executable).draws:
+            raise Error(
+                "a saved program cannot draw from Python's or NumPy's generator; use torch's"
+            )
+        if any(effect.is_on_model for effect in _signature(executable).effects):
+            with mlir_context():
+                require_settled(self._model, call, self._dtype)
+
+    def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
+        log.info("Exporting the model")
+        with paused_collector(), mlir_context():
+            model = import_call(self._model, call, snapshot, self._dtype)
+            stages = self._plan(model.module.operation)
+        return Executable(stages, model.signature, None if model.meta else model.weights)
+
+    def _select(self, call: Call) -> Executable:
+        snapshot = self._look(call)
+        executable = self._executables.get((call.key, None))
+        executable = executable or self._executables.get((call.key, call.strides))
+        if executable is None or not _binding(executable).fits(snapshot):
+            if self.fixed and self._latest:
+                _require_same_shapes(self._latest[1], call, snapshot)
+                log.info("Compiling again, since the model has changed")
+            executable = self._compile(call, snapshot)
+            strides = _signature(executable).strides
+            self._executables[call.key, None if strides is None else call.strides] = executable
+        _binding(executable).snapshot = snapshot
+        self._latest = call, executable
+        return executable
+
+    def _look(self, call: Call) -> Snapshot:
+        with TRACING:
+            if self._snapshot and self._snapshot.is_current(call.roots):
+                return self._snapshot
+            self._snapshot = snapshot = Snapshot(call.roots)
+        self._executables = self._states[snapshot.key] = self._states.pop(snapshot.key, {})
+        if len(self._states) > KEPT_STATES:
+            del self._states[next(iter(self._states))]
+        return snapshot
+
+
+def _signature(executable: Executable) -> Signature:
+    assert isinstance(executable.signature, Signature)
+    return executable.signature
+
+
+def _binding(executable: Executable) -> Binding:
+    binding = _signature(executable).binding
+    assert binding is not None
+    return binding
+
+
+def _require_same_shapes(executable: Executable, call: Call, snapshot: Snapshot) -> None:
+    signature = _signature(executable)
+    signature.match(call.tree, call.specs)
+    if any(effect.is_on_model for effect in signature.effects):
+        return  # the model may have reshaped its state by itself
+    shapes = snapshot.shapes()
+    for argument in executable.arguments:
+        shape = argument.info.shape
+        if argument.kind == "weight" and shapes.get(argument.name, shape) != shape:
+            was = f"a tensor of shape {list(shape)}"
+            raise Error(f"the model's {argument.name} is no longer {was}; compile the model again")

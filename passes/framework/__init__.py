@@ -1,0 +1,1 @@
+"""What passes are made of, and what finds and runs them."""

@@ -1,0 +1,235 @@
+"""Gathering `main` into the planner's plain data, and writing the planner's answers back.
+
+The planner sees one flat list of ops. A value has the same `Value` inside a region and outside,
+and a block argument is the value that its loop is given.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.attributes import host_type, layout_type
+from ktir.dialect.bindings import (
+    OpError,
+    attribute_of,
+    body,
+    children,
+    create,
+    foreign_attributes,
+    ops_in,
+    users,
+)
+from ktir.dialect.module import main_of, options_of
+from ktir.dialect.ops import (
+    ComputeOp,
+    DownloadOp,
+    EmptyOp,
+    KernelOp,
+    TimeLoopOp,
+    UploadOp,
+    WriteBackOp,
+)
+from ktir.dialect.regions import block_of, dissolve, enclose, outermost, tiles, yielded_by
+from ktir.errors import Error
+from ktir.machine.formats import Array
+from ktir.passes.framework.nodes import annotate, build, node_of, pins_of, value_of
+from ktir.planning.dataflow import Dataflow, Exit, Node, NodeError, Origin, Repetition, Value
+from ktir.planning.memory.buffers import refit_padding
+
+
+class Main:
+    """`main` as a `Dataflow`. `store` makes the IR agree with what has been done to it."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self.module, self.function = module, main_of(module)
+        self.flow = Dataflow()
+        self._values: dict[ir.Value, Value] = {}
+        self._phase_ends: list[ir.Operation] = []
+        self._groups: list[ir.Operation] = []
+        self._kernels: dict[ir.Operation, int] = {}
+        """For each op in a kernel, that kernel's position among the groups."""
+        self._stored: dict[Node, tuple[Any, ...]] = {}
+        computing = False
+        for op in ops_in(self.function):
+            was_computing = computing
+            if computing := isinstance(op.opview, ComputeOp | KernelOp | TimeLoopOp):
+                self._gather_device(op, None, None)
+                continue
+            self._phase_ends += [op] * was_computing
+            if isinstance(op.opview, UploadOp | EmptyOp):
+                self._values[op.result] = value_of(op.result)
+            elif isinstance(op.opview, DownloadOp | WriteBackOp):
+                self.flow.exits.append(Exit(self._value(op.opview.source), op))
+        self._order = [node.source for node in self.flow.nodes]
+        self._layouts = {value: value.layout for value in self._values.values()}
+        self._pin_splits()
+
+    def _value(self, handle: ir.Value) -> Value:
+        if handle not in self._values:
+            raise Error(f"expects device tensors to be made by ktir ops in @main: {handle.type}")
+        return self._values[handle]
+
+    def _gather_device(
+        self, op: ir.Operation, within: Repetition | None, tiling: int | None
+    ) -> None:
+        if isinstance(op.opview, ComputeOp):
+            node = node_of(op, self._value)
+            node.phase, node.within, node.tiling = len(self._phase_ends), within, tiling
+            self._values[op.result], self._stored[node] = node.result, _annotations(node)
+            self.flow.nodes.append(node)
+            return
+        own = None
+        if isinstance(op.opview, TimeLoopOp) and tiles(op):
+            tiling = len(self._groups)
+        elif isinstance(op.opview, TimeLoopOp):
+            _require_isolated(op)
+            within = own = Repetition(attribute_of(op, "trips"), within, source=len(self._groups))
+        else:
+            self._kernels |= dict.fromkeys(children(op), len(self._groups))
+        self._groups.append(op)
+        initial = [self._value(operand) for operand in op.operands]
+        self._values.update(zip(body(op).arguments, initial, strict=True))
+        for inner in ops_in(op)[:-1]:
+            self._gather_device(inner, within, tiling)
+        final = [self._value(operand) for operand in yielded_by(op)]
+        self._values.update(zip(op.results, final, strict=True))
+        if own is not None:
+            own.carried = list(zip(initial, final, strict=False))
+
+    def _pin_splits(self) -> None:
+        options = options_of(self.module)
+        unused = {pattern for pattern, _ in options.splits} - {"*"}
+        for node in self.flow.nodes:
+            if pins := pins_of(node, options):
+                unused -= {pattern for pattern, _ in pins}
+                node.pin = pins[0][1]
+        if unused:
+            raise Error(f"no matmul is in a module whose path matches {min(unused)!r}")
+
+    def store(self) -> None:
+        flow, notes = self.flow, dict(enumerate(map(foreign_attributes, self._groups)))
+        kernels = [self._kernels.get(node.source) for node in flow.nodes]
+        for group in self._groups:
+            dissolve(group)
+        stays = [node.source for node in flow.nodes if not node.is_new]
+        rebuilt = len(stays) < len(flow.nodes) or stays != self._order
+        handles = [value.handle for value in self._layouts]
+        values = list(flow.values())
+        for value in values:
+            self._store_value(value)
+        ops = [self._store_node(node, rebuilt) for node in flow.nodes]
+        if rebuilt or self._layouts.keys() != set(values):
+            for exit in flow.exits:
+                exit.handle.operands[0] = exit.value.handle
+            kept = {value.handle for value in values}
+            for handle in reversed([handle for handle in handles if handle not in kept]):
+                handle.owner.erase()
+        _enclose_in_loops(list(zip(flow.nodes, ops, strict=True)), 0, notes)
+        if self._kernels:
+            outer = (outermost(op, body(self.function)) for op in ops)
+            kernel_of = dict(zip(outer, kernels, strict=True))
+            for kernel, run in groupby(kernel_of, kernel_of.get):
+                if kernel is not None:
+                    enclose(list(run), KernelOp, notes[kernel])
+
+    def _store_value(self, value: Value) -> None:
+        if value.handle is not None:
+            if self._layouts.get(value) is not value.layout:
+                value.handle.set_type(layout_type(value.layout))
+        elif value.literal is not None:
+            with ir.InsertionPoint.at_block_begin(body(self.function)):
+                resident = {"resident": ir.UnitAttr.get()}
+                value.handle = _upload(_literal(value.literal), value, resident)
+        elif value.original is not None:
+            model = value.original.handle.owner
+            attributes = {name: model.attributes[name] for name in model.attributes}
+            with ir.InsertionPoint(model), model.location:
+                if value.origin is Origin.EMPTY:
+                    value.handle = create(
+                        EmptyOp, [], [layout_type(value.layout)], attributes
+                    ).result
+                else:
+                    value.handle = _upload(model.operands[0], value, attributes)
+
+    def _store_node(self, node: Node, moved: bool) -> ir.Operation:
+        if node.is_new:
+            with ir.InsertionPoint(self._phase_ends[node.phase]):
+                return build(node)
+        if moved:
+            node.source.move_before(self._phase_ends[node.phase])
+        if _annotations(node) != self._stored[node]:
+            annotate(node.source, node)
+        return node.source
+
+
+def _annotations(node: Node) -> tuple[Any, ...]:
+    return node.fold, node.choice, node.result.lx_address
+
+
+def _enclose_in_loops(
+    ops: list[tuple[Node, ir.Operation]], depth: int, notes: dict[int, dict[str, ir.Attribute]]
+) -> None:
+    """Build the time loops inside those that `depth` counts: the last first, and then inwards.
+
+    That way a value's users exist before a loop is put around it, and so the loop yields it.
+    """
+
+    def loop_of(pair: tuple[Node, ir.Operation]) -> Repetition | int | None:
+        nest = pair[0].nest
+        return nest[depth] if depth < len(nest) else pair[0].tiling
+
+    for loop, run in reversed([(loop, list(run)) for loop, run in groupby(ops, loop_of)]):
+        if isinstance(loop, int):
+            attributes = notes.get(loop, {}) | {"trips": run[0][0].geometry.fold.trips}
+            enclose([op for _, op in run], TimeLoopOp, attributes)
+        elif loop is not None:
+            carried = [(before.handle, after.handle) for before, after in loop.carried]
+            attributes = notes[loop.source] | {"trips": loop.trips}
+            made = enclose([op for _, op in run], TimeLoopOp, attributes, carried)
+            for (before, _), argument in zip(loop.carried, body(made).arguments, strict=True):
+                before.handle = argument
+            _enclose_in_loops(run, depth + 1, notes)
+            for (before, _), initial in zip(loop.carried, made.operands, strict=True):
+                before.handle = initial
+
+
+def _require_isolated(loop: ir.Operation) -> None:
+    """The planner has one `Value` for a block argument and for what the loop is given."""
+    for initial in loop.operands:
+        is_local = block_of(initial) == loop.block
+        readers = [outermost(user, loop.block) for user in users(initial) if is_local]
+        if sum(not reader.is_before_in_block(loop) for reader in readers) != 1:
+            raise OpError(loop, "carries a value that is still wanted; run ktir-isolate-carried")
+
+
+def _upload(host: ir.Value, value: Value, attributes: dict[str, Any]) -> ir.Value:
+    fill = {"fill": 0.0} if value.layout.padding else {}
+    return create(UploadOp, [host], [layout_type(value.layout)], attributes | fill).result
+
+
+def _literal(contents: Array) -> ir.Value:
+    signed = ir.IntegerType.get_signed(32) if contents.dtype == np.int32 else None
+    attribute = ir.DenseElementsAttr.get(contents, type=signed)
+    type = host_type(contents.shape, contents.dtype)
+    return create("torch.vtensor.literal", [], [type], {"value": attribute}).result
+
+
+@contextmanager
+def editing(module: ir.Operation) -> Iterator[Dataflow]:
+    """The module's dataflow, which is written back if the block succeeds."""
+    main = Main(module)
+    try:
+        yield main.flow
+    except NodeError as error:
+        raise OpError(error.source, str(error)) from None
+    main.store()
+
+
+def refit(module: ir.Operation) -> None:
+    """Pad each buffer to just what its ops reach, after a rewrite has changed who they are."""
+    with editing(module) as flow:
+        refit_padding(flow)

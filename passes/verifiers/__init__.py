@@ -1,0 +1,1 @@
+"""What must hold of a whole module at each stage."""

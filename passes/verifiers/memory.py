@@ -1,0 +1,156 @@
+"""The plain checker of a finished plan's addresses."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from heapq import heappop, heappush
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import OpError, attribute_of
+from ktir.dialect.compute import operands_of
+from ktir.dialect.ops import ComputeOp, EmptyOp
+from ktir.dialect.regions import yielded_by
+from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, TimeLoop, fold_of
+from ktir.opfuncs import Kind
+from ktir.target import STICK_BYTES, Target
+
+
+@dataclass
+class _Life:
+    op: ir.Operation
+    first: float
+    last: float
+
+
+def refusal(op: ir.Operation, message: str) -> OpError:
+    """All device ops have one name, so the error also says which this is and where it runs."""
+    if isinstance(op.opview, ComputeOp):
+        message += f" (in '{attribute_of(op, 'opfunc')}'"
+        if "fold" in op.attributes:
+            last = fold_of(op, len(attribute_of(op, "sizes"))).cores - 1
+            message += f" on cores 0-{last}" if last else " on core 0"
+        message += ")"
+    return OpError(op, message)
+
+
+def verify_memory(schedule: Schedule, target: Target) -> None:
+    writers: dict[Buffer, DeviceOp] = {}
+    for op in schedule.device_ops:
+        _check_lx_use(op, writers, schedule)
+    lives = _lifetimes(schedule)
+    for space, limit in ("lx", target.lx_bytes), ("ddr", target.ddr_bytes):
+        own = {buffer: life for buffer, life in lives.items() if buffer.memory.space == space}
+        for buffer, life in own.items():
+            start, end = buffer.memory.address, buffer.memory.address + buffer.size
+            if start % STICK_BYTES or end > limit:
+                rule = f"whole sticks within {limit} bytes"
+                raise refusal(
+                    life.op, f"takes {space} bytes [{start}, {end}), which are not {rule}"
+                )
+            if space == "lx" and buffer not in writers:
+                raise refusal(life.op, "cannot make a tensor in LX")
+        _check_overlaps(own)
+
+
+def _check_lx_use(op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Schedule) -> None:
+    geometry, into = op.geometry, operands_of(op.op)[1]
+    *operands, result = op.buffers
+    if into is not None and (schedule.buffers[into] is not result or result.memory.in_lx):
+        raise refusal(op.op, "must have its destination's memory, which must be in LPDDR5")
+    for position, (buffer, walk) in enumerate(zip(operands, geometry.walks, strict=False)):
+        if writer := writers.get(buffer):
+            where = f"[{buffer.memory.address}, {buffer.memory.address + buffer.size})"
+            is_tiled = writer.geometry.fold.trips > 1
+            if writer.kernel != op.kernel or (is_tiled and writer.loop != op.loop):
+                raise refusal(
+                    op.op, f"reads LX {where} that another kernel or time loop has written"
+                )
+            is_index = position == len(geometry.compute.inputs)
+            if is_index or walk.ownership != writer.geometry.result.ownership:
+                raise refusal(op.op, f"reads a slice of LX {where} that its core does not own")
+    if result.memory.in_lx:
+        if geometry.partial_sums > 1 or geometry.result.ownership is None:
+            raise refusal(op.op, "cannot keep a split sum, or part of a tensor, in LX")
+        if writers.setdefault(result, op).geometry.result.ownership != geometry.result.ownership:
+            raise refusal(op.op, "gives the cores other slices than the value that it replaces has")
+
+
+def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
+    lives: dict[Buffer, _Life] = {}
+    now = 0
+
+    def touch(buffer: Buffer, op: ir.Operation, first: float, last: float) -> None:
+        if buffer.resident:
+            first, last = 0, float("inf")
+        life = lives.setdefault(buffer, _Life(op, first, last))
+        life.first, life.last = min(life.first, first), max(life.last, last)
+
+    def visit(group: Group) -> None:
+        nonlocal now
+        start = now
+        for step in group.body:
+            if isinstance(step, TimeLoop):
+                _check_carried(step, schedule)
+                visit(step)
+                continue
+            # `exp` may write over its input, if nothing reads that later. Such an input ends half
+            # a step before the result begins, so that the two do not count as overlapping.
+            for buffer in step.buffers:
+                touch(buffer, step.op, now, now - 0.5 * _is_replaced(step, buffer))
+            now += 1
+        for op in group.ops if isinstance(group, TimeLoop) else ():
+            for buffer in op.buffers:  # only an LX tile made inside can die within a trip
+                if not buffer.memory.in_lx or lives[buffer].first < start:
+                    touch(buffer, op.op, start, now - 1)
+
+    for step in schedule.steps:
+        if isinstance(step, Kernel):
+            visit(step)
+            continue
+        values = () if isinstance(step.opview, EmptyOp) else (*step.operands, *step.results)
+        for buffer in filter(None, map(schedule.buffers.get, values)):
+            if buffer.memory.in_lx:
+                raise refusal(step, "cannot copy between the host and LX")
+            touch(buffer, step, now, now)
+        now += 1
+    return lives
+
+
+def _check_carried(loop: TimeLoop, schedule: Schedule) -> None:
+    for initial, after in zip(loop.op.operands, yielded_by(loop.op), strict=False):
+        if schedule.buffers[initial] is not schedule.buffers[after]:
+            raise refusal(loop.op, "must yield each carried value in the memory that it came in")
+
+
+def _is_replaced(op: DeviceOp, buffer: Buffer) -> bool:
+    result, written = op.buffers[-1], op.geometry.result
+    return (
+        buffer is not result
+        and buffer.memory == result.memory
+        and buffer.memory.in_lx
+        and op.geometry.compute.opfunc.kind is Kind.POINTWISE
+        and all(
+            (walk.lane, walk.strides(in_lx=True)) == (written.lane, written.strides(in_lx=True))
+            for other, walk in zip(op.buffers, op.geometry.walks, strict=True)
+            if other is buffer
+        )
+    )
+
+
+def _check_overlaps(lives: dict[Buffer, _Life]) -> None:
+    """Sweep through time, with the live ranges sorted by address."""
+    live: list[tuple[int, int]] = []
+    deaths: list[tuple[float, tuple[int, int]]] = []
+    for buffer, life in sorted(lives.items(), key=lambda item: item[1].first):
+        while deaths and deaths[0][0] < life.first:
+            del live[bisect_left(live, heappop(deaths)[1])]
+        start, end = taken = (buffer.memory.address, buffer.memory.address + buffer.size)
+        place = bisect_left(live, taken)
+        for low, high in live[max(place - 1, 0) : place + 1]:
+            if low < end and start < high:
+                own = f"{buffer.memory.space} bytes [{start}, {end})"
+                raise refusal(
+                    life.op, f"takes {own}, which overlap a live buffer's [{low}, {high})"
+                )
+        live.insert(place, taken)
+        heappush(deaths, (life.last, taken))
