@@ -20,7 +20,7 @@ from ktir.frontend.closures import ClosedOver
 from ktir.frontend.decompose import decompose
 from ktir.frontend.effects import Binding
 from ktir.frontend.holders import is_library
-from ktir.frontend.hugging_face import eager_attention, spotting_keywords
+from ktir.frontend.hugging_face.tracing import eager_attention, spotting_keywords
 from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.signature import Input, Signature

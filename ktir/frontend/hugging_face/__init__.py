@@ -1,0 +1,1 @@
+"""All that knows of transformers. Importing this package does not import it."""
