@@ -9,7 +9,15 @@ from ktir.opfuncs import Kind
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BOOL, INT8, is_integral
 from ktir.passes.torch_to_ktir.tensor import COMPARISONS, Tensor
-from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, HostWork, Upload
+from ktir.passes.torch_to_ktir.values import (
+    Carried,
+    Computed,
+    DeviceValue,
+    Final,
+    Host,
+    HostWork,
+    Upload,
+)
 
 EXACT = 2**24
 """Float32 holds each integer below this."""
@@ -51,6 +59,8 @@ class Bounds:
             return abs(value)
         if isinstance(value, Upload):
             return self._of(value.host)
+        if isinstance(value, Carried | Final):
+            return self.known.get(value, inf)
         if isinstance(value, DeviceValue):
             return self.known.get(value, 0)
         if value.literal is not None:

@@ -22,6 +22,7 @@ from ktir.passes.torch_to_ktir.values import (
     NoLowering,
     Origin,
     Ready,
+    Repeat,
     Shape,
     Upload,
 )
@@ -46,6 +47,7 @@ class Builder:
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
         self.steps: list[Computed | HostWork] = []
         """All the work recorded, in order."""
+        self.open_loops: list[Repeat] = []
         self._known: dict[Hashable, Any] = {}
         ieee = options.numerics == "ieee"
         self._formats = {FLOAT16: F16 if ieee else DL16, BFLOAT16: BF16 if ieee else DL16}
@@ -100,6 +102,8 @@ class Builder:
 
     def download(self, view: View, dtype: DType) -> Host:
         shape = view.shape
+        if view.advances or view.buffer.loop:
+            raise NoLowering("a time loop cannot stop for the host")
         if not view.is_row_major:
             view = self.dense(view.regroup(tuple(axis.size for axis in view.axes)))
         host = Host(shape, dtype, None, Ready.LATE, view.buffer)
@@ -124,13 +128,20 @@ class Builder:
         format: Format,
         into: DeviceValue | None = None,
     ) -> DeviceValue:
-        key = (compute, *operands, shape, format, into)
+        loop = self._loop_for(compute, [*operands, into]) if self.open_loops else None
+        key = (compute, *operands, shape, format, into, loop)
         if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
             raise NoLowering("an operand is empty")
-        step = Computed(shape, format, compute, tuple(operands), into, self.origin)
+        step = Computed(shape, format, compute, tuple(operands), into, self.origin, loop)
         if (known := self._once(key, step)) is step:
             self.steps.append(step)
         return known
+
+    def _loop_for(self, compute: Compute, reads: Sequence[DeviceValue | None]) -> Repeat | None:
+        """An op goes in the innermost time loop on whose trip it depends."""
+        depths = [len(value.loop.outer) for value in reads if value and value.loop]
+        depths += (a.depth for access in compute.accesses for s in access for a in s.advances)
+        return self.open_loops[max(depths)] if depths else None
 
     def apply(
         self,

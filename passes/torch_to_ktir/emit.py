@@ -1,18 +1,39 @@
 """Builds `@main` and its host functions from the recorded work that the results need."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
 from torch_mlir import ir
 
+from ktir.compute import Compute, plain_access
 from ktir.dialect.aten import Operands, build_call, build_literal, leaves, substitute
 from ktir.dialect.attributes import host_type, tensor_type
-from ktir.dialect.bindings import create
+from ktir.dialect.bindings import create, region_of
 from ktir.dialect.compute import build_compute
-from ktir.dialect.ops import AssignOp, DownloadOp, EmptyOp, UploadOp, WriteBackOp
+from ktir.dialect.ops import (
+    AssignOp,
+    DownloadOp,
+    EmptyOp,
+    TimeLoopOp,
+    UploadOp,
+    WriteBackOp,
+    YieldOp,
+)
+from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.state import WriteBack
-from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, HostWork, Ready, Upload
+from ktir.passes.torch_to_ktir.values import (
+    Carried,
+    Computed,
+    DeviceValue,
+    Final,
+    Host,
+    HostWork,
+    Ready,
+    Repeat,
+    Upload,
+)
 
 Work = Computed | HostWork
 
@@ -21,6 +42,10 @@ def _needs(item: Any) -> Iterable[Any]:
     match item:
         case Computed():
             return (*item.operands, item.into)
+        case Carried():
+            return item.initial, item.loop.nexts[item]
+        case Final():
+            return (item.carried,)
         case Upload():
             return (item.host,)
         case Host():
@@ -57,12 +82,17 @@ def finish_function(function: ir.Operation, results: Sequence[ir.Value]) -> None
 
 
 class Emitter:
-    """Builds steps at the insertion point, and uploads and downloads where they are first used."""
+    """Builds steps at the insertion point, and copies and time loops where they are first used."""
 
     def __init__(self, module: ir.Operation, arguments: dict[Host, ir.Value]) -> None:
         self._module = module
         self._values: dict[Any, ir.Value] = dict(arguments.items())
         self._breaks = 0
+        self._bodies: dict[Repeat, list[Computed]] = {}
+        self._built: dict[Repeat, dict[Carried, ir.Value]] = {}
+        self._live: set[Any] = set()
+        self._open: list[ir.Operation] = []
+        """The time loops that are being built."""
 
     def emit(self, steps: Sequence[Work], live: set[Any], roots: Sequence[Any]) -> None:
         # Late work that a graph break reads becomes part of the break.
@@ -91,11 +121,15 @@ class Emitter:
             and isinstance(need.source, HostWork)
             and function_of(need.source) is not function_of(step)
         )
+        self._live = live
         for function, group in groupby(sorted(steps, key=order), function_of):
             if function is None:
                 for step in group:
                     assert isinstance(step, Computed)
-                    self._compute(step)
+                    if step.loop:
+                        self._bodies.setdefault(step.loop, []).append(step)
+                    else:
+                        self._compute(step)
             else:
                 self._call([step for step in group if isinstance(step, HostWork)], wanted)
 
@@ -108,7 +142,11 @@ class Emitter:
 
     def value(self, item: Host | DeviceValue) -> ir.Value:
         if item not in self._values:
-            self._values[item] = self._build(item)
+            loop = item.loop if isinstance(item, DeviceValue) else None
+            inner = self._open[len(loop.outer) + 1 if loop else 0 :]  # which it must precede
+            with ir.InsertionPoint(inner[0]) if inner else nullcontext():
+                around, self._open = self._open, self._open[: len(self._open) - len(inner)]
+                self._values[item], self._open = self._build(item), around
         return self._values[item]
 
     def _build(self, item: Host | DeviceValue) -> ir.Value:
@@ -118,12 +156,39 @@ class Emitter:
             assert isinstance(item.source, DeviceValue)
             type = host_type(item.shape, item.dtype)
             return create(DownloadOp, [self.value(item.source)], [type]).result
+        if isinstance(item, Final):
+            return self._results(item.carried.loop)[item.carried]
         type = tensor_type(item.shape, item.format)
         if not isinstance(item, Upload):
             return create(EmptyOp, [], [type]).result
         resident = item.host.ready is Ready.LOAD or item.host.kind == "buffer"
         attributes = {"resident": ir.UnitAttr.get() if resident else None, "limit": item.limit}
         return create(UploadOp, [self.value(item.host)], [type], attributes).result
+
+    def _results(self, loop: Repeat) -> dict[Carried, ir.Value]:
+        if loop not in self._built:
+            carried = [each for each in loop.nexts if each in self._live]
+            with loop.origin.location:
+                starts = [self.value(each.initial) for each in carried]
+                types = [start.type for start in starts]
+                op = create(TimeLoopOp, starts, types, {"trips": loop.trips}, regions=1)
+                self._open.append(op)
+                with region_of(op, types) as arguments:
+                    self._values.update(zip(carried, arguments, strict=True))
+                    for step in self._bodies.get(loop, ()):
+                        self._compute(step)
+                    create(YieldOp, [self._next(loop, each) for each in carried])
+            self._open.pop()
+            self._built[loop] = dict(zip(carried, op.results, strict=True))
+        return self._built[loop]
+
+    def _next(self, loop: Repeat, carried: Carried) -> ir.Value:
+        """A loop must hold an op, so it copies whatever its own ops do not make."""
+        value = self.value(item := loop.nexts[carried])
+        if item.loop is loop and not isinstance(item, Carried):
+            return value
+        access = plain_access(range(len(item.shape)))
+        return build_compute(Compute(IDENTITY, item.shape, (access,), access), [value], value.type)
 
     def _compute(self, step: Computed) -> None:
         with step.origin.location:

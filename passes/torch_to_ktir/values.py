@@ -1,6 +1,6 @@
 """What lowering records before any op is built, so that work nothing uses is never emitted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from torch_mlir import ir
@@ -76,6 +76,43 @@ class DeviceValue:
     shape: Shape
     format: Format
 
+    @property
+    def loop(self) -> "Repeat | None":
+        """The innermost time loop on whose trip it depends."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """A time loop."""
+
+    trips: int
+    outer: tuple["Repeat", ...]
+    origin: Origin
+    nexts: dict["Carried", DeviceValue] = field(default_factory=dict)
+    """What each carried value is on the next trip."""
+
+
+@dataclass(frozen=True, eq=False)
+class Carried(DeviceValue):
+    carrier: Repeat
+    initial: DeviceValue
+
+    @property
+    def loop(self) -> Repeat:
+        return self.carrier
+
+
+@dataclass(frozen=True, eq=False)
+class Final(DeviceValue):
+    """A carried value after the last trip."""
+
+    carried: Carried
+
+    @property
+    def loop(self) -> Repeat | None:
+        return next(reversed(self.carried.loop.outer), None)
+
 
 @dataclass(frozen=True, eq=False)
 class Upload(DeviceValue):
@@ -89,12 +126,17 @@ class Computed(DeviceValue):
     operands: tuple[DeviceValue, ...]
     into: DeviceValue | None
     origin: Origin
+    within: Repeat | None = None
+
+    @property
+    def loop(self) -> Repeat | None:
+        return self.within
 
     @property
     def written(self) -> list[range]:
         """Bounds on the positions that it writes along each dim."""
         return [
-            range(size) if s.indirect else range(s.offset, s.last(self.compute.sizes) + 1)
+            range(size) if s.indirect else range(s.starts[0], s.last(self.compute.sizes) + 1)
             for s, size in zip(self.compute.result, self.shape, strict=True)
         ]
 

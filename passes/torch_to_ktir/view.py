@@ -15,7 +15,7 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from ktir.compute import Access, Subscript
+from ktir.compute import Access, Advance, Subscript
 from ktir.passes.torch_to_ktir.values import DeviceValue, Shape
 
 
@@ -35,6 +35,8 @@ class View(NamedTuple):
     dims: tuple[Axes, ...]
     offsets: Shape
     """Where the view starts in each dim of the buffer."""
+    advances: tuple[tuple[int, Advance], ...] = ()
+    """How time loops move that start, each in one dim of the buffer."""
 
     @classmethod
     def of(cls, buffer: DeviceValue, shape: Shape | None = None) -> "View":
@@ -133,7 +135,7 @@ class View(NamedTuple):
             else:
                 return None
         dims = (*self.dims[:dim], tuple(kept), *self.dims[dim + 1 :])
-        view = View(self.buffer, dims, tuple(offsets))
+        view = self._replace(dims=dims, offsets=tuple(offsets))
         return view if view._nests() else None
 
     def first(self, dims: Iterable[int]) -> "View":
@@ -148,7 +150,18 @@ class View(NamedTuple):
             for axis in axes:
                 if axis.dim is not None:
                     terms[axis.dim].append((loop, axis.step))
-        return tuple(Subscript(tuple(t), at) for t, at in zip(terms, self.offsets, strict=True))
+        return tuple(
+            Subscript(tuple(terms[dim]), at, advances=self._advances(dim) if self.advances else ())
+            for dim, at in enumerate(self.offsets)
+        )
+
+    def _advances(self, dim: int) -> tuple[Advance, ...]:
+        """One for each time loop, outermost first."""
+        merged: dict[int, Advance] = {}
+        for own in sorted(advance for at, advance in self.advances if at == dim):
+            before = merged.get(own.depth, own._replace(step=0))
+            merged[own.depth] = own._replace(step=before.step + own.step)
+        return tuple(advance for advance in merged.values() if advance.step)
 
     def _nests(self) -> bool:
         axes = sorted((a.dim, a.step, a.size) for a in self.axes if a.dim is not None)
