@@ -15,7 +15,7 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.windows import Ints, bordered, windows_of
 
 
-def _numbered(x: Tensor, rank: int) -> Tensor:
+def numbered(x: Tensor, rank: int) -> Tensor:
     """The position of each element within the last `rank` dims."""
     space = x.shape[-rank:]
     return moves.arange(x, 0, prod(space)).to(FLOAT32).reshape(space)
@@ -31,14 +31,14 @@ def _first_maxima(x: Tensor, places: Tensor, members: Sequence[Tensor]) -> Tenso
     return Tensor(x.builder, places.shape, INT64, places.view)
 
 
-def _quotient(x: Tensor, divisor: int) -> Tensor:
+def quotient(x: Tensor, divisor: int) -> Tensor:
     return x.aten("floor_divide.Scalar", divisor, shape=x.shape)
 
 
 def _bins(x: Tensor, size: int, count: int) -> Tensor:
     """The members of adaptive windows. A short one repeats its last."""
-    starts = _quotient(moves.arange(x, 0, count * size, size), count)
-    lasts = _quotient(moves.arange(x, size - 1, (count + 1) * size - 1, size), count)
+    starts = quotient(moves.arange(x, 0, count * size, size), count)
+    lasts = quotient(moves.arange(x, size - 1, (count + 1) * size - 1, size), count)
     taps = moves.arange(x, 0, -(-size // count) + 1)
     return minimum(starts.unsqueeze(1) + taps, lasts.unsqueeze(1))
 
@@ -53,7 +53,7 @@ def _register(rank: int) -> None:
             + moves.arange(x, 0, w.taps) * w.dilation
             for w in windows
         ]
-        places = bordered(_numbered(x, rank), windows, inf)
+        places = bordered(numbered(x, rank), windows, inf)
         values = RULES[f"aten.max_pool{rank}d"].lower(x, kernel, stride, *settings, out=out)
         return [values, _first_maxima(bordered(x, windows, -inf), places, members)]
 
@@ -61,7 +61,7 @@ def _register(rank: int) -> None:
     def adaptive(x: Tensor, _: Ints, *, out: Slot) -> list[Tensor]:
         counts = out.shape[-rank:]
         members = [_bins(x, *pair) for pair in zip(x.shape[-rank:], counts, strict=True)]
-        return [adaptive_pool("max", x, counts), _first_maxima(x, _numbered(x, rank), members)]
+        return [adaptive_pool("max", x, counts), _first_maxima(x, numbered(x, rank), members)]
 
 
 for _rank in (1, 2, 3):

@@ -61,9 +61,9 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
         return _by_halves(x, weight, windows, groups, kernel.index(max(kernel)), 1)
     if is_depthwise:
         filters = weight.reshape((groups, 1, 1, prod(kernel)))
-        return reduce("sum", _patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
+        return reduce("sum", patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
     filters = weight.movedim(1, -1).reshape((groups, 1, outputs // groups, inputs * prod(kernel)))
-    return matmul(_patches(x, windows, groups), filters.transpose()).movedim(-1, 2).reshape(shape)
+    return matmul(patches(x, windows, groups), filters.transpose()).movedim(-1, 2).reshape(shape)
 
 
 def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor | None:
@@ -185,7 +185,7 @@ def _fills_cores(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> bool:
     return 2 * x.shape[1] >= F16.lanes and (not strided or 2 * shares >= x.builder.target.cores)
 
 
-def _patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """[N, groups, rows, columns, K], where K counts a window's taps and then a group's channels.
 
     The dims are unfolded in turn, so a 7x7 window takes 14 copies at most, and not 49.

@@ -1,0 +1,34 @@
+"""The gradients of any convolution, from the forward rules and one product."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce
+from ktir.passes.torch_to_ktir.rules.convolution import convolution, patches
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.windows import Window, windows_of
+
+
+def _filters(x: Tensor, grad: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """A filter's gradient is the sum of every patch, times the gradient of what it gave."""
+    (batch, outputs, *space), kernel = grad.shape, [window.taps for window in windows]
+    inputs, count = x.shape[1] // groups, batch * prod(space)
+    rows = patches(x, windows, groups).movedim(1, 0).reshape((groups, count, prod(kernel) * inputs))
+    columns = grad.movedim(1, 0).reshape((groups, outputs // groups, count))
+    return matmul(columns, rows).reshape((outputs, *kernel, inputs)).movedim(-1, 1)
+
+
+@rule("convolution_backward")
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
+    """A transposed convolution is a plain one with the input and the gradient changing places."""
+    _, stride, padding, dilation, transposed, extra, groups, _ = args
+    settings = stride, padding, dilation, not transposed, extra, groups
+    of_x = convolution(grad, weight, None, *settings, out=Slot(x.shape, x.dtype))
+    image, result = (grad, x) if transposed else (x, grad)
+    out = Slot(result.shape, result.dtype)
+    windows = windows_of(weight.rank - 2, out, weight.shape[2:], stride, dilation, padding)
+    of_bias = reduce("sum", grad.precise(), [0, *range(2, grad.rank)]).reshape(grad.shape[1:2])
+    return [of_x, _filters(image, result, windows, groups), of_bias]
