@@ -1,10 +1,12 @@
 """What `main` asks of the host: its arguments, and the functions that it calls."""
 
+from collections import defaultdict
+from math import prod
 from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.dialect.aten import read_function
+from ktir.dialect.aten import Slot, leaves, read_function
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import attribute_of, body, children, functions
 from ktir.dialect.locations import Source, source_of
@@ -33,6 +35,13 @@ class HostWork(NamedTuple):
     reason: str
 
 
+class WeightBytes(NamedTuple):
+    """The sizes on the host of the weights that `main` uses, and of those that host ops hold."""
+
+    total: int
+    in_host_ops: int
+
+
 def arguments_of(module: ir.Operation) -> list[Argument]:
     main = main_of(module)
     values = list(body(main).arguments)
@@ -56,18 +65,53 @@ def arguments_of(module: ir.Operation) -> list[Argument]:
 
 
 def host_work_of(module: ir.Operation) -> list[HostWork]:
-    known = functions(module)
     work = []
-    for call in children(main_of(module)):
-        if call.name == "func.call":
-            function = known[name := attribute_of(call, "callee")]
-            kind = str(attribute_of(function, "ktir.kind", "host"))
-            reason = str(attribute_of(function, "ktir.reason", _REASONS.get(kind, "")))
-            if kind == "host":  # named for the model's op, whatever it was decomposed into
-                ops = [
-                    (str(op), call.location) for op in attribute_of(function, "ktir.ops", [name])
-                ]
-            else:
-                ops = [(inner.name, inner.location) for inner in read_function(function).calls]
-            work += [HostWork(kind, op, source_of(location), reason) for op, location in ops]
+    for call, function in _calls(module):
+        name = attribute_of(call, "callee")
+        kind = str(attribute_of(function, "ktir.kind", "host"))
+        reason = str(attribute_of(function, "ktir.reason", _REASONS.get(kind, "")))
+        if kind == "host":  # named for the model's op, whatever it was decomposed into
+            ops = [(str(op), call.location) for op in attribute_of(function, "ktir.ops", [name])]
+        else:
+            ops = [(inner.name, inner.location) for inner in read_function(function).calls]
+        work += [HostWork(kind, op, source_of(location), reason) for op, location in ops]
     return work
+
+
+def host_op_calls(module: ir.Operation) -> list[tuple[ir.Operation, ir.Operation]]:
+    """Each graph break: the call, and the function that it calls."""
+    return [pair for pair in _calls(module) if attribute_of(pair[1], "ktir.kind", "host") == "host"]
+
+
+def weight_bytes_of(module: ir.Operation) -> WeightBytes:
+    """A host op also holds the weights from which its operands were made at load time."""
+    arguments = zip(body(main_of(module)).arguments, arguments_of(module), strict=True)
+    used = {value for value, each in arguments if each.kind == "weight" and any(value.uses)}
+    weights = defaultdict(set, {value: {value} for value in used})
+    breaks = host_op_calls(module)
+    for call, function in _calls(module) if breaks else ():
+        if attribute_of(function, "ktir.kind") == "load":
+            for result, positions in zip(call.results, dependences_of(function), strict=True):
+                weights[result].update(*(weights[call.operands[n]] for n in positions))
+    held = {weight for call, _ in breaks for value in call.operands for weight in weights[value]}
+    return WeightBytes(sum(map(host_bytes, used)), sum(map(host_bytes, held)))
+
+
+def dependences_of(function: ir.Operation) -> list[list[int]]:
+    """For each result of a host function, the positions of the arguments that it depends on."""
+    arguments, calls, results = read_function(function)
+    sources = {slot: {position} for position, slot in enumerate(arguments)}
+    for call in calls:
+        used = set[int]().union(*(sources.get(slot, ()) for slot in leaves(call.args, Slot)))
+        sources.update(dict.fromkeys(filter(None, call.results), used))
+    return [sorted(sources.get(slot, ())) for slot in results]
+
+
+def host_bytes(host: ir.Value) -> int:
+    shape, dtype = host_info(host.type)
+    return prod(shape) * dtype.itemsize
+
+
+def _calls(module: ir.Operation) -> list[tuple[ir.Operation, ir.Operation]]:
+    known, ops = functions(module), children(main_of(module))
+    return [(op, known[attribute_of(op, "callee")]) for op in ops if op.name == "func.call"]

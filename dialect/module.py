@@ -61,6 +61,7 @@ def store_settings(module: ir.Operation, settings: Target | Options) -> None:
         values = {name: value for name, value in values.items() if not name.startswith("quantize")}
     if not values.get("fast_math"):
         values.pop("fast_math", None)
+    values = {k: v for k, v in values.items() if "pcie" not in k or v != getattr(Target, k)}
     # The calibration is long, so only its departures from the default are written.
     default = asdict(Calibration())
     if changed := {k: v for k, v in values.pop("calibration", {}).items() if v != default[k]}:

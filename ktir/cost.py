@@ -57,7 +57,9 @@ def matrix_speedup(geometry: Geometry) -> int:
 
 def floor_us(min_ddr_bytes: int, macs: float, target: Target) -> float:
     """The time that no plan can beat. Narrow `macs` count as the 16-bit ones that take as long."""
-    return max(min_ddr_bytes / FLOOR_BYTES_PER_NS, macs / (FLOOR_MACS_PER_NS * target.cores)) / 1000
+    bus = max(FLOOR_BYTES_PER_NS, target.calibration.ddr_bytes_per_ns)
+    core = max(FLOOR_MACS_PER_NS, target.calibration.pt_macs_per_ns)
+    return max(min_ddr_bytes / bus, macs / (core * target.cores)) / 1000
 
 
 def op_cost(geometry: Geometry, in_lx: tuple[bool, ...], calibration: Calibration) -> Cost:

@@ -10,6 +10,11 @@ MAX_CORES = 32
 MAX_TRIPS = 65535
 
 
+def _require_positive(name: str, value: float) -> None:
+    if type(value) not in (int, float) or not 0 < value < inf:
+        raise Error(f"{name} must be a positive number, but is {value!r}")
+
+
 @dataclass(frozen=True)
 class Calibration:
     """The cost model's parameters. docs/cost-model.md explains the terms and their fit."""
@@ -36,8 +41,7 @@ class Calibration:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if type(value) not in (int, float) or not 0 < value < inf:
-                raise Error(f"{name} must be a positive number, but is {value!r}")
+            _require_positive(name, value)
         if self.overlap < 1:
             raise Error(f"overlap must be at least 1, but is {self.overlap}")
         if self.idle_core_exponent > 1:
@@ -53,12 +57,16 @@ class Target:
     span_bytes: int = 65535 * 4096  # how far one core may reach into one tensor
     ddr_bytes: int = 112 * 2**30
     calibration: Calibration = field(default_factory=Calibration)
+    pcie_bytes_per_ns: float = 64  # assumed: the nominal rate of PCIe gen5 x16
+    pcie_latency_ns: float = 10_000  # assumed, for each copy
 
     def __post_init__(self) -> None:
         if not isinstance(self.calibration, Calibration):
             raise Error(f"calibration must be a Calibration, but is {self.calibration!r}")
         for name, value in vars(self).items():
-            if name != "calibration" and (type(value) is not int or value < 1):
+            if name.startswith("pcie_"):
+                _require_positive(name, value)
+            elif name != "calibration" and (type(value) is not int or value < 1):
                 raise Error(f"{name} must be a positive integer, but is {value!r}")
         if self.cores > MAX_CORES:
             raise Error(f"cores must be between 1 and {MAX_CORES}, but is {self.cores}")

@@ -4,6 +4,7 @@ from torch_mlir import ir
 
 from ktir.dialect.attributes import Placement, memory_attribute, read_memory
 from ktir.dialect.bindings import body, ops_in
+from ktir.dialect.interface import weight_bytes_of
 from ktir.dialect.module import main_of, target_of
 from ktir.dialect.ops import ComputeOp, EmptyOp, KernelOp, TimeLoopOp, UploadOp
 from ktir.dialect.regions import inner_value, overwritten_by, yielded_by
@@ -17,7 +18,8 @@ class Allocate(Pass):
     """Give an address in LPDDR5 to every buffer that is not in LX.
 
     Resident buffers come first and keep their bytes. The others share a pool, first fit by
-    lifetime; a buffer that a time loop touches lives through all of its trips.
+    lifetime; a buffer that a time loop touches lives through all of its trips. A model fits
+    only if there is also room for the weights that its host ops hold.
     """
 
     name = "ktir-allocate"
@@ -28,11 +30,13 @@ class Allocate(Pass):
         leases = _Leases()
         for op in ops_in(main_of(module)):
             leases.visit_outermost(op)
-        needed = pool(leases.pooled, leases.resident_bytes)
+        hosted = weight_bytes_of(module).in_host_ops
+        needed = pool(leases.pooled, leases.resident_bytes) + hosted
         if needed > (limit := target_of(module).ddr_bytes):
+            also = f", and {hosted:,} for the weights of host ops" if hosted else ""
             raise Error(
                 f"the program needs {needed:,} bytes of LPDDR5 ({leases.resident_bytes:,} of them "
-                f"for weights and state), but the card has {limit:,}"
+                f"for weights and state{also}), but the card has {limit:,}"
             )
         for op, lease in leases.makers:
             op.attributes["memory"] = memory_attribute(Placement("ddr", lease.address or 0))

@@ -7,8 +7,9 @@ from math import prod
 from torch_mlir import ir
 
 from ktir import cost
+from ktir.dialect.aten import read_function
 from ktir.dialect.attributes import host_info
-from ktir.dialect.interface import host_work_of
+from ktir.dialect.interface import host_op_calls, host_work_of, weight_bytes_of
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import model_macs, options_of, target_of
 from ktir.dialect.ops import UploadOp
@@ -19,7 +20,9 @@ from ktir.machine.geometry import Geometry
 from ktir.machine.options import SPLIT_ROLES
 from ktir.machine.readings import readings_of
 from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
-from ktir.report.minimum import min_ddr_bytes
+from ktir.passes.torch_to_ktir.macs import macs_of
+from ktir.report.card import card_use
+from ktir.report.minimum import minimum_of
 from ktir.report.report import LxRange, OpEntry, Report
 from ktir.target import Target
 
@@ -44,19 +47,19 @@ def build_report(
                 cause=_cause(op, readers.get(op.buffers[-1])) if opfunc is RESTICKIFY else None,
             )
         )
-    least, stated = min_ddr_bytes(schedule), model_macs(module)
-    done = sum(each.macs for each in entries)
-    macs = done if stated is None else stated
-    # Products that lowering adds are no part of the floor. They are never narrow.
-    needed = sum(each.macs / each.speedup for each in entries) - max(done - macs, 0)
+    least = minimum_of(schedule, stated := model_macs(module))
+    hosted = [read_function(function) for _, function in host_op_calls(module)]
     return Report(
         target=target,
         options=options_of(module),
         ops=entries,
         kernels=sum(isinstance(step, Kernel) for step in schedule.steps),
-        min_ddr_bytes=least,
-        macs=macs,
-        floor_us=cost.floor_us(least, needed, target),
+        min_ddr_bytes=least.ddr_bytes,
+        macs=sum(each.macs for each in entries) if stated is None else stated,
+        floor_us=cost.floor_us(*least, target),
+        card=card_use(module, schedule, target),
+        weights=weight_bytes_of(module),
+        host_macs=sum(macs_of(call) for function in hosted for call in function.calls),
         host_work=host_work_of(module),
         lx=_lx_ranges(ops),
         stages=tuple(stages),

@@ -1,103 +1,106 @@
-"""The least traffic that any plan of a model must cause."""
+"""The least traffic and the fewest multiply-adds that any plan of a model must cause."""
 
+from collections import Counter, defaultdict
 from math import prod
+from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.compute import loops_of
-from ktir.dialect.aten import Slot, leaves, read_function
+from ktir import cost
 from ktir.dialect.attributes import host_info
 from ktir.dialect.bindings import attribute_of, body, functions
+from ktir.dialect.interface import dependences_of, host_bytes
 from ktir.dialect.ops import DownloadOp, UploadOp, WriteBackOp
-from ktir.dialect.schedule import Kernel, Schedule, layout_of
+from ktir.dialect.schedule import Buffer, Kernel, Schedule, layout_of
+from ktir.opfuncs import Kind
+from ktir.report import regions
+from ktir.report.demand import Demand
+from ktir.report.regions import Box
 
 
-def min_ddr_bytes(schedule: Schedule) -> int:
-    """Each argument that is used and each result, once, with no padding.
+class Minimum(NamedTuple):
+    ddr_bytes: int
+    macs: float
+    """Narrow ones count as the 16-bit ones that take as long."""
 
-    A tensor counts in the narrower of its host and device formats. A table that is only gathered
-    from counts the rows that are read, and an argument that reaches the device by way of a host
-    function counts no more than what that function makes of it.
-    """
+
+def minimum_of(schedule: Schedule, model_macs: int | None) -> Minimum:
     others = [step for step in schedule.steps if not isinstance(step, Kernel)]
-    read = _elements_read(schedule, others)
-    needed: dict[ir.Value, int] = {}
-    results: dict[ir.Value, int] = {}
-    returned, callees = set(others[-1].operands), functions(schedule.main.parent)
-    for op in reversed(others):
-        operands = list(op.operands)
-        match op.opview:
-            case UploadOp():
-                size = _bytes(read.get(op.result, 0), operands[0], op.result)
-                needed[operands[0]] = max(needed.get(operands[0], 0), size)
-            case _ if op.name == "func.call":
-                outputs = {value: _host_bytes(value) for value in op.results if value in returned}
-                sizes = [outputs.get(value, needed.get(value, 0)) for value in op.results]
-                made = _made_from(callees[attribute_of(op, "callee")])
-                for value, positions in zip(operands, made, strict=True):
-                    size = needed.get(value, 0) + sum(sizes[position] for position in positions)
-                    needed[value] = min(size, _host_bytes(value))
-                results |= outputs
-            case DownloadOp() if op.result in returned:
-                results[operands[0]] = _bytes(_elements(operands[0]), op.result, *operands)
-            case WriteBackOp():
-                size = _bytes(_elements_written(op), operands[1], operands[0])
-                results.setdefault(operands[0], size)
-    arguments = body(schedule.main).arguments
-    return sum(needed.get(value, 0) for value in arguments) + sum(results.values())
+    results: dict[Buffer, Box] = {}
+    for op in others:
+        if isinstance(op.opview, DownloadOp | WriteBackOp):
+            buffer, box = schedule.buffers[op.operands[0]], copied_out(op)
+            results[buffer] = regions.hull((box, results.get(buffer, box)))
+    demand = Demand(schedule, results)
+    return Minimum(_bytes(schedule, others, demand), _macs(schedule, demand, model_macs))
 
 
-def _made_from(function: ir.Operation) -> list[list[int]]:
-    """For each argument of a host function, the results that depend on it."""
-    arguments, calls, results = read_function(function)
-    sources = {slot: {position} for position, slot in enumerate(arguments)}
-    for call in calls:
-        used = set[int]().union(*(sources.get(slot, ()) for slot in leaves(call.args, Slot)))
-        sources.update(dict.fromkeys(filter(None, call.results), used))
-    made: list[list[int]] = [[] for _ in arguments]
-    for position, slot in enumerate(results):
-        for argument in sources.get(slot, ()):
-            made[argument].append(position)
-    return made
+def copied_out(op: ir.Operation) -> Box:
+    """What a download or a write-back copies. Rows that an index lists stand as the first ones."""
+    shape = layout_of(op.operands[0]).shape
+    box = list(regions.whole(shape))
+    if (dim := attribute_of(op, "dim")) is not None:
+        listed = prod(host_info(op.operands[-1].type).shape)
+        box[dim] &= regions.bits_of(range(*attribute_of(op, "range", (0, listed))))
+    return tuple(box)
 
 
-def _elements_read(schedule: Schedule, others: list[ir.Operation]) -> dict[ir.Value, int]:
-    read: dict[ir.Value, int] = {}
+def _macs(schedule: Schedule, demand: Demand, model_macs: int | None) -> float:
+    """Products that lowering adds are no part of the floor. They are taken to be the slowest."""
+    by_speedup = Counter[int]()
     for op in schedule.device_ops:
-        compute = op.geometry.compute
-        for position, value in enumerate(op.op.operands):
-            count = whole = _elements(value)
-            access = compute.inputs[position] if position < len(compute.inputs) else ()
-            if compute.index is not None and any(subscript.indirect for subscript in access):
-                count = prod(
-                    compute.sizes[n] for n in {*loops_of(access), *loops_of(compute.index)}
-                )
-            read[value] = min(read.get(value, 0) + count, whole)
-    for other in others:
-        if isinstance(other.opview, DownloadOp):
-            read[other.operands[0]] = _elements(other.operands[0])
-    return read
+        if op.geometry.compute.opfunc.kind is Kind.CONTRACTION:
+            by_speedup[cost.matrix_speedup(op.geometry)] += demand.points(op)
+    total, left = 0.0, by_speedup.total() if model_macs is None else model_macs
+    for speedup, macs in sorted(by_speedup.items(), reverse=True):
+        total, left = total + min(macs, left) / speedup, max(left - macs, 0)
+    return total
 
 
-def _elements_written(write_back: ir.Operation) -> int:
-    source, _, *rows = write_back.operands
-    if (dim := attribute_of(write_back, "dim")) is None:
-        return _elements(source)
-    length = layout_of(source).shape[dim]
-    start, stop = attribute_of(write_back, "range", (0, length))
-    count = prod(host_info(rows[0].type).shape) if rows else stop - start
-    return int(_elements(source) // length * min(count, length))
+def _bytes(schedule: Schedule, others: list[ir.Operation], demand: Demand) -> int:
+    """What the results depend on of each argument, and what is new in each result, unpadded.
+
+    A tensor counts in the narrower of its host and device formats. Where a host function stands
+    between it and the device, the smaller side of that function counts.
+    """
+    read, callees = _uploaded(schedule, others, demand), functions(schedule.main.parent)
+    returned = Counter({value: host_bytes(value) for value in others[-1].operands})
+    written = Counter[Buffer]()
+    for op in reversed(others):
+        if op.name == "func.call":
+            made_from = dependences_of(callees[attribute_of(op, "callee")])
+            for result, positions in zip(op.results, made_from, strict=True):
+                for sizes in read, returned:
+                    _share(sizes, result, [op.operands[n] for n in positions])
+        elif isinstance(op.opview, DownloadOp | WriteBackOp):
+            buffer, is_result = schedule.buffers[op.operands[0]], len(op.results) > 0
+            host = op.result if is_result else op.operands[1]
+            new = min(regions.count(demand.written[buffer]), regions.count([copied_out(op)]))
+            size = new * _bits(host, buffer) // 8
+            written[buffer] = max(written[buffer], min(size, returned[host]) if is_result else size)
+    return sum(read[value] for value in body(schedule.main).arguments) + written.total()
 
 
-def _elements(device: ir.Value) -> int:
-    return prod(layout_of(device).shape)
+def _uploaded(schedule: Schedule, others: list[ir.Operation], demand: Demand) -> Counter[ir.Value]:
+    """The bytes that the device needs of each host tensor, in however many layouts."""
+    needed: dict[tuple[ir.Value, tuple[int, ...], int], list[Box]] = defaultdict(list)
+    for op in others:
+        if isinstance(op.opview, UploadOp):
+            host, buffer = op.operands[0], schedule.buffers[op.result]
+            needed[host, buffer.layout.shape, _bits(host, buffer)] += demand.read[buffer]
+    sizes = Counter[ir.Value]()
+    for (host, _, bits), region in needed.items():
+        sizes[host] = max(sizes[host], regions.count(region) * bits // 8)
+    return sizes
 
 
-def _bytes(elements: int, host: ir.Value, device: ir.Value) -> int:
-    bits = min(host_info(host.type).dtype.itemsize * 8, layout_of(device).format.bits)
-    return elements * bits // 8
+def _share(sizes: Counter[ir.Value], result: ir.Value, sources: list[ir.Value]) -> None:
+    """Put a result's bytes down to the tensors that it is made from, as far as those have any."""
+    left = sizes[result]
+    for source in sources:
+        part = min(left, host_bytes(source) - sizes[source])
+        sizes[source], left = sizes[source] + part, left - part
 
 
-def _host_bytes(host: ir.Value) -> int:
-    shape, dtype = host_info(host.type)
-    return prod(shape) * dtype.itemsize
+def _bits(host: ir.Value, buffer: Buffer) -> int:
+    return min(host_info(host.type).dtype.itemsize * 8, buffer.layout.format.bits)

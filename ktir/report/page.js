@@ -75,6 +75,7 @@ function drawHeader() {
     "settings",
     `${report.cores} cores · ${report.planner} planner · ${report.numerics} numerics`,
   );
+  show("left-out", report.left_out ?? "");
   show("notes", report.notes.join(" "));
   const figure = (name, value, remark) =>
     html("section", {}, quiet(name), html("b", {}, value), quiet(remark));
@@ -82,11 +83,22 @@ function drawHeader() {
   show("figures", [
     figure("Modelled time", time(time_us), `${times(time_us, floor_us)} the floor`),
     figure("LPDDR5 traffic", bytes(ddr_bytes), `${times(ddr_bytes, min_ddr_bytes)} the minimum`),
+    figure(
+      "Latency",
+      time(report.latency_us),
+      `copies: ${time(report.copy_us)} (assumed), ${bytes(report.copy_bytes)}`,
+    ),
+    figure("Throughput", `${number(report.calls_per_s ?? 0)} / s`, "calls, one behind another"),
+    figure(
+      "LPDDR5 used",
+      bytes(report.memory_bytes),
+      `weights: ${bytes(report.weight_bytes)}, state: ${bytes(report.state_bytes)}`,
+    ),
     figure("LX peak per core", bytes(report.lx_peak_bytes), `of ${bytes(report.lx_bytes)}`),
     figure(
       "Device ops",
       `${report.ops.length}`,
-      `kernels: ${report.kernels}, restickifies: ${report.restickifies}`,
+      `launches: ${report.launches}, restickifies: ${report.restickifies}`,
     ),
     figure("Host ops", `${report.host_ops.length}`, `preparation ops: ${report.prep_ops.length}`),
   ]);

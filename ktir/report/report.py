@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ktir import cost
-from ktir.dialect.interface import HostWork
+from ktir.dialect.interface import HostWork, WeightBytes
 from ktir.machine.options import Options
 from ktir.machine.readings import Reading
+from ktir.report.card import CardUse
 from ktir.report.page import render_page
 from ktir.support.files import StrPath, atomic_file
 from ktir.target import Target
@@ -76,6 +77,9 @@ class Report:
     min_ddr_bytes: int
     macs: int
     floor_us: float
+    card: CardUse
+    weights: WeightBytes
+    host_macs: int
     host_work: list[HostWork]
     lx: list[LxRange]
     stages: tuple[str, ...]
@@ -85,12 +89,32 @@ class Report:
         """Every figure, in types that `json` can write."""
         used = {label for op in self.ops for label in op.unconfirmed}
         readings = {reading.label: reading.value for reading in Reading if reading.label in used}
+        time_us, copy_us = sum(op.time_us for op in self.ops), self.card.copy_us
+        host_ops = [work.op for work in self.host_work if work.kind == "host"]
+        # A host op stands between one call's kernels, so its copies hide behind none of them.
+        period_us = time_us + copy_us if host_ops else max(time_us, copy_us)
+        weight_share = self.weights.in_host_ops / (self.weights.total or 1)
+        macs_share = self.host_macs / (self.host_macs + self.macs or 1)
+        omission = (
+            f"Host ops hold {_percent(weight_share)} of the model's weights and "
+            f"{_percent(macs_share)} of its multiply-adds, which the figures below leave out."
+        )
         return {
-            "time_us": sum(op.time_us for op in self.ops),
+            "left_out": omission if weight_share or macs_share else None,
+            "time_us": time_us,
             "floor_us": self.floor_us,
             "ddr_bytes": sum(op.ddr_bytes for op in self.ops),
             "min_ddr_bytes": self.min_ddr_bytes,
             "macs": self.macs,
+            **self.card._asdict(),
+            "card_bytes": self.target.ddr_bytes,
+            "latency_us": time_us + copy_us,
+            "calls_per_s": 1e6 / period_us if period_us else None,
+            "launches": self.kernels,
+            "host_weight_bytes": self.weights.in_host_ops,
+            "host_weight_share": weight_share,
+            "host_macs": self.host_macs,
+            "host_macs_share": macs_share,
             "lx_peak_bytes": max((each.address + each.size for each in self.lx), default=0),
             "lx_bytes": self.target.lx_bytes,
             "cores": self.target.cores,
@@ -99,7 +123,7 @@ class Report:
             "quantize": self.options.quantize,
             "kernels": self.kernels,
             "restickifies": sum(op.cause is not None for op in self.ops),
-            "host_ops": [work.op for work in self.host_work if work.kind == "host"],
+            "host_ops": host_ops,
             "prep_ops": [work.op for work in self.host_work if work.kind == "prep"],
             "host_work": [work._asdict() | {"source": str(work.source)} for work in self.host_work],
             "model_error": dict(cost.MODEL_ERROR),
@@ -131,7 +155,11 @@ class Report:
         return plain_text(self.__rich__())
 
     def _notes(self) -> list[str]:
-        notes = ["Times are modelled, not measured on a card, and leave out copies and host work."]
+        notes = [
+            "Times are modelled, not measured on a card, and leave out host work and the gaps "
+            f"between launches. Copies are assumed to take {self.target.pcie_latency_ns / 1000:g} "
+            f"us each, and to cross PCIe at {self.target.pcie_bytes_per_ns:g} GB/s."
+        ]
         if errors := [f"{name} {error:.0%}" for name, error in cost.MODEL_ERROR.items()]:
             notes.append(f"The model's error on published measurements: {', '.join(errors)}.")
         if count := sum(op.extrapolated for op in self.ops):
@@ -146,6 +174,10 @@ class Report:
         if 2 * sum(op.macs for op in self.ops if op.narrowed) > sum(op.macs for op in self.ops):
             notes.append(FLOAT32_ADVICE)
         return notes
+
+
+def _percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def _plain(value: Any) -> Any:

@@ -48,7 +48,7 @@ def plain_text(renderable: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def summary(report: dict[str, Any]) -> Table:
+def summary(report: dict[str, Any]) -> RenderableType:
     def against(actual: str, least: str) -> str:
         known = report[actual] and report[least]
         return f", {report[actual] / report[least]:.2f} times" if known else ", against"
@@ -59,7 +59,13 @@ def summary(report: dict[str, Any]) -> Table:
         "LPDDR5 traffic": f"{_size(report['ddr_bytes'])}{against('ddr_bytes', 'min_ddr_bytes')} "
         f"the minimum of {_size(report['min_ddr_bytes'])}",
         "LX peak": f"{_size(report['lx_peak_bytes'])} of {_size(report['lx_bytes'])} per core",
-        "Device": "ops {}, restickifies {restickifies}, kernels {kernels}, cores {cores}".format(
+        "With copies": f"{report['latency_us']:,.1f} us a call, of which {report['copies']} copies "
+        f"take {report['copy_us']:,.1f} us (assumed); "
+        f"{report['calls_per_s'] or 0:,.1f} calls a second",
+        "LPDDR5 used": "{} of {}: weights {}, state {}".format(
+            *(_size(report[f"{name}_bytes"]) for name in ("memory", "card", "weight", "state"))
+        ),
+        "Device": "ops {}, restickifies {restickifies}, launches {launches}, cores {cores}".format(
             len(report["ops"]), **report
         ),
         "Host": f"ops {len(report['host_ops'])}, preparation ops {len(report['prep_ops'])}",
@@ -67,7 +73,7 @@ def summary(report: dict[str, Any]) -> Table:
     grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
     for name, text in lines.items():
         grid.add_row(name, text)
-    return grid
+    return Group(Text(report["left_out"], style="bold"), grid) if report["left_out"] else grid
 
 
 def _ops(report: dict[str, Any]) -> Table:

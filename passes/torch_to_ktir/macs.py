@@ -18,6 +18,8 @@ def macs_of(call: Call) -> int:
     results = prod(call.results[0].shape) if call.results and call.results[0] else 0
     if stem in _LEFT_FACTORS:
         return int(results * args[_LEFT_FACTORS[stem]].shape[-1])
+    if "grouped_mm" in stem:  # each row meets one group's matrix
+        return int(prod(args[0].shape) * args[1].shape[-1])
     if stem.startswith("conv_transpose") or (stem == "convolution" and args[6]):
         return int(prod(args[0].shape) * prod(args[1].shape[1:]))
     if stem in ("conv1d", "conv2d", "conv3d", "convolution"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ktir
+from support.traffic import assert_above_floors
 
 NEST = """
 !sums = tensor<64xf16>
@@ -33,6 +34,7 @@ module attributes {ktir.stage = "graph"} {
 def assert_all_three_give(expected, text, inputs, folder, error=0, **options):
     (folder / "program.mlir").write_text(text)
     program = ktir.compile(folder / "program.mlir", **options)
+    assert_above_floors(program)
     program.export_superdsc(folder / "export")
     ktir.superdsc.verify(folder / "export")
     runs = program(*inputs), program.check(*inputs), ktir.superdsc.run(folder / "export", *inputs)
@@ -48,6 +50,10 @@ def test_a_nest_of_two_loops_carries_a_sum(planner, tmp_path):
     x, start = (draw.standard_normal(shape).astype("f2") for shape in ((64, 1536), 64))
     total = start + x.reshape(64, 12, 128)[..., :100].sum((1, 2), dtype="f4")
     assert_all_three_give([total], NEST, (x, start), tmp_path, 1e-2, planner=planner)
+
+
+def test_the_minimum_counts_what_the_trips_read():
+    assert ktir.compile(NEST).report().min_ddr_bytes == 2 * (64 * 12 * 100 + 64 + 64)
 
 
 class RandomNest:

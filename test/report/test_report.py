@@ -73,3 +73,48 @@ def test_names_are_neither_markup_nor_terminal_codes():
     model = nn.Sequential()
     model.add_module("[/bold]\x1b[2J", nn.Tanh())
     assert r"([/bold]\x1b[2J)" in str(ktir.compile(model, rows()).report())
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(128, 64, bias=False).half()
+        self.register_buffer("history", ones(16, 64))
+
+    def forward(self, x):
+        self.history[3:5] = self.linear(x)
+        return self.history.sum(0)
+
+
+def test_memory_and_copies(tmp_path):
+    target = ktir.Target(pcie_bytes_per_ns=0.5, pcie_latency_ns=2000)
+    ktir.compile(Accumulator(), ones(2, 128), target=target).save(tmp_path / "saved")
+    report = ktir.load(tmp_path / "saved").report().to_dict()
+    assert (report["weight_bytes"], report["state_bytes"]) == (128 * 64 * 2, 16 * 64 * 2)
+    assert 0 < report["memory_bytes"] - report["weight_bytes"] - report["state_bytes"] < 4096
+    assert (report["copies"], report["copy_bytes"]) == (3, 2 * (2 * 128 + 2 * 64 + 64))
+    assert report["copy_us"] == pytest.approx(3 * 2 + report["copy_bytes"] / 500)
+    assert report["latency_us"] == pytest.approx(report["time_us"] + report["copy_us"])
+    assert report["calls_per_s"] == pytest.approx(1e6 / report["copy_us"])
+    assert report["launches"] == report["kernels"] and report["left_out"] is None
+
+
+class HalfOnTheHost(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Linear(256, 256, False), nn.Linear(256, 768, False).double()
+
+    def forward(self, x):
+        return self.narrow(x), x.double() @ (2 * self.wide.weight).T
+
+
+@pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")
+def test_what_host_ops_hold_heads_the_report_and_has_to_fit():
+    report = ktir.compile(HalfOnTheHost(), torch.ones(4, 256)).report()
+    figures = report.to_dict()
+    assert (figures["host_weight_bytes"], figures["host_macs"]) == (256 * 768 * 8, 4 * 256 * 768)
+    assert (figures["host_weight_share"], figures["host_macs_share"]) == (6 / 7, 3 / 4)
+    assert "85.7% of the model's weights and 75.0%" in str(report).splitlines()[0]
+    assert figures["memory_bytes"] < 2**20
+    with pytest.raises(ktir.Error, match=r"1,572,864 for the weights of host ops.*1,048,576"):
+        ktir.compile(HalfOnTheHost(), torch.ones(4, 256), target=ktir.Target(ddr_bytes=2**20))

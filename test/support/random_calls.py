@@ -9,6 +9,7 @@ import torch
 import ktir
 import ktir.superdsc
 from support.random_programs import DTYPES, NAMESPACE
+from support.traffic import assert_above_floors
 
 
 class Mute(torch.nn.Module):
@@ -84,6 +85,8 @@ def _check(program):
         CHANGES[program.change](module)
     else:
         compiled = ktir.compile(module, tuple(inputs.values()), strict=True, **program.options)
+
+    assert_above_floors(compiled)
 
     def reset():
         for source in program.sources:

@@ -18,6 +18,13 @@ def exported_traffic(folder):
     return sum(traffic(launch["bundle"]) for launch in manifest["launches"])
 
 
+def assert_above_floors(program):
+    report = program.report().to_dict()
+    assert report["ddr_bytes"] >= report["min_ddr_bytes"], "the traffic is below its minimum"
+    assert report["time_us"] >= report["floor_us"], "the time is below its floor"
+    return report
+
+
 def _bundle_traffic(bundle):
     constants, trips, total = {}, [], 0
     for line in (bundle / "bundle.mlir").read_text().splitlines():

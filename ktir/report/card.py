@@ -1,0 +1,48 @@
+"""What a plan asks of the card besides its ops: room in LPDDR5, and copies over PCIe."""
+
+from math import prod
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from ktir.dialect.bindings import body
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, host_program
+from ktir.dialect.interface import arguments_of
+from ktir.dialect.schedule import Schedule
+from ktir.report import regions
+from ktir.report.minimum import copied_out
+from ktir.target import Target
+
+
+class CardUse(NamedTuple):
+    memory_bytes: int
+    weight_bytes: int
+    state_bytes: int
+    copies: int
+    """Those of each call. What is resident is uploaded once, and is not among them."""
+    copy_bytes: int
+    copy_us: float
+
+
+def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUse:
+    steps = list(host_program(schedule))
+    arguments = zip(body(schedule.main).arguments, arguments_of(module), strict=True)
+    state = {value for value, argument in arguments if argument.kind == "buffer"}
+    state.update(step.copy.host for step in steps if isinstance(step, CopyBack))
+    weight_bytes, state_bytes, sizes = 0, 0, []
+    for step in steps:
+        if isinstance(step, CopyIn | CopyOut | CopyBack):
+            op, host, buffer = step.copy
+            elements = prod(buffer.layout.shape)
+            if isinstance(step, CopyIn):
+                state_bytes += buffer.size * (host in state)
+                weight_bytes += buffer.size * (buffer.resident and host not in state)
+            else:
+                elements = regions.count([copied_out(op)])
+            if not (isinstance(step, CopyIn) and buffer.resident):
+                sizes.append(elements * buffer.layout.format.bits // 8)
+    ends = (b.memory.address + b.size for b in schedule.buffers.values() if not b.memory.in_lx)
+    copy_ns = len(sizes) * target.pcie_latency_ns + sum(sizes) / target.pcie_bytes_per_ns
+    return CardUse(
+        max(ends, default=0), weight_bytes, state_bytes, len(sizes), sum(sizes), copy_ns / 1000
+    )
