@@ -23,6 +23,8 @@ from support.models import CHECKPOINTS, checkpoint, granite_8b
 from support.traffic import exported_traffic
 
 LEAST_SPEEDUP = 1.3
+MOST_OVER_FLOOR = 1.95
+"""Under `fast_math`, as a geometric mean."""
 
 # (workload, cores, most traffic over the least, most time over the floor)
 LIMITS = {
@@ -60,21 +62,26 @@ def traffic() -> bool:
 
 
 def models() -> bool:
-    print(f"{'':16}{'baseline us':>13}{'joint us':>11}{'speed-up':>10}{'joint / floor':>15}")
+    print(
+        f"{'':16}{'baseline us':>13}{'joint us':>11}{'speed-up':>10}{'joint / floor':>15}{'fast_math':>11}"
+    )
     builders = {name: partial(checkpoint, name) for name in CHECKPOINTS}
-    speedups = []
+    speedups, fast = [], []
     for name, build in (builders | {"granite 8b": partial(granite_8b, 512)}).items():
         model, inputs = build()
-        baseline, joint = (
-            ktir.compile(model, (), inputs, planner=planner, strict=True).report().to_dict()
-            for planner in ("baseline", "joint")
+        baseline, joint, loose = (
+            ktir.compile(model, (), inputs, strict=True, **options).report().to_dict()
+            for options in ({"planner": "baseline"}, {}, {"fast_math": True})
         )
+        fast.append(loose["time_us"] / loose["floor_us"])
         speedups.append(baseline["time_us"] / joint["time_us"])
         times = f"{baseline['time_us']:13.0f}{joint['time_us']:11.0f}"
         ratios = f"{speedups[-1]:10.2f}{joint['time_us'] / joint['floor_us']:15.2f}"
-        print(f"{name:16}{times}{ratios}", flush=True)
+        print(f"{name:16}{times}{ratios}{fast[-1]:11.2f}", flush=True)
     print(f"geometric mean {geometric_mean(speedups):.2f} (>= {LEAST_SPEEDUP})")
-    return geometric_mean(speedups) >= LEAST_SPEEDUP and min(speedups) >= 1
+    print(f"over the floor under fast_math {geometric_mean(fast):.3f} (<= {MOST_OVER_FLOOR})")
+    is_near_floor = geometric_mean(fast) <= MOST_OVER_FLOOR
+    return is_near_floor and geometric_mean(speedups) >= LEAST_SPEEDUP and min(speedups) >= 1
 
 
 def main() -> None:

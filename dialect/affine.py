@@ -66,8 +66,10 @@ def inequalities(dims: int, symbols: int, exprs: Sequence[ir.AffineExpr]) -> ir.
     return ir.IntegerSetAttr.get(constraints)
 
 
-def box_constraints(shape: Sequence[int]) -> list[ir.AffineExpr]:
-    dims = map(ir.AffineExpr.get_dim, range(len(shape)))
+def box_constraints(shape: Sequence[int], corner: Sequence[int] = ()) -> list[ir.AffineExpr]:
+    """The box starts at `corner` along its first dims, and at 0 along the others."""
+    starts = dict(enumerate(corner))
+    dims = (ir.AffineExpr.get_dim(n) + -starts.get(n, 0) for n in range(len(shape)))
     return [
         end for dim, size in zip(dims, shape, strict=True) for end in (dim, dim * -1 + (size - 1))
     ]

@@ -6,13 +6,14 @@ from typing import Any
 from torch_mlir import ir
 
 from ktir.compute import Compute
-from ktir.dialect.attributes import access_map, integers, read_access
+from ktir.dialect.attributes import access_map, fold_attribute, integers, read_access, read_fold
 from ktir.dialect.bindings import attribute_of, create, from_attribute, segment_sizes, to_attribute
 from ktir.errors import Error
 from ktir.opfuncs import OPFUNCS
 from ktir.support.memo import memoized
 
-_FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "operandSegmentSizes")
+_SEGMENTS = "operandSegmentSizes"
+_FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "source", _SEGMENTS)
 
 
 def create_compute(
@@ -39,7 +40,7 @@ def read_compute(op: ir.Operation) -> Compute:
 def operands_of(op: ir.Operation) -> tuple[list[ir.Value], ir.Value | None]:
     """The inputs and any index, which have a map each, and then the tensor written into."""
     operands = list(op.operands)
-    return operands, operands.pop() if _writes_into(op.attributes["operandSegmentSizes"]) else None
+    return operands, operands.pop() if _writes_into(op.attributes[_SEGMENTS]) else None
 
 
 def trips_around(op: ir.Operation) -> tuple[int, ...]:
@@ -69,6 +70,7 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
         "reduced": compute.reduced or None,
         "constants": dict(zip(compute.opfunc.constants, compute.constants, strict=True)) or None,
         "mask": compute.mask,
+        "source": compute.source and fold_attribute(compute.source, len(compute.sizes)),
         **segment_sizes(len(compute.inputs), int(compute.index is not None), int(into)),
     }
     return {name: to_attribute(value) for name, value in fields.items() if value is not None}
@@ -77,7 +79,7 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
 @memoized
 def _decode(trips: tuple[int, ...], *attributes: ir.Attribute | None) -> Compute:
     values: list[Any] = [None if each is None else from_attribute(each) for each in attributes]
-    name, sizes, _, reduced, constants, mask, segments = values
+    name, sizes, _, reduced, constants, mask, source, segments = values
     if name not in OPFUNCS:
         raise Error(f"has an unknown OpFunc '{name}'")
     opfunc, (inputs, indices, _) = OPFUNCS[name], segments
@@ -103,4 +105,5 @@ def _decode(trips: tuple[int, ...], *attributes: ir.Attribute | None) -> Compute
         index=maps[inputs] if indices else None,
         constants=tuple(constants[constant] for constant in opfunc.constants),
         mask=mask,
+        source=None if source is None else read_fold(attributes[-2], len(sizes)),
     )

@@ -32,7 +32,8 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
     result. The symbol `s0` stands for the element of `index`: in an input's map that is a
     gather, and in the result's a scatter. `s1`, `s2`... count the trips of the time loops around
     the op, outermost first. With `into`, the result is that tensor with only the mapped elements
-    replaced. Planning adds `plan`, then `fold`, then `memory`.
+    replaced. Planning adds `plan`, then `fold`, then `memory`. A shuffle's `source` is the
+    fold under which the cores hold its input.
     """
 
     inputs: Sequence[Operand[DeviceTensor]]
@@ -48,6 +49,7 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
         reduced=ir.ArrayAttr,
         constants=ir.DictAttr,
         mask=ir.FloatAttr,
+        source=FoldAttr,
         plan=PlanAttr,
         fold=FoldAttr,
         memory=MemoryAttr,

@@ -55,6 +55,8 @@ def _verify_compute(compute: Compute, tensors: tuple[TensorInfo, ...], into: boo
     for position, (access, tensor) in enumerate(zip(compute.accesses, tensors, strict=True)):
         _verify_access(access, tensor, compute, windows if position == 0 else set())
     result = tensors[-1]
+    if (opfunc.kind is Kind.SHUFFLE) != (compute.source is not None):
+        raise Error("expects a source fold on a shuffle, and on nothing else")
     written = prod(sizes[loop] for loop in compute.parallel)
     if not into and (written < prod(result.shape) or any(s.indirect for s in compute.result)):
         raise Error("writes only part of its result, so it needs a tensor to write into")
@@ -68,6 +70,8 @@ def _verify_loops(compute: Compute) -> None:
     opfunc, reduced = compute.opfunc, compute.reduced
     scatters = any(subscript.indirect for subscript in compute.result)
     written = {*loops_of(compute.result), *(loops_of(compute.index or ()) if scatters else ())}
+    if opfunc.kind is Kind.SHUFFLE:  # its last loop may count the cores that get the same box
+        written |= set(range(len(compute.sizes))[-1:])
     if sorted([*written, *reduced]) != list(range(len(compute.sizes))):
         raise Error("expects each loop to be either reduced or in the result's map")
     indirect = sum(subscript.indirect for access in compute.accesses for subscript in access)
@@ -93,7 +97,7 @@ def _verify_loops(compute: Compute) -> None:
         last = compute.result[-len(dict(packing.parts)) :]
         if len(last) < len(dict(packing.parts)) or not all(each.loops for each in last):
             raise Error(f"expects a loop in each dim that {opfunc} packs into a stick")
-    elif opfunc.kind is not Kind.POINTWISE:
+    elif opfunc.kind not in (Kind.POINTWISE, Kind.SHUFFLE):
         free = compute.roles().n if opfunc.kind is Kind.CONTRACTION else ()
         if len(read) + len(free) != len(compute.sizes):
             raise Error(f"cannot broadcast the first input of {opfunc}")

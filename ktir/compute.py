@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from ktir.machine.fold import Fold
 from ktir.opfuncs import OpFunc
 
 Sizes = tuple[int, ...]
@@ -101,6 +102,8 @@ class Compute:
     """Values for `opfunc.constants`."""
     mask: float | None = None
     """What the op reads in place of the padding along its reduced stick dim."""
+    source: Fold | None = None
+    """For a shuffle, the fold under which the cores hold its input."""
 
     @cached_property
     def accesses(self) -> tuple[Access, ...]:

@@ -5,11 +5,12 @@ each core and LPDDR5. The busiest sets the time. docs/cost-model.md explains the
 """
 
 from collections.abc import Mapping
-from math import inf, prod
+from math import inf, log2, prod
 from typing import NamedTuple
 
 from ktir.layout import round_up
 from ktir.machine.geometry import Geometry, Walk
+from ktir.machine.ring import is_late_form
 from ktir.opfuncs import Kind
 from ktir.support.memo import memoized
 from ktir.target import MAX_CORES, STICK_BYTES, Calibration, Target
@@ -29,6 +30,11 @@ PT_ROWS = 8
 CORELETS = 2
 MEASURED_BITS = 16
 FEWEST_MEASURED_ROWS = 32
+
+# Torch-Spyre's fit to its timings of shuffles
+RING_SPLITS = (2, 8)
+RING_RUN_NS = (-1.14, 3.92)
+RING_BYTES_PER_NS = 547
 
 
 class Cost(NamedTuple):
@@ -64,6 +70,8 @@ def floor_us(min_ddr_bytes: int, macs: float, target: Target) -> float:
 
 def op_cost(geometry: Geometry, in_lx: tuple[bool, ...], calibration: Calibration) -> Cost:
     """The cost of all the trips of an op; `in_lx` says which of its walks are in LX."""
+    if geometry.compute.opfunc.kind is Kind.SHUFFLE:
+        return _shuffle_cost(geometry, calibration)
     c, work = calibration, _work(geometry)
     if work.matrix:
         unit, rate = "matrix unit", c.pt_macs_per_ns
@@ -97,6 +105,30 @@ def op_cost(geometry: Geometry, in_lx: tuple[bool, ...], calibration: Calibratio
     bound = unit if compute > memory else "LPDDR5 bandwidth" if bus >= link else "core bandwidth"
     unmeasured = work.unmeasured or (work.matrix is not None and in_lx[1])
     return Cost(time / 1000, compute / 1000, memory / 1000, ddr_bytes, work.macs, bound, unmeasured)
+
+
+def _shuffle_cost(geometry: Geometry, c: Calibration) -> Cost:
+    """The side whose boxes cut the tensor into shorter runs sets the pace."""
+    run, split = min(map(_ring_run, geometry.walks), key=lambda side: (side[0], -side[1]))
+    size = max(walk.tile_bytes for walk in geometry.walks)
+    fitted = min(max(split, RING_SPLITS[0]), RING_SPLITS[1])
+    busy = size / run * (RING_RUN_NS[0] + RING_RUN_NS[1] * log2(fitted))
+    busy += size * fitted / RING_BYTES_PER_NS
+    if is_late := is_late_form(geometry):  # the fit is of exchanges, and broadcasts are slower
+        busy = max(busy, geometry.result.tile_bytes / c.link_bytes_per_ns)
+    unmeasured = is_late or split != fitted or geometry.first.layout.format.bits != MEASURED_BITS
+    return Cost((busy + c.trip_ns) / 1000, 0.0, busy / 1000, 0, 0, "the ring", unmeasured)
+
+
+def _ring_run(walk: Walk) -> tuple[int, int]:
+    """The bytes of a core's box that are adjacent in the whole tensor, and the split that ends
+    them."""
+    run, split = STICK_BYTES, 1
+    for dim, count in reversed(walk.reach(walk.geometry.tile).items()):
+        run, split = run * count, walk.geometry.fold.split(dim)
+        if split > 1:
+            break
+    return run, split
 
 
 class _Stream(NamedTuple):

@@ -19,6 +19,7 @@ class Kind(Enum):
     POINTWISE = "every operand puts one loop in the stick, or is broadcast along it"
     CONVERSION = "as pointwise, with a float32 side staggered and a narrow side packed"
     RESTICKIFY = "the input and the result put different loops in the stick"
+    SHUFFLE = "the input and the result have one layout, and other cores hold them"
     REDUCTION = "the input sticks on the reduced loop and the result is sparse, or as pointwise"
     WINDOW = "as pointwise, on a loop that is no part of a window"
     CONTRACTION = "the first input sticks on K, the second input and the result on N"
@@ -212,9 +213,11 @@ _TABLE = (
     _quantise("csqint4", LEFT[I4]),
     _quantise("csqint4wt", RIGHT[I4]),
     OpFunc("ReStickifyOpHBM", Kind.RESTICKIFY, 1, _same),
+    OpFunc("shuffle", Kind.SHUFFLE, 1, _same),
 )
 
 OPFUNCS = {opfunc.name: opfunc for opfunc in _TABLE}
 IDENTITY = OPFUNCS["identity"]
 RESTICKIFY = OPFUNCS["ReStickifyOpHBM"]
+SHUFFLE = OPFUNCS["shuffle"]
 BY_PACKINGS = {opfunc.packings: opfunc for opfunc in _TABLE if opfunc.packings}

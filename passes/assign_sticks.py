@@ -30,7 +30,7 @@ class AssignSticks(Pass):
     def run(self, module: ir.Operation) -> None:
         with editing(module) as flow:
             drop_stale_plans(flow)
-            expand(flow, choose_sticks(flow, is_searched(module)))
+            expand(flow, choose_sticks(flow, target_of(module), is_searched(module)))
             for node in flow.nodes:
                 try:
                     if node.pin is not None:

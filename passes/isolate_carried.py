@@ -61,8 +61,11 @@ def _is_fresh_copy(value: ir.Value) -> bool:
 
 def _is_given_up(initial: ir.Value, loop: ir.Operation) -> bool:
     """Whether the time loop may have the value's own buffer."""
-    suits = _is_fresh_copy(initial) or isinstance(initial.owner, EmptyOp | TimeLoopOp | ir.Block)
-    return suits and block_of(initial) == loop.block and len(users(initial)) == 1
+    history = buffer_history(initial)
+    first = history[-1] if isinstance(history[-1].owner, EmptyOp) else initial
+    suits = _is_fresh_copy(first) or isinstance(first.owner, EmptyOp | TimeLoopOp | ir.Block)
+    own = history[: history.index(first) + 1]
+    return suits and all(block_of(each) == loop.block and len(users(each)) == 1 for each in own)
 
 
 def _replaces(value: ir.Value, argument: ir.Value) -> bool:

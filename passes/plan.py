@@ -14,6 +14,7 @@ from ktir.passes.sort_phases import SortPhases
 from ktir.planning.dataflow import Dataflow
 from ktir.planning.planner import modelled_time
 from ktir.planning.sticks.search import choose_sticks
+from ktir.target import Target
 
 SHORT_PROGRAM = 128
 
@@ -37,18 +38,18 @@ class Plan(Pass):
             return
         for step in SortPhases(), IsolateCarried():
             step.run(module)
-        graph = Main(module).flow
+        graph, target = Main(module).flow, target_of(module)
         drop_stale_plans(graph)
-        best: list[Choice] | None = _choices(graph, joint=True)
+        best: list[Choice] | None = _choices(graph, target, joint=True)
         if len(graph.nodes) <= SHORT_PROGRAM:
-            plain = _choices(graph, joint=False)
+            plain = _choices(graph, target, joint=False)
             contenders = [None, best, *([plain] if plain != best else [])]
             best = min(contenders, key=lambda choices: _time(module, choices))
         _record(module, best)
 
 
-def _choices(graph: Dataflow, joint: bool) -> list[Choice]:
-    return [option.form.choice for option in choose_sticks(graph, joint)]
+def _choices(graph: Dataflow, target: Target, joint: bool) -> list[Choice]:
+    return [option.form.choice for option in choose_sticks(graph, target, joint)]
 
 
 def _record(module: ir.Operation, choices: list[Choice] | None) -> None:

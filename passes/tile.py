@@ -1,5 +1,6 @@
 from torch_mlir import ir
 
+from ktir.dialect.locations import source_of
 from ktir.dialect.module import is_searched, options_of, target_of
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.dataflow_io import editing
@@ -28,7 +29,7 @@ class Tile(Pass):
         if not joint:
             PeelReductions().run(module)
         with editing(module) as flow:
-            refuse_overlong(flow, target)
+            refuse_overlong(flow, target, lambda node: source_of(node.source.location))
             if not joint:
                 fold_each(flow, target, baseline.tile)
             elif not all(node.fold for node in flow.nodes):

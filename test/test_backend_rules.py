@@ -128,7 +128,7 @@ def test_indices_are_dense_where_they_need_no_padding(name, sticks, tmp_path):
 def test_cores_share_the_whole_sticks_of_a_long_ragged_row():
     ops = compiled("one_long_ragged_row")[0].report().to_dict()["ops"]
     maxima = [(op["sizes"], op["cores"]) for op in ops if op["opfunc"] == "max"]
-    assert sorted(maxima) == [([1579], 1), ([18432], 32)]
+    assert sorted(maxima) == [([1579], 1), ([18432], 24)]
 
 
 def test_a_write_back_that_no_dci_converts_is_cast_on_the_host(tmp_path):

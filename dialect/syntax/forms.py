@@ -33,7 +33,7 @@ class Form(NamedTuple):
 
 
 FORMS = {
-    "ktir.compute": Form("", "mask plan fold memory", "?"),  # its head has rules of its own
+    "ktir.compute": Form("", "mask source plan fold memory", "?"),  # its head has rules of its own
     "ktir.kernel": Form(""),
     "ktir.time_loop": Form("$trips"),
     "ktir.yield": Form("%*"),
@@ -182,6 +182,7 @@ CLAUSES = {
     "memory": Clause("in", _read_memory, _show_memory),
     "plan": Clause("plan", _read_plan, _show_plan),
     "fold": Clause("cores", _read_fold, _show_fold),
+    "source": Clause("from", _read_fold, _show_fold),
     "dci": Clause("dci", _read_dci, _show_dci),
 }
 

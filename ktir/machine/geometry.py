@@ -3,7 +3,7 @@
 Planning, the cost model and both back ends take their addresses from here.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import lcm, prod
 from typing import NamedTuple
@@ -185,6 +185,8 @@ class Walk:
         for dim, subscript in self.subscripts.items():
             covered, cut = 1, False
             for loop in sorted(subscript.loops, key=lambda loop: self.moves[loop].step):
+                if self.count(loop, geometry.extents[loop]) == 1:
+                    continue  # such as the 64 lanes of a head, whose step is that of the heads
                 if self.moves[loop].step != covered or (cut and geometry.tile[loop] > 1):
                     return None
                 covered *= self.count(loop, geometry.extents[loop])
@@ -248,10 +250,13 @@ class Geometry:
         sparse = self._operands_on_spare_loop(lanes)
         self.spare = len(compute.sizes) if sparse else None
         self.sizes = (*compute.sizes, 1) if sparse else compute.sizes
-        self.walks = tuple(
+        self.walks: tuple[Walk, ...] = tuple(
             self._walk(access, layout, self.spare if n in sparse else lanes[n])
             for n, (access, layout) in enumerate(zip(compute.accesses, layouts, strict=True))
         )
+        if compute.source is not None:
+            before = geometry_of(replace(compute, source=None), layouts, compute.source)
+            self.walks = (before.walks[0], *self.walks[1:])
         self.first, self.result = self.walks[0], self.walks[-1]
         self.index = None if compute.index is None else self.walks[-2]
         self.grains = tuple(self._grain(loop) for loop in range(len(self.sizes)))

@@ -5,6 +5,7 @@ from ktir.errors import Error
 from ktir.layout import INTERLEAVE_BLOCK, UNIT, Layout
 from ktir.machine.formats import F32, I4, Format
 from ktir.machine.geometry import Geometry, Walk, is_aligned
+from ktir.machine.ring import check_shuffle
 from ktir.opfuncs import Kind
 from ktir.target import Target
 
@@ -216,6 +217,8 @@ def check_fold(geometry: Geometry, target: Target) -> None:
         if geometry.units(loop) % fold.slices(loop):
             units, slices = geometry.units(loop), fold.slices(loop)
             raise Error(f"cannot cut the {units} steps of loop {loop} into {slices} equal slices")
+    if compute.opfunc.kind is Kind.SHUFFLE:
+        check_shuffle(geometry)
     _check_index_tile(geometry)
     check_overrun(geometry)
 

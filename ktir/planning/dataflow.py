@@ -3,6 +3,7 @@
 A pass gathers it from the IR, calls a solver and writes it back. It never outlives the pass.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -155,6 +156,20 @@ class Dataflow:
                 first[node.result] = first[old]
         return first
 
+    def indexed(self) -> dict[Value, int]:
+        """For each buffer that a gather reads or a scatter writes, the dim that is indexed."""
+        buffers = self.buffers()
+        return {
+            buffers[value]: dim
+            for node in self.nodes
+            if node.compute.index is not None
+            for value, access in zip(
+                (*node.operands, node.result), node.compute.accesses, strict=True
+            )
+            for dim, subscript in enumerate(access)
+            if subscript.indirect
+        }
+
     def repetitions(self) -> list[Repetition]:
         """Each comes before those inside it."""
         return list(dict.fromkeys(each for node in self.nodes for each in node.nest))
@@ -162,6 +177,16 @@ class Dataflow:
     def replaced(self) -> dict[Value, Value]:
         """For each value that a time loop passes to its next trip, the one whose place it takes."""
         return {after: before for each in self.repetitions() for before, after in each.carried}
+
+    def varying(self) -> dict[Value, set[Repetition]]:
+        """The repetitions from one trip of which to the next a value may change."""
+        found = defaultdict(
+            set, {node.result: set(node.nest) for node in self.nodes if node.within}
+        )
+        for each in self.repetitions():
+            for before, _ in each.carried:
+                found[before].update(each.nest)
+        return found
 
     def stretches(self) -> list[list[Node]]:
         """The runs of ops that neither host work nor either end of a repetition divides."""

@@ -1,5 +1,7 @@
 """Ordering ops so that each large tensor is used right after it is made."""
 
+from collections import Counter
+
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.target import Target
 
@@ -16,19 +18,24 @@ def order_for_locality(flow: Dataflow, target: Target) -> None:
     prerequisites = _prerequisites(flow, stretches)
     flow.nodes = _depth_first(flow, prerequisites)
     large = target.lx_bytes * target.cores // 4
-    sizes = {node.result.layout.bytes for node in flow.nodes}
-    for magnitude in sorted({size.bit_length() for size in sizes if size > large}):
-        flow.nodes = _uninterrupted(flow, prerequisites, stretches, 1 << (magnitude - 1))
+    # A small part of a large tensor is best written as soon as it is made.
+    sizes = {n: n.result.layout.bytes for n in flow.nodes if n.geometry.result.traffic > large}
+    for magnitude in sorted({size.bit_length() for size in sizes.values()}):
+        heavy = {node for node, size in sizes.items() if size.bit_length() >= magnitude}
+        flow.nodes = _uninterrupted(flow, prerequisites, stretches, heavy)
 
 
 def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
-    """The ops of the same stretch that must precede each op, those with small results first."""
+    """The ops of the same stretch that must precede each op, those with small results first.
+
+    A destination comes before them all, so that the parts of a tensor are written as they are made.
+    """
     writers: dict[Value, Node] = {}
     readers: dict[Value, list[Node]] = {}
     prerequisites, replaced = {}, flow.replaced()
     for node in flow.nodes:
         made = [writers[value] for value in node.reads if value in writers]
-        made.sort(key=lambda writer: writer.result.layout.bytes)
+        made.sort(key=lambda w: (w.result is not node.into, w.result.layout.bytes))
         old = node.into or replaced.get(node.result)
         before = (*(readers.get(old, []) if old else []), *made)
         prerequisites[node] = [n for n in before if stretches[n] == stretches[node]]
@@ -39,14 +46,24 @@ def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
 
 
 def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
+    """An op that nothing waits for follows the one that it reads at once, while that is in LX."""
     needed = {node for before in prerequisites.values() for node in before}
+    roots = [node for node in flow.nodes if node not in needed]
+    waited_for = Counter(node for before in prerequisites.values() for node in set(before))
+    followers: dict[Node, list[Node]] = {}
+    for root in roots:
+        if len(before := prerequisites[root]) == 1 and waited_for[before[0]] > 1:
+            followers.setdefault(before[0], []).append(root)
     ordered, seen = [], set()
-    for root in (node for node in flow.nodes if node not in needed):
+    for root in (root for root in roots if root not in seen):
+        seen.add(root)
         stack = [(root, iter(prerequisites[root]))]
         while stack:
             node, pending = stack[-1]
             if (step := next((n for n in pending if n not in seen), None)) is None:
-                ordered.append(node)
+                after = [each for each in followers.get(node, ()) if each not in seen]
+                ordered += [node, *after]
+                seen.update(after)
                 stack.pop()
             else:
                 seen.add(step)
@@ -55,9 +72,9 @@ def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
 
 
 def _uninterrupted(
-    flow: Dataflow, prerequisites: Prerequisites, stretches: Stretches, least: int
+    flow: Dataflow, prerequisites: Prerequisites, stretches: Stretches, heavy: set[Node]
 ) -> list[Node]:
-    """While a tensor of `least` bytes is live, hoist the ops that owe nothing to its chain."""
+    """While a heavy op's result is live, hoist the ops that owe nothing to its chain."""
     readers = flow.readers()
     ordered: list[Node] = []
     chain: dict[Node, None] = {}
@@ -66,7 +83,7 @@ def _uninterrupted(
         if position > live_until or (chain and stretches[next(iter(chain))] != stretches[node]):
             ordered += chain
             chain.clear()
-        is_large = node.result.layout.bytes >= least
+        is_large = node in heavy
         if is_large:
             live_until = max([live_until, *readers[node.result]])
         if is_large or any(before in chain for before in prerequisites[node]):

@@ -19,12 +19,14 @@ from ktir.machine.formats import DL16
 from ktir.machine.geometry import Geometry
 from ktir.machine.options import SPLIT_ROLES
 from ktir.machine.readings import readings_of
-from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
+from ktir.opfuncs import IDENTITY, RESTICKIFY, SHUFFLE, Kind
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.report.card import card_use
 from ktir.report.minimum import minimum_of
 from ktir.report.report import LxRange, OpEntry, Report
 from ktir.target import Target
+
+_MOVES = (IDENTITY, RESTICKIFY, SHUFFLE)
 
 
 def build_report(
@@ -101,7 +103,7 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], repeats: int, target:
 def _handicaps(geometry: Geometry, target: Target) -> list[str]:
     fold, useful = geometry.fold, prod(geometry.sizes) / prod(geometry.extents)
     findings = {
-        "it only moves data": geometry.compute.opfunc in (IDENTITY, RESTICKIFY),
+        "it only moves data": geometry.compute.opfunc in _MOVES,
         f"it uses {fold.cores} of {target.cores} cores": fold.cores < target.cores,
         f"{1 - useful:.0%} of its work is padding": useful < 0.9,
         f"{geometry.partial_sums} cores combine each sum": geometry.partial_sums > 1,
@@ -121,7 +123,7 @@ def _narrowed(schedule: Schedule) -> set[Buffer]:
             continue
         for op in step.ops:
             opfunc = op.geometry.compute.opfunc
-            moved = opfunc in (IDENTITY, RESTICKIFY) and op.buffers[0] in found
+            moved = opfunc in _MOVES and op.buffers[0] in found
             if moved or (opfunc.kind is Kind.CONVERSION and not opfunc.packings):
                 found.add(op.buffers[-1])
     return {buffer for buffer in found if buffer.layout.format is DL16}

@@ -39,6 +39,8 @@ class Selection:
     """The core whose elements each core selects, if not its own."""
     shift: Any = 0
     """Elements to add to every address."""
+    across: Any = 0
+    """Elements from the LX that the view names to the one that holds each point."""
 
 
 def subscript(expr: Expr, inputs: Sequence[Subscript], shape: Shape) -> Subscript:
@@ -160,7 +162,7 @@ def locate(source: Strided, selection: Selection, grid: Grid, op: Op) -> Located
         reach = Reach(low * source.element.size, (high + 1) * source.element.size, op, grid)
         if not indices:
             source.place.reach(reach)
-    core_strides = source.strides[rank:]
+    core_strides, table = source.strides[rank:], table + selection.across
     if selection.cores is not None:
         digits = np.unravel_index(selection.cores, grid.shape) if grid.shape else ()
         table = sum((d * stride for d, stride in zip(digits, core_strides, strict=True)), table)
@@ -193,12 +195,9 @@ def _extremes(
 ) -> tuple[Any, Any]:
     """Tables of the least and the greatest value of a subscript, where the mask holds."""
     below = above = 0
+    tables = [table for table in (start, mask) if isinstance(table, np.ndarray)]
     for axis, step in steps:
-        if (
-            mask is not None
-            and mask.ndim >= len(shape) - axis
-            and mask.shape[axis - len(shape)] > 1
-        ):
+        if any(t.ndim >= len(shape) - axis and t.shape[axis - len(shape)] > 1 for t in tables):
             start = start + along(axis, shape[axis], len(shape)) * step
         elif step < 0:
             below += step * (shape[axis] - 1)

@@ -46,12 +46,17 @@ def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
 
+DISTRIBUTED = "ktdp.construct_distributed_memory_view"
+
+
 def transfers(pointer: ir.Value) -> tuple[list[ir.Operation], list[ir.Operation]]:
     """The ops that read through a pointer, if only for indices, and those that write through it."""
     reads: list[ir.Operation] = []
     writes: list[ir.Operation] = []
-    for view in (result for op in users(pointer) for result in op.results):
-        for tile in users(view):
+    views = [result for op in users(pointer) for result in op.results]
+    views += {op.result for view in views for op in users(view) if op.name == DISTRIBUTED}
+    for view in views:
+        for tile in (op for op in users(view) if op.name != DISTRIBUTED):
             for op in (op for result in tile.results for op in users(result)):
                 is_write = op.name == "ktdp.store" and tile.operands[0] == view
                 (writes if is_write else reads).append(op)

@@ -14,7 +14,7 @@ from ktir.upstream.builders import ops_named
 from ktir.upstream.contractions import name_contraction
 from ktir.upstream.elementwise import hoist_constants, narrow_arithmetic
 from ktir.upstream.intrinsics import use_intrinsics
-from ktir.upstream.scratchpad import bytes_moved, forward, spill
+from ktir.upstream.scratchpad import bytes_moved, forward, spill, spill_shuffled
 
 FORWARDED_BYTES = 3 << 18
 """LX buffers become SSA values up to this total, which leaves the rest of LX to one op's block."""
@@ -43,7 +43,7 @@ def exported(function: ir.Operation, parameters: Sequence[Parameter], intrinsics
             room -= size
             continue
         kept.append(parameter)
-        if parameter.in_lx:
+        if parameter.in_lx and not spill_shuffled(pointer, parameter.elements):
             spill(function, pointer, parameter.elements)
     respelling = [use_intrinsics] if intrinsics == "spyreop" else []
     for rewrite in (name_contraction, *respelling, narrow_arithmetic, hoist_constants):

@@ -9,7 +9,9 @@ from torch_mlir import ir
 from ktir.dialect.affine import box
 from ktir.dialect.bindings import OpError, attribute_of, body, create, to_attribute
 from ktir.dialect.upstream.ktdp import MemorySpaceAttr
+from ktir.layout import row_major_strides
 from ktir.upstream.builders import (
+    DISTRIBUTED,
     access_tile,
     arrange,
     box_shape,
@@ -145,9 +147,35 @@ def spill(function: ir.Operation, pointer: ir.Value, elements: int) -> None:
                 replace(access.op, reshape(row, access.shape))
 
 
+def spill_shuffled(pointer: ir.Value, elements: int) -> bool:
+    """As `spill`, if the pointer is viewed as a shuffle does: on every core, in order."""
+    views = users(pointer)
+    joined = {op for view in views for result in view.results for op in users(result)}
+    if [op.name for op in joined] != [DISTRIBUTED]:
+        return False
+    (whole,) = joined
+    first, sizes = whole.operands[0].owner, list(whole.result.type.shape)
+    own, strides = attribute_of(first, "static_sizes"), attribute_of(first, "static_strides")
+    cores = [total // size for total, size in zip(sizes, own, strict=True)]
+    named = [part.owner.attributes["memory_space"] for part in whole.operands]
+    lx = to_attribute("ct_local")
+    if named != [MemorySpaceAttr.get(lx, to_attribute(core)) for core in range(prod(cores))]:
+        raise OpError(whole, "cannot be exported: its parts must be the LX of each core in turn")
+    steps = zip(cores, row_major_strides(cores), strides, strict=True)
+    with ir.InsertionPoint(whole):
+        across = [apart * elements if count > 1 else stride for count, apart, stride in steps]
+        replace(whole, _global_view(first, sizes, across))
+    for view in views:
+        view.erase()
+    return True
+
+
 def _with_core_dim(view: ir.Operation, cores: int, elements: int) -> ir.Value:
     sizes = [cores, *attribute_of(view, "static_sizes")]
-    strides = [elements, *attribute_of(view, "static_strides")]
+    return _global_view(view, sizes, [elements, *attribute_of(view, "static_strides")])
+
+
+def _global_view(view: ir.Operation, sizes: list[int], strides: list[int]) -> ir.Value:
     attributes = {
         "static_sizes": ir.DenseI64ArrayAttr.get(sizes),
         "static_strides": ir.DenseI64ArrayAttr.get(strides),

@@ -10,9 +10,10 @@ from ktir.dialect.bindings import create, index_constant, region_of, segment_siz
 from ktir.dialect.scalars import Math, Scalar, value_of
 from ktir.dialect.upstream.ktdp import TileFutureType
 from ktir.machine.formats import F32, Format
-from ktir.opfuncs import Monoid
+from ktir.opfuncs import SHUFFLE, Monoid
 from ktir.passes.lower_to_loops.nest import LoopNest, NestOperand, keeps_bits
 from ktir.passes.lower_to_loops.nibbles import pack, unpack
+from ktir.passes.lower_to_loops.shuffles import build_shuffle
 from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
 from ktir.passes.lower_to_loops.structured import generic
 from ktir.passes.lower_to_loops.tiles import Addresses, shape_of
@@ -45,6 +46,9 @@ def build_function(name: str, steps: Sequence[BoundNest], locations: Sequence[ir
 def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) -> None:
     geometry, result = nest.geometry, nest.result
     opfunc, shape = geometry.compute.opfunc, shape_of(result.element_axes)
+    if opfunc is SHUFFLE:
+        build_shuffle(geometry, pointers[0], pointers[1], addresses)
+        return
 
     def tile(view: NestOperand, pointer: ir.Value) -> ir.Value:
         if nest.index is None or view.rows is None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ktir.dialect.schedule import Buffer, DeviceOp
-from ktir.opfuncs import SUM
+from ktir.opfuncs import SHUFFLE, SUM
 
 LONGEST = 128
 """The most ops in one function."""
@@ -26,7 +26,8 @@ class _Use(NamedTuple):
 
 
 def partition(ops: Sequence[DeviceOp]) -> list[list[DeviceOp]]:
-    """Runs of ops on one number of cores, in which no core need wait for another.
+    """Runs of ops on one number of cores, in which no core need wait for another. So a shuffle,
+    which reads other cores' LX, runs alone.
 
     No run reads a sum that it made. The last bit of a sum depends on the order of its terms, and
     later ops could magnify that; as it is, any two interpreters agree closely on each function.
@@ -41,6 +42,7 @@ def partition(ops: Sequence[DeviceOp]) -> list[list[DeviceOp]]:
             not runs
             or len(runs[-1]) >= LONGEST
             or cores != runs[-1][0].geometry.fold.cores
+            or SHUFFLE in (op.geometry.compute.opfunc, runs[-1][0].geometry.compute.opfunc)
             or not sums.isdisjoint(op.buffers)
             or any(use.races(other) for use in uses for other in earlier)
         ):

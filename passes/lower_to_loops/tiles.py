@@ -12,6 +12,7 @@ from ktir.dialect.bindings import create, index_constant, segment_sizes, to_attr
 from ktir.dialect.upstream.ktdp import MemorySpaceAttr, tile_type
 from ktir.machine.fold import Fold
 from ktir.machine.formats import Format
+from ktir.machine.geometry import Walk
 from ktir.passes.lower_to_loops.nest import Axis, Dim, NestOperand, is_move
 from ktir.passes.lower_to_loops.storage import Shape, element_type, format_mark
 from ktir.support.memo import memoized
@@ -39,9 +40,9 @@ class Addresses:
         position = [digit for digit, _ in fold.core].index(loop)
         value = self._once("ktdp.get_compute_tile_id", ())
         if position:
-            value = self._apply("arith.divui", value, prod(n for _, n in fold.core[:position]))
+            value = self.apply("arith.divui", value, prod(n for _, n in fold.core[:position]))
         if position < len(fold.core) - 1:
-            value = self._apply("arith.remui", value, fold.split(loop))
+            value = self.apply("arith.remui", value, fold.split(loop))
         return value
 
     def origin(self, fold: Fold, loop: int, width: int, start: int = 0) -> ir.Value:
@@ -49,8 +50,8 @@ class Addresses:
         if fold.split(loop) == 1:
             return self.constant(start)
         value = self.slice(fold, loop)
-        value = self._apply("arith.muli", value, width) if width > 1 else value
-        return self._apply("arith.addi", value, start) if start else value
+        value = self.apply("arith.muli", value, width) if width > 1 else value
+        return self.apply("arith.addi", value, start) if start else value
 
     def tile(self, view: NestOperand, pointer: ir.Value) -> ir.Value:
         operands = [self._memory(view, pointer), *(self._anchor(view, dim) for dim in view.dims)]
@@ -95,12 +96,12 @@ class Addresses:
         span = None if view.in_lx else view.walk.span
         description = (tuple(extents), view.format, span)
         if (key := (pointer, description)) not in self._built:
-            result, attributes = _memory_view(*description)
+            result, attributes = memory_view(*description)
             op = create("ktdp.construct_memory_view", [pointer], [result], attributes)
             self._built[key] = op.result
         return self._built[key]
 
-    def _apply(self, name: str, value: ir.Value, number: int) -> ir.Value:
+    def apply(self, name: str, value: ir.Value, number: int) -> ir.Value:
         return self._once(name, (value, self.constant(number)))
 
     def _once(self, name: str, operands: tuple[ir.Value, ...]) -> ir.Value:
@@ -110,17 +111,17 @@ class Addresses:
 
 
 @memoized
-def _memory_view(
-    extents: tuple[tuple[int, int], ...], format: Format, span: int | None
+def memory_view(
+    extents: tuple[tuple[int, int], ...], format: Format, span: int | None, core: int = -1
 ) -> tuple[ir.Type, Attributes]:
-    """A view has a span unless it is in LX."""
+    """A view has a span unless it is in LX: that of `core`, or else of the core that runs it."""
     sizes, strides = zip(*extents, strict=True)
     space = "ct_local" if span is None else "global"
     attributes = {
         "static_sizes": ir.DenseI64ArrayAttr.get(list(sizes)),
         "static_strides": ir.DenseI64ArrayAttr.get(list(strides)),
         "coordinate_set": box(sizes),
-        "memory_space": MemorySpaceAttr.get(to_attribute(space), to_attribute(-1)),
+        "memory_space": MemorySpaceAttr.get(to_attribute(space), to_attribute(core)),
         "ktir.span": span,
         **format_mark(format),
         **segment_sizes(1, 0, 0),
@@ -128,24 +129,38 @@ def _memory_view(
     return ir.MemRefType.get(list(sizes), element_type(format)), attributes
 
 
-@memoized
-def _direct(view: NestOperand) -> Attributes:
-    geometry, rank = view.walk.geometry, len(view.dims)
-    computed = view.walk is geometry.result and not is_move(geometry)
+def box_tile(
+    view: ir.Value, anchor: Sequence[ir.Value], shape: Shape, slice: ir.AffineMap
+) -> ir.Value:
+    """A tile of LX that is only moved."""
+    attributes = _box(shape) | {"ktir.slice": slice}
+    name = "ktdp.construct_access_tile"
+    return create(name, [view, *anchor], [tile_type(shape)], attributes).result
+
+
+def _box(shape: Shape) -> Attributes:
     return {
-        "base_map": _identity(rank),
-        "access_tile_order": _identity(rank),
-        "access_tile_set": box(shape_of(view.axes)),
-        "ktir.slice": _slice_number(view) if view.in_lx else None,
-        "ktir.real": _real_elements(view) if computed else None,
-        **segment_sizes(1, rank, 0),
+        "base_map": _identity(len(shape)),
+        "access_tile_order": _identity(len(shape)),
+        "access_tile_set": box(shape),
+        **segment_sizes(1, len(shape), 0),
     }
 
 
-def _slice_number(view: NestOperand) -> ir.AffineMap:
+@memoized
+def _direct(view: NestOperand) -> Attributes:
+    geometry = view.walk.geometry
+    computed = view.walk is geometry.result and not is_move(geometry)
+    return _box(shape_of(view.axes)) | {
+        "ktir.slice": slice_number(view.walk) if view.in_lx else None,
+        "ktir.real": _real_elements(view) if computed else None,
+    }
+
+
+def slice_number(walk: Walk) -> ir.AffineMap:
     """A slice's number is that of its first stick in the whole tensor."""
-    strides = view.walk.slice_strides()
-    digits = digit_exprs(view.walk.geometry.fold.core, ir.AffineExpr.get_dim(0))
+    strides = walk.slice_strides()
+    digits = digit_exprs(walk.geometry.fold.core, ir.AffineExpr.get_dim(0))
     terms = (digit * strides[loop] for loop, digit in digits.items() if loop in strides)
     return ir.AffineMap.get(1, 0, [sum(terms, ir.AffineExpr.get_constant(0))])
 

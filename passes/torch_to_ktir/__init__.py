@@ -76,14 +76,15 @@ class TorchToKtir(Pass):
             with ir.InsertionPoint(main):
                 types = list(body(main).arguments.types)
                 lowered = build_function("main", types, arg_attrs=main.attributes.get("arg_attrs"))
-            emitter = Emitter(module, dict(zip(arguments, body(lowered).arguments, strict=True)))
+            given = dict(zip(arguments, body(lowered).arguments, strict=True))
+            emitter = Emitter(module, given, builder.choices)
             with ir.InsertionPoint(body(lowered)):
                 emitter.emit(steps, live, roots)
                 values = [emitter.value(result) for result in results]
                 emitter.write_back(writes)
             finish_function(lowered, values)
         main.erase()
-        set_model_macs(module, lowering.macs)
+        set_model_macs(module, lowering.macs - builder.hidden_macs)
 
 
 def _fields(main: ir.Operation, name: str, count: int) -> Sequence[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch_mlir import ir
 
-from ktir.compute import Compute, plain_access
+from ktir.compute import Choice, Compute, plain_access
 from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.machine.formats import BF16, DL16, F16, F32, Format
@@ -47,7 +47,13 @@ class Builder:
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
         self.steps: list[Computed | HostWork] = []
         """All the work recorded, in order."""
+        self.hidden_macs = 0
+        """Multiply-adds of the model whose results a constant mask throws away."""
+        self.choices: dict[Computed, Choice] = {}
+        """Sticks that a rule has settled, since it knows what will stay in LX."""
         self.open_loops: list[Repeat] = []
+        self.hoists = True
+        """Whether an op is made once, and before the open time loops if it depends on no trip."""
         self._known: dict[Hashable, Any] = {}
         ieee = options.numerics == "ieee"
         self._formats = {FLOAT16: F16 if ieee else DL16, BFLOAT16: BF16 if ieee else DL16}
@@ -133,7 +139,7 @@ class Builder:
         if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
             raise NoLowering("an operand is empty")
         step = Computed(shape, format, compute, tuple(operands), into, self.origin, loop)
-        if (known := self._once(key, step)) is step:
+        if (known := self._once(key, step) if self.hoists else step) is step:
             self.steps.append(step)
         return known
 
@@ -141,6 +147,8 @@ class Builder:
         """An op goes in the innermost time loop on whose trip it depends."""
         depths = [len(value.loop.outer) for value in reads if value and value.loop]
         depths += (a.depth for access in compute.accesses for s in access for a in s.advances)
+        if not self.hoists:
+            return self.open_loops[-1]
         return self.open_loops[max(depths)] if depths else None
 
     def apply(

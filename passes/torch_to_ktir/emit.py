@@ -7,9 +7,9 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ktir.compute import Compute, plain_access
+from ktir.compute import Choice, Compute, plain_access
 from ktir.dialect.aten import Operands, build_call, build_literal, leaves, substitute
-from ktir.dialect.attributes import host_type, tensor_type
+from ktir.dialect.attributes import host_type, plan_attribute, tensor_type
 from ktir.dialect.bindings import create, region_of
 from ktir.dialect.compute import build_compute
 from ktir.dialect.ops import (
@@ -84,8 +84,10 @@ def finish_function(function: ir.Operation, results: Sequence[ir.Value]) -> None
 class Emitter:
     """Builds steps at the insertion point, and copies and time loops where they are first used."""
 
-    def __init__(self, module: ir.Operation, arguments: dict[Host, ir.Value]) -> None:
-        self._module = module
+    def __init__(
+        self, module: ir.Operation, arguments: dict[Host, ir.Value], choices: dict[Computed, Choice]
+    ) -> None:
+        self._module, self._choices = module, choices
         self._values: dict[Any, ir.Value] = dict(arguments.items())
         self._breaks = 0
         self._bodies: dict[Repeat, list[Computed]] = {}
@@ -196,6 +198,8 @@ class Emitter:
             into = step.into and self.value(step.into)
             type = tensor_type(step.shape, step.format)
             self._values[step] = build_compute(step.compute, operands, type, into)
+            if choice := self._choices.get(step):
+                self._values[step].owner.attributes["plan"] = plan_attribute(choice)
 
     def _call(self, works: list[HostWork], wanted: set[Any]) -> None:
         made = dict.fromkeys(host for work in works for host in work.call.results if host)

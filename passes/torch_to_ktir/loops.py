@@ -94,7 +94,9 @@ def repeat(count: int, body: Callable[..., Sequence[Tensor]], *carried: Tensor) 
     if count <= 1:
         return list(body(Trip(0, 1), *carried) if count else carried)
     loop = Repeat(count, tuple(builder.open_loops), builder.origin)
+    builder.hoists = False  # or each outer trip would have to fetch its zeros from LPDDR5
     starts = [_stored(x, x) for x in carried]
+    builder.hoists = True
     arguments = [Carried(start.shape, start.format, loop, start) for start in starts]
     builder.open_loops.append(loop)
     try:

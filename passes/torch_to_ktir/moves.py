@@ -11,7 +11,14 @@ from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.builder import storage_shape
 from ktir.passes.torch_to_ktir.dtypes import INT64
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
-from ktir.passes.torch_to_ktir.values import DeviceValue, NoLowering, Shape, Upload, writes_to
+from ktir.passes.torch_to_ktir.values import (
+    DeviceValue,
+    NoLowering,
+    Ready,
+    Shape,
+    Upload,
+    writes_to,
+)
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import STICK_BYTES
 
@@ -22,6 +29,10 @@ Box = Sequence[range]
 def is_bulky(like: Tensor, sticks: int) -> bool:
     """Whether a few copies of so many sticks would crowd the card's memory."""
     return 8 * sticks * STICK_BYTES > like.builder.target.ddr_bytes
+
+
+def _are_constant(*tensors: Tensor) -> bool:
+    return all(x.host is not None and x.host.ready is Ready.LOAD for x in tensors)
 
 
 def box(shape: Shape, dim: int, positions: range) -> list[range]:
@@ -79,6 +90,9 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
         x = x.slice(dim, max(-before, 0), max(x.shape[dim] + min(before, 0) + min(after, 0), 0))
     if x.shape == shape or 0 in x.shape:
         return x if x.shape == shape else x.full(shape, value)
+    if _are_constant(x):
+        added = tuple(max(width, 0) for pair in reversed(widths) for width in pair)
+        return x.aten("constant_pad_nd", added, value, shape=shape)
     inner = [range(max(w[0], 0), max(w[0], 0) + n) for w, n in zip(widths, x.shape, strict=True)]
     borders = [
         ([*inner[:dim], edge, *map(range, shape[dim + 1 :])], x.full((), value))
@@ -229,6 +243,10 @@ def take(table: Tensor, dim: int, index: Tensor) -> Tensor:
     """`table[:, index]` for dim 1: the dims of the index replace that dim."""
     dim, count = table.dim(dim), prod(index.shape)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
+    if _are_constant(table, index):
+        shape = (*before, count, *after)
+        rows = table.aten("index_select", dim, index.reshape((count,)), shape=shape)
+        return rows.reshape((*before, *index.shape, *after))
     if len(table.view.axes) >= MAX_LOOPS:
         return take(_around(table, dim), 1, index).reshape((*before, *index.shape, *after))
     line = on_host(index).reshape((*(1 for _ in before), count, *(1 for _ in after)))

@@ -57,6 +57,11 @@ class View(NamedTuple):
     def broadcasts(self) -> bool:
         return any(axis.dim is None for axes in self.dims for axis in axes)
 
+    @property
+    def distinct(self) -> int:
+        """How many elements it has, counting each broadcast once."""
+        return prod(axis.size for axis in self.axes if axis.dim is not None)
+
     def moves(self, dim: int) -> bool:
         """Whether the elements can differ along a dim."""
         return any(axis.dim is not None for axis in self.dims[dim])
@@ -136,7 +141,7 @@ class View(NamedTuple):
                 return None
         dims = (*self.dims[:dim], tuple(kept), *self.dims[dim + 1 :])
         view = self._replace(dims=dims, offsets=tuple(offsets))
-        return view if view._nests() else None
+        return view if view.nests() else None
 
     def first(self, dims: Iterable[int]) -> "View":
         """The view with these dims cut down to their first element."""
@@ -163,7 +168,8 @@ class View(NamedTuple):
             merged[own.depth] = own._replace(step=before.step + own.step)
         return tuple(advance for advance in merged.values() if advance.step)
 
-    def _nests(self) -> bool:
+    def nests(self) -> bool:
+        """Whether a map can state the axes that share a dim of the buffer."""
         axes = sorted((a.dim, a.step, a.size) for a in self.axes if a.dim is not None)
         return all(
             dim != other or (outer % step == 0 and outer // step >= size)

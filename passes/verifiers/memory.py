@@ -11,7 +11,10 @@ from ktir.dialect.compute import operands_of
 from ktir.dialect.ops import ComputeOp, EmptyOp
 from ktir.dialect.regions import yielded_by
 from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, TimeLoop, fold_of
-from ktir.opfuncs import Kind
+from ktir.machine.backend import Rule
+from ktir.machine.ring import can_read_shuffled
+from ktir.opfuncs import SHUFFLE, Kind
+from ktir.planning.memory.transfers import Medium, transfer
 from ktir.target import STICK_BYTES, Target
 
 
@@ -36,7 +39,7 @@ def refusal(op: ir.Operation, message: str) -> OpError:
 def verify_memory(schedule: Schedule, target: Target) -> None:
     writers: dict[Buffer, DeviceOp] = {}
     for op in schedule.device_ops:
-        _check_lx_use(op, writers, schedule)
+        _check_lx_use(op, writers, schedule, target)
     lives = _lifetimes(schedule)
     for space, limit in ("lx", target.lx_bytes), ("ddr", target.ddr_bytes):
         own = {buffer: life for buffer, life in lives.items() if buffer.memory.space == space}
@@ -52,11 +55,15 @@ def verify_memory(schedule: Schedule, target: Target) -> None:
         _check_overlaps(own)
 
 
-def _check_lx_use(op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Schedule) -> None:
+def _check_lx_use(
+    op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Schedule, target: Target
+) -> None:
     geometry, into = op.geometry, operands_of(op.op)[1]
     *operands, result = op.buffers
     if into is not None and (schedule.buffers[into] is not result or result.memory.in_lx):
         raise refusal(op.op, "must have its destination's memory, which must be in LPDDR5")
+    if geometry.compute.opfunc is SHUFFLE and (op.trips or not all(op.in_lx)):
+        raise refusal(op.op, f"breaks {Rule.SHUFFLE_LOOP if op.trips else Rule.SHUFFLE_FORM}")
     for position, (buffer, walk) in enumerate(zip(operands, geometry.walks, strict=False)):
         if writer := writers.get(buffer):
             where = f"[{buffer.memory.address}, {buffer.memory.address + buffer.size})"
@@ -65,9 +72,17 @@ def _check_lx_use(op: DeviceOp, writers: dict[Buffer, DeviceOp], schedule: Sched
                 raise refusal(
                     op.op, f"reads LX {where} that another kernel or time loop has written"
                 )
-            is_index = position == len(geometry.compute.inputs)
-            if is_index or walk.ownership != writer.geometry.result.ownership:
-                raise refusal(op.op, f"reads a slice of LX {where} that its core does not own")
+            held = writer.geometry.result.ownership
+            assert held is not None
+            wanted = None if position == len(geometry.compute.inputs) else walk.ownership
+            way = transfer(buffer.layout, held, wanted, target.calibration).medium
+            if way is not Medium.FREE:
+                advice = "; a shuffle could bring it" if way is Medium.RING else ""
+                message = f"reads a slice of LX {where} that its core does not own{advice}"
+                raise refusal(op.op, message)
+            if writer.geometry.compute.opfunc is SHUFFLE and not can_read_shuffled(geometry):
+                readers = "a pointwise op or a matmul, with no index and no split sum"
+                raise refusal(op.op, f"reads a shuffle's result, but is not {readers}")
     if result.memory.in_lx:
         if geometry.partial_sums > 1 or geometry.result.ownership is None:
             raise refusal(op.op, "cannot keep a split sum, or part of a tensor, in LX")

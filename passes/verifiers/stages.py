@@ -100,6 +100,12 @@ class _Checker:
                 read_memory(op.attributes.get("memory"))
             if isinstance(op.opview, ops.UploadOp) and layout:
                 _check_fill(layout, attribute_of(op, "fill"))
+        if (
+            isinstance(op.opview, ops.ComputeOp)
+            and "source" in op.attributes
+            and not self.is_folded
+        ):
+            raise Error(f"cannot shuffle at stage {stage}, where no core holds anything yet")
         if isinstance(op.opview, ops.ComputeOp) and stage != "graph":
             self._check_compute(op)
         if isinstance(op.opview, ops.TimeLoopOp) and self.is_folded:

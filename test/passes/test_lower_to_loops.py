@@ -23,7 +23,7 @@ from ktir.passes.lower_to_loops.partition import partition
 from ktir.sim import Simulator
 from ktir.support.host import ArrayTensor
 from support.planned import planning
-from support.random_ops import evaluate, random_op, storable
+from support.random_ops import DRAWN, evaluate, random_op, storable
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
 """Random ops for each OpFunc. Pointwise ops share their addressing, so each gets fewer."""
@@ -80,7 +80,7 @@ def simulator_for(geometry):
         return Simulator(module, None)
 
 
-@pytest.mark.parametrize("opfunc", OPFUNCS.values(), ids=str)
+@pytest.mark.parametrize("opfunc", DRAWN, ids=str)
 def test_random_ops_give_what_they_mean(opfunc):
     plain = opfunc.kind is Kind.POINTWISE and opfunc is not IDENTITY
     for seed in range(DRAWS // 4 if plain else DRAWS * (3 if opfunc is IDENTITY else 1)):

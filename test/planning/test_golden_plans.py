@@ -26,12 +26,12 @@ def test_matmul_and_softmax():
     assert_expected_inline(
         found,
         """\
-batchmatmul     512x1024x256       m/32           trips 1   ddr ddr -> lx
-max             512x1024           d0/32          trips 1   lx -> lx
-sub             512x1024           d0/32          trips 1   lx lx -> lx
-exp             512x1024           d0/32          trips 1   lx -> lx
-sum             512x1024           d0/32          trips 1   lx -> lx
-realdiv         512x1024           d0/32          trips 1   lx lx -> ddr
+batchmatmul     512x1024x256       m/8 n/4        trips 1   ddr ddr -> lx
+max             512x1024           d0/8 d1/4      trips 1   lx -> ddr
+sub             512x1024           d0/8 d1/4      trips 1   lx ddr -> lx
+exp             512x1024           d0/8 d1/4      trips 1   lx -> lx
+sum             512x1024           d0/8 d1/4      trips 1   lx -> ddr
+realdiv         512x1024           d0/8 d1/4      trips 1   lx ddr -> ddr
 """,
     )
 
@@ -56,8 +56,10 @@ def test_attention():
     assert_expected_inline(
         found,
         """\
-mul             32x2048x128        d0/32          trips 1   ddr ddr -> ddr
-batchmatmul     32x2048x2048x128   m/32           trips 8   ddr ddr -> lx
+identity        32x2048x128        d0/32          trips 1   ddr -> lx
+mul             32x2048x128        d0/32          trips 1   lx ddr -> ddr
+identity        32x2048x128        d1/32          trips 8   ddr -> lx
+batchmatmul     32x2048x2048x128   m/32           trips 8   lx ddr -> lx
 max             32x2048x2048       d1/32          trips 8   lx -> lx
 sub             32x2048x2048       d1/32          trips 8   lx lx -> lx
 exp             32x2048x2048       d1/32          trips 8   lx -> lx

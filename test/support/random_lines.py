@@ -286,6 +286,31 @@ def _matmul(draw, x, shape):
 
 
 @_on_floats
+def _project(draw, x, shape):
+    """Two matmuls, the second of which wants other boxes than the first makes: a shuffle's job."""
+    dtype, rows = draw.program[x].dtype, draw.choice((16, 31, 32, 48))
+    if len(shape) != 2 or not 0 < shape[0] <= 64 or not 64 < shape[1] <= 192:
+        shape = (rows, draw.choice((100, 128, 192)))
+        x = draw.like(shape, dtype)
+    weight = draw.source((shape[1], draw.choice((192, 256))), dtype)
+    hidden = draw.program.add(f"{x} @ {weight}", UNLESS_SMALL)
+    return hidden and (f"{hidden}.clamp(-3, 5) @ {weight}.T", UNLESS_SMALL)
+
+
+@_on_floats
+def _attend(draw, x, shape):
+    """Long enough to go in blocks where LX is small. Its mask may hide whole rows."""
+    dtype, (queries, keys) = draw.program[x].dtype, draw.sample((70, 128, 200, 256, 300, 333), 2)
+    heads, groups, width = draw.randint(1, 2), draw.randint(1, 2), draw.choice((3, 8, 64))
+    query = draw.like((heads * groups, queries, width), dtype)
+    key, value = (draw.like((heads, keys, width), dtype) for _ in "kv")
+    band = f"tril({draw.randint(-80, 80)}).triu({draw.randint(-400, -80)})"
+    mask = draw.choice(("", "is_causal=True", f"torch.ones({queries}, {keys}).bool().{band}"))
+    operands = ", ".join(filter(None, (f"{query}.tanh(), {key}.tanh(), {value}", mask)))
+    return f"F.scaled_dot_product_attention({operands}, enable_gqa=True)", ALWAYS
+
+
+@_on_floats
 def _window(draw, x, shape):
     if len(shape) not in (2, 3, 4) or 0 in shape:
         return None
@@ -322,3 +347,4 @@ def _write(draw, x, shape):
 
 _FAMILIES = (_unary, _binary, _binary, _permute, _slice, _reshape, _reshape, _repeat, _rearrange)
 _FAMILIES += (_cat, _gather, _cast, _select, _reduce, _normalise, _matmul, _matmul, _window, _write)
+_FAMILIES += (_project, _attend)

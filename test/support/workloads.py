@@ -1,5 +1,9 @@
 """Large programs on the meta device, which can be planned and exported but not run."""
 
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 
@@ -61,6 +65,11 @@ def long_sum():
     return Function(torch.add), (meta(98000, 4096), meta(98000, 4096))
 
 
+def causal_attention(tokens):
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    return Function(attend), tuple(meta(1, heads, tokens, 128) for heads in (32, 8, 8))
+
+
 class _Layers(torch.nn.Module):
     def __init__(self, decoder):
         super().__init__()
@@ -70,8 +79,53 @@ class _Layers(torch.nn.Module):
         return self.decoder(inputs_embeds=hidden, use_cache=False).last_hidden_state
 
 
+class _CachedLayers(_Layers):
+    """It is its own cache, which it keeps in buffers."""
+
+    def __init__(self, decoder, batch, context):
+        super().__init__(decoder)
+        self.context = context
+        for layer, kind in product(range(len(decoder.layers)), "kv"):
+            self.register_buffer(f"{kind}{layer}", meta(batch, 8, context, 128))
+
+    def forward(self, hidden, positions):
+        def update(keys, values, layer, **_):
+            held = getattr(self, f"k{layer}"), getattr(self, f"v{layer}")
+            return [x.index_copy_(2, positions, new) for x, new in zip(held, (keys, values))]  # noqa: B905
+
+        mask = torch.arange(self.context, device="meta") <= positions[:, None]
+        cache = SimpleNamespace(update=update)
+        return self.decoder(None, mask[None, None], positions[None], cache, hidden)[0]
+
+
 def granite_layers(tokens, layers=4):
     """Granite 8B's decoder layers, without its embedding and its head."""
     from support.models import granite_8b  # transformers is slow to import
 
     return _Layers(granite_8b(tokens, layers)[0].model), (meta(1, tokens, 4096),)
+
+
+def cached_granite_layers(batch, tokens, context, layers=1):
+    decoder = granite_layers(tokens, layers)[0].decoder
+    positions = torch.empty(tokens, dtype=torch.long, device="meta")
+    return _CachedLayers(decoder, batch, context), (meta(batch, tokens, 4096), positions)
+
+
+def mamba_layer(tokens, width=1536):
+    """The mixer of Granite 4.0 H Tiny. That of H Small is 4,096 wide."""
+    from transformers import GraniteMoeHybridConfig
+    from transformers.models.granitemoehybrid.modeling_granitemoehybrid import (
+        GraniteMoeHybridMambaLayer,
+    )
+
+    sizes = {"hidden_size": width, "mamba_n_heads": width // 32, "mamba_d_state": 128}
+    with torch.device("meta"):
+        layer = GraniteMoeHybridMambaLayer(GraniteMoeHybridConfig(**sizes), 0)
+    return layer.half().eval(), (meta(1, tokens, width),)
+
+
+def bert_batch():
+    from transformers import BertConfig, BertModel
+
+    with torch.device("meta"):
+        return BertModel(BertConfig()).half().eval(), (torch.zeros(8, 512, dtype=torch.long),)

@@ -46,7 +46,14 @@ def large_image():
     return model.append(nn.AdaptiveAvgPool2d(1)), torch.randn(1, 3, 96, 96)
 
 
+def feed_forward():
+    """Cores that share rows of the second matmul get them by a shuffle."""
+    model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
+    return model, torch.randn(128, 256)
+
+
 CASES = {
+    "shuffles": (feed_forward, torch.float16, 8),
     "layer": (layer, torch.float16, 32),
     "layer in float32": (layer, torch.float32, 4),
     "convnet": (convnet, torch.float16, 32),
@@ -204,3 +211,7 @@ def test_the_manuals_kernel_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("square.mlir").write_text(blocks["mlir"])
     exec(blocks["python"], {})
+
+
+def test_a_case_has_a_shuffle(tmp_path):
+    assert any("shuffle" in path.name for path in Export(tmp_path, *CASES["shuffles"]).paths)

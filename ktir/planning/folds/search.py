@@ -3,8 +3,8 @@
 A partial plan remembers the box of each live tensor that the cores hold in LX. The next op may
 take the fold that reads one of those boxes, keep the last op's fold, or start from a seed of its
 own. A result is costed as if it stayed in LX, and carries a *debt*: the time that writing it to
-LPDDR5 would add. The debt is paid if the tensor is evicted, or is read by other cores than hold
-it, or outlives its time loop.
+LPDDR5 would add. The debt is paid if the tensor is evicted, or outlives its time loop, or is read
+by other cores than hold it and no shuffle is worth its price.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ktir.cost import op_cost
 from ktir.machine.fold import Fold
 from ktir.machine.geometry import Geometry, Ownership
+from ktir.machine.ring import can_read_shuffled
 from ktir.planning.dataflow import Dataflow
 from ktir.planning.folds import baseline
 from ktir.planning.folds.seeds import LX_SHARES, seeds
@@ -25,6 +26,7 @@ from ktir.planning.folds.steps import SectionOp, section_steps
 from ktir.planning.memory.buffers import fits
 from ktir.planning.memory.ownership import fold_owning, lx_ownership
 from ktir.planning.memory.scratchpad import HORIZON, overwrites_safely
+from ktir.planning.memory.transfers import lx_saving, transfer
 from ktir.target import Target
 
 BEAM_WIDTH = 5
@@ -69,6 +71,13 @@ class _Candidate:
         self.boxes = [walk.ownership and search.box(walk.ownership) for walk in geometry.walks]
         self.room = [own.bytes if (own := lx_ownership(geometry, n)) else 0 for n in walks]
         """What each operand would take in LX, or 0 if it cannot be there."""
+        self.takes_shuffled = can_read_shuffled(geometry) and self.trips == 1
+        self.transfer = cache(
+            lambda n, held: transfer(
+                geometry.layouts[n], held.ownership, geometry.walks[n].ownership, calibration
+            )
+        )
+        self.saving = cache(lambda n: lx_saving(geometry, n, calibration))
         self.in_place = [overwrites_safely(geometry, n) for n in walks]
         self.copy_time = [x.bytes / calibration.ddr_bytes_per_ns / 1000 for x in geometry.layouts]
         self.time = cache(lambda in_lx: op_cost(geometry, in_lx, calibration).time_us)
@@ -82,6 +91,8 @@ class _Held(NamedTuple):
     next_use: int
     in_loop: bool
     """Whether the open time loop makes it, a tile on each trip."""
+    is_source: bool = False
+    """Whether a shuffle may take it from here. Its copy is then held under the number `~value`."""
 
 
 _Trail = tuple["_Trail", Fold, bool] | None
@@ -155,14 +166,14 @@ class _Search:
             held = plan.held.get(value)
             if held and held.box and (op := self.following(step.whole, operand, held.box)):
                 yield op
-        if plan.last.trips > 1 and (op := self.keeping(step.whole, plan.last)):
+        if op := self.keeping(step.whole, plan.last):
             yield op
 
     def _following(self, whole: Geometry, operand: int, box: _Box) -> _Candidate | None:
         return self._if_legal(fold_owning(whole, operand, box.ownership))
 
     def _keeping(self, whole: Geometry, last: _Candidate) -> _Candidate | None:
-        """The last op's fold, which lets a second branch of a computation join its time loop."""
+        """The last op's fold, so that a second branch of a computation can meet the first."""
         applies = all(
             loop < len(whole.compute.sizes) and remaining(whole, loop) >= last.fold.slices(loop)
             for loop, _ in (*last.fold.core, *last.fold.time)
@@ -193,8 +204,12 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
         if old is not None and in_lx[n]:
             # From now on only a copy can put it in LPDDR5.
             debt = old.debt and max(old.debt, op.copy_time[n])
-            held[value] = _Held(box, old.bytes, debt, use or position, old.in_loop)
+            held[value] = _Held(box, old.bytes, debt, use or position, old.in_loop, old.is_source)
             in_place |= use is None and op.in_place[n]
+        elif step.may_shuffle and (price := _shuffle(held, step, op, n, capacity)) is not None:
+            assert box is not None
+            time, in_lx[n] = time + price, True
+            held[~value] = _Held(box, box.bytes, 0.0, use or position, False)
         else:
             time += old.debt if old else 0
             again = (use and use - position <= HORIZON) or value in step.operands[n + 1 :]
@@ -203,7 +218,13 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
 
     # Make room for the result. If evicting other tensors is not enough, it goes to LPDDR5.
     use = step.next_uses[-1]
-    room = op.room[-1] if use and step.into is None else 0
+    room = op.room[-1] if (use or step.replaces is not None) and step.into is None else 0
+    if step.replaces is not None:  # it can stay in LX only in the box that the next trip reads
+        old = held.pop(step.replaces, None)
+        if old is None or not old.bytes:
+            room = 0
+        elif old.box is not op.boxes[-1]:
+            room, time = 0, time + old.debt + op.copy_time[-1] * step.repeats
     added = 0 if in_place else room
     if (excess := sum(own.bytes for own in held.values()) + added - capacity) > 0:
         time, excess = _evict(held, time, excess, spared=step.operands)
@@ -215,14 +236,38 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
     for value, next_use in zip(step.operands, step.next_uses, strict=False):
         if next_use is None or not (looped or (value in held and held[value].bytes)):
             held.pop(value, None)
+        if next_use is None:
+            held.pop(~value, None)
+    for value in step.releases:
+        held.pop(value, None)
     if step.into is not None and step.into in held:
         time += held.pop(step.into).debt
     spilled = op.time((*in_lx, False)) * step.repeats
     own = op.time((*in_lx, True)) * step.repeats if room and not step.leaves else spilled
     if use and (room or looped):
+        is_source = step.may_shuffle and not looped
         box = op.boxes[-1] if step.into is None else None
-        held[step.result] = _Held(box, room, spilled - own, use, looped)
+        held[step.result] = _Held(box, room, spilled - own, use, looped, is_source)
     return _Plan(time + own, held, op, (plan.trail, op.fold, looped and not joins))
+
+
+def _shuffle(
+    held: dict[int, _Held], step: SectionOp, op: _Candidate, operand: int, capacity: int
+) -> float | None:
+    """What it costs to bring an operand over the ring; None if it cannot be, or is slower."""
+    value, box = step.operands[operand], op.boxes[operand]
+    old, copy = held.get(value), held.get(~value)
+    if box is None or not op.takes_shuffled:
+        return None
+    if copy is not None and copy.bytes and copy.box is box:
+        return 0.0
+    if old is None or not (old.is_source and old.bytes) or old.bytes + box.bytes > capacity:
+        return None
+    if (way := op.transfer(operand, old.box)).shuffle is None:
+        return None
+    readings = 1 if step.next_uses[operand] is None else 2
+    saved = old.debt + op.saving(operand) * readings
+    return way.price if way.price < saved else None
 
 
 def _can_join(plan: _Plan, step: SectionOp, op: _Candidate) -> bool:
@@ -243,7 +288,7 @@ def _evict(
 ) -> tuple[float, int]:
     """Make room by sending to LPDDR5 what is wanted last."""
     for value, victim in sorted(held.items(), key=lambda item: -item[1].next_use):
-        if excess > 0 and victim.bytes and value not in spared:
+        if excess > 0 and victim.bytes and max(value, ~value) not in spared:
             held[value] = victim._replace(bytes=0, debt=0.0)
             time, excess = time + victim.debt, excess - victim.bytes
     return time, excess

@@ -8,6 +8,7 @@ from ktir.layout import round_up
 from ktir.machine.fold import Fold
 from ktir.machine.formats import F16
 from ktir.machine.geometry import Geometry
+from ktir.machine.ring import can_read_shuffled
 from ktir.opfuncs import Kind
 from ktir.planning.folds.spans import tile_counts, tile_for_span
 from ktir.planning.folds.splits import (
@@ -26,7 +27,7 @@ from ktir.planning.memory.ownership import lx_ownership
 from ktir.support.memo import memoized
 from ktir.target import STICK_BYTES, Target
 
-KEPT = 2
+KEPT = 3
 """Seeds kept of each kind."""
 MAX_PADDING = 1.25
 """The growth of a loop that is worth considering for a more even split."""
@@ -57,6 +58,9 @@ def seeds(
     folds = dict.fromkeys(Fold(core_digits(whole, splits, last_fastest=True)) for splits in options)
     split = [g for fold in folds if is_legal(g := refold(whole, fold), target)]
     found = _fastest(split, target, result_in_lx=False)
+    if whole.compute.opfunc.kind is Kind.CONTRACTION:
+        fed = [g for g in split if can_read_shuffled(g) and g.first.tile_bytes < target.lx_bytes]
+        found += _fastest(fed, target, result_in_lx=True, count=1, first_in_lx=True)
     if uncut is not None:
         friendly = [
             g for g in split if lx_ownership(g, -1) and not uncut & dict(g.fold.core).keys()
@@ -65,9 +69,12 @@ def seeds(
         found += friendly[:KEPT]
         if friendly and _finest_tile(friendly[0], uncut) > target.lx_bytes:
             friendly = _sharing_reductions(whole, uncut, target)
+        # A chain that gives up on reaching that reduction can still keep its own steps in LX.
+        selfish = _fastest([g for g in split if lx_ownership(g, -1)], target, True, count=1)
         for room in filter(None, (target.lx_bytes // share for share in LX_SHARES)):
-            tiled = (t for g in friendly for t in _tilings(g, uncut, room))
-            found += _fastest([t for t in tiled if is_legal(t, target)], target, result_in_lx=True)
+            for starts, whole_loops in (friendly, uncut), (selfish, frozenset[int]()):
+                tiled = (t for g in starts for t in _tilings(g, whole_loops, room))
+                found += _fastest([t for t in tiled if is_legal(t, target)], target, True)
     return tuple(dict.fromkeys(found))
 
 
@@ -96,10 +103,14 @@ def _sharing_reductions(whole: Geometry, uncut: frozenset[int], target: Target) 
 
 
 def _fastest(
-    candidates: list[Geometry], target: Target, result_in_lx: bool, count: int = KEPT
+    candidates: list[Geometry],
+    target: Target,
+    result_in_lx: bool,
+    count: int = KEPT,
+    first_in_lx: bool = False,
 ) -> list[Geometry]:
     def time(geometry: Geometry) -> float:
-        in_lx = (False,) * (len(geometry.walks) - 1) + (result_in_lx,)
+        in_lx = (first_in_lx, *[False] * (len(geometry.walks) - 2), result_in_lx)
         return op_cost(geometry, in_lx, target.calibration).time_us
 
     legal = (refold(g, fold) for g in candidates if (fold := tile_for_span(g, target)))
@@ -129,22 +140,26 @@ def _factors(whole: Geometry, loop: int, cores: int, exact: bool = False) -> tup
 
 
 def _widest(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
-    """Every split that uses nearly as many cores as any does."""
-    every = list(factorings(factors, cores))
-    most = max(prod(splits.values()) for splits in every)
-    return [splits for splits in every if prod(splits.values()) * 4 >= most * 3]
+    return _wide(list(factorings(factors, cores)))
 
 
 def _greedy(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
-    """Each loop in turn takes all that it can, and the others follow from the outside in."""
+    """Each loop in turn takes each count that it can, and the others follow from the outside in."""
     found: list[Splits] = [] if factors else [{}]
     for first in factors:
-        splits, left = {}, cores
-        for loop in dict.fromkeys([first, *factors]):
-            splits[loop] = max(n for n in factors[loop] if n <= left)
-            left //= splits[loop]
-        found.append(splits)
-    return found
+        for count in (n for n in reversed(factors[first]) if n <= cores):
+            splits, left = {first: count}, cores // count
+            for loop in (loop for loop in factors if loop != first):
+                splits[loop] = max(n for n in factors[loop] if n <= left)
+                left //= splits[loop]
+            found.append(splits)
+    return _wide(found)
+
+
+def _wide(every: list[Splits]) -> list[Splits]:
+    """Those that use nearly as many cores as any does."""
+    most = max(prod(splits.values()) for splits in every)
+    return [splits for splits in every if prod(splits.values()) * 4 >= most * 3]
 
 
 def _tilings(geometry: Geometry, uncut: frozenset[int], room: int) -> Iterator[Geometry]:

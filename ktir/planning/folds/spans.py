@@ -5,7 +5,7 @@ reduction is cut into pieces whose results are combined. No fold cuts a stick or
 those step along the long dim, the buffer's dims are reordered instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from math import prod
@@ -85,12 +85,12 @@ def _rigid_last(order: tuple[int, ...], walks: list[Walk]) -> list[int]:
     return sorted(order, key=lambda d: (d not in indexed, most[d] > 1, most[d] / lengths[d]))
 
 
-def refuse_overlong(flow: Dataflow, target: Target) -> None:
+def refuse_overlong(flow: Dataflow, target: Target, line_of: Callable[[Node], object]) -> None:
     for node in flow.nodes if _may_overreach(flow, target) else ():
         if walk := overlong(finest(node.geometry), target):
             raise UnsupportedError(
-                f"{node.compute.opfunc} spans {walk.span:,} bytes of a tensor of shape "
-                f"{list(walk.layout.shape)} however it is split, over the limit of "
+                f"{node.compute.opfunc} at {line_of(node)} spans {walk.span:,} bytes of a tensor "
+                f"of shape {list(walk.layout.shape)} however it is split, over the limit of "
                 f"{target.span_bytes:,}; cut the tensor into smaller ones"
             )
 

@@ -8,6 +8,7 @@ from ktir.machine.conformance import is_convolution
 from ktir.machine.geometry import Geometry
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.planning.memory.sections import sections
+from ktir.planning.memory.transfers import may_shuffle
 
 
 class SectionOp(NamedTuple):
@@ -29,6 +30,11 @@ class SectionOp(NamedTuple):
     stands_apart: bool
     """Whether it cannot share a time loop with the op before: a repetition starts or ends between
     them, or one of the two overwrites a carried value."""
+    may_shuffle: bool
+    replaces: int | None
+    """The carried value whose buffer its result takes."""
+    releases: tuple[int, ...]
+    """What the repetitions that end with it have needed until their last trip."""
 
 
 def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...]]]:
@@ -39,15 +45,24 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...
     convolutions = (node for node in flow.nodes if is_convolution(node.geometry))
     gapless = {buffers[value] for node in convolutions for value in (*node.operands, node.result)}
 
+    kept = _kept_until(flow)
+    released: dict[int, list[Value]] = {}
+    for value, position in kept.items():
+        released.setdefault(position, []).append(value)
+
     def next_use(value: Value, position: int, section: range) -> int | None:
         uses = readers[value]
         later = bisect_right(uses, position)
-        return uses[later] - section.start if later < len(uses) and uses[later] in section else None
+        if later < len(uses) and uses[later] in section:
+            return uses[later] - section.start
+        return kept[value] - section.start if value in kept and later == len(uses) else None
 
     found = []
     for section in sections(flow):
         nodes = flow.nodes[section.start : section.stop]
-        numbers = {value: n for n, value in enumerate(Dataflow(nodes).values())}
+        numbers: dict[Value | None, int] = {
+            value: n for n, value in enumerate(Dataflow(nodes).values())
+        }
         steps = (
             SectionOp(
                 node.geometry,
@@ -61,11 +76,28 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...
                 any(buffers[value] in gapless for value in (*node.operands, node.result)),
                 node.repeats,
                 node in apart,
+                may_shuffle(node),
+                numbers.get(replaced.get(node.result)),
+                tuple(numbers[value] for value in released.get(position, ()) if value in numbers),
             )
             for position, node, uncut in zip(section, nodes, _uncut(nodes), strict=True)
         )
         found.append((nodes, tuple(steps)))
     return found
+
+
+def _kept_until(flow: Dataflow) -> dict[Value, int]:
+    """For values that are last read in a repetition, where their room becomes free."""
+    ends = {each: n for n, node in enumerate(flow.nodes) for each in node.nest}
+    varying, replaced, kept = flow.varying(), flow.replaced(), dict[Value, int]()
+    for position, node in enumerate(flow.nodes) if ends else ():
+        for value in node.operands:
+            kept.pop(value, None)
+            if lasts := [ends[each] for each in node.nest if each not in varying[value]]:
+                kept[value] = lasts[0]
+        if node.result in replaced:
+            kept[replaced[node.result]] = position
+    return kept
 
 
 def _uncut(nodes: list[Node]) -> list[frozenset[int] | None]:

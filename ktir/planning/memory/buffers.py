@@ -17,32 +17,30 @@ Needs = dict[int, tuple[int, int]]
 def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
     """Choose the order of dims for constants, and under the joint planner for every tensor.
 
-    A matmul's batch dims come first, and the longest dim last, where a core's share makes the
-    longest bursts. A tensor over the span limit ends with its sticks instead, so that cutting
-    its rows is enough to shorten the span.
+    A matmul's batch dims come first, as do those of which each trip takes one position. The longest
+    dim comes last, where a core's share makes the longest bursts. A tensor over the span limit ends
+    with its sticks instead, so that cutting its rows is enough to shorten the span.
     """
-    batched = _batch_dims(flow, flow.buffers())
+    buffers = flow.buffers()
+    batched = _batch_dims(flow, buffers)
+    for node in (node for node in flow.nodes if node.compute.advances):
+        for value, access in zip(_touched(node), node.compute.accesses, strict=True):
+            picked = (dim for dim, s in enumerate(access) if s.advances and not s.terms)
+            batched[buffers[value]] = batched.get(buffers[value], frozenset()).union(picked)
 
     def order_of(value: Value, buffer: Value) -> tuple[int, ...]:
         if not joint and buffer.origin is not Origin.CONSTANT:
             return value.layout.order
         layout = value.layout.trimmed
         is_huge = joint and layout.bytes > target.span_bytes
-        return _for_bursts(layout, batched.get(buffer, frozenset()), is_huge)
+        return for_bursts(layout, batched.get(buffer, frozenset()), is_huge)
 
     reorder(flow, order_of)
 
 
 def reorder(flow: Dataflow, order_of: Callable[[Value, Value], tuple[int, ...]]) -> None:
     """Give each value the order found for it and its buffer, but with an indexed dim outermost."""
-    buffers = flow.buffers()
-    indexed = {
-        buffers[value]: walk.indexed
-        for node in flow.nodes
-        if node.compute.index is not None
-        for value, walk in zip(_touched(node), node.geometry.walks, strict=True)
-        if walk.indexed is not None
-    }
+    buffers, indexed = flow.buffers(), flow.indexed()
     for value, buffer in buffers.items():
         order = order_of(value, buffer)
         if buffer in indexed:
@@ -69,7 +67,7 @@ def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, froz
 
 
 @memoized
-def _for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
+def for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
     lengths = dict(zip(layout.order, layout.device_size, strict=False))
     outer = batch | {UNIT} if layout.has_planes else batch
     keys = {

@@ -34,12 +34,13 @@ def _digits(walk: Walk, motion: tuple[tuple[int, Stride | None], ...]) -> Digits
     reach the end of `i` after 8 cores, and go on in `h`. So `i` is cut 8 ways, and `h` 4 ways.
     """
     digits: dict[int, int] = {}
+    steps = {n: move for n, move in walk.moves.items() if walk.geometry.units(n) > 1}
     for factor, stride in motion:
         if stride is None:
             return None
         step = stride.step
         while factor > 1:
-            moves = [(m.step, n) for n, m in walk.moves.items() if m.dim == stride.dim]
+            moves = [(m.step, n) for n, m in steps.items() if m.dim == stride.dim]
             inner = max((move for move in moves if move[0] <= step), default=None)
             if inner is None or inner[1] in digits:
                 return None

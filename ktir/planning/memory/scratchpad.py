@@ -1,23 +1,29 @@
 """Deciding what lives in LX, and at which address, once every op has its fold.
 
 A *stay* is a tensor together with the ops that could share it in LX, because they give each
-core the same box of it. If its writer is not among them, a copy brings it in. If anything else
-reads it, a copy takes it out.
+core the same box of it. If its writer is not among them, a copy brings it in: a shuffle from its
+writer's stay, or else one from LPDDR5. If anything else reads it, a copy takes it out.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
+from ktir.cost import op_cost
 from ktir.machine.geometry import Geometry, Ownership, geometry_of
+from ktir.machine.ring import can_read_shuffled
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Value, copy_of
 from ktir.planning.folds.spans import overlong
 from ktir.planning.memory.ownership import fold_owning, lx_ownership
 from ktir.planning.memory.packing import Lease, pack
 from ktir.planning.memory.sections import sections
+from ktir.planning.memory.transfers import lx_saving, may_shuffle, transfer
 from ktir.target import Target
 
 HORIZON = 48
 """An input is not kept in LX for a reader that is more ops away than this."""
+LEAST_SAVING_US = 1
 
 
 @dataclass(eq=False)
@@ -28,7 +34,29 @@ class _Stay:
     reads: list[tuple[int, int]] = field(default_factory=list)
     """(op, operand) for each read."""
     copy: Geometry | None = None
+    source: "_Stay | None" = None
+    """The stay from which its `copy` shuffles it."""
+    fed: list["_Stay"] = field(default_factory=list)
+    """The stays whose source it is."""
     lease: Lease = field(init=False)
+
+    @property
+    def uses(self) -> list[tuple[int, int]]:
+        """Its reads, and then its write as operand -1."""
+        return self.reads if self.writer is None else [*self.reads, (self.writer, -1)]
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.writer is None and self.source is None
+
+    @property
+    def saves_traffic(self) -> bool:
+        return self.served > self.is_loaded
+
+    @property
+    def served(self) -> int:
+        """How many reads of the tensor it saves from LPDDR5."""
+        return len(self.reads) + sum(len(stay.reads) for stay in self.fed)
 
 
 def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
@@ -38,16 +66,36 @@ def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
     regions = [node.phase for node in flow.nodes]
     if joint:
         regions = [section.start for section in sections(flow) for _ in section]
-    stays = _worthwhile(flow, _stays(flow, geometries, regions), target)
+    stays = _stays(flow, geometries, regions)
+    if joint:
+        stays = _with_shuffles(flow, stays, regions, target)
+    stays = _worthwhile(flow, stays, target, joint)
     _span_repetitions(flow, stays)
     stays = _with_carried_joined(flow, stays)
     _pair_in_place(stays, geometries)
-    if joint:
-        stays.sort(
-            key=lambda stay: (stay.lease.end - stay.lease.start) // (2 * len(stay.reads) or 1)
-        )
-    pack(dict.fromkeys(stay.lease for stay in stays), target.lx_bytes)
-    _apply(flow, [stay for stay in stays if stay.lease.address is not None])
+    if not joint:
+        pack(dict.fromkeys(stay.lease for stay in stays), target.lx_bytes)
+    for _, own in groupby(stays, lambda stay: regions[stay.lease.start // 3]) if joint else ():
+        _pack_best(flow, list(own), target.lx_bytes)
+    _apply(flow, _placed(stays, target))
+
+
+def _pack_best(flow: Dataflow, stays: list[_Stay], capacity: int) -> None:
+    """Short stays first. If some then find no room, large ones first, where that saves more."""
+
+    def packed(key: Callable[[_Stay], int]) -> tuple[int, list[int | None]]:
+        for stay in stays:
+            stay.lease.address = None
+        pack(dict.fromkeys(stay.lease for stay in sorted(stays, key=key)), capacity)
+        left_out = [stay for stay in stays if stay.lease.address is None]
+        lost = sum(s.lease.size * flow.nodes[n].repeats for s in left_out for n, _ in s.uses)
+        return lost, [stay.lease.address for stay in stays]
+
+    best = packed(lambda s: (s.lease.end - s.lease.start) // (2 * s.served or 1))
+    if best[0]:
+        best = min(best, packed(lambda stay: -stay.lease.size), key=lambda each: each[0])
+    for stay, address in zip(stays, best[1], strict=True):
+        stay.lease.address = address
 
 
 def _stays(flow: Dataflow, geometries: list[Geometry], regions: list[int]) -> list[_Stay]:
@@ -68,27 +116,119 @@ def _stays(flow: Dataflow, geometries: list[Geometry], regions: list[int]) -> li
     return stays
 
 
-def _worthwhile(flow: Dataflow, stays: list[_Stay], target: Target) -> list[_Stay]:
-    """Give a lease to each stay that saves traffic.
+def _with_shuffles(
+    flow: Dataflow, stays: list[_Stay], regions: list[int], target: Target
+) -> list[_Stay]:
+    """Add a stay for each box that is better reached over the ring, and give it its reads."""
+    readers, leaving, nodes = flow.readers(), flow.leaving(), flow.nodes
+    carried, taken = set(flow.replaced().values()), set[tuple[int, int]]()
+
+    def saving(reads: list[tuple[int, int]]) -> float:
+        return sum(
+            lx_saving(nodes[n].geometry, operand, target.calibration) for n, operand in reads
+        )
+
+    for source in stays:
+        value, writer = source.value, source.writer
+        if writer is None or value in carried or not may_shuffle(nodes[writer]):
+            continue
+        boxes: dict[Ownership | None, list[tuple[int, int]]] = {}
+        for n in dict.fromkeys(readers[value]):
+            node = nodes[n]
+            if (
+                regions[n] == regions[writer]
+                and may_shuffle(node)
+                and can_read_shuffled(node.geometry)
+            ):
+                for operand in (k for k, each in enumerate(node.operands) if each is value):
+                    boxes.setdefault(node.geometry.walks[operand].ownership, []).append(
+                        (n, operand)
+                    )
+        gains = {}
+        for box, reads in boxes.items():
+            way = transfer(value.layout, source.ownership, box, target.calibration)
+            if box and way.shuffle and box.bytes + source.ownership.bytes <= target.lx_bytes:
+                gains[_Stay(value, box, None, reads, way.shuffle, source)] = (
+                    saving(reads) - way.price
+                )
+        # The tensor need not be written out at all, if every read is served.
+        source.fed = list(gains)
+        is_spared = value not in leaving and source.served == len(readers[value])
+        if not is_spared or sum(gains.values()) + saving([(writer, -1)]) <= 0:
+            source.fed = [stay for stay, gain in gains.items() if gain > 0]
+        taken.update(read for stay in source.fed for read in stay.reads)
+    for stay in stays if taken else ():
+        stay.reads = [read for read in stay.reads if read not in taken]
+    return [each for stay in stays for each in (stay, *stay.fed)]
+
+
+def _copy_through_ddr(stay: _Stay, target: Target) -> Geometry | None:
+    layout = stay.value.layout
+    copy = fold_owning(geometry_of(copy_of(layout), (layout, layout)), 0, stay.ownership)
+    return None if copy is None or overlong(copy, target) else copy
+
+
+def _placed(stays: list[_Stay], target: Target) -> list[_Stay]:
+    """Those with an address. Where a shuffle lacks one at either end, its readers use LPDDR5."""
+    placed = {stay: None for stay in stays if stay.lease.address is not None}
+    for stay in stays:
+        if stay in placed and not all(fed in placed for fed in stay.fed):
+            stay.copy, stay.fed = (
+                _copy_through_ddr(stay, target),
+                [*filter(placed.__contains__, stay.fed)],
+            )
+            if stay.copy is None or not stay.served:
+                del placed[stay]
+    return [stay for stay in placed if stay.source is None or stay.source in placed]
+
+
+def _saves_time(flow: Dataflow, stay: _Stay, target: Target, in_lx: set[tuple[int, int]]) -> bool:
+    """Whether a copy pays although only one op uses it. A matmul may pass over an operand many
+    times, and LPDDR5 is slow to turn between reads and writes."""
+    if not (uses := stay.uses) or (copy := _copy_through_ddr(stay, target)) is None:
+        return False
+    (position, operand), node = uses[0], flow.nodes[uses[0][0]]
+    before = [(position, n) in in_lx for n in (*range(len(node.operands)), -1)]
+    after = before.copy()
+    after[operand] = True
+    old, new, added = (
+        op_cost(geometry, tuple(places), target.calibration).time_us
+        for geometry, places in (
+            (node.geometry, before),
+            (node.geometry, after),
+            (copy, (False, True)),
+        )
+    )
+    if pays := old - new - added > LEAST_SAVING_US:
+        in_lx.add(uses[0])
+    return pays
+
+
+def _worthwhile(flow: Dataflow, stays: list[_Stay], target: Target, joint: bool) -> list[_Stay]:
+    """Give a lease to each stay that saves traffic, or under the joint planner time.
 
     Leases count three steps to an op: 3n for a copy into LX before op n, 3n + 1 for the op, and
     3n + 2 for what follows it. So what op 2 writes and op 4 reads last is held from 7 to 13. An
     input that ops 2 and 4 read is held from 6, and saves traffic only because it is read twice.
     """
     readers, leaving, replaced = flow.readers(), flow.leaving(), flow.replaced()
+    in_lx = {use for stay in stays if stay.saves_traffic for use in stay.uses}
     kept = []
     for stay in stays:
         value, size = stay.value, stay.ownership.bytes
-        least = 2 if stay.writer is None else int(value not in replaced)
-        if len(stay.reads) < least or size > target.lx_bytes:
+        is_wanted = stay.saves_traffic or (stay.writer is not None and value in replaced)
+        if size > target.lx_bytes or not (
+            is_wanted or (joint and _saves_time(flow, stay, target, in_lx))
+        ):
             continue
-        if stay.writer is None or value in leaving or len(stay.reads) < len(readers[value]):
-            whole = geometry_of(copy_of(value.layout), (value.layout, value.layout))
-            stay.copy = fold_owning(whole, 0, stay.ownership)
-            if stay.copy is None or overlong(stay.copy, target):
+        is_needed_outside = value in leaving or stay.served < len(readers[value])
+        if stay.is_loaded or (stay.writer is not None and is_needed_outside):
+            stay.copy = _copy_through_ddr(stay, target)
+            if stay.copy is None:
                 continue
         start = 3 * stay.reads[0][0] if stay.writer is None else 3 * stay.writer + 1
-        stay.lease = Lease(start, 3 * stay.reads[-1][0] + 1 if stay.reads else start, size)
+        ends = (*(3 * n + 1 for n, _ in stay.reads[-1:]), *(3 * s.reads[0][0] for s in stay.fed))
+        stay.lease = Lease(start, max(ends, default=start), size)
         kept.append(stay)
     return kept
 
@@ -149,17 +289,18 @@ def _pair_in_place(stays: list[_Stay], geometries: list[Geometry]) -> None:
 def _apply(flow: Dataflow, stays: list[_Stay]) -> None:
     before: dict[int, list[Node]] = {}
     after: dict[int, list[Node]] = {}
-    for stay in stays:
+    held = {stay: Value(stay.value.layout) if stay.copy else stay.value for stay in stays}
+    for stay, local in held.items():
+        local.lx_address = stay.lease.address
         if stay.copy is None:
-            stay.value.lx_address = stay.lease.address
             continue
-        local = Value(stay.value.layout, lx_address=stay.lease.address)
         for position, operand in stay.reads:
             reader = flow.nodes[position]
             reader.operands = [*reader.operands[:operand], local, *reader.operands[operand + 1 :]]
             reader.is_new = True
         if stay.writer is None:
-            position, copies, source, result = stay.reads[0][0], before, stay.value, local
+            source = held[stay.source] if stay.source else stay.value
+            position, copies, result = stay.reads[0][0], before, local
         else:
             position, copies, source, result = stay.writer, after, local, stay.value
             flow.nodes[position].result, flow.nodes[position].is_new = local, True

@@ -8,37 +8,46 @@ from itertools import accumulate
 from math import prod
 
 from ktir.opfuncs import Kind
-from ktir.planning.dataflow import Dataflow
+from ktir.planning.dataflow import Dataflow, Origin, Value
 
 LEAST_OPS = 40
 """Shorter sections would lose more to their cuts. Only those that hold a matmul are cut at all."""
+WEIGHTS_PER_CUT, NEGLIGIBLE_BYTES, MOST_OPS = 80, 1 << 16, 75
+"""A section goes on for a while if its weights are not this many times what a cut would spill."""
 
 
 def sections(flow: Dataflow) -> list[range]:
     """The positions of the ops in each section."""
-    nodes, live = flow.nodes, _live_elements(flow)
-    found, start, has_matmul = [], 0, False
+    nodes, live = flow.nodes, _live_bytes(flow)
+    found, start, weights, has_matmul = [], 0, 0, False
     for end, node in enumerate(nodes, 1):
         has_matmul |= node.compute.opfunc.kind is Kind.CONTRACTION
         outside_loops = all(each.within is None for each in nodes[end - 1 : end + 1])
         is_long = has_matmul and outside_loops and min(end - start, len(nodes) - end) >= LEAST_OPS
+        weights += sum(_bytes(v) for v in node.operands if v.origin is Origin.CONSTANT)
+        is_cheap = live[end] <= max(weights // WEIGHTS_PER_CUT, NEGLIGIBLE_BYTES)
+        is_long &= is_cheap or end - start >= MOST_OPS
         if (
             end == len(nodes)
             or nodes[end].phase != node.phase
             or (is_long and live[end] <= min(live[end : end + LEAST_OPS]))
         ):
             found.append(range(start, end))
-            start, has_matmul = end, False
+            start, weights, has_matmul = end, 0, False
     return found
 
 
-def _live_elements(flow: Dataflow) -> list[int]:
+def _bytes(value: Value) -> int:
+    return prod(value.layout.shape) * value.layout.format.bits // 8
+
+
+def _live_bytes(flow: Dataflow) -> list[int]:
     """Before each op, how much has been computed and is still to be read."""
     readers = flow.readers()
     changes = [0] * (len(flow.nodes) + 1)
     for position, node in enumerate(flow.nodes):
         if uses := readers[node.result]:
-            size = prod(node.result.layout.shape)
+            size = _bytes(node.result)
             changes[position + 1] += size
             changes[uses[-1] + 1] -= size
     return list(accumulate(changes))

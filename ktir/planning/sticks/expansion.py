@@ -11,7 +11,7 @@ from ktir.machine.formats import F32, I32, Array, Format
 from ktir.machine.geometry import lane_loop
 from ktir.machine.legality import depth, ends_dim
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
-from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of, whole_access
+from ktir.planning.dataflow import Dataflow, Node, Origin, Repetition, Value, copy_of, whole_access
 from ktir.planning.memory.buffers import fit_padding, reorder
 from ktir.planning.sticks.demands import Demand, is_reshape, swapped
 from ktir.planning.sticks.routes import (
@@ -29,7 +29,7 @@ from ktir.planning.sticks.search import REPEATABLE, Option
 
 def expand(flow: Dataflow, options: list[Option]) -> None:
     """Give every tensor the stick that its option names, with any indexed dim outermost."""
-    expansion = _Expansion(_ragged_tails(flow))
+    expansion = _Expansion(_ragged_tails(flow), flow.varying())
     for node, option in zip(flow.nodes, options, strict=True):
         expansion.add(node, option)
     for exit in flow.exits:
@@ -67,8 +67,8 @@ def stagger_positions(size: int) -> Array:
 class _Expansion:
     node: Node
 
-    def __init__(self, tails: dict[Value, int]) -> None:
-        self.tails = tails
+    def __init__(self, tails: dict[Value, int], varying: dict[Value, set[Repetition]]) -> None:
+        self.tails, self.varying = tails, varying
         self.nodes: list[Node] = []
         self.first: dict[Value, Value] = {}
         self.forms: dict[tuple[Value, Sizes, Stick], Value] = {}
@@ -107,6 +107,7 @@ class _Expansion:
                 self.outermost[result] = self.outermost[into]
         made = node.helper(compute, operands, result, into)
         self.nodes.append(replace(made, pin=node.pin, is_helper=False))
+        self.varying[result] = self.varying[node.result]
         self.first[node.result] = self.forms[node.result, shape, form.result] = result
 
     def any_form(self, value: Value) -> Value:
@@ -121,6 +122,7 @@ class _Expansion:
             if value not in self.first or (value.origin in REPEATABLE and start is None):
                 made = Value(stuck(shape, value.layout.format, stick), value.origin, original=value)
                 self.first.setdefault(value, made)
+                self.varying[made] = self.varying[value]
             else:
                 source = self.first[value] if start is None else self.forms[value, shape, start]
                 made = self._relayout(source, stick)
@@ -154,10 +156,19 @@ class _Expansion:
         return self._indexable(value, access), access
 
     def _emit(self, compute: Compute, operands: list[Value], layout: Layout) -> Value:
-        key = (compute, layout, *operands)
+        """Each distinct move is made once, before the time loops on which it does not depend."""
+        nest = self.node.nest
+        depths = [a.depth for access in compute.accesses for s in access for a in s.advances]
+        depths += (n for n, each in enumerate(nest) for v in operands if each in self.varying[v])
+        depth = max(depths, default=-1) + 1
+        key = (compute, layout, nest[:depth], *operands)
         if key not in self.made:
-            self.made[key] = Value(layout)
-            self.nodes.append(self.node.helper(compute, operands, self.made[key]))
+            result = self.made[key] = Value(layout)
+            self.varying[result], position = set(nest[:depth]), len(self.nodes)
+            while position and nest[depth:] and nest[depth] in self.nodes[position - 1].nest:
+                position -= 1
+            move = self.node.helper(compute, operands, result)
+            self.nodes.insert(position, replace(move, within=nest[depth - 1] if depth else None))
         return self.made[key]
 
     def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
@@ -221,7 +232,7 @@ class _Expansion:
             return value
         copy = Value(replace(value.layout, padding=()))
         self.nodes.append(self.node.helper(copy_of(value.layout), [value], copy))
-        self.outermost[copy] = dim
+        self.outermost[copy], self.varying[copy] = dim, set(self.node.nest)
         return copy
 
     def _fill(self, value: Value, access: Access, k: int) -> bool:

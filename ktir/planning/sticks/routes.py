@@ -108,21 +108,22 @@ def stored_bytes(extents: Sizes, format: Format, dense: bool) -> int:
 
 
 @memoized
-def cheapest_route(view: Reading, starts: tuple[Stick, ...], need: Need) -> Route:
+def cheapest_route(view: Reading, starts: tuple[Stick, ...], need: Need, reuse: int = 1) -> Route:
+    """`reuse` is how many trips of time loops share one relayout of the whole tensor."""
     for start in starts:
         if _serves(view, start, need):
             return Route(0, start)
     if view.format.is_narrow:
         return Route(IMPOSSIBLE, starts[0])
-    routes = (route for start in starts for route in _routes(view, start, need))
+    routes = (route for start in starts for route in _routes(view, start, need, reuse))
     return min(routes, key=lambda route: route.bytes)
 
 
-def _routes(view: Reading, start: Stick, need: Need) -> Iterator[Route]:
+def _routes(view: Reading, start: Stick, need: Need, reuse: int) -> Iterator[Route]:
     goal = SPARSE if need.lane is None else Stick(need.lane, need.staggered)
     for stick in all_sticks(view.shape, view.format):
         moves = () if stick == start else (Move(stick),)
-        cost = relayout_bytes(view.shape, view.format, start, stick)
+        cost = relayout_bytes(view.shape, view.format, start, stick) // reuse
         if _serves(view, stick, need):
             yield Route(cost, start, moves)
             continue

@@ -1,9 +1,16 @@
-"""Choosing what every op puts in the stick: a beam search for the fewest bytes moved."""
+"""Choosing what every op puts in the stick: a beam search for the least time.
 
+Time is counted in the bytes that LPDDR5 moves meanwhile. Most ops take as long as their own.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from math import prod
 from typing import NamedTuple
 
 from ktir.compute import Compute
 from ktir.layout import Layout
+from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value
 from ktir.planning.sticks.demands import Form, forms_of, is_reshape
 from ktir.planning.sticks.routes import (
@@ -15,9 +22,13 @@ from ktir.planning.sticks.routes import (
     packed,
     relayout_bytes,
 )
+from ktir.planning.sticks.timing import timed
 from ktir.support.memo import memoized
+from ktir.target import Target
 
 BEAM_WIDTH = 8
+FORESEEN_BYTES = 1 << 23
+"""The search looks ahead only where this much is at stake."""
 REPEATABLE = (Origin.CONSTANT, Origin.PREPARED)
 
 Sticks = tuple[Stick, ...]
@@ -41,14 +52,20 @@ class _Problem(NamedTuple):
     origins: tuple[Origin, ...]
     aliases: tuple[int, ...]
     """For each value read, its first position among them."""
+    reuses: tuple[int, ...]
+    """For each value read, on how many trips of time loops it is the same."""
     forms: tuple[Form, ...]
     free_inputs: bool
 
 
 _Trail = tuple["_Trail", Option] | None
+Solver = Callable[[tuple[Sticks, ...]], list[Option]]
+"""An op's options, given the forms in which each value that it reads exists."""
+Outlooks = dict[Value, dict[int, dict[Stick, int]]]
+"""For a value and the position of an op that reads it, the cost of each stick over the best."""
 
 
-def choose_sticks(flow: Dataflow, joint: bool) -> list[Option]:
+def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
     """An option for each op. Only the joint planner swaps operands or lays inputs out."""
     readers, replaced = flow.readers(), flow.replaced()
     buffers = flow.buffers()
@@ -57,22 +74,18 @@ def choose_sticks(flow: Dataflow, joint: bool) -> list[Option]:
     last_writes = {buffers[node.result]: position for position, node in enumerate(flow.nodes)}
     for buffer in carried:
         readers[buffer] = sorted([*readers[buffer], last_writes[buffer]])
+    solvers = _solvers(flow, target, joint)
+    outlooks = _outlooks(flow, solvers)
     beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
-    solved: dict[_Problem, dict[tuple[Sticks, ...], list[Option]]] = {}
-    for position, (node, forms) in enumerate(zip(flow.nodes, _forms(flow, joint), strict=True)):
+    for position, (node, solve) in enumerate(zip(flow.nodes, solvers, strict=True)):
         reads = node.reads
-        origins, aliases = tuple(v.origin for v in reads), tuple(map(reads.index, reads))
-        problem = _Problem(node.compute, node.layouts, origins, aliases, forms, joint)
-        known = solved.setdefault(problem, {})
         lives = [v.origin not in REPEATABLE and readers[v][-1] > position for v in reads]
         buffer = buffers[node.result]
         children: dict[tuple[Sticks, ...], tuple[int, dict[Value, Sticks], _Trail]] = {}
         for cost, state, trail in beam:
             before = tuple(state.get(value, ()) for value in reads)
-            if before not in known:
-                known[before] = [_option(problem, form, before) for form in forms]
             kept = state.get(buffer, ())[:1] if buffer in carried else ()
-            for option in known[before]:
+            for option in solve(before):
                 if kept and option.form.result != kept[0]:
                     continue
                 child = dict(state)
@@ -88,12 +101,68 @@ def choose_sticks(flow: Dataflow, joint: bool) -> list[Option]:
                 key, total = tuple(child.values()), cost + option.bytes * node.repeats
                 if key not in children or total < children[key][0]:
                     children[key] = (total, child, (trail, option))
-        beam = sorted(children.values(), key=lambda child: child[0])[:BEAM_WIDTH]
+        for value in reads:
+            outlooks.get(value, {}).pop(position, None)
+        ranked = sorted(children.values(), key=lambda child: child[0] + _ahead(outlooks, child[1]))
+        beam = ranked[:BEAM_WIDTH]
     options, trail = [], beam[0][2]
     while trail is not None:
         trail, option = trail
         options.append(option)
     return options[::-1]
+
+
+def _solvers(flow: Dataflow, target: Target, joint: bool) -> list[Solver]:
+    def solver(problem: _Problem) -> Solver:
+        return cache(lambda before: [_option(problem, form, before) for form in problem.forms])
+
+    varying, shared, solvers = flow.varying(), cache(solver), []
+    for node, forms in zip(flow.nodes, _forms(flow, target, joint), strict=True):
+        reads = node.reads
+        origins, aliases = tuple(v.origin for v in reads), tuple(map(reads.index, reads))
+        reuses = tuple(prod(r.trips for r in node.nest if r not in varying[v]) for v in reads)
+        problem = _Problem(node.compute, node.layouts, origins, aliases, reuses, forms, joint)
+        solvers.append(shared(problem))
+    return solvers
+
+
+def _outlooks(flow: Dataflow, solvers: list[Solver]) -> Outlooks:
+    """Worked out backwards, as if each op's other operands were at hand in any stick.
+
+    Without them, the beam would fill up with ways to treat small tensors, and lose the one that
+    pays off forty ops later.
+    """
+    outlooks: Outlooks = {}
+    for position, node in reversed(list(enumerate(flow.nodes))):
+        for value in dict.fromkeys(node.reads):
+            layout = value.layout
+            is_moved = value.origin not in REPEATABLE and not layout.format.is_narrow
+            if is_moved and (node.result in outlooks or layout.bytes >= FORESEEN_BYTES):
+                costs = {
+                    stick: min(
+                        option.bytes * node.repeats
+                        + _ahead(outlooks, {node.result: (option.form.result,)})
+                        for option in solvers[position](
+                            tuple((stick,) if each is value else () for each in node.reads)
+                        )
+                    )
+                    for stick in all_sticks(layout.shape, layout.format)
+                }
+                least = min(costs.values())
+                if max(costs.values()) - least >= FORESEEN_BYTES:
+                    extra = {stick: cost - least for stick, cost in costs.items()}
+                    outlooks.setdefault(value, {})[position] = extra
+    return outlooks
+
+
+def _ahead(outlooks: Outlooks, state: dict[Value, Sticks]) -> int:
+    """What tensors in these sticks are likely to cost the ops that are still to read them."""
+    return sum(
+        min(extra.get(stick, 0) for stick in sticks)
+        for value, sticks in state.items()
+        if value in outlooks
+        for extra in outlooks[value].values()
+    )
 
 
 def without_stale_choices(flow: Dataflow) -> list[Node]:
@@ -104,7 +173,7 @@ def without_stale_choices(flow: Dataflow) -> list[Node]:
     return stale
 
 
-def _forms(flow: Dataflow, joint: bool) -> list[tuple[Form, ...]]:
+def _forms(flow: Dataflow, target: Target, joint: bool) -> list[tuple[Form, ...]]:
     """Each op's forms. All the writes into one tensor keep to a stick that suits them all."""
     forms = [_allowed(node, joint) for node in flow.nodes]
     buffers = flow.buffers()
@@ -121,6 +190,11 @@ def _forms(flow: Dataflow, joint: bool) -> list[tuple[Form, ...]]:
     for position, buffer in writes.items():
         if sticks := shared[buffer]:
             forms[position] = tuple(form for form in forms[position] if form.result in sticks)
+    indexed = flow.indexed()
+    for position, node in enumerate(flow.nodes):
+        if node.compute.opfunc.kind is Kind.CONTRACTION and len(forms[position]) > 1:
+            dims = tuple(indexed.get(buffers[value]) for value in node.operands)
+            forms[position] = timed(node.compute, forms[position], dims, target)
     return forms
 
 
@@ -146,7 +220,7 @@ def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option
                 starts = all_sticks(view.shape, view.format)
             if origin in REPEATABLE and need.parts:
                 starts = (packed(need.parts, view.access),)
-            route = cheapest_route(view, starts, need)
+            route = cheapest_route(view, starts, need, problem.reuses[position])
         routes.append(route)
         if origin not in REPEATABLE:
             made = [move.to for move in route.moves[:1] if not move.compacts]

@@ -15,6 +15,7 @@ from ktir.sim.grid import Grid
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import Strided, coalesce
+from ktir.target import MAX_CORES
 
 
 class Footprint:
@@ -48,12 +49,12 @@ class Footprint:
 
     @cached_property
     def slices(self) -> Array | None:
-        """The slice of an LX buffer that each core means."""
+        """The slice of an LX buffer that each core is meant to hold."""
         if (map := self.tile.attributes.get("ktir.slice")) is None:
             return None
         if not isinstance(map, Map) or len(map.results) != 1 or map.results[0].inputs - {0}:
             raise Unrunnable("expects ktir.slice to map the core to one number", self.tile)
-        return np.broadcast_to(map([np.arange(self.grid.cores)])[0], self.grid.cores)
+        return np.broadcast_to(map([np.arange(MAX_CORES)])[0], MAX_CORES)
 
     @cached_property
     def reach(self) -> int:
@@ -92,6 +93,12 @@ class Access:
         for size, stride in self.footprint.loops:
             starts = np.add.outer(starts, np.arange(size) * stride)
         return np.repeat(self.cores, starts.size // len(self.cores)), starts.ravel()
+
+    def holders(self) -> Array:
+        """The cores whose LX it touches."""
+        if self.footprint.view.attributes["memory_space"][1] < 0:
+            return self.cores
+        return np.unique(self.runs()[1] // self.buffer.memory.pitch)
 
     def describe(self, starts: Array | None = None, length: int = 0) -> str:
         """Name the range that holds these runs, or else the whole access."""

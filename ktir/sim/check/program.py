@@ -140,15 +140,13 @@ class ProgramObserver(Observer):
         if self._written_in[access.buffer] != self._kernels:
             message = f"reads {access.describe()} after the kernel that wrote it has ended"
             raise Fault(message, access.cores, op)
-        if (
-            expected is not None
-            and (wrong := expected[access.cores] != tenancy.slices[access.cores]).any()
-        ):
-            core = access.cores[wrong][0]
+        cores = access.holders()
+        if expected is not None and (wrong := expected[cores] != tenancy.slices[cores]).any():
+            core = cores[wrong][0]
             held = f"slice {tenancy.slices[core]}" if tenancy.slices[core] >= 0 else "none"
             message = f"reads a slice of {access.describe()} that it does not own"
             detail = f"core {core} expects slice {expected[core]}, but holds {held}"
-            raise Fault(f"{message}: {detail}", access.cores[wrong], op)
+            raise Fault(f"{message}: {detail}", cores[wrong], op)
 
     def _check_sticks(self, access: Access) -> None:
         footprint = access.footprint

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -205,9 +204,11 @@ def _parts(run: Interpreter, tile: Tile) -> list[tuple[MemoryView, Selection]]:
             corner = zip(subscripts, _held(part).bounds(part.symbols), strict=True)
             local = [Subscript(start - span.start, steps) for (start, steps), span in corner]
             selection = Selection(whole.shape, local, inside, shift=part.shift)
-            # Parts that differ only in their address make one access.
-            key = (part.tensor.place, part.tensor.offset, part.tensor.strides, part.shape)
-            parts[key] = part, _union(selection, parts[key][1]) if key in parts else selection
+            # Parts that differ only in their address, or in their core, make one access.
+            key = (part.tensor.place, part.tensor.strides, part.shape)
+            first, others = parts.get(key, (part, None))
+            selection.across = part.tensor.offset - first.tensor.offset
+            parts[key] = first, _union(selection, others) if others else selection
     if homeless.any():
         raise Fault("accesses a point that no part of its view holds", run.grid.where(homeless))
     return list(parts.values())
@@ -215,11 +216,16 @@ def _parts(run: Interpreter, tile: Tile) -> list[tuple[MemoryView, Selection]]:
 
 def _union(first: Selection, second: Selection) -> Selection:
     assert first.mask is not None and second.mask is not None
-    either = partial(np.where, first.mask)
+    chosen = first.mask
+
+    def either(this: Any, that: Any) -> Array:
+        return compact(np.asarray(np.where(chosen, this, that)))
+
     pairs = zip(first.subscripts, second.subscripts, strict=True)
     subscripts = [Subscript(either(a.start, b.start), a.steps) for a, b in pairs]
     mask = compact(np.asarray(first.mask | second.mask))
-    return Selection(first.shape, subscripts, mask, shift=either(first.shift, second.shift))
+    shift, across = either(first.shift, second.shift), either(first.across, second.across)
+    return Selection(first.shape, subscripts, mask, shift=shift, across=across)
 
 
 def _both(first: Array | None, second: Array | None) -> Array | None:

@@ -13,7 +13,8 @@ def coordinate_levels(sdsc: Sdsc, n: int, name: str, classic: bool) -> list[Leve
 
     Two cores that each hold 128 float16 elements along the stick have (128, 2), (64, 2), (1, 64).
     """
-    operand, dim = sdsc.operands[n], sdsc.dims[name]
+    operand = sdsc.operands[n]
+    dim = (operand.division or sdsc).dims[name]
     scale, lanes, tile = operand.axes[name].scale, operand.stick.lanes(name), dim.tile
     if scale == ABSENT:
         return [(1, 1), (1, 1)]

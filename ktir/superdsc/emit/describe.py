@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ktir.errors import Error
 from ktir.machine.conformance import BrokenRule, broken_rule, is_convolution, is_masked
-from ktir.machine.fold import digit_values
+from ktir.machine.fold import Fold, digit_values
 from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import Kind
 from ktir.superdsc.emit import formats
@@ -24,6 +24,7 @@ from ktir.superdsc.emit.model import (
     Axis,
     Constant,
     Dim,
+    Division,
     Motion,
     Operand,
     Sdsc,
@@ -95,10 +96,7 @@ class _Describer:
             opfunc=opfunc.name + ("nonstick" if across_sticks else ""),
             unit=opfunc.unit,
             dims=self.dims,
-            slices=tuple(
-                dict.fromkeys(self.dims, 0) | {self.names[loop]: n for loop, n in core.items()}
-                for core in digits
-            ),
+            slices=self._division(geometry.fold).slices,
             operands=tuple(self._operand(walk, digits) for walk in walks),
             accumulates=self.kind is Kind.REDUCTION
             or (self.kind is Kind.WINDOW and is_convolution(geometry)),
@@ -108,6 +106,16 @@ class _Describer:
             ),
             mask=mask,
             table=next((n for n, walk in enumerate(walks) if walk.indexed is not None), None),
+        )
+
+    def _division(self, fold: Fold) -> Division:
+        splits = {name: fold.split(loop) for loop, name in self.names.items()}
+        dims = {name: dim._replace(slices=splits.get(name, 1)) for name, dim in self.dims.items()}
+        loops = {name: loop for loop, name in self.names.items()}
+        digits = (digit_values(fold.core, core) for core in range(fold.cores))
+        return Division(
+            dims,
+            tuple({name: core.get(loops.get(name, -1), 0) for name in dims} for core in digits),
         )
 
     def _add_unit_dim(self) -> str:
@@ -209,6 +217,7 @@ class _Describer:
             in_lx=in_lx,
             starts=tuple(start * STICK_BYTES for start in starts),
             motion=motion if (any(trip) or motion.advances) and not in_lx else None,
+            division=self._division(walk.geometry.fold) if self.kind is Kind.SHUFFLE else None,
         )
 
     def _axes(self, walk: Walk, stick: formats.Stick) -> dict[str, Axis]:

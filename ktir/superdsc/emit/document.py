@@ -112,6 +112,7 @@ def _node(sdsc: Sdsc, n: int, label_order: list[str], classic: bool) -> Json:
     gaps = {name: {"-1": str(axis.gap)} for name, axis in operand.axes.items() if axis.gap}
     coordinates = {name: _coordinates(sdsc, n, name, classic) for name in label_order}
     padding = {name: windows.PADDING for name in sdsc.dims if windows.slides(sdsc, n, name)}
+    slices = enumerate(operand.division.slices if operand.division else ())
     return {
         "nodeType_": "allocate",
         "name_": sdsc.node_name(n),
@@ -125,7 +126,10 @@ def _node(sdsc: Sdsc, n: int, label_order: list[str], classic: bool) -> Json:
         "startAddressCoreCorelet_": None,
         **({"padding_": padding} if padding else {}),
         **({"backGapCore_": gaps} if gaps else {}),
-        "coordinates_": {"coordInfo": coordinates, "coreIdToWkSlice_": {}},
+        "coordinates_": {
+            "coordInfo": coordinates,
+            "coreIdToWkSlice_": {str(core): own for core, own in slices},
+        },
     }
 
 

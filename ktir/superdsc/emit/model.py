@@ -63,10 +63,18 @@ class Operand:
     starts: tuple[int, ...]
     """Bytes from the start of the buffer to each core's tile, on the first trip."""
     motion: Motion | None
+    division: "Division | None" = None
+    """How the cores hold it, if it states that for itself."""
 
     @property
     def component(self) -> str:
         return "lx" if self.in_lx else "hbm"
+
+
+class Division(NamedTuple):
+    dims: dict[str, Dim]
+    slices: tuple[dict[str, int], ...]
+    """For each core, the slice that it takes of every dim."""
 
 
 class Constant(NamedTuple):

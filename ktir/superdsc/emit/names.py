@@ -15,6 +15,9 @@ _EXTRA = ("x", "y", "i", "j", "ki", "kj", "mb", "in", "out")
 def name_loops(geometry: Geometry) -> dict[int, str]:
     """A name for each loop, in the order of `N_`."""
     compute = geometry.compute
+    if compute.opfunc.kind is Kind.SHUFFLE:  # the loop over copies is no dim
+        *outer, last = sorted(geometry.result.moves)
+        return dict(zip(outer, _LEADING, strict=False)) | {last: "out"}
     if compute.opfunc.windowed:
         names = _name_windowed(geometry)
     elif compute.opfunc.kind is Kind.CONTRACTION:

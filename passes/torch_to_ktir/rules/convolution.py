@@ -5,7 +5,7 @@ product of patches and filters.
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
@@ -54,8 +54,8 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     )
     if suits and (result := _by_opfunc(x, weight, windows, groups)) is not None:
         return result.reshape(shape)
-    if groups == 1 and 2 * channels < F16.lanes and _is_long_line(windows):
-        return _by_frames(x, weight, windows)
+    if groups == 1 and (sizes := _frame_sizes(x, weight, windows)):
+        return _by_frames(x, weight, windows, sizes)
     sticks = batch * prod(shape[2:]) * prod(kernel) * -(-channels // F16.lanes)
     if moves.is_bulky(x, sticks):
         return _by_halves(x, weight, windows, groups, kernel.index(max(kernel)), 1)
@@ -115,28 +115,48 @@ def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
     return y.reshape((*y.shape[:dim], plain.positions * phases, *after)).slice(dim, 0, positions)
 
 
-def _is_long_line(windows: Sequence[Window]) -> bool:
-    rows, columns = windows
-    return rows.taps == columns.stride == columns.dilation == 1 and columns.taps > MAX_BLOCKS
+def _frame_sizes(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> list[int] | None:
+    """Those of `_by_frames`, where it is the best form. Its zero weights spread an infinity over a
+    frame as NaN, so without `fast_math` it is only for a filter that has no other good form."""
+    (batch, channels, *_), (rows, columns) = x.shape, windows
+    if any(window.dilation > 1 for window in windows):
+        return None
+    if 2 * channels < F16.lanes and rows.taps == columns.stride == 1 and columns.taps > MAX_BLOCKS:
+        return [rows.stride, F16.lanes]
+    overlaps = all(w.taps > w.stride > 1 or w.taps == w.stride == 1 for w in windows)
+    is_light = batch * rows.positions * columns.positions > weight.shape[0]
+    if not (x.builder.options.fast_math and overlaps and is_light):
+        return None
+    count = max(isqrt(F16.lanes // (channels * rows.stride * columns.stride)), 1)
+    return [window.stride * min(count, window.positions) for window in windows]
 
 
-def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> Tensor:
-    """A long filter on few channels. A stick of samples becomes the channels of one position, and
-    the weight from sample `i` of a frame to sample `o`, `t` frames back, is tap `64t + i - o`."""
-    (rows, columns), size, (outputs, inputs, *_) = windows, F16.lanes, weight.shape
-    frames = Window(-(-columns.positions // size), -(-(columns.taps - 1) // size) + 1, 1, 1, 0)
-    length = frames.reach * size
-    x = bordered(x, [columns._replace(positions=length, taps=1)], 0).slice(3, 0, length)
-    x = x.reshape((*x.shape[:3], frames.reach, size)).movedim(4, 2)
-    x = x.reshape((x.shape[0], inputs * size, *x.shape[3:]))
-    padded = moves.pad(weight.select(2, 0), [(size, frames.taps * size - columns.taps)], 0)
-    taps = moves.arange(x, 0, frames.taps * size) + moves.arange(x, size, 0, -1).unsqueeze(1)
-    filters = moves.take(padded, 2, taps).reshape((outputs, inputs, size, frames.taps, size))
-    filters = filters.permute((0, 2, 1, 4, 3))
-    filters = filters.reshape((outputs * size, inputs * size, 1, frames.taps))
-    y = _convolve(x, filters, [rows, frames], 1)
-    y = y.reshape((x.shape[0], outputs, size, *y.shape[2:])).movedim(2, 4)
-    return y.reshape((*y.shape[:3], frames.positions * size)).slice(3, 0, columns.positions)
+def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window], sizes: list[int]) -> Tensor:
+    """A frame of samples becomes the channels of one position, and the stride becomes 1.
+
+    With frames of 4 at a stride of 2, each gives 2 outputs. The weight from its sample `i` to its
+    output `o`, `t` frames on, is tap `4t + i - 2o` of the filter, or else 0.
+    """
+    framed, counts = [], [size // w.stride for size, w in zip(sizes, windows, strict=True)]
+    for dim, window, size, count in zip((2, 4), windows, sizes, counts, strict=True):
+        before = -(-window.before // size)
+        lead = before * size - window.before
+        taps = -(-(lead + size - window.stride + window.taps) // size)
+        framed.append(Window(-(-window.positions // count), taps, 1, 1, before))
+        x = moves.pad(x.movedim(dim, -1), [(0, -x.shape[dim] % size)], 0).movedim(-1, dim)
+        x = x.reshape((*x.shape[:dim], x.shape[dim] // size, size, *x.shape[dim + 1 :]))
+        starts = moves.arange(x, size, 0, -window.stride).unsqueeze(1)
+        padded = moves.pad(weight.movedim(2, -1), [(size + lead, taps * size - window.taps)], 0)
+        weight = moves.take(padded, -1, moves.arange(x, 0, taps * size) + starts)
+        weight = weight.reshape((*weight.shape[:-1], taps, size))
+    (batch, inputs, height, _, width, _), outputs = x.shape, weight.shape[0]
+    x = x.permute((0, 3, 5, 1, 2, 4)).reshape((batch, prod(sizes) * inputs, height, width))
+    filters = weight.permute((2, 5, 0, 4, 7, 1, 3, 6))
+    filters = filters.reshape((prod(counts) * outputs, x.shape[1], *filters.shape[-2:]))
+    y = _convolve(x.dense(), filters, framed, 1)
+    y = y.reshape((batch, *counts, outputs, *y.shape[2:])).permute((0, 3, 4, 1, 5, 2))
+    y = y.reshape((batch, outputs, prod(y.shape[2:4]), prod(y.shape[4:])))
+    return y.slice(2, 0, windows[0].positions).slice(3, 0, windows[1].positions)
 
 
 def _by_halves(

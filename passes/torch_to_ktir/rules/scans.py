@@ -7,6 +7,8 @@ from typing import Any
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
+from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
+from ktir.passes.torch_to_ktir.recompute import afresh
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import Dims, dims_of
 from ktir.passes.torch_to_ktir.rules.transcendentals import logaddexp
@@ -15,6 +17,9 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
 Combine = Callable[[Tensor, Tensor], Tensor]
+
+LOOPED, LEAST_ROW = range(8, 4097), 4096
+"""A scan of such a length, over rows of so many elements, takes a time loop and one pass."""
 
 
 def _accumulator(x: Tensor, out: Slot) -> Tensor:
@@ -30,11 +35,22 @@ def _factors(x: Tensor, out: Slot) -> Tensor:
 def _scan(combine: Combine, x: Tensor, dim: int) -> Tensor:
     """Each step combines an element with the one as far back as it has already covered."""
     size, covered = x.shape[dim] if x.rank else 1, 1
+    if size in LOOPED and x.view.distinct >= LEAST_ROW * size and not is_integral(x.dtype):
+        return _scan_in_time(combine, x, dim)
     while covered < size:
         later = combine(x.slice(dim, 0, size - covered), x.slice(dim, covered, size - covered))
         x = moves.concatenate([x.slice(dim, 0, covered), later], dim)
         covered *= 2
     return x
+
+
+def _scan_in_time(combine: Combine, x: Tensor, dim: int) -> Tensor:
+    def step(trip: Trip, total: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        total = combine(total, afresh(trip.slice(x, dim, 1, start=1)))
+        return total, trip.write(totals, dim, total, start=1)
+
+    first, totals = afresh(x.slice(dim, 0, 1)), empty(x, x.shape)
+    return repeat(x.shape[dim] - 1, step, first, written(totals, totals.slice(dim, 0, 1), first))[1]
 
 
 def _fold(combine: Combine, x: Tensor, dim: int) -> Tensor:

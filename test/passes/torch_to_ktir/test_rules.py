@@ -1,11 +1,15 @@
 """Each family of rules against PyTorch. A case is a function and the shapes of its inputs."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ktir
 from support.oracle import assert_matches
+from support.runs import assert_runs_match
 
 INF = float("inf")
 
@@ -193,3 +197,15 @@ def test_casts_round_as_pytorch_does(source):
 
     x = torch.tensor([0, 1e-3, -1.2345678, 777.77]).to(source)
     assert_matches(casts, x, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride", "padding"), [(3, 7, 2, 3), (40, 3, 2, 1), (2, (5, 4), 3, (0, 2))]
+)
+def test_a_strided_convolution_by_frames(channels, taps, stride, padding, tmp_path):
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(channels, 6, taps, stride, padding).half().requires_grad_(False)
+    x = torch.randn(2, channels, 21, 24).half()
+    program = ktir.compile(conv, (x,), fast_math=True, strict=True)
+    assert program.ir("graph") != ktir.compile(conv, (x,)).ir("graph")
+    assert_runs_match(program, copy.deepcopy(conv).float(), (x,), tmp_path, tolerance=5e-3)

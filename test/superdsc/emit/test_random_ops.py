@@ -8,10 +8,10 @@ import pytest
 
 import ktir.superdsc
 from ktir.machine.formats import I32
-from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
+from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
 from ktir.superdsc.emit import write_export
 from support.planned import planning
-from support.random_ops import evaluate, random_op, storable
+from support.random_ops import DRAWN, evaluate, random_op, storable
 from support.traffic import exported_traffic
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
@@ -40,7 +40,7 @@ def draw_values(layout, numbers, signed):
     return np.asarray(storable(values, layout.format), np.float32)
 
 
-@pytest.mark.parametrize("opfunc", OPFUNCS.values(), ids=str)
+@pytest.mark.parametrize("opfunc", DRAWN, ids=str)
 def test_export_gives_the_ops_meaning_and_traffic(opfunc, tmp_path):
     plain = opfunc.kind is Kind.POINTWISE and opfunc is not IDENTITY
     signed = opfunc.name not in ("log", "sqrt", "rsqrt", "reciprocal", "realdiv")
