@@ -13,7 +13,7 @@ from ktir.opfuncs import OPFUNCS
 from ktir.support.memo import memoized
 
 _SEGMENTS = "operandSegmentSizes"
-_FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "source", _SEGMENTS)
+_FIELDS = ("opfunc", "sizes", "maps", "reduced", "constants", "mask", "spread", "source", _SEGMENTS)
 
 
 def create_compute(
@@ -71,6 +71,7 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
         "constants": dict(zip(compute.opfunc.constants, compute.constants, strict=True)) or None,
         "mask": compute.mask,
         "source": compute.source and fold_attribute(compute.source, len(compute.sizes)),
+        "spread": ir.UnitAttr.get() if compute.spread else None,
         **segment_sizes(len(compute.inputs), int(compute.index is not None), int(into)),
     }
     return {name: to_attribute(value) for name, value in fields.items() if value is not None}
@@ -79,7 +80,7 @@ def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
 @memoized
 def _decode(trips: tuple[int, ...], *attributes: ir.Attribute | None) -> Compute:
     values: list[Any] = [None if each is None else from_attribute(each) for each in attributes]
-    name, sizes, _, reduced, constants, mask, source, segments = values
+    name, sizes, _, reduced, constants, mask, _, source, segments = values
     if name not in OPFUNCS:
         raise Error(f"has an unknown OpFunc '{name}'")
     opfunc, (inputs, indices, _) = OPFUNCS[name], segments
@@ -106,4 +107,5 @@ def _decode(trips: tuple[int, ...], *attributes: ir.Attribute | None) -> Compute
         constants=tuple(constants[constant] for constant in opfunc.constants),
         mask=mask,
         source=None if source is None else read_fold(attributes[-2], len(sizes)),
+        spread=attributes[_FIELDS.index("spread")] is not None,
     )

@@ -32,8 +32,9 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
     result. The symbol `s0` stands for the element of `index`: in an input's map that is a
     gather, and in the result's a scatter. `s1`, `s2`... count the trips of the time loops around
     the op, outermost first. With `into`, the result is that tensor with only the mapped elements
-    replaced. Planning adds `plan`, then `fold`, then `memory`. A shuffle's `source` is the
-    fold under which the cores hold its input.
+    replaced. `spread` lets the planner share a gather's indices among cores. Planning adds `plan`,
+    then `fold`, then `memory`. A shuffle's `source` is the fold under which the cores hold its
+    input.
     """
 
     inputs: Sequence[Operand[DeviceTensor]]
@@ -50,6 +51,7 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
         constants=ir.DictAttr,
         mask=ir.FloatAttr,
         source=FoldAttr,
+        spread=ir.UnitAttr,
         plan=PlanAttr,
         fold=FoldAttr,
         memory=MemoryAttr,

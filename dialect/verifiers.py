@@ -77,6 +77,8 @@ def _verify_loops(compute: Compute) -> None:
     indirect = sum(subscript.indirect for access in compute.accesses for subscript in access)
     if indirect != (compute.index is not None) or (indirect and opfunc is not IDENTITY):
         raise Error("expects one s0 with an index operand, and only on identity")
+    if compute.spread and (scatters or not indirect):
+        raise Error("is marked spread, but is not a gather")
     if any(subscript.indirect for subscript in compute.index or ()):
         raise Error("cannot look its index operand up by itself")
     taps = len(list(compute.windows()))
@@ -119,6 +121,8 @@ def _verify_formats(compute: Compute, tensors: tuple[TensorInfo, ...]) -> None:
     elif opfunc.kind is Kind.CONVERSION:
         wide, narrow = formats[::-1] if opfunc.name == "dl16tofp32" else formats
         legal = wide is F32 and narrow.bits == 16
+    elif opfunc.name == "fp32toint32":
+        legal = formats == [F32, I32]
     elif I32 in formats:
         legal = len(names) == 1 and (opfunc is IDENTITY or opfunc.kind is Kind.RESTICKIFY)
     else:

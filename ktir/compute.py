@@ -104,6 +104,8 @@ class Compute:
     """What the op reads in place of the padding along its reduced stick dim."""
     source: Fold | None = None
     """For a shuffle, the fold under which the cores hold its input."""
+    spread: bool = False
+    """Whether cores may share a gather's indices, which only later back ends allow."""
 
     @cached_property
     def accesses(self) -> tuple[Access, ...]:

@@ -177,6 +177,7 @@ _TABLE = (
         lambda m, x, low, high: m.minimum(m.maximum(x, low), high),
         constants=("clipMin", "clipMax"),
     ),
+    _pointwise("fp32toint32", 1, _same),
     _pointwise("add", 2, lambda m, a, b: a + b),
     _pointwise("sub", 2, lambda m, a, b: a - b),
     _pointwise("mul", 2, _product),

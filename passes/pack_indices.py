@@ -39,6 +39,8 @@ def _takes_packed(op: ir.OpView, operand: int) -> bool:
     """It reads one whole list, in whole sticks or in less than one, and needs no time loop."""
     if not isinstance(op, ComputeOp) or not op.compute.index or operand != len(op.compute.inputs):
         return False
+    if op.compute.spread:  # each core would need a whole stick of them
+        return False
     (subscript,) = op.compute.index
     if not subscript.terms or subscript != Subscript.of(loop := subscript.loops[0]):
         return False

@@ -33,7 +33,7 @@ class Form(NamedTuple):
 
 
 FORMS = {
-    "ktir.compute": Form("", "mask source plan fold memory", "?"),  # its head has rules of its own
+    "ktir.compute": Form("", "mask spread source plan fold memory", "?"),  # its head is its own
     "ktir.kernel": Form(""),
     "ktir.time_loop": Form("$trips"),
     "ktir.yield": Form("%*"),
@@ -178,7 +178,10 @@ CLAUSES = {
     **{name: _plain(name, Lexer.integer) for name in ("limit", "dim", "kernel")},
     **{name: _plain(name, number) for name in ("mask", "fill")},
     "range": _plain("range", _integers),
-    "resident": Clause("resident", lambda *_: ir.UnitAttr.get(), lambda *_: ""),
+    **{
+        name: Clause(name, lambda *_: ir.UnitAttr.get(), lambda *_: "")
+        for name in ("resident", "spread")
+    },
     "memory": Clause("in", _read_memory, _show_memory),
     "plan": Clause("plan", _read_plan, _show_plan),
     "fold": Clause("cores", _read_fold, _show_fold),

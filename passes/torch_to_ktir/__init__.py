@@ -68,6 +68,7 @@ class TorchToKtir(Pass):
         # Rows may be listed by a counter that is itself about to be overwritten.
         writes.sort(key=lambda write: write.rows is None)
         roots = [*results, *(item for write in writes for item in (write.source, write.rows))]
+        roots += builder.checks
         steps, live = live_steps(builder.steps, roots)
         if options.strict:
             _refuse_breaks(steps)

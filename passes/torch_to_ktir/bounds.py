@@ -22,7 +22,7 @@ from ktir.passes.torch_to_ktir.values import (
 EXACT = 2**24
 """Float32 holds each integer below this."""
 
-_KEEPING = {
+KEEPING = {
     *("identity", "abs", "neg", "floor", "relufwd", "maximum", "minimum", "where3"),
     *("max", "min", "absmax", "dl16tofp32", "fp32todl16"),
     *("to", "reshape", "expand", "permute", "slice", "clone"),
@@ -77,6 +77,8 @@ class Bounds:
             return inf if of_integers and all(bound >= EXACT for bound in bounds) else 1
         if compute.opfunc.kind is Kind.CONTRACTION and compute.opfunc.packings:
             return nan
+        if name == "clip":
+            return max(map(abs, compute.constants))
         if name == "sum":
             return bounds[0] * prod(compute.sizes[loop] for loop in compute.reduced)
         return _combined(name, bounds)
@@ -96,4 +98,4 @@ def _combined(name: str, bounds: Sequence[float]) -> float:
         return sum(bounds)
     if name == "mul":
         return 0 if 0 in bounds else prod(bounds)
-    return float(np.max(bounds)) if name in _KEEPING and bounds else inf
+    return float(np.max(bounds)) if name in KEEPING and bounds else inf

@@ -45,6 +45,9 @@ class Builder:
         self.options, self.target, self.origin = options, target, Origin("", location)
         self.unrounded: dict[DeviceValue, DeviceValue] = {}
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
+        self.ranges: dict[Any, tuple[float, float]] = {}
+        self.checks: list[Host] = []
+        """Results that nothing reads, of host work that fails if an index is out of range."""
         self.steps: list[Computed | HostWork] = []
         """All the work recorded, in order."""
         self.hidden_macs = 0

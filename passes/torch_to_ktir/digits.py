@@ -30,7 +30,7 @@ _LINEAR = {
     **dict.fromkeys(("add", "sub", "rsub", "copy", "fill"), (0, 1)),
     **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), (0, 1)),
     **dict.fromkeys(("masked_fill", "masked_scatter", "index_put", "constant_pad_nd"), (0, 2)),
-    **dict.fromkeys(("index_copy", "scatter", "pad"), (0, 3)),
+    **dict.fromkeys(("index_copy", "scatter", "pad", "index_add", "scatter_add"), (0, 3)),
     "where": (1, 2),
 }
 """The ops that can work on each byte by itself, and which of their arguments are data. For the
@@ -121,6 +121,12 @@ def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
     """How many bytes a linear op adds up."""
     if stem == "sum":
         return int(prod(args[0].shape) // prod(out.shape))
+    if stem in ("index_add", "scatter_add"):
+        return 1 + int(prod(args[2].shape) * abs(args[4] if args[4:] else 1))
+    if stem == "index_put" and args[3]:
+        return 1 + int(prod(prod(index.shape) for index in args[1] if index))
+    if stem == "scatter" and args[4:]:
+        return _MOST_TERMS + 1  # it may multiply
     if stem == "cumsum":
         return int((out.shape or (1,))[args[1]])
     return 1 + int(abs(args[2])) if stem in ("add", "sub", "rsub") and args[2:] else 1

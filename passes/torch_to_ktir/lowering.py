@@ -59,7 +59,7 @@ class Lowering:
         if any(tensor and tensor.host is None for tensor in results):
             self.macs += macs_of(call)
         for slot, tensor in zip(call.results, results, strict=True):
-            if slot is None:
+            if slot is None or (tensor is None and 0 not in slot.shape):
                 continue
             if 0 in slot.shape:
                 tensor = self._zeros(slot)
@@ -127,7 +127,11 @@ class Lowering:
             if len(pairs) < len(call.results):
                 raise ValueError(f"it has {len(pairs)} results")
             for slot, tensor in pairs:
-                if slot and 0 not in slot.shape and slot.shape != tensor.shape:
+                if not slot or 0 in slot.shape:
+                    continue
+                if tensor is None and self._readers[slot]:
+                    raise NoLowering("the device does not give all of its results")
+                if tensor and slot.shape != tensor.shape:
                     raise ValueError(f"its result has shape {list(tensor.shape)}")
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             where = source_of(call.location)

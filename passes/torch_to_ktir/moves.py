@@ -4,26 +4,24 @@ from collections.abc import Sequence
 from math import prod
 
 from ktir.compute import Access, Compute, Subscript, plain_access
-from ktir.dialect.aten import Call, Slot
 from ktir.dialect.verifiers import MAX_LOOPS
-from ktir.machine.formats import I32, Format
-from ktir.opfuncs import IDENTITY
+from ktir.layout import row_major_strides
+from ktir.machine.formats import F32, I32, Format
+from ktir.opfuncs import IDENTITY, OPFUNCS
+from ktir.passes.torch_to_ktir.bounds import EXACT
 from ktir.passes.torch_to_ktir.builder import storage_shape
 from ktir.passes.torch_to_ktir.dtypes import INT64
-from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
-from ktir.passes.torch_to_ktir.values import (
-    DeviceValue,
-    NoLowering,
-    Ready,
-    Shape,
-    Upload,
-    writes_to,
-)
+from ktir.passes.torch_to_ktir.indices import checked, on_host
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import DeviceValue, NoLowering, Ready, Shape, writes_to
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import STICK_BYTES
 
 Box = Sequence[range]
 """The positions along each dim of a tensor."""
+
+WORTH_SPREADING = 2**18
+"""The bytes from which a gather gains much by a later back end's sharing it among cores."""
 
 
 def is_bulky(like: Tensor, sticks: int) -> bool:
@@ -153,17 +151,6 @@ def arange(like: Tensor, start: int, stop: int, step: int = 1) -> Tensor:
     return Tensor.of(like.builder, like.builder.aten("arange.start_step", args, shape, INT64))
 
 
-def on_host(index: Tensor) -> Tensor:
-    """Indices on the host. The device cannot turn its own results into addresses."""
-    if index.on_host:
-        return index
-    builder = index.builder
-    download = index.host or builder.download(index.view, index.dtype)
-    results = [Slot(index.shape, index.dtype)]
-    call = Call("aten.clone", (download, None), results, builder.origin.location)
-    return Tensor.of(builder, builder.call(call, "its indices are computed on the device")[0])
-
-
 def _indexable(x: Tensor, dim: int) -> tuple[View, int]:
     """A view of `x` in which `dim` is a whole dim of the buffer, and which one that is."""
     if (own := x.view.own_dim(dim)) is not None:
@@ -173,11 +160,31 @@ def _indexable(x: Tensor, dim: int) -> tuple[View, int]:
     return x.stored_as(stored, x.view.buffer.format), kept.index(dim)
 
 
-def _index_view(index: Tensor, shape: Shape, limit: int) -> View:
-    compact = on_host(index).compact()
-    assert compact.host is not None
-    upload: Upload = index.builder.upload(compact.host, storage_shape(compact.shape), I32, limit)
-    return View.of(upload, compact.shape).expand(shape)
+def _index_view(index: Tensor, shape: Shape, limit: int, keep: Sequence[int] = ()) -> View:
+    """Indices in their own format. An upload checks the host's, and `checked` the device's."""
+    builder, index = index.builder, index.compact(keep)
+    if not index.on_host:
+        index = checked(index, limit)
+    if index.on_host and index.host:
+        upload = builder.upload(index.host, storage_shape(index.shape), I32, limit)
+        return View.of(upload, index.shape).expand(shape)
+    floats = index.operand(F32)
+    sizes = storage_shape(index.shape)
+    split = floats.reshape(sizes)
+    if split is None or floats.broadcasts or len(split.axes) > len(sizes):
+        split = builder.dense(floats).regroup(sizes)
+    return builder.apply(OPFUNCS["fp32toint32"], [split], I32).regroup(index.shape).expand(shape)
+
+
+def linear_positions(shape: Shape, dim: int, index: Tensor) -> Tensor:
+    """For the index of `torch.gather` or `torch.scatter`, positions in the flattened tensor."""
+    strides = row_major_strides(shape)
+    positions = (index if prod(shape) <= EXACT else on_host(index)) * strides[dim]
+    for n, size in enumerate(index.shape):
+        if n != dim and size > 1:
+            steps = arange(index, 0, size * strides[n], strides[n])
+            positions += steps.reshape((size, *(1,) * (index.rank - 1 - n)))
+    return positions
 
 
 def _loops(views: Sequence[View]) -> Shape:
@@ -191,8 +198,12 @@ def _indirect(access: Access, dim: int) -> Access:
     return (*access[:dim], Subscript(indirect=True), *access[dim + 1 :])
 
 
-def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`result[i, j, k] = table[i, index[i, j, k], k]` for dim 1, with the other dims broadcast."""
+def gather(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tensor:
+    """`result[i, j, k] = table[i, index[i, j, k], k]` for dim 1, with the other dims broadcast.
+
+    Cores may share a large one if the device made its index, which takes a later back end anyway,
+    or with `spread`, which is for models whose time goes to gathers.
+    """
     dim = table.dim(dim)
     if 0 in table.shape:
         raise NoLowering("it indexes an empty tensor")
@@ -208,7 +219,9 @@ def gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
     sizes = _loops([rest, picks])
     source = _indirect(rest.regroup(sizes).access(), own)
     result, at = plain_access(range(len(sizes))), picks.regroup(sizes).access()
-    compute = Compute(IDENTITY, sizes, (source,), result, index=at)
+    is_large = prod(sizes) * view.buffer.format.bits >= 8 * WORTH_SPREADING
+    spread = is_large and (spread or not index.on_host)
+    compute = Compute(IDENTITY, sizes, (source,), result, index=at, spread=spread)
     buffer = table.builder.compute(compute, [view.buffer, picks.buffer], sizes, view.buffer.format)
     return table.with_view(View.of(buffer, shape))
 
@@ -223,9 +236,8 @@ def _gather_flat(table: Tensor, dim: int, shared: list[int], index: Tensor) -> T
         return concatenate(parts, cut)
     starts = arange(index, 0, prod(table.shape[n] for n in merged), size)
     starts = starts.reshape([table.shape[n] if n in shared else 1 for n in range(table.rank)])
-    index = on_host(index).to(INT64)
     # An index beyond its own dim must not pass for a position in the next.
-    flat = pointwise("where3", pointwise("minimum", index >= 0, index < size), index + starts, -1)
+    flat = checked(index if size * prod(starts.shape) <= EXACT else on_host(index), size) + starts
     picked = [n for n in range(table.rank) if n in merged or index.shape[n] > 1]
     others = [n for n in range(table.rank) if n not in picked]
     rows = table.permute([*merged, *(n for n in picked if n not in merged), *others])
@@ -239,7 +251,7 @@ def _around(x: Tensor, dim: int) -> Tensor:
     return x.reshape((prod(x.shape[:dim]), x.shape[dim], prod(x.shape[dim + 1 :]))).dense()
 
 
-def take(table: Tensor, dim: int, index: Tensor) -> Tensor:
+def take(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tensor:
     """`table[:, index]` for dim 1: the dims of the index replace that dim."""
     dim, count = table.dim(dim), prod(index.shape)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
@@ -248,9 +260,10 @@ def take(table: Tensor, dim: int, index: Tensor) -> Tensor:
         rows = table.aten("index_select", dim, index.reshape((count,)), shape=shape)
         return rows.reshape((*before, *index.shape, *after))
     if len(table.view.axes) >= MAX_LOOPS:
-        return take(_around(table, dim), 1, index).reshape((*before, *index.shape, *after))
-    line = on_host(index).reshape((*(1 for _ in before), count, *(1 for _ in after)))
-    rows = gather(table, dim, line).expand((*before, count, *after))
+        rows = take(_around(table, dim), 1, index, spread)
+    else:
+        line = index.reshape((*(1 for _ in before), count, *(1 for _ in after)))
+        rows = gather(table, dim, line, spread).expand((*before, count, *after))
     return rows.reshape((*before, *index.shape, *after))
 
 
@@ -273,9 +286,8 @@ def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
         rows = _around(value.expand(shape), dim)
         return scatter(_around(base, dim), 1, index, rows).reshape(base.shape)
     view, own = _indexable(base.with_view(_writable(base)), dim)
-    line = on_host(index).reshape([count if n == dim else 1 for n in range(base.rank)])
-    assert line.host is not None
-    picks = _index_view(Tensor.of(base.builder, line.host), shape, base.shape[dim])
+    line = index.reshape([count if n == dim else 1 for n in range(base.rank)])
+    picks = _index_view(line, shape, base.shape[dim], keep=[dim])
     rest = view.first([dim]).expand(shape)
     source = value.to(base.dtype).operand(base.format).expand(shape)
     if common_loops([rest, source]) is None:

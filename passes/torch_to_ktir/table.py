@@ -30,7 +30,8 @@ def rule(*names: str, lazy: bool = False, narrow: bool = False) -> Callable[[Low
     It takes the op's arguments in the order of its schema: `Tensor`s, constants and tuples. If it
     has keyword-only parameters `out` or `builder`, they get the first result's shape and dtype,
     and the `Builder`. It gives a `Tensor` or a sequence of them, which are then rounded to the
-    op's dtypes, or it raises `NoLowering` to leave the op to the host.
+    op's dtypes, or it raises `NoLowering` to leave the op to the host. So does None in place of
+    a result, if anything reads that one.
 
     A `lazy` rule only makes views or constants, so it also runs on weights and integers.
     A `narrow` rule also takes and gives int8 and float8.

@@ -7,7 +7,9 @@ from collections import Counter
 import torch
 
 import ktir
+import ktir.superdsc
 from ktir.frontend import trees
+from ktir.frontend.probes import arrays_of
 
 
 def _widened(tensor):
@@ -51,3 +53,14 @@ def assert_matches(model, *args, tolerance=5e-3, **options):
 def opfuncs(program):
     """How often each OpFunc occurs in the `graph` stage."""
     return Counter(re.findall(r'opfunc = "(\w+)"', program.ir("graph")))
+
+
+def assert_runs_everywhere(model, *args, folder, tolerance=5e-3, **options):
+    """As `assert_matches`, and its export must verify and give the same in DL16."""
+    program = assert_matches(model, *args, tolerance=tolerance, **options)
+    program.export_superdsc(folder)
+    ktir.superdsc.verify(folder)
+    expected = trees.flatten(reference(model, *args))[0]
+    exported = [torch.as_tensor(each) for each in arrays_of(ktir.superdsc.run(folder, *args))]
+    assert error(exported, expected) <= 2 * tolerance
+    return program

@@ -46,7 +46,8 @@ def shareable(geometry: Geometry) -> list[int]:
 
 def may_share(geometry: Geometry, loop: int) -> bool:
     """Every release of the back end takes a gather or a scatter on one core, but not on more."""
-    return geometry.index is None and loop not in whole_loops(geometry)
+    allowed = geometry.index is None or geometry.compute.spread
+    return allowed and loop not in whole_loops(geometry)
 
 
 def core_digits(

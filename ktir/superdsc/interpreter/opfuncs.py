@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.machine.formats import Array
-from ktir.superdsc.interpreter.formats import FORMATS, FP8, FP16, FP32, INT4, INT8, NARROW, Format
+from ktir.superdsc.interpreter.formats import (
+    FORMATS,
+    FP8,
+    FP16,
+    FP32,
+    INT4,
+    INT8,
+    INT32,
+    NARROW,
+    Format,
+)
 
 DEPTHWISE = "depthwiseconv2dnative"
 
@@ -179,6 +189,11 @@ def _widen_fp8(space: Space, x: Array) -> Array:
     return _regroup(x, -1, (8, 2))
 
 
+def _to_index(x: Array) -> Array:
+    """An integer's poison is -1, which no gather takes for an index."""
+    return np.where(np.isfinite(x), x, -1)
+
+
 def _moments(space: Space, x: Array, scale: Any, zero_mean: Any = 1) -> Array:
     mean, squares = _sum(space, x, 0 if zero_mean else scale), _sum(space, x * x, scale)
     return np.concatenate([mean, squares], axis=-1)
@@ -265,6 +280,7 @@ OPFUNCS = {
     "avgpoolfwd": OpFunc(Kind.WINDOW, 1, _sum, _HALF, constants=("nmap",)),
     "dl16tofp32": _conversion(FP16, FP32, (8, 2)),
     "fp32todl16": _conversion(FP32, FP16, (2, 8)),
+    "fp32toint32": _pointwise(1, _to_index, (FP32,), (INT32,)),
     "fp8todl16": OpFunc(Kind.CONVERSION, 1, _widen_fp8, (FP8,), _HALF, sticks=(_ROW, _PLAIN)),
     "qfp8ch": _quantise(FP8, _ROW),
     "qfp8wt": _quantise(FP8, _KERNEL_8),

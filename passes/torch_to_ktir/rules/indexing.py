@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir import moves
-from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64
-from ktir.passes.torch_to_ktir.rules.arithmetic import minimum
+from ktir.passes.torch_to_ktir import moves, segments
+from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64, is_integral
+from ktir.passes.torch_to_ktir.indices import checked, on_host, same
+from ktir.passes.torch_to_ktir.primitives import reduce
+from ktir.passes.torch_to_ktir.segments import FEW, MAX, SUM
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
@@ -17,7 +20,7 @@ from ktir.passes.torch_to_ktir.values import NoLowering
 Indices = Sequence[Tensor | None]
 
 
-def _ranked(x: Tensor) -> Tensor:
+def ranked(x: Tensor) -> Tensor:
     return x if x.rank else x.reshape([1])
 
 
@@ -28,15 +31,29 @@ def embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
 
 @rule("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor, *, out: Slot) -> Tensor:
-    return moves.take(_ranked(x), dim, index).reshape(out.shape)
+    return moves.take(ranked(x), dim, index).reshape(out.shape)
 
 
 @rule("gather")
 def gather(x: Tensor, dim: int, index: Tensor, _: bool, *, out: Slot) -> Tensor:
-    x, index = _ranked(x), _ranked(index)
+    x, index = ranked(x), ranked(index)
     for other, size in enumerate(index.shape):
         x = x if other == x.dim(dim) else x.slice(other, 0, size)
-    return moves.gather(x, dim, index).reshape(out.shape)
+    if index.on_host or x.rank == 1 or 0 in x.shape or min(x.shape[dim], index.shape[dim]) > FEW:
+        return moves.gather(x, dim, index).reshape(out.shape)
+    return select_along(x, x.dim(dim), checked(index, x.shape[dim])).reshape(out.shape)
+
+
+def select_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`torch.gather` by comparing each index with every position, which leaves sticks whole."""
+    size = x.shape[dim]
+    positions = moves.arange(x, 0, size).reshape((size, *(1,) * (x.rank - 1 - dim)))
+    hits, how = (
+        same(index.unsqueeze(dim + 1), positions, size),
+        SUM if is_integral(x.dtype) else MAX,
+    )
+    chosen = where(hits, x.unsqueeze(dim), x.full((), how.neutral))
+    return reduce(how.many, chosen, [dim + 1]).reshape(index.shape)
 
 
 @rule("flip", "prims.rev")
@@ -46,7 +63,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @rule("index_copy")
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return moves.scatter(_ranked(x), dim, index, _ranked(source)).reshape(x.shape)
+    return moves.scatter(ranked(x), dim, index, ranked(source)).reshape(x.shape)
 
 
 def _linear_index(x: Tensor, indices: Indices) -> tuple[list[int], int, Tensor]:
@@ -59,16 +76,17 @@ def _linear_index(x: Tensor, indices: Indices) -> tuple[list[int], int, Tensor]:
         raise NoLowering("a mask selects a varying number of elements")
     others = [dim for dim in range(x.rank) if dim not in given]
     start = min(given) if max(given) - min(given) < len(given) else 0
-    linear, valid = None, None
+    if prod(x.shape[dim] for dim in given) > EXACT:
+        given = {dim: on_host(index) for dim, index in given.items()}
+    linear = None
     for dim, index in given.items():
-        size, index = x.shape[dim], moves.on_host(index).to(INT64)
-        index = where(index < 0, index + size, index)
-        inside = minimum(index >= 0, index < size)
+        size, index = x.shape[dim], index.to(INT64)
+        if len(given) > 1 or not index.on_host:
+            index = checked(index, size, wraps=True)
+        else:  # its upload checks it
+            index = where(index < 0, index + size, index)
         linear = index if linear is None else linear * size + index
-        valid = inside if valid is None else minimum(valid, inside)
-    assert linear is not None and valid is not None
-    # An index beyond its own dim must not pass for a position in the next.
-    linear = where(valid, linear, -1) if len(given) > 1 else linear
+    assert linear is not None
     return [*others[:start], *given, *others[start:]], start, linear
 
 
@@ -91,14 +109,17 @@ def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> T
         trailing = x.rank - (len(indices) - 1) - given[0].rank
         mask, value = given[0].reshape(given[0].shape + (1,) * trailing), value.reshape(())
         return where(mask, x + value if accumulate else value.to(x.dtype), x)
-    if accumulate:
-        raise NoLowering("the device's scatter cannot accumulate")
     order, start, linear = _linear_index(x, indices)
     moved = x.permute(order)
     rows = _merge(moved, start, len(given))
     shape = (*rows.shape[:start], *linear.shape, *rows.shape[start + 1 :])
     value = value.reshape(value.shape[max(value.rank - len(shape), 0) :]).expand(shape)
-    written = moves.scatter(rows, start, linear, _merge(value, start, linear.rank))
+    value = _merge(value, start, linear.rank)
+    if accumulate:
+        rows, keys = rows.movedim(start, 0), linear.reshape([prod(linear.shape)])
+        written = segments.accumulate(rows, keys, value.movedim(start, 0)).movedim(0, start)
+    else:
+        written = moves.scatter(rows, start, linear, value)
     return written.reshape(moved.shape).permute(np.argsort(order).tolist())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64
+from ktir.passes.torch_to_ktir.indices import checked, on_host
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 
@@ -23,7 +24,7 @@ def _line(x: Tensor) -> Tensor:
 
 
 def _hosted(args: Sequence[Any]) -> list[Any]:
-    return [moves.on_host(arg) if isinstance(arg, Tensor) else arg for arg in args]
+    return [on_host(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _picking(name: str) -> None:
@@ -35,24 +36,34 @@ def _picking(name: str) -> None:
         return moves.take(_line(x), 0, positions)
 
 
-def _placing(name: str, source_at: int) -> None:
-    """An op that replaces some elements of its first argument by those of another."""
-
-    @rule(name)
-    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
-        before, source, after = args[: source_at - 1], args[source_at - 1], args[source_at:]
-        if 0 in source.shape:
-            return x.expand(out.shape)
-        numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
-        positions = _numbered(x).aten(name, *numbered, shape=out.shape)
-        return moves.take(moves.concatenate([_line(x), _line(source.to(x.dtype))], 0), 0, positions)
+def placed(
+    name: str, x: Tensor, before: Sequence[Any], source: Tensor, after: Sequence[Any], out: Slot
+) -> Tensor:
+    """An op that replaces some elements of `x`. Its other arguments stand around the source."""
+    if 0 in source.shape:
+        return x.expand(out.shape)
+    numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
+    positions = _numbered(x).aten(name, *numbered, shape=out.shape)
+    return moves.take(moves.concatenate([_line(x), _line(source.to(x.dtype))], 0), 0, positions)
 
 
-for _name in ("diagonal", "diagonal_copy", "take"):
-    _picking(_name)
-_placing("diagonal_scatter", 1)
-_placing("scatter.src", 3)
-_placing("masked_scatter", 2)
+_picking("diagonal")
+_picking("diagonal_copy")
+
+
+@rule("take")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return moves.take(_line(x), 0, checked(index, prod(x.shape), wraps=True))
+
+
+@rule("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, *where: int, out: Slot) -> Tensor:
+    return placed("diagonal_scatter", x, (), source, where, out)
+
+
+@rule("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, out: Slot) -> Tensor:
+    return placed("masked_scatter", x, (mask,), source, (), out)
 
 
 @rule("unfold", "unfold_copy")

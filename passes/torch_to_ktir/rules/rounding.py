@@ -4,7 +4,9 @@ from math import ceil as ceiling
 from math import frexp, inf, nan
 
 from ktir.dialect.aten import Slot
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, limits_of
+from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral, limits_of
+from ktir.passes.torch_to_ktir.indices import clipped, range_of
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
     absolute,
     equal,
@@ -16,7 +18,7 @@ from ktir.passes.torch_to_ktir.rules.arithmetic import (
     not_equal,
 )
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
 _LARGEST = float(limits_of(FLOAT32).max)
@@ -101,8 +103,23 @@ def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
 
 @rule("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", "prims.remainder")
 def remainder(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
+    if isinstance(divisor, int) and (whole := _whole_quotient(dividend, divisor)):
+        return clipped(dividend - whole * divisor, divisor)
     left = fmod(dividend, divisor, out=out)
     return where(sign(left) * divisor < 0, left + divisor, left)
+
+
+def _whole_quotient(dividend: Operand, divisor: Operand) -> Tensor | None:
+    """`dividend // divisor`, for small integers and a positive number."""
+    if not isinstance(dividend, Tensor) or not is_integral(dividend.dtype):
+        return None
+    found = range_of(dividend)
+    if type(divisor) is not int or not 0 < divisor < EXACT or not found.within(-EXACT, EXACT):
+        return None
+    # The clip changes nothing, but tells later ops how large the quotient is.
+    ends = (found.low // divisor, found.high // divisor)
+    whole = pointwise("clip", floor(dividend.to(FLOAT32) / divisor), constants=ends)
+    return Tensor(whole.builder, whole.shape, INT64, whole.view)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,6 +141,10 @@ def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
 
 @rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def divide(dividend: Operand, divisor: Operand, mode: str | None = "floor") -> Tensor:
+    if mode and isinstance(dividend, Tensor) and (whole := _whole_quotient(dividend, divisor)):
+        if mode == "floor":
+            return whole
+        return where(minimum(dividend < 0, whole * divisor < dividend), whole + 1, whole)
     a, b = in_float32(dividend, divisor)
     if mode == "floor":
         return floor(a / b) if a.builder.options.fast_math else _floor_quotient(a, b)

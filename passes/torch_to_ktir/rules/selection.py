@@ -1,6 +1,6 @@
 """The largest and smallest elements, and their positions, from maxima and comparisons.
 
-Positions are computed as floats, which the download turns into integers.
+Positions are computed as floats, which a download or a gather turns into integers.
 """
 
 from math import inf, prod
@@ -8,29 +8,30 @@ from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.bounds import EXACT
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
+from ktir.passes.torch_to_ktir.indices import EXACT_IN_16_BITS
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
-_EXACT_IN_16_BITS = 256
-_EXACT_IN_32_BITS = 2**24
 _MAX_ROUNDS = 256
 
 
 def _positions(x: Tensor, dim: int) -> Tensor:
     size = x.shape[dim]
-    if size > _EXACT_IN_32_BITS:
+    if size > EXACT:
         raise NoLowering("float32 cannot count so many elements")
-    dtype = x.dtype if size <= _EXACT_IN_16_BITS and not is_integral(x.dtype) else FLOAT32
+    dtype = x.dtype if size <= EXACT_IN_16_BITS and not is_integral(x.dtype) else FLOAT32
     return moves.arange(x, 0, size).to(dtype).reshape((size, *(1,) * (x.rank - 1 - x.dim(dim))))
 
 
 def _first_at(x: Tensor, best: Tensor, positions: Tensor, dim: int) -> Tensor:
     """The least position at which `x` holds `best`. As in PyTorch, NaN beats any number."""
-    return reduce("min", where(maximum(equal(x, best), isnan(x)), positions, x.shape[dim]), [dim])
+    holds = maximum(equal(x, best), isnan(x))
+    return reduce("min", where(holds, positions, x.shape[dim] - 1), [dim])
 
 
 def _as_indices(positions: Tensor) -> Tensor:
@@ -69,6 +70,6 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, _: bool, *, out: Slot) -> l
         positions.append(_first_at(x, values[-1], left, dim))
         taken = equal(left, positions[-1])
         # An element that is taken also loses its position, in case the rest are just as bad.
-        x, left = where(taken, worst, x), where(taken, size, left)
+        x, left = where(taken, worst, x), where(taken, size - 1, left)
     found = moves.concatenate(values, dim), _as_indices(moves.concatenate(positions, dim))
     return [tensor.reshape(out.shape) for tensor in found]
