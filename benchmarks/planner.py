@@ -62,9 +62,7 @@ def traffic() -> bool:
 
 
 def models() -> bool:
-    print(
-        f"{'':16}{'baseline us':>13}{'joint us':>11}{'speed-up':>10}{'joint / floor':>15}{'fast_math':>11}"
-    )
+    print(f"{'':16}  baseline us   joint us  speed-up  joint / floor  fast_math")
     builders = {name: partial(checkpoint, name) for name in CHECKPOINTS}
     speedups, fast = [], []
     for name, build in (builders | {"granite 8b": partial(granite_8b, 512)}).items():

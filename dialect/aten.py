@@ -27,7 +27,10 @@ class Slot:
 
 
 class Call(NamedTuple):
-    """An operator such as `aten.add.Tensor`, with every argument of its schema in order."""
+    """An operator such as `aten.add.Tensor`, with every argument of its schema in order.
+
+    It writes nothing. A custom op whose schema does gives the new values after its own results.
+    """
 
     name: str
     args: tuple[Any, ...]
@@ -36,6 +39,8 @@ class Call(NamedTuple):
     location: ir.Location
     listed: bool = False
     """Whether the results come as one list, as those of `split` do."""
+    bodies: tuple["AtenFunction", ...] = ()
+    """The regions of a control-flow op such as `higher_order.scan`. They use no outer value."""
 
 
 class AtenFunction(NamedTuple):
@@ -74,16 +79,32 @@ _CONSTANTS: dict[str, Callable[[Any], Any]] = {
 }
 # A number where a schema wants a tensor keeps its weak place in type promotion.
 _WRAPPERS = ("torch.prim.NumToTensor.Scalar", "torch.aten.Int.bool", "torch.aten.Float.bool")
+_BODIES = {
+    "torch.higher_order.cond": 2,
+    "torch.higher_order.while_loop": 2,
+    "torch.higher_order.scan": 1,
+}
 
 
 def read_function(function: ir.Operation) -> AtenFunction:
     if len(function.regions[0].blocks) != 1:
         raise OpError(function, "expects a body of one block")
-    values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in body(function).arguments}
+    return _read_block(body(function), children(function))
+
+
+def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction:
+    values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in block.arguments}
     arguments, calls = list(values.values()), []
-    *ops, terminator = children(function)
+
+    def operands_of(op: ir.Operation) -> tuple[Any, ...]:
+        try:
+            return tuple(values[operand] for operand in op.operands)
+        except KeyError:
+            raise OpError(op, "uses a value from outside its region") from None
+
+    *ops, terminator = inside
     for op in ops:
-        name, args = op.name, tuple(values[operand] for operand in op.operands)
+        name, args = op.name, operands_of(op)
         if name in _CONSTANTS:
             values[op.result] = _CONSTANTS[name](attribute_of(op, "value"))
         elif name == "torch.constant.none":
@@ -102,7 +123,7 @@ def read_function(function: ir.Operation) -> AtenFunction:
             values.update(
                 zip(op.results, [call.results] if call.listed else call.results, strict=True)
             )
-    results = [values[operand] for operand in terminator.operands]
+    results = list(operands_of(terminator))
     if not all(isinstance(result, Slot) for result in results):
         raise OpError(terminator, "expects to return tensors only")
     return AtenFunction(arguments, calls, results)
@@ -110,13 +131,17 @@ def read_function(function: ir.Operation) -> AtenFunction:
 
 def _read_call(op: ir.Operation, args: tuple[Any, ...]) -> Call:
     name = attribute_of(op, "name") if op.name == "torch.operator" else op.name
-    if not name.startswith("torch.") or any(len(region.blocks) for region in op.regions):
+    blocks = [block for region in op.regions for block in region.blocks]
+    if not name.startswith("torch.") or len(blocks) != _BODIES.get(name, 0):
         raise OpError(op, "is not a call of a PyTorch operator")
     if any(isinstance(arg, list) for arg in args):
         raise OpError(op, "expects lists that come from torch.prim.ListConstruct")
     listed = len(op.results) == 1 and op.result.type.typeid == _list_type("vtensor").typeid
     results = [] if listed else _slots(op)
-    return Call(name.removeprefix("torch."), args, results, op.location, listed)
+    if not all(len(block.operations) for block in blocks):
+        raise OpError(op, "expects regions that end in torch.operator_terminator")
+    bodies = tuple(_read_block(b, [x.operation for x in b.operations]) for b in blocks)
+    return Call(name.removeprefix("torch."), args, results, op.location, listed, bodies)
 
 
 def _slots(op: ir.Operation) -> list[Slot | None]:
@@ -194,7 +219,9 @@ class Operands:
         return create("torch.prim.ListConstruct", operands, [_list_type(element)]).result
 
 
-def build_operator(name: str, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> Any:
+def build_operator(
+    name: str, operands: Sequence[ir.Value], types: Sequence[ir.Type], regions: int = 0
+) -> Any:
     """Build torch-mlir's op for an operator if it has one that fits, or else `torch.operator`."""
     if ir.Context.current.is_registered_operation(f"torch.{name}"):
         op = create(f"torch.{name}", operands, types)
@@ -204,14 +231,35 @@ def build_operator(name: str, operands: Sequence[ir.Value], types: Sequence[ir.T
             op.erase()
         else:
             return op
-    return create("torch.operator", operands, types, {"name": f"torch.{name}"})
+    return create("torch.operator", operands, types, {"name": f"torch.{name}"}, regions)
 
 
 def build_call(call: Call, operands: Sequence[ir.Value]) -> list[ir.Value]:
     """Build a call at the current insertion point, and give a value for each of its results."""
     types = [_type("none") if r is None else host_type(r.shape, r.dtype) for r in call.results]
     with call.location:
-        op = build_operator(call.name, operands, [_list_type("vtensor")] if call.listed else types)
+        given = [_list_type("vtensor")] if call.listed else types
+        op = build_operator(call.name, operands, given, len(call.bodies))
+        for region, function in zip(op.regions, call.bodies, strict=True):
+            block = region.blocks.append(*(host_type(x.shape, x.dtype) for x in function.arguments))
+            with ir.InsertionPoint(block):
+                create("torch.operator_terminator", build_calls(function, block.arguments))
         if call.listed:
             op = create("torch.prim.ListUnpack", [op.result], types)
     return list(op.results)
+
+
+def build_calls(function: AtenFunction, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    """Build a function's calls at the current insertion point, and give its results."""
+    values: dict[Any, ir.Value] = dict(zip(function.arguments, arguments, strict=True))
+    operand = Operands()
+
+    def value(slot: Slot) -> ir.Value:
+        if slot not in values and slot.literal is not None:
+            values[slot] = build_literal(slot.literal)
+        return values[slot]
+
+    for call in function.calls:
+        operands = [operand(arg) for arg in substitute(call.args, Slot, value)]
+        values.update(zip(call.results, build_call(call, operands), strict=True))
+    return list(map(value, function.results))

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from ktir.frontend import normalize
+from ktir.frontend import control, normalize
 from ktir.frontend.internals import FakeTensorMode, OpOverload, decomposition_table
 from ktir.passes.torch_to_ktir import RULES
 from ktir.support.memo import memoized
@@ -48,7 +48,7 @@ def _lacking(graph: fx.Graph, varying: set[fx.Node], data: set[fx.Node]) -> list
             varying.add(node)
             if _floats(node) or not data.isdisjoint(operands):
                 data.add(node)
-                if not _has_rule(node.target):
+                if isinstance(node.target, OpOverload) and not _has_rule(node.target):
                     found.append(node)
     return found
 
@@ -113,6 +113,9 @@ def _spare_unchanged_dims(graph: fx.Graph) -> None:
 def decompose(graph: fx.Graph, inputs: set[fx.Node]) -> None:
     """An op stays whole unless all of it reaches the device, so that a graph break names it."""
     _spare_unchanged_dims(graph)
+    for scan in graph.find_nodes(op="call_function", target=control.higher_order.scan):
+        (step,) = control.bodies_of(scan)
+        decompose(step, set(step.find_nodes(op="placeholder")))
     varying, data = set(inputs), set(filter(_floats, inputs))
     expansions: dict[str, fx.Graph | None] = {}
     # Every choice is made before the graph changes, while the sets still describe it.

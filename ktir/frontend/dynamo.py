@@ -11,7 +11,9 @@ import torch
 from torch import fx
 
 import ktir
+from ktir.frontend.control import writing_by_value
 from ktir.frontend.internals import TracingContext, aot_autograd, make_boxed_func
+from ktir.frontend.normalize import views_as_reshapes
 from ktir.machine.options import is_within
 
 aten = torch.ops.aten
@@ -29,9 +31,7 @@ def backend(
 
     def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
         # A program's tensors are contiguous, whatever strides these views were traced with.
-        for node in module.graph.nodes:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default
+        views_as_reshapes(module)
         if forward and module.graph.find_nodes(
             op="call_function", target=aten.unfold_backward.default
         ):
@@ -43,7 +43,8 @@ def backend(
         return make_boxed_func(ktir.compile(module, **plain))
 
     forward = partial(compile_graph, forward=True)
-    return aot_autograd(fw_compiler=forward, bw_compiler=compile_graph)(graph, examples)
+    with writing_by_value():
+        return aot_autograd(fw_compiler=forward, bw_compiler=compile_graph)(graph, examples)
 
 
 def _refuse_unfold(*args: Any) -> Any:

@@ -1,16 +1,25 @@
 """Runs a module's host functions with PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch_mlir import ir
 
-from ktir.dialect.aten import Call, Slot, TorchDevice, leaves, read_function, substitute
+from ktir.dialect.aten import (
+    AtenFunction,
+    Call,
+    Slot,
+    TorchDevice,
+    leaves,
+    read_function,
+    substitute,
+)
 from ktir.dialect.bindings import functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.frontend.internals import OpOverload
+from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
 from ktir.machine.formats import Array
 from ktir.support.memo import memoized
@@ -27,34 +36,85 @@ def operator_named(name: str) -> OpOverload:
     if not isinstance(found, OpOverload):
         raise Error(f"{name} is not an operator that PyTorch knows; import what defines it")
     schema = found._schema
-    gives_tensors = schema.returns and all("Tensor" in str(r.type) for r in schema.returns)
+    writes_copies = schema.is_mutable and namespace not in ("aten", "prims")
+    gives = schema.returns or writes_copies
+    gives_tensors = gives and all("Tensor" in str(r.type) for r in schema.returns)
     reaches_out = schema.name in _UNSAFE or namespace.lstrip("_").startswith(("c10d", "profiler"))
-    if schema.is_mutable or reaches_out or not gives_tensors:
+    if schema.is_mutable != writes_copies or reaches_out or not gives_tensors:
         raise Error(f"{name} does more than compute tensors, so a host function may not call it")
     return found
 
 
+Tensors = Sequence[torch.Tensor]
+Body = Callable[[Tensors], Tensors]
+
+
+def _cond(if_true: Body, if_false: Body, test: torch.Tensor, operands: Tensors) -> Tensors:
+    return (if_true if test else if_false)(operands)
+
+
+def _while_loop(goes_on: Body, step: Body, carried: Tensors, closed: Tensors) -> Tensors:
+    while goes_on([*carried, *closed])[0]:
+        carried = step([*carried, *closed])
+    return carried
+
+
+def _scan(step: Body, carried: Tensors, xs: Tensors, closed: Tensors) -> Tensors:
+    count, rows = len(carried), []
+    for row in zip(*xs, strict=True):
+        given = step([*carried, *row, *closed])
+        carried = given[:count]
+        rows.append(given[count:])
+    return [*carried, *map(torch.stack, zip(*rows, strict=True))]
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Tensors]] = {
+    "higher_order.cond": _cond,
+    "higher_order.while_loop": _while_loop,
+    "higher_order.scan": _scan,
+}
+
+
+def _caller(operator: OpOverload) -> Callable[..., Any]:
+    """It takes every argument by position. What the op writes is a copy, and joins its results."""
+    parameters = operator._schema.arguments
+    keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
+    count = len(parameters) - len(keywords)
+    written = [
+        n for n, each in enumerate(parameters) if each.alias_info and each.alias_info.is_write
+    ]
+
+    def call(*given: Any) -> Any:
+        args = list(given)
+        for n in written:
+            args[n] = pytree.tree_map_only(torch.Tensor, torch.clone, args[n])
+        results = operator(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
+        if written:
+            results = pytree.tree_leaves([results, *(args[n] for n in written)])
+            return [x for x in results if x is not None]
+        return [results] if isinstance(results, torch.Tensor) else results
+
+    return call
+
+
 class _Step:
     def __init__(self, call: Call) -> None:
-        self.operator = operator_named(call.name)
         self.args = substitute(call.args, TorchDevice, lambda _: torch.device("cpu"))
         self.results = call.results
         self.finishes: list[Slot] = []
         self.description = f"{call.name} at {source_of(call.location)}"
-        parameters = self.operator._schema.arguments
-        if len(parameters) != len(self.args):
-            raise Error(
-                f"{self.description} needs {len(parameters)} operands, not {len(self.args)}"
-            )
-        self.keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
+        self._call: Callable[..., Any]
+        if call.bodies:
+            self._call = partial(_CONTROL_FLOW[call.name], *map(_Steps, call.bodies))
+            return
+        operator = operator_named(call.name)
+        if (count := len(operator._schema.arguments)) != len(self.args):
+            raise Error(f"{self.description} needs {count} operands, not {len(self.args)}")
+        self._call = _caller(operator)
 
     def run(self, args: tuple[Any, ...]) -> list[torch.Tensor | None]:
-        count = len(args) - len(self.keywords)
         try:
-            keywords = dict(zip(self.keywords, args[count:], strict=True))
-            given = self.operator(*args[:count], **keywords)
-            tensors = [given] if isinstance(given, torch.Tensor) else given
-            return [_conformed(*pair) for pair in zip(self.results, tensors, strict=True)]
+            return [_conformed(*pair) for pair in zip(self.results, self._call(*args), strict=True)]
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             raise Error(f"{self.description} failed on the host: {error}") from None
 
@@ -69,18 +129,17 @@ def _conformed(slot: Slot | None, tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.to(TORCH_DTYPES[slot.dtype])
 
 
-class HostFunction:
-    def __init__(self, op: ir.Operation) -> None:
-        self.arguments, calls, self.results = read_function(op)
+class _Steps:
+    def __init__(self, function: AtenFunction) -> None:
+        self.arguments, calls, self.results = function
         self.steps = [_Step(call) for call in calls]
         # Values are dropped after their last use, or a model's weights would all be held wide.
         last = {slot: step for step in self.steps for slot in leaves(step.args, Slot)}
         for slot in last.keys() - set(self.results):
             last[slot].finishes.append(slot)
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        values: dict[Any, Any] = dict(zip(self.arguments, map(to_torch, arrays), strict=True))
-        given = {tensor.untyped_storage().data_ptr() for tensor in values.values()}
+    def __call__(self, tensors: Tensors) -> Tensors:
+        values: dict[Any, Any] = dict(zip(self.arguments, tensors, strict=True))
 
         def value(slot: Slot) -> Any:
             return values[slot] if slot.literal is None else to_torch(slot.literal.copy())
@@ -90,10 +149,21 @@ class HostFunction:
             values.update(zip(step.results, results, strict=True))
             for slot in step.finishes:
                 values.pop(slot, None)
+        return list(map(value, self.results))
+
+
+class HostFunction:
+    def __init__(self, op: ir.Operation) -> None:
+        self._steps = _Steps(read_function(op))
+        self.arguments = self._steps.arguments
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        tensors = list(map(to_torch, arrays))
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         # A view of an argument would change under the program's own writes to that argument.
         return [
             to_numpy(x.clone() if x.untyped_storage().data_ptr() in given else x.contiguous())
-            for x in map(value, self.results)
+            for x in self._steps(tensors)
         ]
 
 

@@ -17,6 +17,7 @@ from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
 from ktir.frontend.calls import Call, Spec
 from ktir.frontend.closures import ClosedOver
+from ktir.frontend.control import graphs_in, lift_constants
 from ktir.frontend.decompose import decompose
 from ktir.frontend.effects import Binding
 from ktir.frontend.holders import is_library
@@ -187,9 +188,12 @@ def _prune_state(traced: Trace) -> None:
 
 def _import(traced: Trace, input_names: list[str]) -> ir.Module:
     graph, written = traced.graph, traced.written
-    normalize.drop_no_ops(graph)
-    simplify_masks(graph)
-    normalize.drop_unused(graph)
+    for n, (node, constant) in enumerate(lift_constants(graph).items()):
+        traced.state[node] = f"lifted_from_body_{n}", constant
+    for each in list(graphs_in(graph)):
+        normalize.drop_no_ops(each)
+        simplify_masks(each)
+        normalize.drop_unused(each)
     _prune_state(traced)
     normalize.refuse_inexpressible(graph)
     decompose(graph, {*traced.inputs, *written})

@@ -1,6 +1,7 @@
 """torch-mlir's importer, with module paths in its locations and each constant built once."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch_mlir.extras import fx_importer
 
 from ktir.dialect.aten import Operands, TorchDevice, build_operator
 from ktir.dialect.attributes import host_type
+from ktir.dialect.bindings import create
+from ktir.frontend import control
+from ktir.frontend.internals import pytree
 from ktir.frontend.tensors import NUMPY_DTYPES
 from ktir.support.memo import memoized
 
@@ -62,13 +66,12 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._operand = Operands()
+        self._nested: dict[fx.Node, Any] = {}
+        """The results of higher-order ops, in the tuples and lists that PyTorch gives them in."""
 
     def _import_torch_op_overload(self, loc: ir.Location, node: fx.Node) -> None:
         target: Any = node.target
-        args = list(node.args)
-        for parameter in target._schema.arguments[len(args) :]:
-            args.append(node.kwargs.get(parameter.name, parameter.default_value))
-        operands = [self._operand(self._plain(arg)) for arg in args]
+        operands = self._operands(_in_schema_order(target, node.args, node.kwargs))
         types = self._unpack_node_result_types(node, target._schema)
         if len(types) > 1:
             self._multi_result_nodes.add(node)
@@ -76,6 +79,44 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
             op = build_operator(str(target).removesuffix(".default"), operands, types)
         for index, value in enumerate(op.results):
             self.bind_node_value(node, value, index)
+
+    def _import_hop(self, loc: ir.Location, node: fx.Node, hop: Any) -> None:
+        if hop is control.WRITING:
+            name, args = str(node.args[0]), _in_schema_order(node.args[0], (), node.kwargs)
+        else:
+            name, args = f"higher_order.{hop.name()}", control.operands_of(node)
+        bodies, value = control.bodies_of(node), node.meta["val"]
+        types = [self._cc.value_info_to_type(x) for x in pytree.tree_leaves(value) if x is not None]
+        operands = self._operands(args)
+        with loc:
+            op = build_operator(name.removesuffix(".default"), operands, types, len(bodies))
+            for region, body in zip(op.regions, bodies, strict=True):
+                self._import_body(region, body)
+        results = iter(op.results)
+        self._nested[node] = pytree.tree_map_only(torch.Tensor, lambda _: next(results), value)
+
+    def _import_body(self, region: ir.Region, body: fx.Graph) -> None:
+        placeholders = body.find_nodes(op="placeholder")
+        block = region.blocks.append(*map(self._cc.node_val_to_type, placeholders))
+        inner = _Nodes(self.fx_importer, self._c, self._cc, block)
+        for placeholder, argument in zip(placeholders, block.arguments, strict=True):
+            inner.bind_node_value(placeholder, argument)
+        inner.import_nodes(body.nodes, skip_placeholders_outputs=True)
+        results = filter(None, pytree.tree_leaves(body.output_node().args))
+        with ir.InsertionPoint(block):
+            create("torch.operator_terminator", [inner.resolve_node_value(x) for x in results])
+
+    def _import_getitem(self, loc: ir.Location, node: fx.Node) -> None:
+        source: Any = node.args[0]
+        if source not in self._nested:
+            super()._import_getitem(loc, node)
+        elif isinstance(item := self._nested[source][node.args[1]], ir.Value):
+            self.bind_node_value(node, item)
+        else:
+            self._nested[node] = item
+
+    def _operands(self, args: Sequence[Any]) -> list[ir.Value]:
+        return [self._operand(self._plain(arg)) for arg in args]
 
     def _plain(self, arg: Any) -> Any:
         if isinstance(arg, fx.Node):
@@ -85,6 +126,11 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         if isinstance(arg, torch.device):
             return TorchDevice("cpu")
         return _ENUMS.get(arg, arg) if not isinstance(arg, int | float | str) else arg
+
+
+def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest)]
 
 
 def import_graph(graph: fx.Graph) -> ir.Module:

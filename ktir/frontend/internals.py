@@ -4,8 +4,10 @@ from torch._C import DisableTorchFunction
 from torch._C import _functorch as functorch
 from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
+from torch._export import config as export_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -22,7 +24,9 @@ __all__ = [
     "aot_autograd",
     "decomposition_table",
     "disable_current_modes",
+    "export_config",
     "functorch",
+    "inductor_config",
     "make_boxed_func",
     "pytree",
 ]

@@ -9,6 +9,7 @@ from torch import fx
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
+from ktir.frontend import control
 from ktir.frontend.importer import location_of
 from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.tensors import NUMPY_DTYPES
@@ -45,7 +46,12 @@ def inline(node: fx.Node, body: fx.Graph, operands: Sequence[Any], **meta: Any) 
 
 
 def inline_scopes(module: fx.GraphModule) -> bool:
-    """Flatten the regions that `torch.no_grad` and `torch.autocast` leave, unless one casts."""
+    """Flatten the regions that `torch.no_grad` and `torch.autocast` leave, unless one casts.
+
+    It also declines control flow and `vmap`, which have to be traced again to become plain ops.
+    """
+    if any(_is_transform(node) for node in module.graph.nodes):
+        return False
     scopes = [
         (node, _SCOPES[name])
         for node in module.graph.nodes
@@ -61,6 +67,20 @@ def inline_scopes(module: fx.GraphModule) -> bool:
         inline(node, body.graph, node.args[at + 1 :])
         module.graph.erase_node(attribute)
     return True
+
+
+def _is_transform(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return node.target in control.CONTROL_FLOW or name == "_vmap_increment_nesting"
+
+
+def views_as_reshapes(module: fx.GraphModule) -> None:
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in each.graph.nodes:
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+            each.recompile()
 
 
 def drop_no_ops(graph: fx.Graph) -> None:
@@ -90,10 +110,15 @@ def drop_unused(graph: fx.Graph) -> None:
 def _objection(node: fx.Node) -> str | None:
     value = node.meta.get("val")
     if node.op == "call_function" and not isinstance(node.target, OpOverload):
-        return None if node.target is operator.getitem else "it is not an operator on tensors"
+        if node.target is operator.getitem:
+            return None
+        if node.target is control.WRITING and control.writes_an_alias(node):
+            return "it writes to memory that another of its operands shares; pass a clone"
+        if node.target is not control.WRITING and node.target not in control.CONTROL_FLOW:
+            return "it is not an operator on tensors"
     if str(node.target).startswith(("aten.as_strided", "prims.as_strided")):
         return "it depends on how its operand lies in memory; use unfold, or other views"
-    for result in value if isinstance(value, list | tuple) else [value]:
+    for result in pytree.tree_leaves(value):
         if result is None:
             continue
         if not isinstance(result, torch.Tensor):
@@ -114,14 +139,15 @@ def _objection(node: fx.Node) -> str | None:
 def refuse_inexpressible(graph: fx.Graph) -> None:
     """Name each op that neither the device nor a host function could run."""
     lines, refused = [], set[fx.Node]()
-    for node in graph.nodes:
+    for node in (node for each in control.graphs_in(graph) for node in each.nodes):
         if node.op in ("get_attr", "output"):
             continue
         if not refused.isdisjoint(node.all_input_nodes):
             refused.add(node)
         elif objection := _objection(node):
             refused.add(node)
-            name = str(node.target).removesuffix(".default")
+            op = node.args[0] if "auto_functionalized" in str(node.target) else node.target
+            name = str(op).removesuffix(".default")
             lines.append(f"  {name} at {source_of(location_of(node))}: {objection}")
     if lines:
         raise UnsupportedError("\n".join(["these ops cannot be compiled:", *dict.fromkeys(lines)]))

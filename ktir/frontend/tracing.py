@@ -28,6 +28,7 @@ from ktir.frontend import normalize, trees
 from ktir.frontend.aliasing import Aliases, make_writes_sound
 from ktir.frontend.calls import GLOBAL_HOOKS, Call
 from ktir.frontend.closures import ClosedOver
+from ktir.frontend.control import writing_by_value
 from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
@@ -35,7 +36,7 @@ from ktir.frontend.importer import ROOT, local_name, location_of
 from ktir.frontend.internals import functorch
 from ktir.frontend.snapshot import Snapshot
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
 
 
 class Trace(NamedTuple):
@@ -106,7 +107,8 @@ def trace(
             latest = remove_writes(program.graph) if flattened else None
             if latest is None:
                 program.graph_module.recompile()
-                program, latest = program.run_decompositions({}), {}
+                with writing_by_value():
+                    program, latest = program.run_decompositions({}), {}
     except Error:
         raise
     except Exception as error:

@@ -14,11 +14,8 @@ from ktir.opfuncs import RESTICKIFY, SHUFFLE, Kind
 class Reading(Enum):
     RESTICKIFY_32_BIT = "only later back ends restickify 32-bit data"
     SPLIT_GATHER = "only later back ends share the indices of a gather or a scatter among cores"
-<<<<<<< HEAD
     SHUFFLE_BROADCAST = "only later back ends shuffle one box to several cores, or to more cores"
-=======
     DEVICE_INDICES = "only later back ends have fp32toint32, which makes indices on the device"
->>>>>>> 6e94d64 (Index at positions that the device finds, and add up scattered rows)
     GELU_FORM = "gelufwd is taken to be the tanh form"
     UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
     INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
@@ -35,11 +32,8 @@ def readings_of(geometry: Geometry) -> list[Reading]:
     rests_on = {
         Reading.RESTICKIFY_32_BIT: opfunc is RESTICKIFY and formats[0].bits == 32,
         Reading.SPLIT_GATHER: geometry.index is not None and geometry.fold.cores > 1,
-<<<<<<< HEAD
         Reading.SHUFFLE_BROADCAST: opfunc is SHUFFLE and is_late_form(geometry),
-=======
         Reading.DEVICE_INDICES: opfunc.name == "fp32toint32",
->>>>>>> 6e94d64 (Index at positions that the device finds, and add up scattered rows)
         Reading.GELU_FORM: opfunc.name == "gelufwd",
         Reading.UNUSED_OPFUNC: opfunc.name in ("maxpoolfwd", "mish"),
         Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,

@@ -74,7 +74,8 @@ class Builder:
 
     def call(self, call: Call, reason: str = "") -> Sequence[Any]:
         """Record host work on `Host` tensors. With a `reason` it is a graph break."""
-        key = (call.name, repr(substitute(call.args, Host, id)))  # in which 1 is not 1.0
+        args = repr(substitute(call.args, Host, id))  # in which 1 is not 1.0
+        key = (call.name, args, *map(id, call.bodies))
         results: list[Any] | None = None if reason else self._known.get(key)
         if results is None:
             operands = list(leaves(call.args, Host))

@@ -8,7 +8,7 @@ from typing import Any
 from torch_mlir import ir
 
 from ktir.compute import Choice, Compute, plain_access
-from ktir.dialect.aten import Operands, build_call, build_literal, leaves, substitute
+from ktir.dialect.aten import AtenFunction, build_calls, build_literal, leaves
 from ktir.dialect.attributes import host_type, plan_attribute, tensor_type
 from ktir.dialect.bindings import create, region_of
 from ktir.dialect.compute import build_compute
@@ -221,27 +221,10 @@ class Emitter:
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):
                 types = [operand.type for operand in operands]
                 function = build_function(name, types, sym_visibility="private", **attributes)
-            results = _fill(function, works, inputs, outputs)
+            with ir.InsertionPoint(block := function.regions[0].blocks[0]):
+                stated = AtenFunction([*inputs], [work.call for work in works], outputs)
+                results = build_calls(stated, block.arguments)
+            finish_function(function, results)
             callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
             call = create("func.call", operands, [result.type for result in results], callee)
         self._values.update(zip(outputs, call.results, strict=True))
-
-
-def _fill(
-    function: ir.Operation, works: list[HostWork], inputs: list[Host], outputs: list[Host]
-) -> list[ir.Value]:
-    block, operand = function.regions[0].blocks[0], Operands()
-    values: dict[Any, ir.Value] = dict(zip(inputs, block.arguments, strict=True))
-
-    def value(host: Host) -> ir.Value:
-        if host not in values and host.literal is not None:
-            values[host] = build_literal(host.literal)
-        return values[host]
-
-    with ir.InsertionPoint(block):
-        for call in (work.call for work in works):
-            operands = [operand(arg) for arg in substitute(call.args, Host, value)]
-            values.update(zip(call.results, build_call(call, operands), strict=True))
-    results = [values[host] for host in outputs]
-    finish_function(function, results)
-    return results

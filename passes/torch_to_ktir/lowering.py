@@ -1,8 +1,9 @@
 """Walks a function of ATen ops, and sends each to the host or to its rule."""
 
 from collections import Counter
-from dataclasses import replace
-from math import inf
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf, prod
 from typing import Any
 
 from ktir.dialect.aten import AtenFunction, Call, Slot, leaves, substitute
@@ -24,9 +25,10 @@ class Lowering:
         self.builder = builder
         self.macs = 0
         """The model's multiply-adds that have gone to the device."""
-        self._readers = Counter(leaves([call.args for call in function.calls], Slot))
-        self._readers.update(function.results)
+        self._readers = _readers_in(function)
         self._tensors: dict[Slot, Tensor] = {}
+        self._depth = 0
+        """How many bodies of control-flow ops are being lowered. A graph break takes them whole."""
         self._bounds, self._arithmetic = Bounds(builder), Arithmetic()
 
     def bind(self, slot: Slot, host: Host) -> None:
@@ -51,13 +53,18 @@ class Lowering:
 
     def lower(self, call: Call) -> None:
         self.builder.origin = Origin(call.name, call.location)
-        args = substitute(call.args, Slot, self.tensor)
+        args, macs = substitute(call.args, Slot, self.tensor), self.macs
         try:
             results = self._place(call, args)
         except NoLowering as refusal:
-            results = self._on_host(call, args, str(refusal))
-        if any(tensor and tensor.host is None for tensor in results):
-            self.macs += macs_of(call)
+            if self._depth:
+                where = source_of(call.location)
+                raise NoLowering(f"its body has {call.name} at {where}: {refusal}") from None
+            self.macs, results = macs, self._on_host(call, args, str(refusal))
+        made = [tensor.view.buffer for tensor in results if tensor and tensor.host is None]
+        if made and not call.bodies:
+            loops = (*loop.outer, loop) if (loop := made[0].loop) else ()
+            self.macs += macs_of(call) * prod(each.trips for each in loops)
         for slot, tensor in zip(call.results, results, strict=True):
             if slot is None or (tensor is None and 0 not in slot.shape):
                 continue
@@ -67,6 +74,25 @@ class Lowering:
                 producer = (call.name, args) if self._readers[slot] == 1 else None
                 tensor = replace(tensor, producer=producer)
             self._tensors[slot] = tensor
+
+    def inline(self, function: AtenFunction, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The results of a body for these arguments."""
+        for slot, tensor in zip(function.arguments, tensors, strict=True):
+            if (slot.shape, slot.dtype) != (tensor.shape, tensor.dtype):
+                raise ValueError(f"its body is given {tensor.dtype}{list(tensor.shape)}")
+            self._tensors[slot] = replace(tensor, producer=None)
+        origin, self._depth = self.builder.origin, self._depth + 1
+        try:
+            for call in function.calls:
+                self.lower(call)
+        finally:
+            self.builder.origin, self._depth = origin, self._depth - 1
+        return list(map(self.tensor, function.results))
+
+    def expect_exact(self, tensors: Sequence[Tensor]) -> None:
+        self._bounds.catch_up(of_integers=False)
+        if not all(x.dtype.kind not in "iu" or self._bounds.is_exact(x) for x in tensors):
+            raise NoLowering("it carries integers that float32 might round")
 
     def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
         if all(slot is None or 0 in slot.shape for slot in call.results):
@@ -119,6 +145,7 @@ class Lowering:
 
     def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
+        args = (*(Body(self, function) for function in call.bodies), *args)
         try:
             shortcuts = (idiom(*args, out=extras["out"]) for idiom in IDIOMS.get(call.name, ()))
             given = next(filter(None, shortcuts), None)
@@ -144,6 +171,35 @@ class Lowering:
 
     def _zeros(self, slot: Slot) -> Tensor:
         return full(self.builder, slot.shape, 0, slot.dtype)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A region of a control-flow op, which its rule takes ahead of the operands, and can call."""
+
+    lowering: Lowering
+    function: AtenFunction
+
+    @property
+    def results(self) -> list[Slot]:
+        return self.function.results
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        results = self.lowering.inline(self.function, tensors)
+        self.expect_exact(*results)
+        return results
+
+    def expect_exact(self, *tensors: Tensor) -> None:
+        """The host cannot finish integers that a loop holds on the device."""
+        self.lowering.expect_exact(tensors)
+
+
+def _readers_in(function: AtenFunction) -> Counter[Slot]:
+    readers = Counter(leaves([call.args for call in function.calls], Slot))
+    readers.update(function.results)
+    for body in (body for call in function.calls for body in call.bodies):
+        readers.update(_readers_in(body))
+    return readers
 
 
 def _as_data(tensor: Tensor) -> Tensor:

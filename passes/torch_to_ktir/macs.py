@@ -13,7 +13,7 @@ _LEFT_FACTORS = {
 
 
 def macs_of(call: Call) -> int:
-    """Those of a matrix product, a convolution or an attention; 0 for any other op."""
+    """Those of a matrix product, a convolution, an attention or a recurrence; else 0."""
     stem, args = call.name.split(".")[1], call.args
     results = prod(call.results[0].shape) if call.results and call.results[0] else 0
     if stem in _LEFT_FACTORS:
@@ -27,6 +27,12 @@ def macs_of(call: Call) -> int:
     if stem == "convolution_backward":
         spread = args[1] if args[7] else args[0]
         return int(prod(spread.shape) * prod(args[2].shape[1:]) * sum(args[-1][:2]))
+    if call.name.endswith(".input") and stem in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        matrices = (weight.shape for weight in args[2] if len(weight.shape) == 2)
+        return int(prod(args[0].shape[:2]) * sum(map(prod, matrices)))
+    if call.bodies:  # the data decide on a branch, and on the trips of a `while_loop`
+        trips = args[1][0].shape[0] if stem == "scan" else 1
+        return int(trips * max(sum(map(macs_of, body.calls)) for body in call.bodies))
     if "scaled_dot_product" in stem:
         backward = stem.endswith("backward")
         query, key, value = (each.shape for each in args[backward : backward + 3])

@@ -34,6 +34,8 @@ def _stem(call: Call) -> str:
 
 
 def is_random(call: Call) -> bool:
+    if call.bodies:
+        return any(is_random(inner) for body in call.bodies for inner in body.calls)
     return _stem(call) in _RANDOM or _stem(call).startswith(_RANDOM_PREFIXES)
 
 
