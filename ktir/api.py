@@ -94,7 +94,7 @@ def compile(
     if _is_exported(module):
         call, module = call or as_call(*module.example_inputs or (None, None)), module.module()
     plan = partial(_plan, settings=settings, passes=passes)
-    specialise = Specialiser(module, dtype, plan, fixed=call is not None)
+    specialise = Specialiser(module, dtype, settings.target_for(None), plan, fixed=call is not None)
     return Program(specialise(*call) if call else None, specialise)
 
 

@@ -110,13 +110,14 @@ def open_model(flags: argparse.Namespace) -> Model:
 
     log.info("Loading %s", name)
     from ktir.frontend import sources
+    from ktir.frontend.hugging_face.loading import from_hugging_face
 
     if is_hugging_face:
         dtype, sizes = (
             sources.dtype_named(flags.dtype or "float16"),
             (flags.batch or 1, flags.seq or 128),
         )
-        example = sources.from_hugging_face(name.removeprefix("hf:"), dtype, *sizes, flags.meta)
+        example = from_hugging_face(name.removeprefix("hf:"), dtype, *sizes, flags.meta)
     else:
         example = sources.from_factory(*factory.groups()) if factory else sources.from_archive(name)
         if flags.dtype:

@@ -23,9 +23,11 @@ def writing_by_value() -> Iterator[None]:
     """Have PyTorch use `WRITING`, whose successor states each view by its strides."""
     exporting: Any = export_config
     compiling: Any = inductor_config
-    with exporting.patch(enable_auto_functionalized_v2_for_export=False):
-        with compiling.patch(enable_auto_functionalized_v2=False):
-            yield
+    with (
+        exporting.patch(enable_auto_functionalized_v2_for_export=False),
+        compiling.patch(enable_auto_functionalized_v2=False),
+    ):
+        yield
 
 
 def _attribute(node: fx.Node) -> Any:

@@ -19,6 +19,7 @@ from ktir.dialect.aten import (
 from ktir.dialect.bindings import functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
+from ktir.frontend import operators as operators  # host functions may call these
 from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
 from ktir.machine.formats import Array

@@ -17,18 +17,23 @@ from ktir.errors import Error, UnsupportedError
 from ktir.frontend import normalize, trees
 from ktir.frontend.calls import Call, Spec
 from ktir.frontend.closures import ClosedOver
+from ktir.frontend.complex_pairs import split_complex
 from ktir.frontend.control import graphs_in, lift_constants
 from ktir.frontend.decompose import decompose
 from ktir.frontend.effects import Binding
 from ktir.frontend.holders import is_library
+from ktir.frontend.hugging_face.experts import static_experts
 from ktir.frontend.hugging_face.tracing import eager_attention, spotting_keywords
 from ktir.frontend.importer import import_graph
 from ktir.frontend.masks import simplify_masks
+from ktir.frontend.quantised import quantised_layers
+from ktir.frontend.quantised.torchao import is_quantised
 from ktir.frontend.signature import Input, Signature
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
 from ktir.frontend.tracing import Trace, outputs_of, trace
 from ktir.support.host import HostTensor, refuse_shared_writes
+from ktir.target import Target
 
 __all__ = ["Imported", "Signature", "import_call", "import_model"]
 
@@ -54,24 +59,29 @@ def import_model(
 ) -> Imported:
     """Import a module or a function. Call it inside `mlir_context()`."""
     call = Call(model, args or (), kwargs or {})
-    return import_call(model, call, Snapshot(call.roots), dtype)
+    return import_call(model, call, Snapshot(call.roots), dtype, Target())
 
 
-def import_call(model: Any, call: Call, snapshot: Snapshot, dtype: torch.dtype | None) -> Imported:
+def import_call(
+    model: Any, call: Call, snapshot: Snapshot, dtype: torch.dtype | None, target: Target
+) -> Imported:
     """The same, given the state that the model is in. It is left in that state."""
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
         raise Error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
     args, _ = call.split(trees.unflatten(call.tree, call.specs))
-    with TRACING, spotting_keywords(call.parameters, args), eager_attention():
+    owner, hints = _owner(model), spotting_keywords(call.parameters, args)
+    with TRACING, hints, eager_attention(), static_experts(target), quantised_layers(owner):
         _refuse_iterators(snapshot)
-        owner = _owner(model)
         own = [] if owner is None else [*owner.parameters(), *owner.buffers()]
         if any(map(nn.parameter.is_lazy, own)):
             raise Error("the model has lazy parameters; run it once to give them their shapes")
         device = "meta" if any(each.is_meta for each in own or call.specs) else "cpu"
-        twins = {each: _twin(each, dtype) for each in own if cast_dtype(each, dtype) != each.dtype}
+        changed = (
+            each for each in own if is_quantised(each) or cast_dtype(each, dtype) != each.dtype
+        )
+        twins = {each: _twin(each, dtype) for each in changed}
         # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
         closed_over = ClosedOver(dtype if owner is None else None, twins)
         run = partial(trace, model, owner, call, snapshot, twins, closed_over)
@@ -128,7 +138,8 @@ def _owner(model: Any) -> nn.Module | None:
 
 
 def _twin(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    twin = torch.empty_like(tensor, dtype=dtype)  # so never paged in
+    like = torch.empty(tensor.shape, device=tensor.device) if is_quantised(tensor) else tensor
+    twin = torch.empty_like(like, dtype=dtype or tensor.dtype)  # so never paged in
     return nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
 
 
@@ -192,6 +203,7 @@ def _import(traced: Trace, input_names: list[str]) -> ir.Module:
         traced.state[node] = f"lifted_from_body_{n}", constant
     for each in list(graphs_in(graph)):
         normalize.drop_no_ops(each)
+        split_complex(each)
         simplify_masks(each)
         normalize.drop_unused(each)
     _prune_state(traced)

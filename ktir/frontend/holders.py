@@ -163,6 +163,10 @@ class _Encoded(Holder):
         (self._last,) = content
 
 
+_PATCHED = ("compressed_tensors.", "transformers.integrations.moe")
+"""Tracing patches classes of these modules, which a snapshot would undo."""
+
+
 @memoized
 def is_library(module: str | None) -> bool:
     """Whether a module is installed code, whose global variables are its own affair."""
@@ -252,7 +256,8 @@ def holders_of(value: Any) -> list[Holder]:
     elif cls is CellType:
         return [_named(value, ("cell_contents",))]
     elif issubclass(cls, type):
-        return [_namespace(value)] if is_record(value) and value is not nn.Module else []
+        is_ours = value is nn.Module or str(value.__module__).startswith(_PATCHED)
+        return [_namespace(value)] if is_record(value) and not is_ours else []
     elif issubclass(cls, ModuleType):
         return [] if is_library(value.__name__) else [_namespace(value)]
     elif cls is np.ndarray and not value.dtype.hasobject:

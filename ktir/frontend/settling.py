@@ -16,6 +16,7 @@ from ktir.frontend.export import Imported, import_call
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import to_numpy
 from ktir.frontend.tracing import outputs_of
+from ktir.target import Target
 
 
 def require_settled(model: Any, call: Call, dtype: torch.dtype | None) -> None:
@@ -24,7 +25,7 @@ def require_settled(model: Any, call: Call, dtype: torch.dtype | None) -> None:
         snapshots, imports = [Snapshot(call.roots)], list[Imported]()
         try:
             for _ in range(2):
-                imports.append(import_call(model, call, snapshots[-1], dtype))
+                imports.append(import_call(model, call, snapshots[-1], dtype, Target()))
                 _pretend_to_run(imports[-1], call)
                 snapshots.append(Snapshot(call.roots))
         finally:

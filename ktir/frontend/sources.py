@@ -2,9 +2,7 @@
 
 import inspect
 import logging
-import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +12,10 @@ import torch
 from ktir.errors import Error
 from ktir.frontend import trees
 from ktir.frontend.calls import by_name
-from ktir.frontend.internals import pytree
 from ktir.frontend.tensors import NUMPY_DTYPES, to_torch, torch_dtype
 from ktir.machine.formats import Array
 from ktir.support.arrays import converted
 from ktir.support.plugins import import_source, running
-
-_NO_WEIGHTS = "add its model.safetensors, or give --meta to plan from the config alone"
-
-
-class MissingWeightsWarning(UserWarning):
-    """A checkpoint has only some of its architecture's weights."""
 
 
 @dataclass(frozen=True)
@@ -111,66 +102,3 @@ def from_archive(path: str) -> Example:
     finally:
         logger.setLevel(level)
     return Example(program, *program.example_inputs or ())
-
-
-def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta: bool) -> Example:
-    """A checkpoint as its own architecture, on seeded random inputs. No remote code is run."""
-    try:
-        import transformers
-    except ImportError:
-        raise Error("Hugging Face models need transformers: install ktir's `hf` extra") from None
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    missing: Sequence[str] = ()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        config.use_cache = False
-        architecture = (config.architectures or ["AutoModel"])[0]
-        kind: Any = getattr(transformers, architecture, transformers.AutoModel)
-        if meta:
-            with torch.device("meta"):
-                build = getattr(kind, "from_config", None) or kind._from_config
-                model = build(config, dtype=dtype)
-        else:
-            model, found = kind.from_pretrained(
-                name, config=config, dtype=dtype, output_loading_info=True
-            )
-            missing = sorted(found["missing_keys"])
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        if re.search("no file named|does not appear to have a file named", reason):
-            reason = f"it has no weights; {_NO_WEIGHTS}"
-        raise Error(f"cannot load {name} with transformers: {reason}") from error
-    if missing:
-        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}, so they are random"
-        warnings.warn(message, MissingWeightsWarning, stacklevel=2)
-    inputs = _random_inputs(model, dtype, batch, seq)
-    return Example(model.eval(), (), pytree.tree_map(lambda x: x.to(model.device), inputs))
-
-
-def _random_inputs(model: Any, dtype: torch.dtype, batch: int, seq: int) -> dict[str, torch.Tensor]:
-    config, generator = model.config, torch.Generator().manual_seed(0)
-
-    def tokens() -> torch.Tensor:
-        if seq > (longest := getattr(config, "max_position_embeddings", None) or seq):
-            raise Error(f"--seq is {seq}, but the model has only {longest} positions")
-        return torch.randint(config.get_text_config().vocab_size, (batch, seq), generator=generator)
-
-    def features(*shape: int) -> torch.Tensor:
-        return torch.randn(batch, *shape, generator=generator).to(dtype)
-
-    match model.main_input_name:
-        case "input_ids":
-            inputs = {"input_ids": tokens()}
-        case "pixel_values":
-            size = getattr(config, "image_size", 224)
-            size = size if isinstance(size, tuple | list) else (size, size)
-            inputs = {"pixel_values": features(getattr(config, "num_channels", 3), *size)}
-        case "input_features" if hasattr(config, "num_mel_bins"):
-            frames = 2 * config.max_source_positions
-            inputs = {"input_features": features(config.num_mel_bins, frames)}
-        case _:
-            return {}
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = tokens()
-    return inputs

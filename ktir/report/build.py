@@ -9,6 +9,7 @@ from torch_mlir import ir
 from ktir import cost
 from ktir.dialect.aten import read_function
 from ktir.dialect.attributes import host_info
+from ktir.dialect.bindings import attribute_of, children, functions
 from ktir.dialect.interface import host_op_calls, host_work_of, weight_bytes_of
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import model_macs, options_of, target_of
@@ -61,6 +62,12 @@ def build_report(
         floor_us=cost.floor_us(*least, target),
         card=card_use(module, schedule, target),
         weights=weight_bytes_of(module),
+        widened_weights=sum(
+            attribute_of(op, "name") == "torch.ktir.widened"
+            for function in functions(module).values()
+            for op in children(function)
+            if op.name == "torch.operator"
+        ),
         host_macs=sum(macs_of(call) for function in hosted for call in function.calls),
         host_work=host_work_of(module),
         lx=_lx_ranges(ops),

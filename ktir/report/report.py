@@ -79,6 +79,8 @@ class Report:
     floor_us: float
     card: CardUse
     weights: WeightBytes
+    widened_weights: int
+    """How many quantised weights the card holds as floats."""
     host_macs: int
     host_work: list[HostWork]
     lx: list[LxRange]
@@ -106,6 +108,7 @@ class Report:
             "ddr_bytes": sum(op.ddr_bytes for op in self.ops),
             "min_ddr_bytes": self.min_ddr_bytes,
             "macs": self.macs,
+            "wasted_macs": self._wasted_macs(),
             **self.card._asdict(),
             "card_bytes": self.target.ddr_bytes,
             "latency_us": time_us + copy_us,
@@ -154,6 +157,9 @@ class Report:
 
         return plain_text(self.__rich__())
 
+    def _wasted_macs(self) -> int:
+        return max(sum(op.macs for op in self.ops) - self.macs, 0)
+
     def _notes(self) -> list[str]:
         notes = [
             "Times are modelled, not measured on a card, and leave out host work and the gaps "
@@ -168,6 +174,16 @@ class Report:
             notes.append(
                 f"The throughput of narrow matmuls ({count}) is derived from their sticks, not "
                 "published: twice that of 16 bits for int8 and fp8, and four times for int4."
+            )
+        if (wasted := self._wasted_macs()) > self.macs / 10:
+            notes.append(
+                f"{_percent(wasted / (wasted + self.macs))} of the multiply-adds are wasted: no "
+                "result needs them, as with experts that a token did not choose, or masked scores."
+            )
+        if self.widened_weights:
+            notes.append(
+                f"The device cannot widen the format of {self.widened_weights} quantised weights, "
+                "so they are widened at load time: it saves nothing in memory, traffic or time."
             )
         if count := sum(op.narrowed for op in self.ops):
             notes.append(f"* marks ops whose float32 operands are rounded to DL16 ({count}).")

@@ -28,7 +28,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.target, Target | None):
             raise Error(f"target must be a ktir.Target, but is {self.target!r}")
-        self._target(None)
+        self.target_for(None)
         self._options(None)
 
     def apply(self, module: ir.Operation) -> None:
@@ -38,7 +38,7 @@ class Settings:
         options = options_of(module) if "ktir.options" in attributes else None
         if stage not in ("torch", "graph"):
             target, options = target_of(module), options_of(module)
-        for old, new in ((target, self._target(target)), (options, self._options(options))):
+        for old, new in ((target, self.target_for(target)), (options, self._options(options))):
             for name in (each.name for each in fields(new)):
                 if old and _is_settled(name, stage) and getattr(old, name) != getattr(new, name):
                     raise Error(
@@ -47,7 +47,7 @@ class Settings:
                     )
             store_settings(module, new)
 
-    def _target(self, stated: Target | None) -> Target:
+    def target_for(self, stated: Target | None) -> Target:
         target = self.target or stated
         if self.cores is not None:
             return replace(target or Target(), cores=self.cores)

@@ -16,6 +16,7 @@ from ktir.frontend.snapshot import TRACING, Key, Snapshot
 from ktir.runtime.compilation import Stages, log
 from ktir.runtime.executable import Executable
 from ktir.support.collector import paused_collector
+from ktir.target import Target
 
 KEPT_STATES = 8
 """A model that counts its calls is in a new state each time, so the oldest ones are forgotten."""
@@ -25,11 +26,16 @@ class Specialiser:
     """Gives the executable that does what the model would do now, and compiles it if need be."""
 
     def __init__(
-        self, model: Any, dtype: Any, plan: Callable[[ir.Operation], Stages], fixed: bool
+        self,
+        model: Any,
+        dtype: Any,
+        target: Target,
+        plan: Callable[[ir.Operation], Stages],
+        fixed: bool,
     ) -> None:
         """With `fixed`, every call must have the shapes and constants of the first."""
         self.fixed = fixed
-        self._model, self._dtype, self._plan = model, dtype, plan
+        self._model, self._dtype, self._target, self._plan = model, dtype, target, plan
         self._states: dict[Key, dict[Hashable, Executable]] = {}
         self._executables: dict[Hashable, Executable] = {}
         self._snapshot: Snapshot | None = None
@@ -57,7 +63,7 @@ class Specialiser:
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
         log.info("Exporting the model")
         with paused_collector(), mlir_context():
-            model = import_call(self._model, call, snapshot, self._dtype)
+            model = import_call(self._model, call, snapshot, self._dtype, self._target)
             stages = self._plan(model.module.operation)
         return Executable(stages, model.signature, None if model.meta else model.weights)
 

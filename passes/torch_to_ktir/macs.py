@@ -6,7 +6,7 @@ from ktir.dialect.aten import Call
 
 _LEFT_FACTORS = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot", "vdot", "linear"), 0),
-    **dict.fromkeys(("_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
+    **dict.fromkeys(("_int_mm", "_scaled_mm", "_scaled_mm_v2", "narrow_product"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), 1),
 }
 """For each product, the argument whose last dim is summed over."""
@@ -18,6 +18,8 @@ def macs_of(call: Call) -> int:
     results = prod(call.results[0].shape) if call.results and call.results[0] else 0
     if stem in _LEFT_FACTORS:
         return int(results * args[_LEFT_FACTORS[stem]].shape[-1])
+    if stem == "routed_product":
+        return int(prod(args[0].shape[1:]) * args[1].shape[-1] * args[2])
     if "grouped_mm" in stem:  # each row meets one group's matrix
         return int(prod(args[0].shape) * args[1].shape[-1])
     if stem.startswith("conv_transpose") or (stem == "convolution" and args[6]):

@@ -259,12 +259,28 @@ def take(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tensor
         shape = (*before, count, *after)
         rows = table.aten("index_select", dim, index.reshape((count,)), shape=shape)
         return rows.reshape((*before, *index.shape, *after))
+    if dim == 0 and not index.on_host and (matrices := _take_matrices(table, index)):
+        return matrices
     if len(table.view.axes) >= MAX_LOOPS:
         rows = take(_around(table, dim), 1, index, spread)
     else:
         line = index.reshape((*(1 for _ in before), count, *(1 for _ in after)))
         rows = gather(table, dim, line, spread).expand((*before, count, *after))
     return rows.reshape((*before, *index.shape, *after))
+
+
+def _take_matrices(table: Tensor, index: Tensor) -> Tensor | None:
+    """Large weights, such as experts', are gathered row by row, since cores can share only indices.
+
+    Rows run along whichever dim a matmul is likelier to sum over: the last.
+    """
+    if table.rank != 3 or not _are_constant(table) or prod(table.shape[1:]) < WORTH_SPREADING // 8:
+        return None
+    (count, height, width), index = table.shape, checked(index, table.shape[0])
+    if count * height > EXACT or min(height, width) == 1:
+        return None
+    rows = index.reshape((*index.shape, 1)) * height + arange(index, 0, height)
+    return take(table.reshape((count * height, width)), 0, rows)
 
 
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:

@@ -43,6 +43,11 @@ def summed_product(x: Tensor, dims: Sequence[int] | None, *_: Any, out: Slot) ->
     return matmul(rows, b.reshape((*b.shape[: len(kept)], depth, 1))).reshape(out.shape)
 
 
+@rule("ktir::routed_product")
+def routed_product(rows: Tensor, weights: Tensor, _: int) -> Tensor:
+    return matmul(rows, weights)
+
+
 @rule("linear")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Tensor:
     result = product(x, weight.transpose() if weight.rank == 2 else weight, out=out)

@@ -10,12 +10,14 @@ from ktir.machine.formats import FP8, I8
 from ktir.passes.torch_to_ktir.dtypes import (
     DEVICE_FLOATS,
     FLOAT8,
+    FLOAT16,
     FLOAT32,
     INT8,
     DType,
     is_float8,
 )
 from ktir.passes.torch_to_ktir.narrow import from_float8, in_dl16, narrow_matmul, to_float8
+from ktir.passes.torch_to_ktir.primitives import matmul
 from ktir.passes.torch_to_ktir.rules.arithmetic import clamp
 from ktir.passes.torch_to_ktir.rules.rounding import trunc
 from ktir.passes.torch_to_ktir.table import rule
@@ -74,6 +76,17 @@ def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Ten
     if len(row_scales) != 1 or len(column_scales) != 1 or tuple(contracted) not in ((), (1, 0)):
         raise _refusal(a, "several levels of scales, or other contracted dims than (1, 0)")
     return scaled_product(a, b, *row_scales, *column_scales, bias, out=out)
+
+
+@rule("ktir::narrow_product", narrow=True)
+def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
+    """In DL16, whose range holds the product before it is scaled."""
+    if rows is None:
+        wide = from_float8(weight, FLOAT16).transpose()
+        product = matmul(in_dl16(x if x.rank > 1 else x.unsqueeze(0)), wide)
+        return (product * in_dl16(columns)).reshape((*x.shape[:-1], weight.shape[0]))
+    product = narrow_matmul(in_dl16(x), weight.transpose(), I8 if weight.dtype == INT8 else FP8)
+    return product * in_dl16(rows) * in_dl16(columns)
 
 
 def narrow_cast(x: Tensor, dtype: DType) -> Tensor:

@@ -1,0 +1,39 @@
+"""The operators that tracing puts into a graph, to tell the lowering what ATen's cannot."""
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("ktir::routed_product", mutates_args=())
+def routed_product(rows: Tensor, weights: Tensor, chosen: int) -> Tensor:
+    """`torch.bmm` over experts, of which each row's result is wanted from only `chosen`."""
+    return torch.bmm(rows, weights)
+
+
+routed_product.register_fake(lambda rows, weights, _: torch.bmm(rows, weights))
+
+
+@torch.library.custom_op("ktir::narrow_product", mutates_args=())
+def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
+    """`linear(x, weight) * rows * columns`, for a weight of int8 or float8 and its scales.
+
+    With scales for its `rows`, `x` is first rounded to the weight's type.
+    """
+    left = x.float()
+    if rows is not None:
+        limits = (torch.finfo if weight.is_floating_point() else torch.iinfo)(weight.dtype)
+        left = left if weight.is_floating_point() else left.round()
+        left = left.clamp(limits.min, limits.max).to(weight.dtype).float() * rows
+    return (left @ weight.float().T * columns).to(x.dtype)
+
+
+narrow_product.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)))
+
+
+@torch.library.custom_op("ktir::widened", mutates_args=())
+def widened(weight: Tensor) -> Tensor:
+    """Marks a weight that was quantised, but that the device can hold only as floats."""
+    return weight.clone()
+
+
+widened.register_fake(torch.empty_like)

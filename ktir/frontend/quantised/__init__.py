@@ -1,0 +1,52 @@
+"""Tracing the layers that compressed-tensors and torchao have quantised, in forms the device has.
+
+A weight of int8 or float8 stays narrow, with the checkpoint's own scales, wherever the matrix unit
+can use it so. Any other is widened at load time, by its own library.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+from torch import nn
+
+from ktir.frontend.quantised import compressed, torchao
+from ktir.frontend.quantised.schemes import refusal
+
+_METHODS = ("compressed-tensors", "torchao")
+
+
+@contextmanager
+def quantised_layers(model: nn.Module | None) -> Iterator[None]:
+    """Each such layer has a `forward` of ours, but only while it is being called."""
+    forwards = {}
+    for name, layer in model.named_modules() if model else ():
+        if getattr(layer, "is_quantized", False) is True and hasattr(layer, "quantization_method"):
+            require_known_method(layer.quantization_method)
+        if forward := compressed.forward_for(name, layer) or torchao.forward_for(name, layer):
+            forwards[id(layer)] = partial(forward, layer)
+    call = nn.Module._call_impl
+
+    def calling(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if id(layer) not in forwards:
+            return call(layer, *args, **kwargs)
+        with ExitStack() as stack:
+            if (own := vars(layer).get("forward")) is None:
+                stack.callback(vars(layer).pop, "forward")
+            else:
+                stack.callback(vars(layer).update, forward=own)
+            vars(layer)["forward"] = forwards[id(layer)]
+            return call(layer, *args, **kwargs)
+
+    with ExitStack() as stack:
+        if forwards:
+            stack.enter_context(patch.object(nn.Module, "_call_impl", calling))
+            stack.enter_context(compressed.staying_compressed())
+        yield
+
+
+def require_known_method(method: Any) -> None:
+    if (name := getattr(method, "value", method)) not in _METHODS:
+        raise refusal("the model", f"quantised by {name}")

@@ -1,0 +1,89 @@
+"""Layers of the compressed-tensors library, whether it has compressed them yet or not."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ktir.frontend.operators import widened
+from ktir.frontend.quantised.schemes import Forward, narrow_linear, refusal
+
+
+@contextmanager
+def staying_compressed() -> Iterator[None]:
+    """The library would widen all of a model at its first call, and move tensors at each."""
+    with ExitStack() as stack:
+        if library := sys.modules.get("compressed_tensors"):
+            stack.enter_context(patch.object(library.ModelCompressor, "decompress_model"))
+            stack.enter_context(library.offload.disable_onloading())
+        yield
+
+
+def forward_for(name: str, layer: Any) -> Forward | None:
+    scheme = getattr(layer, "quantization_scheme", None)
+    if scheme is None or not getattr(layer, "quantization_enabled", True):
+        return None
+    weights, inputs = scheme.weights, scheme.input_activations
+    if type(layer).forward is not nn.Linear.forward or weights is None:
+        raise refusal(name, f"a quantised {type(layer).__name__}")
+    if scheme.output_activations is None and not weights.dynamic:
+        if _is_narrow(weights) and (weights.type == "float" if inputs is None else _suit(scheme)):
+            return _narrow
+        if inputs is None and weights.type == "int":
+            return _widened
+    described = ((role, getattr(scheme, role)) for role in _ROLES)
+    parts = (f"{role} in {_spelled(args)}" for role, args in described if args)
+    raise refusal(name, f"quantised with {' and '.join(parts)}")
+
+
+_ROLES = ("weights", "input_activations", "output_activations")
+
+
+def _spelled(args: Any) -> str:
+    kind, strategy = (getattr(each, "value", each) for each in (args.type, args.strategy))
+    return f"{'' if args.symmetric else 'asymmetric '}{kind}{args.num_bits} by {strategy}"
+
+
+def _is_narrow(args: Any) -> bool:
+    return args.num_bits == 8 and args.symmetric and args.strategy in ("tensor", "channel", "token")
+
+
+def _suit(scheme: Any) -> bool:
+    inputs = scheme.input_activations
+    return _is_narrow(inputs) and inputs.type == scheme.weights.type
+
+
+def _narrow(layer: Any, x: Tensor) -> Tensor:
+    scheme, weight, scales = layer.quantization_scheme, layer.weight, layer.weight_scale
+    inputs, dtype = scheme.input_activations, scheme.weights.pytorch_dtype()
+    if weight.dtype != dtype:
+        weight = weight.float() / scales
+        weight = weight.round().clamp(-128, 127) if dtype == torch.int8 else weight.clamp(-448, 448)
+        weight = weight.to(dtype)
+    if inputs is None or not inputs.dynamic:
+        return narrow_linear(x, weight, scales, inputs and layer.input_scale, layer.bias)
+    # The library's own formula takes a minimum and a maximum, and so passes over `x` twice.
+    peaks = x.abs().amax(-1 if inputs.strategy == "token" else (), keepdim=True)
+    steps = peaks / (127.5 if dtype == torch.int8 else torch.finfo(dtype).max)
+    steps = torch.where(steps == 0, torch.finfo(x.dtype).eps, steps)
+    return narrow_linear(x, weight, scales, steps, layer.bias)
+
+
+def _widened(layer: Any, x: Tensor) -> Tensor:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import fake_quantize
+
+    scheme, state = layer.quantization_scheme, dict(layer.named_parameters(recurse=False))
+    if "weight_packed" in state or not layer.weight.is_floating_point():
+        format = getattr(scheme.format, "value", scheme.format)
+        state["weight_shape"] = torch.Size((layer.out_features, layer.in_features))
+        weight = BaseCompressor.get_value_from_registry(format).decompress(state, scheme)["weight"]
+    else:
+        zeros = state.get("weight_zero_point")
+        weight = fake_quantize(layer.weight, layer.weight_scale, zeros, scheme.weights)
+    return F.linear(x, widened(weight.to(x.dtype)), layer.bias)
