@@ -49,7 +49,7 @@ def judge(name: str) -> tuple[str, str]:
         return "crashed", repr(crash)
     if ours <= LIMIT:
         return "right", f"{ours:.1e}"
-    return "imprecise" if error(model) > LIMIT else "wrong", f"{ours:.1e}"
+    return "wrong" if error(model) <= LIMIT else "imprecise", f"{ours:.1e}"
 
 
 def main() -> None:

@@ -46,6 +46,9 @@ def operator_named(name: str) -> OpOverload:
     return found
 
 
+_REINTERPRETING = (torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default)
+"""They need adjacent elements, and the IR does not say how a tensor lies in memory."""
+
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors], Tensors]
 
@@ -89,6 +92,8 @@ def _caller(operator: OpOverload) -> Callable[..., Any]:
         args = list(given)
         for n in written:
             args[n] = pytree.tree_map_only(torch.Tensor, torch.clone, args[n])
+        if operator in _REINTERPRETING:
+            args[0] = args[0].clone(memory_format=torch.contiguous_format)
         results = operator(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
         if written:
             results = pytree.tree_leaves([results, *(args[n] for n in written)])

@@ -32,7 +32,8 @@ def block(kind):
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_both_forms_in_all_three_runs(kind, tokens, tmp_path):
-    mlp, x = block(kind), torch.randn(1, tokens, 192).half()
+    mlp, noise = block(kind), torch.Generator().manual_seed(1)  # no near tie for DL16 to break
+    x = torch.randn(1, tokens, 192, generator=noise).half()
     program = ktir.compile(mlp, (x,), strict=True)
     report = program.report().to_dict()
     assert ("split-gather" in report["unconfirmed"]) == (tokens == 1)

@@ -3,7 +3,8 @@ import torch
 import transformers
 
 import ktir
-from support import oracle
+from support import architectures, oracle
+from support.oracle import error
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 1, "initializer_range": 0.1}
@@ -55,3 +56,10 @@ def test_a_model_left_in_train_mode_is_told_so():
     assert all("model.eval()" in str(each.message) for each in found)
     with pytest.raises(ktir.UnsupportedError, match=r"model\.eval\(\)"):
         ktir.compile(bert(), IDS, strict=True)
+
+
+def test_a_layer_that_is_causal_only_without_a_mask():
+    model = architectures.build("moonshine")
+    inputs = architectures.inputs(model)
+    program = ktir.compile(model, kwargs=inputs, strict=True)
+    assert error(program(**inputs)[0], model(**inputs)[0]) <= 1e-2

@@ -12,7 +12,8 @@ FAMILIES = {
     "codegen xglm smollm3 bitnet gpt_neo",
     "moe": "mixtral granitemoe gpt_oss qwen2_moe qwen3_moe olmoe deepseek_v3 llama4_text phimoe "
     "switch_transformers",
-    "ssm": "mamba mamba2 granitemoehybrid bamba jamba falcon_h1 lfm2 qwen3_next rwkv recurrent_gemma",
+    "ssm": "mamba mamba2 granitemoehybrid bamba jamba falcon_h1 lfm2 "
+    "qwen3_next rwkv recurrent_gemma",
     "encoder": "bert roberta xlm-roberta distilbert albert electra deberta deberta-v2 mpnet "
     "modernbert longformer big_bird convbert roformer esm layoutlm "
     "mobilebert fnet nystromformer ibert",

@@ -62,10 +62,10 @@ def eager_attention() -> Iterator[None]:
         *args: Any,
         **options: Any,
     ) -> Any:
-        if (wanted := options.get("is_causal")) is None:
-            wanted = getattr(layer, "is_causal", True)
+        # Some layers pass False just because they have a mask, which eagerly they would not have.
+        wanted = bool(options.get("is_causal") or getattr(layer, "is_causal", True))
         contradicted = any(m is attention_mask and causal != wanted for m, causal in droppable)
-        if contradicted and query.shape[2] > 1:
+        if contradicted and options.get("is_causal") in (None, wanted) and query.shape[2] > 1:
             attention_mask = _if_plain_then(attention_mask, causal=wanted)
         return attend(layer, query, key, value, attention_mask, *args, **options)
 
