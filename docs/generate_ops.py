@@ -26,13 +26,12 @@ Each op of a model goes to the first of these places that takes it:
 
 - The device computes on float16, bfloat16, float32 and bool. Ops on float64 or complex numbers,
   casts from floats to integers, and random numbers are graph breaks.
-- Using integers that the device makes, such as the positions from `argmax`, as indices is a graph
-  break.
 - The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
   That is exact, except that an infinity in `x` makes its whole head NaN.
-- An op whose result's shape depends on the data (`nonzero`, `x[mask]`), `item()` and `torch.cond`
-  cannot be compiled. `torch.compile(model, backend="ktir")` splits a model around the first two,
-  and around a Python `if` on a tensor, but `torch.cond` is an error there too.
+- An op whose result's shape depends on the data (`nonzero`, `x[mask]`) and `item()` are refused.
+  `torch.compile` splits the graph around them, and around a Python `if` on a tensor.
+- `torch.cond`, `while_loop` and custom ops are graph breaks. [Experts, indices and
+  recurrences](dynamic-work.md) says what else that depends on data stays on the device.
 - `ktir.compile` refuses that `if` too, unless it is a test for overflow, made of `isfinite`,
   `isinf` and `isnan`. Then the branch for finite values is compiled, the test runs on the device,
   and a call that fails it raises `ktir.Error`. In MLIR and in exports, the verdicts of those tests

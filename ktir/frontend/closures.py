@@ -11,7 +11,13 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from ktir.frontend.internals import DisableTorchFunction, FakeTensor, disable_current_modes, pytree
+from ktir.frontend.internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    disable_current_modes,
+    functorch,
+    pytree,
+)
 from ktir.frontend.tensors import cast_dtype
 
 _IN_PLACE = re.compile(
@@ -32,7 +38,8 @@ def _place(tensor: torch.Tensor) -> Hashable:
 
 
 def _is_real(value: Any) -> bool:
-    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+    is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+    return is_plain and not functorch.is_functorch_wrapped_tensor(value)
 
 
 def _is_folded(value: Any) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ktir.frontend.internals import export_config, inductor_config, pytree
+from ktir.errors import UnsupportedError
+from ktir.frontend.internals import FakeTensor, export_config, inductor_config, pytree
 
 higher_order = torch.ops.higher_order
 
@@ -70,6 +71,11 @@ def lift_constants(graph: fx.Graph) -> dict[fx.Node, torch.Tensor]:
             inner = lift_constants(body)
             for constant in body.find_nodes(op="get_attr"):
                 if isinstance(value := _attribute(constant), torch.Tensor):
+                    if isinstance(value, FakeTensor):
+                        raise UnsupportedError(
+                            "torch.compile loses the values of a tensor that is made inside "
+                            f"{node.target}; make it outside, and pass it in"
+                        )
                     constant.replace_all_uses_with(new := _placeholder(body, value))
                     body.erase_node(constant)
                     inner[new] = value

@@ -48,9 +48,11 @@ def inline(node: fx.Node, body: fx.Graph, operands: Sequence[Any], **meta: Any) 
 def inline_scopes(module: fx.GraphModule) -> bool:
     """Flatten the regions that `torch.no_grad` and `torch.autocast` leave, unless one casts.
 
-    It also declines control flow and `vmap`, which have to be traced again to become plain ops.
+    It also declines `vmap`, which has to be traced again to become plain ops.
     """
-    if any(_is_transform(node) for node in module.graph.nodes):
+    if any(
+        getattr(n.target, "__name__", "") == "_vmap_increment_nesting" for n in module.graph.nodes
+    ):
         return False
     scopes = [
         (node, _SCOPES[name])
@@ -67,11 +69,6 @@ def inline_scopes(module: fx.GraphModule) -> bool:
         inline(node, body.graph, node.args[at + 1 :])
         module.graph.erase_node(attribute)
     return True
-
-
-def _is_transform(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", "")
-    return node.target in control.CONTROL_FLOW or name == "_vmap_increment_nesting"
 
 
 def views_as_reshapes(module: fx.GraphModule) -> None:

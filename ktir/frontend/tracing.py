@@ -28,7 +28,7 @@ from ktir.frontend import normalize, trees
 from ktir.frontend.aliasing import Aliases, make_writes_sound
 from ktir.frontend.calls import GLOBAL_HOOKS, Call
 from ktir.frontend.closures import ClosedOver
-from ktir.frontend.control import writing_by_value
+from ktir.frontend.control import bodies_of, graphs_in, writing_by_value
 from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
@@ -102,10 +102,7 @@ def trace(
         snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
         with _global_state_kept(), _global_hooks([{}, {}]), _quietly():
             program = torch.export.export(_Flat(owner, run), tuple(examples), strict=False)
-            flattened = normalize.inline_scopes(program.graph_module)
-            make_writes_sound(program.graph_module)
-            latest = remove_writes(program.graph) if flattened else None
-            if latest is None:
+            if (latest := _made_pure(program.graph_module)) is None:
                 program.graph_module.recompile()
                 with writing_by_value():
                     program, latest = program.run_decompositions({}), {}
@@ -116,6 +113,22 @@ def trace(
     finally:
         snapshot.restore()
     return Trace(*_read_signature(program, latest), **findings)
+
+
+def _made_pure(module: Any) -> dict[fx.Node, fx.Node] | None:
+    """As `remove_writes`, after flattening its scopes, and for the bodies of control flow too."""
+    flattened = normalize.inline_scopes(module)
+    make_writes_sound(module)
+    bodies = [body.owning_module for node in module.graph.nodes for body in bodies_of(node)]
+    is_plain = flattened and all(_made_pure(body) == {} for body in bodies)
+    for body in bodies:
+        body.recompile()
+    for node in module.graph.nodes:  # Dynamo has rewritten each body, and lost its lines
+        for inner in (
+            x for body in bodies_of(node) for each in graphs_in(body) for x in each.nodes
+        ):
+            inner.meta["stack_trace"] = node.meta.get("stack_trace")
+    return remove_writes(module.graph) if is_plain else None
 
 
 def _read_signature(program: ExportedProgram, latest: dict[fx.Node, fx.Node]) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ class Branching(nn.Module):
 
     def forward(self, x):
         def low(x):
-            return torch.cond(x.amin() < -9, torch.neg, lambda x: x * torch.tensor([2] * 8), (x,))
+            return torch.cond(x.amin() < -9, torch.neg, lambda x: x * 2, (x,))
 
         return torch.cond(x.mean() > 0, lambda x: self.linear(x), low, (x + 1,)) - 1
 
@@ -100,6 +100,16 @@ def test_strict_names_the_line(kind):
     pattern = r"(cond|while_loop|control_test.spread_) at \S*test_control.py:\d+"
     with pytest.raises(ktir.UnsupportedError, match=pattern):
         ktir.compile(kind().half(), (samples()[0],), strict=True)
+
+
+def test_a_constant_inside_a_branch():
+    def scaled(x):
+        return torch.cond(x.sum() < 0, torch.neg, lambda x: x * torch.tensor([2] * 8), (x,))
+
+    x = samples()[0]
+    assert torch.equal(ktir.compile(scaled)(x), x * 2)
+    with pytest.raises(Exception, match="make it outside, and pass it in"):
+        torch.compile(scaled, backend="ktir")(x)
 
 
 def test_a_custom_op_writes_an_input():

@@ -36,7 +36,7 @@ LAYERS = {
     ),
     "lstm of one step, unbatched": lambda: (nn.LSTM(1, 5, bias=False), normal(1, 1)),
     "gru": lambda: (nn.GRU(16, 24, 2, bidirectional=True), normal(3, 2, 16), normal(4, 2, 24)),
-    "gru of one unit": lambda: (nn.GRU(3, 1, bias=False), normal(4, 1, 3)),
+    "gru of one unit": lambda: (nn.GRU(3, 1, bias=False), normal(3, 1, 3)),
     "tanh": lambda: (nn.RNN(7, 100, batch_first=True), normal(1, 6, 7)),
     "relu": lambda: (nn.RNN(7, 12, 2, nonlinearity="relu", dropout=0.5), normal(6, 5, 7)),
 }
