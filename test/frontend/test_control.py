@@ -30,7 +30,7 @@ class Branching(nn.Module):
         def low(x):
             return torch.cond(x.amin() < -9, torch.neg, lambda x: x * 2, (x,))
 
-        return torch.cond(x.mean() > 0, lambda x: self.linear(x), low, (x + 1,)) - 1
+        return torch.cond(x.mean() > 0, lambda x: self.linear(x), low, (x.contiguous() + 1,)) - 1
 
 
 class Halving(nn.Module):
