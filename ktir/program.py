@@ -16,6 +16,7 @@ from ktir.support.files import StrPath
 
 if TYPE_CHECKING:
     from ktir.runtime.specialise import Specialiser
+    from ktir.sim.device import Card
 
 
 class Program:
@@ -28,6 +29,8 @@ class Program:
     def __init__(self, executable: Executable | None, specialise: "Specialiser | None" = None):
         self._latest, self._specialise = executable, specialise
         self._lock = threading.RLock()
+        self.card: Card | None = None
+        """One to share with other programs, on which state then stays until it is read back."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the loop nest in the simulator, and return what the model returns."""
@@ -123,12 +126,14 @@ class Program:
     def executable(self) -> Executable:
         if self._latest is None:
             raise Error("the shapes are not known yet: call the program, or give args to compile")
+        self._latest.card = self.card
         return self._latest
 
     def _refreshed(self) -> Executable:
         """What leaves the process is the model as it is now, not as the latest call found it."""
         if self._specialise is not None:
             self._latest = self._specialise.again()
+        self.executable.read_back()
         return self.executable
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:

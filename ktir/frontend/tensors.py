@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +78,9 @@ class TorchTensor:
     def memory(self, written: bool) -> Array:
         return self.array()
 
+    def source(self) -> HostTensor:
+        return self
+
     def version(self) -> Hashable | None:
         if (tensor := self.tensor).is_inference():
             return None
@@ -97,6 +101,14 @@ class TorchTensor:
         torch.autograd.graph.increment_version(self.tensor)
 
 
+_SOURCES: WeakValueDictionary[int, TorchTensor] = WeakValueDictionary()
+
+
+def source_of(tensor: torch.Tensor) -> HostTensor:
+    """The one `HostTensor` by which all programs, and a card, know a model's tensor."""
+    return _SOURCES.setdefault(id(tensor), TorchTensor(tensor))
+
+
 @dataclass(eq=False)
 class CastTensor:
     """A host tensor seen in another dtype. What is written to it is cast back."""
@@ -110,6 +122,9 @@ class CastTensor:
 
     def memory(self, written: bool) -> Array:
         return self.original.memory(written)
+
+    def source(self) -> HostTensor:
+        return self.original.source()
 
     def version(self) -> Hashable | None:
         return self.original.version()
@@ -135,7 +150,6 @@ class ModelTensor:
     ) -> None:
         self._find, self._dtype, self._replace = find, dtype, replace
         self._found: tuple[torch.Tensor, HostTensor] | None = None
-        self._replacements = 0
 
     def array(self) -> Array:
         return self._current().array()
@@ -143,9 +157,11 @@ class ModelTensor:
     def memory(self, written: bool) -> Array:
         return np.empty(0) if written and self._replace else self._current().memory(written)
 
+    def source(self) -> HostTensor:
+        return self._current().source()
+
     def version(self) -> Hashable | None:
-        version = self._current().version()
-        return None if version is None else (self._replacements, version)
+        return self._current().version()
 
     def audit(self) -> None:
         self._current().audit()
@@ -158,11 +174,10 @@ class ModelTensor:
     def _current(self) -> HostTensor:
         tensor = self._find()
         if not self._found or self._found[0] is not tensor:
-            host: HostTensor = TorchTensor(tensor)
+            host = source_of(tensor)
             if tensor.dtype != self._dtype:
                 host = CastTensor(host, NUMPY_DTYPES[self._dtype])
             self._found = tensor, host
-            self._replacements += 1
         return self._found[1]
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ktir.machine.formats import Array
 from ktir.runtime.compilation import Stages, log
 from ktir.support.collector import paused_collector
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, refuse_shared_writes
+
+if TYPE_CHECKING:
+    from ktir.sim.device import Card
 
 
 class Signature(Protocol):
@@ -70,6 +73,8 @@ class Executable:
     signature: Signature
     weights: Mapping[str, HostTensor] | None
     """The arguments that the program supplies itself; None for a model on the `meta` device."""
+    card: "Card | None" = None
+    """One that it shares with other programs. Without it, it has a card of its own."""
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool = False) -> Any:
         results = self.run(self.signature.flatten(args, kwargs), check)
@@ -79,10 +84,17 @@ class Executable:
     def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
         refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
-        for weight in self._real_weights().values() if check else ():
-            weight.audit()
+        if check:
+            self.read_back()
+            for weight in self._real_weights().values():
+                weight.audit()
         log.info("Running under the checker" if check else "Running")
-        return list(simulator.run(arguments, check=check, accept=self.signature.accept))
+        return list(simulator.run(arguments, check, accept=self.signature.accept, card=self.card))
+
+    def read_back(self) -> None:
+        """Bring the host's copy of the weights and the state up to date."""
+        if self.card is not None and self.weights:
+            self.card.read_back(self.weights.values())
 
     def bind(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`."""
@@ -91,6 +103,7 @@ class Executable:
 
     def rehearsal(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`, with copies in place of those that a run would change."""
+        self.read_back()
         arguments = self.bind(inputs)
         for n in self._simulator.written:
             arguments[n] = ArrayTensor(arguments[n].array().copy())

@@ -35,13 +35,9 @@ def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Strided]:
     return (Strided(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
 
 
-def _bytes(buffer: Allocation) -> Array:
-    return buffer.memory.origin.bytes[buffer.address : buffer.address + buffer.size]
-
-
 def _unpacked(buffer: Allocation) -> Allocation:
     """A stand-in for a buffer of int4, in which each element has a byte to itself."""
-    packed = _bytes(buffer).view(np.int8)
+    packed = buffer.bytes.view(np.int8)
     halves = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
     return Allocation(
         Memory(Place.of(halves), buffer.memory.pitch), 0, halves.size, BYTE, str(buffer)
@@ -62,11 +58,11 @@ def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float
     assert buffer.element is not None
     if buffer.element is NIBBLES:
         copy_in(array, unpacked := _unpacked(buffer), nests, fill)
-        _bytes(buffer)[:] = _bytes(unpacked)[::2] & 0xF | _bytes(unpacked)[1::2] << 4
+        buffer.bytes[:] = unpacked.bytes[::2] & 0xF | unpacked.bytes[1::2] << 4
         return
     pairs = _pairs(np.ascontiguousarray(array), buffer, nests)
     if fill is not None:
-        bytes = _bytes(buffer)
+        bytes = buffer.bytes
         whole = len(bytes) - len(bytes) % buffer.element.size
         bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
     for host, device in pairs:

@@ -1,35 +1,142 @@
-"""The card's memories, laid out as a program's `ktir.buffer` ops say."""
+"""A simulated card: its memories, what they hold, and the copies to and from the host."""
 
-from collections.abc import Hashable
+import gc
+import threading
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from ktir.dialect.ops import BufferOp
-from ktir.sim.decode import Op
-from ktir.sim.elements import element_named
-from ktir.sim.faults import Fault
+import numpy as np
+
+from ktir.errors import Error
+from ktir.machine.dci import Nest
+from ktir.machine.formats import Array
+from ktir.sim.copies import copy_in, copy_out
+from ktir.sim.decode import Type
+from ktir.sim.elements import Element
 from ktir.sim.memory import Allocation, Memory
-from ktir.sim.pointers import Pointer
+from ktir.support.host import HostTensor
 from ktir.target import Target
 
 
-class Card:
-    def __init__(self, main: Op, target: Target) -> None:
-        declared = [op for op in main.walk() if op.name == BufferOp.OPERATION_NAME]
-        capacity, used = {"ddr": target.ddr_bytes, "lx": target.lx_bytes}, {"ddr": 0, "lx": 0}
-        for op in declared:
-            space, address, size = (op.attributes[name] for name in ("space", "address", "size"))
-            if address + size > capacity[space]:
-                name, cores = ("LX", target.cores) if space == "lx" else ("LPDDR5", 0)
-                needed = f"needs {name} [{address:#x}, {address + size:#x})"
-                message = f"{needed}, which is over its capacity of {capacity[space]} bytes"
-                raise Fault(message, range(cores), op).explain()
-            used[space] = max(used[space], address + size)
-        self.ddr, self.lx = Memory.ddr(used["ddr"]), Memory.lx(used["lx"], target.cores)
-        self.pointers = {op: Pointer(self._buffer(op)) for op in declared}
-        self.resident = {p.base for op, p in self.pointers.items() if "resident" in op.attributes}
-        self.uploads: dict[Allocation, tuple[int, Hashable]] = {}
-        """The host value, and the state of it, that each resident buffer is a copy of."""
+@dataclass(eq=False)
+class Resident(Allocation):
+    """A buffer that keeps its bytes between calls."""
 
-    def _buffer(self, op: Op) -> Allocation:
-        memory = self.lx if op.attributes["space"] == "lx" else self.ddr
-        element = element_named(op.attributes["format"])
-        return Allocation(memory, op.attributes["address"], op.attributes["size"], element)
+    stamp: Hashable | None = None
+    """The host value, and the state of it, that they are a copy of."""
+
+
+class Holding(NamedTuple):
+    """What a resident buffer is for. Programs that ask for equal ones get the same buffer."""
+
+    value: Hashable
+    element: Element
+    size: int
+    dci: tuple[Nest, ...]
+    fill: float | None = None
+
+
+@dataclass(eq=False)
+class Deferred:
+    """A write that the host has yet to see. It stands for the tensor's version until then."""
+
+    buffer: Resident
+    dci: Sequence[Nest]
+    type: Type
+    recipe: str
+    outdates: Hashable
+    """The version of the host's tensor. If that changes, the host has written it anew."""
+
+
+@dataclass(eq=False)
+class Card:
+    """LPDDR5 and LX. Programs that are loaded on one take turns.
+
+    On a `shared` card, they have one arena for their transient buffers, and one copy of each
+    resident buffer that they agree on. What they write to state stays here until `read_back`.
+    The other kind is one program's own: its addresses stand, and each call writes to the host.
+    """
+
+    shared: bool = True
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def __post_init__(self) -> None:
+        self.arena, self.lx = Memory.ddr(0), Memory.lx(0, 1)
+        self._residents: WeakValueDictionary[Holding, Resident] = WeakValueDictionary()
+        self._arenas: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._deferred: dict[HostTensor, Deferred] = {}
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(buffer.size for buffer in self._residents.values())
+
+    def allocate(
+        self, tenant: object, holdings: Collection[Holding], arena: int, lx: int, target: Target
+    ) -> Mapping[Holding, Resident]:
+        """Room for a program. It is freed when the tenant and the buffers are dropped."""
+        if self._needed(holdings, arena) > target.ddr_bytes:
+            gc.collect()
+        if (needed := self._needed(holdings, arena)) > target.ddr_bytes:
+            raise Error(
+                f"the programs that share the card need {needed:,} bytes of LPDDR5, "
+                f"but it has {target.ddr_bytes:,}"
+            )
+        self._arenas[tenant] = arena
+        if len(self.arena.origin.bytes) < arena:
+            self.arena = Memory.ddr(arena)
+        if self.lx.pitch < lx or self.lx.cores < target.cores:
+            self.lx = Memory.lx(max(lx, self.lx.pitch), max(target.cores, self.lx.cores))
+        return {holding: self._resident(holding) for holding in holdings}
+
+    def _needed(self, holdings: Iterable[Holding], arena: int) -> int:
+        new = sum(holding.size for holding in holdings if holding not in self._residents)
+        return self.resident_bytes + new + max([arena, *self._arenas.values()])
+
+    def _resident(self, holding: Holding) -> Resident:
+        if (buffer := self._residents.get(holding)) is None:
+            buffer = Resident(Memory.ddr(holding.size), 0, holding.size, holding.element)
+            self._residents[holding] = buffer
+        return buffer
+
+    def upload(
+        self, array: Array, buffer: Allocation, dci: Sequence[Nest], fill: float | None
+    ) -> None:
+        """Every byte that reaches the card goes through here."""
+        copy_in(array, buffer, dci, fill)
+
+    def download(self, buffer: Allocation, dci: Sequence[Nest], type: Type) -> Array:
+        """Every byte that leaves the card goes through here."""
+        return copy_out(buffer, dci, type.shape or (), type.element)
+
+    def version(self, source: HostTensor) -> Hashable | None:
+        """That of a tensor's newest values, whether the host or the card has them."""
+        version = source.version()
+        if (deferred := self._deferred.get(source)) is None:
+            return version
+        if deferred.outdates == version:
+            return deferred
+        del self._deferred[source]
+        return version
+
+    def defer(
+        self, source: HostTensor, buffer: Resident, dci: Sequence[Nest], type: Type, recipe: str
+    ) -> None:
+        """From now on, this buffer has the tensor's values."""
+        deferred = self._deferred[source] = Deferred(buffer, dci, type, recipe, source.version())
+        buffer.stamp = recipe, (source, deferred)
+
+    def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
+        """Bring these host tensors up to date, or else all of them."""
+        with self.lock, np.errstate(all="ignore"):
+            for source in [*self._deferred] if tensors is None else [t.source() for t in tensors]:
+                if source in self._deferred and type(newest := self.version(source)) is Deferred:
+                    self._read_back(source, newest)
+
+    def _read_back(self, source: HostTensor, newest: Deferred) -> None:
+        if newest.buffer.stamp != (newest.recipe, (source, newest)):
+            raise Error("a call that failed has spoiled state on the card; write that state anew")
+        source.write((...,), self.download(newest.buffer, newest.dci, newest.type))
+        del self._deferred[source]
+        newest.buffer.stamp = newest.recipe, (source, source.version())

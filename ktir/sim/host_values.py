@@ -1,31 +1,20 @@
 """The host's tensors during a run, and which of them are as they were on the last one."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ktir.dialect.derivations import Derivation
 from ktir.dialect.ops import CopyInOp
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op, Type
+from ktir.sim.device import Card
 from ktir.support.host import HostCall, HostTensor
 
-
-@dataclass(frozen=True, eq=False)
-class _Version:
-    """One state of one tensor."""
-
-    tensor: HostTensor
-    version: Hashable
-
-    def __eq__(self, other: Any) -> bool:
-        return self.tensor is other.tensor and bool(self.version == other.version)
-
-
-Stamp = tuple[_Version, ...]
-"""The state of each argument that a value depends on."""
+Stamp = tuple[Hashable, ...]
+"""A value's recipe, and then the source and the version of each argument that it depends on."""
 
 
 class HostValues:
@@ -34,68 +23,67 @@ class HostValues:
     Results that only feed resident buffers are dropped once uploaded. The others are kept.
     """
 
-    def __init__(
-        self, main: Op, kinds: Mapping[str, str], resident: set[int], host_call: HostCall
-    ) -> None:
-        self._body, self._host_call = main.blocks[0], host_call
+    _card: Card
+
+    def __init__(self, main: Op, derivations: Mapping[int, Derivation], host_call: HostCall):
+        self._body, self._host_call, self.derivations = main.blocks[0], host_call, derivations
+        resident = {
+            op.results[0] for op in main.walk() if "resident" in op.attributes and op.results
+        }
         if any(type.shape is None for type in self._body.types):
             raise Error("the arguments of @main must be host tensors")
-        self._depends: dict[int, tuple[int, ...]] = {
-            value: (value,) for value in self._body.arguments
-        }
         self._loads: dict[int, Op] = {}
         self._last_upload: dict[int, Op] = {}
         self._worth_keeping = set(self._body.yielded)
         for op in main.walk():
-            is_load = op.name == "func.call" and kinds.get(op.attributes["callee"]) == "load"
-            if (is_load or op.name == "torch.vtensor.literal") and all(
-                value in self._depends for value in op.operands
-            ):
-                arguments = {n for value in op.operands for n in self._depends[value]}
-                self._depends |= dict.fromkeys(op.results, tuple(arguments))
-                self._loads |= dict.fromkeys(op.results if is_load else (), op)
+            if op.results and op.results[0] in derivations:
+                self._loads |= dict.fromkeys(op.results if op.name == "func.call" else (), op)
             elif op.name == CopyInOp.OPERATION_NAME and op.operands[1] in resident:
                 self._last_upload[op.operands[0]] = op
             else:
                 self._worth_keeping.update(op.operands)
         self._kept: dict[int, tuple[Stamp, Array]] = {}
-        self._stamps: dict[tuple[int, ...], Stamp | None] = {}
-        """Those of this run. An unchanged one is the object from before, and compares at once."""
-        self._latest: dict[tuple[int, ...], Stamp] = {}
+        self._versions: dict[int, tuple[HostTensor, Hashable]] = {}
+        self.sources: list[HostTensor] = []
+        """Those of the arguments, whose numbers as values are their positions."""
         self._arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
         self._writes: dict[int, list[tuple[Any, Array]]] = {}
         """Held back until the run has succeeded."""
         self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
 
-    def begin(self, arguments: Sequence[HostTensor]) -> None:
+    def begin(self, arguments: Sequence[HostTensor], card: Card) -> None:
         if len(arguments) != len(self._types):
             raise Error(f"@main takes {len(self._types)} arguments, but got {len(arguments)}")
-        self._arguments = dict(zip(self._types, arguments, strict=True))
+        self._arguments, self._card = dict(zip(self._types, arguments, strict=True)), card
+        self.sources = [tensor.source() for tensor in arguments]
 
     def end(self) -> None:
-        self._arguments, self._arrays, self._stamps, self._writes = {}, {}, {}, {}
+        self._arguments, self._arrays, self._versions, self._writes = {}, {}, {}, {}
+        self.sources = []
+
+    def identify(self, value: int) -> Hashable | None:
+        """What a value is, whatever its state: the same for any program that computes it."""
+        if (derivation := self.derivations.get(value)) is None:
+            return None
+        return derivation.recipe, *(self.sources[n] for n in derivation.arguments)
 
     def stamp(self, value: int) -> Stamp | None:
         """None if there is no telling whether the value has changed."""
-        if value not in self._depends:
+        if (derivation := self.derivations.get(value)) is None:
             return None
-        # All the quantised weights of a model come from one call, and so share one long stamp.
-        arguments = self._depends[value]
-        if self._writes and not self._writes.keys().isdisjoint(arguments):
-            return None
-        if arguments not in self._stamps:
-            stamp = tuple(
-                _Version(t, t.version()) for t in map(self._arguments.__getitem__, arguments)
-            )
-            if self._latest.get(arguments) != stamp:
-                self._latest[arguments] = stamp
-            known = all(each.version is not None for each in stamp)
-            self._stamps[arguments] = self._latest[arguments] if known else None
-        return self._stamps[arguments]
+        stamp: list[Hashable] = [derivation.recipe]
+        for n in derivation.arguments:
+            if n not in self._versions:
+                self._versions[n] = self.sources[n], self._card.version(self.sources[n])
+            if n in self._writes or self._versions[n][1] is None:
+                return None
+            stamp.append(self._versions[n])
+        return tuple(stamp)
 
     def array(self, value: int) -> Array:
         if value in self._arguments:
+            self._card.read_back([self.sources[value]])
             array = _expect(self._arguments[value].array(), self._types[value], f"argument {value}")
             for where, rows in self._writes.get(value, ()):
                 array = array.copy()
@@ -113,7 +101,7 @@ class HostValues:
     def result(self, value: int) -> Array:
         """An array that the caller may keep and change."""
         array = self.array(value)
-        return array.copy() if value in self._depends else array
+        return array.copy() if value in self.derivations else array
 
     def define(self, value: int, array: Array) -> None:
         self._arrays[value] = array
@@ -136,12 +124,18 @@ class HostValues:
             raise Error(f"the program writes to argument {argument}, which is read-only")
         self._writes.setdefault(argument, []).append((where, rows))
 
+    def may_wait(self, argument: int) -> bool:
+        """Whether a write can be put off: the tensor is written in place, and counts its writes."""
+        memory = self._arguments[argument].memory(written=True)
+        return bool(memory.size) and memory.flags.writeable and self.stamp(argument) is not None
+
     def commit(self) -> None:
         while self._writes:
             argument, writes = self._writes.popitem()
             for where, rows in writes:
                 self._arguments[argument].write(where, rows)
-        self._stamps.clear()
+            self.sources[argument] = self._arguments[argument].source()
+        self._versions.clear()
 
     def _call(self, op: Op) -> None:
         name = op.attributes["callee"]

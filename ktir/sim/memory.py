@@ -98,6 +98,10 @@ class Allocation:
     label: str = ""
     """The name that stands for the memory's in messages, if the buffer has one to itself."""
 
+    @property
+    def bytes(self) -> Array:
+        return self.memory.origin.bytes[self.address : self.address + self.size]
+
     def describe(self, start: int, stop: int) -> str:
         """Name a range of the memory's bytes."""
         return f"{self.label or self.memory.name} [{start:#x}, {stop:#x})"

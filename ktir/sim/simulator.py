@@ -2,28 +2,30 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.bindings import attribute_of, functions
+from ktir.dialect.bindings import body, functions, ops_in
+from ktir.dialect.derivations import Derivation, derivations_of
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
 from ktir.dialect.ops import AssignOp, BufferOp, CopyBackOp, CopyInOp, CopyOutOp, LaunchOp
 from ktir.errors import Error, RangeWarning, warn
 from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, ProgramObserver
-from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Block, Op, Type, decode_function
-from ktir.sim.device import Card
+from ktir.sim.device import Card, Resident
 from ktir.sim.elements import DL16
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
+from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
@@ -34,7 +36,7 @@ LaunchHook = Callable[[str, list[Any]], None]
 
 
 class Simulator:
-    """A module at the `loops` stage, and the device's memory. Build it inside `mlir_context()`."""
+    """A module at the `loops` stage, ready to run. Build it inside `mlir_context()`."""
 
     def __init__(self, module: ir.Operation, host_call: HostCall) -> None:
         module = module.operation
@@ -51,9 +53,7 @@ class Simulator:
         self._functions = {
             name: CoreFunction(op, decoded, self._target.cores) for name, op in decoded.items()
         }
-        kinds = {name: attribute_of(function, "ktir.kind") for name, function in known.items()}
-        resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
-        self._host = HostValues(self._main, kinds, resident, host_call)
+        self._host = HostValues(self._main, _derivations(module, self._main), host_call)
         targets = {
             op.operands[1]
             for op in ops
@@ -61,7 +61,9 @@ class Simulator:
         }
         self.written = [n for n, x in enumerate(self._main.blocks[0].arguments) if x in targets]
         """The positions of the arguments that a run changes."""
-        self._device: Card | None = None
+        self._kept = sorted(_arguments_behind_residents(ops, self._host.derivations))
+        self._own, self._loaded_for = Card(shared=False), list[HostTensor]()
+        self._loaded: Loaded | None = None
         chose_dl16 = options_of(module).numerics == "dl16"
         self._observer, workspace = ProgramObserver(self._target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
@@ -74,19 +76,23 @@ class Simulator:
         check: bool = False,
         before_launch: LaunchHook | None = None,
         accept: Callable[[list[Array]], None] = lambda results: None,
+        card: Card | None = None,
     ) -> list[Array]:
         """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`.
 
         No argument is written until the run has ended and `accept` has seen its results.
+        Without a `card` to share, the program has one of its own.
         """
-        with self._lock, np.errstate(all="ignore"):
+        card = card or self._own
+        with self._lock, card.lock, np.errstate(all="ignore"):
             try:
-                self._host.begin(arguments)
-                self._device = self._device or Card(self._main, self._target)
+                self._host.begin(arguments, card)
                 self._observer.begin()
                 tape = self._checked_tape if check else self._plain_tape
                 observer = self._observer if check else None
-                run = _Run(self._device, self._functions, self._host, tape, observer, before_launch)
+                run = _Run(self._load(card), self._functions, self._host, tape, observer)
+                run.before_launch = before_launch
+                run.begin(self.written)
                 results = run.main(self._main.blocks[0])
                 accept(results)
                 run.commit()
@@ -96,15 +102,40 @@ class Simulator:
             finally:
                 self._host.end()
 
+    def _load(self, card: Card) -> Loaded:
+        """Resident buffers are found by their host tensors, so they follow one that is replaced."""
+        sources = [self._host.sources[n] for n in self._kept] if card.shared else []
+        if self._loaded is None or sources != self._loaded_for or not self._loaded.is_on(card):
+            self._loaded = Loaded(card, self._main, self._target, self._host.identify)
+            self._loaded_for = sources
+        return self._loaded
+
+
+def _derivations(module: ir.Operation, main: Op) -> dict[int, Derivation]:
+    function, (block,) = main_of(module), main.blocks
+    numbers = dict(zip(body(function).arguments, block.arguments, strict=True))
+    for op, decoded in zip(ops_in(function), block.ops, strict=False):
+        if op.name in ("func.call", "torch.vtensor.literal"):
+            numbers.update(zip(op.results, decoded.results, strict=True))
+    return {numbers[value]: each for value, each in derivations_of(module).items()}
+
+
+def _arguments_behind_residents(ops: list[Op], derivations: Mapping[int, Derivation]) -> set[int]:
+    resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
+    copies = (op for op in ops if op.name == CopyInOp.OPERATION_NAME and op.operands[1] in resident)
+    values = [op.operands[0] for op in copies]
+    values += [op.operands[1] for op in ops if op.name == CopyBackOp.OPERATION_NAME]
+    return {n for value in values if value in derivations for n in derivations[value].arguments}
+
 
 @dataclass
 class _Run:
-    device: Card
+    loaded: Loaded
     functions: dict[str, CoreFunction]
     host: HostValues
     new_tape: NewTape
     observer: ProgramObserver | None
-    before_launch: LaunchHook | None
+    before_launch: LaunchHook | None = None
     values: dict[int, Any] = field(default_factory=lambda: defaultdict(_not_a_number))
     """Pointers and integers."""
     budget: int = MAX_OPS
@@ -112,6 +143,15 @@ class _Run:
     """That of the innermost time loop that is open."""
     copied_back: dict[Allocation, int] = field(default_factory=dict)
     """The argument whose new value a buffer still holds."""
+    deferred: dict[Op, Array | None] = field(default_factory=dict)
+    """The copies back that stay on the card, with their bytes if those are not yet in place."""
+
+    def begin(self, written: Sequence[int]) -> None:
+        """State that will be written to the host must be up to date there first."""
+        waits = [op for op in self.loaded.homes if self.host.may_wait(op.operands[1])]
+        self.deferred = dict.fromkeys(waits)
+        at_once = set(written) - {op.operands[1] for op in waits}
+        self.loaded.card.read_back([self.host.sources[n] for n in at_once])
 
     def main(self, body: Block) -> list[Array]:
         self.block(body)
@@ -123,8 +163,14 @@ class _Run:
         self.host.commit()
         # The device's copy is as new as the host's, so this program need not upload it again.
         for buffer, argument in self.copied_back.items():
-            if (stamp := self.host.stamp(argument)) is not None and buffer in self.device.resident:
-                self.device.uploads[buffer] = (argument, stamp)
+            if type(buffer) is Resident and buffer.stamp is None:
+                buffer.stamp = self.host.stamp(argument)
+        for op, moved in self.deferred.items():
+            home, argument = self.loaded.homes[op], op.operands[1]
+            if moved is not None:
+                home.bytes[:] = moved
+            source, recipe = self.host.sources[argument], self.host.derivations[argument].recipe
+            self.loaded.card.defer(source, home, op.attributes["dci"], op.operand_types[1], recipe)
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -155,7 +201,7 @@ class _Run:
         self.trip = outer
 
     def buffer(self, op: Op) -> None:
-        self.values[op.results[0]] = self.device.pointers[op]
+        self.values[op.results[0]] = self.loaded.pointers[op]
 
     def launch(self, op: Op) -> None:
         function = self.functions[op.attributes["callee"]]
@@ -169,25 +215,30 @@ class _Run:
         try:
             trace = function.launch(pointers, self.new_tape, _no_buffer)
         except BaseException:
-            self.device.uploads.clear()  # there is no telling what it wrote
+            for pointer in pointers:  # there is no telling how far it got
+                if not self.loaded.card.shared or pointer.base in self.loaded.updated:
+                    self.overwrite(pointer.base)
             raise
         for binding in trace.bindings:
             if binding.written:
-                self.device.uploads.pop(binding.buffer, None)
-                self.copied_back.pop(binding.buffer, None)
+                self.overwrite(binding.buffer)
+
+    def overwrite(self, buffer: Allocation) -> None:
+        self.copied_back.pop(buffer, None)
+        if type(buffer) is Resident:
+            buffer.stamp = None
 
     def copy_in(self, op: Op) -> None:
         source, buffer = op.operands[0], self.values[op.operands[1]].base
-        stamp = self.host.stamp(source) if buffer in self.device.resident else None
-        if stamp is None or self.device.uploads.get(buffer) != (source, stamp):
+        stamp = self.host.stamp(source) if type(buffer) is Resident else None
+        if stamp is None or buffer.stamp != stamp:
             array = self.host.array(source)
             if (limit := op.attributes.get("limit")) is not None:
                 _check_indices(op, array, limit)
-            self.device.uploads.pop(buffer, None)
-            self.copied_back.pop(buffer, None)
-            copy_in(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
+            self.overwrite(buffer)
+            self.loaded.card.upload(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
             if stamp is not None:
-                self.device.uploads[buffer] = (source, stamp)
+                buffer.stamp = stamp
         if self.observer and buffer.element is DL16 and (array := self.host.array(source)).ndim:
             self.observer.ranges.rounded((op, None), array)
         self.host.uploaded(op)
@@ -198,8 +249,8 @@ class _Run:
         self.host.define(op.results[0], self.download(op, op.types[0]))
 
     def download(self, op: Op, type: Type) -> Array:
-        buffer, shape = self.values[op.operands[0]].base, type.shape or ()
-        array = copy_out(buffer, op.attributes["dci"], shape, type.element)
+        buffer = self.values[op.operands[0]].base
+        array = self.loaded.card.download(buffer, op.attributes["dci"], type)
         if self.observer:
             self.observer.copy_out(buffer, op.attributes["dci"], array.size)
         return array
@@ -215,6 +266,12 @@ class _Run:
             rows = self.host.array(*listed) if listed else np.arange(*op.attributes["range"])
             _check_indices(op, rows, (type.shape or ())[dim])
             where = (*[slice(None)] * dim, rows.ravel())
+        if op in self.deferred:
+            if self.observer:
+                self.observer.copy_out(buffer, op.attributes["dci"], prod(type.shape or ()))
+            # The two have one layout, so on a real card they would just exchange addresses.
+            self.deferred[op] = None if buffer is self.loaded.homes[op] else buffer.bytes.copy()
+            return
         self.host.write(argument, where, self.download(op, type)[where])
         self.copied_back = {b: a for b, a in self.copied_back.items() if a != argument}
         self.copied_back[buffer] = argument

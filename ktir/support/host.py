@@ -22,6 +22,9 @@ class HostTensor(Protocol):
     def memory(self, written: bool) -> Array:
         """The tensor's own bytes: those that reading it, or else writing it, would touch."""
 
+    def source(self) -> "HostTensor":
+        """The tensor that this one now stands for. It is the same object for every program."""
+
     def version(self) -> Hashable | None:
         """Something that changes whenever the values do, or None if that cannot be known."""
 
@@ -32,7 +35,7 @@ class HostTensor(Protocol):
         """Do `tensor[where] = rows`, so that other programs see a new version."""
 
 
-@dataclass
+@dataclass(eq=False)
 class ArrayTensor:
     """A NumPy array as a `HostTensor`. Only a `private` array is known not to change."""
 
@@ -45,6 +48,9 @@ class ArrayTensor:
 
     def memory(self, written: bool) -> Array:
         return self.values
+
+    def source(self) -> HostTensor:
+        return self
 
     def version(self) -> Hashable | None:
         return self.writes if self.private else None

@@ -1,0 +1,115 @@
+"""Where on a card a program's `ktir.buffer` ops come to lie."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from itertools import accumulate
+
+from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp
+from ktir.errors import Error
+from ktir.sim.decode import Op
+from ktir.sim.device import Card, Holding, Resident
+from ktir.sim.elements import element_named
+from ktir.sim.faults import Fault
+from ktir.sim.memory import Allocation
+from ktir.sim.pointers import Pointer
+from ktir.target import STICK_BYTES, Target
+
+Identify = Callable[[int], Hashable | None]
+"""Gives what is equal for equal values of any two programs, if it depends on arguments alone."""
+
+
+class Loaded:
+    """A program on a card. On a shared one, resident buffers move, and the others close up."""
+
+    def __init__(self, card: Card, main: Op, target: Target, identify: Identify) -> None:
+        declared = {op.results[0]: op for op in main.walk() if op.name == BufferOp.OPERATION_NAME}
+        for op in declared.values():
+            _check_capacity(op, target)
+        holdings = _holdings(main, declared, identify) if card.shared else {}
+        ddr, lx = (
+            [op for op in declared.values() if op.attributes["space"] == in_ and op not in holdings]
+            for in_ in ("ddr", "lx")
+        )
+        first = min((op.attributes["address"] for op in ddr), default=0) if card.shared else 0
+        first -= first % STICK_BYTES
+        arena = max(map(_end, ddr), default=0) - first
+        # Traces assume the pitch of LX, so on a shared card it must not grow.
+        per_core = target.lx_bytes if card.shared else max(map(_end, lx), default=0)
+        residents = card.allocate(self, set(holdings.values()), arena, per_core, target)
+        self.card, self._memories = card, (card.arena, card.lx)
+        buffers: dict[Op, Allocation] = {op: residents[held] for op, held in holdings.items()}
+        for ops, memory, base in (ddr, card.arena, first), (lx, card.lx, 0):
+            for op in ops:
+                kind, stated = (
+                    Resident if "resident" in op.attributes else Allocation,
+                    op.attributes,
+                )
+                element = element_named(stated["format"])
+                buffers[op] = kind(memory, stated["address"] - base, stated["size"], element)
+        self.pointers = {op: Pointer(buffers[op]) for op in declared.values()}
+        self.homes = {op: residents[held] for op, held in holdings.items() if not op.results}
+        """Where each `ktir.copy_back` that can be deferred leaves its value."""
+        backs = (op.operands[0] for op in main.walk() if op.name == CopyBackOp.OPERATION_NAME)
+        self.updated = {buffers[declared[pointer]] for pointer in backs if pointer in declared}
+
+    def is_on(self, card: Card) -> bool:
+        """A card replaces its arena when a later program needs a larger one."""
+        return self._memories == (card.arena, card.lx)
+
+
+def _end(op: Op) -> int:
+    return int(op.attributes["address"] + op.attributes["size"])
+
+
+def _check_capacity(op: Op, target: Target) -> None:
+    in_lx = op.attributes["space"] == "lx"
+    if _end(op) > (capacity := target.lx_bytes if in_lx else target.ddr_bytes):
+        name, cores = ("LX", target.cores) if in_lx else ("LPDDR5", 0)
+        needed = f"needs {name} [{op.attributes['address']:#x}, {_end(op):#x})"
+        message = f"{needed}, which is over its capacity of {capacity} bytes"
+        raise Fault(message, range(cores), op).explain()
+
+
+def _holdings(main: Op, declared: dict[int, Op], identify: Identify) -> dict[Op, Holding]:
+    """For each resident buffer, and for each `ktir.copy_back` that can be deferred."""
+    _require_movable([op for op in declared.values() if op.attributes["space"] == "ddr"])
+    users: defaultdict[int, list[Op]] = defaultdict(list)
+    for op in main.walk():
+        for value in op.operands:
+            users[value].append(op)
+
+    def holding(value: Hashable, buffer: Op, dci: Op | None) -> Holding:
+        element, size = element_named(buffer.attributes["format"]), buffer.attributes["size"]
+        fields = dci.attributes if dci else {}
+        return Holding(value, element, size, tuple(fields.get("dci", ())), fields.get("fill"))
+
+    holdings, repeats = {}, Counter[Holding]()
+    for pointer, buffer in declared.items():
+        if "resident" in buffer.attributes:
+            uploads = [op for op in users[pointer] if op.name == CopyInOp.OPERATION_NAME]
+            upload = uploads[0] if len(uploads) == 1 else None
+            value = (upload and identify(upload.operands[0])) or buffer
+            # A program with two equal copies may write to one and still read the other.
+            repeats[held := holding(value, buffer, upload)] += 1
+            holdings[buffer] = held._replace(value=(value, repeats[held]))
+    for argument in main.blocks[0].arguments:
+        # State that the host reads, or that is uploaded twice, must be written back at once.
+        *reads, write = users[argument] or [main]
+        if write.name == CopyBackOp.OPERATION_NAME and write.operands[1] == argument:
+            copies = [op.operands[1] for op in reads if op.name == CopyInOp.OPERATION_NAME]
+            stays = all(declared.get(pointer) in holdings for pointer in copies)
+            if stays and len(copies) == len(reads) <= 1 and write.operands[0] in declared:
+                buffer = declared[write.operands[0]]
+                holdings[write] = holding((identify(argument), 1), buffer, write)
+    return holdings
+
+
+def _require_movable(buffers: list[Op]) -> None:
+    """Moving a buffer would hide that its address is wrong."""
+    buffers = sorted(buffers, key=lambda op: op.attributes["address"])
+    ends = accumulate(map(_end, buffers), max, initial=0)
+    starts = [op.attributes["address"] for op in buffers]
+    for op, before, start, after in zip(buffers, ends, starts, [*starts[1:], None], strict=False):
+        overlaps = start < before or (after is not None and after < _end(op))
+        if "resident" in op.attributes and (overlaps or start % STICK_BYTES):
+            raise Error(f"{op.source}: a resident buffer must have whole sticks to itself")
