@@ -16,10 +16,11 @@ from ktir.errors import Error, HostOpWarning, UnsupportedError, warn
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.pipeline import verify_input
 from ktir.program import Program, as_call
+from ktir.runtime.cache import cached_in
 from ktir.runtime.compilation import Stages
 from ktir.runtime.executable import Executable, MainSignature
 from ktir.runtime.saved import read_saved
-from ktir.runtime.settings import Settings, Splits, parse_splits
+from ktir.runtime.settings import Settings, Splits, cache_folder, parse_splits
 from ktir.support.files import StrPath
 from ktir.target import Target
 
@@ -41,6 +42,7 @@ def compile(
     strict: bool | None = None,
     target: Target | None = None,
     passes: Sequence[Pass] = (),
+    cache_dir: StrPath | None = None,
 ) -> Program:
     """Compile a model for Spyre. The model itself is left as it is.
 
@@ -66,6 +68,8 @@ def compile(
         strict: Whether an op that would run on the host raises `ktir.UnsupportedError`.
         target: A `ktir.Target`, for a machine with other limits or another calibration.
         passes: Passes of your own. Each runs at the end of the first stage that it accepts.
+        cache_dir: A folder in which to keep plans for later processes. The default is
+            `$KTIR_CACHE_DIR`; with neither, nothing is stored.
     """
     options = {
         "lx_planning": lx_planning,
@@ -77,7 +81,8 @@ def compile(
         "quantize_exclude": _as_tuple(quantize_exclude),
         "strict": strict,
     }
-    settings = Settings(target, cores, {k: v for k, v in options.items() if v is not None})
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = Settings(target, cores, given, cache_folder(cache_dir))
     if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
         raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
     if isinstance(module, str | os.PathLike | ir.Module | ir.Operation | ir.OpView):
@@ -136,7 +141,8 @@ def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executab
 
 def _plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass]) -> Stages:
     settings.apply(module)
-    stages = Stages.starting_at(module, passes)
+    cached = cached_in(settings.cache, module, passes) if settings.cache else None
+    stages = Stages.starting_at(module, passes, cached)
     for work in host_work_of(stages[stages.planned]):
         if work.kind == "host":
             message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"

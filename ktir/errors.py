@@ -26,6 +26,14 @@ class RangeWarning(UserWarning):
     """A checked run met a value that the device's 16-bit format is too narrow for."""
 
 
+class CacheWarning(UserWarning):
+    """A plan could not be written to `cache_dir`, so the next process will make it again."""
+
+
+class RecompileWarning(UserWarning):
+    """A program has been compiled for many sets of shapes, one at a time."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the first line outside ktir."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))

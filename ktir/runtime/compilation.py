@@ -20,16 +20,23 @@ from ktir.support.collector import paused_collector
 
 log = logging.getLogger("ktir")
 
+Maker = Callable[[], ir.Operation]
+
 
 class Stages:
     """Each module here is finished, and nothing changes it again."""
 
-    def __init__(self, makers: Mapping[str, Callable[[], ir.Operation]]) -> None:
+    def __init__(self, makers: Mapping[str, Maker]) -> None:
         self._makers = dict(makers)
         self._modules: dict[str, ir.Operation] = {}
 
     @classmethod
-    def starting_at(cls, module: ir.Operation, extra: Sequence[Pass] = ()) -> "Stages":
+    def starting_at(
+        cls,
+        module: ir.Operation,
+        extra: Sequence[Pass] = (),
+        cached: Callable[[str, Maker], Maker] | None = None,
+    ) -> "Stages":
         """Each extra pass runs at the end of the first stage that it accepts."""
         names = STAGES[STAGES.index(stage_of(module)) :]
         places = [_place_of(step, names) for step in extra]
@@ -42,7 +49,10 @@ class Stages:
             log.info("Compiling to stage %s", stage)
             return _transform(source, steps) if steps else source
 
-        stages = cls({stage: partial(make, stage) for stage in names})
+        makers: dict[str, Maker] = {stage: partial(make, stage) for stage in names}
+        if cached:
+            makers |= {s: cached(s, makers[s]) for s in names if s != names[0] or s in places}
+        stages = cls(makers)
         return stages
 
     @property

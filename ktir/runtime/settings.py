@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from torch_mlir import ir
@@ -24,6 +25,7 @@ class Settings:
     target: Target | None = None
     cores: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    cache: Path | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Target | None):
@@ -77,6 +79,14 @@ def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:
         (pattern, tuple(split.get(role, 1) for role in SPLIT_ROLES))
         for pattern, split in splits.items()
     )
+
+
+def cache_folder(given: Any) -> Path | None:
+    """An empty path turns the cache off, whatever the environment says."""
+    path = os.environ.get("KTIR_CACHE_DIR", "") if given is None else given
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise Error(f"cache_dir must be the path of a folder, but is {path!r}")
+    return Path(os.path.abspath(os.path.expanduser(os.fsdecode(path)))) if path else None
 
 
 def _default_cores() -> int:
