@@ -12,9 +12,10 @@ from ktir.errors import CheckError, Error, HostOpWarning, RangeWarning, Unsuppor
 if TYPE_CHECKING:
     from ktir import superdsc
     from ktir.accuracy import verify
-    from ktir.api import compile, load
+    from ktir.api import compile, compile_generator, load
     from ktir.passes.framework.base import Pass
     from ktir.passes.framework.patterns import Pattern
+    from ktir.profiling import profile
     from ktir.program import Program
     from ktir.report import Report
     from ktir.sim.kernel import load_kernel
@@ -33,8 +34,10 @@ __all__ = [
     "Target",
     "UnsupportedError",
     "compile",
+    "compile_generator",
     "load",
     "load_kernel",
+    "profile",
     "superdsc",
     "verify",
 ]
@@ -48,8 +51,10 @@ _HOMES = {
     "Report": "ktir.report",
     "Target": "ktir.target",
     "compile": "ktir.api",
+    "compile_generator": "ktir.api",
     "load": "ktir.api",
     "load_kernel": "ktir.sim.kernel",
+    "profile": "ktir.profiling",
     "verify": "ktir.accuracy",
 }
 

@@ -1,28 +1,30 @@
 """The two ways to get a `Program`: compile a model, or load a saved one."""
 
+import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import arguments_of, host_work_of
-from ktir.dialect.module import options_of
+from ktir.dialect.interface import arguments_of
 from ktir.dialect.syntax import read_text, read_upstream
-from ktir.errors import Error, HostOpWarning, UnsupportedError, warn
+from ktir.errors import Error
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.pipeline import verify_input
 from ktir.program import Program, as_call
-from ktir.runtime.cache import cached_in
-from ktir.runtime.compilation import Stages
 from ktir.runtime.executable import Executable, MainSignature
+from ktir.runtime.planning import plan
 from ktir.runtime.saved import read_saved
 from ktir.runtime.settings import Settings, Splits, cache_folder, parse_splits
 from ktir.support.files import StrPath
 from ktir.target import Target
+
+if TYPE_CHECKING:
+    from ktir.sim.device import Card
 
 
 def compile(
@@ -42,6 +44,7 @@ def compile(
     strict: bool | None = None,
     target: Target | None = None,
     passes: Sequence[Pass] = (),
+    dynamic_shapes: Any = None,
     cache_dir: StrPath | None = None,
 ) -> Program:
     """Compile a model for Spyre. The model itself is left as it is.
@@ -68,6 +71,8 @@ def compile(
         strict: Whether an op that would run on the host raises `ktir.UnsupportedError`.
         target: A `ktir.Target`, for a machine with other limits or another calibration.
         passes: Passes of your own. Each runs at the end of the first stage that it accepts.
+        dynamic_shapes: The dims that vary, spelled as for `torch.export`. The program takes any
+            size in range, and compiles a bucket of sizes when it first meets one.
         cache_dir: A folder in which to keep plans for later processes. The default is
             `$KTIR_CACHE_DIR`; with neither, nothing is stored.
     """
@@ -86,26 +91,71 @@ def compile(
     if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
         raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
     if isinstance(module, str | os.PathLike | ir.Module | ir.Operation | ir.OpView):
-        if dtype is not None:
-            raise Error("dtype applies to a PyTorch model; MLIR states its own types")
+        if dtype is not None or dynamic_shapes is not None:
+            name = "dynamic_shapes" if dtype is None else "dtype"
+            raise Error(f"{name} applies to a PyTorch model; MLIR states its own types")
         return Program(_resume(module, settings, passes))
 
     if not callable(module):
-        kind = type(module).__name__
-        raise Error(f"cannot compile a {kind}: expected a module, a function, an export or MLIR")
+        name = type(module).__name__
+        raise Error(f"cannot compile a {name}: expected a module, a function, an export or MLIR")
+    from ktir.runtime.buckets import Bucketed
     from ktir.runtime.specialise import Specialiser
 
     call = None if args is None and kwargs is None else as_call(args, kwargs)
     if _is_exported(module):
         call, module = call or as_call(*module.example_inputs or (None, None)), module.module()
-    plan = partial(_plan, settings=settings, passes=passes)
-    specialise = Specialiser(module, dtype, settings.target_for(None), plan, fixed=call is not None)
+    kind: Any = (
+        Specialiser if dynamic_shapes is None else partial(Bucketed, dynamic_shapes, bool(passes))
+    )
+    planned = partial(plan, settings=settings, passes=passes)
+    specialise = kind(module, dtype, settings.target_for(None), planned, fixed=call is not None)
     return Program(specialise(*call) if call else None, specialise)
+
+
+def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any:
+    """A stand-in for a Hugging Face model, whose `generate` runs compiled programs.
+
+    Args:
+        model: A decoder or an encoder-decoder. It is left as it is, and its weights are shared.
+        max_length: The most tokens that a sequence may have, with its prompt.
+        options: Those of `ktir.compile`.
+    """
+    compile_shared, card = _sharing_a_card(options)
+    if "transformers" not in sys.modules:
+        raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
+    from ktir.frontend.hugging_face.generation import generator_of
+
+    return generator_of(model, max_length, compile_shared, card.read_back)
 
 
 def load(folder: StrPath) -> Program:
     """Read what `program.save` wrote. No code from the folder is run and nothing is unpickled."""
-    return Program(read_saved(folder))
+    return Program(*read_saved(folder))
+
+
+def _sharing_a_card(options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
+    """A `compile` whose programs hold their weights once, and leave their state on the card."""
+    from ktir.sim.device import Card
+
+    known = [
+        p.name for p in inspect.signature(compile).parameters.values() if p.kind is p.KEYWORD_ONLY
+    ]
+    if unknown := sorted(options.keys() - set(known) | options.keys() & {"dynamic_shapes"}):
+        raise Error(f"{unknown[0]!r} is not one of the options that apply here")
+    compile(_no_model, **options)  # so that a bad value is refused now
+    card = Card()
+
+    def compile_shared(model: Any, args: Any = None, kwargs: Any = None, **more: Any) -> Program:
+        program = compile(model, args, kwargs, **options | more)
+        program.card = card
+        return program
+
+    return compile_shared, card
+
+
+def _no_model() -> None:
+    pass
 
 
 def _as_tuple(patterns: Any) -> Any:
@@ -136,17 +186,4 @@ def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executab
         module = read_upstream(text, filename).operation
         verify_input(module)
         signature = MainSignature(arguments_of(module))
-        return Executable(_plan(module, settings, passes), signature, {})
-
-
-def _plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass]) -> Stages:
-    settings.apply(module)
-    cached = cached_in(settings.cache, module, passes) if settings.cache else None
-    stages = Stages.starting_at(module, passes, cached)
-    for work in host_work_of(stages[stages.planned]):
-        if work.kind == "host":
-            message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"
-            if options_of(module).strict:
-                raise UnsupportedError(message)
-            warn(f"{message}; it runs on the host", HostOpWarning)
-    return stages
+        return Executable(plan(module, settings, passes), signature, {})

@@ -30,6 +30,10 @@ class CacheWarning(UserWarning):
     """A plan could not be written to `cache_dir`, so the next process will make it again."""
 
 
+class NothingRanWarning(UserWarning):
+    """No program ran on the device inside `ktir.profile()`."""
+
+
 class RecompileWarning(UserWarning):
     """A program has been compiled for many sets of shapes, one at a time."""
 

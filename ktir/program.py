@@ -1,21 +1,20 @@
 """What `ktir.compile` returns."""
 
 import threading
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import options_of
 from ktir.errors import Error
 from ktir.machine.conformance import BrokenRule
-from ktir.report import Report, build_report
+from ktir.report import Report
 from ktir.runtime.compilation import log
-from ktir.runtime.executable import Executable
+from ktir.runtime.executable import Executable, Selector
 from ktir.runtime.saved import packed, planned_again, unpacked, write_saved
+from ktir.support.activity import announce
 from ktir.support.files import StrPath
 
 if TYPE_CHECKING:
-    from ktir.runtime.specialise import Specialiser
     from ktir.sim.device import Card
 
 
@@ -26,7 +25,7 @@ class Program:
     its other methods describe the shapes of the latest call.
     """
 
-    def __init__(self, executable: Executable | None, specialise: "Specialiser | None" = None):
+    def __init__(self, executable: Executable | None, specialise: Selector | None = None):
         self._latest, self._specialise = executable, specialise
         self._lock = threading.RLock()
         self.card: Card | None = None
@@ -35,12 +34,12 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the loop nest in the simulator, and return what the model returns."""
         with self._lock:
-            return self._select(args, kwargs)(args, kwargs)
+            return self._run(args, kwargs, check=False)
 
     def check(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run with poisoned memory and every access checked. A fault raises `ktir.CheckError`."""
         with self._lock:
-            return self._select(args, kwargs)(args, kwargs, check=True)
+            return self._run(args, kwargs, check=True)
 
     def ir(
         self, stage: str = "loops", *, locations: bool | None = None, pretty: bool = False
@@ -60,18 +59,13 @@ class Program:
 
     def report(self) -> Report:
         """Modelled time, traffic and LX use, op by op. Print it, or write it as a page."""
-        stages = self.executable.stages
-        with mlir_context():
-            ir_of = partial(stages.text, pretty=True)
-            return build_report(stages["scratchpad"], stages.names, ir_of)
+        return self.executable.report()
 
     def save(self, folder: StrPath) -> None:
         """Write a folder that `ktir.load` reads back without the model's code."""
         with self._lock:
             executable = self._refreshed()
-            if self._specialise is not None:
-                self._specialise.require_portable()
-            write_saved(executable, folder)
+            write_saved(executable, folder, self._specialise and self._specialise.portable())
 
     def export_superdsc(self, folder: StrPath, schema: str = "lean") -> None:
         """Write a SuperDSC bundle for each kernel, in the "lean" or the "classic" schema."""
@@ -124,10 +118,18 @@ class Program:
 
     @property
     def executable(self) -> Executable:
+        if self._latest is None and self._specialise is not None:
+            self._latest = self._specialise.again()
         if self._latest is None:
             raise Error("the shapes are not known yet: call the program, or give args to compile")
         self._latest.card = self.card
         return self._latest
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool) -> Any:
+        executable = self._select(args, kwargs)
+        result = executable(args, kwargs, check)
+        announce("call", (self, executable))
+        return result
 
     def _refreshed(self) -> Executable:
         """What leaves the process is the model as it is now, not as the latest call found it."""
@@ -143,7 +145,7 @@ class Program:
 
 
 def _unpickled(files: dict[str, bytes]) -> Program:
-    return Program(unpacked(files))
+    return Program(*unpacked(files))
 
 
 def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

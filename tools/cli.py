@@ -51,12 +51,19 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-modules", dest="modules", action="store_false", help="skip the per-module errors")
     add = report.add_argument
     add("-o", "--output", metavar="FILE", help="the page (report.html, or none with --json)")
+    text = "generate text in the simulator, and give the modelled times"
+    generate = commands.add_parser("generate", help=text, description=text)
+    add = generate.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder")
+    add("prompt", metavar="PROMPT")
+    add("--max-new-tokens", type=_count, default=32, metavar="N", help="the most to generate (32)")
+    add("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
+    _add_options(generate)
     return parser
 
 
 def _shared_flags() -> shell.Parser:
     parser = shell.Parser(add_help=False)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("the model").add_argument
     add(
         "model",
@@ -68,7 +75,14 @@ def _shared_flags() -> shell.Parser:
     add("--batch", type=_count, metavar="N", help="a Hugging Face model's batch size (1)")
     add("--seq", type=_count, metavar="N", help="a Hugging Face model's sequence length (128)")
     add("--meta", action="store_true", help="plan a Hugging Face model from its config alone")
+    _add_options(parser)
+    return parser
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("compiling").add_argument
+    add("--cache-dir", metavar="FOLDER", help="keep plans there ($KTIR_CACHE_DIR)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
     add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")
     add("--lx-planning", action=argparse.BooleanOptionalAction, help="($LX_PLANNING, or on)")
@@ -81,7 +95,6 @@ def _shared_flags() -> shell.Parser:
     add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")
     add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
     add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -90,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _main(flags: argparse.Namespace) -> int:
+    flags.stdout = sys.stdout
     try:
         # A model's own prints must not end up in the JSON or the IR.
         with redirect_stdout(sys.stderr), _progress(), _brief_warnings():

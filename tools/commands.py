@@ -13,7 +13,7 @@ from ktir.machine.formats import Array
 from ktir.report.report import FLOAT32_ADVICE
 from ktir.report.table import summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
-from ktir.tools.models import Model, open_model
+from ktir.tools.models import Model, open_model, options_from
 from ktir.tools.shell import Status
 
 
@@ -84,6 +84,27 @@ def report(flags: argparse.Namespace) -> Outcome:
     if page:
         report.write_html(page, title=flags.model)
     return Outcome(report.to_dict(), Group(report.__rich__(), _wrote([page] if page else [])))
+
+
+def generate(flags: argparse.Namespace) -> Outcome:
+    from ktir.frontend.hugging_face.text import Prompted
+
+    name, options = flags.model.removeprefix("hf:"), options_from(flags)
+    prompted = Prompted(name, flags.prompt, flags.dtype or "float16", flags.raw)
+    length = prompted.length + flags.max_new_tokens
+    generator = ktir.compile_generator(prompted.model, length, **options)
+    times: list[float] = []
+    with ktir.profile() as profile:
+        text = prompted.complete(
+            generator,
+            flags.max_new_tokens,
+            on_text=lambda text: flags.json or print(text, end="", file=flags.stdout, flush=True),
+            on_token=lambda: times.append(profile.to_dict()["time_us"] / 1000),
+        )
+    rate = (len(times) - 1) * 1000 / (times[-1] - times[0]) if len(times) > 1 else None
+    fields = {"text": text, "tokens": len(times), "first_token_ms": times[0], "tokens_per_s": rate}
+    then = f", then {rate:,.1f} tokens per second" if rate else ""
+    return Outcome(fields, f"\n\nModelled: {times[0]:,.2f} ms to the first token{then}.\n")
 
 
 def _accuracy(model: Model, flags: argparse.Namespace) -> Accuracy | None:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
 
 _SUFFIXES = (".py", ".pt2", ".mlir", ".ktir")
-_OPTIONS = ("cores", *(option.name for option in fields(Options)))
+_OPTIONS = ("cores", "cache_dir", *(option.name for option in fields(Options)))
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,19 @@ class Model:
         return [_converted(given[name], argument) for argument, name in pairs]
 
 
-def open_model(flags: argparse.Namespace) -> Model:
-    name, path, suffix = flags.model, Path(flags.model), Path(flags.model).suffix.lower()
-    options = {key: value for key in _OPTIONS if (value := getattr(flags, key)) is not None}
+def options_from(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those of `ktir.compile`, but for `dtype`."""
+    options = {key: value for key in _OPTIONS if (value := getattr(flags, key, None)) is not None}
     for plugin in flags.load_pass_plugin:
         import_source(plugin)
     if flags.passes:
         options["passes"] = _passes(flags.passes)
+    return options
+
+
+def open_model(flags: argparse.Namespace) -> Model:
+    name, path, suffix = flags.model, Path(flags.model), Path(flags.model).suffix.lower()
+    options = options_from(flags)
     inputs = read_arrays(flags.inputs) if flags.inputs else None
     is_hugging_face = name.startswith("hf:") or (path / "config.json").is_file()
     factory = re.fullmatch(r"(.+\.py):(\w+)", name)

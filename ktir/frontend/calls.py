@@ -1,5 +1,6 @@
 """What a trace may depend on in a call, apart from the values in its tensors."""
 
+import copy
 import hashlib
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
@@ -51,10 +52,18 @@ class Call:
         self.roots = [model, GLOBAL_HOOKS, *_identities(self.tree)]
         """Where the Python state that the call can reach begins."""
         casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        shapes = tuple((spec.shape, spec.dtype) for spec in self.specs)
-        self.key: Hashable = trees.hashable(self.tree), shapes, casts, torch.get_default_dtype()
-        """Equal for calls that trace alike, unless the model's writes depend on `strides`."""
+        self.constants, self._modes = trees.hashable(self.tree), (casts, torch.get_default_dtype())
         self.strides = tuple(spec.strides for spec in self.specs)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that trace alike, unless the model's writes depend on `strides`."""
+        return self.constants, tuple((spec.shape, spec.dtype) for spec in self.specs), self._modes
+
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Call":
+        call, pairs = copy.copy(self), zip(self.names, self.specs, strict=True)
+        call.specs = [spec._replace(shape=tuple(shapes[name])) for name, spec in pairs]
+        return call
 
     def split(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Arguments by name, passed as this call passed them."""

@@ -1,6 +1,7 @@
 """From a PyTorch model to the `torch` stage, with its weights kept out of the IR."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from io import IOBase
@@ -25,22 +26,24 @@ from ktir.frontend.holders import is_library
 from ktir.frontend.hugging_face.experts import static_experts
 from ktir.frontend.hugging_face.tracing import eager_attention, spotting_keywords
 from ktir.frontend.importer import import_graph
+from ktir.frontend.internals import FakeTensorMode, pytree
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.quantised.torchao import is_quantised
 from ktir.frontend.signature import Input, Signature
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
-from ktir.frontend.tracing import Trace, outputs_of, trace
+from ktir.frontend.tracing import Trace, outputs_of, refusal, trace
 from ktir.support.host import HostTensor, refuse_shared_writes
 from ktir.target import Target
 
-__all__ = ["Imported", "Signature", "import_call", "import_model"]
+__all__ = ["Imported", "Signature", "capture", "import_model"]
 
 
 @dataclass(frozen=True)
 class Imported:
-    module: ir.Module
+    module: Any
+    """At the `torch` stage, or None if sizes vary."""
     weights: dict[str, HostTensor]
     """The weight and buffer arguments by `ktir.name`, in the model's own memory."""
     meta: bool
@@ -59,11 +62,16 @@ def import_model(
 ) -> Imported:
     """Import a module or a function. Call it inside `mlir_context()`."""
     call = Call(model, args or (), kwargs or {})
-    return import_call(model, call, Snapshot(call.roots), dtype, Target())
+    return capture(model, call, Snapshot(call.roots), dtype, Target())
 
 
-def import_call(
-    model: Any, call: Call, snapshot: Snapshot, dtype: torch.dtype | None, target: Target
+def capture(
+    model: Any,
+    call: Call,
+    snapshot: Snapshot,
+    dtype: torch.dtype | None,
+    target: Target,
+    varying: Sequence[tuple[int, int]] = (),
 ) -> Imported:
     """The same, given the state that the model is in. It is left in that state."""
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
@@ -84,13 +92,20 @@ def import_call(
         twins = {each: _twin(each, dtype) for each in changed}
         # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
         closed_over = ClosedOver(dtype if owner is None else None, twins)
-        run = partial(trace, model, owner, call, snapshot, twins, closed_over)
+        run = partial(trace, model, owner, call, snapshot, twins, closed_over, varying)
         examples = [_example(spec, dtype, device) for spec in call.specs]
         traced = run(examples)
         if (strided := traced.strides_matter) and call.strides != _strides(examples):
             pairs = zip(examples, call.strides, strict=True)
             traced = run([x.new_empty_strided(x.shape, strides) for x, strides in pairs])
-    module = _import(traced, call.names)
+    _tidy(traced)
+    module = None
+    if not varying:
+        inputs = dict(zip(traced.inputs, call.names, strict=True))
+        names = {node: name for node, (name, _) in traced.state.items()}
+        module = import_function(traced.graph, inputs, names, traced.written)
+        for node in names.keys() - set(traced.graph.find_nodes(op="placeholder")):
+            del traced.state[node]
 
     held = {node: closed_over.original(tensor) for node, (_, tensor) in traced.state.items()}
     changing = [held[node] for node in traced.written if node in held]
@@ -109,6 +124,8 @@ def import_call(
     )
     restored = {dtype: next((each for each in floats if each.is_floating_point), dtype)}
     returned = outputs_of(traced.graph)[len(traced.written) : -1 if traced.guards else None]
+    if varying and not all(isinstance(node.meta["val"], torch.Tensor) for node in returned):
+        raise UnsupportedError("the model returns a size")
     results = [node.meta["val"].dtype for node in returned]
     signature = Signature(
         call.parameters,
@@ -126,6 +143,29 @@ def import_call(
         binding=binding,
     )
     return Imported(module, weights, is_meta, signature, traced, held)
+
+
+@contextmanager
+def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
+    """Gives the arguments without their values, to call the model on. It is left as it was."""
+    with TRACING, torch.no_grad(), static_experts(Target()), quantised_layers(model):
+        snapshot, device = Snapshot([model]), next(model.parameters()).device
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+                own = (*model.parameters(), *model.buffers())
+                plain = (_twin(each, None) if is_quantised(each) else each for each in own)
+                snapshot.restore(
+                    {id(a): mode.from_tensor(b) for a, b in zip(own, plain, strict=True)}
+                )
+                yield pytree.tree_map_only(
+                    torch.Tensor, lambda x: x.new_empty(x.shape, device=device), arguments
+                )
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(refusal(error)) from error
+        finally:
+            snapshot.restore()
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -197,22 +237,36 @@ def _prune_state(traced: Trace) -> None:
             traced.graph.erase_node(node)
 
 
-def _import(traced: Trace, input_names: list[str]) -> ir.Module:
-    graph, written = traced.graph, traced.written
+def _tidy(traced: Trace) -> None:
+    graph = traced.graph
     for n, (node, constant) in enumerate(lift_constants(graph).items()):
         traced.state[node] = f"lifted_from_body_{n}", constant
+    for each in list(graphs_in(graph)):
+        normalize.drop_no_ops(each)
+        normalize.drop_unused(each)
+    _prune_state(traced)
+
+
+def import_function(
+    graph: fx.Graph,
+    inputs: dict[fx.Node, str],
+    weights: dict[fx.Node, str],
+    written: Sequence[fx.Node],
+) -> ir.Module:
+    """The `torch` stage of a graph with static shapes, given the names of its placeholders."""
     for each in list(graphs_in(graph)):
         normalize.drop_no_ops(each)
         split_complex(each)
         simplify_masks(each)
         normalize.drop_unused(each)
-    _prune_state(traced)
+    for node in [x for x in weights if not x.users and x not in written]:
+        graph.erase_node(node)
     normalize.refuse_inexpressible(graph)
-    decompose(graph, {*traced.inputs, *written})
+    decompose(graph, {*inputs, *written})
     module = import_graph(graph)
 
-    labels = {node: (name, "input") for node, name in zip(traced.inputs, input_names, strict=True)}
-    for node, (name, _) in traced.state.items():
+    labels = {node: (name, "input") for node, name in inputs.items()}
+    for node, name in weights.items():
         labels[node] = name, "buffer" if node in written else "weight"
     main, order = main_of(module.operation), graph.find_nodes(op="placeholder")
     fields = [dict(zip(("ktir.name", "ktir.kind"), labels[node], strict=True)) for node in order]

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._sympy import functions as size_functions
 
 __all__ = [
     "DisableTorchFunction",
@@ -29,4 +30,5 @@ __all__ = [
     "inductor_config",
     "make_boxed_func",
     "pytree",
+    "size_functions",
 ]

@@ -12,7 +12,7 @@ from torch import fx
 from ktir.errors import Error
 from ktir.frontend import effects, trees
 from ktir.frontend.calls import Call
-from ktir.frontend.export import Imported, import_call
+from ktir.frontend.export import Imported, capture
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import to_numpy
 from ktir.frontend.tracing import outputs_of
@@ -25,7 +25,7 @@ def require_settled(model: Any, call: Call, dtype: torch.dtype | None) -> None:
         snapshots, imports = [Snapshot(call.roots)], list[Imported]()
         try:
             for _ in range(2):
-                imports.append(import_call(model, call, snapshots[-1], dtype, Target()))
+                imports.append(capture(model, call, snapshots[-1], dtype, Target()))
                 _pretend_to_run(imports[-1], call)
                 snapshots.append(Snapshot(call.roots))
         finally:

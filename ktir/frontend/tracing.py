@@ -18,7 +18,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import fx, nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -77,9 +77,14 @@ def trace(
     snapshot: Snapshot,
     twins: Mapping[torch.Tensor, torch.Tensor],
     closed_over: ClosedOver,
+    varying: Sequence[tuple[int, int]],
     examples: Sequence[torch.Tensor],
 ) -> Trace:
-    """Trace a call. The weights are those of `owner` or their twins, or else become constants."""
+    """Trace a call. The weights are those of `owner` or their twins, or else become constants.
+
+    `varying` has the position of the input and the dim, for each size that is to be a symbol.
+    """
+    dims = [{d: Dim.AUTO for at, d in varying if at == n} for n in range(len(examples))]
     function = _interpreted(model) if isinstance(model, fx.GraphModule) else model
     hooks = list(map(dict, GLOBAL_HOOKS))  # for the model's modules, not for those round it
     findings: dict[str, Any] = {}
@@ -101,7 +106,12 @@ def trace(
     try:
         snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
         with _global_state_kept(), _global_hooks([{}, {}]), _quietly():
-            program = torch.export.export(_Flat(owner, run), tuple(examples), strict=False)
+            program = torch.export.export(
+                _Flat(owner, run),
+                tuple(examples),
+                dynamic_shapes=(tuple(dims),) if varying else None,
+                strict=False,
+            )
             if (latest := _made_pure(program.graph_module)) is None:
                 program.graph_module.recompile()
                 with writing_by_value():
@@ -109,7 +119,7 @@ def trace(
     except Error:
         raise
     except Exception as error:
-        raise Error(_refusal(error)) from error
+        raise Error(refusal(error)) from error
     finally:
         snapshot.restore()
     return Trace(*_read_signature(program, latest), **findings)
@@ -239,7 +249,7 @@ def _quietly() -> Iterator[None]:
         print(held.getvalue(), end="", file=sys.stderr)
 
 
-def _refusal(error: Exception) -> str:
+def refusal(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""

@@ -3,16 +3,18 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ktir.dialect.bindings import functions
+from ktir.dialect.bindings import body, children, functions, users
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import Argument, arguments_of
+from ktir.dialect.module import main_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
+from ktir.report import Report, build_report
 from ktir.runtime.compilation import Stages, log
 from ktir.support.collector import paused_collector
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, refuse_shared_writes
@@ -32,6 +34,27 @@ class Signature(Protocol):
     def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any: ...
 
     def to_json(self) -> Any: ...
+
+
+Weights = Mapping[str, HostTensor] | None
+Portable = tuple[Any, Weights]
+"""For a program whose sizes vary: its graphs as JSON, and all their weights."""
+
+
+class Selector(Protocol):
+    """Gives the executable for each call."""
+
+    @property
+    def fixed(self) -> bool:
+        """Whether every call must be like the first."""
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Executable": ...
+
+    def again(self) -> "Executable | None":
+        """The executable for a call like the latest one."""
+
+    def portable(self) -> Portable | None:
+        """What a saved program needs besides that executable. Raises if nothing would do."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +94,7 @@ class Executable:
 
     stages: Stages
     signature: Signature
-    weights: Mapping[str, HostTensor] | None
+    weights: Weights
     """The arguments that the program supplies itself; None for a model on the `meta` device."""
     card: "Card | None" = None
     """One that it shares with other programs. Without it, it has a card of its own."""
@@ -90,6 +113,24 @@ class Executable:
                 weight.audit()
         log.info("Running under the checker" if check else "Running")
         return list(simulator.run(arguments, check, accept=self.signature.accept, card=self.card))
+
+    def report(self) -> Report:
+        with mlir_context():
+            ir_of = partial(self.stages.text, pretty=True)
+            return build_report(self.stages["scratchpad"], self.stages.names, ir_of)
+
+    @cached_property
+    def launches(self) -> bool:
+        """Whether any of it runs on the device."""
+        with mlir_context():
+            return any(op.name == "ktir.launch" for op in children(main_of(self.stages["loops"])))
+
+    def reads(self, name: str) -> bool:
+        """Whether an argument's values are used, and not just replaced."""
+        position = [argument.name for argument in self.arguments].index(name)
+        with mlir_context():
+            value = body(main_of(self.stages[self.stages.planned])).arguments[position]
+            return any(user.name != "ktir.write_back" for user in users(value))
 
     def read_back(self) -> None:
         """Bring the host's copy of the weights and the state up to date."""

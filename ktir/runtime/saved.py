@@ -14,41 +14,48 @@ from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import arguments_of
-from ktir.dialect.module import STAGES, stage_of
+from ktir.dialect.module import STAGES, options_of, stage_of, target_of
 from ktir.dialect.schedule import read_schedule
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.machine.conformance import BrokenRule, broken_rule
 from ktir.passes.framework.pipeline import verify_input
 from ktir.runtime.compilation import Stages, log
-from ktir.runtime.executable import Executable, MainSignature, Signature
+from ktir.runtime.executable import Executable, MainSignature, Portable, Selector, Signature
+from ktir.runtime.planning import plan
+from ktir.runtime.settings import Settings, cache_folder
 from ktir.support.arrays import read_arrays, write_arrays
 from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
 from ktir.support.host import ArrayTensor
 
 FORMAT = "ktir-program"
-VERSION = 1
+VERSION = 2
+"""A program that version 1 can hold is still written as that."""
 
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
 WEIGHTS = "weights.safetensors"
+
+Saved = tuple[Executable | None, Selector | None]
 
 
 class StoredStages(Stages):
     """Stages that an earlier release may have planned."""
 
 
-def write_saved(executable: Executable, folder: StrPath) -> None:
+def write_saved(executable: Executable, folder: StrPath, varying: Portable | None) -> None:
+    """If the sizes vary, the stages are those of the latest bucket, and state the options."""
+    described, weights = varying or (executable.signature.to_json(), executable.weights)
     with atomic_folder(folder, "a saved program") as fresh:
         for stage in executable.stages.names:
             text = executable.stages.text(stage, locations=True)
             (fresh / f"{stage}.mlir").write_text(text, encoding="utf-8")
         log.info("Saving")
-        (fresh / SIGNATURE).write_text(json.dumps(executable.signature.to_json()), encoding="utf-8")
-        if (weights := executable.weights) is not None:
+        (fresh / SIGNATURE).write_text(json.dumps(described), encoding="utf-8")
+        if weights is not None:
             write_arrays(fresh / WEIGHTS, {name: each.array() for name, each in weights.items()})
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
-        manifest = {"format": FORMAT, "version": VERSION, "sha256": checksums}
+        manifest = {"format": FORMAT, "version": VERSION if varying else 1, "sha256": checksums}
         (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
@@ -59,7 +66,7 @@ def packed(save: Callable[[StrPath], None]) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def unpacked(files: dict[str, bytes]) -> Executable:
+def unpacked(files: dict[str, bytes]) -> Saved:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
@@ -71,7 +78,7 @@ def is_saved(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / "loops.mlir").exists()
 
 
-def read_saved(folder: StrPath) -> Executable:
+def read_saved(folder: StrPath) -> Saved:
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"expected the path of a saved program, but got {folder!r}")
     try:
@@ -82,7 +89,7 @@ def read_saved(folder: StrPath) -> Executable:
         raise Error(f"cannot load {folder}: {error}") from None
 
 
-def _read(folder: Path) -> Executable:
+def _read(folder: Path) -> Saved:
     names = _verified_files(folder)
     # Read now, in case the folder changes, but parse a stage only if it is needed.
     paths = {stage: folder / f"{stage}.mlir" for stage in STAGES if f"{stage}.mlir" in names}
@@ -92,16 +99,28 @@ def _read(folder: Path) -> Executable:
     with mlir_context():
         arguments = arguments_of(stages[stages.planned])
     described = _read_json(folder / SIGNATURE)
+    if isinstance(described, dict) and "templates" in described:
+        return None, _buckets(described, stages, folder / WEIGHTS if WEIGHTS in names else None)
     signature = MainSignature(arguments) if described is None else _signature(described)
     if WEIGHTS not in names:
-        return Executable(stages, signature, None)
+        return Executable(stages, signature, None), None
     arrays = read_arrays(folder / WEIGHTS)
     expected = {a.name: a.info for a in arguments if a.kind != "input" and described is not None}
     for name, info in expected.items():
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != info:
             raise Error(f"{WEIGHTS} has no {name} of {info.dtype}{list(info.shape)}")
     weights = {name: ArrayTensor(arrays[name], private=True) for name in expected}
-    return Executable(stages, signature, weights)
+    return Executable(stages, signature, weights), None
+
+
+def _buckets(described: Any, stages: Stages, file: Path | None) -> Selector:
+    from ktir.runtime.buckets import LoadedBuckets
+
+    with mlir_context():
+        module = stages[stages.planned]
+        settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
+    weights = file and {n: ArrayTensor(x, private=True) for n, x in read_arrays(file).items()}
+    return LoadedBuckets(described, weights, partial(plan, settings=settings, passes=()))
 
 
 class PlannedAgainWarning(UserWarning):
@@ -128,7 +147,7 @@ def _verified_files(folder: Path) -> set[str]:
     match _read_json(folder / MANIFEST):
         case {"format": "ktir-program", "version": int(version)} if version > VERSION:
             raise Error(f"it has format version {version}, newer than this ktir's {VERSION}")
-        case {"format": "ktir-program", "version": 1, "sha256": dict(checksums)}:
+        case {"format": "ktir-program", "version": 1 | 2, "sha256": dict(checksums)}:
             names = set(checksums)
         case _:
             raise Error(f"{MANIFEST} does not describe a saved program")

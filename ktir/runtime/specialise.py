@@ -6,18 +6,19 @@ from typing import Any
 from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
-from ktir.errors import Error
+from ktir.errors import Error, RecompileWarning, warn
 from ktir.frontend.calls import Call
 from ktir.frontend.effects import Binding
-from ktir.frontend.export import import_call
+from ktir.frontend.export import capture
 from ktir.frontend.settling import require_settled
 from ktir.frontend.signature import Signature
 from ktir.frontend.snapshot import TRACING, Key, Snapshot
 from ktir.runtime.compilation import Stages, log
-from ktir.runtime.executable import Executable
+from ktir.runtime.executable import Executable, Portable
 from ktir.support.collector import paused_collector
 from ktir.target import Target
 
+MANY_COMPILATIONS = 8
 KEPT_STATES = 8
 """A model that counts its calls is in a new state each time, so the oldest ones are forgotten."""
 
@@ -34,10 +35,12 @@ class Specialiser:
         fixed: bool,
     ) -> None:
         """With `fixed`, every call must have the shapes and constants of the first."""
-        self.fixed = fixed
+        self.fixed = self._keeps_shapes = fixed
         self._model, self._dtype, self._target, self._plan = model, dtype, target, plan
-        self._states: dict[Key, dict[Hashable, Executable]] = {}
-        self._executables: dict[Hashable, Executable] = {}
+        self._states: dict[Key, dict[Hashable, Any]] = {}
+        self._executables: dict[Hashable, Any] = {}
+        """Those for the state that the model is in."""
+        self._compilations = 0
         self._snapshot: Snapshot | None = None
         self._latest: tuple[Call, Executable] | None = None
 
@@ -48,7 +51,7 @@ class Specialiser:
         """The executable for a call like the latest one."""
         return self._select(self._latest[0]) if self._latest else None
 
-    def require_portable(self) -> None:
+    def portable(self) -> Portable | None:
         """Raise unless the latest executable would stay right without the model."""
         assert self._latest is not None
         call, executable = self._latest
@@ -59,20 +62,25 @@ class Specialiser:
         if any(effect.is_on_model for effect in _signature(executable).effects):
             with mlir_context():
                 require_settled(self._model, call, self._dtype)
+        return None
 
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
         log.info("Exporting the model")
         with paused_collector(), mlir_context():
-            model = import_call(self._model, call, snapshot, self._dtype, self._target)
+            model = capture(self._model, call, snapshot, self._dtype, self._target)
             stages = self._plan(model.module.operation)
+        self._compilations += 1
+        if self._compilations == MANY_COMPILATIONS and not self._keeps_shapes:
+            advice = "if its sizes vary, give ktir.compile dynamic_shapes, to pad them to buckets"
+            warn(f"a program has compiled {MANY_COMPILATIONS} times; {advice}", RecompileWarning)
         return Executable(stages, model.signature, None if model.meta else model.weights)
 
     def _select(self, call: Call) -> Executable:
         snapshot = self._look(call)
-        executable = self._executables.get((call.key, None))
+        executable: Executable | None = self._executables.get((call.key, None))
         executable = executable or self._executables.get((call.key, call.strides))
         if executable is None or not _binding(executable).fits(snapshot):
-            if self.fixed and self._latest:
+            if self._keeps_shapes and self._latest:
                 _require_same_shapes(self._latest[1], call, snapshot)
                 log.info("Compiling again, since the model has changed")
             executable = self._compile(call, snapshot)

@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -16,6 +17,7 @@ from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Type
 from ktir.sim.elements import Element
 from ktir.sim.memory import Allocation, Memory
+from ktir.support.activity import announce
 from ktir.support.host import HostTensor
 from ktir.target import Target
 
@@ -104,10 +106,12 @@ class Card:
         self, array: Array, buffer: Allocation, dci: Sequence[Nest], fill: float | None
     ) -> None:
         """Every byte that reaches the card goes through here."""
+        announce("uploaded_bytes", array.size * buffer.element.size)
         copy_in(array, buffer, dci, fill)
 
     def download(self, buffer: Allocation, dci: Sequence[Nest], type: Type) -> Array:
         """Every byte that leaves the card goes through here."""
+        announce("downloaded_bytes", prod(type.shape or ()) * buffer.element.size)
         return copy_out(buffer, dci, type.shape or (), type.element)
 
     def version(self, source: HostTensor) -> Hashable | None:

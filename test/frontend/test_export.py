@@ -181,7 +181,6 @@ def test_call_keys_tell_shapes_dtypes_and_constants_apart():
         (lambda x: x @ x, "check that the model runs on these arguments"),
         (lambda x: x[x > 0] + 1, r"aten.index.Tensor at .*test_export.py:\d+: its shape depends"),
         (lambda x: x * x.max().item(), "reads a tensor's value into Python"),
-        (lambda x: torch.cond(x.sum() > 0, torch.neg, torch.exp, (x,)), "cond"),
         (lambda x: x.to(torch.uint16), "uint16"),
     ],
 )

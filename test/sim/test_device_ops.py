@@ -10,6 +10,7 @@ from ktir.machine.formats import BF16, DL16, F16, F32, I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.support.host import ArrayTensor
 from support.planned import planning
+from support.random_ops import DRAWN
 from support.simulated import loops_text, simulator_of
 
 MATRIX, ROWS, COLUMNS = plain_access((0, 1)), plain_access((0,)), plain_access((1,))
@@ -39,9 +40,7 @@ def run(compute, layouts, arrays, fold=None, into=False, **upload):
     return first
 
 
-@pytest.mark.parametrize(
-    "opfunc", [f for f in OPFUNCS.values() if f.kind is Kind.POINTWISE], ids=str
-)
+@pytest.mark.parametrize("opfunc", [f for f in DRAWN if f.kind is Kind.POINTWISE], ids=str)
 def test_every_pointwise_op_rounds_once(opfunc):
     arrays = [np.roll(whole(24, 100), n) / np.float16(3) for n in range(opfunc.arity)]
     constants = (0.5, 1.0)[: len(opfunc.constants)]

@@ -14,12 +14,12 @@ from ktir.machine.conformance import broken_rule
 from ktir.machine.fold import Fold
 from ktir.machine.formats import BF16, DL16, F16, F32, I4, I8, I32
 from ktir.machine.geometry import Geometry
-from ktir.opfuncs import OPFUNCS, SHUFFLE, Kind
+from ktir.opfuncs import OPFUNCS, Kind
 from ktir.target import Target
 
 SIZES = (1, 2, 3, 4, 6, 8, 40, 64, 100, 128)
-DRAWN = [opfunc for opfunc in OPFUNCS.values() if opfunc is not SHUFFLE]
-"""A shuffle cannot stand alone, so test_shuffles.py draws those."""
+DRAWN = [opfunc for opfunc in OPFUNCS.values() if opfunc.name not in ("shuffle", "fp32toint32")]
+"""Neither of those can stand alone. test_shuffles.py and test_device_indices.py have them."""
 
 
 def random_op(opfunc, random: Random, exportable=False) -> Geometry:

@@ -38,9 +38,9 @@ def test_strict_names_every_break_with_its_line():
         ktir.compile(two_breaks, (X,), strict=True)
 
 
-def test_indices_that_the_device_computes_are_a_break():
+def test_indices_that_the_device_computes_stay_there():
     program = assert_matches(lambda x: x.t()[x.argmax(1)], X, strict=False)
-    assert host_ops(program, "host") == ["index"]
+    assert host_ops(program, "host") == []
 
 
 def test_float64_is_left_to_the_host():

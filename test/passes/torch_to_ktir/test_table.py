@@ -1,7 +1,10 @@
 """The table of rules names real operators, and the manual lists it."""
 
 import runpy
+from operator import attrgetter
 from pathlib import Path
+
+import torch
 
 from ktir.frontend.evaluator import operator_named
 from ktir.passes.torch_to_ktir import RULES
@@ -11,7 +14,10 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 def test_every_rule_is_for_an_operator_that_exists():
     for name in RULES:
-        assert str(operator_named(name)).removesuffix(".default") == name
+        if name.startswith("higher_order."):
+            assert attrgetter(name)(torch.ops).name() == name.partition(".")[2]
+        else:
+            assert str(operator_named(name)).removesuffix(".default") == name
 
 
 def test_the_page_of_ops_is_current():

@@ -111,7 +111,7 @@ def assert_rounds_to(actual, expected):
 
 def test_no_pointwise_opfunc_is_left_out():
     pointwise = {name for name, opfunc in OPFUNCS.items() if opfunc.kind is Kind.POINTWISE}
-    assert pointwise == {*POINTWISE, "layernormscale", "layernormnorm"}
+    assert pointwise == {*POINTWISE, "layernormscale", "layernormnorm", "fp32toint32"}
 
 
 @pytest.mark.parametrize("name", POINTWISE)

@@ -1,0 +1,130 @@
+"""The programs of a generator, and how tokens are cut into the steps that they take."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from ktir.errors import UnsupportedError
+from ktir.frontend.export import without_computing
+from ktir.frontend.hugging_face.cache import ROWS, State, Window, cache_over, layer_kinds
+
+Compile = Callable[..., Any]
+"""`ktir.compile` with the user's options, for programs that share a card."""
+
+SHORT_CHUNK, LONG_CHUNK = 64, 512
+SMALLEST_BUCKET = 128
+
+
+class Step(NamedTuple):
+    """`count` tokens after `start` rows of the cache, with padding that brings them to `size`."""
+
+    start: int
+    count: int
+    size: int
+    pads_left: bool = False
+
+    @property
+    def stop(self) -> int:
+        """Padding on the right takes no rows, since later tokens overwrite it."""
+        return self.start + (self.size if self.pads_left else self.count)
+
+    @property
+    def real(self) -> slice:
+        first = self.size - self.count if self.pads_left else 0
+        return slice(first, first + self.count)
+
+    def padded(self, tokens: Tensor) -> Tensor:
+        """Padding repeats the nearest token, which is sure to be a valid one."""
+        return tokens[:, (torch.arange(self.size) - self.real.start).clamp(0, self.count - 1)]
+
+
+def next_step(start: int, count: int, capacity: int, recurs: bool) -> Step:
+    """A recurrent state would take in padding, except at the start, while it is still zeros.
+
+    So 70 tokens are 64 and then 6 with 58 of padding, or else 58 of padding with 6 and then 64.
+    """
+    if not recurs:
+        wanted = {LONG_CHUNK: count > 2 * SHORT_CHUNK, SHORT_CHUNK: count > 1 or not start}
+        size = next((n for n, wants in wanted.items() if wants and start + n <= capacity), 1)
+    elif not start and count % SHORT_CHUNK:
+        return Step(0, count % SHORT_CHUNK, SHORT_CHUNK, pads_left=True)
+    else:
+        size = next(n for n in (LONG_CHUNK, SHORT_CHUNK, 1) if n <= count)
+    return Step(start, min(count, size), size)
+
+
+def bucket_for(rows: int, capacity: int) -> int:
+    return min(max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET), capacity)
+
+
+class Decoder(nn.Module):
+    """One step of a model, whose buffers are the state of the sequence that it is working on.
+
+    The model's own modules are its children, so that their paths are those that users know.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._modules.update(model._modules)
+        self._parameters.update(model._parameters)
+        self._model, self.kinds = (model,), layer_kinds(model.config)
+        self.tp_plan = getattr(model, "tp_plan", None)
+        self.takes = set(inspect.signature(model.forward).parameters)
+        self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+
+    def forward(self, bucket: int, order: Tensor | None, **given: Any) -> Tensor:
+        """`order` is that of the beams, if it has changed since the last step."""
+        state: State = dict(self.named_buffers(recurse=False))
+        for name, tensor in state.items() if order is not None else ():
+            used = tensor[:, :, :bucket] if name.startswith(ROWS) else tensor
+            used.copy_(used.index_select(0, order))
+        return self._run(state, bucket, probing=False, **given)
+
+    def state_for(self, capacity: int, **given: Any) -> State:
+        """Zeros of each shape that the model keeps, found from a step that computes nothing."""
+        (model,), shapes = self._model, State()
+        with without_computing(model, given) as given:
+            self._run(shapes, given["mask"].shape[1] - len(given["is_real"]), True, **given)
+        if not shapes:
+            raise UnsupportedError(
+                f"{type(model).__name__} keeps nothing in a cache that ktir knows"
+            )
+        with torch.inference_mode(False), torch.device(model.device):
+            return {
+                name: torch.zeros(
+                    (*x.shape[:2], capacity, x.shape[3]) if name.startswith(ROWS) else x.shape,
+                    dtype=x.dtype,
+                )
+                for name, x in shapes.items()
+            }
+
+    def _run(
+        self,
+        state: State,
+        bucket: int,
+        probing: bool,
+        *,
+        tokens: dict[str, Tensor],
+        start: Tensor,
+        mask: Tensor,
+        is_real: Tensor,
+        last: Tensor | None,
+        encoded: tuple[Tensor, Tensor | None] | None,
+    ) -> Tensor:
+        """`mask` covers the bucket and then the step again, since recurrent layers read its end."""
+        window, has_cross = Window(state, start, bucket, is_real, probing), None
+        arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
+        arguments[f"{self.prefix}attention_mask"] = mask
+        if encoded is not None:
+            has_cross = len(is_real) == 1 and not probing
+            arguments["encoder_outputs"] = BaseModelOutput(encoded[0])  # type: ignore[arg-type]
+            arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
+        if picks := last is not None and "logits_to_keep" in self.takes:
+            arguments["logits_to_keep"] = last
+        cache = cache_over(window, self.kinds, has_cross)
+        logits: Tensor = self._model[0](**arguments, cache=cache, use_cache=True).logits
+        return logits if picks or last is None else logits.index_select(1, last)

@@ -1,0 +1,195 @@
+"""A template's graph for one bucket of sizes, and the padding of each call to that bucket."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from ktir.dialect.locations import source_of
+from ktir.errors import Error
+from ktir.frontend.export import import_function
+from ktir.frontend.importer import location_of
+from ktir.frontend.internals import FakeTensorMode, pytree
+from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
+from ktir.frontend.varying.rules import rule_for
+from ktir.frontend.varying.site import Site
+from ktir.frontend.varying.template import PLACE, Formula, Sizes, Template, value_of
+from ktir.machine.formats import Array
+from ktir.support.host import ArrayTensor, HostTensor
+
+aten = torch.ops.aten
+
+COUNTS = "ktir.sizes"
+"""The input that holds the real sizes."""
+
+FILLER = 0.0
+"""What pads floats. No result depends on it."""
+
+
+class Misfit(Error):
+    """The graph does not hold together at these sizes."""
+
+
+def padding_of(template: Template) -> Padding:
+    def check(padding: Padding, node: fx.Node) -> None:
+        if node.target is not operator.getitem:
+            rule_for(node)(Site(padding, node), **arguments_of(node))
+
+    return Padding(template, check)
+
+
+class Bucket:
+    """With no `padding`, the sizes are exact. It builds the graph when it is made."""
+
+    def __init__(self, template: Template, padding: Padding | None, sizes: Sizes) -> None:
+        self.template, self.padding, self.sizes = template, padding, sizes
+        self.counted: list[Any] = []
+        """The formulas whose real values `COUNTS` holds."""
+        self._graph, self._copies = fx.Graph(), dict[Any, Any]()
+        self._place: dict[str, Any] = {}
+        with FakeTensorMode(), torch.no_grad():
+            self._counts = self._graph.placeholder("counts")
+            for node in template.graph.nodes:
+                self._place = {name: node.meta.get(name) for name in PLACE}
+                self._copy(node)
+            self._counts.meta["val"] = torch.empty(len(self.counted), dtype=torch.int64)
+
+    def module(self) -> ir.Module:
+        """At the `torch` stage. Call it once, inside `mlir_context()`."""
+        template = self.template
+        placeholders = [self._copies[x] for x in template.graph.find_nodes(op="placeholder")]
+        weights = dict(zip(placeholders, template.weights, strict=False))
+        names = (each.name for each in template.signature.inputs)
+        inputs = dict(zip(placeholders[len(weights) :], names, strict=True))
+        if self.counted:
+            inputs[self._counts] = COUNTS
+        else:
+            self._graph.erase_node(self._counts)
+        written = [placeholders[n] for n in template.written]
+        return import_function(self._graph, inputs, weights, written)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
+        kwargs = {k: torch.device("cpu") if k == "device" else x for k, x in kwargs.items()}
+        node = self._graph.call_function(op, args, kwargs)
+        args, kwargs = fx.node.map_arg((args, kwargs), lambda x: x.meta["val"])
+        node.meta = self._place | {"val": op(*args, **kwargs)}
+        return node
+
+    def count(self, size: Any) -> Any:
+        if ("count", size) not in self._copies:
+            self.counted.append(size)
+            self._counts.meta["val"] = torch.empty(len(self.counted), dtype=torch.int64)
+            position = len(self.counted) - 1
+            self._copies["count", size] = self.emit(aten.select.int, self._counts, 0, position)
+        return self._copies["count", size]
+
+    def real(self, factors: Factors) -> Any:
+        if factors not in self._copies:
+            if len(factors) == 1:
+                positions = self.emit(aten.arange.default, Formula(factors[0]))
+                real = self.emit(aten.lt.Tensor, positions, self.count(factors[0]))
+            else:
+                outer = self.emit(aten.unsqueeze.default, self.real(factors[:1]), 1)
+                both = self.emit(aten.logical_and.default, outer, self.real(factors[1:]))
+                real = self.emit(aten.reshape.default, both, [-1])
+            self._copies[factors] = real
+        return self._copies[factors]
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, Formula):
+            return value_of(value.value, self.sizes)
+        return self._copies.get(value, value) if isinstance(value, fx.Node) else value
+
+    def _copy(self, node: Any) -> None:
+        shapes = [tuple(value_of(x, self.sizes) for x in form.shape) for form in forms_of(node)]
+        if node.op == "output":
+            self._graph.output(pytree.tree_map(self._resolved, node.args[0]))
+        elif node.op == "placeholder":
+            with self._graph.inserting_before(self._counts):
+                self._copies[node] = copy = self._graph.placeholder(node.name)
+            copy.meta["val"] = torch.empty(shapes[0], dtype=node.meta["form"].dtype)
+        else:
+            where = f"{node.target} at {source_of(location_of(node))}"
+            try:
+                self._copies[node] = copy = self._call(node)
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise Misfit(f"{where} fails at these sizes: {error}") from None
+            found = [x for x in pytree.tree_leaves(copy.meta["val"]) if x is not None]
+            dtypes = [form.dtype for form in forms_of(node)]
+            if [x.shape for x in found] != shapes or [x.dtype for x in found] != dtypes:
+                raise Misfit(f"{where} does not give shape {list(shapes[0])} at these sizes")
+
+    def _call(self, node: Any) -> Any:
+        op = aten.reshape.default if node.target in _VIEWS else node.target
+        if not self.padding or op is operator.getitem or not self.padding.symbols_of(node):
+            return self.emit(op, *node.args, **node.kwargs)
+        site, arguments = Site(self.padding, node, self), arguments_of(node)
+        if (result := rule_for(node)(site, **arguments)) is not None:
+            return result
+        arguments |= site.changes
+        keywords = {p.name: arguments.pop(p.name) for p in op._schema.arguments if p.kwarg_only}
+        return self.emit(op, *arguments.values(), **keywords)
+
+
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+class Padded:
+    """The `Signature` of a bucket's program. It pads the inputs and crops the results."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.template, self._padded, self._counted = bucket.template, bucket.sizes, bucket.counted
+        self.sizes: Sizes = bucket.sizes
+        """Those of the next call."""
+        results = self.template.graph.output_node().args[0][len(self.template.written) :]  # type: ignore[index]
+        padding = bucket.padding
+        self._results = [
+            [padding.factors(x, n) for n in range(len(x.meta["form"].shape))] if padding else None
+            for x in results
+        ]
+        self.accept = self.template.signature.accept
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+        signature, forms = self.template.signature, self.template.inputs
+        shapes = (_shape(form.shape, self.sizes) for form in forms)
+        inputs = (each._replace(shape=x) for each, x in zip(signature.inputs, shapes, strict=True))
+        tensors = replace(signature, inputs=tuple(inputs)).flatten(args, kwargs)
+        padded = [
+            _pad(x, _shape(f.shape, self._padded)) for x, f in zip(tensors, forms, strict=True)
+        ]
+        counts = ArrayTensor(np.array(_shape(self._counted, self.sizes), np.int64))
+        return [*padded, counts] if self._counted else padded
+
+    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
+        cropped = [self._crop(*pair) for pair in zip(arrays, self._results, strict=True)]
+        return self.template.signature.unflatten(cropped, like_torch, call)
+
+    def to_json(self) -> Any:
+        return None
+
+    def _crop(self, array: Array, dims: Sequence[Factors] | None) -> Array:
+        if dims is None:
+            return array
+        factors = [each for dim in dims for each in dim]
+        real = tuple(map(slice, _shape(factors, self.sizes)))
+        kept = np.asarray(array).reshape(_shape(factors, self._padded))[real]
+        return np.array(kept, order="C").reshape(_shape([prod(dim) for dim in dims], self.sizes))
+
+
+def _shape(formulas: Sequence[Any], sizes: Mapping[Any, int]) -> tuple[int, ...]:
+    return tuple(value_of(each, sizes) for each in formulas)
+
+
+def _pad(tensor: HostTensor, shape: tuple[int, ...]) -> HostTensor:
+    if (array := tensor.array()).shape == shape:
+        return tensor
+    padded = np.full(shape, 0 if array.dtype.kind in "biu" else FILLER, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return ArrayTensor(padded)

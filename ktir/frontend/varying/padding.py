@@ -1,0 +1,134 @@
+"""Which sizes of a template can be padded, and how each op then stays exact.
+
+Real positions hold the right values, and padded ones hold anything. An op that mixes positions
+first puts its identity in the padding: `x.sum(1)` becomes `where(arange(64) < n, x, 0).sum(1)`.
+A size that meets an op with no rule is never padded.
+
+A reshape may merge dims, so each dim is a tuple of factors: [b, s, 8] as [b*s, 8] has (b, s), (8,).
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import Any
+
+import sympy
+from torch import fx
+
+from ktir.frontend.internals import pytree
+from ktir.frontend.varying.template import Form, Formula, Template
+
+Factors = tuple[Any, ...]
+
+
+class NoRule(Exception):
+    """The op cannot be made exact for padded sizes."""
+
+
+def forms_of(node: fx.Node) -> list[Form]:
+    return [each for each in pytree.tree_leaves(node.meta.get("form")) if isinstance(each, Form)]
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """By their names in the op's schema."""
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {each.name: value for each, value in zip(parameters, node.args, strict=False)}
+    return {p.name: given.get(p.name, node.kwargs.get(p.name, p.default_value)) for p in parameters}
+
+
+class Padding:
+    """The analysis of one template."""
+
+    def __init__(self, template: Template, check: Callable[["Padding", fx.Node], None]) -> None:
+        """`check` raises `NoRule` for a node that cannot take the padding of `self.symbols`."""
+        self.symbols = {dim for form in template.inputs for dim in form.shape if dim.is_Symbol}
+        placeholders = template.graph.find_nodes(op="placeholder")
+        for position in template.written:
+            self.symbols -= self.symbols_of(placeholders[position])
+        self._factors: dict[fx.Node, list[Factors]] = {}
+        while blocked := next(self._blocked(template.graph, check), None):
+            self.symbols -= blocked
+
+    def is_padded(self, size: Any) -> bool:
+        size = size.value if isinstance(size, Formula) else size
+        return not self.symbols.isdisjoint(getattr(size, "free_symbols", ()))
+
+    def factors(self, node: fx.Node, dim: int) -> Factors:
+        return self._factors[node][dim]
+
+    def symbols_of(self, node: fx.Node) -> set[Any]:
+        """Those that are padded in its operands, its arguments or its results."""
+        sizes = [x for n in (node, *node.all_input_nodes) for f in forms_of(n) for x in f.shape]
+        leaves = pytree.tree_leaves((node.args, node.kwargs))
+        sizes += [each.value for each in leaves if isinstance(each, Formula)]
+        return self.symbols.intersection(s for size in sizes for s in size.free_symbols)
+
+    def _blocked(self, graph: fx.Graph, check: Callable[..., None]) -> Any:
+        for node in graph.nodes:
+            try:
+                if node.op == "call_function" and self.symbols_of(node):
+                    check(self, node)
+                self._factors[node] = self._infer(node) if node.op != "output" else []
+            except NoRule as refusal:
+                yield set(*refusal.args) & self.symbols or self.symbols_of(node)
+
+    def _infer(self, node: Any) -> list[Factors]:
+        if not isinstance(form := node.meta["form"], Form):
+            return []
+        if is_reshape(node) and self.symbols_of(node):
+            return self._regrouped(self._factors[node.args[0]], form.shape)
+        sources = node.args[0] if node.target is operator.getitem else node
+        known = {each for x in sources.all_input_nodes for each in self._factors[x]}
+        dims = []
+        for size in form.shape:
+            found = {each for each in known if prod(each) == size and self.is_padded(size)}
+            if len(found) > 1:
+                raise NoRule(size.free_symbols)
+            dims.append(found.pop() if found else (size,))
+        return dims
+
+    def _regrouped(self, before: Iterable[Factors], shape: Iterable[Any]) -> list[Factors]:
+        """Each padded factor must stay whole, but the sizes between them may be cut anyhow."""
+        pending, dims = self._merged(x for factors in before for x in factors), []
+        for size in shape:
+            taken, rest = [], size
+            while rest != 1:
+                if not pending:
+                    raise NoRule
+                if self.is_padded(rest) or self.is_padded(pending[0]):
+                    taken.append(pending.pop(0))
+                else:
+                    taken.append(rest)
+                    pending[:1] = self._merged([_quotient(pending[0], rest)])
+                rest = _quotient(rest, taken[-1])
+            dims.append(tuple(self._merged(taken)) or (size,))
+        if pending:
+            raise NoRule
+        return dims
+
+    def _merged(self, factors: Iterable[Any]) -> list[Any]:
+        merged: list[Any] = []
+        for each in factors:
+            if merged and not self.is_padded(each) and not self.is_padded(merged[-1]):
+                merged[-1] *= each
+            elif each != 1:
+                merged.append(each)
+        return merged
+
+
+def _quotient(size: Any, by: Any) -> Any:
+    if by == 0 or (quotient := sympy.cancel(size / by)).as_numer_denom()[1] != 1:
+        raise NoRule
+    return quotient
+
+
+_RESHAPES = "view _unsafe_view reshape flatten unflatten unsqueeze squeeze view_as reshape_as ravel"
+
+
+def stem_of(node: fx.Node) -> str:
+    name = getattr(getattr(node.target, "_schema", None), "name", "")
+    return name.removeprefix("aten::")
+
+
+def is_reshape(node: fx.Node) -> bool:
+    return stem_of(node) in _RESHAPES.split() and str(node.target) != "aten.view.dtype"

@@ -1,0 +1,95 @@
+"""One op of a template, as its rule for padding sees it."""
+
+from collections.abc import Iterable
+from math import isinf, prod
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from ktir.frontend.internals import pytree
+from ktir.frontend.varying.padding import Factors, NoRule, Padding, forms_of
+from ktir.frontend.varying.template import Form, Formula
+
+aten = torch.ops.aten
+
+
+class Builder(Protocol):
+    """Makes the nodes of a bucket's graph. A template's nodes and formulas stand for theirs."""
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any: ...
+
+    def count(self, size: Any) -> Any: ...
+
+    def real(self, factors: Factors) -> Any: ...
+
+
+class Site:
+    """Without a builder, a rule only shows whether it applies."""
+
+    def __init__(self, padding: Padding, node: fx.Node, builder: Builder | None = None) -> None:
+        self.node, self.changes = node, dict[str, Any]()
+        self.is_padded, self._padding, self._builder = padding.is_padded, padding, builder
+
+    @property
+    def result(self) -> Form:
+        return self.form(self.node)
+
+    def form(self, node: fx.Node) -> Form:
+        return forms_of(node)[0]
+
+    def rank(self, node: fx.Node) -> int:
+        return len(self.form(node).shape)
+
+    def size(self, node: fx.Node, dims: Iterable[int]) -> Any:
+        return prod(self.form(node).shape[dim] for dim in dims)
+
+    def set(self, /, **arguments: Any) -> None:
+        self.changes |= arguments
+
+    def require_unpadded(self, *values: Any) -> None:
+        for size in filter(self.is_padded, pytree.tree_leaves(values)):
+            raise NoRule((size.value if isinstance(size, Formula) else size).free_symbols)
+
+    def require_single(self, node: fx.Node, dims: Iterable[int]) -> None:
+        """The real positions along these dims must be the first ones."""
+        for dim in dims:
+            if len(factors := self._padding.factors(node, dim)) > 1:
+                self.require_unpadded(*factors)
+
+    def require_whole(self, size: Any) -> None:
+        """A new dim must not be taken for a merged one that happens to have its size."""
+        if size.is_Mul:
+            self.require_unpadded(size)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._builder and self._builder.emit(op, *args, **kwargs)
+
+    def count(self, size: Any) -> Any:
+        """The size as it is in a call, in a tensor with no dims."""
+        return self._builder and self._builder.count(size)
+
+    def real(self, node: fx.Node, dim: int) -> Any:
+        """A vector that is true at the real positions along a dim."""
+        return self._builder and self._builder.real(self._padding.factors(node, dim))
+
+    def widened(self, node: fx.Node) -> Any:
+        is_narrow = self.form(node).dtype in (torch.float16, torch.bfloat16)
+        return self.emit(aten.to.dtype, node, torch.float32) if is_narrow else node
+
+    def cast(self, value: Any) -> Any:
+        return self.emit(aten.to.dtype, value, self.result.dtype)
+
+    def masked(self, node: fx.Node, dims: Iterable[int], fill: Any, value: Any = None) -> Any:
+        """A tensor with `fill` in its padding, or else a `value` that has the tensor's shape."""
+        value, (shape, dtype) = value or node, (self.form(node).shape, self.form(node).dtype)
+        if dtype == torch.bool:
+            fill = fill > 0
+        elif not dtype.is_floating_point and not dtype.is_complex and isinf(fill):
+            fill = torch.iinfo(dtype).max if fill > 0 else torch.iinfo(dtype).min
+        for dim in sorted(dim % len(shape) for dim in dims if shape):
+            if self.is_padded(shape[dim]):
+                upright = [-1, *[1] * (len(shape) - dim - 1)]
+                real = self.emit(aten.reshape.default, self.real(node, dim), upright)
+                value = self.emit(aten.where.ScalarOther, real, value, fill)
+        return value

@@ -1,0 +1,85 @@
+"""`ktir.profile()`: what ran on the simulated card, by any route."""
+
+import json
+import threading
+from collections import Counter
+from functools import cache
+from typing import Any
+
+from ktir.errors import NothingRanWarning, warn
+from ktir.program import Program
+from ktir.runtime.executable import Executable
+from ktir.support.activity import LISTENERS
+from ktir.support.files import StrPath, atomic_file
+
+_COUNTS = ("compilations", "uploaded_bytes", "downloaded_bytes")
+_TRACKS = ("calls", "device ops")
+
+
+class Profile:
+    """A context manager. Its times are modelled."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Program, Executable]] = []
+        self._counts, self._lock = Counter[str](), threading.Lock()
+        self._figures = cache(lambda executable: executable.report().to_dict())
+
+    def __enter__(self) -> "Profile":
+        LISTENERS.append(self._hear)
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        LISTENERS.remove(self._hear)
+        if kind is None and not any(each.launches for _, each in self._calls):
+            advice = "under torch.compile, Dynamo may have captured no graph"
+            warn(f"nothing ran on the device inside ktir.profile(); {advice}", NothingRanWarning)
+
+    @property
+    def programs(self) -> list[Program]:
+        """Each distinct one that ran, in the order of their first calls."""
+        return list(dict.fromkeys(program for program, _ in self._calls))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Totals over the calls."""
+        figures = [self._figures(executable) for _, executable in self._calls]
+        times = {name: sum(each[name] for each in figures) for name in ("time_us", "copy_us")}
+        return times | {"calls": len(figures)} | {name: self._counts[name] for name in _COUNTS}
+
+    def write_trace(self, path: StrPath) -> None:
+        """Write JSON for Perfetto, with the calls end to end in modelled time."""
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": n, "args": {"name": name}}
+            for n, name in enumerate(_TRACKS)
+        ]
+        numbers, now = {program: n for n, program in enumerate(self.programs)}, 0.0
+        for program, executable in self._calls:
+            figures = self._figures(executable)
+            events.append(_slice(f"program {numbers[program]}", 0, now, figures))
+            for op in figures["ops"]:
+                events.append(_slice(op["opfunc"], 1, now, op, "module", "source", "sizes", "why"))
+                now += op["time_us"]
+        with atomic_file(path) as file:
+            file.write_text(json.dumps({"traceEvents": events, "times": "modelled"}), "utf-8")
+
+    def __repr__(self) -> str:
+        return (
+            "{calls} calls, {time_us:,.1f} us modelled, {compilations} compilations, "
+            "{uploaded_bytes:,} bytes to the card and {downloaded_bytes:,} from it"
+        ).format(**self.to_dict())
+
+    def _hear(self, kind: str, value: Any) -> None:
+        with self._lock:
+            if kind == "call":
+                self._calls.append(value)
+            else:
+                self._counts[kind] += value
+
+
+def _slice(name: str, track: int, start: float, figures: Any, *shown: str) -> dict[str, Any]:
+    place = {"ph": "X", "pid": 0, "tid": track, "ts": start, "dur": figures["time_us"]}
+    return {"name": name, **place, "args": {key: figures[key] for key in shown}}
+
+
+def profile() -> Profile:
+    """Record whatever runs inside `with ktir.profile() as profile:`, in any thread."""
+    return Profile()
