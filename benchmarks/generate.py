@@ -2,7 +2,7 @@
 
     python benchmarks/generate.py [--tokens N] [--long N]
 
-With --long, it also generates that many tokens and prints how far the process grows. That needs Linux.
+With --long, it also generates that many tokens and prints how far the process grows.
 """
 
 import argparse

@@ -55,7 +55,9 @@ def test_any_prompt_takes_two_programs_that_share_weights_and_cache(llama):
             assert_generates_as_pytorch(generator, model, prompts(length))
     assert len(profile.programs) == 2
     report = profile.programs[-1].report().to_dict()
-    assert profile.programs[0].card.resident_bytes < 1.05 * (report["weight_bytes"] + 2 * report["state_bytes"])  # fmt: skip
+    assert profile.programs[0].card.resident_bytes < 1.05 * (
+        report["weight_bytes"] + 2 * report["state_bytes"]
+    )
 
     first = generator(prompts(9)["input_ids"], logits_to_keep=1)
     with ktir.profile() as step:
