@@ -10,8 +10,9 @@ from ktir.dialect.aten import Slot, leaves, read_function
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import attribute_of, body, children, functions
 from ktir.dialect.locations import Source, source_of
-from ktir.dialect.module import main_of
+from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
+from ktir.machine.shards import CARD, Shard
 
 _REASONS = {
     "load": "it depends on no input",
@@ -24,6 +25,15 @@ class Argument(NamedTuple):
     name: str
     kind: str
     info: HostInfo
+    """What one card takes."""
+    shard: Shard | None = None
+    """How the model's tensor is divided, if the cards do not all take the whole of it."""
+
+    @property
+    def whole(self) -> HostInfo:
+        """The model's tensor."""
+        shape, dtype = self.info
+        return HostInfo(self.shard.whole(shape) if self.shard else shape, dtype)
 
 
 class HostWork(NamedTuple):
@@ -44,24 +54,30 @@ class WeightBytes(NamedTuple):
 
 def arguments_of(module: ir.Operation) -> list[Argument]:
     main = main_of(module)
-    values = list(body(main).arguments)
-    attributes = attribute_of(main, "arg_attrs") or [{}] * len(values)
+    infos, cards = list(map(host_info, body(main).arguments.types)), options_of(module).cards
+    attributes = attribute_of(main, "arg_attrs") or [{}] * len(infos)
     arguments = [
         Argument(
             str(stated.get("ktir.name", f"arg{position}")),
             str(stated.get("ktir.kind", "input")),
-            host_info(value.type),
+            info,
+            Shard.read(stated["ktir.shard"], info.shape, cards) if "ktir.shard" in stated else None,
         )
-        for position, (value, stated) in enumerate(zip(values, attributes, strict=True))
+        for position, (info, stated) in enumerate(zip(infos, attributes, strict=True))
     ]
     names = set()
-    for name, kind, _ in arguments:
+    for name, kind, *_ in arguments:
         if kind not in ("input", "weight", "buffer"):
             raise Error(f"the ktir.kind of {name} must be input, weight or buffer, not {kind}")
         if (name, kind == "input") in names:
             raise Error(f"@main has two arguments named {name}")
         names.add((name, kind == "input"))
     return arguments
+
+
+def model_arguments_of(module: ir.Operation) -> list[Argument]:
+    """As the model has them: whole, and without the number that tells a card which it is."""
+    return [each._replace(info=each.whole) for each in arguments_of(module) if each.name != CARD]
 
 
 def host_work_of(module: ir.Operation) -> list[HostWork]:

@@ -55,13 +55,20 @@ def options_of(module: ir.Operation) -> Options:
     return _read(module, Options)
 
 
+_OPTIONAL = ("fast_math", "cards", "tp_plan", "shares_weights")
+_OPTIONAL += tuple(
+    f"{path}_{rate}" for path in ("pcie", "link") for rate in ("bytes_per_ns", "latency_ns")
+)
+"""They are written only if they are not the default."""
+
+
 def store_settings(module: ir.Operation, settings: Target | Options) -> None:
     values = asdict(settings)
     if values.get("quantize") is None:
         values = {name: value for name, value in values.items() if not name.startswith("quantize")}
-    if not values.get("fast_math"):
-        values.pop("fast_math", None)
-    values = {k: v for k, v in values.items() if "pcie" not in k or v != getattr(Target, k)}
+    values = {
+        k: v for k, v in values.items() if k not in _OPTIONAL or v != getattr(type(settings), k)
+    }
     # The calibration is long, so only its departures from the default are written.
     default = asdict(Calibration())
     if changed := {k: v for k, v in values.pop("calibration", {}).items() if v != default[k]}:

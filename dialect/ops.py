@@ -150,6 +150,31 @@ class WriteBackOp(Ktir.Operation, name="write_back"):
     verify_region_invariants = checked(verifiers.write_back, **_ROWS)
 
 
+class AllReduceOp(Ktir.Operation, name="all_reduce", traits=[ext.Pure]):
+    """Give each card the sum of every card's tensor, added in float32 and rounded once.
+
+    The host program does this between kernels, from LPDDR5 to LPDDR5. As with a copy, each side
+    has a layout of its own, and `fill` goes in the result's padding.
+    """
+
+    source: Operand[DeviceTensor]
+    output: Result[DeviceTensor]
+
+    verify_region_invariants = checked(verifiers.collective, fill=ir.FloatAttr, memory=MemoryAttr)
+
+
+class AllGatherOp(Ktir.Operation, name="all_gather", traits=[ext.Pure]):
+    """Give each card every card's tensor, along a new first dim. Otherwise as `all_reduce`."""
+
+    source: Operand[DeviceTensor]
+    output: Result[DeviceTensor]
+
+    verify_region_invariants = checked(verifiers.collective, fill=ir.FloatAttr, memory=MemoryAttr)
+
+
+COLLECTIVES = (AllReduceOp, AllGatherOp)
+
+
 class AssignOp(Ktir.Operation, name="assign"):
     """Copy a host tensor over an argument of the same type. The device has no 64-bit integers."""
 
@@ -157,6 +182,10 @@ class AssignOp(Ktir.Operation, name="assign"):
     host: Operand[Any]
 
     verify_region_invariants = checked(verifiers.assign)
+
+
+EXITS = (DownloadOp, WriteBackOp, *COLLECTIVES)
+"""The ops of the host program that read a device tensor, which must so be in LPDDR5."""
 
 
 class BufferOp(Ktir.Operation, name="buffer"):
@@ -205,6 +234,23 @@ class CopyBackOp(Ktir.Operation, name="copy_back"):
     dci: ir.ArrayAttr
 
     verify_region_invariants = checked(verifiers.copy, **_ROWS)
+
+
+class ExchangeOp(Ktir.Operation, name="exchange"):
+    """An `all_reduce` or an `all_gather`, in which each of the `cards` sends this many `elements`.
+
+    `dci` reads them out of `source` in row-major order, and `result_dci` writes what arrives.
+    """
+
+    source: Operand[Pointer]
+    result_pointer: Operand[Pointer]
+    collective: ir.StringAttr
+    elements: ir.IntegerAttr
+    cards: ir.IntegerAttr
+    dci: ir.ArrayAttr
+    result_dci: ir.ArrayAttr
+
+    verify_region_invariants = checked(verifiers.exchange, fill=ir.FloatAttr)
 
 
 @unsegmented

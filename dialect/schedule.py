@@ -13,7 +13,7 @@ from ktir.dialect.attributes import Placement, read_fold, read_memory, tensor_in
 from ktir.dialect.bindings import attribute_of, body, ops_in
 from ktir.dialect.compute import operands_of, read_compute
 from ktir.dialect.module import main_of
-from ktir.dialect.ops import ComputeOp, EmptyOp, KernelOp, UploadOp
+from ktir.dialect.ops import COLLECTIVES, ComputeOp, EmptyOp, KernelOp, UploadOp
 from ktir.dialect.regions import inner_value, yielded_by
 from ktir.errors import Error
 from ktir.layout import Layout
@@ -120,7 +120,7 @@ class _Reader:
         if isinstance(op.opview, KernelOp):
             self.kernel += 1
             return Kernel(op, tuple(self._body(op, None, ())))
-        if isinstance(op.opview, UploadOp | EmptyOp):
+        if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
             layout, memory = layout_of(op.result), read_memory(op.attributes.get("memory"))
             resident = "resident" in op.attributes
             self.buffers[op.result] = Buffer(layout, memory, layout.bytes, resident)

@@ -203,6 +203,16 @@ def write_back(op: ir.Operation) -> None:
     _verify_rows(op)
 
 
+def collective(op: ir.Operation) -> None:
+    source, result = tensor_info(op.operands[0].type), tensor_info(op.result.type)
+    gathers = op.name == "ktir.all_gather"
+    if result.shape[gathers:] != source.shape or len(result.shape) < gathers:
+        wanted = "a dim for the cards and then " * gathers + f"shape {list(source.shape)}"
+        raise Error(f"expects a result with {wanted}, but has {list(result.shape)}")
+    if source.format is not result.format or source.format.is_narrow or source.format is I32:
+        raise Error(f"expects one format of floats, but has {source.format} and {result.format}")
+
+
 def assign(op: ir.Operation) -> None:
     source, argument = op.operands
     if host_info(source.type) != host_info(argument.type):
@@ -237,17 +247,30 @@ def buffer(op: ir.Operation) -> None:
 
 
 def copy(op: ir.Operation) -> None:
-    pointer, host = op.opview.pointer, op.opview.host
+    count = prod(host_info(op.opview.host.type).shape)
+    _verify_nests(op.opview.pointer, op.attributes["dci"], count)
+    if op.name == "ktir.copy_back":
+        _verify_rows(op)
+
+
+def exchange(op: ir.Operation) -> None:
+    kind, count, cards = (attribute_of(op, name) for name in ("collective", "elements", "cards"))
+    if kind not in ("all_reduce", "all_gather") or count < 1 or cards < 2:
+        found = f"{kind} of {count} on {cards}"
+        raise Error(f"expects all_reduce or all_gather of elements on cards, but has {found}")
+    received = count * cards if kind == "all_gather" else count
+    _verify_nests(op.operands[0], op.attributes["dci"], count)
+    _verify_nests(op.operands[1], op.attributes["result_dci"], received)
+
+
+def _verify_nests(pointer: ir.Value, dci: ir.Attribute, count: int) -> None:
     if isinstance(pointer, ir.BlockArgument) or pointer.owner.name != "ktir.buffer":
         raise Error("expects a pointer that comes straight from a ktir.buffer")
-    count = prod(host_info(host.type).shape)
-    for nest in read_dci(op.attributes["dci"]):
+    for nest in read_dci(dci):
         steps = zip(nest.sizes, nest.host_strides, strict=True)
         last = nest.host_offset + sum((size - 1) * stride for size, stride in steps)
         if last >= count:
             raise Error(f"reaches element {last} of a host tensor of {count}")
-    if op.name == "ktir.copy_back":
-        _verify_rows(op)
 
 
 def launch(op: ir.Operation) -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ktir.program import Program
     from ktir.report import Report
     from ktir.sim.kernel import load_kernel
+    from ktir.sizing import size
     from ktir.target import Calibration, Target
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "load_kernel",
     "profile",
+    "size",
     "superdsc",
     "verify",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "load": "ktir.api",
     "load_kernel": "ktir.sim.kernel",
     "profile": "ktir.profiling",
+    "size": "ktir.sizing",
     "verify": "ktir.accuracy",
 }
 

@@ -3,14 +3,14 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import arguments_of
+from ktir.dialect.interface import model_arguments_of
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.passes.framework.base import Pass
@@ -19,7 +19,7 @@ from ktir.program import Program, as_call
 from ktir.runtime.executable import Executable, MainSignature
 from ktir.runtime.planning import plan
 from ktir.runtime.saved import read_saved
-from ktir.runtime.settings import Settings, Splits, cache_folder, parse_splits
+from ktir.runtime.settings import Settings, Splits, settings_for
 from ktir.support.files import StrPath
 from ktir.target import Target
 
@@ -46,6 +46,8 @@ def compile(
     passes: Sequence[Pass] = (),
     dynamic_shapes: Any = None,
     cache_dir: StrPath | None = None,
+    cards: int | None = None,
+    tp_plan: Mapping[str, Any] | None = None,
 ) -> Program:
     """Compile a model for Spyre. The model itself is left as it is.
 
@@ -75,19 +77,24 @@ def compile(
             size in range, and compiles a bucket of sizes when it first meets one.
         cache_dir: A folder in which to keep plans for later processes. The default is
             `$KTIR_CACHE_DIR`; with neither, nothing is stored.
+        cards: How many cards share the model, from 1 (the default) to 8.
+        tp_plan: How they divide it: patterns of module paths, each with `"colwise"` or
+            `"rowwise"`. The default is the model's own.
     """
-    options = {
-        "lx_planning": lx_planning,
-        "planner": planner,
-        "splits": None if splits is None else parse_splits(splits),
-        "numerics": numerics,
-        "fast_math": fast_math,
-        "quantize": quantize,
-        "quantize_exclude": _as_tuple(quantize_exclude),
-        "strict": strict,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
-    settings = Settings(target, cores, given, cache_folder(cache_dir))
+    return _compile(**locals())
+
+
+def _compile(
+    module: Any,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dtype: Any = None,
+    passes: Sequence[Pass] = (),
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Program:
+    settings = settings_for(module, **options)
     if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
         raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
     if isinstance(module, str | os.PathLike | ir.Module | ir.Operation | ir.OpView):
@@ -108,7 +115,7 @@ def compile(
     kind: Any = (
         Specialiser if dynamic_shapes is None else partial(Bucketed, dynamic_shapes, bool(passes))
     )
-    planned = partial(plan, settings=settings, passes=passes)
+    planned = partial(plan, settings=settings, passes=passes, model=module)
     specialise = kind(module, dtype, settings.target_for(None), planned, fixed=call is not None)
     return Program(specialise(*call) if call else None, specialise)
 
@@ -121,7 +128,7 @@ def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any
         max_length: The most tokens that a sequence may have, with its prompt.
         options: Those of `ktir.compile`.
     """
-    compile_shared, card = _sharing_a_card(options)
+    compile_shared, card = _sharing_a_card(model, options)
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
     from ktir.frontend.hugging_face.generation import generator_of
@@ -134,7 +141,7 @@ def load(folder: StrPath) -> Program:
     return Program(*read_saved(folder))
 
 
-def _sharing_a_card(options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
+def _sharing_a_card(model: Any, options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
     """A `compile` whose programs hold their weights once, and leave their state on the card."""
     from ktir.sim.device import Card
 
@@ -143,26 +150,15 @@ def _sharing_a_card(options: dict[str, Any]) -> tuple[Callable[..., Program], "C
     ]
     if unknown := sorted(options.keys() - set(known) | options.keys() & {"dynamic_shapes"}):
         raise Error(f"{unknown[0]!r} is not one of the options that apply here")
-    compile(_no_model, **options)  # so that a bad value is refused now
+    _compile(model, **options)  # which compiles nothing yet, but refuses a bad option
     card = Card()
 
-    def compile_shared(model: Any, args: Any = None, kwargs: Any = None, **more: Any) -> Program:
-        program = compile(model, args, kwargs, **options | more)
+    def compile_shared(part: Any, args: Any = None, kwargs: Any = None, **more: Any) -> Program:
+        program = _compile(part, args, kwargs, **options | more, shares_weights=True)
         program.card = card
         return program
 
     return compile_shared, card
-
-
-def _no_model() -> None:
-    pass
-
-
-def _as_tuple(patterns: Any) -> Any:
-    """Anything but a list or a lone pattern is left for `Options` to refuse."""
-    if isinstance(patterns, str):
-        return (patterns,)
-    return tuple(patterns) if isinstance(patterns, list) else patterns
 
 
 def _is_exported(module: Any) -> bool:
@@ -185,5 +181,5 @@ def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executab
     with mlir_context():
         module = read_upstream(text, filename).operation
         verify_input(module)
-        signature = MainSignature(arguments_of(module))
+        signature = MainSignature(model_arguments_of(module))
         return Executable(plan(module, settings, passes), signature, {})

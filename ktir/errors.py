@@ -14,6 +14,14 @@ class UnsupportedError(Error):
     """The model uses something that has no lowering to the device."""
 
 
+class TooLargeError(UnsupportedError):
+    """A program does not fit. `cards` would hold it, if its weights and state divided evenly."""
+
+    def __init__(self, message: str, cards: int = 0) -> None:
+        super().__init__(message)
+        self.cards = cards
+
+
 class CheckError(Error):
     """A checked run found a fault in a program."""
 

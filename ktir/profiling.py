@@ -12,6 +12,7 @@ from ktir.runtime.executable import Executable
 from ktir.support.activity import LISTENERS
 from ktir.support.files import StrPath, atomic_file
 
+_TIMES = ("time_us", "copy_us", "collective_us")
 _COUNTS = ("compilations", "uploaded_bytes", "downloaded_bytes")
 _TRACKS = ("calls", "device ops")
 
@@ -42,7 +43,7 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         """Totals over the calls."""
         figures = [self._figures(executable) for _, executable in self._calls]
-        times = {name: sum(each[name] for each in figures) for name in ("time_us", "copy_us")}
+        times = {name: sum(each[name] for each in figures) for name in _TIMES}
         return times | {"calls": len(figures)} | {name: self._counts[name] for name in _COUNTS}
 
     def write_trace(self, path: StrPath) -> None:

@@ -102,7 +102,7 @@ class Program:
             executable = self._select(*call)
             arguments = executable.rehearsal(executable.signature.flatten(*call))
             module = executable.stages["loops"]
-            write_export(module, folder, arguments, executable.host_call, intrinsics)
+            write_export(module, folder, arguments, executable.simulator_of, intrinsics)
 
     def __copy__(self) -> "Program":
         return self

@@ -8,6 +8,7 @@ from ktir.errors import Error
 STICK_BYTES = 128
 MAX_CORES = 32
 MAX_TRIPS = 65535
+WATTS = 75
 
 
 def _require_positive(name: str, value: float) -> None:
@@ -59,12 +60,14 @@ class Target:
     calibration: Calibration = field(default_factory=Calibration)
     pcie_bytes_per_ns: float = 64  # assumed: the nominal rate of PCIe gen5 x16
     pcie_latency_ns: float = 10_000  # assumed, for each copy
+    link_bytes_per_ns: float = 64  # assumed: cards reach each other through PCIe switches
+    link_latency_ns: float = 10_000  # assumed, for each collective
 
     def __post_init__(self) -> None:
         if not isinstance(self.calibration, Calibration):
             raise Error(f"calibration must be a Calibration, but is {self.calibration!r}")
         for name, value in vars(self).items():
-            if name.startswith("pcie_"):
+            if name.startswith(("pcie_", "link_")):
                 _require_positive(name, value)
             elif name != "calibration" and (type(value) is not int or value < 1):
                 raise Error(f"{name} must be a positive integer, but is {value!r}")

@@ -5,13 +5,15 @@ from torch_mlir import ir
 from ktir.dialect.attributes import Placement, memory_attribute, read_memory
 from ktir.dialect.bindings import body, ops_in
 from ktir.dialect.interface import weight_bytes_of
-from ktir.dialect.module import main_of, target_of
-from ktir.dialect.ops import ComputeOp, EmptyOp, KernelOp, TimeLoopOp, UploadOp
+from ktir.dialect.module import main_of, options_of, target_of
+from ktir.dialect.ops import COLLECTIVES, ComputeOp, EmptyOp, KernelOp, TimeLoopOp, UploadOp
 from ktir.dialect.regions import inner_value, overwritten_by, yielded_by
 from ktir.dialect.schedule import layout_of
-from ktir.errors import Error
+from ktir.errors import TooLargeError
 from ktir.passes.framework.base import Pass
 from ktir.planning.memory.packing import Lease, pool
+
+_MAKERS = (UploadOp, EmptyOp, ComputeOp, *COLLECTIVES)
 
 
 class Allocate(Pass):
@@ -34,9 +36,12 @@ class Allocate(Pass):
         needed = pool(leases.pooled, leases.resident_bytes) + hosted
         if needed > (limit := target_of(module).ddr_bytes):
             also = f", and {hosted:,} for the weights of host ops" if hosted else ""
-            raise Error(
+            divisible = leases.resident_bytes + hosted
+            room = limit - (needed - divisible)
+            raise TooLargeError(
                 f"the program needs {needed:,} bytes of LPDDR5 ({leases.resident_bytes:,} of them "
-                f"for weights and state{also}), but the card has {limit:,}"
+                f"for weights and state{also}), but the card has {limit:,}",
+                -(-divisible * options_of(module).cards // room) if room > 0 else 0,
             )
         for op, lease in leases.makers:
             op.attributes["memory"] = memory_attribute(Placement("ddr", lease.address or 0))
@@ -60,7 +65,7 @@ class _Leases:
             lease.start, lease.end = min(lease.start, self.now), self.now
         if isinstance(op.opview, KernelOp | TimeLoopOp):
             self._visit_group(op)
-        elif isinstance(op.opview, UploadOp | EmptyOp | ComputeOp) and not _is_in_lx(op):
+        elif isinstance(op.opview, _MAKERS) and not _is_in_lx(op):
             into = overwritten_by(op.result)
             lease = self.of.get(op.result if into is None else into) or self._lease(op)
             self.of[op.result] = lease

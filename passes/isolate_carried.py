@@ -4,7 +4,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import body, users
 from ktir.dialect.compute import build_compute, operands_of
-from ktir.dialect.ops import ComputeOp, DownloadOp, EmptyOp, TimeLoopOp, WriteBackOp
+from ktir.dialect.ops import EXITS, ComputeOp, EmptyOp, TimeLoopOp
 from ktir.dialect.regions import block_of, buffer_history, is_read_after
 from ktir.opfuncs import IDENTITY
 from ktir.passes.framework.nodes import value_of
@@ -42,9 +42,7 @@ class IsolateCarried(Pattern):
                 end.operands[n] = _copy(end.operands[n])
         with ir.InsertionPoint.after(loop):
             for result in (op.results[n] for n in copied):  # Only LPDDR5 reaches the host.
-                leaving = [
-                    u for u in users(result) if isinstance(u.opview, DownloadOp | WriteBackOp)
-                ]
+                leaving = [user for user in users(result) if isinstance(user.opview, EXITS)]
                 for user in leaving:
                     user.operands[0] = _copy(result)
         return before != [*op.operands, *end.operands]

@@ -2,7 +2,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import create, users
 from ktir.dialect.compute import build_compute, operands_of
-from ktir.dialect.ops import ComputeOp, DownloadOp, EmptyOp, WriteBackOp
+from ktir.dialect.ops import EXITS, ComputeOp, EmptyOp, WriteBackOp
 from ktir.dialect.regions import block_of, buffer_history, is_read_after
 from ktir.passes.framework.dataflow_io import refit
 from ktir.passes.framework.nodes import value_of
@@ -44,7 +44,7 @@ def _is_wanted(old: Value, op: ComputeOp) -> bool:
         block_of(into) != op.operation.block  # the next trip wants it
         or is_read_after(into, op)
         or into in operands_of(op)[0]
-        or any(isinstance(user.opview, DownloadOp | WriteBackOp) for user in users(into))
+        or any(isinstance(user.opview, EXITS) for user in users(into))
         or bool(old.layout.padding)
         or old.origin is Origin.CONSTANT
         or (old.origin is Origin.STATE and not _is_written_back(into))

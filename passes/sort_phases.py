@@ -3,6 +3,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import children, ops_in
 from ktir.dialect.module import main_of
 from ktir.dialect.ops import (
+    COLLECTIVES,
     AssignOp,
     ComputeOp,
     DownloadOp,
@@ -13,7 +14,8 @@ from ktir.dialect.ops import (
 )
 from ktir.passes.framework.base import Pass
 
-_RANKS = {UploadOp: 1, EmptyOp: 1, ComputeOp: 2, TimeLoopOp: 2, DownloadOp: 3}
+_ENDS = (DownloadOp, *COLLECTIVES)
+_RANKS = {UploadOp: 1, EmptyOp: 1, ComputeOp: 2, TimeLoopOp: 2} | dict.fromkeys(_ENDS, 3)
 
 
 class SortPhases(Pass):
@@ -22,7 +24,8 @@ class SortPhases(Pass):
     Before:  upload, exp, download, upload, neg, download
     After:   upload, upload, exp, neg, download, download
 
-    Each phase is host work, then uploads, device ops and downloads. Write-backs come last.
+    Each phase is host work, then uploads, device ops, and downloads and collectives.
+    Write-backs come last.
     """
 
     name = "ktir-sort-phases"
@@ -36,7 +39,7 @@ class SortPhases(Pass):
             kind = type(op.opview)
             readers = [op, *children(op)] if kind is TimeLoopOp else [op]
             phase = max((phases.get(v, 0) for each in readers for v in each.operands), default=0)
-            phases.update(dict.fromkeys(op.results, phase + (kind is DownloadOp)))
+            phases.update(dict.fromkeys(op.results, phase + (kind in _ENDS)))
             is_last = kind in (WriteBackOp, AssignOp)
             keys.append((len(ops) if is_last else phase, _RANKS.get(kind, 0)))
         if keys != sorted(keys):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "tools",
-    "__init__ accuracy api profiling program",
+    "__init__ accuracy api profiling program sizing",
     "runtime",
     "frontend report upstream",
     "passes sim superdsc",

@@ -59,6 +59,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-new-tokens", type=_count, default=32, metavar="N", help="the most to generate (32)")
     add("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
     _add_options(generate)
+    text = "model a deployment from its config: cards, memory, latency and throughput"
+    add = commands.add_parser("size", help=text, description=text).add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json")
+    for name, default in ("cards", "1,2,4,8"), ("batch", "1"), ("context", "2048"):
+        add(f"--{name}", type=_counts, default=default, metavar="N,...", help=f"({default})")
+    add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
+    add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
+    add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")
+    add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
+    add("-o", "--output", metavar="FILE", help="write a page that plots throughput against latency")
+    add("--json", action="store_true", help="print one JSON object")
     return parser
 
 
@@ -85,6 +96,8 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--cache-dir", metavar="FOLDER", help="keep plans there ($KTIR_CACHE_DIR)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
     add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")
+    add("--cards", type=_count, metavar="N", help="from 1 to 8 (1)")
+    add("--tp-plan", type=_json, metavar="JSON", help='as in \'{"*.up_proj": "colwise"}\'')
     add("--lx-planning", action=argparse.BooleanOptionalAction, help="($LX_PLANNING, or on)")
     add("--planner", choices=PLANNERS, help=f"({PLANNERS[0]})")
     add("--splits", type=_json, metavar="JSON", help='as in \'{"*.q_proj": {"m": 4, "n": 8}}\'')
@@ -165,6 +178,14 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not '{text}'")
     return int(text)
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def _counts(text: str) -> list[int]:
+    return list(map(_count, _words(text)))
 
 
 def _threshold(text: str) -> float:

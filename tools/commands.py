@@ -10,7 +10,7 @@ import ktir
 from ktir.accuracy import Accuracy, deviation
 from ktir.errors import CheckError, Error
 from ktir.machine.formats import Array
-from ktir.report.report import FLOAT32_ADVICE
+from ktir.report.report import BUSY, FLOAT32_ADVICE
 from ktir.report.table import summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
 from ktir.tools.models import Model, open_model, options_from
@@ -99,12 +99,23 @@ def generate(flags: argparse.Namespace) -> Outcome:
             generator,
             flags.max_new_tokens,
             on_text=lambda text: flags.json or print(text, end="", file=flags.stdout, flush=True),
-            on_token=lambda: times.append(profile.to_dict()["time_us"] / 1000),
+            on_token=lambda: times.append(sum(map(profile.to_dict().__getitem__, BUSY)) / 1000),
         )
     rate = (len(times) - 1) * 1000 / (times[-1] - times[0]) if len(times) > 1 else None
     fields = {"text": text, "tokens": len(times), "first_token_ms": times[0], "tokens_per_s": rate}
     then = f", then {rate:,.1f} tokens per second" if rate else ""
     return Outcome(fields, f"\n\nModelled: {times[0]:,.2f} ms to the first token{then}.\n")
+
+
+def size(flags: argparse.Namespace) -> Outcome:
+    swept = {name: getattr(flags, name) for name in ("cards", "batch", "context", "quantize")}
+    limits = {"first_token_ms": flags.first_token_ms, "next_token_ms": flags.next_token_ms}
+    sizing = ktir.size(flags.model.removeprefix("hf:"), **swept, **limits, tp_plan=flags.tp_plan)
+    if flags.output:
+        sizing.write_html(flags.output, title=flags.model)
+    return Outcome(
+        sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.output] * bool(flags.output)))
+    )
 
 
 def _accuracy(model: Model, flags: argparse.Namespace) -> Accuracy | None:

@@ -41,11 +41,14 @@ FORMS = {
     "ktir.upload": Form("%", "resident limit fill memory", "?"),
     "ktir.download": Form("%", "", "?"),
     "ktir.write_back": Form("% to % [%]", "dim range"),
+    "ktir.all_reduce": Form("%", "fill memory", "?"),
+    "ktir.all_gather": Form("%", "fill memory", "?"),
     "ktir.assign": Form("% to %"),
     "ktir.buffer": Form("$size bytes of $format in $space at $address", "resident", "index"),
     "ktir.copy_in": Form("% to % $dci", "limit fill"),
     "ktir.copy_out": Form("% $dci", "", "?"),
     "ktir.copy_back": Form("% to % [%] $dci", "dim range"),
+    "ktir.exchange": Form("$collective of $elements on $cards % $dci to % $result_dci", "fill"),
     "ktir.launch": Form("@ (%*) $kernel"),
 }
 REGIONS = ("ktir.kernel", "ktir.time_loop")
@@ -173,8 +176,8 @@ def _plain(keyword: str, read: Callable[[Lexer], Any]) -> Clause:
 
 
 CLAUSES = {
-    **dict.fromkeys(("trips", "size", "address"), _plain("", Lexer.integer)),
-    **dict.fromkeys(("format", "space"), _plain("", word)),
+    **dict.fromkeys(("trips", "size", "address", "elements", "cards"), _plain("", Lexer.integer)),
+    **dict.fromkeys(("format", "space", "collective"), _plain("", word)),
     **{name: _plain(name, Lexer.integer) for name in ("limit", "dim", "kernel")},
     **{name: _plain(name, number) for name in ("mask", "fill")},
     "range": _plain("range", _integers),
@@ -186,7 +189,7 @@ CLAUSES = {
     "plan": Clause("plan", _read_plan, _show_plan),
     "fold": Clause("cores", _read_fold, _show_fold),
     "source": Clause("from", _read_fold, _show_fold),
-    "dci": Clause("dci", _read_dci, _show_dci),
+    **dict.fromkeys(("dci", "result_dci"), Clause("dci", _read_dci, _show_dci)),
 }
 
 

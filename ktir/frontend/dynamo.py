@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 import ktir
+from ktir.frontend.collectives import ALREADY_DIVIDED, adopt_collectives
 from ktir.frontend.control import writing_by_value
 from ktir.frontend.internals import TracingContext, aot_autograd, make_boxed_func
 from ktir.frontend.normalize import views_as_reshapes
@@ -32,13 +33,15 @@ def backend(
     def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
         # A program's tensors are contiguous, whatever strides these views were traced with.
         views_as_reshapes(module)
+        cards = adopt_collectives(module)
         if forward and module.graph.find_nodes(
             op="call_function", target=aten.unfold_backward.default
         ):
             return make_boxed_func(_refuse_unfold)
+        own = settings | ({"cards": cards, "tp_plan": ALREADY_DIVIDED} if cards > 1 else {})
         if forward and settings.get("quantize") is not None:
-            return make_boxed_func(_WithWeights(module, settings))
-        plain = {name: value for name, value in settings.items() if not name.startswith("quantize")}
+            return make_boxed_func(_WithWeights(module, own))
+        plain = {name: value for name, value in own.items() if not name.startswith("quantize")}
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
         return make_boxed_func(ktir.compile(module, **plain))
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ktir.errors import UnsupportedError
+
 
 @torch.library.custom_op("ktir::routed_product", mutates_args=())
 def routed_product(rows: Tensor, weights: Tensor, chosen: int) -> Tensor:
@@ -37,3 +39,21 @@ def widened(weight: Tensor) -> Tensor:
 
 
 widened.register_fake(torch.empty_like)
+
+
+@torch.library.custom_op("ktir::all_reduce", mutates_args=())
+def all_reduce(x: Tensor) -> Tensor:
+    """The sum of every card's tensor."""
+    raise UnsupportedError(f"the cards cannot add up tensors of {x.dtype}")
+
+
+all_reduce.register_fake(torch.empty_like)
+
+
+@torch.library.custom_op("ktir::all_gather", mutates_args=())
+def all_gather(x: Tensor, cards: int) -> Tensor:
+    """Every card's tensor, along a new first dim."""
+    raise UnsupportedError(f"the cards cannot gather tensors of {x.dtype}")
+
+
+all_gather.register_fake(lambda x, cards: x.new_empty(cards, *x.shape))

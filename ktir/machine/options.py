@@ -11,6 +11,14 @@ NUMERICS = ("ieee", "dl16")
 INTRINSICS = ("math", "spyreop")
 SCHEMES = {"int8": I8, "fp8": FP8, "int4": I4}
 SPLIT_ROLES = ("b", "m", "n", "k")
+MAX_CARDS = 8
+STYLES = {
+    **dict.fromkeys(("colwise", "colwise_gather_output", "packed_colwise"), "colwise"),
+    **dict.fromkeys(("rowwise", "rowwise_split_input", "packed_rowwise"), "rowwise"),
+    **{f"embedding_{style}": style for style in ("colwise", "rowwise")},
+    "replicate": None,
+}
+"""Those of a `tp_plan`, as Hugging Face spells them, and the way in which each divides a weight."""
 
 
 def is_within(path: str, pattern: str) -> bool:
@@ -30,6 +38,11 @@ class Options:
     quantize: str | None = None
     quantize_exclude: tuple[str, ...] = ()
     """Patterns for the paths of modules that are not to be quantised."""
+    shares_weights: bool = False
+    """Whether each matmul keeps its weight in the layout that any other program would give it."""
+    cards: int = 1
+    tp_plan: tuple[tuple[str, str], ...] = ()
+    """(module path pattern, style) for each module that the cards divide. The first match wins."""
 
     def __post_init__(self) -> None:
         for name, choices in (("planner", PLANNERS), ("numerics", NUMERICS)):
@@ -43,6 +56,13 @@ class Options:
         patterns = self.quantize_exclude
         if not isinstance(patterns, tuple) or not all(isinstance(each, str) for each in patterns):
             raise Error(f"quantize_exclude must be a list of module paths, but is {patterns!r}")
+        if type(self.cards) is not int or not 1 <= self.cards <= MAX_CARDS:
+            raise Error(f"cards must be a number from 1 to {MAX_CARDS}, but is {self.cards!r}")
+        for entry in self.tp_plan if isinstance(self.tp_plan, tuple) else [self.tp_plan]:
+            if not isinstance(entry, tuple) or [*map(type, entry)] != [str, str]:
+                raise Error(f"tp_plan needs a pattern and a style in each entry, not {entry!r}")
+            if entry[1] not in STYLES:
+                raise Error(f"tp_plan has the style {entry[1]!r}; use one of {', '.join(STYLES)}")
         for pin in self.splits if isinstance(self.splits, tuple) else [self.splits]:
             match pin:
                 case (str(), (int(), int(), int(), int()) as counts) if min(counts) >= 1:

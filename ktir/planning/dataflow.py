@@ -25,7 +25,7 @@ WHOLE = Fold()
 class Origin(Enum):
     COMPUTED = "the result of a device op"
     EMPTY = "a destination with nothing in it"
-    INPUT = "uploaded once for each call"
+    INPUT = "uploaded, or received from the other cards, once for each call"
     PREPARED = "a mask, an index or narrow data, which may be uploaded in several layouts"
     CONSTANT = "uploaded at load time, in as many layouts as are wanted"
     STATE = "resident between calls, and mutated"
@@ -120,7 +120,7 @@ class NodeError(Error):
 
 @dataclass(eq=False)
 class Exit:
-    """A download or a write-back."""
+    """A download, a write-back, or what a collective sends."""
 
     value: Value
     handle: Any = None
@@ -130,6 +130,7 @@ class Exit:
 class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
+    shares_weights: bool = False
 
     def values(self) -> Iterator[Value]:
         """Every value, once each."""

@@ -1,4 +1,4 @@
-"""What a plan asks of the card besides its ops: room in LPDDR5, and copies over PCIe."""
+"""What a plan asks of the card besides its ops: room in LPDDR5, copies and collectives."""
 
 from math import prod
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from ktir.dialect.bindings import body
-from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, host_program
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, host_program
 from ktir.dialect.interface import arguments_of
+from ktir.dialect.module import options_of
 from ktir.dialect.schedule import Schedule
 from ktir.report import regions
 from ktir.report.minimum import copied_out
@@ -22,6 +23,8 @@ class CardUse(NamedTuple):
     """Those of each call. What is resident is uploaded once, and is not among them."""
     copy_bytes: int
     copy_us: float
+    collectives: int
+    collective_us: float
 
 
 def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUse:
@@ -43,6 +46,14 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
                 sizes.append(elements * buffer.layout.format.bits // 8)
     ends = (b.memory.address + b.size for b in schedule.buffers.values() if not b.memory.in_lx)
     copy_ns = len(sizes) * target.pcie_latency_ns + sum(sizes) / target.pcie_bytes_per_ns
-    return CardUse(
-        max(ends, default=0), weight_bytes, state_bytes, len(sizes), sum(sizes), copy_ns / 1000
-    )
+    cards = options_of(module).cards
+    links = [_collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
+    copies = len(sizes), sum(sizes), copy_ns / 1000
+    return CardUse(max(ends, default=0), weight_bytes, state_bytes, *copies, len(links), sum(links))
+
+
+def _collective_us(step: Exchange, cards: int, target: Target) -> float:
+    """Round a ring, each card sends every other's part of a gather, and of a sum twice."""
+    own = step.elements * step.source.layout.format.bits / 8
+    sent = own * (cards - 1) * (2 / cards if step.collective == "all_reduce" else 1)
+    return (target.link_latency_ns + sent / target.link_bytes_per_ns) / 1000

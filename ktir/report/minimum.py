@@ -10,7 +10,7 @@ from ktir import cost
 from ktir.dialect.attributes import host_info
 from ktir.dialect.bindings import attribute_of, body, functions
 from ktir.dialect.interface import dependences_of, host_bytes
-from ktir.dialect.ops import DownloadOp, UploadOp, WriteBackOp
+from ktir.dialect.ops import EXITS, DownloadOp, UploadOp, WriteBackOp
 from ktir.dialect.schedule import Buffer, Kernel, Schedule, layout_of
 from ktir.opfuncs import Kind
 from ktir.report import regions
@@ -28,7 +28,7 @@ def minimum_of(schedule: Schedule, model_macs: int | None) -> Minimum:
     others = [step for step in schedule.steps if not isinstance(step, Kernel)]
     results: dict[Buffer, Box] = {}
     for op in others:
-        if isinstance(op.opview, DownloadOp | WriteBackOp):
+        if isinstance(op.opview, EXITS):
             buffer, box = schedule.buffers[op.operands[0]], copied_out(op)
             results[buffer] = regions.hull((box, results.get(buffer, box)))
     demand = Demand(schedule, results)
@@ -36,7 +36,7 @@ def minimum_of(schedule: Schedule, model_macs: int | None) -> Minimum:
 
 
 def copied_out(op: ir.Operation) -> Box:
-    """What a download or a write-back copies. Rows that an index lists stand as the first ones."""
+    """What leaves the card in an op. Rows that an index lists stand as the first ones."""
     shape = layout_of(op.operands[0]).shape
     box = list(regions.whole(shape))
     if (dim := attribute_of(op, "dim")) is not None:

@@ -16,6 +16,9 @@ from ktir.target import Target
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+BUSY = ("time_us", "collective_us")
+"""The figures that add up to the time for which a card is at work on a call."""
+
 FLOAT32_ADVICE = (
     "The model is float32, which doubles the size of its activations although its matmuls run in "
     "16 bits. Compile it with dtype=torch.float16 (--dtype float16), or call model.half()."
@@ -94,7 +97,8 @@ class Report:
         time_us, copy_us = sum(op.time_us for op in self.ops), self.card.copy_us
         host_ops = [work.op for work in self.host_work if work.kind == "host"]
         # A host op stands between one call's kernels, so its copies hide behind none of them.
-        period_us = time_us + copy_us if host_ops else max(time_us, copy_us)
+        busy_us = time_us + self.card.collective_us
+        period_us = busy_us + copy_us if host_ops else max(busy_us, copy_us)
         weight_share = self.weights.in_host_ops / (self.weights.total or 1)
         macs_share = self.host_macs / (self.host_macs + self.macs or 1)
         omission = (
@@ -111,7 +115,7 @@ class Report:
             "wasted_macs": self._wasted_macs(),
             **self.card._asdict(),
             "card_bytes": self.target.ddr_bytes,
-            "latency_us": time_us + copy_us,
+            "latency_us": busy_us + copy_us,
             "calls_per_s": 1e6 / period_us if period_us else None,
             "launches": self.kernels,
             "host_weight_bytes": self.weights.in_host_ops,
@@ -120,6 +124,7 @@ class Report:
             "host_macs_share": macs_share,
             "lx_peak_bytes": max((each.address + each.size for each in self.lx), default=0),
             "lx_bytes": self.target.lx_bytes,
+            "cards": self.options.cards,
             "cores": self.target.cores,
             "planner": self.options.planner,
             "numerics": self.options.numerics,
@@ -166,6 +171,13 @@ class Report:
             f"between launches. Copies are assumed to take {self.target.pcie_latency_ns / 1000:g} "
             f"us each, and to cross PCIe at {self.target.pcie_bytes_per_ns:g} GB/s."
         ]
+        if self.card.collectives:
+            notes.append(
+                f"The figures are those of one of {self.options.cards} cards. Its "
+                f"{self.card.collectives} collectives take {self.card.collective_us:,.1f} us more, "
+                f"assuming {self.target.link_latency_ns / 1000:g} us each and links of "
+                f"{self.target.link_bytes_per_ns:g} GB/s. No measurement of either is public."
+            )
         if errors := [f"{name} {error:.0%}" for name, error in cost.MODEL_ERROR.items()]:
             notes.append(f"The model's error on published measurements: {', '.join(errors)}.")
         if count := sum(op.extrapolated for op in self.ops):

@@ -70,6 +70,10 @@ def summary(report: dict[str, Any]) -> RenderableType:
         ),
         "Host": f"ops {len(report['host_ops'])}, preparation ops {len(report['prep_ops'])}",
     }
+    if report["collectives"]:
+        lines["Collectives"] = (
+            "{collectives} among {cards} cards, {collective_us:,.1f} us (assumed)".format(**report)
+        )
     grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
     for name, text in lines.items():
         grid.add_row(name, text)

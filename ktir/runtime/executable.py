@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from torch_mlir import ir
 
 from ktir.dialect.bindings import body, children, functions, users
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import Argument, arguments_of
-from ktir.dialect.module import main_of
+from ktir.dialect.interface import Argument, model_arguments_of
+from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.report import Report, build_report
@@ -153,7 +154,7 @@ class Executable:
     @cached_property
     def arguments(self) -> list[Argument]:
         with mlir_context():
-            return arguments_of(self.stages[self.stages.planned])
+            return model_arguments_of(self.stages[self.stages.planned])
 
     @property
     def inputs(self) -> list[Argument]:
@@ -172,10 +173,15 @@ class Executable:
 
     @cached_property
     def _simulator(self) -> Any:
+        with mlir_context():
+            return self.simulator_of(self.stages["loops"])
+
+    def simulator_of(self, module: ir.Operation) -> Any:
+        """For this program's `loops` stage, or an edited copy of it."""
+        from ktir.runtime.cards import Cards
         from ktir.sim import Simulator
 
-        with mlir_context():
-            return Simulator(self.stages["loops"], self.host_call)
+        return (Cards if options_of(module).cards > 1 else Simulator)(module, self.host_call)
 
     def _supplies(self, argument: Argument) -> bool:
         return argument.kind != "input" and (self.weights is None or argument.name in self.weights)

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import arguments_of
+from ktir.dialect.interface import model_arguments_of
 from ktir.dialect.module import STAGES, options_of, stage_of, target_of
 from ktir.dialect.schedule import read_schedule
 from ktir.dialect.syntax import read_text, read_upstream
@@ -23,8 +23,9 @@ from ktir.passes.framework.pipeline import verify_input
 from ktir.runtime.compilation import Stages, log
 from ktir.runtime.executable import Executable, MainSignature, Portable, Selector, Signature
 from ktir.runtime.planning import plan
+from ktir.runtime.saved_weights import ALL_SHARDS, WEIGHTS, read_weights, write_weights
 from ktir.runtime.settings import Settings, cache_folder
-from ktir.support.arrays import read_arrays, write_arrays
+from ktir.support.arrays import read_arrays
 from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
 from ktir.support.host import ArrayTensor
 
@@ -34,7 +35,6 @@ VERSION = 2
 
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
-WEIGHTS = "weights.safetensors"
 
 Saved = tuple[Executable | None, Selector | None]
 
@@ -52,10 +52,12 @@ def write_saved(executable: Executable, folder: StrPath, varying: Portable | Non
             (fresh / f"{stage}.mlir").write_text(text, encoding="utf-8")
         log.info("Saving")
         (fresh / SIGNATURE).write_text(json.dumps(described), encoding="utf-8")
+        cards = _cards_of(executable.stages)
         if weights is not None:
-            write_arrays(fresh / WEIGHTS, {name: each.array() for name, each in weights.items()})
+            write_weights(fresh, weights, () if varying else executable.arguments, cards)
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
-        manifest = {"format": FORMAT, "version": VERSION if varying else 1, "sha256": checksums}
+        version = VERSION if varying or cards > 1 else 1
+        manifest = {"format": FORMAT, "version": version, "sha256": checksums}
         (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
@@ -90,27 +92,26 @@ def read_saved(folder: StrPath) -> Saved:
 
 
 def _read(folder: Path) -> Saved:
-    names = _verified_files(folder)
+    names = _listed_files(folder)
+    verify = partial(_verify, folder, names)
+    verify(name for name in names if name not in ALL_SHARDS)
     # Read now, in case the folder changes, but parse a stage only if it is needed.
     paths = {stage: folder / f"{stage}.mlir" for stage in STAGES if f"{stage}.mlir" in names}
     stages = StoredStages(
         {s: partial(_parse, s, path, read_text(path)) for s, path in paths.items()}
     )
     with mlir_context():
-        arguments = arguments_of(stages[stages.planned])
+        arguments = model_arguments_of(stages[stages.planned])
     described = _read_json(folder / SIGNATURE)
     if isinstance(described, dict) and "templates" in described:
         return None, _buckets(described, stages, folder / WEIGHTS if WEIGHTS in names else None)
     signature = MainSignature(arguments) if described is None else _signature(described)
     if WEIGHTS not in names:
         return Executable(stages, signature, None), None
-    arrays = read_arrays(folder / WEIGHTS)
-    expected = {a.name: a.info for a in arguments if a.kind != "input" and described is not None}
-    for name, info in expected.items():
-        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != info:
-            raise Error(f"{WEIGHTS} has no {name} of {info.dtype}{list(info.shape)}")
-    weights = {name: ArrayTensor(arrays[name], private=True) for name in expected}
-    return Executable(stages, signature, weights), None
+    held = [a for a in arguments if a.kind != "input" and described is not None]
+    return Executable(
+        stages, signature, read_weights(folder, held, _cards_of(stages), verify)
+    ), None
 
 
 def _buckets(described: Any, stages: Stages, file: Path | None) -> Selector:
@@ -121,6 +122,11 @@ def _buckets(described: Any, stages: Stages, file: Path | None) -> Selector:
         settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
     weights = file and {n: ArrayTensor(x, private=True) for n, x in read_arrays(file).items()}
     return LoadedBuckets(described, weights, partial(plan, settings=settings, passes=()))
+
+
+def _cards_of(stages: Stages) -> int:
+    with mlir_context():
+        return options_of(stages[stages.planned]).cards
 
 
 class PlannedAgainWarning(UserWarning):
@@ -141,7 +147,8 @@ def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
     raise fault
 
 
-def _verified_files(folder: Path) -> set[str]:
+def _listed_files(folder: Path) -> dict[str, str]:
+    """Each with its checksum."""
     if not folder.is_dir():
         raise Error("there is no such folder")
     match _read_json(folder / MANIFEST):
@@ -151,16 +158,19 @@ def _verified_files(folder: Path) -> set[str]:
             names = set(checksums)
         case _:
             raise Error(f"{MANIFEST} does not describe a saved program")
-    known = {SIGNATURE, WEIGHTS, *(f"{stage}.mlir" for stage in STAGES)}
+    known = {SIGNATURE, WEIGHTS, *ALL_SHARDS, *(f"{stage}.mlir" for stage in STAGES)}
     if not {SIGNATURE, "loops.mlir"} <= names <= known:
         raise Error(f"{MANIFEST} lists the wrong files")
     # Some ways of copying a folder leave out hidden files, so the ledger may be absent.
     if (folder / LEDGER).exists() and set(read_ledger(folder)[1]) != {MANIFEST, *names}:
         raise Error(f"{MANIFEST} does not list the files that were saved")
-    for name, checksum in checksums.items():
-        if _checksum(folder / name) != checksum:
+    return checksums
+
+
+def _verify(folder: Path, checksums: dict[str, str], names: Iterable[str]) -> None:
+    for name in names:
+        if _checksum(folder / name) != checksums.get(name):
             raise Error(f"{name} is truncated or altered: its checksum does not match")
-    return names
 
 
 def _parse(stage: str, path: Path, text: str) -> ir.Operation:

@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from ktir.dialect.module import options_of, stage_of, store_settings, target_of
 from ktir.errors import Error
-from ktir.machine.options import SPLIT_ROLES, Options
+from ktir.machine.options import MAX_CARDS, SPLIT_ROLES, Options
 from ktir.target import MAX_CORES, Target
 
 Splits = Mapping[str, Mapping[str, int]]
@@ -61,10 +61,29 @@ class Settings:
         return replace(stated or Options(), **self.options)
 
 
+def settings_for(
+    model: Any, target: Any = None, cores: Any = None, cache_dir: Any = None, **given: Any
+) -> Settings:
+    """From the keyword arguments of `ktir.compile`, in which None stands for the default."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if "splits" in options:
+        options["splits"] = parse_splits(options["splits"])
+    if isinstance(patterns := options.get("quantize_exclude"), str | list):
+        options["quantize_exclude"] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+    if "tp_plan" in options or (
+        options.get("cards") in range(2, MAX_CARDS + 1) and callable(model)
+    ):
+        from ktir.frontend.sharding import plan_for
+
+        options["tp_plan"] = plan_for(model, options.get("tp_plan"))
+    return Settings(target, cores, options, cache_folder(cache_dir))
+
+
 def _is_settled(name: str, stage: str) -> bool:
     if name in ("strict", "calibration") or stage == "torch":
         return False
-    return stage != "graph" or name in ("numerics", "fast_math", "quantize", "quantize_exclude")
+    lowered = ("numerics", "fast_math", "quantize", "quantize_exclude", "cards", "tp_plan")
+    return stage != "graph" or name in lowered
 
 
 def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:

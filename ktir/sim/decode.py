@@ -159,7 +159,7 @@ def _mark_uses(
 
 def _attributes(op: ir.Operation, name: str) -> dict[str, Any]:
     attributes = {
-        key: read_dci(value) if key == "dci" else _attribute(value)
+        key: read_dci(value) if key in ("dci", "result_dci") else _attribute(value)
         for key, value in op.attributes.items()
     }
     if name.startswith("linalg.") and (maps := get_indexing_maps(op)) is not None:

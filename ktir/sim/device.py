@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -52,6 +52,10 @@ class Deferred:
     """The version of the host's tensor. If that changes, the host has written it anew."""
 
 
+class Holder(Protocol):
+    def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None: ...
+
+
 @dataclass(eq=False)
 class Card:
     """LPDDR5 and LX. Programs that are loaded on one take turns.
@@ -63,6 +67,8 @@ class Card:
 
     shared: bool = True
     lock: threading.RLock = field(default_factory=threading.RLock)
+    group: "Holder | None" = None
+    """The cards that it stands for, once a program for several has run on it."""
 
     def __post_init__(self) -> None:
         self.arena, self.lx = Memory.ddr(0), Memory.lx(0, 1)
@@ -133,6 +139,9 @@ class Card:
 
     def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
         """Bring these host tensors up to date, or else all of them."""
+        if self.group is not None:
+            self.group.read_back(tensors)
+            return
         with self.lock, np.errstate(all="ignore"):
             for source in [*self._deferred] if tensors is None else [t.source() for t in tensors]:
                 if source in self._deferred and type(newest := self.version(source)) is Deferred:

@@ -2,7 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -14,17 +15,27 @@ from torch_mlir import ir
 from ktir.dialect.bindings import body, functions, ops_in
 from ktir.dialect.derivations import Derivation, derivations_of
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
-from ktir.dialect.ops import AssignOp, BufferOp, CopyBackOp, CopyInOp, CopyOutOp, LaunchOp
+from ktir.dialect.ops import (
+    AssignOp,
+    BufferOp,
+    CopyBackOp,
+    CopyInOp,
+    CopyOutOp,
+    ExchangeOp,
+    LaunchOp,
+)
 from ktir.errors import Error, RangeWarning, warn
 from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, ProgramObserver
+from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Block, Op, Type, decode_function
 from ktir.sim.device import Card, Resident
-from ktir.sim.elements import DL16
+from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
+from ktir.sim.links import LockStep, Steps, run_together
 from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
 from ktir.sim.pointers import Pointer
@@ -83,8 +94,21 @@ class Simulator:
         No argument is written until the run has ended and `accept` has seen its results.
         Without a `card` to share, the program has one of its own.
         """
+        return run_together(
+            [self.steps(arguments, check, before_launch, accept, card)], LockStep(1)
+        )
+
+    def steps(
+        self,
+        arguments: Sequence[HostTensor],
+        check: bool,
+        before_launch: LaunchHook | None,
+        accept: Callable[[list[Array]], None],
+        card: Card | None,
+    ) -> Steps:
+        """The same, as one of several cards: it stops at each collective, and before it writes."""
         card = card or self._own
-        with self._lock, card.lock, np.errstate(all="ignore"):
+        with self._lock, card.lock:
             try:
                 self._host.begin(arguments, card)
                 self._observer.begin()
@@ -93,8 +117,9 @@ class Simulator:
                 run = _Run(self._load(card), self._functions, self._host, tape, observer)
                 run.before_launch = before_launch
                 run.begin(self.written)
-                results = run.main(self._main.blocks[0])
+                results = yield from run.main(self._main.blocks[0])
                 accept(results)
+                yield np.empty(0)
                 run.commit()
                 return results
             except MemoryError:
@@ -153,8 +178,12 @@ class _Run:
         at_once = set(written) - {op.operands[1] for op in waits}
         self.loaded.card.read_back([self.host.sources[n] for n in at_once])
 
-    def main(self, body: Block) -> list[Array]:
-        self.block(body)
+    def main(self, body: Block) -> Steps:
+        for op in body.ops:
+            if op.name == ExchangeOp.OPERATION_NAME:
+                self.receive(op, (yield self.send(op)))
+            else:
+                self.block([op])
         for complaint in self.observer.ranges.complaints() if self.observer else ():
             warn(complaint, RangeWarning)
         return [self.host.result(value) for value in body.yielded]
@@ -172,8 +201,8 @@ class _Run:
             source, recipe = self.host.sources[argument], self.host.derivations[argument].recipe
             self.loaded.card.defer(source, home, op.attributes["dci"], op.operand_types[1], recipe)
 
-    def block(self, block: Block) -> None:
-        for op in block.ops:
+    def block(self, ops: Sequence[Op]) -> None:
+        for op in ops:
             if (rule := _RULES.get(op.name)) is None:
                 raise Unrunnable("cannot be simulated in @main", op)
             try:
@@ -197,7 +226,7 @@ class _Run:
         outer = self.trip
         for trip in range(*bounds):
             self.values[body.arguments[0]] = self.trip = trip
-            self.block(body)
+            self.block(body.ops)
         self.trip = outer
 
     def buffer(self, op: Op) -> None:
@@ -255,6 +284,23 @@ class _Run:
             self.observer.copy_out(buffer, op.attributes["dci"], array.size)
         return array
 
+    def send(self, op: Op) -> Array:
+        buffer, dci, count = self.values[op.operands[0]].base, *_fields(op, "dci", "elements")
+        with _blamed_on(op):
+            if self.observer:
+                self.observer.copy_out(buffer, dci, count)
+            return copy_out(buffer, dci, (count,), element_named("f32"))
+
+    def receive(self, op: Op, sent: Sequence[Array]) -> None:
+        kind, cards, dci, fill = _fields(op, "collective", "cards", "result_dci", "fill")
+        if len(sent) != cards:
+            raise Unrunnable(f"needs {cards} cards, but runs on {len(sent)}", op)
+        self.overwrite(buffer := self.values[op.operands[1]].base)
+        with _blamed_on(op):
+            copy_in(np.sum(sent, 0) if kind == "all_reduce" else np.stack(sent), buffer, dci, fill)
+            if self.observer:
+                self.observer.copy_in(buffer, dci, fill is not None)
+
     def assign(self, op: Op) -> None:
         self.host.write(op.operands[1], (...,), self.host.array(op.operands[0]))
 
@@ -275,6 +321,18 @@ class _Run:
         self.host.write(argument, where, self.download(op, type)[where])
         self.copied_back = {b: a for b, a in self.copied_back.items() if a != argument}
         self.copied_back[buffer] = argument
+
+
+@contextmanager
+def _blamed_on(op: Op) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        raise fault.explain(op) from None
+
+
+def _fields(op: Op, *names: str) -> list[Any]:
+    return [op.attributes.get(name) for name in names]
 
 
 def _check_indices(op: Op, indices: Array, limit: int) -> None:

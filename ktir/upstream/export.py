@@ -15,10 +15,10 @@ from ktir.errors import Error
 from ktir.machine.formats import FORMATS
 from ktir.machine.options import INTRINSICS
 from ktir.support.files import StrPath, atomic_folder
-from ktir.support.host import HostCall, HostTensor
+from ktir.support.host import HostTensor
 from ktir.upstream.builders import ops_named, producer, users
 from ktir.upstream.function import Parameter, exported, standalone
-from ktir.upstream.vectors import snapshots, vectors
+from ktir.upstream.vectors import SimulatorOf, snapshots, vectors
 
 
 def export_functions(module: ir.Operation, intrinsics: str = "math") -> dict[str, str]:
@@ -42,7 +42,7 @@ def write_export(
     module: ir.Operation,
     folder: StrPath,
     arguments: Sequence[HostTensor] | None = None,
-    host_call: HostCall | None = None,
+    simulator_of: SimulatorOf | None = None,
     intrinsics: str = "math",
 ) -> None:
     """Write `NAME.mlir` for each function and, given all of `main`'s arguments, `NAME.npz`."""
@@ -54,7 +54,7 @@ def write_export(
             (fresh / f"{name}.mlir").write_text(text, encoding="utf-8", newline="\n")
         if arguments is None:
             return
-        for name, buffers in snapshots(module, _launched(module), arguments, host_call).items():
+        for name, buffers in snapshots(module, _launched(module), arguments, simulator_of).items():
             arrays: dict[str, Any] = vectors(texts[name], buffers)
             np.savez_compressed(fresh / f"{name}.npz", **arrays)
 

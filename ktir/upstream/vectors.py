@@ -1,8 +1,9 @@
 """Test vectors: what each function's buffers hold before and after it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch_mlir import ir
@@ -17,10 +18,13 @@ from ktir.sim.elements import FP8
 from ktir.sim.kernel import load_kernel
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
-from ktir.support.host import HostCall, HostTensor
+from ktir.support.host import HostTensor
 from ktir.target import STICK_BYTES
 from ktir.upstream.builders import ops_named, transfers
 from ktir.upstream.function import Parameter
+
+SimulatorOf = Callable[[ir.Operation], Any]
+"""Gives a `Simulator` of a module, or what runs it in the same way on several cards."""
 
 UNWRITTEN = -77
 """Fills a buffer that a function only writes, so that an element that it misses shows."""
@@ -35,7 +39,7 @@ def snapshots(
     module: ir.Operation,
     launched: Mapping[str, Sequence[Parameter]],
     arguments: Sequence[HostTensor],
-    host_call: HostCall | None,
+    simulator_of: SimulatorOf | None,
 ) -> dict[str, dict[str, Snapshot]]:
     """Run the program, and keep each function's buffers as its first launch finds them."""
     known = functions(module)
@@ -52,8 +56,8 @@ def snapshots(
                 array[...] = np.asarray(UNWRITTEN).astype(array.dtype)
             taken[name][parameter.name] = Snapshot(array, bool(writes))
 
-    simulator = Simulator(without_reuse(module), host_call or _no_host_call)
-    simulator.run(arguments, before_launch=take)
+    simulator_of = simulator_of or partial(Simulator, host_call=_no_host_call)
+    simulator_of(without_reuse(module)).run(arguments, before_launch=take)
     return taken
 
 

@@ -21,17 +21,18 @@ from ktir.dialect.bindings import (
     create,
     foreign_attributes,
     ops_in,
+    to_attribute,
     users,
 )
 from ktir.dialect.module import main_of, options_of
 from ktir.dialect.ops import (
+    COLLECTIVES,
+    EXITS,
     ComputeOp,
-    DownloadOp,
     EmptyOp,
     KernelOp,
     TimeLoopOp,
     UploadOp,
-    WriteBackOp,
 )
 from ktir.dialect.regions import block_of, dissolve, enclose, outermost, tiles, yielded_by
 from ktir.errors import Error
@@ -46,7 +47,7 @@ class Main:
 
     def __init__(self, module: ir.Operation) -> None:
         self.module, self.function = module, main_of(module)
-        self.flow = Dataflow()
+        self.flow = Dataflow(shares_weights=options_of(module).shares_weights)
         self._values: dict[ir.Value, Value] = {}
         self._phase_ends: list[ir.Operation] = []
         self._groups: list[ir.Operation] = []
@@ -60,9 +61,9 @@ class Main:
                 self._gather_device(op, None, None)
                 continue
             self._phase_ends += [op] * was_computing
-            if isinstance(op.opview, UploadOp | EmptyOp):
+            if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
                 self._values[op.result] = value_of(op.result)
-            elif isinstance(op.opview, DownloadOp | WriteBackOp):
+            if isinstance(op.opview, EXITS):
                 self.flow.exits.append(Exit(self._value(op.opview.source), op))
         self._order = [node.source for node in self.flow.nodes]
         self._layouts = {value: value.layout for value in self._values.values()}
@@ -144,6 +145,11 @@ class Main:
             with ir.InsertionPoint.at_block_begin(body(self.function)):
                 resident = {"resident": ir.UnitAttr.get()}
                 value.handle = _upload(_literal(value.literal), value, resident)
+        elif value.original is not None and isinstance(value.original.handle.owner, COLLECTIVES):
+            value.handle = value.original.handle  # it runs once, so this is its only layout
+            value.handle.set_type(layout_type(value.layout))
+            if value.layout.padding:
+                value.handle.owner.attributes["fill"] = to_attribute(0.0)
         elif value.original is not None:
             model = value.original.handle.owner
             attributes = {name: model.attributes[name] for name in model.attributes}

@@ -19,7 +19,7 @@ from ktir.dialect.attributes import (
 from ktir.dialect.bindings import attribute_of, foreign_attributes, functions
 from ktir.dialect.compute import create_compute, operands_of, read_compute
 from ktir.dialect.locations import source_of
-from ktir.dialect.ops import EmptyOp, UploadOp
+from ktir.dialect.ops import COLLECTIVES, EmptyOp, UploadOp
 from ktir.dialect.schedule import fold_of
 from ktir.layout import Layout
 from ktir.machine.options import Options
@@ -33,6 +33,8 @@ def value_of(handle: ir.Value) -> Value:
 
 
 def origin_of(handle: ir.Value) -> Origin:
+    if isinstance(handle.owner, COLLECTIVES):
+        return Origin.INPUT
     if not isinstance(upload := handle.owner, UploadOp):
         return Origin.EMPTY if isinstance(upload, EmptyOp) else Origin.COMPUTED
     host, main = upload.operands[0], upload.operation.parent

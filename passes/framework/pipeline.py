@@ -18,7 +18,7 @@ from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, pars
 from ktir.passes.verifiers.stages import verify_stage
 
 PIPELINE = {
-    "graph": "torch-to-ktir",
+    "graph": "ktir-shard, torch-to-ktir",
     "sticks": "ktir-plan, ktir-stickify",
     "spmd": "ktir-tile, ktir-span-reduction, ktir-distribute-work",
     "scratchpad": "ktir-plan-lx, ktir-form-kernels, ktir-allocate",

@@ -30,6 +30,7 @@ GROUPS = {"ktir-stickify": STICKIFY}
 """Names that stand for several passes."""
 
 BUILT_IN = (
+    "ktir-shard",
     "torch-to-ktir",
     "ktir-plan",
     *STICKIFY,

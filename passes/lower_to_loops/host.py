@@ -15,10 +15,12 @@ from ktir.dialect.bindings import (
     index_constant,
     region_of,
 )
-from ktir.dialect.host_program import Copy, CopyBack, CopyIn, CopyOut, host_program
+from ktir.dialect.host_program import Copy, CopyBack, CopyIn, CopyOut, Exchange, host_program
 from ktir.dialect.locations import join_locations
-from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp, CopyOutOp, LaunchOp
+from ktir.dialect.module import options_of
+from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp, CopyOutOp, ExchangeOp, LaunchOp
 from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, TimeLoop
+from ktir.machine.dci import copy_nests
 from ktir.machine.geometry import Walk
 from ktir.passes.lower_to_loops.function import BoundNest, build_function
 from ktir.passes.lower_to_loops.nest import loop_nest
@@ -47,6 +49,9 @@ class HostLowering:
             elif isinstance(step, CopyIn | CopyOut | CopyBack):
                 with ir.InsertionPoint(step.copy.op), step.copy.op.location:
                     self._copy(step, step.copy)
+            elif isinstance(step, Exchange):
+                with ir.InsertionPoint(step.op), step.op.location:
+                    self._exchange(step)
             else:
                 kept.add(step)
         for each in reversed(self.schedule.steps):
@@ -77,6 +82,18 @@ class HostLowering:
             case CopyBack(_, dim, _, part):
                 operands = [pointer, *copy.op.operands[1:]]
                 create(CopyBackOp, operands, [], fields | {"dim": dim, "range": part})
+
+    def _exchange(self, step: Exchange) -> None:
+        fields = {
+            "collective": step.collective,
+            "elements": step.elements,
+            "cards": options_of(self.module).cards,
+            "dci": dci_attribute(copy_nests(step.source.layout)),
+            "result_dci": dci_attribute(copy_nests(step.result.layout)),
+            "fill": step.fill,
+        }
+        pointers = [self._pointer(step.source), self._pointer(step.result)]
+        create(ExchangeOp, pointers, [], fields | foreign_attributes(step.op))
 
     def _group(self, group: Group, trips: tuple[ir.Value, ...]) -> None:
         """`trips` has the counter of each time loop that is open."""

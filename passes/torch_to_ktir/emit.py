@@ -13,6 +13,8 @@ from ktir.dialect.attributes import host_type, plan_attribute, tensor_type
 from ktir.dialect.bindings import create, region_of
 from ktir.dialect.compute import build_compute
 from ktir.dialect.ops import (
+    AllGatherOp,
+    AllReduceOp,
     AssignOp,
     DownloadOp,
     EmptyOp,
@@ -25,6 +27,7 @@ from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.state import WriteBack
 from ktir.passes.torch_to_ktir.values import (
     Carried,
+    Collected,
     Computed,
     DeviceValue,
     Final,
@@ -48,7 +51,7 @@ def _needs(item: Any) -> Iterable[Any]:
             return (item.carried,)
         case Upload():
             return (item.host,)
-        case Host():
+        case Host() | Collected():
             return (item.source,)
         case HostWork():
             return leaves(item.call.args, Host)
@@ -161,6 +164,10 @@ class Emitter:
         if isinstance(item, Final):
             return self._results(item.carried.loop)[item.carried]
         type = tensor_type(item.shape, item.format)
+        if isinstance(item, Collected):
+            kind = AllReduceOp if item.shape == item.source.shape else AllGatherOp
+            with item.origin.location:
+                return create(kind, [self.value(item.source)], [type]).result
         if not isinstance(item, Upload):
             return create(EmptyOp, [], [type]).result
         resident = item.host.ready is Ready.LOAD or item.host.kind == "buffer"

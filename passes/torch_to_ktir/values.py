@@ -121,6 +121,14 @@ class Upload(DeviceValue):
 
 
 @dataclass(frozen=True, eq=False)
+class Collected(DeviceValue):
+    """The sum of every card's `source`, or with one more dim, all of them."""
+
+    source: DeviceValue
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
 class Computed(DeviceValue):
     compute: Compute
     operands: tuple[DeviceValue, ...]

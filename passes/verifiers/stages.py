@@ -30,9 +30,10 @@ def _names(*kinds: type[ir.OpView]) -> set[str]:
 
 
 _HOST_OPS = {"func.call", "func.return", "torch.vtensor.literal"} | _names(ops.AssignOp)
-_BUFFER_OPS = _names(ops.ComputeOp, ops.EmptyOp, ops.UploadOp)
+_BUFFER_OPS = _names(ops.ComputeOp, ops.EmptyOp, ops.UploadOp, *ops.COLLECTIVES)
 _UNFOLDED = _HOST_OPS | _BUFFER_OPS | _names(ops.DownloadOp, ops.WriteBackOp, ops.TimeLoopOp)
 _LAUNCHING = _names(ops.BufferOp, ops.LaunchOp, ops.CopyInOp, ops.CopyOutOp, ops.CopyBackOp)
+_LAUNCHING |= _names(ops.ExchangeOp)
 _IN_MAIN = {
     "graph": _UNFOLDED,
     "sticks": _UNFOLDED,
@@ -44,13 +45,15 @@ _IN_MAIN = {
 
 def verify_stage(module: ir.Operation) -> None:
     stage, target = stage_of(module), target_of(module)
-    options_of(module)
+    cards = options_of(module).cards
     if stage == "torch":
         return
     checker = _Checker(stage, target)
     for op in ops_in(main_of(module)):
         if op.name not in _IN_MAIN[stage]:
             raise refusal(op, f"does not belong in @main at stage {stage}")
+        if isinstance(op.opview, (ops.ExchangeOp, *ops.COLLECTIVES)):
+            _check_cards(op, cards)
         if stage != "loops":
             checker.visit(op)
     arguments_of(module)
@@ -98,7 +101,7 @@ class _Checker:
                 raise Error(f"must {'not ' * (stage == 'graph')}have a layout at stage {stage}")
             if stage == "scratchpad":
                 read_memory(op.attributes.get("memory"))
-            if isinstance(op.opview, ops.UploadOp) and layout:
+            if isinstance(op.opview, (ops.UploadOp, *ops.COLLECTIVES)) and layout:
                 _check_fill(layout, attribute_of(op, "fill"))
         if (
             isinstance(op.opview, ops.ComputeOp)
@@ -181,6 +184,14 @@ class _Checker:
                 if value in self.tiles and not _same_trips(self.tiles[value], walk):
                     raise Error("reads, in a time loop, what another trip of that loop writes")
             self.tiles[op.result] = geometry.result
+
+
+def _check_cards(op: ir.Operation, cards: int) -> None:
+    gathers = isinstance(op.opview, ops.AllGatherOp)
+    stated = tensor_info(op.result.type).shape[0] if gathers else attribute_of(op, "cards", cards)
+    if cards == 1 or stated != cards:
+        wanted = stated if stated > 1 else "several"
+        raise refusal(op, f"needs {wanted} cards, but the module's options state {cards}")
 
 
 def _check_fill(layout: Layout, fill: float | None) -> None:

@@ -15,6 +15,7 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from ktir.errors import Error, UnsupportedError
+from ktir.frontend.calls import Call
 from ktir.frontend.hugging_face.cache import ATTENDS, RECURRENT, State
 from ktir.frontend.hugging_face.sequence import CardCache
 from ktir.frontend.hugging_face.steps import (
@@ -82,6 +83,7 @@ class Engine:
         self._compile, self._decoder = compile, Decoder(model)
         self.recurs = any(states for _, states in self._decoder.kinds)
         self._attends = any(kind in ATTENDS for kind, _ in self._decoder.kinds)
+        self.takes_positions = "position_ids" in self._decoder.takes
         self.capacity = (-(-max_length // SHORT_CHUNK) + self.recurs) * SHORT_CHUNK
         self._takes_chunks = True
         """Some models begin anew, whatever their state, if they are given several tokens."""
@@ -132,7 +134,8 @@ class Engine:
                     self.next_step(cache.rows, count - done),
                     {n: x[:, done:] for n, x in tokens.items()},
                 )
-                program, call = self.program_for(cache, step, rest, mask, only_last, encoded)
+                decoder, call = self.call_for(cache, step, rest, mask, only_last, encoded)
+                program = self._program_for(decoder, call)
                 if step != self.next_step(cache.rows, count - done):
                     continue  # its program has shown that the model cannot take chunks
                 logits = program(**call)
@@ -150,7 +153,7 @@ class Engine:
         whole = Step(0, count, -(-count // SHORT_CHUNK) * SHORT_CHUNK, pads_left=True)
         return Step(start, 1, 1) if start else whole
 
-    def program_for(
+    def call_for(
         self,
         cache: CardCache,
         step: Step,
@@ -158,8 +161,8 @@ class Engine:
         mask: Tensor,
         only_last: bool = True,
         encoded: tuple[Tensor, Tensor | None] | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
-        """The program that takes a step, and its arguments."""
+    ) -> tuple[Decoder, dict[str, Any]]:
+        """What takes a step, and its arguments."""
         bucket = bucket_for(step.start + step.size, self.capacity)
         if self.recurs and bucket >= self.capacity - SHORT_CHUNK:
             bucket = self.capacity
@@ -181,16 +184,19 @@ class Engine:
             "encoded": encoded,
         }
         decoder = self._decoder_of(cache, call)
-        call |= {"bucket": bucket, "order": cache.order}
-        variant = call["last"] is None, cache.order is None, encoded and encoded[1] is None
-        if (key := (decoder, step.size, bucket, *variant, *tokens)) not in self._programs:
+        return decoder, call | {"bucket": bucket, "order": cache.order}
+
+    def _program_for(self, decoder: Decoder, call: dict[str, Any]) -> Any:
+        if (key := (decoder, Call(decoder, (), call).key)) not in self._programs:
             program = self._compile(decoder, kwargs=call)
             _require_own_state(program, decoder)
             self._takes_chunks &= all(
-                program.executable.reads(name) for name in cache.state if name.startswith(RECURRENT)
+                program.executable.reads(name)
+                for name in decoder._buffers
+                if name.startswith(RECURRENT)
             )
             self._programs[key] = program
-        return self._programs[key], call
+        return self._programs[key]
 
     def _decoder_of(self, cache: CardCache, call: dict[str, Any]) -> Decoder:
         """One whose buffers are the sequence's. They serve another once its cache is dropped."""
@@ -233,7 +239,7 @@ class Engine:
         mask = torch.ones(batch, before + count) if mask is None else mask
         if not isinstance(mask, Tensor) or mask.shape != (batch, before + count):
             raise Error(f"the attention mask must be a tensor of shape {[batch, before + count]}")
-        if self.recurs and "position_ids" in self._decoder.takes:
+        if self.recurs and self.takes_positions:
             tokens.setdefault("position_ids", torch.arange(before, before + count)[None])
         if any(x.ndim != 2 for name, x in tokens.items() if name != "inputs_embeds"):
             raise UnsupportedError("ids and positions must have two dims: batch and tokens")

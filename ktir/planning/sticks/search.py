@@ -175,7 +175,12 @@ def without_stale_choices(flow: Dataflow) -> list[Node]:
 
 def _forms(flow: Dataflow, target: Target, joint: bool) -> list[tuple[Form, ...]]:
     """Each op's forms. All the writes into one tensor keep to a stick that suits them all."""
-    forms = [_allowed(node, joint) for node in flow.nodes]
+
+    def may_swap(node: Node) -> bool:
+        has_weight = any(value.origin is Origin.CONSTANT for value in node.operands)
+        return joint and not (flow.shares_weights and has_weight)
+
+    forms = [_allowed(node, may_swap(node)) for node in flow.nodes]
     buffers = flow.buffers()
     carried = {buffers[value] for value in flow.replaced()}
     writes = {

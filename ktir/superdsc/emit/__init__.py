@@ -11,6 +11,7 @@ from ktir.dialect.bindings import body, functions
 from ktir.dialect.module import stage_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
+from ktir.machine.shards import CARD
 from ktir.superdsc.emit.document import SCHEMAS
 from ktir.superdsc.emit.manifest import Manifest
 from ktir.support.arrays import write_arrays
@@ -35,25 +36,41 @@ def write_export(
     if (stage := stage_of(module)) != "scratchpad":
         raise Error(f"SuperDSC is written from the scratchpad stage, but the module is at {stage}")
     program = Manifest(module)
-    parameters = {} if weights is None else _parameters(program, weights)
+    own = [name for name in program.parameters if name != CARD]
+    divided = [name for name in own if name in program.shards]
+    whole = [name for name in own if name not in program.shards]
+    parameters = {} if weights is None else _parameters(program, weights, whole)
     with atomic_folder(folder, "SuperDSC bundles") as fresh:
         for bundle, name in program.bundles.items():
             bundle.write(fresh / name, schema)
-        files = {
+        files: dict[str, object] = {
             "weights": _write_tensors(fresh / "weights.safetensors", parameters),
             "literals": _write_tensors(fresh / "literals.safetensors", program.literals),
             "host": _write_host_functions(fresh / "host.mlir", module),
         }
-        manifest = {"format": "ktir-superdsc", "version": 2, "schema": schema, **files}
+        if weights is not None and divided:
+            files["card_weights"] = [
+                _write_tensors(
+                    fresh / f"shards-{card}.safetensors",
+                    _parameters(program, weights, divided, card),
+                )
+                for card in range(program.cards)
+            ]
+        version = 2 if program.cards == 1 else 3
+        manifest = {"format": "ktir-superdsc", "version": version, "schema": schema, **files}
         (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
 
 
-def _parameters(program: Manifest, weights: Mapping[str, HostTensor]) -> dict[str, Array]:
+def _parameters(
+    program: Manifest, weights: Mapping[str, HostTensor], names: list[str], card: int = 0
+) -> dict[str, Array]:
     arrays = {}
-    for name in program.parameters:
+    for name in names:
         if name not in weights:
             raise Error(f"there is no value for the weight {name}")
         array, (shape, dtype) = weights[name].array(), program.values[name]
+        if (shard := program.shards.get(name)) and array.shape == shard.whole(shape):
+            array = shard.take(array, card, program.cards)
         if (array.shape, array.dtype) != (shape, dtype):
             found = f"{array.dtype}{list(array.shape)}"
             raise Error(f"the weight {name} must be {dtype}{list(shape)}, but is {found}")

@@ -3,19 +3,21 @@
 from math import isnan
 from typing import Any
 
+import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import HostInfo, host_info
 from ktir.dialect.bindings import OpError, attribute_of, body
-from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_program
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, HostStep, host_program
 from ktir.dialect.interface import arguments_of
-from ktir.dialect.module import target_of
+from ktir.dialect.module import options_of, target_of
 from ktir.dialect.ops import AssignOp
 from ktir.dialect.schedule import Buffer, Kernel, read_schedule
 from ktir.layout import Layout
 from ktir.machine.dci import copy_nests
 from ktir.machine.formats import Array
+from ktir.machine.shards import Shard
 from ktir.superdsc.emit.bundle import Bundle, bundle_of
 from ktir.superdsc.emit.formats import dci_dtype, host_format_name, saturate
 from ktir.superdsc.emit.model import Json
@@ -31,6 +33,8 @@ class Manifest:
         self.parameters: list[str] = []
         self.literals: dict[str, Array] = {}
         self.bundles: dict[Bundle, str] = {}
+        self.cards = options_of(module).cards
+        self.shards: dict[str, Shard] = {}
         self._target = target_of(module)
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[str] = []
@@ -41,14 +45,18 @@ class Manifest:
         for value, argument in arguments:
             names = self._inputs if argument.kind == "input" else self.parameters
             names.append(self._define(value, argument.name))
+            if argument.shard:
+                self.shards[names[-1]] = argument.shard
         for step in host_program(schedule):
             self._read(step)
 
     def fields(self) -> Json:
         """The manifest, but for what it says about the other files."""
         limits = ("cores", "lx_bytes", "span_bytes", "ddr_bytes")
+        shards = {name: shard._asdict() for name, shard in self.shards.items()}
         return {
             "target": {name: getattr(self._target, name) for name in limits},
+            **({"cards": self.cards, "shards": shards} if self.cards > 1 else {}),
             "inputs": self._inputs,
             "outputs": self._outputs,
             "parameters": self.parameters,
@@ -87,6 +95,8 @@ class Manifest:
                 self._copy_out(copy.buffer, self._define(copy.host))
             case CopyBack():
                 self._copy_back(step)
+            case Exchange():
+                self._exchange(step)
             case _ if isinstance(step.opview, AssignOp):
                 source, value = (self._names[operand] for operand in step.operands)
                 self._add("cast_back", source=source, value=value, dim=None, rows=None, range=None)
@@ -109,7 +119,7 @@ class Manifest:
         name = self._names[host]
         if (staged := self._staged(name, buffer, to_device=True)) != name:
             self._add("cast", value=name, result=staged)
-        fill = None if fill is None or isnan(fill) else saturate(fill, buffer.layout.format)
+        fill = _fill(fill, buffer)
         self._add("copy_in", **self._copy(staged, buffer, to_device=True), fill=fill, limit=limit)
 
     def _copy_out(self, buffer: Buffer, name: str) -> None:
@@ -127,6 +137,17 @@ class Manifest:
             self._copy_out(buffer, staged)
             self._add("cast_back", value=name, source=staged, **part)
 
+    def _exchange(self, step: Exchange) -> None:
+        def side(buffer: Buffer, arrives: bool) -> Json:
+            dci = _dci(HostInfo(buffer.layout.shape, np.dtype(np.float32)), buffer.layout, arrives)
+            dci = dci | {f"dataformat_{x}_": buffer.layout.format.superdsc for x in ("src", "dst")}
+            place = {"address": buffer.memory.address, "size": buffer.size}
+            return {"value": step.collective, **place, "dci": dci}
+
+        sides = {"source": side(step.source, False), "result": side(step.result, True)}
+        fill = _fill(step.fill, step.result)
+        self._add(step.collective, elements=step.elements, **sides, fill=fill)
+
     def _staged(self, name: str, buffer: Buffer, to_device: bool) -> str:
         """The value itself, or a new one in a dtype that a DCI can convert."""
         shape, dtype = self.values[name]
@@ -139,6 +160,10 @@ class Manifest:
 
     def _add(self, op: str, **fields: Any) -> None:
         self._steps.append({"op": op, **fields})
+
+
+def _fill(fill: float | None, buffer: Buffer) -> float | None:
+    return None if fill is None or isnan(fill) else saturate(fill, buffer.layout.format)
 
 
 @memoized

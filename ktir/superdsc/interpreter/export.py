@@ -12,8 +12,10 @@ from safetensors import SafetensorError, safe_open
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
+from ktir.machine.shards import CARD, Shard
 from ktir.superdsc.interpreter.arguments import as_array, check_written
 from ktir.superdsc.interpreter.device import Device
+from ktir.superdsc.interpreter.exchange import Exchange
 from ktir.superdsc.interpreter.execute import execute
 from ktir.superdsc.interpreter.fields import Field, read_json, read_text
 from ktir.superdsc.interpreter.library import Library
@@ -35,10 +37,15 @@ class _Type(NamedTuple):
 class Export:
     """Decodes every step before it runs any, and writes to arguments only when all have run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, card: int = 0) -> None:
+        self.folder = folder
         self.manifest = manifest = read_json(folder / MANIFEST)
         manifest["format"].expect("ktir-superdsc")
-        manifest["version"].integer(1, 2)
+        manifest["version"].integer(1, 3)
+        self.cards = 1 if manifest.get("cards").value is None else manifest["cards"].integer(1, 8)
+        self.peers = [self]
+        """Every card's export, in order."""
+        self.sent: Array = np.empty(0)
         self.library = Library()
         self.device = Device()
         self.types = {name: _type(entry) for name, entry in manifest["values"].members().items()}
@@ -49,17 +56,20 @@ class Export:
             (launch["bundle"].neighbour(), launch["arguments"].integers())
             for launch in manifest["launches"].elements()
         ]
+        own = manifest.get("card_weights")
+        shards = [] if own.value is None else own.elements()[card : card + 1]
         self.stored = {
             name: file
-            for file in (manifest["weights"], manifest["literals"])
+            for file in (manifest["weights"], manifest["literals"], *shards)
             if file.value is not None
             for name in _read_tensors(file, lambda tensors: list(tensors.keys()))
         }
         self.arguments = self._names(manifest["inputs"])
-        if manifest["weights"].value is None:
-            self.arguments += self._names(manifest["parameters"])
+        if manifest["weights"].value is None and not shards:
+            self.arguments += (x for x in self._names(manifest["parameters"]) if x.value != CARD)
+        self.values |= {CARD: np.array([card], np.int64)} if CARD in self.types else {}
         self.outputs = self._names(manifest["outputs"])
-        readers = {
+        readers: dict[str, Callable[[Field], Callable[[], Any]]] = {
             "copy_in": self._copy_in,
             "launch": self._launch,
             "call": self._call,
@@ -67,26 +77,51 @@ class Export:
             "copy_back": self._copy_back,
             "cast": self._cast,
             "cast_back": self._cast_back,
+            "all_reduce": self._exchange,
+            "all_gather": self._exchange,
         }
-        self.steps: list[Callable[[], None]] = [
+        self.steps: list[Callable[[], Callable[[], None] | None]] = [
             step["op"].lookup(readers, "step")(step) for step in manifest["steps"].elements()
         ]
 
     def run(self, args: Sequence[Any]) -> list[Array]:
+        """Run every card, a step at a time, on arguments that are whole."""
         names = [name.value for name in self.arguments]
         if len(args) != len(names):
             self.manifest["inputs"].fail(f"takes the arguments {names}, but got {len(args)}")
-        for name, arg in zip(self.arguments, args, strict=True):
-            self._define(name, as_array(arg, f"argument {name.value!r}"))
+        self.peers += [Export(self.folder, card) for card in range(1, self.cards)]
+        given = {n: as_array(arg, f"argument {n!r}") for n, arg in zip(names, args, strict=True)}
+        for card, peer in enumerate(self.peers):
+            peer.peers = self.peers
+            for name in self.arguments:
+                part = self._part(name, given[name.value], card)
+                peer._define(name, part.copy() if name.value in self.written else part)
         check_written(dict(zip(names, args, strict=True)), self.written)
-        originals = {name: self.values[name] for name in names if name in self.written}
-        self.values |= {name: array.copy() for name, array in originals.items()}
-        for step in self.steps:
-            step()
+        for steps in zip(*(peer.steps for peer in self.peers), strict=True):
+            for finish in filter(None, [step() for step in steps]):
+                finish()
         results = [np.array(self._value(name)) for name in self.outputs]
-        for name, array in originals.items():
-            array[...] = self.values[name]
+        for name in self.arguments:
+            if name.value in self.written:
+                parts, shard = [peer._value(name) for peer in self.peers], self._shard(name)
+                given[name.value][...] = shard.join(parts) if shard else parts[0]
         return results
+
+    def _shard(self, name: Field) -> Shard | None:
+        shards = self.manifest.get("shards")
+        if shards.value is None or (stated := shards.get(name.value)).value is None:
+            return None
+        try:
+            return Shard.read(stated.value, self.type_of(name).shape, self.cards)
+        except Error as error:
+            stated.fail(str(error))
+
+    def _part(self, name: Field, whole: Array, card: int) -> Array:
+        if (shard := self._shard(name)) is None:
+            return whole
+        if whole.shape != (shape := shard.whole(self.type_of(name).shape)):
+            name.fail(f"{name.value!r} must have shape {shape}, but has {whole.shape}")
+        return shard.take(whole, card, self.cards)
 
     def type_of(self, name: Field) -> _Type:
         return name.lookup(self.types, "value")
@@ -120,6 +155,16 @@ class Export:
                 execute(op, symbols, self.device.hbm, self.device.lx, strict=True)
 
         return run
+
+    def _exchange(self, step: Field) -> Callable[[], Callable[[], None]]:
+        """The step sends, and gives what is left to do once every card has."""
+        exchange = Exchange.read(step, self.cards)
+
+        def send() -> Callable[[], None]:
+            self.sent = exchange.send(self.device.hbm)
+            return lambda: exchange.receive([peer.sent for peer in self.peers], self.device.hbm)
+
+        return send
 
     def _call(self, step: Field) -> Callable[[], None]:
         function = step["function"].text()

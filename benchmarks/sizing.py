@@ -1,0 +1,70 @@
+"""Time `ktir.size` and a compile for several cards, each against a peer in the same run.
+
+python benchmarks/sizing.py [sweep] [listed] [llama] [--page FILE]
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+import ktir
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+from support.models import granite_8b
+
+LISTED_BY_IBM = {"none": [(1, 16, 3072), (1, 4, 8192), (2, 4, 8192), (4, 32, 32768)]}
+LISTED_BY_IBM |= {"fp8": [(1, 16, 3072), (4, 4, 16384), (4, 32, 32768)]}
+
+
+def timed(run):
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def sweep(options):
+    model, inputs = granite_8b()
+    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    _, export = timed(lambda: torch.export.export(model, (), inputs | {"use_cache": False}))
+    sizing, seconds = timed(
+        lambda: ktir.size(model, (1, 2, 4), (1, 32), (4096, 32768), (None, "fp8"))
+    )
+    print(sizing)
+    print(f"{len(sizing.rows)} configurations: {seconds:.0f} s, {seconds / export:.1f} exports")
+    if options.page:
+        sizing.write_html(options.page, "Granite 3 8B")
+
+
+def listed(_):
+    model, _ = granite_8b()
+    for quantize, choices in LISTED_BY_IBM.items():
+        for choice in choices:
+            print(ktir.size(model, *choice, quantize).rows[0])
+    print(ktir.size(model, 1, (1, 32), 512, (None, "fp8")))
+
+
+def llama(_):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8, use_cache=False)
+    with torch.device("meta"):
+        model, ids = hf.LlamaForCausalLM(config).half().eval(), torch.zeros(1, 128).long()
+    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    _, four = timed(lambda: ktir.compile(model, (ids,), cards=4))
+    _, one = timed(lambda: ktir.compile(model, (ids,), quantize="int8"))
+    print(f"Llama 70B: {four:.1f} s for 4 cards, {four / one:.2f} times that for 1 in int8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=["sweep", "listed", "llama"])
+    parser.add_argument("--page", help="where to write the sweep's page")
+    options = parser.parse_args()
+    for part in options.parts:
+        {"sweep": sweep, "listed": listed, "llama": llama}[part](options)
+
+
+if __name__ == "__main__":
+    main()

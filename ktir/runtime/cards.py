@@ -1,0 +1,159 @@
+"""Running one plan on several cards, each with its own part of the weights and the state."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+from torch_mlir import ir
+
+from ktir.dialect.interface import arguments_of
+from ktir.dialect.module import options_of
+from ktir.errors import Error
+from ktir.machine.formats import Array
+from ktir.machine.shards import CARD, Shard
+from ktir.runtime.parts import OwnShard, Part, Whole
+from ktir.sim.device import Card
+from ktir.sim.links import Link, LockStep, SharedError, run_together
+from ktir.sim.simulator import LaunchHook, Simulator
+from ktir.support.host import ArrayTensor, HostCall, HostTensor
+
+_SAMPLES = 256
+
+
+def own_card(cards: int) -> int | None:
+    """This process's card, if it is one of that many ranks of `torch.distributed`."""
+    if cards == 1 or not ("WORLD_SIZE" in os.environ or "torch.distributed" in sys.modules):
+        return None
+    from ktir.frontend.distributed import rank_among
+
+    return rank_among(cards)
+
+
+def link_of(cards: int) -> Link:
+    if (card := own_card(cards)) is None:
+        return LockStep(cards)
+    from ktir.frontend.distributed import Ranks
+
+    return Ranks(cards, card)
+
+
+class Group:
+    """The cards that this process runs, and which part of each host tensor they hold."""
+
+    def __init__(self, cards: int, shared: bool) -> None:
+        self.link, self.lock = link_of(cards), threading.RLock()
+        self.cards = [Card(shared) for _ in self.link.own]
+        self._wholes: WeakValueDictionary[int, Whole] = WeakValueDictionary()
+
+    def parts(self, tensor: HostTensor, shard: Shard | None, writes: bool) -> Sequence[HostTensor]:
+        """One for each card."""
+        if isinstance(tensor, OwnShard):
+            return [tensor.part]
+        whole = self._whole(tensor.source())
+        if whole.written_as - {shard}:
+            self.read_back([tensor])
+            whole.changes += 1
+            whole.written_as.clear()
+        whole.look()
+        if writes:
+            whole.written_as.add(shard)
+        return [Part(tensor, shard, n, self.link, self._whole, whole) for n in self.link.own]
+
+    def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
+        with self.lock:
+            sources = None if tensors is None else [id(tensor.source()) for tensor in tensors]
+            for key in [*self._wholes] if sources is None else sources:
+                if (whole := self._wholes.get(key)) and whole.written_as:
+                    whole.look()
+                    for number, card in zip(self.link.own, self.cards, strict=True):
+                        card.read_back([p for p in whole.parts.values() if p.card == number])
+
+    def _whole(self, source: HostTensor) -> Whole:
+        if (whole := self._wholes.get(id(source))) is None:
+            whole = self._wholes[id(source)] = Whole(source)
+        return whole
+
+
+class Cards:
+    """Is used as a `Simulator` is, on the model's whole tensors. Build it in `mlir_context()`."""
+
+    def __init__(self, module: ir.Operation, host_call: HostCall) -> None:
+        self._count, self._arguments = options_of(module).cards, arguments_of(module)
+        self._own = Group(self._count, shared=False)
+        link = self._own.link
+        self._simulators = [Simulator(module, host_call) for _ in link.own]
+        self.written = self._simulators[0].written
+        self._numbers = ArrayTensor(np.arange(self._count, dtype=np.int64), private=True)
+        self._digest: Array | None = None
+        """For ranks that must agree. Those of a model that came divided have their own programs."""
+        if len(link.own) < self._count and any(each.shard for each in self._arguments):
+            self._digest = _digest([module.get_asm(assume_verified=True).encode()])
+        self._held: list[Sequence[HostTensor]] = []
+        """The parts of the latest run, by which the cards know their resident buffers."""
+
+    def run(
+        self,
+        arguments: Sequence[HostTensor],
+        check: bool = False,
+        before_launch: LaunchHook | None = None,
+        accept: Callable[[list[Array]], None] = lambda results: None,
+        card: Card | None = None,
+    ) -> list[Array]:
+        """A `card` that programs share stands for a group of cards that they share."""
+        group = self._group_for(card)
+        numbers = [self._numbers] * sum(each.name == CARD for each in self._arguments)
+        with group.lock:
+            try:
+                if self._digest is not None:
+                    self._agree(group.link, self._digest, arguments)
+                given = enumerate(zip([*arguments, *numbers], self._arguments, strict=True))
+                self._held = [group.parts(x, a.shard, n in self.written) for n, (x, a) in given]
+                runs = [
+                    simulator.steps([x[n] for x in self._held], check, before_launch, accept, own)
+                    for n, (simulator, own) in enumerate(
+                        zip(self._simulators, group.cards, strict=True)
+                    )
+                ]
+                return run_together(runs, group.link)
+            except BaseException as error:
+                group.link.abandon(error)
+                raise
+
+    def _group_for(self, card: Card | None) -> Group:
+        if card is None:
+            return self._own
+        if card.group is None:
+            card.group = Group(self._count, shared=True)
+        if not isinstance(card.group, Group) or card.group.link != self._own.link:
+            raise Error("programs that share cards must be compiled for the same number of them")
+        return card.group
+
+    def _agree(self, link: Link, program: Array, arguments: Sequence[HostTensor]) -> None:
+        """Sums over ranks that run different things would be wrong without a sign."""
+        values: dict[bool, list[bytes]] = {True: [], False: []}
+        for tensor, argument in zip(arguments, self._arguments, strict=False):
+            if not isinstance(tensor, OwnShard):
+                array, is_input = tensor.memory(written=False), argument.kind == "input"
+                step = 1 if is_input else array.size // _SAMPLES | 1
+                values[is_input].append(array.flat[::step].tobytes())
+        own = np.stack([program, _digest(values[False]), _digest(values[True])])
+        first, *others = link.gather([own])
+        for card, theirs in enumerate(others, start=1):
+            for what, a, b in zip(_DISAGREEMENTS, first, theirs, strict=True):
+                if (a != b).any():
+                    raise SharedError(f"ranks 0 and {card} {what}")
+
+
+_DISAGREEMENTS = (
+    "run different programs; give every rank the same model, options and shapes",
+    "have different weights or state; load the same checkpoint, or set the same seed",
+    "were given different inputs; give every rank the same ones, and the same seed to sample with",
+)
+
+
+def _digest(chunks: Iterable[bytes]) -> Array:
+    return np.frombuffer(hashlib.sha256(b"".join(chunks)).digest(), np.uint8)

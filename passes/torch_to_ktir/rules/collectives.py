@@ -1,0 +1,29 @@
+"""What the cards of one model do together. `ktir-shard` writes these ops."""
+
+from ktir.dialect.locations import source_of
+from ktir.errors import UnsupportedError
+from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Collected
+from ktir.passes.torch_to_ktir.view import View
+
+
+@rule("ktir::all_reduce", lazy=True)
+def all_reduce(x: Tensor) -> Tensor:
+    """The sum of every card's tensor."""
+    return _collected(x, ())
+
+
+@rule("ktir::all_gather", lazy=True)
+def all_gather(x: Tensor, cards: int) -> Tensor:
+    """Every card's tensor, along a new first dim."""
+    return _collected(x, (cards,))
+
+
+def _collected(x: Tensor, leading: tuple[int, ...]) -> Tensor:
+    builder, origin = x.builder, x.builder.origin
+    source = builder.dense(x.view).buffer
+    if source.loop:
+        raise UnsupportedError(f"{origin.name} at {source_of(origin.location)} is in a time loop")
+    result = Collected((*leading, *source.shape), source.format, source, origin)
+    return x.with_view(View.of(result, (*leading, *x.shape)))

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+import transformers as hf
+
+import ktir
+from ktir.tools import cli
+from support.browser import Document, drawn, in_browser
+from support.decoders import decoder, prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "changes"),
+    [
+        ("llama", 2, {"num_hidden_layers": 5}),
+        (
+            "granitemoehybrid",
+            1,
+            {"num_hidden_layers": 4, "layer_types": ["mamba", *["attention"] * 3]},
+        ),
+    ],
+)
+def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
+    model = decoder(name, **changes)
+    (row,) = ktir.size(model.config, cards=cards, context=128).rows
+    generator = ktir.compile_generator(model, 128, cards=cards)
+    with ktir.profile() as profile:
+        generator.generate(**prompts(127), max_new_tokens=2)
+    prefill, decode = (each.report().to_dict() for each in profile.programs)
+    assert row["first_token_ms"] == pytest.approx(
+        2e-3 * (prefill["time_us"] + prefill["collective_us"]), rel=0.05
+    )
+    assert row["next_token_ms"] == pytest.approx(
+        1e-3 * (decode["time_us"] + decode["collective_us"]), rel=0.05
+    )
+    for name in "weight_bytes", "state_bytes":
+        assert row[name] == pytest.approx(decode[name], rel=0.02)
+    assert row["memory_bytes"] == pytest.approx(prefill["memory_bytes"], rel=0.25)
+
+
+@pytest.fixture(scope="module")
+def sizing():
+    config = decoder("llama", intermediate_size=4096, num_hidden_layers=1).config
+    return ktir.size(
+        config, (1, 2, 3), 2, 64, target=ktir.Target(ddr_bytes=3 << 20), next_token_ms=1
+    )
+
+
+def test_it_names_the_fewest_cards(sizing):
+    one, two, three = sizing.rows
+    assert (one["fits"], one["reason"], one["tokens_per_s"]) == (False, "memory", None)
+    assert two["tokens_per_s"] == pytest.approx(2000 / two["next_token_ms"])
+    assert two["joules_per_token"] == pytest.approx(150 / two["tokens_per_s"])
+    assert not three["fits"] and "would work are 1, 2, 4, 8" in three["reason"]
+    assert sizing.to_dict()["fewest_cards"][0]["cards"] == 2
+    assert "the fewest cards that meet the limits are 2" in str(sizing) and "modelled" in str(
+        sizing
+    )
+    hasty = type(sizing)(sizing.rows, {"next_token_ms": two["next_token_ms"] / 2})
+    assert hasty.to_dict()["fewest_cards"][0]["cards"] is None
+
+
+@in_browser
+def test_the_page(sizing, tmp_path):
+    sizing.write_html(page := tmp_path / "size.html", title="<script>alert(1)</script>")
+    document = Document(drawn(page.as_uri(), tmp_path))
+    assert document.tags.count("circle") == 1 and document.tags.count("tr") == 4
+    assert "<script>alert(1)" in document.text and "script" not in document.tags
+
+
+def test_the_command_sizes_an_encoder(tmp_path, capsys):
+    hf.BertConfig(hidden_size=64, num_attention_heads=1, num_hidden_layers=3).save_pretrained(
+        tmp_path
+    )
+    assert (
+        cli.main(["size", str(tmp_path), "--cards=1", "--batch=8", "--context=64,999", "--json"])
+        == 0
+    )
+    short, long = json.loads(capsys.readouterr().out)["rows"]
+    assert short["sequences_per_s"] == pytest.approx(8000 / short["first_token_ms"])
+    assert "has 512 positions" in long["reason"]
+
+
+@pytest.mark.parametrize("bad", [{"batch": 0}, {"cards": 9}, {"quantize": "fp4"}, {"context": []}])
+def test_bad_values(bad):
+    with pytest.raises(ktir.Error, match=next(iter(bad))):
+        ktir.size(hf.LlamaConfig(), **bad)
