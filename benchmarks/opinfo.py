@@ -1,12 +1,14 @@
 """Sweep PyTorch's own OpInfo samples in float16, and count the ops that ktir gets right.
 
-    python benchmarks/opinfo.py [--workers 2] [--json FILE] [-v] [PATTERN ...]
+    python benchmarks/opinfo.py [--eager] [--workers 2] [--json FILE] [-v] [PATTERN ...]
 
 Each sample is compiled, run under the checker and compared with PyTorch in float32.
+With --eager, one sample of each op runs on the torch device "spyre" instead.
 docs/coverage.md defines the verdicts. The exit status is 1 if any op is wrong or broken.
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import sys
@@ -64,7 +66,7 @@ OPS = {
 }
 
 
-def judge(op: Any, sample: Any) -> Outcome | None:
+def judge(op: Any, sample: Any, eagerly: bool) -> Outcome | None:
     """None if the sample has no repeatable answer in PyTorch."""
     leaves, tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -83,8 +85,7 @@ def judge(op: Any, sample: Any) -> Outcome | None:
     if not torch.equal(state, torch.get_rng_state()):
         return None
     try:
-        program = ktir.compile(function, tuple(tensors))
-        ours = program.check(*(x.clone() for x in tensors))
+        ours, on_host, opfuncs = (_on_the_device if eagerly else _compiled)(function, tensors)
     except ktir.CheckError as error:
         return Outcome("broken", str(error))
     except ktir.Error as error:
@@ -95,11 +96,33 @@ def judge(op: Any, sample: Any) -> Outcome | None:
     worst = max(map(_error, ours, _reference(function, tensors, eager), eager), default=0.0)
     if worst > THRESHOLD:
         return Outcome("wrong", f"error {worst:.3g}")
-    report = program.report().to_dict()
-    if report["host_ops"]:
-        return Outcome("host", ", ".join(sorted(set(report["host_ops"]))))
-    opfuncs = {entry["opfunc"] for entry in report["ops"]}
+    if on_host:
+        return Outcome("host", ", ".join(sorted(set(on_host))))
     return Outcome("arithmetic" if opfuncs - MOVES else "moved" if opfuncs else "idle")
+
+
+def _compiled(function: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """The results, the ops that ran on the host, and the OpFuncs."""
+    program = ktir.compile(function, tuple(tensors))
+    ours, report = program.check(*(x.clone() for x in tensors)), program.report().to_dict()
+    return ours, report["host_ops"], {entry["opfunc"] for entry in report["ops"]}
+
+
+def _on_the_device(function: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    from ktir.frontend.device import eager
+
+    eager.WARNED.clear()
+    with ktir.profile() as profile:
+        try:
+            ours = [x.cpu() for x in function(*(x.to("spyre") for x in tensors))]
+        except (
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:  # as for an index that must be on the CPU
+            raise ktir.Error(str(error)) from None
+    ops = (op for program in profile.programs for op in program.report().ops)
+    return ours, list(map(str, eager.WARNED)), {op.opfunc for op in ops}
 
 
 def _reference(function: Any, tensors: Sequence[torch.Tensor], eager: Any) -> Any:
@@ -123,12 +146,17 @@ def _error(ours: torch.Tensor, wide: torch.Tensor, eager: torch.Tensor) -> float
     return min(deviation("", plain(ours), plain(x)).error for x in (wide, eager))
 
 
-def outcomes_of(name: str) -> list[Outcome]:
+def outcomes_of(name: str, eagerly: bool) -> list[Outcome]:
     torch.manual_seed(0)
     outcomes = []
-    for n, sample in enumerate(islice(OPS[name].sample_inputs("cpu", torch.float16), SAMPLES)):
+    samples = list(islice(OPS[name].sample_inputs("cpu", torch.float16), SAMPLES))
+    largest = sorted(
+        samples,
+        key=lambda s: sum(x.numel() for x in pytree.tree_leaves(s.input) if torch.is_tensor(x)),
+    )[-1:]
+    for n, sample in enumerate(largest if eagerly else samples):
         try:
-            outcome = judge(OPS[name], sample)
+            outcome = judge(OPS[name], sample, eagerly)
         except Exception as error:
             outcome = Outcome("broken", repr(error))
         if outcome:
@@ -137,19 +165,21 @@ def outcomes_of(name: str) -> list[Outcome]:
     return outcomes
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, eagerly: bool) -> None:
+    if eagerly:
+        importlib.import_module("ktir.spyre")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     # Attention's samples with dropout are told by their use of the generator, which this hides.
     opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     while True:
-        pipe.send(outcomes_of(pipe.recv()))
+        pipe.send(outcomes_of(pipe.recv(), eagerly))
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, eagerly: bool) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = multiprocessing.Process(target=_serve, args=(theirs, eagerly), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -172,11 +202,11 @@ class _Worker:
         return [Outcome("broken", fate)]
 
 
-def sweep(names: Sequence[str], workers: int) -> Iterator[tuple[str, list[Outcome]]]:
+def sweep(names: Sequence[str], workers: int, eagerly: bool) -> Iterator[tuple[str, list[Outcome]]]:
     pending, busy, idle = list(reversed(names)), [], []  # type: ignore[var-annotated]
     while pending or busy:
         while pending and len(busy) < workers:
-            busy.append(idle.pop() if idle else _Worker())
+            busy.append(idle.pop() if idle else _Worker(eagerly))
             busy[-1].start(pending.pop())
         wait([worker.pipe for worker in busy], timeout=1)
         for worker in list(busy):
@@ -189,6 +219,7 @@ def sweep(names: Sequence[str], workers: int) -> Iterator[tuple[str, list[Outcom
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of ops, with wildcards")
+    parser.add_argument("--eager", action="store_true")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--json", type=Path, help="write each op's verdict to this file")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every op")
@@ -198,7 +229,7 @@ def main() -> int:
         parser.error("expected a pattern that matches an op, and at least one worker")
 
     verdicts, samples = {}, 0
-    for name, outcomes in sweep(names, options.workers):
+    for name, outcomes in sweep(names, options.workers, options.eager):
         if outcomes:
             samples += len(outcomes)
             verdicts[name] = worst = min(outcomes, key=lambda o: list(VERDICTS).index(o.verdict))

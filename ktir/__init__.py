@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ktir.sim.kernel import load_kernel
     from ktir.sizing import size
     from ktir.target import Calibration, Target
+    from ktir.training import compile_training
 
 __all__ = [
     "Calibration",
@@ -36,6 +37,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "compile_generator",
+    "compile_training",
     "load",
     "load_kernel",
     "profile",
@@ -54,6 +56,7 @@ _HOMES = {
     "Target": "ktir.target",
     "compile": "ktir.api",
     "compile_generator": "ktir.api",
+    "compile_training": "ktir.training",
     "load": "ktir.api",
     "load_kernel": "ktir.sim.kernel",
     "profile": "ktir.profiling",

@@ -128,7 +128,7 @@ def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any
         max_length: The most tokens that a sequence may have, with its prompt.
         options: Those of `ktir.compile`.
     """
-    compile_shared, card = _sharing_a_card(model, options)
+    compile_shared, card = sharing_a_card(model, options)
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
     from ktir.frontend.hugging_face.generation import generator_of
@@ -141,7 +141,7 @@ def load(folder: StrPath) -> Program:
     return Program(*read_saved(folder))
 
 
-def _sharing_a_card(model: Any, options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
+def sharing_a_card(model: Any, options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
     """A `compile` whose programs hold their weights once, and leave their state on the card."""
     from ktir.sim.device import Card
 

@@ -10,8 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 LAYERS = [
-    "tools",
-    "__init__ accuracy api profiling program sizing",
+    "tools spyre",
+    "__init__ accuracy api profiling program sizing training",
     "runtime",
     "frontend report upstream",
     "passes sim superdsc",
@@ -24,6 +24,7 @@ APART = [*product(("sim", "superdsc", "upstream"), ("passes", "planning")), ("di
 
 HOOKS = {
     ("frontend/dynamo", "__init__"): "torch.compile calls in, and the backend calls ktir.compile",
+    ("frontend/device/programs", "__init__"): "an eager op calls in, and calls ktir.compile",
     ("superdsc/interpreter/export", "frontend"): "an export's host functions need the evaluator",
 }
 

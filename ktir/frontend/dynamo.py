@@ -19,6 +19,16 @@ from ktir.machine.options import is_within
 
 aten = torch.ops.aten
 
+Compile = Callable[[fx.GraphModule], Callable[..., Any]]
+
+
+def _as_it_is(module: fx.GraphModule, compile: Compile) -> Callable[..., Any]:
+    return compile(module)
+
+
+adapt = _as_it_is
+"""The torch device puts its own here, for graphs whose tensors are on it."""
+
 
 def backend(
     graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None
@@ -31,19 +41,22 @@ def backend(
         raise ktir.Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
 
     def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
+        return make_boxed_func(adapt(module, partial(program_for, forward=forward)))
+
+    def program_for(module: fx.GraphModule, forward: bool) -> Callable[..., Any]:
         # A program's tensors are contiguous, whatever strides these views were traced with.
         views_as_reshapes(module)
         cards = adopt_collectives(module)
         if forward and module.graph.find_nodes(
             op="call_function", target=aten.unfold_backward.default
         ):
-            return make_boxed_func(_refuse_unfold)
+            return _refuse_unfold
         own = settings | ({"cards": cards, "tp_plan": ALREADY_DIVIDED} if cards > 1 else {})
         if forward and settings.get("quantize") is not None:
-            return make_boxed_func(_WithWeights(module, own))
+            return _WithWeights(module, own)
         plain = {name: value for name, value in own.items() if not name.startswith("quantize")}
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
-        return make_boxed_func(ktir.compile(module, **plain))
+        return ktir.compile(module, **plain)
 
     forward = partial(compile_graph, forward=True)
     with writing_by_value():

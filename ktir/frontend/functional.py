@@ -50,7 +50,7 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
 
 
 @memoized
-def _out_of_place(op: OpOverload) -> OpOverload | None:
+def out_of_place(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes to its first argument."""
     if op in _RENAMED:
         return _RENAMED[op]
@@ -166,7 +166,7 @@ class _Rewriter:
             with self.graph.inserting_before(node):
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
             if node in self.writes:
-                node.target = _out_of_place(node.target)
+                node.target = out_of_place(node.target)
                 with self.graph.inserting_before(node.next):
                     self.write(node)
             elif node in self.parents:
@@ -184,7 +184,7 @@ def remove_writes(graph: fx.Graph) -> dict[fx.Node, fx.Node] | None:
     rewriter = _Rewriter(graph)
     for node in rewriter.writes:
         inverts = all(map(_has_inverse, rewriter.views_under(node)))
-        if not inverts or _out_of_place(node.target) is None or written_by(node) != [node.args[0]]:
+        if not inverts or out_of_place(node.target) is None or written_by(node) != [node.args[0]]:
             return None
     if rewriter.writes:
         rewriter.run()

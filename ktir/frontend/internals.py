@@ -1,7 +1,16 @@
 """Every private name of PyTorch's that the front end uses. Check these first on an upgrade."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import _TorchCompileInductorWrapper as DefaultBackend
 from torch._C import DisableTorchFunction
+from torch._C import _construct_storage_from_data_pointer as storage_at
 from torch._C import _functorch as functorch
+from torch._C import _get_privateuse1_backend_name as backend_name
+from torch._C import _should_allow_numbers_as_tensors as takes_numbers
 from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._export import config as export_config
@@ -15,8 +24,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._sympy import functions as size_functions
+from torch.utils.backend_registration import (
+    _setup_privateuseone_for_python_backend as setup_backend,
+)
 
 __all__ = [
+    "DefaultBackend",
     "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
@@ -24,6 +37,7 @@ __all__ = [
     "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
+    "backend_name",
     "decomposition_table",
     "disable_current_modes",
     "export_config",
@@ -32,5 +46,36 @@ __all__ = [
     "make_boxed_func",
     "pytree",
     "resolve_process_group",
+    "setup_backend",
     "size_functions",
+    "storage_at",
+    "takes_numbers",
 ]
+
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+create_empty_tensor = torch._C._acc.create_empty_tensor
+
+_INCLUDED, _EXCLUDED = (
+    torch._C.DispatchKeySet.from_raw_repr(0),
+    torch._C.DispatchKeySet.from_raw_repr(0),
+)
+for _key in "BackendSelect", "ADInplaceOrView":
+    _INCLUDED = _INCLUDED.add(getattr(torch._C.DispatchKey, _key))
+for _key in "AutocastCPU", "AutocastPrivateUse1":
+    _EXCLUDED = _EXCLUDED.add(getattr(torch._C.DispatchKey, _key))
+
+
+def fresh_dispatch() -> AbstractContextManager[Any]:
+    """The dispatcher as a new thread finds it. Inside a kernel, it has autograd turned off."""
+    return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+def all_operators() -> Iterator[OpOverload]:
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            stem, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, stem), overload or "default")
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)

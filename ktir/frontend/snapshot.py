@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from ktir.frontend.holders import Holder, holders_of, is_library, is_record, parts_of
+from ktir.frontend.on_card import OnCard
 from ktir.frontend.trees import SCALARS, is_value
 
 TRACING = threading.RLock()
@@ -155,6 +156,8 @@ class Snapshot:
         self._alive.append(value)
 
     def _open(self, number: int, value: Any) -> None:
+        if issubclass(type(value), OnCard):
+            value.owner.fetch()
         cls: Any = type(value)
         if is_dense(value):
             self._tensors.append(value)

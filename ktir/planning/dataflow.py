@@ -124,6 +124,8 @@ class Exit:
 
     value: Value
     handle: Any = None
+    replaces: Value | None = None
+    """For a write-back, the upload of the same argument."""
 
 
 @dataclass

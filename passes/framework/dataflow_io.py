@@ -33,6 +33,7 @@ from ktir.dialect.ops import (
     KernelOp,
     TimeLoopOp,
     UploadOp,
+    WriteBackOp,
 )
 from ktir.dialect.regions import block_of, dissolve, enclose, outermost, tiles, yielded_by
 from ktir.errors import Error
@@ -64,7 +65,12 @@ class Main:
             if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
                 self._values[op.result] = value_of(op.result)
             if isinstance(op.opview, EXITS):
-                self.flow.exits.append(Exit(self._value(op.opview.source), op))
+                host = op.opview.host if isinstance(op.opview, WriteBackOp) else None
+                uploads = (
+                    x.result for x in (users(host) if host else ()) if x.name == "ktir.upload"
+                )
+                replaces = next((self._values[x] for x in uploads if x in self._values), None)
+                self.flow.exits.append(Exit(self._value(op.opview.source), op, replaces))
         self._order = [node.source for node in self.flow.nodes]
         self._layouts = {value: value.layout for value in self._values.values()}
         self._pin_splits()

@@ -11,7 +11,16 @@ from ktir.machine.formats import F32, I32, Array, Format
 from ktir.machine.geometry import lane_loop
 from ktir.machine.legality import depth, ends_dim
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
-from ktir.planning.dataflow import Dataflow, Node, Origin, Repetition, Value, copy_of, whole_access
+from ktir.planning.dataflow import (
+    Dataflow,
+    Exit,
+    Node,
+    Origin,
+    Repetition,
+    Value,
+    copy_of,
+    whole_access,
+)
 from ktir.planning.memory.buffers import fit_padding, reorder
 from ktir.planning.sticks.demands import Demand, is_reshape, swapped
 from ktir.planning.sticks.routes import (
@@ -33,7 +42,7 @@ def expand(flow: Dataflow, options: list[Option]) -> None:
     for node, option in zip(flow.nodes, options, strict=True):
         expansion.add(node, option)
     for exit in flow.exits:
-        exit.value = expansion.any_form(exit.value)
+        exit.value = expansion.leaving(exit, keeps_stick=flow.shares_weights)
     for repetition in flow.repetitions():
         repetition.carried = [
             (expansion.any_form(before), expansion.any_form(after))
@@ -109,6 +118,16 @@ class _Expansion:
         self.nodes.append(replace(made, pin=node.pin, is_helper=False))
         self.varying[result] = self.varying[node.result]
         self.first[node.result] = self.forms[node.result, shape, form.result] = result
+
+    def leaving(self, exit: Exit, keeps_stick: bool) -> Value:
+        """State can stay on the card only if its new value lies as the old one did."""
+        form, old = self.any_form(exit.value), exit.replaces and self.first.get(exit.replaces)
+        if not keeps_stick or not old or old.layout.shape != form.layout.shape:
+            return form
+        if old.layout.format is not form.layout.format or not self.nodes:
+            return form
+        self.node = replace(self.node, within=None)
+        return self._relayout(form, stick_of(old.layout))
 
     def any_form(self, value: Value) -> Value:
         known = self.first.get(value)

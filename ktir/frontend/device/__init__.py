@@ -1,0 +1,1 @@
+"""The torch device "spyre", in pure Python. `ktir.spyre` registers it."""

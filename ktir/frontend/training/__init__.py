@@ -1,0 +1,1 @@
+"""A training step as one function: forward, backward, and the optimiser's update."""

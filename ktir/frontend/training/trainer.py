@@ -1,0 +1,180 @@
+"""A model and its optimiser as the state of a program, before and after each step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ktir.errors import Error
+from ktir.frontend import trees
+from ktir.frontend.calls import Call, by_name
+from ktir.frontend.on_card import Outdated
+from ktir.frontend.snapshot import Snapshot
+from ktir.frontend.tensors import to_torch
+from ktir.frontend.training import optimisers
+from ktir.frontend.training.gradients import Gradients, Loss, tensors_of, trace_gradients
+from ktir.frontend.training.update import MASTER, Cohort, Update
+
+LOSS_SCALE = 1024.0
+KEPT_TRACES = 16
+WIDE_STATE = "float32_state"
+"""A key of each parameter group. `load_state_dict` rounds the optimiser's state to its
+parameter's dtype, but keeps what a group holds."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        loss: Loss | None,
+        limit: float | None,
+        dtype: torch.dtype | None,
+        compile: Callable[..., Any],
+        read_back: Callable[[], None],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise Error(f"expected a module to train, but got a {type(model).__name__}")
+        if loss is not None and not callable(loss):
+            raise Error(f"loss must be a function of the model's result, but is {loss!r}")
+        if limit is not None and not (type(limit) in (int, float) and 0 < limit < inf):
+            raise Error(f"max_grad_norm must be a positive number, but is {limit!r}")
+        self._model, self._optimizer, self._loss = model, optimizer, loss
+        self._limit, self._dtype, self._compile = limit, dtype, compile
+        self._outdated, self._scale = Outdated(read_back), LOSS_SCALE
+        self.fetch = self._outdated.fetch
+        self._snapshot: Snapshot | None = None
+        self._traces: dict[Hashable, tuple[Gradients, dict[Hashable, Any]]] = {}
+        self._trained()
+
+    def program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The one that takes a step on this batch."""
+        with self._outdated.unwatched():
+            return self._prepare(args, kwargs)[0]
+
+    def step(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        """`run` takes a program and its arguments."""
+        with self._outdated.unwatched():
+            program, arguments, update, states = self._prepare(args, kwargs)
+            if program.executable.weights is None:
+                run(program, arguments)
+                return torch.empty((), device="meta")
+            loss = self._without_overflow(lambda: run(program, arguments), arguments["scale"])
+            for parameter, state in states.items():
+                if "exp_avg" in state:
+                    state["step"] = torch.tensor(float(state.get("step", 0)) + 1)
+                if state:
+                    self._optimizer.state[parameter] = state
+            self._optimizer._opt_called = True  # or a scheduler warns that no step was taken
+            written = (a.name for a in program.executable.arguments if a.kind == "buffer")
+            self._outdated.mark(update.get_buffer(name) for name in written)
+        return loss
+
+    def _without_overflow(self, run: Callable[[], list[Tensor]], scale: Tensor) -> Tensor:
+        """A step that overflows is taken again with a smaller scale, and the same dropout."""
+        dice, before = torch.get_rng_state(), self._scale
+        while True:
+            loss, *verdict = run()
+            if all(verdict):
+                return loss
+            torch.set_rng_state(dice)
+            if not loss.isfinite() or self._scale < 1 / LOSS_SCALE:
+                self._scale = before
+                raise Error(
+                    f"the gradients are not finite, with a loss of {loss:g}; nothing changed"
+                )
+            self._scale /= 4
+            scale.fill_(self._scale)
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        call, own, groups = (
+            Call(self._model, args, kwargs),
+            tensors_of(self._model),
+            self._trained(),
+        )
+        gradients, programs = self._traced(call, list(groups))
+        cohorts, states, held = defaultdict[Any, list[str]](list), {}, dict(own)
+        for name in gradients.names:
+            group, parameter = groups[name], own[name]
+            rule = optimisers.rule_of(group)
+            rates = optimisers.rates_of(group, self._optimizer.state.get(parameter, {}))
+            cohorts[id(group), rule, rates].append(name)
+            states[parameter] = self._state_of(parameter, group, rule.moments)
+            held |= {
+                f"{name}:{k}": x
+                for k, x in states[parameter].items()
+                if k in (*rule.moments, MASTER)
+            }
+        key = tuple(Cohort(rule, tuple(names)) for (_, rule, _), names in cohorts.items())
+        batch, _ = trees.flatten(_ordered(by_name(call.parameters, args, kwargs), call))
+        arguments = {
+            "batch": [x if isinstance(x, Tensor) else to_torch(x) for x in batch],
+            "scale": torch.tensor(self._scale, dtype=torch.float32),
+            "rates": [torch.tensor(rates, dtype=torch.float32) for _, _, rates in cohorts],
+        }
+        if key not in programs:
+            overflows = torch.float16 in (self._dtype, *(x.dtype for x in own.values()))
+            (update := Update(gradients, key, self._limit, overflows)).hold(held)
+            programs[key] = update, self._compile(update, kwargs=arguments)
+        update, program = programs[key]
+        update.hold(held)
+        return program, arguments, update, states
+
+    def _trained(self) -> dict[str, optimisers.Group]:
+        """The group of each parameter that is not frozen."""
+        optimisers.require_known(self._optimizer)
+        names, groups = {p: name for name, p in self._model.named_parameters()}, {}
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter not in names:
+                    raise Error("the optimiser has a parameter that is not the model's")
+                if parameter.requires_grad:
+                    groups[names[parameter]] = group
+        return groups
+
+    def _traced(self, call: Call, trained: list[str]) -> tuple[Gradients, dict[Hashable, Any]]:
+        roots = [*call.roots, self._loss]
+        if self._snapshot is None or not self._snapshot.is_current(roots):
+            self._snapshot = Snapshot(roots)
+        if (key := (self._snapshot.key, call.key, *trained)) not in self._traces:
+            given = self._model, self._loss, call, trained, self._dtype, self._snapshot
+            self._traces[key] = trace_gradients(*given), {}
+            if len(self._traces) > KEPT_TRACES:
+                del self._traces[next(iter(self._traces))]
+        return self._traces[key]
+
+    def _state_of(self, parameter: Tensor, group: Any, moments: tuple[str, ...]) -> dict[str, Any]:
+        """Its state in the optimiser, or what that will be after its first step, in float32."""
+        state, wide = dict(self._optimizer.state.get(parameter, {})), {}
+        is_narrow = parameter.dtype != torch.float32
+        if is_narrow:
+            position = next(n for n, each in enumerate(group["params"]) if each is parameter)
+            wide = group.setdefault(WIDE_STATE, {}).setdefault(position, {})
+        for key in moments:
+            if state.get(key) is None:
+                state[key] = wide[key] = torch.zeros_like(parameter, dtype=torch.float32)
+            elif state[key].dtype != torch.float32:
+                state[key] = wide[key] = _widened(state[key], wide.get(key))
+        if is_narrow:
+            if not self._outdated.has(parameter):
+                wide[MASTER] = _widened(parameter.detach(), wide.get(MASTER))
+            state[MASTER] = wide[MASTER]
+        return state
+
+
+def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
+    """The float32 tensor that `narrow` was rounded from, unless the user has since changed it."""
+    if wide is None or narrow.is_meta:
+        return narrow.float() if wide is None else wide
+    limits = torch.finfo(narrow.dtype)
+    is_same = torch.allclose(
+        narrow.float(), wide, rtol=2 * limits.eps, atol=limits.tiny * limits.eps
+    )
+    return wide if is_same else narrow.float()
+
+
+def _ordered(named: dict[str, Any], call: Call) -> dict[str, Any]:
+    return {name: named[name] for name in call.tree.keys}

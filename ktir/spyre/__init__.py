@@ -1,0 +1,7 @@
+"""Importing this makes "spyre" a torch device, whose arithmetic runs on the simulator."""
+
+from ktir.frontend.device.registration import register
+
+__all__: list[str] = []
+
+_libraries = register()  # their kernels last as long as they do
