@@ -55,10 +55,8 @@ def options_of(module: ir.Operation) -> Options:
     return _read(module, Options)
 
 
-_OPTIONAL = ("fast_math", "cards", "tp_plan", "shares_weights")
-_OPTIONAL += tuple(
-    f"{path}_{rate}" for path in ("pcie", "link") for rate in ("bytes_per_ns", "latency_ns")
-)
+_OPTIONAL = {"fast_math", "cards", "tp_plan", "shares_weights"}
+_OPTIONAL |= {"pcie_bytes_per_ns", "pcie_latency_ns", "link_bytes_per_ns", "link_latency_ns"}
 """They are written only if they are not the default."""
 
 

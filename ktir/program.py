@@ -65,7 +65,9 @@ class Program:
         """Write a folder that `ktir.load` reads back without the model's code."""
         with self._lock:
             executable = self._refreshed()
-            write_saved(executable, folder, self._specialise and self._specialise.portable())
+            write_saved(
+                executable, folder, self._specialise.portable() if self._specialise else None
+            )
 
     def export_superdsc(self, folder: StrPath, schema: str = "lean") -> None:
         """Write a SuperDSC bundle for each kernel, in the "lean" or the "classic" schema."""

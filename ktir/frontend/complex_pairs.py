@@ -61,7 +61,8 @@ def _pair(node: fx.Node, leaf: Callable[[fx.Node], Tensor]) -> Pair:
         return _pair(operand, leaf) if operand.meta["val"].is_complex() else leaf(operand)
 
     op: Any = node.target
-    first, *rest = fx.map_arg(node.args, value)
+    operands: Any = fx.map_arg(node.args, value)
+    first, *rest = operands
     match normalize.packet_of(node).__name__, first, rest:
         case "view_as_complex", _, _:
             return _halves(first)

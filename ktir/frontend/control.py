@@ -61,7 +61,7 @@ def lift_constants(graph: fx.Graph) -> dict[fx.Node, torch.Tensor]:
     """
     lifted = {}
     for node in [node for node in graph.nodes if node.target in CONTROL_FLOW]:
-        bodies, given = bodies_of(node), list[Any](node.args[-1])  # type: ignore[arg-type]
+        bodies, given = bodies_of(node), list[Any](node.args[-1])
         for position in range(-len(given), 0):
             if not isinstance(given[position], fx.Node):
                 for body in bodies:

@@ -89,9 +89,10 @@ def _group(cards: int, card: int) -> Any:
 @memoized
 def _private_group(cards: int, card: int) -> Any:
     """One that `torch.distributed` does not know of, so the script can still set up its own."""
-    store, *_ = next(dist.rendezvous("env://", card, cards, timeout=_timeout()))
+    store, *_ = next(dist.rendezvous("env://", card, cards, timeout=_timeout()))  # type: ignore[attr-defined]
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.ProcessGroupGloo(dist.PrefixStore(f"ktir{attempt}", store), card, cards, _timeout())
+    own = dist.PrefixStore(f"ktir{attempt}", store)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(own, card, cards, _timeout())
 
 
 def _timeout() -> timedelta:

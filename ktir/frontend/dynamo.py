@@ -51,7 +51,9 @@ def backend(
             op="call_function", target=aten.unfold_backward.default
         ):
             return _refuse_unfold
-        own = settings | ({"cards": cards, "tp_plan": ALREADY_DIVIDED} if cards > 1 else {})
+        own: dict[str, Any] = settings | (
+            {"cards": cards, "tp_plan": ALREADY_DIVIDED} if cards > 1 else {}
+        )
         if forward and settings.get("quantize") is not None:
             return _WithWeights(module, own)
         plain = {name: value for name, value in own.items() if not name.startswith("quantize")}

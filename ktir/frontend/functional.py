@@ -45,7 +45,7 @@ def _undone(dims: list[int]) -> list[int]:
     return sorted(range(len(dims)), key=lambda n: dims[n] % len(dims))
 
 
-def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+def parameters_of(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
@@ -59,7 +59,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     if packet is None or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
     overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((other for other in overloads if _parameters(other) == _parameters(op)), None)
+    return next((other for other in overloads if parameters_of(other) == parameters_of(op)), None)
 
 
 def _writes(node: fx.Node) -> bool:

@@ -41,7 +41,7 @@ class Outdated:
 
     def __init__(self, read_back: Callable[[], None]) -> None:
         self._read_back, self._tensors = read_back, dict[int, tuple[Tensor, type]]()
-        self._classes = {
+        self._classes: dict[type, type] = {
             plain: type(plain.__name__, (OnCard, plain), {"owner": self})
             for plain in (Tensor, nn.Parameter)
         }

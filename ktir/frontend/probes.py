@@ -118,7 +118,7 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
     widen = partial(_widened, dtype=dtype)
     wide, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
     with undone(model, call), running("the model, in float32,"), torch.no_grad():
-        with torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(devices=[]), _InFloat32():
             result = wide(*args, **kwargs)
         return arrays_of(result)
 
@@ -126,11 +126,11 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
 def traced(main: HostFunction, arguments: Sequence[Array]) -> list[Array]:
     """What PyTorch computes in float32 from the `torch` stage, which no lowering has touched."""
     wide = [_widened(argument, None).numpy() for argument in arguments]
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():
         return [_widened(result, None).numpy() for result in main(wide)]
 
 
-class _InFloat32(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _InFloat32(TorchDispatchMode):
     """Widens what a copy cannot reach: tensors in closures, and dtypes written into the code."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

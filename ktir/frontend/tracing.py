@@ -129,7 +129,9 @@ def _made_pure(module: Any) -> dict[fx.Node, fx.Node] | None:
     """As `remove_writes`, after flattening its scopes, and for the bodies of control flow too."""
     flattened = normalize.inline_scopes(module)
     make_writes_sound(module)
-    bodies = [body.owning_module for node in module.graph.nodes for body in bodies_of(node)]
+    bodies: list[Any] = [
+        body.owning_module for node in module.graph.nodes for body in bodies_of(node)
+    ]
     is_plain = flattened and all(_made_pure(body) == {} for body in bodies)
     for body in bodies:
         body.recompile()

@@ -77,13 +77,13 @@ class Bucketed(Specialiser):
     """Where the model cannot be traced with sizes that vary, it is compiled for exact ones."""
 
     def __init__(self, dynamic_shapes: Any, has_passes: bool, *args: Any, fixed: bool) -> None:
-        super().__init__(*args, fixed=fixed)
+        super().__init__(*args, fixed=fixed)  # type: ignore[misc]
         self._has_passes, self._keeps_shapes = has_passes, False
         self._spec, self._first = dynamic_shapes, list[Call]() if fixed else None
         self._call: Call | None = None
 
     def again(self) -> Executable | None:
-        return self._call and self._select(self._call)
+        return self._select(self._call) if self._call else None
 
     def portable(self) -> Portable:
         """Traces what is missing at the ends of the ranges, where models tend to branch."""

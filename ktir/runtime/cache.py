@@ -115,7 +115,7 @@ def _foreign_rules(module: ir.Operation) -> list[object]:
 def _own_source() -> str:
     versions = sys.version, *map(version_of, ("torch_mlir", "numpy", "ml_dtypes"))
     digest = hashlib.sha256(repr(versions).encode())
-    for root in (Path(__file__).parents[1], *ktir.dialect.__path__, *ktir.passes.__path__):
+    for root in (str(Path(__file__).parents[1]), *ktir.dialect.__path__, *ktir.passes.__path__):
         for file in sorted(Path(root).rglob("*.py")):
             if _IMPORTED_AT < file.stat().st_mtime <= time.time():
                 raise Unknowable(f"{file}, which has changed since ktir was imported")

@@ -120,7 +120,9 @@ def _buckets(described: Any, stages: Stages, file: Path | None) -> Selector:
     with mlir_context():
         module = stages[stages.planned]
         settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
-    weights = file and {n: ArrayTensor(x, private=True) for n, x in read_arrays(file).items()}
+    weights = None
+    if file is not None:
+        weights = {name: ArrayTensor(x, private=True) for name, x in read_arrays(file).items()}
     return LoadedBuckets(described, weights, partial(plan, settings=settings, passes=()))
 
 

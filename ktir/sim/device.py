@@ -26,7 +26,7 @@ from ktir.target import Target
 class Resident(Allocation):
     """A buffer that keeps its bytes between calls."""
 
-    stamp: Hashable | None = None
+    stamp: object = None
     """The host value, and the state of it, that they are a copy of."""
 
 
@@ -112,12 +112,12 @@ class Card:
         self, array: Array, buffer: Allocation, dci: Sequence[Nest], fill: float | None
     ) -> None:
         """Every byte that reaches the card goes through here."""
-        announce("uploaded_bytes", array.size * buffer.element.size)
+        announce("uploaded_bytes", _bytes(array.size, buffer))
         copy_in(array, buffer, dci, fill)
 
     def download(self, buffer: Allocation, dci: Sequence[Nest], type: Type) -> Array:
         """Every byte that leaves the card goes through here."""
-        announce("downloaded_bytes", prod(type.shape or ()) * buffer.element.size)
+        announce("downloaded_bytes", _bytes(prod(type.shape or ()), buffer))
         return copy_out(buffer, dci, type.shape or (), type.element)
 
     def version(self, source: HostTensor) -> Hashable | None:
@@ -153,3 +153,7 @@ class Card:
         source.write((...,), self.download(newest.buffer, newest.dci, newest.type))
         del self._deferred[source]
         newest.buffer.stamp = newest.recipe, (source, source.version())
+
+
+def _bytes(elements: int, buffer: Allocation) -> int:
+    return elements * (buffer.element.size if buffer.element else 1)

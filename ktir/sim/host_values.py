@@ -13,7 +13,7 @@ from ktir.sim.decode import Op, Type
 from ktir.sim.device import Card
 from ktir.support.host import HostCall, HostTensor
 
-Stamp = tuple[Hashable, ...]
+Stamp = tuple[object, ...]
 """A value's recipe, and then the source and the version of each argument that it depends on."""
 
 
@@ -72,7 +72,7 @@ class HostValues:
         """None if there is no telling whether the value has changed."""
         if (derivation := self.derivations.get(value)) is None:
             return None
-        stamp: list[Hashable] = [derivation.recipe]
+        stamp: list[object] = [derivation.recipe]
         for n in derivation.arguments:
             if n not in self._versions:
                 self._versions[n] = self.sources[n], self._card.version(self.sources[n])

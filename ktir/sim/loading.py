@@ -88,10 +88,10 @@ def _holdings(main: Op, declared: dict[int, Op], identify: Identify) -> dict[Op,
         if "resident" in buffer.attributes:
             uploads = [op for op in users[pointer] if op.name == CopyInOp.OPERATION_NAME]
             upload = uploads[0] if len(uploads) == 1 else None
-            value = (upload and identify(upload.operands[0])) or buffer
+            held_value = (upload and identify(upload.operands[0])) or buffer
             # A program with two equal copies may write to one and still read the other.
-            repeats[held := holding(value, buffer, upload)] += 1
-            holdings[buffer] = held._replace(value=(value, repeats[held]))
+            repeats[held := holding(held_value, buffer, upload)] += 1
+            holdings[buffer] = held._replace(value=(held_value, repeats[held]))
     for argument in main.blocks[0].arguments:
         # State that the host reads, or that is uploaded twice, must be written back at once.
         *reads, write = users[argument] or [main]
@@ -100,7 +100,10 @@ def _holdings(main: Op, declared: dict[int, Op], identify: Identify) -> dict[Op,
             stays = all(declared.get(pointer) in holdings for pointer in copies)
             if stays and len(copies) == len(reads) <= 1 and write.operands[0] in declared:
                 buffer = declared[write.operands[0]]
-                holdings[write] = holding((identify(argument), 1), buffer, write)
+                new = holding((identify(argument), 1), buffer, write)
+                # Padding beyond what the two copies touch may differ.
+                olds = (holdings[declared[pointer]] for pointer in copies)
+                holdings[write] = next((x for x in olds if x._replace(size=new.size) == new), new)
     return holdings
 
 

@@ -197,7 +197,7 @@ class _Run:
         for op, moved in self.deferred.items():
             home, argument = self.loaded.homes[op], op.operands[1]
             if moved is not None:
-                home.bytes[:] = moved
+                home.bytes[: len(moved)] = moved[: home.size]
             source, recipe = self.host.sources[argument], self.host.derivations[argument].recipe
             self.loaded.card.defer(source, home, op.attributes["dci"], op.operand_types[1], recipe)
 

@@ -59,7 +59,8 @@ def size(
     for count, format in product(counts[0], formats):
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
     sweep = _Sweep(Workloads(model), max(counts[2]), tp_plan, target or Target())
-    rows, choices = [], list(product(*counts, formats))
+    choices: list[Any] = list(product(*counts, formats))
+    rows = []
     with mlir_context():
         for number, choice in enumerate(choices, start=1):
             log.info(

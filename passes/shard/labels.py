@@ -79,7 +79,7 @@ def _pointwise(call: Call, tensors: list[Slot]) -> list[Labels] | None:
     return [_broadcast(each, range(len(shape)), shape) for each in tensors]
 
 
-def _along(dims_of: Callable[..., Iterable[int]]) -> Labeller:
+def _along(dims_of: Any) -> Labeller:
     """For an op that mixes positions along some dims, which `dims_of` finds in its arguments.
 
     Its tensors of lower rank are lists of positions along those dims, weights for them, or empty.

@@ -72,15 +72,18 @@ class Builder:
             value = np.asarray(number).astype(dtype)
         return self._once((value.tobytes(), dtype), Host((), dtype, value))
 
-    def call(self, call: Call, reason: str = "") -> Sequence[Any]:
-        """Record host work on `Host` tensors. With a `reason` it is a graph break."""
+    def call(self, call: Call, reason: str = "", draws: bool = False) -> Sequence[Any]:
+        """Record host work on `Host` tensors. With a `reason` it is a graph break.
+
+        One that `draws` random numbers is like no other, and is made anew on each call.
+        """
         args = repr(substitute(call.args, Host, id))  # in which 1 is not 1.0
         key = (call.name, args, *map(id, call.bodies))
-        results: list[Any] | None = None if reason else self._known.get(key)
+        results: list[Any] | None = None if reason or draws else self._known.get(key)
         if results is None:
             operands = list(leaves(call.args, Host))
             latest = max((host.ready for host in operands), default=Ready.LOAD)
-            ready = Ready.HOST if reason else latest
+            ready = Ready.HOST if reason else max(latest, Ready.PREP) if draws else latest
             learned = any(host.learned for host in operands)
             work = HostWork(call, ready, self.origin, reason)
             results = self._known[key] = [

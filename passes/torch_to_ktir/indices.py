@@ -82,7 +82,8 @@ def _range(value: DeviceValue | Host | float, name: str, sources: list[Range]) -
         terms = prod(value.compute.sizes[loop] for loop in value.compute.reduced)
         return _arithmetic("mul", sources[0], Range(terms, terms))
     if isinstance(value, Computed) and name == "clip":
-        return Range(*np.clip(sources[0], *value.compute.constants))
+        least, most = value.compute.constants
+        return Range(*(min(max(end, least), most) for end in sources[0]))
     if name in ("add", "sub") and len(sources) == 3:  # the last is alpha
         return _arithmetic(name, sources[0], _arithmetic("mul", *sources[1:]))
     return _arithmetic(name, *sources) if sources else Range()
@@ -144,8 +145,10 @@ def checked(index: Tensor, size: int, wraps: bool = False) -> Tensor:
         host = index.host or builder.download(index.view, index.dtype)
         line = builder.aten("reshape", (host, (prod(index.shape),)), (prod(index.shape),), INT64)
         row = index.full([size], 0, BOOL).host
-        test = ("index.Tensor", (row, (line,))) if wraps else ("gather", (row, 0, line, False))
-        builder.checks.append(builder.aten(*test, line.shape, BOOL))
+        name, args = (
+            ("index.Tensor", (row, (line,))) if wraps else ("gather", (row, 0, line, False))
+        )
+        builder.checks.append(builder.aten(name, args, line.shape, BOOL))
     if wraps and found.low < 0:
         index = where(index < 0, index + size, index)
     return (index if index.on_host else clipped(index, size)).expand(shape)

@@ -14,7 +14,7 @@ from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.digits import Arithmetic
 from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_DTYPES, is_integral
 from ktir.passes.torch_to_ktir.macs import macs_of
-from ktir.passes.torch_to_ktir.placement import is_host_work, is_random
+from ktir.passes.torch_to_ktir.placement import is_host_work, is_random, masks_drawn_ahead
 from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
 from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
@@ -27,6 +27,7 @@ class Lowering:
         """The model's multiply-adds that have gone to the device."""
         self._readers = _readers_in(function)
         self._tensors: dict[Slot, Tensor] = {}
+        self._masks = masks_drawn_ahead(function)
         self._depth = 0
         """How many bodies of control-flow ops are being lowered. A graph break takes them whole."""
         self._bounds, self._arithmetic = Bounds(builder), Arithmetic()
@@ -97,14 +98,14 @@ class Lowering:
     def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
         if all(slot is None or 0 in slot.shape for slot in call.results):
             return [None] * len(call.results)
-        if is_random(call):
+        if is_random(call) and call not in self._masks:
             advice = " (model.eval() turns dropout off)" if "dropout" in call.name else ""
             raise NoLowering(f"the device has no random numbers{advice}")
         rule, operands = RULES.get(call.name), list(leaves(args, Tensor))
         hosted = all(tensor.on_host for tensor in operands)
         if rule and rule.lazy and hosted and not any(0 in tensor.shape for tensor in operands):
             return self._apply(rule, call, args)
-        if is_host_work(call, operands):
+        if is_random(call) or is_host_work(call, operands):
             return self._on_host(call, args)
         if rule is None:
             raise NoLowering("it has no lowering")
@@ -166,7 +167,8 @@ class Lowering:
         return [slot and tensor and tensor.to(slot.dtype) for slot, tensor in pairs]
 
     def _on_host(self, call: Call, args: tuple[Any, ...], reason: str = "") -> list[Any]:
-        hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)), reason)
+        hosted = call._replace(args=substitute(args, Tensor, self.host))
+        hosts = self.builder.call(hosted, reason, is_random(call))
         return [host and Tensor.of(self.builder, host) for host in hosts]
 
     def _zeros(self, slot: Slot) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ktir.dialect.aten import Call
+from ktir.dialect.aten import AtenFunction, Call
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, is_float8, is_integral
 from ktir.passes.torch_to_ktir.tensor import Tensor, suits_host
 from ktir.passes.torch_to_ktir.values import Ready
@@ -37,6 +37,13 @@ def is_random(call: Call) -> bool:
     if call.bodies:
         return any(is_random(inner) for body in call.bodies for inner in body.calls)
     return _stem(call) in _RANDOM or _stem(call).startswith(_RANDOM_PREFIXES)
+
+
+def masks_drawn_ahead(function: AtenFunction) -> list[Call]:
+    """Draws that need only a shape are preparation, unless that would put them before others."""
+    zeros = {slot for call in function.calls if call.name == "aten.zeros" for slot in call.results}
+    draws = list(filter(is_random, function.calls))
+    return draws if all(c.name == "aten.bernoulli.p" and c.args[0] in zeros for c in draws) else []
 
 
 def _widens_float8_weight(call: Call, operands: Sequence[Tensor]) -> bool:

@@ -8,8 +8,9 @@ import torch
 from ktir.errors import Error, HostOpWarning, warn
 from ktir.frontend.device import programs
 from ktir.frontend.device.memory import CPU, NAME, is_spyre, to_device, to_host
-from ktir.frontend.functional import out_of_place
+from ktir.frontend.functional import out_of_place, parameters_of
 from ktir.frontend.internals import OpOverload, pytree, takes_numbers
+from ktir.support.memo import memoized
 
 aten = torch.ops.aten
 
@@ -80,7 +81,7 @@ def _with_tensors_for_numbers(op: OpOverload, args: Sequence[Any]) -> tuple[Any,
     def restored(parameter: Any, value: Any) -> Any:
         if str(parameter.type) != "Tensor" or not isinstance(value, int | float | complex):
             return value
-        dtype = torch.result_type(_tensors(args)[-1], value)  # type: ignore[call-overload]
+        dtype = torch.result_type(_tensors(args)[-1], value)
         return torch.tensor(value, dtype=dtype, device=CPU)
 
     return tuple(map(restored, op._schema.arguments, args))
@@ -92,7 +93,7 @@ def _on_device(op: OpOverload, args: Any, kwargs: Any, outs: dict[str, Any]) -> 
         raise Error("the device has no random numbers")
     if _packet(op) in _COPIES or not any(x.numel() for x in _tensors((args, kwargs))):
         return None
-    pure = out_of_place(op) if op._schema.is_mutable else op
+    pure = _without_out(op) if outs else out_of_place(op) if op._schema.is_mutable else op
     if pure is None:
         if outs or _writes_first(op):
             raise Error("it has no lowering")
@@ -105,6 +106,13 @@ def _on_device(op: OpOverload, args: Any, kwargs: Any, outs: dict[str, Any]) -> 
             raise Error("its result does not fit its operand")
         args[0].copy_(results)
     return results, layouts
+
+
+@memoized
+def _without_out(op: OpOverload) -> OpOverload | None:
+    wanted = [(p.name, str(p.type)) for p in op._schema.arguments if not p.is_out]
+    others = (getattr(_packet(op), name) for name in _packet(op).overloads())
+    return next((other for other in others if parameters_of(other) == wanted), None)
 
 
 def _writes_first(op: OpOverload) -> bool:

@@ -1,6 +1,7 @@
 """`torch.compile` for the device: ktir takes each graph that touches it, whole."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def _over_host_memory(module: fx.GraphModule, compile: dynamo.Compile) -> Callab
     for node in module.graph.nodes:
         call = node.args, node.kwargs
         node.args, node.kwargs = fx.node.map_aggregate(call, lambda x: CPU if _is_here(x) else x)
-        if node.op == "get_attr" and _is_here(constant := getattr(module, node.target, None)):
+        if node.op == "get_attr" and _is_here(constant := attrgetter(node.target)(module)):
             setattr(module, node.target, to_host(constant))
     program = compile(module)
 

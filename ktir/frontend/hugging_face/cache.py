@@ -104,7 +104,8 @@ class _Recurrent(hf.LinearAttentionLayer):
         # A projection's bias would make padding count.
         real = torch.where(self._window.is_real, conv_states, 0)
         result = super().update_conv_state(real, state_idx, **k)
-        self._window.state[f"conv_{self._number}_{state_idx}"] = self.conv_states[state_idx]
+        if (kept := self.conv_states[state_idx]) is not None:
+            self._window.state[f"conv_{self._number}_{state_idx}"] = kept
         return result
 
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **k: Any) -> Any:
@@ -116,7 +117,7 @@ class _Recurrent(hf.LinearAttentionLayer):
         return self._window.start
 
 
-class _Hybrid(_Recurrent, _Attention):
+class _Hybrid(_Recurrent, _Attention):  # type: ignore[override]
     def __init__(self, window: Window, number: int, states: int, is_sliding: bool) -> None:
         _Attention.__init__(self, window, number, is_sliding)
         _Recurrent.__init__(self, window, number, states)

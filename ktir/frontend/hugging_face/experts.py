@@ -33,7 +33,8 @@ def static_experts(target: Target) -> Iterator[None]:
         experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Any:
         arguments = experts, hidden_states, top_k_index, top_k_weights
-        if _gathering_pays(experts.down_proj.shape[0], *top_k_index.shape, target):
+        tokens, count = top_k_index.shape
+        if _gathering_pays(experts.down_proj.shape[0], tokens, count, target):
             return moe.batched_mm_experts_forward(*arguments)
         return _all_on_all(*arguments)
 

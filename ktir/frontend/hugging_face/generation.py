@@ -71,7 +71,7 @@ class Engine:
     def __init__(
         self, model: Any, max_length: int, compile: Compile, read_back: Callable[[], None]
     ) -> None:
-        if not isinstance(model, GenerationMixin) or not model.can_generate():  # type: ignore[attr-defined]
+        if not issubclass(type(model), GenerationMixin) or not model.can_generate():
             kind = type(model).__name__
             raise Error(f"expected a Hugging Face model that can generate, but got a {kind}")
         if type(max_length) is not int or max_length < 1:
@@ -144,8 +144,8 @@ class Engine:
                 done += step.count
         logits = pieces[-1] if only_last else torch.cat(pieces, 1)
         logits = logits[:, -keep:] if isinstance(keep, int) else logits[:, keep]
-        kind = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
-        return kind(logits=logits, cache=cache if is_kept else None)
+        output: Any = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
+        return output(logits=logits, cache=cache if is_kept else None)
 
     def next_step(self, start: int, count: int) -> Step:
         if self._takes_chunks:

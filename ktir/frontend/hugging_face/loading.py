@@ -27,8 +27,8 @@ def loading(name: str) -> Iterator[Any]:
         import transformers
     except ImportError:
         raise Error("Hugging Face models need transformers: install ktir's `hf` extra") from None
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         yield transformers
     except Error:

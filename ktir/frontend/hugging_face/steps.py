@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ SHORT_CHUNK, LONG_CHUNK = 64, 512
 SMALLEST_BUCKET = 128
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """`count` tokens after `start` rows of the cache, with padding that brings them to `size`."""
 
     start: int
@@ -79,9 +81,10 @@ class Decoder(nn.Module):
     def forward(self, bucket: int, order: Tensor | None, **given: Any) -> Tensor:
         """`order` is that of the beams, if it has changed since the last step."""
         state: State = dict(self.named_buffers(recurse=False))
-        for name, tensor in state.items() if order is not None else ():
-            used = tensor[:, :, :bucket] if name.startswith(ROWS) else tensor
-            used.copy_(used.index_select(0, order))
+        if order is not None:
+            for name, tensor in state.items():
+                used = tensor[:, :, :bucket] if name.startswith(ROWS) else tensor
+                used.copy_(used.index_select(0, order))
         return self._run(state, bucket, probing=False, **given)
 
     def state_for(self, capacity: int, **given: Any) -> State:
@@ -121,7 +124,7 @@ class Decoder(nn.Module):
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:
             has_cross = len(is_real) == 1 and not probing
-            arguments["encoder_outputs"] = BaseModelOutput(encoded[0])  # type: ignore[arg-type]
+            arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
         if picks := last is not None and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = last

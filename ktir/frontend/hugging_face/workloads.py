@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Workloads:
         while length:
             step = engine.next_step(start, length)
             program = step.size, bucket_for(step.start + step.size, engine.capacity)
-            steps[first.setdefault(program, step._replace(count=step.size, pads_left=False))] += 1
+            steps[first.setdefault(program, replace(step, count=step.size, pads_left=False))] += 1
             start, length = step.stop, length - step.count
         return steps
 

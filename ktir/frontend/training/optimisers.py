@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     """Whether weight decay is added to the gradient."""
     nesterov: bool = False
 
-    def __call__(self, p: Tensor, g: Tensor, old: Moments, rates: Tensor) -> tuple[Tensor, Moments]:
+    def __call__(self, p: Tensor, g: Tensor, old: Moments, rates: Any) -> tuple[Tensor, Moments]:
         decay, *rest = rates
         g = -g if self.maximizes else g
         return self.update(self, p, g + decay * p if self.decays else g, old, *rest)

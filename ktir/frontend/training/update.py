@@ -1,7 +1,7 @@
 """The module that is compiled: a traced graph of gradients, and then the update."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,8 +48,8 @@ class Update(nn.Module):
         if self._limit is not None:
             factor = factor * (self._limit / (norm + 1e-6)).clamp_max(1)
         new = {name: x for name, x in copies.items() if self._checks and x._version}
-        for (rule, names), numbers in zip(self._cohorts, rates, strict=True):
-            numbers = numbers.unbind()
+        for (rule, names), vector in zip(self._cohorts, rates, strict=True):
+            numbers = vector.unbind()
             for name in names:
                 key, grad = _key(name), grads[self._names.index(name)] * factor
                 master = f"{key}:{MASTER}" if f"{key}:{MASTER}" in held else key
@@ -58,7 +58,7 @@ class Update(nn.Module):
                 new |= {key: new[master]} | {f"{key}:{m}": x for m, x in moments.items()}
         for name, value in new.items():
             value = value.to(held[name].dtype)
-            held[name].copy_(torch.where(*verdict, value, held[name]) if verdict else value)
+            held[name].copy_(torch.where(verdict[0], value, held[name]) if verdict else value)
         return [loss, *verdict]
 
 
@@ -66,6 +66,6 @@ def _key(name: str) -> str:
     return name.replace(".", "/")
 
 
-def _opaque(graph: nn.Module) -> object:
+def _opaque(graph: nn.Module) -> Callable[..., Any]:
     """As a plain function it is no child, so its constants are not among the buffers."""
     return lambda *args: graph(*args)

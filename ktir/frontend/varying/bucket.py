@@ -16,6 +16,7 @@ from ktir.errors import Error
 from ktir.frontend.export import import_function
 from ktir.frontend.importer import location_of
 from ktir.frontend.internals import FakeTensorMode, pytree
+from ktir.frontend.tracing import outputs_of
 from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
 from ktir.frontend.varying.rules import rule_for
 from ktir.frontend.varying.site import Site
@@ -148,7 +149,7 @@ class Padded:
         self.template, self._padded, self._counted = bucket.template, bucket.sizes, bucket.counted
         self.sizes: Sizes = bucket.sizes
         """Those of the next call."""
-        results = self.template.graph.output_node().args[0][len(self.template.written) :]  # type: ignore[index]
+        results = outputs_of(self.template.graph)[len(self.template.written) :]
         padding = bucket.padding
         self._results = [
             [padding.factors(x, n) for n in range(len(x.meta["form"].shape))] if padding else None

@@ -4,7 +4,7 @@ A rule takes a `Site` and the op's arguments. It changes those through the site,
 to stand for the op's result, or raises `NoRule`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -64,7 +64,8 @@ def _pointwise(site: Site, **arguments: Any) -> Any:
     by = arguments.get("other") if name in ("div", "floor_divide", "remainder", "fmod") else None
     if isinstance(by, fx.Node) and not site.form(by).dtype.is_floating_point:
         site.set(other=site.masked(by, range(site.rank(by)), 1))
-    if not site.is_padded(size := arguments.get("other")):
+    size: Any = arguments.get("other")
+    if not site.is_padded(size):
         return site.require_unpadded(*arguments.values())
     if "Tensor" not in (op := getattr(aten, name)).overloads() or not size.value.is_integer:
         raise NoRule
@@ -81,7 +82,7 @@ def _arange(site: Site, end: Any, **arguments: Any) -> None:
     site.require_whole(site.result.shape[0])
 
 
-def _along(dims_of: Callable[..., Iterable[int]]) -> Rule:
+def _along(dims_of: Any) -> Rule:
     """For an op that mixes positions along some dims, which then must not be padded."""
 
     def rule(site: Site, **arguments: Any) -> None:

@@ -124,6 +124,7 @@ class _Expansion:
         form, old = self.any_form(exit.value), exit.replaces and self.first.get(exit.replaces)
         if not keeps_stick or not old or old.layout.shape != form.layout.shape:
             return form
+        exit.replaces = old
         if old.layout.format is not form.layout.format or not self.nodes:
             return form
         self.node = replace(self.node, within=None)

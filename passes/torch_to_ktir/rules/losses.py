@@ -3,6 +3,7 @@
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64
+from ktir.passes.torch_to_ktir.indices import on_host
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal
 from ktir.passes.torch_to_ktir.table import rule
@@ -20,7 +21,7 @@ def _chosen(
     The mask is a comparison, since a gather along rows would give each element a stick of its own.
     """
     dim = min(x.rank - 1, 1)
-    count, target = x.shape[dim], moves.on_host(target).to(INT64)
+    count, target = x.shape[dim], on_host(target).to(INT64)
     target = target.reshape((*x.shape[:dim], 1, *x.shape[dim + 1 :]))
     skips, classes = equal(target, ignored), moves.arange(x, 0, count).to(FLOAT32)
     safe = where(skips, 0, target)

@@ -45,7 +45,7 @@ def _scan(
 @rule("higher_order::scan")
 def scan(body: Body, init: Tensors, xs: Tensors, closed: Tensors, *, builder: Builder) -> Tensors:
     rows = body.results[len(init) :]
-    if any(0 in x.shape for x in (*init, *xs, *rows)):
+    if any(0 in x.shape for x in (*init, *xs)) or any(0 in row.shape for row in rows):
         raise NoLowering("an operand is empty")
     ys = [full(builder, (xs[0].shape[0], *row.shape), 0, row.dtype) for row in rows]
     body.expect_exact(*init)
@@ -99,7 +99,7 @@ def _direction(kind: str, x: Tensor, states: Tensors, weights: Tensors, backward
     """The last states, and the output of each step of `x`, which is [steps, batch, features]."""
     (gates, cell), dtype = _CELLS[kind], x.dtype
     size = weights[0].shape[0] // gates
-    *weights, projection = [*weights] if len(weights) % 2 else [*weights, None]
+    weights, projection = (weights[:-1], weights[-1]) if len(weights) % 2 else (weights, None)
     of_input, of_state, *biases = (_in_whole_sticks(weight, gates) for weight in weights)
     # Only a GRU keeps the state's bias apart, since a gate scales it.
     state_bias = biases.pop() if biases and kind == "gru" else None

@@ -52,8 +52,8 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *how: Any) -> 
     for n, size in enumerate(index.shape):
         rows, part = rows.slice(n, 0, size), part if n == dim else part.slice(n, 0, size)
     corner[dim] = range(base.shape[dim])
-    operands = (each.movedim(dim, 0) for each in (part, index, rows.to(x.dtype)))
-    written = _reduced(*operands, *how) if how else _overwritten(*operands)
+    part, index, rows = (each.movedim(dim, 0) for each in (part, index, rows.to(x.dtype)))
+    written = _reduced(part, index, rows, *how) if how else _overwritten(part, index, rows)
     return moves.update(base, corner, written.movedim(0, dim)).reshape(x.shape)
 
 
@@ -126,7 +126,7 @@ def embedding_bag(
 ) -> list[Tensor | None]:
     """The three results that only the gradient reads are left out."""
     _, mode, _, weights, _, padding = (*settings, None)[:6]
-    (bags, width), count, name = out.shape, prod(index.shape), _BAG_MODES[mode]
+    (bags, width), count, name = out.shape, prod(index.shape), _BAG_MODES[mode or 0]
     if index.rank != 1 or 0 in out.shape:
         raise NoLowering("its indices are not one list, or there is no bag")
     if not count:
