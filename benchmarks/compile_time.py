@@ -1,8 +1,8 @@
 """Time compilation against torch.export and a cold Inductor compile.
 
-    python benchmarks/compile_time.py [--repeats N] [models] [granite] [chain] [opt]
+    python benchmarks/compile_time.py [--repeats N] [models] [cache] [granite] [chain] [growth] [opt]
 
-Every timing is taken in a new process, so no cache is warm. Each tool first handles a one-op
+Every timing is taken in a new process, so no cache is warm. Each tool first handles a toy
 model there, which leaves its imports out. Exits with 1 if a figure is over its limit.
 """
 
@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "test"))
@@ -44,6 +45,9 @@ def load(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     logging.disable_progress_bar()
     if name.isdigit():
         return workloads.pointwise_chain(int(name)), tuple(torch.randn(2, 256, 512).half()), {}
+    if ":" in name:
+        kind, size = name.split(":")
+        return workloads.GROWING[kind](int(size)), (torch.randn(8, 64).half(),), {}
     model, inputs = models.granite_8b(512) if name == "granite" else models.checkpoint(name)
     model.config.use_cache = False  # torch.export refuses a cache among the results
     return model, (), inputs
@@ -91,7 +95,12 @@ def in_this_process(tool: Callable[..., Any], name: str) -> Sample:
         model, args, kwargs = load(name)
         if tool is inductor:  # Inductor's own precision on a CPU
             kwargs = {k: x.float() if x.is_floating_point() else x for k, x in kwargs.items()}
-        tool(torch.nn.Tanh(), (torch.ones(2),), {})
+        toy = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.GELU())
+        tool(
+            toy.half(),
+            (torch.ones(2, 64, dtype=torch.float32 if tool is inductor else torch.half),),
+            {},
+        )
         before, start = peak_mib(), time.perf_counter()
         result = tool(model, args, kwargs)
         sample = Sample(time.perf_counter() - start, peak_mib(), peak_mib() - before)
@@ -119,11 +128,30 @@ def show(what: str, ours: float, peer: str, theirs: float, limit: float, unit: s
 
 def models(repeats: int) -> list[bool]:
     met = []
-    for name in ("bert", "vit", "smollm2"):
+    for name, limit in {"bert": 2.5, "vit": 2.5, "smollm2": 1.5}.items():
         row = partial(show, f"{name}, compile and first run")
         jobs = ((tool, name) for tool in (compile_and_run, export, inductor))
         ours, exported, cold = (sample.seconds for sample in measure(repeats, *jobs))
-        met += [row(ours, "torch.export", exported, 5), row(ours, "cold Inductor", cold, 0.2)]
+        met += [row(ours, "torch.export", exported, limit), row(ours, "cold Inductor", cold, 0.2)]
+    return met
+
+
+def cache(repeats: int) -> list[bool]:
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, KTIR_CACHE_DIR=folder):
+        measure(1, (compile_only, "bert"))
+        ours, peer = measure(repeats, (compile_only, "bert"), (export, "bert"))
+    return [show("bert, with a warm cache", ours.seconds, "torch.export", peer.seconds, 1.5)]
+
+
+def growth(repeats: int) -> list[bool]:
+    from support.workloads import GROWING
+
+    met = []
+    for kind in GROWING:
+        small, large = measure(repeats, *((compile_only, f"{kind}:{n}") for n in (100, 1000)))
+        row = partial(show, f"1000 {kind}")
+        met.append(row(large.seconds, "100", small.seconds, 13))
+        met.append(row(large.added_mib, "100", small.added_mib, 13, "MiB"))
     return met
 
 
@@ -164,7 +192,7 @@ def opt(repeats: int) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (models, granite, chain, opt)}
+    parts = {part.__name__: part for part in (models, cache, granite, chain, growth, opt)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--repeats", type=int, default=3)

@@ -117,7 +117,7 @@ class ClosedOver(TorchFunctionMode):
             tensors += self._sources.pop(tensor, [])
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         with untraced():
             while self._saved:
                 _, (tensor, values) = self._saved.popitem()

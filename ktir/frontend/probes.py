@@ -118,7 +118,7 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
     widen = partial(_widened, dtype=dtype)
     wide, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
     with undone(model, call), running("the model, in float32,"), torch.no_grad():
-        with torch.random.fork_rng(devices=[]), _InFloat32():
+        with torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
             result = wide(*args, **kwargs)
         return arrays_of(result)
 
@@ -126,7 +126,7 @@ def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
 def traced(main: HostFunction, arguments: Sequence[Array]) -> list[Array]:
     """What PyTorch computes in float32 from the `torch` stage, which no lowering has touched."""
     wide = [_widened(argument, None).numpy() for argument in arguments]
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _InFloat32():  # type: ignore[no-untyped-call]
         return [_widened(result, None).numpy() for result in main(wide)]
 
 

@@ -71,9 +71,15 @@ class TorchTensor:
     tensor: torch.Tensor
     _audited: Hashable = None
     _revisions: int = 0
+    _view: tuple[Hashable, Any] = None, None
+    """The array over the tensor's memory, and the facts that it rests on."""
 
     def array(self) -> Array:
-        return to_numpy(self.tensor)
+        if (x := self.tensor).layout != torch.strided or x.is_nested or x.is_conj() or x.is_neg():
+            return to_numpy(x)
+        if self._view[0] != (facts := (x.data_ptr(), x.shape, x.stride(), x.dtype)):
+            self._view = facts, to_numpy(x)
+        return self._view[1]  # type: ignore[no-any-return]
 
     def memory(self, written: bool) -> Array:
         return self.array()

@@ -77,7 +77,7 @@ class Shard(NamedTuple):
     def join(self, locals: Sequence[Array]) -> Array:
         """The whole tensor, from the part of each card."""
         whole = np.empty(self.whole(locals[0].shape), locals[0].dtype)
-        before = (slice(None),) * self.dim
+        before: tuple[Any, ...] = (slice(None),) * self.dim
         for card, local in enumerate(locals):
             positions = self.positions(card, len(locals))
             whole[(*before, positions)] = local[(*before, slice(len(positions)))]

@@ -66,7 +66,7 @@ class Specialiser:
 
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
         log.info("Exporting the model")
-        with paused_collector(), mlir_context():
+        with mlir_context():
             model = capture(self._model, call, snapshot, self._dtype, self._target)
             stages = self._plan(model.module.operation)
         self._compilations += 1
@@ -75,6 +75,7 @@ class Specialiser:
             warn(f"a program has compiled {MANY_COMPILATIONS} times; {advice}", RecompileWarning)
         return Executable(stages, model.signature, None if model.meta else model.weights)
 
+    @paused_collector()
     def _select(self, call: Call) -> Executable:
         snapshot = self._look(call)
         executable: Executable | None = self._executables.get((call.key, None))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ktir.machine.formats import Array
+from ktir.sim.streaming import can_stream, stream
 from ktir.sim.tensors import Shape, Strided
 
 if TYPE_CHECKING:
@@ -59,7 +60,14 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
     least, most = BLOCK_ELEMENTS
     limit = min(max(prod(shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)
     result = tape.allocate(shape, _only(shape, order), order, element)
-    multiply(pack(left, rows, depth), right, result)
+    if columns and can_stream(right, prod(shape[axis] for axis in rows), columns):
+        dense = tape.allocate(
+            shape, _only(shape, batch + rows + depth), batch + rows + depth, element
+        )
+        tape.copy(left, dense)
+        tape.record(stream(dense, right, result, depth, batch + columns + rows))
+    else:
+        multiply(pack(left, rows, depth), right, result)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,7 @@ class Trace:
 Absolute = Callable[[bool], Allocation]
 """The buffer that constant addresses point into: that of LX if the argument is true."""
 NewTape = Callable[[Grid, Op], Tape]
+Launch = Callable[[NewTape, Absolute], Trace]
 
 
 class CoreFunction:
@@ -38,11 +40,24 @@ class CoreFunction:
 
     def launch(self, arguments: Sequence[Any], new_tape: NewTape, absolute: Absolute) -> Trace:
         """Arguments are pointers into buffers, or NumPy scalars."""
-        key = (new_tape, *map(_signature, arguments))
-        if trace := self._traces.get(key):
-            pointers = (argument for argument in arguments if type(argument) is Pointer)
-            for binding, pointer in zip(trace.bindings, pointers, strict=True):
-                binding.aim(pointer.base, _byte_offset(pointer))
+        return self.prepared(arguments)(new_tape, absolute)
+
+    def prepared(self, arguments: Sequence[Any]) -> Launch:
+        """A launch that can be made many times, with all worked out that will be the same."""
+        aims = [(each.base, _byte_offset(each)) for each in arguments if type(each) is Pointer]
+        return partial(self._launch, arguments, aims, tuple(map(_signature, arguments)))
+
+    def _launch(
+        self,
+        arguments: Sequence[Any],
+        aims: Sequence[tuple[Allocation, int]],
+        kind: Hashable,
+        new_tape: NewTape,
+        absolute: Absolute,
+    ) -> Trace:
+        if trace := self._traces.get(key := (new_tape, kind)):
+            for binding, (buffer, offset) in zip(trace.bindings, aims, strict=True):
+                binding.aim(buffer, offset)
             for is_lx, binding in trace.absolute.items():
                 binding.aim(absolute(is_lx), 0)
         else:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from itertools import accumulate
+from typing import Any
 
 from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp
 from ktir.errors import Error
@@ -47,6 +48,8 @@ class Loaded:
                 element = element_named(stated["format"])
                 buffers[op] = kind(memory, stated["address"] - base, stated["size"], element)
         self.pointers = {op: Pointer(buffers[op]) for op in declared.values()}
+        self.launches: dict[Op, Any] = {}
+        """For those outside loops, whose pointers never change."""
         self.homes = {op: residents[held] for op, held in holdings.items() if not op.results}
         """Where each `ktir.copy_back` that can be deferred leaves its value."""
         backs = (op.operands[0] for op in main.walk() if op.name == CopyBackOp.OPERATION_NAME)

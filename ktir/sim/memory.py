@@ -31,12 +31,12 @@ class Place:
 
     def at(self, offset: int) -> "Place":
         place = Place.__new__(Place)  # asking NumPy for the address again would be slow
-        place.move_to(self, offset)
+        place.bytes, place.offset, place.address = (
+            self.bytes,
+            self.offset + offset,
+            self.address + offset,
+        )
         return place
-
-    def move_to(self, origin: "Place", offset: int) -> None:
-        self.bytes = origin.bytes
-        self.offset, self.address = origin.offset + offset, origin.address + offset
 
 
 class Constant(Place):

@@ -16,9 +16,9 @@ from torch_mlir.passmanager import PassManager
 from ktir.sim.elements import Element
 from ktir.support.memo import memoized
 
-Routine = Callable[[bytes, int, int], None]
-"""Takes a nest and the addresses of the source and target. A nest is int64s: the number of loops,
-at least two, then each loop's (size, source stride, target stride) in bytes, outermost first."""
+Routine = Callable[..., None]
+"""That of a copy takes a nest and the addresses of the source and target. A nest is int64s: the
+number of loops, at least two, then each loop's size and two strides in bytes, outermost first."""
 Stages = tuple[tuple[str, int, str, str], ...]
 """Pieces of MLIR to chain: the text, its bytes per stored element, its input and its output."""
 
@@ -61,19 +61,25 @@ llvm.func internal @nest(%loop: !llvm.ptr, %depth: i64, %from: !llvm.ptr, %to: !
   }}
   llvm.return
 }}
-llvm.func @copy(%nest: !llvm.ptr, %from: !llvm.ptr, %to: !llvm.ptr) {{
+llvm.func @kernel(%nest: !llvm.ptr, %from: !llvm.ptr, %to: !llvm.ptr) {{
   %depth = llvm.load %nest : !llvm.ptr -> i64
   %loop = llvm.getelementptr %nest[1] : (!llvm.ptr) -> !llvm.ptr, i64
   llvm.call @nest(%loop, %depth, %from, %to) : (!llvm.ptr, i64, !llvm.ptr, !llvm.ptr) -> ()
   llvm.return
 }}
-llvm.func @locate(%answer: !llvm.ptr) {{
-  %copy = llvm.mlir.addressof @copy : !llvm.ptr
-  llvm.store %copy, %answer : !llvm.ptr, !llvm.ptr
+"""
+_LOCATE = """
+llvm.func @locate(%answer: !llvm.ptr) {
+  %kernel = llvm.mlir.addressof @kernel : !llvm.ptr
+  llvm.store %kernel, %answer : !llvm.ptr, !llvm.ptr
   llvm.return
-}}
+}
 """
 _FIELDS = ("rows", "from_pitch", "to_pitch", "count", "from_step", "to_step")
+
+
+def is_wanted() -> bool:
+    return os.environ.get("KTIR_NATIVE") != "0"
 
 
 def kernel_for(source: Element, via: Element | None, target: Element, work: int) -> Routine | None:
@@ -81,7 +87,7 @@ def kernel_for(source: Element, via: Element | None, target: Element, work: int)
 
     `work` is in elements. Until they add up to `WORTH_COMPILING`, NumPy is done sooner.
     """
-    if os.environ.get("KTIR_NATIVE") == "0":
+    if not is_wanted():
         return None
     _work[source, via, target] += work
     if (
@@ -129,11 +135,16 @@ def _compile(stages: Stages, from_size: int, to_size: int) -> Routine | None:
         vector_body=_body(stages, from_size, to_size, _LANES, "size"),
         scalar_body=_body(stages, from_size, to_size, 1, "step"),
     )
+    return compiled(text, pointers=3)
+
+
+def compiled(text: str, pointers: int) -> Routine | None:
+    """The function `@kernel`."""
     try:
         from torch_mlir.execution_engine import ExecutionEngine
 
         with ir.Context(), ir.Location.unknown():
-            module = ir.Module.parse(text)
+            module = ir.Module.parse(text + _LOCATE)
             PassManager.parse(_LOWERING).run(module.operation)
             engine = ExecutionEngine(module, opt_level=0)
         locate = engine.raw_lookup("locate")
@@ -146,7 +157,7 @@ def _compile(stages: Stages, from_size: int, to_size: int) -> Routine | None:
     address = ctypes.c_void_p()
     packed = ctypes.pointer(ctypes.pointer(ctypes.pointer(address)))
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(locate)(packed)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address.value or 0)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers)(address.value or 0)
 
 
 def _advance(result: str, pointer: str, count: str, step: str) -> str:
@@ -159,26 +170,30 @@ def _advance(result: str, pointer: str, count: str, step: str) -> str:
 
 def _body(stages: Stages, from_size: int, to_size: int, lanes: int, step: str) -> str:
     """Load `lanes` elements, pass them through the stages, and store them."""
+    places = (_advance(f"%{s}_at", f"%{s}_row", "%i", f"%{s}_{step}") for s in ("from", "to"))
+    loaded, stored = (_of(f"i{size * 8}", lanes) for size in (from_size, to_size))
+    text, value = chained(stages, lanes)
+    return f"""{"".join(places)}
+        %loaded = llvm.load %from_at {{alignment = 1}} : !llvm.ptr -> {loaded}
+        {text}
+        llvm.store {value}, %to_at {{alignment = 1}} : {stored}, !llvm.ptr"""
 
-    def of(scalar: str) -> str:
-        return f"vector<{lanes}x{scalar}>" if lanes > 1 else scalar
 
-    lines = [_advance(f"%{s}_at", f"%{s}_row", "%i", f"%{s}_{step}") for s in ("from", "to")]
-    value = "%loaded"
-    lines.append(
-        f"{value} = llvm.load %from_at {{alignment = 1}} : !llvm.ptr -> {of(f'i{from_size * 8}')}"
-    )
+def chained(stages: Stages, lanes: int) -> tuple[str, str]:
+    """The ops that take `%loaded` through the stages, and the name of what they give."""
+    lines, value = [], "%loaded"
     for number in sorted({n for text, *_ in stages for n in re.findall(r"#(\w+)", text)}):
         literal = f"dense<{number}>" if lanes > 1 else number
-        lines.append(f"%k{number} = arith.constant {literal} : {of('i32')}")
+        lines.append(f"%k{number} = arith.constant {literal} : {_of('i32', lanes)}")
     for n, (text, size, given, made) in enumerate(stages):
         text = re.sub(r"%(\w+)", rf"%\1.{n}", text).replace(f"%{given}.{n}", value)
         scalars = {"bits": f"i{size * 8}", "floats": "f32", "halves": "f16", "words": "i32"}
         for alias, scalar in (scalars | {"flags": "i1", "shorts": "i16"}).items():
-            text = text.replace(f"!{alias}", of(scalar))
+            text = text.replace(f"!{alias}", _of(scalar, lanes))
         lines.append(text.replace("#", "%k"))
         value = f"%{made}.{n}"
-    lines.append(
-        f"llvm.store {value}, %to_at {{alignment = 1}} : {of(f'i{to_size * 8}')}, !llvm.ptr"
-    )
-    return "\n".join(lines)
+    return "\n".join(lines), value
+
+
+def _of(scalar: str, lanes: int) -> str:
+    return f"vector<{lanes}x{scalar}>" if lanes > 1 else scalar

@@ -58,8 +58,12 @@ class Binding(Place):
 
     def aim(self, buffer: Allocation, offset: int) -> None:
         """Point so many bytes into a buffer, which must hold every access traced so far."""
-        self.buffer = buffer
-        self.move_to(buffer.memory.origin, buffer.address + offset)
+        self.buffer, origin, start = buffer, buffer.memory.origin, buffer.address + offset
+        self.bytes, self.offset, self.address = (
+            origin.bytes,
+            origin.offset + start,
+            origin.address + start,
+        )
         if offset + self.start < 0 or offset + self.stop > buffer.size:
             for reach in self.reaches:
                 self.check(reach)

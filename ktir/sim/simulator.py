@@ -2,10 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -32,7 +33,7 @@ from ktir.sim.decode import Block, Op, Type, decode_function
 from ktir.sim.device import Card, Resident
 from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
-from ktir.sim.function import CoreFunction, NewTape
+from ktir.sim.function import CoreFunction, Launch, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
 from ktir.sim.links import LockStep, Steps, run_together
@@ -179,11 +180,12 @@ class _Run:
         self.loaded.card.read_back([self.host.sources[n] for n in at_once])
 
     def main(self, body: Block) -> Steps:
-        for op in body.ops:
-            if op.name == ExchangeOp.OPERATION_NAME:
-                self.receive(op, (yield self.send(op)))
+        for exchanges, ops in groupby(body.ops, lambda op: op.name == ExchangeOp.OPERATION_NAME):
+            if exchanges:
+                for op in ops:
+                    self.receive(op, (yield self.send(op)))
             else:
-                self.block([op])
+                self.block(ops)
         for complaint in self.observer.ranges.complaints() if self.observer else ():
             warn(complaint, RangeWarning)
         return [self.host.result(value) for value in body.yielded]
@@ -201,7 +203,7 @@ class _Run:
             source, recipe = self.host.sources[argument], self.host.derivations[argument].recipe
             self.loaded.card.defer(source, home, op.attributes["dci"], op.operand_types[1], recipe)
 
-    def block(self, ops: Sequence[Op]) -> None:
+    def block(self, ops: Iterable[Op]) -> None:
         for op in ops:
             if (rule := _RULES.get(op.name)) is None:
                 raise Unrunnable("cannot be simulated in @main", op)
@@ -232,17 +234,24 @@ class _Run:
     def buffer(self, op: Op) -> None:
         self.values[op.results[0]] = self.loaded.pointers[op]
 
-    def launch(self, op: Op) -> None:
+    def _prepared(self, op: Op) -> tuple[list[Any], Launch]:
         function = self.functions[op.attributes["callee"]]
         pointers = [self.values[n] for n in op.operands if type(self.values[n]) is Pointer]
         if not len(pointers) == len(op.operands) == len(function.op.blocks[0].arguments):
             raise Unrunnable("needs a pointer into a buffer for each argument of its callee", op)
+        prepared = pointers, function.prepared(pointers)
+        if self.trip is None:
+            self.loaded.launches[op] = prepared
+        return prepared
+
+    def launch(self, op: Op) -> None:
+        pointers, launch = self.loaded.launches.get(op) or self._prepared(op)
         if self.before_launch:
             self.before_launch(op.attributes["callee"], pointers)
         if self.observer:
             self.observer.launch(op, self.trip)
         try:
-            trace = function.launch(pointers, self.new_tape, _no_buffer)
+            trace = launch(self.new_tape, _no_buffer)
         except BaseException:
             for pointer in pointers:  # there is no telling how far it got
                 if not self.loaded.card.shared or pointer.base in self.loaded.updated:

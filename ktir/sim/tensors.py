@@ -1,7 +1,7 @@
 """A value on every core at once: strides over a place, with the core's digits as the last axes.
 
 A 16x64 tile on a grid of 4x8 has shape (16, 64, 8, 4). An axis along which the value does not
-from ktir.support.memo import memoized
+change has stride 0, so what cores share is stored, converted and computed once. Axes are aligned
 from the right, as in NumPy, which makes a scalar broadcast against any tensor.
 """
 

@@ -129,3 +129,27 @@ def bert_batch():
 
     with torch.device("meta"):
         return BertModel(BertConfig()).half().eval(), (torch.zeros(8, 512, dtype=torch.long),)
+
+
+def _row_writes(count):
+    def model(x):
+        rows = x.new_zeros(count, 64)
+        for n in range(count):
+            rows[n] = x[n % 8] * (n + 2)
+        return rows
+
+    return model
+
+
+def _unlike_layers(count):
+    widths = [64, *range(65, 65 + count)]
+    return torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:])).half().to("meta")
+
+
+GROWING = {
+    "live tensors": lambda count: lambda x: torch.stack([x * (n + 2) for n in range(count)]),
+    "unlike layers": _unlike_layers,
+    "row writes": _row_writes,
+    "outputs": lambda count: lambda x: [x * (n + 2) for n in range(count)],
+}
+"""Models of an [8, 64] tensor, each of which grows in one way."""

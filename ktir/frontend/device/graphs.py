@@ -48,7 +48,7 @@ def register() -> None:
     def choose(self: Any, module: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         if _touches_device(module):
             return dynamo.backend(module, examples)
-        return inductor(self, module, examples, **options)
+        return inductor(self, module, examples, **options)  # type: ignore[no-untyped-call]
 
     DefaultBackend.__call__ = choose  # type: ignore[method-assign, assignment]
     dynamo.adapt = _over_host_memory

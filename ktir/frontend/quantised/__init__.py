@@ -31,14 +31,14 @@ def quantised_layers(model: nn.Module | None) -> Iterator[None]:
 
     def calling(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if id(layer) not in forwards:
-            return call(layer, *args, **kwargs)
+            return call(layer, *args, **kwargs)  # type: ignore[no-untyped-call]
         with ExitStack() as stack:
             if (own := vars(layer).get("forward")) is None:
                 stack.callback(vars(layer).pop, "forward")
             else:
                 stack.callback(vars(layer).update, forward=own)
             vars(layer)["forward"] = forwards[id(layer)]
-            return call(layer, *args, **kwargs)
+            return call(layer, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     with ExitStack() as stack:
         if forwards:

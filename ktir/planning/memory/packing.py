@@ -2,9 +2,11 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from itertools import chain
+from operator import attrgetter
 
 
 @dataclass(eq=False)
@@ -22,22 +24,36 @@ class Lease:
 def pack(leases: Iterable[Lease], capacity: int) -> None:
     """First fit, in the order given. A lease that finds no room is left without an address."""
     live: dict[int, list[Lease]] = defaultdict(list)
+    starting: dict[int, list[Lease]] = defaultdict(list)
     for lease in leases:
         steps = range(lease.start, lease.end + 1)
-        taken = {other: other.address or 0 for step in steps for other in live[step]}
-        in_place = [other.address for other in lease.partners if other.address is not None]
-        gaps = sorted({0, *(address + other.size for other, address in taken.items())})
-        for address in (*in_place, *gaps):
-            if address + lease.size <= capacity and all(
-                address + lease.size <= start
-                or start + other.size <= address
-                or (start == address and other in lease.partners)
-                for other, start in taken.items()
-            ):
-                lease.address = address
-                for step in steps:
-                    live[step].append(lease)
-                break
+        # Whatever it meets is live at its first step, or starts at a later one.
+        met = [*live[lease.start], *chain.from_iterable(filter(None, map(starting.get, steps[1:])))]
+        in_place = (other.address for other in lease.partners if other.address is not None)
+        addresses = chain((at for at in in_place if _is_free(at, lease, met)), _lowest(lease, met))
+        lease.address = next((at for at in addresses if at + lease.size <= capacity), None)
+        if lease.address is not None:
+            starting[lease.start].append(lease)
+            for step in steps:
+                live[step].append(lease)
+
+
+def _is_free(address: int, lease: Lease, met: Iterable[Lease]) -> bool:
+    return all(
+        address + lease.size <= (start := other.address or 0)
+        or start + other.size <= address
+        or (start == address and other in lease.partners)
+        for other in met
+    )
+
+
+def _lowest(lease: Lease, met: list[Lease]) -> Iterator[int]:
+    address = 0
+    for start, size in sorted(map(attrgetter("address", "size"), met)):
+        if address + lease.size <= start:
+            break
+        address = max(address, start + size)
+    yield address
 
 
 def pool(leases: Iterable[Lease], base: int) -> int:
