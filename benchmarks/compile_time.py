@@ -1,6 +1,6 @@
 """Time compilation against torch.export and a cold Inductor compile.
 
-    python benchmarks/compile_time.py [--repeats N] [models] [cache] [granite] [chain] [growth] [opt]
+    python benchmarks/compile_time.py [--repeats N] [models|cache|granite|chain|growth|opt ...]
 
 Every timing is taken in a new process, so no cache is warm. Each tool first handles a toy
 model there, which leaves its imports out. Exits with 1 if a figure is over its limit.

@@ -159,7 +159,7 @@ def _ahead(outlooks: Outlooks, state: dict[Value, Sticks]) -> int:
     """What tensors in these sticks are likely to cost the ops that are still to read them."""
     return sum(
         min(extra.get(stick, 0) for stick in sticks)
-        for value, sticks in state.items()
+        for value, sticks in (state.items() if outlooks else ())
         if value in outlooks
         for extra in outlooks[value].values()
     )
