@@ -13,7 +13,8 @@ body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 svg { width: 100%; max-width: 55rem; font-size: 12px; fill: currentColor }
 line { stroke: #8884 }
 div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
+table { font-size: 13px; border-collapse: collapse;
+  font-variant-numeric: tabular-nums; white-space: nowrap }
 th, td { padding: .2rem .55rem; border-bottom: 1px solid #8884; text-align: left }
 .number { text-align: right }
 """

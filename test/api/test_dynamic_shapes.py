@@ -57,6 +57,8 @@ EXACT = {
     "scrambled": lambda x: x.transpose(0, 1).reshape(x.shape),
     "root": lambda x: x / x.shape[1] ** 0.5,
     "branch": lambda x: x * 2 if x.shape[1] > 20 else x.flip(1),
+    "flat position": lambda x: x[0].T.argmax(),
+    "shrinking": lambda x: TABLE[: -x.shape[1]].sum(0),
     "norm over all": lambda x: F.layer_norm(x, x.shape[1:]),
 }
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import re
 import runpy
 from pathlib import Path
 
@@ -96,6 +97,9 @@ def test_it_follows_pytorch_and_copies_little(case):
     assert (ours - theirs).abs().max() <= 0.02 * theirs[0] < theirs[:5].mean() - theirs[-5:].mean()
     figures = profile.to_dict()
     assert figures["compilations"] == 0 and figures["downloaded_bytes"] <= 49 * 4
+    uploads = re.findall(r"ktir.upload (%\w+)\S* (?!resident)", step.ir("scratchpad", pretty=True))
+    first_input = len(step.executable.arguments) - len(step.executable.inputs)
+    assert all(int(name[4:]) >= first_input for name in uploads if name.startswith("%arg"))
 
 
 @pytest.mark.parametrize(
@@ -182,6 +186,27 @@ def test_float16_keeps_small_updates_and_survives_overflow():
     with pytest.raises(ktir.Error, match="not finite"):
         step(**halved(batches)[0] | {"x": torch.full((16, 32), torch.nan).half()})
     assert torch.equal(master, kept)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_buffers_and_what_the_loss_reads(dtype):
+    class Averaging(nn.BatchNorm1d):
+        def forward(self, x):
+            self.seen = self.seen / 2 + x.mean()
+            return super().forward(x).square().mean()
+
+    model, x, factor = Averaging(8), torch.arange(32.0).reshape(4, 8), [torch.tensor(1.0)]
+    model.register_buffer("seen", torch.zeros(()))
+    twin = copy.deepcopy(model)
+    losses = [lambda y, m=m: y + factor[0] * m.bias.exp().sum() for m in (model, twin)]
+    step = ktir.compile_training(model, optim.SGD(model.parameters(), 0.1), losses[0], dtype=dtype)
+    for _ in range(3):
+        step(x), eager(lambda: losses[1](twin(x)), optim.SGD(twin.parameters(), 0.1))()
+        factor[0] = factor[0] + 1
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=2e-3, rtol=2e-3)
+    bias = model.bias
+    with pytest.raises(ktir.UnsupportedError, match="bias is read by another way"):
+        ktir.compile_training(model, adamw(model), lambda y: y + bias.sum())(x)
 
 
 def test_a_report_on_meta():

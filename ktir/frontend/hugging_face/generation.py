@@ -78,6 +78,8 @@ class Engine:
             raise Error(f"max_length must be a positive whole number, but is {max_length!r}")
         if not model._supports_default_dynamic_cache():
             raise UnsupportedError(f"{type(model).__name__} has a cache of a kind of its own")
+        if not getattr(model.config, "is_causal", True):
+            raise UnsupportedError("a model that is not causal cannot take its prompt in chunks")
         self.model: Any = model
         self.max_length, self.read_back, self.lock = max_length, read_back, threading.RLock()
         self._compile, self._decoder = compile, Decoder(model)
@@ -178,13 +180,13 @@ class Engine:
         call: dict[str, Any] = {
             "tokens": {name: step.padded(x) for name, x in tokens.items()},
             "start": torch.tensor(step.start),
-            "mask": torch.cat([visible[:, :bucket], own], 1),
+            "mask": torch.cat([visible[:, :bucket], own], 1) if self.recurs else visible,
             "is_real": is_real,
             "last": torch.tensor([step.real.stop - 1]) if only_last and step.size > 1 else None,
             "encoded": encoded,
         }
-        decoder = self._decoder_of(cache, call)
-        return decoder, call | {"bucket": bucket, "order": cache.order}
+        call["bucket"] = bucket
+        return self._decoder_of(cache, call), call | {"order": cache.order}
 
     def _program_for(self, decoder: Decoder, call: dict[str, Any]) -> Any:
         if (key := (decoder, Call(decoder, (), call).key)) not in self._programs:
@@ -239,7 +241,7 @@ class Engine:
         mask = torch.ones(batch, before + count) if mask is None else mask
         if not isinstance(mask, Tensor) or mask.shape != (batch, before + count):
             raise Error(f"the attention mask must be a tensor of shape {[batch, before + count]}")
-        if self.recurs and self.takes_positions:
+        if self.takes_positions and (self.recurs or mask.all()):
             tokens.setdefault("position_ids", torch.arange(before, before + count)[None])
         if any(x.ndim != 2 for name, x in tokens.items() if name != "inputs_embeds"):
             raise UnsupportedError("ids and positions must have two dims: batch and tokens")

@@ -91,7 +91,7 @@ class Decoder(nn.Module):
         """Zeros of each shape that the model keeps, found from a step that computes nothing."""
         (model,), shapes = self._model, State()
         with without_computing(model, given) as given:
-            self._run(shapes, given["mask"].shape[1] - len(given["is_real"]), True, **given)
+            self._run(shapes, probing=True, **given)
         if not shapes:
             raise UnsupportedError(
                 f"{type(model).__name__} keeps nothing in a cache that ktir knows"
@@ -118,7 +118,7 @@ class Decoder(nn.Module):
         last: Tensor | None,
         encoded: tuple[Tensor, Tensor | None] | None,
     ) -> Tensor:
-        """`mask` covers the bucket and then the step again, since recurrent layers read its end."""
+        """`mask` covers the bucket, and then the step again if recurrent layers read its end."""
         window, has_cross = Window(state, start, bucket, is_real, probing), None
         arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
         arguments[f"{self.prefix}attention_mask"] = mask

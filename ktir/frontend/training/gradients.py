@@ -26,6 +26,19 @@ class Gradients(NamedTuple):
     """From the model's tensors, the batch's and a scale, to the loss and the scaled gradients."""
     names: list[str]
     """The parameters that have one."""
+    written: set[str]
+    """The buffers that the model changes."""
+
+
+class _WithLoss(nn.Module):
+    """So that a loss that reads the model's parameters has their gradients too."""
+
+    def __init__(self, model: nn.Module, loss: Loss | None) -> None:
+        super().__init__()
+        self.model, self._loss = model, (loss,)
+
+    def forward(self, args: Any, kwargs: Any) -> Tensor:
+        return _scalar(self.model(*args, **kwargs), *self._loss)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -41,7 +54,7 @@ def trace_gradients(
     snapshot: Snapshot,
 ) -> Gradients:
     """With a `dtype`, the model runs as under `torch.autocast`."""
-    own, names = tensors_of(model), list[str]()
+    own, names, written = tensors_of(model), list[str](), set[str]()
 
     def run(state: list[Tensor], batch: list[Tensor], scale: Tensor) -> list[Tensor]:
         tensors = {
@@ -49,11 +62,18 @@ def trace_gradients(
         }
         args, kwargs = call.split(trees.unflatten(call.tree, batch))
         with torch.autocast("cpu", dtype, enabled=dtype not in (None, torch.float32)):
-            value = _scalar(torch.func.functional_call(model, tensors, tuple(args), kwargs), loss)
+            given = {f"model.{name}": x for name, x in tensors.items()}
+            value = torch.func.functional_call(_WithLoss(model, loss), given, (args, kwargs))
         wanted, wide = [tensors[name] for name in trained], value.float()
         # A large loss has large gradients, which need no help to stay clear of zero.
         scale = scale / wide.detach().abs().clamp_min(1)
         found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
+        for name, tensor in tensors.items():
+            if (new := given[f"model.{name}"]) is not tensor:
+                if new is None or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+                    raise UnsupportedError(f"the model gives {name} another shape or dtype")
+                tensor.detach().copy_(new.detach())
+        written.update(name for name, tensor in tensors.items() if tensor._version)
         names[:] = (name for name, each in zip(trained, found, strict=True) if each is not None)
         return [value.detach(), scale, *(each for each in found if each is not None)]
 
@@ -78,9 +98,27 @@ def trace_gradients(
             raise Error(refusal(error)) from error
         finally:
             snapshot.restore()
+    places = {x.untyped_storage()._cdata: name for name, x in own.items()}
+    for constant in (getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")):
+        if isinstance(constant, Tensor) and (name := places.get(constant.untyped_storage()._cdata)):
+            raise UnsupportedError(f"{name} is read by another way than through the model")
+    held = dict(zip(graph.graph.find_nodes(op="placeholder"), own, strict=False))
+    for node in graph.graph.find_nodes(op="call_function", target=aten.native_batch_norm.default):
+        if node.args[
+            5
+        ]:  # in training it updates its statistics, although its schema does not say so
+            written.update(held[x] for each in node.args[3:5] if (x := _source(each)) in held)
     _draw_masks_ahead(graph.graph)
     normalize.views_as_reshapes(graph)
-    return Gradients(graph, names)
+    return Gradients(graph, names, written)
+
+
+def _source(node: Any) -> Any:
+    is_alias = isinstance(node, fx.Node) and node.target in (
+        aten.detach.default,
+        aten.alias.default,
+    )
+    return _source(node.args[0]) if is_alias else node
 
 
 def _scalar(result: Any, loss: Loss | None) -> Tensor:

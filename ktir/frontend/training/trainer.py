@@ -12,7 +12,7 @@ from ktir.errors import Error
 from ktir.frontend import trees
 from ktir.frontend.calls import Call, by_name
 from ktir.frontend.on_card import Outdated
-from ktir.frontend.snapshot import Snapshot
+from ktir.frontend.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import to_torch
 from ktir.frontend.training import optimisers
 from ktir.frontend.training.gradients import Gradients, Loss, tensors_of, trace_gradients
@@ -139,7 +139,10 @@ class Trainer:
         roots = [*call.roots, self._loss]
         if self._snapshot is None or not self._snapshot.is_current(roots):
             self._snapshot = Snapshot(roots)
-        if (key := (self._snapshot.key, call.key, *trained)) not in self._traces:
+        # Any tensor that is neither a parameter nor a buffer is a constant of the graph.
+        own = set(map(id, tensors_of(self._model).values()))
+        others = (x for x in self._snapshot.objects if is_dense(x) and id(x) not in own)
+        if (key := (self._snapshot.key, call.key, *trained, *map(id, others))) not in self._traces:
             given = self._model, self._loss, call, trained, self._dtype, self._snapshot
             self._traces[key] = trace_gradients(*given), {}
             if len(self._traces) > KEPT_TRACES:

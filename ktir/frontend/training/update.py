@@ -29,6 +29,7 @@ class Update(nn.Module):
         """With `checks`, a step whose gradients have overflowed changes nothing, and says so."""
         super().__init__()
         self._differentiate, self._names = _opaque(gradients.graph), gradients.names
+        self._written = sorted(map(_key, gradients.written))
         self._cohorts, self._limit, self._checks = cohorts, limit, checks
 
     def hold(self, tensors: Mapping[str, Tensor]) -> None:
@@ -38,16 +39,14 @@ class Update(nn.Module):
         held: Mapping[str, Tensor] = dict(self.named_buffers(remove_duplicate=False))
         own = {name: x for name, x in held.items() if ":" not in name}
         # What the model writes to its buffers counts only if the step does.
-        copies = {name: x.clone() for name, x in own.items() if not isinstance(x, nn.Parameter)}
-        given = own | copies if self._checks else own
-        loss, scale, *scaled = self._differentiate([*given.values()], batch, scale)
+        new = {name: own[name].clone() for name in self._written}
+        loss, scale, *scaled = self._differentiate([*(own | new).values()], batch, scale)
         grads, factor, verdict = [each.float() for each in scaled], 1 / scale, []
         if self._limit is not None or self._checks:
             norm = sum((each * factor).square().sum() for each in grads).sqrt()  # type: ignore[union-attr]
             verdict = [norm < torch.inf] * self._checks
         if self._limit is not None:
             factor = factor * (self._limit / (norm + 1e-6)).clamp_max(1)
-        new = {name: x for name, x in copies.items() if self._checks and x._version}
         for (rule, names), vector in zip(self._cohorts, rates, strict=True):
             numbers = vector.unbind()
             for name in names:

@@ -44,7 +44,9 @@ class Family:
 
     def _candidates(self, sizes: Sizes) -> Iterator[tuple[Mapping[Any, int], bool]]:
         if symbols := self._padding.symbols:
-            yield {s: self._bucket(s, n) if s in symbols else n for s, n in sizes.items()}, False
+            padded = {s: self._bucket(s, n) if s in symbols else n for s, n in sizes.items()}
+            if self._padding.covers(sizes, padded):
+                yield padded, False
         yield sizes, True
 
     def _bucket(self, symbol: Any, size: int) -> int:

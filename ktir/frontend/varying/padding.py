@@ -16,7 +16,7 @@ import sympy
 from torch import fx
 
 from ktir.frontend.internals import pytree
-from ktir.frontend.varying.template import Form, Formula, Template
+from ktir.frontend.varying.template import Form, Formula, Sizes, Template, value_of
 
 Factors = tuple[Any, ...]
 
@@ -48,6 +48,8 @@ class Padding:
         self._factors: dict[fx.Node, list[Factors]] = {}
         while blocked := next(self._blocked(template.graph, check), None):
             self.symbols -= blocked
+        sizes = (x for dims in self._factors.values() for factors in dims for x in factors)
+        self._derived = {size for size in sizes if self.is_padded(size) and not size.is_Symbol}
 
     def is_padded(self, size: Any) -> bool:
         size = size.value if isinstance(size, Formula) else size
@@ -55,6 +57,10 @@ class Padding:
 
     def factors(self, node: fx.Node, dim: int) -> Factors:
         return self._factors[node][dim]
+
+    def covers(self, real: Sizes, padded: Sizes) -> bool:
+        """Whether no dim shrinks on the way to the bucket, as one of `100 - s` would."""
+        return all(value_of(size, padded) >= value_of(size, real) for size in self._derived)
 
     def symbols_of(self, node: fx.Node) -> set[Any]:
         """Those that are padded in its operands, its arguments or its results."""

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ktir.frontend.internals import pytree
-from ktir.frontend.varying.padding import NoRule, is_reshape, stem_of
+from ktir.frontend.varying.padding import NoRule, forms_of, is_reshape, stem_of
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import Formula
 
@@ -50,7 +50,13 @@ def _positionwise(site: Site, **_: Any) -> None:
     """Sizes among its arguments only give its shape."""
 
 
-@_rule("full new_full full_like fill scalar_tensor tril triu")
+@_rule("tril triu")
+def _triangle(site: Site, self: fx.Node, diagonal: Any) -> None:
+    site.require_unpadded(diagonal)
+    site.require_single(self, [-2, -1])
+
+
+@_rule("full new_full full_like fill scalar_tensor")
 def _filled(site: Site, size: Any = None, **arguments: Any) -> None:
     site.require_unpadded(*arguments.values())
 
@@ -113,8 +119,13 @@ def _batch_norm(site: Site, training: bool, **arguments: Any) -> None:
 
 def _reduction(identity: Any) -> Rule:
     def rule(site: Site, self: fx.Node, dim: Any = None, other: Any = None, **_: Any) -> None:
-        if other is None:  # else it is pointwise, as in `max(x, y)`
-            site.set(self=site.masked(self, _dims(site, self, dim), identity))
+        if other is not None:  # it is pointwise, as in `max(x, y)`
+            return
+        dims = _dims(site, self, dim)
+        if stem_of(site.node).startswith("arg") or len(forms_of(site.node)) > 1:
+            site.require_single(self, dims[:1])  # or padding would count in the positions found
+            site.require_unpadded(site.size(self, dims[1:]))
+        site.set(self=site.masked(self, dims, identity))
 
     return rule
 
