@@ -30,8 +30,7 @@ from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whol
 from ktir.support.host import ArrayTensor
 
 FORMAT = "ktir-program"
-VERSION = 2
-"""A program that version 1 can hold is still written as that."""
+VERSION = 1
 
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
@@ -56,8 +55,7 @@ def write_saved(executable: Executable, folder: StrPath, varying: Portable | Non
         if weights is not None:
             write_weights(fresh, weights, () if varying else executable.arguments, cards)
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
-        version = VERSION if varying or cards > 1 else 1
-        manifest = {"format": FORMAT, "version": version, "sha256": checksums}
+        manifest = {"format": FORMAT, "version": VERSION, "sha256": checksums}
         (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
@@ -156,7 +154,7 @@ def _listed_files(folder: Path) -> dict[str, str]:
     match _read_json(folder / MANIFEST):
         case {"format": "ktir-program", "version": int(version)} if version > VERSION:
             raise Error(f"it has format version {version}, newer than this ktir's {VERSION}")
-        case {"format": "ktir-program", "version": 1 | 2, "sha256": dict(checksums)}:
+        case {"format": "ktir-program", "version": 1, "sha256": dict(checksums)}:
             names = set(checksums)
         case _:
             raise Error(f"{MANIFEST} does not describe a saved program")

@@ -66,7 +66,7 @@ class Specialiser:
 
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
         log.info("Exporting the model")
-        with mlir_context():
+        with paused_collector(), mlir_context():
             model = capture(self._model, call, snapshot, self._dtype, self._target)
             stages = self._plan(model.module.operation)
         self._compilations += 1
@@ -75,7 +75,6 @@ class Specialiser:
             warn(f"a program has compiled {MANY_COMPILATIONS} times; {advice}", RecompileWarning)
         return Executable(stages, model.signature, None if model.meta else model.weights)
 
-    @paused_collector()
     def _select(self, call: Call) -> Executable:
         snapshot = self._look(call)
         executable: Executable | None = self._executables.get((call.key, None))
@@ -92,7 +91,7 @@ class Specialiser:
         return executable
 
     def _look(self, call: Call) -> Snapshot:
-        with TRACING:
+        with TRACING, paused_collector():
             if self._snapshot and self._snapshot.is_current(call.roots):
                 return self._snapshot
             self._snapshot = snapshot = Snapshot(call.roots)

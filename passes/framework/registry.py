@@ -30,8 +30,8 @@ GROUPS = {"ktir-stickify": STICKIFY}
 """Names that stand for several passes."""
 
 BUILT_IN = (
-    "ktir-shard",
     "torch-to-ktir",
+    "ktir-shard",
     "ktir-plan",
     *STICKIFY,
     "ktir-tile",

@@ -140,10 +140,10 @@ def test_warnings_are_the_same_warm_as_cold(planned):
             warnings.warn("from a pass", stacklevel=1)
 
     for _ in range(2):
-        with pytest.warns(ktir.HostOpWarning, match="linalg_vander"):
-            planned(torch.linalg.vander, X[0, :4].float())
-        with pytest.raises(ktir.UnsupportedError, match="linalg_vander"):
-            planned(torch.linalg.vander, X[0, :4].float(), strict=True)
+        with pytest.warns(ktir.HostOpWarning, match="lgamma"):
+            planned(torch.lgamma, X)
+        with pytest.raises(ktir.UnsupportedError, match="lgamma"):
+            planned(torch.lgamma, X, strict=True)
         with pytest.warns(UserWarning, match="from a pass"):
             planned(torch.exp, passes=[Noisy()])
 
