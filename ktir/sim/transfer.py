@@ -77,6 +77,8 @@ def _loops(shape: Shape, to_strides: Shape, from_strides: Shape) -> tuple[Shape,
         outer.remove(along_source)
         outer += [(count // _STREAMS, to * _STREAMS, source * _STREAMS), along_source]
         count = _STREAMS
+    elif to == source == 1 and count >= _STREAMS:  # the source is the colder, so read it in order
+        outer.sort(key=lambda loop: -abs(loop[2]))
     return tuple(zip(*outer, (count, to, source), strict=True))
 
 
