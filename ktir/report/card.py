@@ -1,15 +1,16 @@
 """What a plan asks of the card besides its ops: room in LPDDR5, copies and collectives."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import body
+from ktir.dialect.derivations import derivations_of
 from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of
-from ktir.dialect.schedule import Schedule
+from ktir.dialect.schedule import Schedule, read_schedule
 from ktir.report import regions
 from ktir.report.minimum import copied_out
 from ktir.target import Target
@@ -50,6 +51,17 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
     links = [_collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
     copies = len(sizes), sum(sizes), copy_ns / 1000
     return CardUse(max(ends, default=0), weight_bytes, state_bytes, *copies, len(links), sum(links))
+
+
+def resident_weights(module: ir.Operation) -> dict[Any, int]:
+    """The bytes of each, by a key that is equal in any program that could share it."""
+    derivations, arguments, sizes = derivations_of(module), arguments_of(module), {}
+    for step in host_program(read_schedule(module)):
+        if isinstance(step, CopyIn) and step.copy.buffer.resident and step.copy.host in derivations:
+            (recipe, positions), buffer = derivations[step.copy.host], step.copy.buffer
+            if positions and all(arguments[n].kind == "weight" for n in positions):
+                sizes[recipe, buffer.layout, *(arguments[n].name for n in positions)] = buffer.size
+    return sizes
 
 
 def _collective_us(step: Exchange, cards: int, target: Target) -> float:

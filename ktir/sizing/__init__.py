@@ -12,6 +12,7 @@ from torch_mlir import ir
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error, UnsupportedError
 from ktir.report import build_report
+from ktir.report.card import resident_weights
 from ktir.report.report import BUSY
 from ktir.runtime.compilation import log
 from ktir.runtime.planning import plan
@@ -20,7 +21,8 @@ from ktir.sizing.result import Sizing
 from ktir.support.collector import paused_collector
 from ktir.target import WATTS, Target
 
-Figures = Counter[str]
+Figures = Counter[Any]
+"""Sums by their names, and the bytes of each weight in each layout by a tuple."""
 _SUMMED = ("time_us", "collective_us", "weight_bytes", "state_bytes")
 _BOUNDS = ("memory", "compute", "collective_us")
 _UNKNOWN = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms tokens_per_s
@@ -111,6 +113,9 @@ class _Sweep:
         for step, count in self._workloads.prompt(context, self._longest).items():
             chunk = self._whole(cards, quantize, trace, 1, self._longest, step)
             prompt.update({name: count * value for name, value in chunk.items()})
+            # The card also holds the weights that prefill wants in a layout of its own.
+            more = {key: x for key, x in chunk.items() if type(key) is tuple and key not in last}
+            last.update(more, weight_bytes=sum(more.values()))
             last["scratch_bytes"] = max(last["scratch_bytes"], chunk["scratch_bytes"])
         times = _times("first_token", prompt) | _times("next_token", last)
         return last, times | {"tokens_per_s": 1000 * batch / times["next_token_ms"]}
@@ -133,7 +138,7 @@ class _Sweep:
         return total
 
     @paused_collector()
-    def _planned(self, traced: ir.Module, cards: int, quantize: str) -> dict[str, Any]:
+    def _planned(self, traced: ir.Module, cards: int, quantize: str) -> dict[Any, Any]:
         """On a card that is large enough, so that there is a figure for what does not fit."""
         settings = settings_for(
             self._workloads.model,
@@ -151,7 +156,8 @@ class _Sweep:
         for op in report["ops"]:
             figures[max(_BOUNDS[:2], key=lambda bound: op[f"{bound}_us"])] += op["time_us"]
         held = report["weight_bytes"] + report["state_bytes"]
-        return figures | {"scratch_bytes": report["memory_bytes"] - held}
+        scratch = {"scratch_bytes": report["memory_bytes"] - held}
+        return {**figures, **scratch, **resident_weights(stages["scratchpad"])}
 
 
 def _times(name: str, figures: Figures) -> dict[str, Any]:

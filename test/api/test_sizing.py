@@ -13,6 +13,7 @@ from support.decoders import decoder, prompts
     ("name", "cards", "changes"),
     [
         ("llama", 2, {"num_hidden_layers": 5}),
+        ("mixtral", 1, {"num_hidden_layers": 3, "num_local_experts": 16}),
         (
             "granitemoehybrid",
             1,
@@ -33,9 +34,10 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
     assert row["next_token_ms"] == pytest.approx(
         1e-3 * (decode["time_us"] + decode["collective_us"]), rel=0.05
     )
-    for name in "weight_bytes", "state_bytes":
-        assert row[name] == pytest.approx(decode[name], rel=0.02)
-    assert row["memory_bytes"] == pytest.approx(prefill["memory_bytes"], rel=0.25)
+    assert row["state_bytes"] == pytest.approx(decode["state_bytes"], rel=0.02)
+    card = profile.programs[0].card
+    held = (card.group.cards[0] if card.group else card).resident_bytes
+    assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.05)
 
 
 @pytest.fixture(scope="module")
