@@ -1,9 +1,10 @@
-"""Sums of products as calls to BLAS.
+"""Sums of products as matrix products, by compiled code or by BLAS.
 
 An axis is a row, a column or a batch according to which operands move along it, and the cores'
 axes are no different. So 32 tiles of one matrix product become that product again.
 """
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ktir.machine.formats import Array
-from ktir.sim.streaming import can_stream, stream
+from ktir.sim.elements import Element
+from ktir.sim.native import jit, products
 from ktir.sim.tensors import Shape, Strided
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ _FEW_ROWS = 64
 
 
 def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
-    depth = (*(a for a in left.order if a in summed), *(a for a in summed if a not in left.order))
+    repeated = (axis for axis in summed if axis not in left.order and left.shape[axis] > 1)
+    depth = (*(axis for axis in left.order if axis in summed), *repeated)
     batch = tuple(axis for axis in right.order if axis in left.order and axis not in summed)
     rows = tuple(axis for axis in left.order if axis not in batch + depth)
     columns = tuple(axis for axis in right.order if axis not in batch + depth)
@@ -54,19 +57,24 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
             return
         b = pack(b, depth, columns)
         operands = (a, rows, depth), (b, depth, columns), (out, rows, columns)
-        tape.record(partial(np.matmul, *(_matrices(t, batch, *axes) for t, *axes in operands)))
+        tape.record(partial(product, *(_matrices(t, batch, *axes) for t, *axes in operands)))
 
-    shape, order = left.shape, batch + rows + columns
-    least, most = BLOCK_ELEMENTS
-    limit = min(max(prod(shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)
-    result = tape.allocate(shape, _only(shape, order), order, element)
-    if columns and can_stream(right, prod(shape[axis] for axis in rows), columns):
-        dense = tape.allocate(
-            shape, _only(shape, batch + rows + depth), batch + rows + depth, element
-        )
-        tape.copy(left, dense)
-        tape.record(stream(dense, right, result, depth, batch + columns + rows))
+    def dense(order: Shape, held: Element = element) -> Strided:
+        return tape.allocate(left.shape, _only(left.shape, order), order, held)
+
+    is_ours = products.can_multiply(left, right, rows, columns)
+    product: Callable[..., object] = products.multiply_in_numpy if is_ours else np.matmul
+    if is_ours and jit.is_on():
+        factors, held = left, left.rounding or left.element
+        if not products.can_read(left, depth):
+            factors = dense(batch + rows + depth, held if held.widen else element)
+            tape.copy(left, factors)
+        result = dense(batch + columns[:-1] + rows + columns[-1:])
+        tape.record(products.multiply(factors, right, result, depth, rows, batch + columns))
     else:
+        least, most = BLOCK_ELEMENTS
+        limit = min(max(prod(left.shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)
+        result = dense(batch + rows + columns)
         multiply(pack(left, rows, depth), right, result)
     return result
 
@@ -83,10 +91,10 @@ def _contract_interleaved(
     apart[inner] = 0
     rest = tuple(axis for axis in summed if axis != inner)
     factors = left.viewed(shape, tuple(apart)), right.viewed(shape, (0, *right.strides))
-    products = contract(tape, *factors, rest)
-    across, *diagonal = products.strides
+    crossed = contract(tape, *factors, rest)
+    across, *diagonal = crossed.strides
     diagonal[inner] += across
-    return tape.reduce(np.add, products.viewed(left.shape, tuple(diagonal)), (inner,))
+    return tape.reduce(np.add, crossed.viewed(left.shape, tuple(diagonal)), (inner,))
 
 
 def _only(shape: Shape, axes: Shape) -> Shape:

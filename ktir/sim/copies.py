@@ -10,7 +10,7 @@ from ktir.sim.elements import BYTE, NIBBLES, Element, element_of
 from ktir.sim.faults import Fault
 from ktir.sim.memory import Allocation, Memory, Place
 from ktir.sim.tensors import Shape, Strided
-from ktir.sim.transfer import transfer_now
+from ktir.sim.transfer import transfer
 
 
 def device_tensors(
@@ -66,12 +66,12 @@ def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float
         whole = len(bytes) - len(bytes) % buffer.element.size
         bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
     for host, device in pairs:
-        transfer_now(host, device)
+        transfer(host, device)()
 
 
 def copy_out(buffer: Allocation, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
     array = np.zeros(shape, element.storage)
     source = _unpacked(buffer) if buffer.element is NIBBLES else buffer
     for host, device in _pairs(array, source, nests):
-        transfer_now(device, host)
+        transfer(device, host)()
     return array

@@ -23,7 +23,7 @@ class Element:
     encode: Callable[[Array], Array]
     decode: Callable[[Array], Array]
     widen: str | None = None
-    """`decode` as MLIR, from `%stored : !bits` to `%wide : !floats`; see `native.py`."""
+    """`decode` as MLIR, from `%stored : !bits` to `%wide : !floats`; see `native.jit.Code`."""
     narrow: str | None = None
     """`encode` as MLIR, from `%wide` to `%stored`."""
 
@@ -72,7 +72,6 @@ def _device(format: Format, widen: str | None = None, narrow: str | None = None)
     )
 
 
-# In this MLIR, `#N` is the 32-bit integer N in every lane.
 F32 = _device(
     formats.F32,
     widen="%wide = arith.bitcast %stored : !bits to !floats",
@@ -159,7 +158,16 @@ WHOLE = replace(
 """Bytes that have been cast to floats, but that nothing has had to widen yet."""
 NIBBLES = _plain("i4", np.int8)
 """A buffer of int4. Functions see its bytes, and only host copies see its elements."""
-BOOL = _plain("i1", np.bool_)
+BOOL = replace(
+    _plain("i1", np.bool_),
+    widen="""
+        %word = arith.extui %stored : !bits to !words
+        %holds = arith.cmpi ne, %word, #0 : !words
+        %wide = arith.select %holds, #1.0, #0.0 : !flags, !floats""",
+    narrow="""
+        %holds = arith.cmpf une, %wide, #0.0 : !floats
+        %stored = arith.extui %holds : !flags to !bits""",
+)
 BYTE = _plain("i8", np.int8)
 INDEX = _plain("i64", np.int64)
 

@@ -117,7 +117,7 @@ Span = tuple[int, int, int]
 class Lease:
     """The use of some scratch space, which ends with the last reference to the lease."""
 
-    __slots__ = ("place", "returned", "span")
+    __slots__ = ("__weakref__", "place", "returned", "span")
 
     def __init__(self, place: Place, span: Span, returned: list[Span]) -> None:
         self.place, self.span, self.returned = place, span, returned
@@ -145,8 +145,9 @@ class Workspace:
         size = round_up(max(size, 1), STICK_BYTES)
         position = next((n for n, (_, a, b) in enumerate(self._free) if b - a >= size), -1)
         if position < 0:
-            self._arenas.append(zeroed(max(size, _ARENA_BYTES)))
-            self._free.append((len(self._arenas) - 1, 0, len(self._arenas[-1].bytes)))
+            room = max(size, _ARENA_BYTES)
+            self._arenas.append(zeroed(room + STICK_BYTES))  # a vector may be read over the end
+            self._free.append((len(self._arenas) - 1, 0, room))
         arena, start, stop = self._free[position]
         self._free[position] = (arena, start + size, stop)
         return Lease(self._arenas[arena].at(start), (arena, start, start + size), self._returned)

@@ -76,6 +76,12 @@ class Binding(Place):
             self.start, self.stop = min(start, self.start), max(stop, self.stop)
             self.reaches.append(reach)
 
+    def overlaps(self, other: "Binding") -> bool:
+        """Whether the accesses traced so far may share a byte, on some core."""
+        apart = other.offset - self.offset
+        meets = self.start < apart + other.stop and apart + other.start < self.stop
+        return meets and self.bytes is other.bytes
+
     def check(self, reach: Reach) -> None:
         buffer = self.buffer
         start, stop = reach.start + self.offset, reach.stop + self.offset

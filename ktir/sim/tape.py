@@ -1,7 +1,7 @@
 """The few operations that every op comes down to, recorded as steps that can be run many times.
 
 Shapes, addresses and scratch space are all settled here, while tracing. What is left for a step
-is one call into NumPy, BLAS or a compiled copy.
+is one call into NumPy, BLAS or compiled code.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,8 +19,11 @@ from ktir.sim.addressing import Located, Rows, Selection, locate
 from ktir.sim.contraction import contract
 from ktir.sim.decode import Op
 from ktir.sim.elements import Element
+from ktir.sim.fusion import Chain, can_fuse
 from ktir.sim.grid import Grid
 from ktir.sim.memory import Constant, Place, Workspace
+from ktir.sim.native import jit
+from ktir.sim.native.functions import OURS
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import (
     Shape,
@@ -53,17 +56,25 @@ class Tape:
         self.irregular = 0
         """Elements whose known addresses were not linear."""
         self._unread: WeakSet[Strided] = WeakSet()
+        self._chain: Chain | None = None
 
     def record(self, step: Action) -> None:
+        self._end_chain()
         self.steps.append(step)
         if len(self.steps) > _LONGEST:
             self.catch_up()
+
+    def _end_chain(self) -> None:
+        if chain := self._chain:
+            self._chain = None
+            self.steps += chain.steps()
 
     def play(self) -> None:
         for step in self.steps:
             step()
 
     def catch_up(self) -> None:
+        self._end_chain()
         self.play()
         self.steps, self.is_whole = [], False
 
@@ -83,7 +94,8 @@ class Tape:
         return Strided(lease.place, 0, shape, dense_strides(moving, order), element, None, lease)
 
     def copy(self, source: Strided, target: Strided) -> None:
-        self.record(transfer(source, target))
+        if not (self._chain and self._chain.copy(source, target)):
+            self.record(transfer(source, target))
 
     def settle(self, tensor: Strided, order: Shape | None = None) -> Strided:
         """Make a tensor one that NumPy can compute on, laid out in `order` if it must move."""
@@ -151,19 +163,19 @@ class Tape:
         tensors = [as_tensor(operand) for operand in operands]
         shape = broadcast(tensor.shape for tensor in tensors)
         order = max(tensors, key=lambda t: (t.count, not isinstance(t.place, Binding))).order
-        strides = [self.settle(tensor, order).strides_in(shape) for tensor in tensors]
-        moving = broadcast(extents(shape, each) for each in strides)
+        moving = broadcast(extents(shape, tensor.strides_in(shape)) for tensor in tensors)
         result = self.allocate(shape, moving, order, element.wide)
-        sizes, *steps = coalesce(moving, result.strides, *strides)
-        out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))
-        if isinstance(function, np.ufunc):
-            self.record(partial(function, *arrays, out=out))
-        elif function is np.where and arrays[1].dtype == arrays[2].dtype == out.dtype:
-            bits = [array.view(f"i{out.itemsize}") for array in (out, *arrays[1:])]
-            condition = tensors[0].array(extents(sizes, steps[1]), steps[1])
-            self.record(partial(_blend, condition, *bits))
+        fuses = can_fuse(function, tensors, element, moving)
+        if fuses and jit.is_on():
+            if not (self._chain and self._chain.takes(tensors, moving)):
+                self._end_chain()
+            self._chain = self._chain or Chain(self.workspace, moving)
+            self._chain.apply(function, tensors, result)
         else:
-            self.record(lambda: np.copyto(out, function(*arrays), "unsafe"))
+            settled = [self.settle(tensor, order) for tensor in tensors]
+            self.record(
+                _in_numpy(OURS.get(function, function) if fuses else function, settled, result)
+            )
         result.rounding = element if element.is_narrow else None
         return result
 
@@ -266,6 +278,19 @@ class Tape:
 
     def finish(self) -> None:
         """The function has returned."""
+        self._end_chain()
+
+
+def _in_numpy(function: Callable[..., Any], tensors: Sequence[Strided], result: Strided) -> Action:
+    strides = [tensor.strides_in(result.shape) for tensor in tensors]
+    sizes, *steps = coalesce(result.extents, result.strides, *strides)
+    out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))
+    if isinstance(function, np.ufunc):
+        return partial(function, *arrays, out=out)
+    if function is np.where and arrays[1].dtype == arrays[2].dtype == out.dtype:
+        bits = [array.view(f"i{out.itemsize}") for array in (out, *arrays[1:])]
+        return partial(_blend, tensors[0].array(extents(sizes, steps[1]), steps[1]), *bits)
+    return lambda: np.copyto(out, function(*arrays), "unsafe")
 
 
 def _blend(condition: Array, out: Array, these: Array, those: Array) -> None:

@@ -132,6 +132,17 @@ def coalesce(shape: Shape, *strides: Shape) -> tuple[Shape, ...]:
     return tuple(zip(*merged or [(1, *(0 for _ in strides))], strict=True))
 
 
+@memoized
+def is_injective(shape: Shape, strides: Shape) -> bool:
+    """True if each stride steps over all that the smaller ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     return _broadcast(frozenset(shapes))
 

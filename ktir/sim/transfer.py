@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from math import prod
-from threading import Thread
-
-import numpy as np
 
 from ktir.machine.formats import Array
 from ktir.sim.elements import Element
-from ktir.sim.native import kernel_for
-from ktir.sim.tensors import Shape, Strided, coalesce
+from ktir.sim.native.copies import kernel_for
+from ktir.sim.native.jit import Routine
+from ktir.sim.native.nests import nests
+from ktir.sim.native.threads import shared
+from ktir.sim.tensors import Shape, Strided, coalesce, is_injective
 from ktir.support.memo import memoized
 
 Action = Callable[[], object]
@@ -32,39 +32,28 @@ def transfer(source: Strided, target: Strided) -> Action:
     shape, to_strides, from_strides = _loops(
         target.shape, target.strides, source.strides_in(target.shape)
     )
-    nest = _nest(shape, from_strides, given.size, to_strides, wanted.size)
     from_place, from_offset, from_bytes = source.place, source.offset, source.offset * given.size
     to_place, to_offset, to_bytes = target.place, target.offset, target.offset * wanted.size
-    kernel = None
+    run = None
+
+    def compiled() -> Routine | None:
+        if not (kernel := kernel_for(given, via, wanted, prod(shape) + _CALL_ELEMENTS)):
+            return None
+        # Threads must not race for an element that a hand-written store covers twice.
+        threads = prod(shape) // _WORTH_A_THREAD if is_injective(shape, to_strides) else 1
+        strides, sizes = (from_strides, to_strides), (given.size, wanted.size)
+        return shared(kernel, nests(shape, strides, sizes, threads))
 
     def step() -> None:
-        nonlocal kernel
-        if kernel or (kernel := kernel_for(given, via, wanted, prod(shape) + _CALL_ELEMENTS)):
-            kernel(nest, from_place.address + from_bytes, to_place.address + to_bytes)
+        nonlocal run
+        if run or (run := compiled()):
+            run(from_place.address + from_bytes, to_place.address + to_bytes)
         else:
             source = Strided(from_place, from_offset, shape, from_strides, given).array(shape)
             target = Strided(to_place, to_offset, shape, to_strides, wanted).array(shape)
             _copy(source, target, _converter(given, via, wanted))
 
     return step
-
-
-def transfer_now(source: Strided, target: Strided) -> None:
-    """Copy between equal shapes. Compiled kernels release the GIL, so two threads can share one."""
-    count = prod(target.shape)
-    if count < _WORTH_A_THREAD or not kernel_for(source.element, None, target.element, count):
-        transfer(source, target)()
-        return
-    rows = target.shape[0]
-    first, second = (
-        transfer(source.sliced(0, *half), target.sliced(0, *half))
-        for half in ((0, rows // 2), (rows // 2, rows))
-    )
-    (helper := Thread(target=first)).start()
-    try:
-        second()
-    finally:
-        helper.join()
 
 
 @memoized
@@ -80,18 +69,6 @@ def _loops(shape: Shape, to_strides: Shape, from_strides: Shape) -> tuple[Shape,
     elif to == source == 1 and count >= _STREAMS:  # the source is the colder, so read it in order
         outer.sort(key=lambda loop: -abs(loop[2]))
     return tuple(zip(*outer, (count, to, source), strict=True))
-
-
-@memoized
-def _nest(
-    shape: Shape, from_strides: Shape, from_size: int, to_strides: Shape, to_size: int
-) -> bytes:
-    loops = [
-        (size, source * from_size, to * to_size)
-        for size, source, to in zip(shape, from_strides, to_strides, strict=True)
-    ]
-    loops = [(1, 0, 0)] * (2 - len(loops)) + loops
-    return np.array([len(loops), *np.ravel(loops)], np.int64).tobytes()
 
 
 def _converter(source: Element, via: Element | None, target: Element) -> Callable[[Array], Array]:

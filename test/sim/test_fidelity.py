@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ktir
-from ktir.sim import native
+from ktir.sim.native import copies
 from support.simulated import edited, simulate
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -93,7 +93,7 @@ def test_a_refused_plan_names_the_models_line(program, old, new, message):
 
 def test_numpy_alone_gives_the_same_bits(program, monkeypatch):
     text = program.ir("loops")
-    monkeypatch.setattr(native, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(copies, "WORTH_COMPILING", 0)
     compiled = outcome(text)
     monkeypatch.setenv("KTIR_NATIVE", "0")
     assert outcome(text).tobytes() == compiled.tobytes()

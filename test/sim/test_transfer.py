@@ -5,11 +5,11 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ktir.sim import native
 from ktir.sim.elements import BF16, DL16, F16, F32
 from ktir.sim.memory import Place
+from ktir.sim.native import copies
 from ktir.sim.tensors import Strided, reshaped_strides
-from ktir.sim.transfer import transfer, transfer_now
+from ktir.sim.transfer import transfer
 
 HALVES = F16, BF16, DL16
 EVERY_CODE = np.arange(1 << 16, dtype=np.uint32)
@@ -17,7 +17,7 @@ EVERY_CODE = np.arange(1 << 16, dtype=np.uint32)
 
 def converted(stored, source, target, via=None, step=1):
     """With a step, through the scalar loop rather than the vector one."""
-    assert native.kernel_for(source, via, target, native.WORTH_COMPILING)
+    assert copies.kernel_for(source, via, target, copies.WORTH_COMPILING)
     result = np.zeros(len(stored) * step, target.storage)
     given = Strided(Place.of(stored), 0, stored.shape, (1,), source, via)
     transfer(given, Strided(Place.of(result), 0, stored.shape, (step,), target))()
@@ -50,7 +50,7 @@ def test_narrowing_on_and_beside_every_tie(element, step):
 @pytest.mark.parametrize("uses_native", ["0", "1"])
 def test_random_permutations_and_broadcasts(uses_native, monkeypatch):
     monkeypatch.setenv("KTIR_NATIVE", uses_native)
-    monkeypatch.setattr(native, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(copies, "WORTH_COMPILING", 0)
     random = np.random.default_rng(0)
     for _ in range(60):
         shape = tuple(random.choice([1, 2, 3, 17, 40], random.integers(0, 5)).tolist())
@@ -85,9 +85,9 @@ def test_reshapes_need_a_copy_exactly_when_they_do_in_numpy():
 
 
 @pytest.mark.parametrize("shape", [(1, 1 << 21), (1031, 2048)])
-def test_two_threads_share_a_large_copy(shape):
+def test_threads_share_a_large_copy(shape):
     values = np.random.default_rng(0).standard_normal(shape[::-1], np.float32)
     result = np.zeros(shape, np.float16)
     source = Strided(Place.of(values), 0, shape, (1, shape[0]), F32)
-    transfer_now(source, Strided(Place.of(result), 0, shape, (shape[1], 1), F16))
+    transfer(source, Strided(Place.of(result), 0, shape, (shape[1], 1), F16))()
     np.testing.assert_array_equal(result, values.T.astype(np.float16))

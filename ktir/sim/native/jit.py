@@ -1,0 +1,164 @@
+"""From MLIR text to a function that Python can call, and the pieces that kernels are made of."""
+
+import ctypes
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from ktir.sim.elements import Element
+from ktir.support.memo import memoized
+
+Routine = Callable[..., None]
+
+_LOWERING = "builtin.module(convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts)"
+_LOCATE = """
+llvm.func @locate(%answer: !llvm.ptr) {
+  %kernel = llvm.mlir.addressof @kernel : !llvm.ptr
+  llvm.store %kernel, %answer : !llvm.ptr, !llvm.ptr
+  llvm.return
+}
+"""
+_ALIASES = {"floats": "f32", "halves": "f16", "words": "i32", "shorts": "i16", "flags": "i1"}
+_engines: list[object] = []  # a kernel's code lives as long as its engine
+_lock = threading.Lock()
+
+
+def is_on() -> bool:
+    return os.environ.get("KTIR_NATIVE") != "0" and _has_jit()
+
+
+@memoized
+def _has_jit() -> bool:
+    try:
+        compiled("llvm.func @kernel() { llvm.return }", pointers=0)
+    except (ImportError, RuntimeError):
+        return False
+    return True
+
+
+@memoized
+def _context() -> ir.Context:
+    """Making one takes half as long as compiling a kernel."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    return context
+
+
+def compiled(text: str, pointers: int) -> Routine:
+    """The function `@kernel`. It runs without the GIL."""
+    from torch_mlir.execution_engine import ExecutionEngine
+
+    with _lock, _context(), ir.Location.unknown():
+        module = ir.Module.parse(text + _LOCATE)
+        PassManager.parse(_LOWERING).run(module.operation)
+        engine = ExecutionEngine(module, opt_level=0)
+    if not (locate := engine.raw_lookup("locate")):
+        raise RuntimeError("the engine has no code")
+    _engines.append(engine)
+    # The engine exports only wrappers that take packed arguments, which are slow to call.
+    address = ctypes.c_void_p()
+    packed = ctypes.pointer(ctypes.pointer(ctypes.pointer(address)))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(locate)(packed)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers)(address.value or 0)
+
+
+class Code:
+    """Straight-line MLIR on vectors of `lanes` elements. Each method returns its result's name."""
+
+    def __init__(self, lanes: int, prefix: str = "v") -> None:
+        self.lanes, self._prefix, self._lines = lanes, prefix, list[str]()
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+    def of(self, scalar: str) -> str:
+        return f"vector<{self.lanes}x{scalar}>" if self.lanes > 1 else scalar
+
+    def op(self, text: str) -> str:
+        name = f"%{self._prefix}{len(self._lines)}"
+        self._lines.append(f"{name} = {text}")
+        return name
+
+    def constant(self, number: float) -> str:
+        """An i32 or an f32 in every lane."""
+        is_float = isinstance(number, float)
+        bits = hex(int(np.float32(number).view(np.uint32) if is_float else number))
+        literal = f"dense<{bits}>" if self.lanes > 1 else bits
+        return self.op(f"arith.constant {literal} : {self.of('f32' if is_float else 'i32')}")
+
+    def paste(self, template: str, size: int = 4, **given: str) -> str:
+        """Add a template's ops, with its free values renamed as `given` says.
+
+        In a template, `#7` and `#0.5` are constants. `!floats`, `!words` and
+        so on are vector types, and `!bits` has integers of `size` bytes.
+        """
+        names = {f"%{name}": value for name, value in given.items()}
+        for number in sorted(set(re.findall(r"#[-\w.]+", template))):
+            names[number] = self.constant(
+                float(number[1:]) if "." in number else int(number[1:], 0)
+            )
+        for alias, scalar in (_ALIASES | {"bits": f"i{size * 8}"}).items():
+            names[f"!{alias}"] = self.of(scalar)
+        for line in template.strip().splitlines():
+            name, text = line.strip().split(" = ")
+            names[name] = self.op(re.sub(r"[%!]\w+|#[-\w.]+", lambda m: names[m[0]], text))
+        return names[name]
+
+    def widen(self, element: Element, stored: str) -> str:
+        assert element.widen is not None
+        return self.paste(element.widen, element.size, stored=stored)
+
+    def narrow(self, element: Element, wide: str) -> str:
+        assert element.narrow is not None
+        return self.paste(element.narrow, element.size, wide=wide)
+
+    def round(self, element: Element | None, wide: str) -> str:
+        return self.widen(element, self.narrow(element, wide)) if element else wide
+
+    def at(self, pointer: str, count: str, type: str = "i8") -> str:
+        return self.op(
+            f"llvm.getelementptr {pointer}[{count}] : (!llvm.ptr, i64) -> !llvm.ptr, {type}"
+        )
+
+    def entry(self, table: str, position: str) -> str:
+        return self.op(f"llvm.load {self.at(table, position, 'i64')} : !llvm.ptr -> i64")
+
+    def prefetch(self, pointer: str, ahead: int) -> None:
+        at = self.op(f"llvm.getelementptr {pointer}[{ahead}] : (!llvm.ptr) -> !llvm.ptr, i8")
+        properties = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
+        self._lines.append(f'"llvm.intr.prefetch"({at}) <{{{properties}}}> : (!llvm.ptr) -> ()')
+
+    def load(self, pointer: str, scalar: str) -> str:
+        return self.op(f"llvm.load {pointer} {{alignment = 1}} : !llvm.ptr -> {self.of(scalar)}")
+
+    def repeat(self, pointer: str, scalar: str) -> str:
+        """One element in every lane."""
+        value = self.op(f"llvm.load {pointer} {{alignment = 1}} : !llvm.ptr -> {scalar}")
+        blank = self.op(f"llvm.mlir.poison : {self.of(scalar)}")
+        first = self.op(f"llvm.insertelement {value}, {blank}[%c0 : i64] : {self.of(scalar)}")
+        return self.op(
+            f"llvm.shufflevector {first}, {first} {[0] * self.lanes} : {self.of(scalar)}"
+        )
+
+    def store(self, value: str, pointer: str, scalar: str) -> None:
+        self._lines.append(
+            f"llvm.store {value}, {pointer} {{alignment = 1}} : {self.of(scalar)}, !llvm.ptr"
+        )
+
+
+def fields(table: str, names: Sequence[str]) -> str:
+    """Load consecutive int64s. `%name_at` is where `%name` came from."""
+    return "\n".join(
+        f"%{name}_at = llvm.getelementptr {table}[{n}] : (!llvm.ptr) -> !llvm.ptr, i64\n"
+        f"%{name} = llvm.load %{name}_at : !llvm.ptr -> i64"
+        for n, name in enumerate(names)
+    )
+
+
+def advanced(result: str, pointer: str, bytes: str) -> str:
+    return f"{result} = llvm.getelementptr {pointer}[{bytes}] : (!llvm.ptr, i64) -> !llvm.ptr, i8\n"
