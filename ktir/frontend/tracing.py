@@ -33,7 +33,7 @@ from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name, location_of
-from ktir.frontend.internals import functorch
+from ktir.frontend.internals import functorch, lazy_graph_modules
 from ktir.frontend.snapshot import Snapshot
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
@@ -105,7 +105,8 @@ def trace(
 
     try:
         snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
-        with _global_state_kept(), _global_hooks([{}, {}]), _quietly():
+        # Export would write Python for its graph six times over, and we read only the graph.
+        with _global_state_kept(), _global_hooks([{}, {}]), _quietly(), lazy_graph_modules(True):
             program = torch.export.export(
                 _Flat(owner, run),
                 tuple(examples),

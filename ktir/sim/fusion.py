@@ -25,7 +25,7 @@ from ktir.sim.transfer import Action, transfer
 
 LEAST_ELEMENTS = 1 << 14
 _MOST_TERMS = 24
-_WORTH_A_THREAD = 1 << 19
+_WORTH_A_THREAD = 1 << 18
 
 
 def can_fuse(

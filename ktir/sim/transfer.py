@@ -15,7 +15,7 @@ from ktir.support.memo import memoized
 Action = Callable[[], object]
 
 _NUMPY_BLOCK = 1 << 16
-_WORTH_A_THREAD = 1 << 19
+_WORTH_A_THREAD = 1 << 18
 _STREAMS = 16
 """Rows read side by side in a transposition. More would evict each other from the cache."""
 _CALL_ELEMENTS = 4096

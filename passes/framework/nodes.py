@@ -25,17 +25,23 @@ from ktir.layout import Layout
 from ktir.machine.options import Options
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Node, Origin, Value
+from ktir.support.memo import memoized
 
 
 def value_of(handle: ir.Value) -> Value:
-    shape, format, layout = tensor_info(handle.type)
-    return Value(layout or Layout.of(shape, format), origin_of(handle), handle)
+    return Value(_layout_or_default(handle.type), origin_of(handle), handle)
+
+
+@memoized
+def _layout_or_default(type: ir.Type) -> Layout:
+    shape, format, layout = tensor_info(type)
+    return layout or Layout.of(shape, format)
 
 
 def origin_of(handle: ir.Value) -> Origin:
-    if isinstance(handle.owner, COLLECTIVES):
+    if isinstance(upload := handle.owner, COLLECTIVES):
         return Origin.INPUT
-    if not isinstance(upload := handle.owner, UploadOp):
+    if not isinstance(upload, UploadOp):
         return Origin.EMPTY if isinstance(upload, EmptyOp) else Origin.COMPUTED
     host, main = upload.operands[0], upload.operation.parent
     if "resident" in upload.attributes:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ktir.compute import Access, Advance, Subscript
 from ktir.passes.torch_to_ktir.values import DeviceValue, Shape
+from ktir.support.memo import memoized
 
 
 class Axis(NamedTuple):
@@ -99,20 +100,8 @@ class View(NamedTuple):
         )
 
     def reshape(self, shape: Shape) -> "View | None":
-        pending, dims = _coalesce(self.axes), []
-        for size in reversed(shape):
-            axes: list[Axis] = []
-            while size > 1:
-                axis = pending.pop()
-                if size % axis.size:
-                    if axis.size % size:
-                        return None
-                    pending.append(Axis(axis.size // size, axis.dim, axis.step * size))
-                    axis = axis._replace(size=size)
-                axes.append(axis)
-                size //= axis.size
-            dims.append(tuple(reversed(axes)))
-        return self._replace(dims=tuple(reversed(dims)))
+        dims = _reshaped(self.dims, tuple(shape))
+        return None if dims is None else View(self.buffer, dims, self.offsets, self.advances)
 
     def regroup(self, shape: Shape) -> "View":
         """A reshape that is known to have a view."""
@@ -191,6 +180,24 @@ def common_loops(views: Sequence[View]) -> list[Shape] | None:
 
 def flat(loops: Iterable[Shape]) -> Shape:
     return tuple(size for sizes in loops for size in sizes)
+
+
+@memoized
+def _reshaped(given: tuple[Axes, ...], shape: Shape) -> tuple[Axes, ...] | None:
+    pending, dims = _coalesce(axis for axes in given for axis in axes), []
+    for size in reversed(shape):
+        axes: list[Axis] = []
+        while size > 1:
+            axis = pending.pop()
+            if size % axis.size:
+                if axis.size % size:
+                    return None
+                pending.append(Axis(axis.size // size, axis.dim, axis.step * size))
+                axis = axis._replace(size=size)
+            axes.append(axis)
+            size //= axis.size
+        dims.append(tuple(reversed(axes)))
+    return tuple(reversed(dims))
 
 
 def _axes(size: int, dim: int | None = None, step: int = 0) -> Axes:

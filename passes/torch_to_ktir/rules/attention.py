@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention` and its gradients."""
 
+from collections.abc import Iterator
 from math import inf
 from typing import Any
 
@@ -71,6 +72,11 @@ def _terms(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention_and_logsumexp(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> list[Tensor]:
+    return list(_attend(query, key, value, *args))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Iterator[Tensor]:
+    """The result, and then the logsumexp, which is not even built unless someone asks."""
     dropout, causal, mask, scale = args
     if dropout:
         raise NoLowering("the device has no random numbers (model.eval() turns dropout off)")
@@ -78,7 +84,7 @@ def attention_and_logsumexp(query: Tensor, key: Tensor, value: Tensor, *args: An
     whole = _described(query, *shared, mask, causal, scale)
     is_ragged = key.shape[-2] % LANES and min(*whole.shape[-2:]) > 8 * LANES
     if whole.is_long:
-        results = blockwise(whole)
+        results = iter(blockwise(whole))
     elif is_ragged and not (mask or causal):
         results = _in_whole_sticks(query, key, value, scale)
     else:
@@ -113,21 +119,21 @@ def _described(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Attenti
     return Attention(query, key, value, shape, dtype, scale, band, tests + bias, adjust, True)
 
 
-def _at_once(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> list[Tensor]:
+def _at_once(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Iterator[Tensor]:
     mask, causal, scale = args
     scores = _scores(query, key, mask, causal, scale)
     weights, total = _terms(scores, mask)
     if key.shape[-2] > value.shape[-1]:  # divide whichever has the shorter rows
-        result = matmul(weights.wide(), value) / total
+        yield matmul(weights.wide(), value) / total
     else:
-        result = matmul(weights / total, value)
+        yield matmul(weights / total, value)
     logsumexp = reduce("max", scores, [-1]) + log(total.to(FLOAT32))
     if mask and _drowns(mask):
         logsumexp += _offset(mask)
-    return [result, logsumexp.reshape(scores.shape[:-1])]
+    yield logsumexp.reshape(scores.shape[:-1])
 
 
-def _in_whole_sticks(query: Tensor, key: Tensor, value: Tensor, scale: Any) -> list[Tensor]:
+def _in_whole_sticks(query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Iterator[Tensor]:
     """Copies of the first key fill the last stick, so that no pass need clear the scores' tail.
 
     They change no maximum, their values are zeros, and a product leaves them out of the total.
@@ -140,15 +146,14 @@ def _in_whole_sticks(query: Tensor, key: Tensor, value: Tensor, scale: Any) -> l
     scores = _scores(query, _share_heads(key, query), None, False, scale)
     weights = softmax_terms(scores, -1)[0].wide()
     total = matmul(weights, real.to(weights.dtype).unsqueeze(1))
-    logsumexp = reduce("max", scores, [-1]) + log(total.to(FLOAT32))
-    result = matmul(weights, _share_heads(value, query)) / total
-    return [result, logsumexp.reshape(scores.shape[:-1])]
+    yield matmul(weights, _share_heads(value, query)) / total
+    yield (reduce("max", scores, [-1]) + log(total.to(FLOAT32))).reshape(scores.shape[:-1])
 
 
 @rule("scaled_dot_product_attention")
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any) -> Tensor:
     dropout, causal, scale, _ = args
-    return attention_and_logsumexp(query, key, value, dropout, causal, mask, scale)[0]
+    return next(_attend(query, key, value, dropout, causal, mask, scale))
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
