@@ -1,6 +1,6 @@
 """Time compilation against torch.export and a cold Inductor compile.
 
-    python benchmarks/compile_time.py [--repeats N] [models|cache|granite|chain|growth|opt ...]
+    python benchmarks/compile_time.py [--repeats N] [models|cache|granite|chain|growth|memory|opt]
 
 Every timing is taken in a new process, so no cache is warm. Each tool first handles a toy
 model there, which leaves its imports out. Exits with 1 if a figure is over its limit.
@@ -8,6 +8,7 @@ model there, which leaves its imports out. Exits with 1 if a figure is over its 
 
 import argparse
 import compileall
+import gc
 import multiprocessing
 import os
 import resource
@@ -155,6 +156,23 @@ def growth(repeats: int) -> list[bool]:
     return met
 
 
+def memory(_: int) -> list[bool]:
+    """A server's process, before and after 200 compilations that follow the first 50."""
+    import torch
+    from simulate import memory as status
+
+    import ktir
+
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 256, batch_first=True).half().eval()
+    sizes = []
+    for number in range(1, 251):
+        x = torch.randn(1, number * 7 % 307, 128).half()
+        ktir.compile(layer, (x,))(x)
+        gc.collect()
+        sizes.append(status("RssAnon"))
+    return [show("200 more shapes", max(sizes), "the first 50", max(sizes[:50]), 1.05, "MiB")]
+
+
 def granite(repeats: int) -> list[bool]:
     ours, peer = measure(repeats, (compile_and_export, "granite"), (export, "granite"))
     row = partial(show, "Granite 8B, module to SuperDSC")
@@ -192,7 +210,7 @@ def opt(repeats: int) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (models, cache, granite, chain, growth, opt)}
+    parts = {part.__name__: part for part in (models, cache, granite, chain, growth, memory, opt)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--repeats", type=int, default=3)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,6 @@ from torch.fx.node import map_arg
 from ktir.frontend import control, normalize
 from ktir.frontend.internals import FakeTensorMode, OpOverload, decomposition_table
 from ktir.passes.torch_to_ktir import RULES
-from ktir.support.memo import memoized
 
 _LINEAR_INTERPOLATIONS = {
     getattr(torch.ops.aten, f"upsample_{name}").vec
@@ -25,7 +25,7 @@ def _has_rule(op: Any) -> bool:
     return op is operator.getitem or str(op).removesuffix(".default") in RULES
 
 
-@memoized
+@cache
 def _table() -> dict[Any, Callable[..., Any]]:
     return {op: expand for op, expand in decomposition_table.items() if not _has_rule(op)}
 

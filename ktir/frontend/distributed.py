@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from math import inf
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ import torch.distributed as dist
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.links import SharedError
-from ktir.support.memo import memoized
 
 _PATIENCE = "KTIR_RANK_TIMEOUT"
 _HEADER_BYTES = 512
@@ -86,7 +86,7 @@ def _group(cards: int, card: int) -> Any:
     return _private_group(cards, card)
 
 
-@memoized
+@cache
 def _private_group(cards: int, card: int) -> Any:
     """One that `torch.distributed` does not know of, so the script can still set up its own."""
     store, *_ = next(dist.rendezvous("env://", card, cards, timeout=_timeout()))  # type: ignore[attr-defined]

@@ -33,10 +33,11 @@ from ktir.frontend.effects import Effect, Recorder
 from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name, location_of
-from ktir.frontend.internals import functorch, lazy_graph_modules
+from ktir.frontend.internals import FakeTensorMode, functorch, lazy_graph_modules
 from ktir.frontend.snapshot import Snapshot
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
+_MOST_FAKE_RESULTS = 1 << 10
 
 
 class Trace(NamedTuple):
@@ -103,6 +104,8 @@ def trace(
             findings.update(returned=recorder.returned)
             return *recorder.outputs, *guards.verdicts()
 
+    if len(FakeTensorMode.cache) > _MOST_FAKE_RESULTS:  # PyTorch keeps one for each op and shape
+        FakeTensorMode.cache_clear()
     try:
         snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
         # Export would write Python for its graph six times over, and we read only the graph.

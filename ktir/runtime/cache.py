@@ -13,7 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from torch_mlir import ir
@@ -25,7 +25,6 @@ from ktir.errors import CacheWarning, warn
 from ktir.passes.framework.base import Pass
 from ktir.runtime.compilation import Maker, log
 from ktir.support.fingerprint import Unknowable, fingerprint, version_of
-from ktir.support.memo import memoized
 
 _IMPORTED_AT = time.time()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -111,7 +110,7 @@ def _foreign_rules(module: ir.Operation) -> list[object]:
     return [*rules, *((name, [stated(f, f) for f in IDIOMS[name]]) for name in sorted(IDIOMS))]
 
 
-@memoized
+@cache
 def _own_source() -> str:
     versions = sys.version, *map(version_of, ("torch_mlir", "numpy", "ml_dtypes"))
     digest = hashlib.sha256(repr(versions).encode())

@@ -16,13 +16,23 @@ from ktir.runtime.cache import cached_in
 from ktir.runtime.compilation import Stages
 from ktir.runtime.settings import Settings, settings_for
 from ktir.support.activity import announce
+from ktir.support.memo import make_room
 
 
 def plan(
-    module: ir.Operation, settings: Settings, passes: Sequence[Pass], model: Any = None
+    module: ir.Operation,
+    settings: Settings,
+    passes: Sequence[Pass],
+    model: Any = None,
+    in_sweep: bool = False,
 ) -> Stages:
-    """The `model` serves only to say how many cards would hold one that is too large."""
+    """The `model` serves only to say how many cards would hold one that is too large.
+
+    The programs of a sweep are much alike, so each keeps what the others have worked out.
+    """
     announce("compilations")
+    if not in_sweep:
+        make_room()
     settings.apply(module)
     cached = cached_in(settings.cache, module, passes) if settings.cache else None
     stages = Stages.starting_at(module, passes, cached)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +11,6 @@ import numpy as np
 from ktir.errors import Error
 from ktir.machine import formats
 from ktir.machine.formats import Array, Format
-from ktir.support.memo import memoized
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -192,7 +192,7 @@ def element_named(name: object) -> Element:
     return ELEMENTS[str(name)]
 
 
-@memoized
+@cache
 def element_of(dtype: np.dtype[Any]) -> Element:
     """The element that a NumPy array of this dtype holds."""
     known = (e for e in _TABLE if e.storage == dtype and e is not DL16)

@@ -148,7 +148,7 @@ class _Sweep:
             quantize=None if quantize == "none" else quantize,
             shares_weights=self._workloads.decodes,
         )
-        stages = plan(traced.operation.clone(ip=False).operation, settings, ())
+        stages = plan(traced.operation.clone(ip=False).operation, settings, (), in_sweep=True)
         report = build_report(stages["scratchpad"], (), str).to_dict()
         if report["left_out"]:
             raise UnsupportedError(report["left_out"])

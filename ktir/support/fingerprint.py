@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Iterator
 from enum import Enum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import metadata
 from types import (
     BuiltinFunctionType,
@@ -76,7 +76,7 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
-@memoized
+@cache
 def version_of(package: str) -> str:
     try:
         return metadata.version(package) if package in _PACKAGES - {"ktir"} else ""

@@ -143,7 +143,8 @@ def _row_writes(count):
 
 def _unlike_layers(count):
     widths = [64, *range(65, 65 + count)]
-    return torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:])).half().to("meta")
+    with torch.device("meta"):
+        return torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:])).half()
 
 
 GROWING = {

@@ -1,11 +1,11 @@
 """Strided copies that convert as they go. There is one kernel for each choice of element types."""
 
 from collections import Counter
+from functools import cache
 
 from ktir.sim.elements import Element
 from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES, compile_nest
-from ktir.support.memo import memoized
 
 WORTH_COMPILING = 1 << 21
 _work: Counter[tuple[Element, Element | None, Element]] = Counter()
@@ -45,7 +45,7 @@ def kernel_for(
     return None
 
 
-@memoized
+@cache
 def _compile(
     sizes: tuple[int, int], conversion: tuple[Element, Element | None, Element] | None
 ) -> jit.Routine:

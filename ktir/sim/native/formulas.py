@@ -1,13 +1,13 @@
 """Pointwise formulas: one pass that loads and widens, computes, and rounds and stores."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from ktir.sim.elements import Element
 from ktir.sim.native import jit
 from ktir.sim.native.functions import Vector
 from ktir.sim.native.nests import LANES, compile_nest
-from ktir.support.memo import memoized
 
 
 class Load(NamedTuple):
@@ -32,7 +32,7 @@ class Store(NamedTuple):
     term: int
 
 
-@memoized
+@cache
 def compile_formula(terms: tuple[Load | Apply, ...], stores: tuple[Store, ...]) -> jit.Routine:
     """The innermost loop must be dense, and it runs on to a multiple of `LANES`."""
     code, values, arrays = jit.Code(LANES), list[str](), 0

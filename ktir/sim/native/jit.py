@@ -5,13 +5,13 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from ktir.sim.elements import Element
-from ktir.support.memo import memoized
 
 Routine = Callable[..., None]
 
@@ -32,7 +32,7 @@ def is_on() -> bool:
     return os.environ.get("KTIR_NATIVE") != "0" and _has_jit()
 
 
-@memoized
+@cache
 def _has_jit() -> bool:
     try:
         compiled("llvm.func @kernel() { llvm.return }", pointers=0)
@@ -41,7 +41,7 @@ def _has_jit() -> bool:
     return True
 
 
-@memoized
+@cache
 def _context() -> ir.Context:
     """Making one takes half as long as compiling a kernel."""
     context = ir.Context()

@@ -4,6 +4,7 @@ BLAS would want all of it widened first. A result does not depend on the number 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -14,7 +15,6 @@ from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES
 from ktir.sim.native.threads import THREADS, shared
 from ktir.sim.tensors import Shape, Strided
-from ktir.support.memo import memoized
 
 LEAST_WORK = 1 << 17
 _COLUMNS = 64
@@ -146,7 +146,7 @@ def multiply(
     return lambda: kernel(shape, a.address, b.address, c.address)
 
 
-@memoized
+@cache
 def _compile(left: Element, right: Element, has_few_rows: bool) -> jit.Routine:
     """A few rows go one at a time, and widen the matrix in registers.
 
