@@ -51,7 +51,6 @@ saturates there, or if a flush loses more than the rounding of its tensor's larg
 |---|---|---|
 | float32 matmul, attention and convolution | operands and result | values outside DL16's range |
 | float16 `rms_norm` | the squares | an infinity, beside which the rest of the row should be 0 |
-| float16 `layer_norm` | the squares | a value more than 65504 from its row's mean |
 | float16 sums over several dims, average pools | partial sums | infinities, which may cancel |
 | any 16-bit op under `numerics="dl16"` | every value | finite values outside DL16's range |
 

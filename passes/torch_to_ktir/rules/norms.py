@@ -19,6 +19,8 @@ _HIDES_A_FLUSH = 2.0**-21
 """Beside an `eps` this large, a square that DL16 flushes would be rounded away in any case."""
 _GAIN = 2.0**12
 """Lifts the square of the least float16 into DL16's range."""
+_EXACT_TERMS = 2**13
+"""So many copies of a float16 add up exactly in float32."""
 
 
 def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
@@ -41,7 +43,7 @@ def _standardise(
 def _standardise_rows(
     x: Tensor, rank: int, eps: float, centre: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A transformer does this in every layer, so float16 stays in 16 bits, with squares in DL16."""
+    """For an RMS norm, or under `fast_math`, float16 stays in 16 bits, with squares in DL16."""
     dims, careful = range(-rank, 0), not x.builder.options.fast_math
     if x.dtype != FLOAT16:
         return _standardise(x, dims, eps, centre)
@@ -54,10 +56,20 @@ def _standardise_rows(
     x *= unit
     mean = reduce("mean", x, dims)
     centred = x - mean if centre else x
-    if careful and centre:  # what rounding took from a mean that is far from zero
-        centred -= reduce("mean", centred, dims)
     scale = rsqrt(reduce("mean", centred.wide() * centred, dims) + least).to(FLOAT16)
     return centred * scale, mean / unit, scale.to(FLOAT32) * unit
+
+
+def _standardise_widened(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Float32 holds any square of a float16. To round each step would double BERT's error."""
+    dims, count, wide = range(-rank, 0), prod(x.shape[-rank:]), x.to(FLOAT32)
+    # A row of equal values must come to exactly zero, which it may not by way of 1 / count.
+    mean = pointwise("realdiv", reduce("sum", wide, dims), count)
+    centred = wide - mean
+    if count > _EXACT_TERMS:
+        centred -= reduce("mean", centred, dims)
+    scale = rsqrt(reduce("mean", centred * centred, dims) + eps)
+    return centred * scale, mean, scale
 
 
 def _visible(eps: float) -> float:
@@ -73,8 +85,10 @@ def _channels(x: Tensor, vector: Optional) -> Optional:
 def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    standard, mean, scale = _standardise_rows(x, len(shape), eps)
-    return _affine(standard, weight, bias), mean, scale
+    is_widened = x.dtype == FLOAT16 and not x.builder.options.fast_math
+    standardise = _standardise_widened if is_widened else _standardise_rows
+    standard, mean, scale = standardise(x, len(shape), eps)
+    return _affine(standard, weight, bias).to(x.dtype), mean, scale
 
 
 @rule("layer_norm")

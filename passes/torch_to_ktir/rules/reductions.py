@@ -74,6 +74,8 @@ def moments(x: Tensor, dims: Sequence[int], eps: float = 0, centre: bool = True)
     scaled = x.precise() * unit
     mean = reduce("mean", scaled, dims)
     centred = scaled - mean if centre else scaled
+    if centre and not x.builder.options.fast_math:
+        centred -= reduce("mean", centred, dims)  # what rounding took from a mean far from zero
     return Moments(unit, mean, centred, reduce("mean", centred * centred, dims))
 
 

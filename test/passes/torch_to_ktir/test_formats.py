@@ -36,6 +36,20 @@ def test_layer_norm_of_tiny_distant_and_huge_values(x, tmp_path):
         assert error(torch.as_tensor(ktir.superdsc.run(tmp_path, x)[0]), norm(x.float())) < 1e-2
 
 
+def test_layer_norm_of_a_row_that_spans_more_than_float16_does():
+    assert_matches(lambda x: F.layer_norm(x, (3,)), torch.tensor([[6e4, -6e4, -6e4]]).half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [100, 9000])
+def test_equal_values_have_no_spread(dtype, width):
+    def spreads(x):
+        return F.layer_norm(x, (width,), eps=1e-12), F.group_norm(x[:, None], 1), x.std(-1)
+
+    x = torch.tensor([[3333], [-60000], [0.3], [1.7]], dtype=dtype).repeat(1, width)
+    assert not any(result.any() for result in ktir.compile(spreads, strict=True)(x))
+
+
 def test_the_exact_gelu_is_the_tanh_form_only_under_fast_math(tmp_path):
     x = torch.linspace(-4, -2, 256).half()
     assert (ktir.compile(F.gelu)(x) - F.gelu(x.float())).abs().max() < 1.5e-4

@@ -159,7 +159,6 @@ def test_rows(family, dtype):
     ("function", "row", "opfunc"),
     [
         (lambda x: F.rms_norm(x, (3,)), [inf, 1, 2], "mul"),
-        (lambda x: F.layer_norm(x, (3,)), [6e4, -6e4, -6e4], "mul"),
         (lambda x: x.sum(), [inf, -inf, 0], "sum"),
     ],
 )
