@@ -1,11 +1,12 @@
-"""Time `ktir.size` and a compile for several cards, each against a peer in the same run.
+"""Plan whole large models on `meta`. Compile times are set against a peer in the same run.
 
-python benchmarks/sizing.py [sweep] [listed] [llama] [--page FILE]
+python benchmarks/sizing.py [sweep] [listed] [llama] [published] [lora] [--page FILE]
 """
 
 import argparse
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ import ktir
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support.models import granite_8b
 
+PLANNERS = ("joint", "baseline")
 LISTED_BY_IBM = {"none": [(1, 16, 3072), (1, 4, 8192), (2, 4, 8192), (4, 32, 32768)]}
 LISTED_BY_IBM |= {"fp8": [(1, 16, 3072), (4, 4, 16384), (4, 32, 32768)]}
 
@@ -57,13 +59,47 @@ def llama(_):
     print(f"Llama 70B: {four:.1f} s for 4 cards, {four / one:.2f} times that for 1 in int8")
 
 
+def published(_):
+    """The two steps whose times on a card are public."""
+    from simulate import DecodeStep
+
+    model, inputs = granite_8b(512)
+    model.config.head_dim = 128
+    with torch.device("meta"):
+        step = DecodeStep(model, 576), (torch.zeros(1, 1).long(), torch.zeros(()).long())
+    prefill = model, (), inputs | {"use_cache": False, "logits_to_keep": 1}
+    for (name, call), planner in product({"prefill": prefill, "decode": step}.items(), PLANNERS):
+        report = ktir.compile(*call, planner=planner, strict=True).report().to_dict()
+        print(f"{name}, {planner}: {report['time_us'] / 1000:.1f} ms", flush=True)
+
+
+def lora(_):
+    import peft
+
+    model, inputs = granite_8b(512)
+    with torch.device("meta"):
+        adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"])
+        model = peft.get_peft_model(model, adapters).train()
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+    step = ktir.compile_training(model, optimizer, strict=True)
+    _, seconds = timed(lambda: step(input_ids=inputs["input_ids"], labels=inputs["input_ids"]))
+    report = step.report().to_dict()
+    sizes = (
+        f"{key} {report[f'{key}_bytes'] / 1e9:.2f} GB" for key in ("memory", "weight", "state")
+    )
+    print(
+        f"LoRA: {report['time_us'] / 1000:.0f} ms, {', '.join(sizes)}; {seconds:.0f} s to compile"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["sweep", "listed", "llama"])
+    parts = {part.__name__: part for part in (sweep, listed, llama, published, lora)}
+    parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--page", help="where to write the sweep's page")
     options = parser.parse_args()
     for part in options.parts:
-        {"sweep": sweep, "listed": listed, "llama": llama}[part](options)
+        parts[part](options)
 
 
 if __name__ == "__main__":

@@ -77,10 +77,14 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
     solvers = _solvers(flow, target, joint)
     outlooks = _outlooks(flow, solvers)
     beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
+    agreed: dict[Value, Sticks] = {}  # set aside, or a step would cost as much as is live
     for position, (node, solve) in enumerate(zip(flow.nodes, solvers, strict=True)):
         reads = node.reads
         lives = [v.origin not in REPEATABLE and readers[v][-1] > position for v in reads]
         buffer = buffers[node.result]
+        wanted = {value: agreed.pop(value) for value in (*reads, buffer) if value in agreed}
+        for _, state, _ in beam:
+            state.update(wanted)
         children: dict[tuple[Sticks, ...], tuple[int, dict[Value, Sticks], _Trail]] = {}
         for cost, state, trail in beam:
             before = tuple(state.get(value, ()) for value in reads)
@@ -105,6 +109,10 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
             outlooks.get(value, {}).pop(position, None)
         ranked = sorted(children.values(), key=lambda child: child[0] + _ahead(outlooks, child[1]))
         beam = ranked[:BEAM_WIDTH]
+        for value, sticks in list(beam[0][1].items()):
+            if all(state[value] == sticks for _, state, _ in beam):
+                for _, state, _ in beam:
+                    agreed[value] = state.pop(value)
     options, trail = [], beam[0][2]
     while trail is not None:
         trail, option = trail
