@@ -27,7 +27,7 @@ def summed_product(x: Tensor, dims: Sequence[int] | None, *_: Any, out: Slot) ->
     if name != "aten.mul.Tensor" or not dims or not all(isinstance(f, Tensor) for f in factors):
         return None
     allowed = (FLOAT16, BFLOAT16, *[FLOAT32] * x.builder.options.fast_math)
-    if out.dtype not in allowed or any(each.dtype != out.dtype for each in factors):
+    if x.rank < 3 or out.dtype not in allowed or any(each.dtype != out.dtype for each in factors):
         return None
     reduced = sorted(x.dim(dim) for dim in dims)
     kept = [dim for dim in range(x.rank) if dim not in reduced]

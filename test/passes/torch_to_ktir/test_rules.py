@@ -89,7 +89,7 @@ ARITHMETIC = {
     "sums": (lambda x: (x.sum(), x.sum((0, 2), keepdim=True), x.mean(1), x.amin(-1)), (3, 4, 5)),
     "sum_of_broadcast": (lambda x: x.expand(7, 3, 5).sum((0, 1)), (3, 5)),
     "sum_of_merged": (lambda x: x.transpose(0, 1).flatten().mean(), (3, 4, 5)),
-    "reduce_rank_0": (lambda x: (x.sum(), x.amax(0), x.softmax(0)), ()),
+    "reduce_rank_0": (lambda x: (x.sum(), x.amax(0), x.softmax(0), (x * x).sum(0)), ()),
     "variance": (lambda x: (x.var(1), x.std(), *torch.var_mean(x, 0, correction=0)), (6, 9)),
     "softmax": (lambda x: (x.softmax(0), x.log_softmax(1), x.softmax(1, torch.float32)), (5, 70)),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (4, 5), w, b), (3, 4, 5), (4, 5), (4, 5)),
