@@ -32,7 +32,7 @@ def can_fuse(
     function: Callable[..., Any], operands: Sequence[Strided], result: Element, moving: Shape
 ) -> bool:
     """It goes by shapes and types alone, since `exp` must give the same bits on every run."""
-    if prod(moving) < LEAST_ELEMENTS or function not in TEMPLATES | OURS:
+    if prod(moving) < LEAST_ELEMENTS or not (function in TEMPLATES or function in OURS):
         return False
     numbers = operands[1:] if function is np.where else operands
     return (

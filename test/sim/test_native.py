@@ -140,8 +140,9 @@ def test_products_of_whole_numbers_are_exact(tape, batch, rows, terms, columns, 
 
 
 @pytest.mark.parametrize("dtype", ["e", "f"])
-@pytest.mark.parametrize("rows", [1, 2, 50])
-def test_numpy_alone_gives_the_same_bits(tape, monkeypatch, dtype, rows):
+@pytest.mark.parametrize(("rows", "width"), [(1, 16), (2, 16), (50, 16), (50, 64)])
+def test_numpy_alone_gives_the_same_bits(tape, monkeypatch, dtype, rows, width):
+    monkeypatch.setattr(products, "strip_width", lambda: width)
     random = np.random.default_rng(0)
     a, b = (random.normal(size=s).astype(dtype) for s in ((rows, 900, 1), (1, 900, 128)))
 

@@ -19,7 +19,7 @@ from ktir.sim.tensors import Shape, Strided
 LEAST_WORK = 1 << 17
 _COLUMNS = 64
 _STRIP = 6
-"""Rows whose sums, `LANES` of each, fill the vector registers."""
+"""Rows whose sums fill the vector registers."""
 _PANEL = 384
 """Terms that are widened at a time."""
 _AHEAD = 4096
@@ -55,7 +55,7 @@ llvm.func @kernel(%jobs: !llvm.ptr, %shape: !llvm.ptr, %all_matrix: !llvm.ptr, %
       %remaining = arith.subi %terms, %first : i64
       %depth = arith.minsi %remaining, %deepest : i64
       %is_first = arith.cmpi eq, %first, %c0 : i64
-      scf.for %j = %c0 to {panel_depth} step %c1 : i64 {{
+      scf.for %j = %c0 to %depth step %c1 : i64 {{
         {widen_panel}
       }}
       scf.for %top = %start to %stop step %strip : i64 {{
@@ -141,18 +141,25 @@ def multiply(
     work = _work(len(runs[0]) * _COLUMNS * terms, height)
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
-    kernel = shared(_compile(left.element, matrix.element, height <= _FEW_ROWS), parts)
+    tile = (1, _COLUMNS) if height <= _FEW_ROWS else (_STRIP, strip_width())
+    kernel = shared(_compile(left.element, matrix.element, *tile), parts)
     a, b, c = (each.place for each in tensors)
     return lambda: kernel(shape, a.address, b.address, c.address)
 
 
 @cache
-def _compile(left: Element, right: Element, has_few_rows: bool) -> jit.Routine:
-    """A few rows go one at a time, and widen the matrix in registers.
+def strip_width() -> int:
+    """AVX-512's registers hold four times what AVX2's do. NumPy has two names for it."""
+    found = np.show_config("dicts")["SIMD Extensions"].get("found", ())
+    return _COLUMNS if {"X86_V4", "AVX512_SKX"} & {*found} else LANES
 
-    More rows share a widened panel. A strip that overhangs its block repeats the last row.
+
+@cache
+def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Routine:
+    """A strip of one row widens the matrix in registers, and taller ones share a widened panel.
+
+    A strip that overhangs its block repeats the last row.
     """
-    strip, width = (1, _COLUMNS) if has_few_rows else (_STRIP, LANES)
     panel, rows, factors = jit.Code(_COLUMNS, "p"), jit.Code(width, "r"), jit.Code(LANES, "f")
     terms, add_up = jit.Code(width, "t"), jit.Code(width, "a")
     stick, floats = f"vector<{_COLUMNS}xf32>", terms.of("f32")
@@ -166,10 +173,10 @@ def _compile(left: Element, right: Element, has_few_rows: bool) -> jit.Routine:
             code.prefetch(at, _AHEAD + line)
         return code.widen(right, code.load(at, f"i{right.size * 8}"))
 
-    panel.store(stick_of_matrix(panel), panel.at("%panel", "%j", stick), "f32")
-    if has_few_rows:
+    if strip == 1:
         columns = stick_of_matrix(terms)
     else:
+        panel.store(stick_of_matrix(panel), panel.at("%panel", "%j", stick), "f32")
         columns = terms.load(terms.at(terms.at("%panel", "%column", "f32"), "%j", stick), "f32")
     step = factors.entry("%left_steps", factors.op(f"arith.divui {term(factors)}, %lanes : i64"))
     last = rows.op("arith.subi %stop, %c1 : i64")
@@ -208,7 +215,6 @@ def _compile(left: Element, right: Element, has_few_rows: bool) -> jit.Routine:
         panel=_PANEL,
         lengths=jit.fields("%shape", ("terms", "vectors", "out_pitch")),
         job=job,
-        panel_depth="%c0" if has_few_rows else "%depth",
         widen_panel=panel,
         rows=rows,
         widen_strip=factors,
