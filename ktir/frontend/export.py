@@ -30,6 +30,7 @@ from ktir.frontend.internals import FakeTensorMode, pytree
 from ktir.frontend.masks import simplify_masks
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.quantised.torchao import is_quantised
+from ktir.frontend.scalar_indices import keep_indices_in_tensors
 from ktir.frontend.signature import Input, Signature
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
@@ -242,6 +243,7 @@ def _tidy(traced: Trace) -> None:
     for n, (node, constant) in enumerate(lift_constants(graph).items()):
         traced.state[node] = f"lifted_from_body_{n}", constant
     for each in list(graphs_in(graph)):
+        keep_indices_in_tensors(each)
         normalize.drop_no_ops(each)
         normalize.drop_unused(each)
     _prune_state(traced)

@@ -34,6 +34,7 @@ from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name, location_of
 from ktir.frontend.internals import FakeTensorMode, functorch, lazy_graph_modules
+from ktir.frontend.scalar_indices import WritesThroughViews
 from ktir.frontend.snapshot import Snapshot
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
@@ -96,7 +97,7 @@ def trace(
         args, kwargs = call.split(arguments)
         guards, aliases, dice = FiniteValues(), Aliases(), _dice()
         with _global_hooks(hooks), Recorder(snapshot, arguments, call.tree) as recorder:
-            with closed_over, aliases, guards:
+            with closed_over, aliases, guards, WritesThroughViews():
                 result = function(*args, **kwargs)
                 findings.update(strides_matter=aliases.strides_matter(), draws=_dice() != dice)
                 findings.update(results=recorder.finish(result, _line_of), guards=guards.lines)
