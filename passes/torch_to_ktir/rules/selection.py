@@ -3,7 +3,7 @@
 Positions are computed as floats, which a download or a gather turns into integers.
 """
 
-from math import inf, prod
+from math import inf, nan, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
@@ -65,9 +65,16 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, _: bool, *, out: Slot) -> l
     name, worst = ("max", -inf) if largest else ("min", inf)
     size, left = x.shape[dim], _positions(x, dim)
     values, positions = [], []
-    for _round in range(k):
-        values.append(reduce(name, x, [dim]))
-        positions.append(_first_at(x, values[-1], left, dim))
+    # NaN counts as the largest, so among the smallest it has to wait until no number is left.
+    nans = None if largest or is_integral(x.dtype) else isnan(x)
+    if nans:
+        x, numbers = where(nans, worst, x), size - reduce("sum", nans.to(FLOAT32), [dim])
+    for done in range(k):
+        best, eligible = reduce(name, x, [dim]), left
+        if nans:
+            eligible = where(equal(nans, has_number := numbers > done), size - 1, left)
+        values.append(where(has_number, best, nan) if nans else best)
+        positions.append(_first_at(x, best, eligible, dim))
         taken = equal(left, positions[-1])
         # An element that is taken also loses its position, in case the rest are just as bad.
         x, left = where(taken, worst, x), where(taken, size - 1, left)

@@ -101,3 +101,9 @@ def test_a_large_gather_is_shared_among_cores(tmp_path):
     assert " spread" in program.ir("graph", pretty=True)
     given = ktir.compile(lambda ids, t: t[ids], (torch.arange(20), table))
     assert given.report().to_dict()["unconfirmed"] == []
+
+
+def test_nan_is_the_last_of_the_smallest():
+    x = torch.tensor([[3, torch.nan, torch.inf, 1, -torch.inf], [4, 3, 2, 1, 0]]).half()
+    program = ktir.compile(lambda x: x.topk(5, largest=False), (x,), strict=True)
+    torch.testing.assert_close(tuple(program(x)), tuple(x.sort()), equal_nan=True)
