@@ -86,22 +86,23 @@ def stripe_of(host: Host | None, shape: tuple[int, ...]) -> Stripe | None:
 
 
 def band_hidden_by(
-    band: Band | None, fill: float | None, shape: Shape, dtype: DType
+    band: Band | None, fill: float | None, shape: Shape, dtype: DType, is_masked: bool
 ) -> Band | None:
     """The band, if scores of `fill` outside it count for nothing in a softmax.
 
-    A dtype's lowest number hides a key as -inf does, unless the query sees no other.
+    A dtype's lowest number hides a key as -inf does, unless the query sees no other. That
+    may be so of any query, if another mask has been applied already.
     """
     if band is None or fill is None or fill > float(limits_of(dtype).min):
         return None
-    return band if fill == -inf or band.seen(*shape[-2:]).all() else None
+    return band if fill == -inf or (not is_masked and band.seen(*shape[-2:]).all()) else None
 
 
-def band_added_by(mask: Tensor, shape: Shape) -> Band | None:
+def band_added_by(mask: Tensor, shape: Shape, is_masked: bool = False) -> Band | None:
     """The band of an additive mask that holds zeros in it, and hides all else."""
     if (stripe := stripe_of(mask.host, shape)) is None:
         return None
-    return band_hidden_by(stripe.where(0, shape), min(stripe[1:]), shape, mask.dtype)
+    return band_hidden_by(stripe.where(0, shape), min(stripe[1:]), shape, mask.dtype, is_masked)
 
 
 def split_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Band, list[Tensor]]:

@@ -13,7 +13,6 @@ from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT32
 from ktir.passes.torch_to_ktir.loops import empty
 from ktir.passes.torch_to_ktir.moves import arange, box, pad, update
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
-from ktir.passes.torch_to_ktir.rules.arithmetic import minimum
 from ktir.passes.torch_to_ktir.rules.reductions import lowest, softmax_terms
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.table import rule
@@ -30,17 +29,27 @@ def _share_heads(x: Tensor, query: Tensor) -> Tensor:
     return repeated.reshape((*batch, heads, length, width))
 
 
+def _past(query: Tensor, key: Tensor) -> Tensor:
+    return arange(query, 0, key.shape[-2]) <= arange(query, 0, query.shape[-2]).unsqueeze(1)
+
+
+def _joined(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+    """A mask that comes with `is_causal` hides the future too."""
+    if mask is None or not causal:
+        return mask
+    return where(_past(query, key), mask, mask.full((), 0 if mask.dtype == BOOL else -inf))
+
+
 def _scores(
     query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    (queries, width), keys = query.shape[-2:], key.shape[-2]
-    scale = max(width, 1) ** -0.5 if scale is None else scale
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     if key.view.distinct < query.view.distinct:
         scores = matmul(query, (key * scale).transpose())
     else:
         scores = matmul(query * scale, key.transpose())
-    if causal:
-        mask = arange(query, 0, keys) <= arange(query, 0, queries).unsqueeze(1)
+    if causal and mask is None:
+        mask = _past(query, key)
     if mask is None:
         return scores
     if mask.dtype == BOOL:
@@ -53,12 +62,12 @@ def _drowns(mask: Tensor | None) -> bool:
 
 
 def _offset(mask: Tensor) -> Tensor:
-    """What an additive mask takes off a whole row. In 16 bits that would drown the scores.
+    """What an additive mask adds to a whole row. In 16 bits that would drown the scores.
 
     Softmax does not see it, unless it drowns them in float32 too, as it then does in PyTorch.
     """
     top = reduce("max", mask.compact(), [-1])
-    return where(minimum(top < -64, top > -(2.0**24)), top, 0)
+    return where(top > -(2.0**24), top, 0)
 
 
 def _terms(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -97,14 +106,13 @@ def _described(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Attenti
     mask, causal, scale = args
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value, mask) if x))
     shape, dtype = (*batch, query.shape[-2], key.shape[-2]), query.dtype
-    band, tests, bias = Band(), list[Tensor](), list[Tensor]()
-    if causal:
-        band = Band(high=0)
-    elif mask and mask.dtype == BOOL:
-        band, tests = split_mask(mask, shape)
-    elif mask and (seen := band_added_by(mask, shape)):
+    band, tests, bias = Band(high=0) if causal else Band(), list[Tensor](), list[Tensor]()
+    if mask and mask.dtype == BOOL:
+        own, tests = split_mask(mask, shape)
+        band &= own
+    elif mask and not causal and (seen := band_added_by(mask, shape)):
         band = seen
-    elif mask:
+    elif mask := _joined(query, key, mask, causal):
         bias = [mask, _offset(mask)] if _drowns(mask) else [mask]
         dtype = FLOAT32 if dtype == BFLOAT16 else dtype  # DL16 cannot hold its lowest values
 
@@ -121,6 +129,7 @@ def _described(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Attenti
 
 def _at_once(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Iterator[Tensor]:
     mask, causal, scale = args
+    mask = _joined(query, key, mask, causal)
     scores = _scores(query, key, mask, causal, scale)
     weights, total = _terms(scores, mask)
     if key.shape[-2] > value.shape[-1]:  # divide whichever has the shorter rows
@@ -160,6 +169,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *a
 def attention_gradients(grad: Tensor, query: Tensor, *args: Any) -> list[Tensor]:
     own_key, own_value, result, _, _, causal, mask, scale = args
     key, value = (_share_heads(x, query) for x in (own_key, own_value))
+    mask = _joined(query, key, mask, causal)
     terms, total = _terms(_scores(query, key, mask, causal, scale), mask)
     weights = terms / total
     slopes = weights * (matmul(grad, value.transpose()) - reduce("sum", grad * result, [-1]))

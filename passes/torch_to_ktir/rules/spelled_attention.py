@@ -67,17 +67,20 @@ def _steps(scores: Tensor) -> tuple[list[_Step], Tensor] | None:
     return None
 
 
-def _band(step: _Step, shape: Shape) -> Band | None:
-    """That outside which a step hides the scores, if it does nothing else."""
+def _band(steps: list[_Step], shape: Shape) -> Band | None:
+    """That outside which the last step hides the scores, if it does nothing else."""
+    *earlier, step = steps
     stem, args = step.name.split(".")[1], step.args
+    is_masked = any(each.others for each in earlier)
     if stem == "add" and args[2] == 1 and step.others:
-        return band_added_by(step.others[0], shape)
+        return band_added_by(step.others[0], shape, is_masked)
     if stem not in ("where", "masked_fill"):
         return None
     test, if_true, if_false = args if stem == "where" else (args[1], args[2], args[0])
     keeps = if_true is step.scores
     band = (stripe := stripe_of(test.host, shape)) and stripe.where(keeps, shape)
-    return band_hidden_by(band, number_in(if_false if keeps else if_true), shape, step.result.dtype)
+    fill = number_in(if_false if keeps else if_true)
+    return band_hidden_by(band, fill, shape, step.result.dtype, is_masked)
 
 
 def _dtype(steps: list[_Step], product: Tensor) -> DType:
@@ -96,7 +99,7 @@ def spelled_out(weights: Tensor, value: Tensor, *, out: Slot) -> Tensor | None:
     (steps, product), shape = found, weights.shape
     if out.shape[:-1] != shape[:-1] or product.dtype != out.dtype or product.producer is None:
         return None
-    band = _band(steps[-1], shape) if steps else None
+    band = _band(steps, shape) if steps else None
     steps = steps[:-1] if band else steps
 
     def spread(x: Tensor, like: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import ktir
 from ktir.passes.torch_to_ktir.bands import Band, tiles_of
+from support.oracle import error, reference
 from support.runs import assert_runs_match
 from support.workloads import meta
 
@@ -102,6 +103,27 @@ def test_each_kind_of_mask(name, tmp_path):
 def test_other_dtypes(name, dtype, tmp_path):
     args = arguments(dtype, 330, 330 if name in BANDED else 600, heads=(1, 1))
     assert_right((BANDED | OTHERS)[name], args, tmp_path, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("length", [9, 260])
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_a_mask_and_is_causal_both_apply(length, is_additive):
+    *args, _ = arguments(torch.half, length, length, heads=(1, 1))
+    bias = torch.randn(length, length).half() + 2000  # which would drown the scores in 16 bits
+    args.append(bias if is_additive else bias > 2000)
+    attend = sdpa(lambda q, k, mask: mask, is_causal=True)
+    program = ktir.compile(attend, tuple(args), target=SMALL, strict=True)
+    assert error(program(*args), reference(attend, *args)) <= 1e-2
+
+
+def test_a_lowest_fill_hides_nothing_from_a_row_that_is_all_padding():
+    def masked(scores, q, k, real):
+        scores = scores.where(real[:, None, None], -inf)
+        return scores.masked_fill(positions(q, k) > 0, torch.finfo(torch.half).min)
+
+    args, attend = arguments(torch.half, 260, 260, heads=(1, 1)), spelled(masked)
+    program = ktir.compile(attend, args, target=SMALL, strict=True)
+    assert error(program(*args), reference(attend, *args)) <= 1e-2
 
 
 def test_grouped_heads_under_the_baseline_planner(tmp_path):
