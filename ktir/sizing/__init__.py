@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from math import inf
+from os import PathLike
 from typing import Any
 
 from torch_mlir import ir
@@ -57,7 +59,17 @@ def size(
     from ktir.frontend.hugging_face.workloads import Workloads
 
     counts = [_counts(*each) for each in (("cards", cards), ("batch", batch), ("context", context))]
-    formats = [each or "none" for each in _listed(quantize)]
+    if not (formats := _listed(["none" if x is None else x for x in _listed(quantize)])):
+        raise Error("quantize must list at least one format")
+    limits = {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms}
+    for name, limit in limits.items():
+        if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < inf):
+            raise Error(f"{name} must be a number that is not negative, but is {limit!r}")
+    if not isinstance(model, str | PathLike) and not hasattr(
+        getattr(model, "config", model), "model_type"
+    ):
+        kind = type(model).__name__
+        raise Error(f"model must be a Hugging Face name, folder, config or model, not a {kind}")
     for count, format in product(counts[0], formats):
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
     sweep = _Sweep(Workloads(model), max(counts[2]), tp_plan, target or Target())
@@ -69,11 +81,12 @@ def size(
                 "Sizing %d of %d: cards %d, batch %d, context %d, %s", number, len(choices), *choice
             )
             rows.append(sweep.row(*choice))
-    return Sizing(rows, {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms})
+    return Sizing(rows, limits)
 
 
 def _listed(values: Any) -> list[Any]:
-    return list(dict.fromkeys(values)) if isinstance(values, list | tuple | range) else [values]
+    given = values if isinstance(values, list | tuple | range) else [values]
+    return list({repr(each): each for each in given}.values())  # a wrong one may have no hash
 
 
 def _counts(name: str, values: Any) -> list[int]:

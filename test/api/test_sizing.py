@@ -83,7 +83,13 @@ def test_the_command_sizes_an_encoder(tmp_path, capsys):
     assert "has 512 positions" in long["reason"]
 
 
-@pytest.mark.parametrize("bad", [{"batch": 0}, {"cards": 9}, {"quantize": "fp4"}, {"context": []}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        *({"batch": 0}, {"batch": [[1]]}, {"cards": 9}, {"context": []}, {"model": None}),
+        *({"quantize": "fp4"}, {"quantize": []}, {"quantize": [[]]}, {"next_token_ms": "3"}),
+    ],
+)
 def test_bad_values(bad):
     with pytest.raises(ktir.Error, match=next(iter(bad))):
-        ktir.size(hf.LlamaConfig(), **bad)
+        ktir.size(**{"model": hf.LlamaConfig()} | bad)
