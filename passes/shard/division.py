@@ -26,6 +26,10 @@ class Misfit(Exception):
         self.better = better
 
 
+class Unsummable(Misfit):
+    """The cards' terms would not add up. Unless the plan asks for that sum, a gather will do."""
+
+
 def is_reshape(call: Call) -> bool:
     if call.name == "aten.slice.Tensor":
         return len({each.shape for each in tensors_of(call)}) == 1
@@ -39,7 +43,7 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         return None
     if is_reshape(call):
         other = _reshaped(shard, tensors[position].shape, tensors[1 - position].shape)
-        return Division([other, shard] if position else [shard, other])
+        return other and Division([other, shard] if position else [shard, other])
     if pieces := pieces_of(call, shard.dim):
         return _cut(tensors, position, shard, pieces)
     if (labels := labels_of(call)) is None or (label := labels[position][shard.dim]) is None:
@@ -52,22 +56,31 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         return _grouped(shards) if any(name in call.name for name in _GROUPED) else None
     is_partial = shards[-1] is None
     if is_partial and shard.parts < cards:
-        raise Misfit(f"its input has only {shard.parts} heads or other parts")
+        raise Unsummable(f"its input has only {shard.parts} heads or other parts")
     if is_partial and shard.is_padded and stem_of(call) != "embedding":
-        raise Misfit(f"it sums over {shard.size} features")
+        raise Unsummable(f"it sums over {shard.size} features")
+    if is_partial and shard.blocks > 1 and stem_of(call) == "embedding":
+        return None  # a card finds its rows by their offset
     return Division(shards, is_partial)
 
 
-def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard:
+def regrouped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
     """[2, 512] in 4 parts along dim 1 is [2, 8, 64] in 4 parts along dim 1."""
     outer = prod(before[: shard.dim]) * shard.blocks
     dim = next((n for n in range(len(after)) if prod(after[: n + 1]) > outer), None)
     if dim is None or outer % prod(after[:dim]) or prod(after[: dim + 1]) % outer:
-        raise Misfit(f"its result is reshaped from {list(before)} to {list(after)}")
-    result = Shard(dim, after[dim], shard.parts, outer // prod(after[:dim]))
+        return None
+    return Shard(dim, after[dim], shard.parts, outer // prod(after[:dim]))
+
+
+def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
+    if (result := regrouped(shard, before, after)) is None:
+        return None
     count = result.size // result.blocks
     if (result.size, result.blocks) == (shard.size, shard.blocks):
         return result
+    if shard.is_padded and count >= shard.size:
+        return None  # merged with other dims, which would leave padding in between
     if shard.is_padded or result.is_padded:
         shares = not shard.is_padded and shard.parts % count == 0
         better = shard._replace(parts=count) if shares else None
@@ -102,8 +115,9 @@ def _cut(tensors: list[Slot], position: int, shard: Shard, pieces: int) -> Divis
         shard = shard._replace(size=size, blocks=shard.blocks * pieces)
     elif shard.blocks % pieces:
         better = shard._replace(blocks=shard.blocks * pieces)
-        message = f"its features are cut into pieces of {size // pieces}"
-        raise Misfit(message, None if better.is_padded else better)
+        if better.is_padded:
+            return None
+        raise Misfit(f"its features are cut into pieces of {size // pieces}", better)
     piece = shard._replace(size=size // pieces, blocks=shard.blocks // pieces)
     return None if shard.is_padded else Division([shard, *[piece] * (len(tensors) - 1)])
 

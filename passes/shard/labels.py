@@ -187,7 +187,7 @@ def _embedding(call: Call, tensors: list[Slot]) -> list[Labels]:
 
 
 @_labels("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "_int_mm", "_scaled_mm")
-@_labels("ktir.routed_product")
+@_labels("ktir.routed_product", "ktir.narrow_product")
 def _product(call: Call, tensors: list[Slot]) -> list[Labels] | None:
     first = int(BIASES.get(stem_of(call)) == 0)
     left, right, result = tensors[first], tensors[first + 1], tensors[-1]
@@ -197,7 +197,8 @@ def _product(call: Call, tensors: list[Slot]) -> list[Labels] | None:
     batch = result.shape[: -1 if is_vector else -2]
     labels: Labels = [*range(len(batch)), *["m"] * (not is_vector), "n"]
     labelled = [_broadcast(each, labels, result.shape) for each in tensors[:first]]
-    for factor, own in (left, "mk"), (right, "nk" if stem_of(call) == "linear" else "kn"):
+    is_transposed = stem_of(call) in ("linear", "ktir.narrow_product")
+    for factor, own in (left, "mk"), (right, "nk" if is_transposed else "kn"):
         outer = _broadcast(Slot(factor.shape[:-2], factor.dtype), range(len(batch)), batch)
         labelled.append([*outer, *own[-len(factor.shape) :]])
     return labelled + [_broadcast(each, labels, result.shape) for each in tensors[first + 2 :]]

@@ -11,12 +11,13 @@ from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.machine.options import STYLES
 from ktir.machine.shards import Shard
-from ktir.passes.shard.division import Division, Misfit, divide
+from ktir.passes.shard.division import Division, Misfit, Unsummable, divide, is_reshape, regrouped
 from ktir.passes.shard.labels import labels_of, stem_of, tensors_of
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
 
 _WEIGHTS = dict.fromkeys(("linear", "matmul", "mm", "_int_mm", "_scaled_mm"), 1)
 _WEIGHTS |= {"addmm": 2, "embedding": 0, "bmm": 1, "ktir.routed_product": 1}
+_WEIGHTS |= {"ktir.narrow_product": 1}
 """For each op that a style applies to, the position of its weight among its tensors."""
 _PICKS = ("index", "index_select", "mT", "transpose", "permute", "t", "to")
 """Ops whose result still counts as the parameter that it comes from."""
@@ -97,6 +98,10 @@ class _Forward:
         self.divisions: dict[int, Division] = {}
         self.revised, self._cards = False, cards
         self._divided: dict[Slot, tuple[Shard, Seed]] = {}
+        self._readers = defaultdict[Slot, list[Call]](list)
+        for call in calls:
+            for slot in leaves(call.args, Slot):
+                self._readers[slot].append(call)
         for number, call in enumerate(calls):
             found = self._seeded(call, seeds[number]) if number in seeds else self._follow(call)
             if found is not None:
@@ -116,8 +121,8 @@ class _Forward:
         label = labels[seed.position][seed.shard.dim]
         for position, slot in enumerate(leaves(call.args, Slot)):
             if (shard := self.shard(slot)) and labels[position][shard.dim] == label:
-                return self._divide(call, position, shard, seed)
-        return self._divide(call, seed.position, seed.shard, seed)
+                return self._divide(call, position, shard, seed, is_planned=True)
+        return self._divide(call, seed.position, seed.shard, seed, is_planned=True)
 
     def _follow(self, call: Call) -> tuple[Division, Seed] | None:
         operands = enumerate(leaves(call.args, Slot))
@@ -131,11 +136,14 @@ class _Forward:
         return None
 
     def _divide(
-        self, call: Call, position: int, shard: Shard, seed: Seed
+        self, call: Call, position: int, shard: Shard, seed: Seed, is_planned: bool = False
     ) -> tuple[Division, Seed] | None:
         try:
+            self._require_blocks(call, shard)
             division = divide(call, position, shard, self._cards) if shard.parts > 1 else None
         except Misfit as misfit:
+            if isinstance(misfit, Unsummable) and not is_planned:
+                return None
             if (better := misfit.better) is None:
                 raise Indivisible(f"cannot divide {seed.module}: {misfit}") from None
             if not seed.is_revised:
@@ -145,6 +153,31 @@ class _Forward:
                 seed.is_revised = self.revised = True
             return self._divide(call, position, better, seed) if self.revised else None
         return division and (division, seed)
+
+    def _require_blocks(self, call: Call, shard: Shard) -> None:
+        """The 3 in `qkv.reshape(tokens, 3, heads, width).unbind(1)` counts blocks, not heads."""
+        x, *_, result = tensors_of(call)
+        if is_reshape(call) and (groups := regrouped(shard, x.shape, result.shape)):
+            better = shard._replace(blocks=shard.blocks * groups.size // groups.blocks)
+            if not better.is_padded and self._is_taken_apart(result, groups.dim):
+                raise Misfit(f"its features are {groups.size} tensors", better)
+
+    def _is_taken_apart(self, slot: Slot, dim: int) -> bool:
+        """Whether a dim is only moved about, until single positions are picked from it."""
+        size = slot.shape[dim]
+
+        def picks(call: Call) -> bool:
+            if stem_of(call) in ("select", "unbind") and call.args[1] % len(slot.shape) == dim:
+                return True
+            with suppress(Misfit):
+                _, *results = tensors_of(call)
+                if len(results) == 1 and (found := divide(call, 0, Shard(dim, size, size), size)):
+                    moved = found.shards[1]
+                    if moved and moved.size == size:
+                        return self._is_taken_apart(results[0], moved.dim)
+            return False
+
+        return bool(self._readers[slot]) and all(map(picks, self._readers[slot]))
 
 
 def _backward(

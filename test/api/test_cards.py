@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import ktir
@@ -75,6 +76,40 @@ def test_shards_are_quantised_and_follow_the_model():
         assert error(program(X), reference(model, X)) <= 3e-2
         model[2].weight.detach().neg_()
     assert "xi8" in program.ir("graph")
+
+
+class Divided(nn.Module):
+    """A column-wise layer, and whatever comes after it."""
+
+    def __init__(self, width, rest):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.rest = nn.Linear(64, width).half(), rest
+
+    def forward(self, x):
+        return self.rest(self.first(x))
+
+
+def fused_attention(qkv):
+    return F.scaled_dot_product_attention(*qkv.view(1, 5, 3, 2, 16).permute(2, 0, 3, 1, 4))
+
+
+@pytest.mark.parametrize(
+    ("width", "rest"),
+    [
+        (96, fused_attention),
+        (96, lambda y: F.embedding(torch.arange(30), y.view(30, 16))),
+        (96, lambda y: y[:, :1]),
+        (101, torch.flatten),
+        (101, lambda y: y @ torch.ones(101, 3, dtype=y.dtype)),
+    ],
+    ids=["fused", "table", "column", "flattened", "summed"],
+)
+def test_what_follows_a_divided_layer_costs_one_gather(width, rest):
+    model = Divided(width, rest)
+    program = ktir.compile(model, (X,), cards=2, tp_plan={"first": "colwise"}, strict=True)
+    assert error(program(X), reference(model, X)) <= 1e-2
+    assert program.ir("graph").count("ktir.all_gather") == 1
 
 
 def test_refusals():

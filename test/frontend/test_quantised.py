@@ -9,6 +9,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 
 import ktir
+from ktir.errors import HostOpWarning
 from ktir.tools.cli import main
 from support.oracle import error, opfuncs
 from support.runs import three_runs
@@ -86,6 +87,24 @@ def test_torchao(name, tmp_path):
     ]
     for (logits,) in runs:
         assert error(logits, model(IDS).logits) <= 2e-2
+
+
+@torch.no_grad()
+def test_narrow_weights_are_divided_among_cards():
+    model = calibrated(llama(), "W8A8")
+    one, two = (ktir.compile(model, (IDS,), cards=n, strict=True) for n in (1, 2))
+    assert error(two(IDS).logits, model(IDS).logits) <= 2e-2
+    assert two.report().to_dict()["weight_bytes"] < 0.7 * one.report().to_dict()["weight_bytes"]
+
+
+@torch.no_grad()
+def test_scales_for_blocks_are_not_taken_for_those_of_rows():
+    layer, x = torch.nn.Linear(128, 256, bias=False).half(), torch.randn(3, 128).half()
+    weight = ao.Float8Tensor.from_hp(layer.weight, granularity=ao.granularity.PerBlock([128, 128]))
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    with pytest.warns(HostOpWarning):
+        program = ktir.compile(layer, (x,))
+    assert error(program(x), x.float() @ weight.dequantize().float().T) <= 1e-2
 
 
 def test_other_schemes_are_refused_with_a_list():

@@ -49,11 +49,8 @@ def _is_narrow(weight: Any) -> bool:
         return False
     zeros = getattr(weight, "zero_point", None)
     is_symmetric = zeros is None or zeros.is_meta or not zeros.any()
-    return (
-        is_symmetric
-        and weight.qdata.dtype in _HALF_RANGES
-        and weight.scale.shape[-1:] in ((), (1,))
-    )
+    is_by_row = weight.scale.numel() == 1 or weight.scale.shape == (weight.shape[0], 1)
+    return is_symmetric and is_by_row and weight.qdata.dtype in _HALF_RANGES
 
 
 def _is_float8(weight: Any) -> bool:
