@@ -150,7 +150,9 @@ class Bucketed(Specialiser):
     def _traced(self, buckets: Buckets, call: Call, snapshot: Snapshot) -> tuple[Family, Any]:
         if not buckets.find(shapes := _shapes(call)):
             log.info("Exporting the model")
-            varying = [(call.names.index(each.input), each.dim) for each in buckets.ranges]
+            # The tracer fixes a size of 0 or 1 anyway, and logs a warning if asked not to.
+            free = (each for each in buckets.ranges if shapes[each.input][each.dim] > 1)
+            varying = [(call.names.index(each.input), each.dim) for each in free]
             with paused_collector(), mlir_context():
                 model = capture(self._model, call, snapshot, self._dtype, self._target, varying)
                 names = {node: name for node, (name, _) in model.traced.state.items()}

@@ -60,6 +60,9 @@ EXACT = {
     "flat position": lambda x: x[0].T.argmax(),
     "shrinking": lambda x: TABLE[: -x.shape[1]].sum(0),
     "norm over all": lambda x: F.layer_norm(x, x.shape[1:]),
+    "merged two ways": lambda x: (x.flatten(0, 1).T @ x.transpose(0, 1).flatten(0, 1))[0],
+    "causal over all": lambda x: attend(x.flatten(0, 1)[None], is_causal=True).view(x.shape),
+    "rows for all": lambda x: x.flatten(0, 1)[:, 0] @ TABLE[: x.shape[0] * x.shape[1]],
 }
 
 
@@ -108,6 +111,11 @@ def test_a_size_of_one_takes_the_models_own_branch():
         return x.squeeze() + (1 if x.shape[1] == 1 else 2)
 
     assert compilations(model, [(2, 9), (2, 1), (1, 9), (1, 11), (2, 12)]) == 3
+
+
+def test_a_returned_size_is_the_calls_own():
+    program = ktir.compile(lambda x: (x * 2, x.shape[1]), dynamic_shapes=LENGTH)
+    assert [program(sample(2, length))[1] for length in (5, 37)] == [5, 37]
 
 
 def test_a_bucket_that_the_model_is_too_small_for_is_cut_down():

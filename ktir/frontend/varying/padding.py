@@ -84,14 +84,13 @@ class Padding:
         if is_reshape(node) and self.symbols_of(node):
             return self._regrouped(self._factors[node.args[0]], form.shape)
         sources = node.args[0] if node.target is operator.getitem else node
-        known = {each for x in sources.all_input_nodes for each in self._factors[x]}
-        dims = []
-        for size in form.shape:
-            found = {each for each in known if prod(each) == size and self.is_padded(size)}
-            if len(found) > 1:
+        known: dict[Any, Factors] = {}
+        for each in (dim for x in sources.all_input_nodes for dim in self._factors[x]):
+            # Dims that an op pairs up, or sums over, need their padding in the same places.
+            size: Any = prod(each)
+            if self.is_padded(size) and known.setdefault(size, each) != each:
                 raise NoRule(size.free_symbols)
-            dims.append(found.pop() if found else (size,))
-        return dims
+        return [known.get(size, (size,)) for size in form.shape]
 
     def _regrouped(self, before: Iterable[Factors], shape: Iterable[Any]) -> list[Factors]:
         """Each padded factor must stay whole, but the sizes between them may be cut anyhow."""

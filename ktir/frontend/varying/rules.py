@@ -210,7 +210,9 @@ def _attention(
     if not site.is_padded(keys[-2]):
         return
     site.set(key=site.masked(key, [-2], 0), value=site.masked(value, [-2], 0))
-    if not is_causal:
+    if is_causal:
+        site.require_single(key, [-2])
+    else:
         real = site.emit(aten.unsqueeze.default, site.real(key, -2), 0)
         if attn_mask is not None and site.form(attn_mask).dtype == torch.bool:
             real = site.emit(aten.logical_and.default, attn_mask, real)
@@ -268,6 +270,7 @@ def _slice(site: Site, self: fx.Node, dim: int, start: Any, end: Any, step: Any)
         return None
     site.require_unpadded(start, step)
     site.require_single(self, [dim])
+    site.require_whole(length)
     if not start or not site.is_padded(size) or (isinstance(start, int) and start > 0):
         return None
     if not isinstance(start, int) or not isinstance(step, int) or not length.is_Integer:

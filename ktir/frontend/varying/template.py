@@ -12,6 +12,7 @@ from torch import fx
 from ktir.errors import UnsupportedError
 from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.signature import Signature
+from ktir.frontend.trees import Tree
 
 Sizes = Mapping[sympy.Symbol, int]
 
@@ -80,6 +81,8 @@ def template_of(
     signature: Signature,
 ) -> Template:
     """From a graph of `torch.export`'s, with symbolic sizes."""
+    if any(map(_holds_size, (signature.results, *(each.content for each in signature.effects)))):
+        raise UnsupportedError("the model returns a size, or keeps one")
     graph, copies, symbols = fx.Graph(), dict[fx.Node, Any](), set[Any]()
     order = [*weights, *(x for x in traced.find_nodes(op="placeholder") if x not in weights)]
     for node in [*order, *(x for x in traced.nodes if x.op != "placeholder")]:
@@ -105,6 +108,11 @@ def template_of(
         raise UnsupportedError("a size in the model does not follow from one dim of an input")
     positions = tuple(map(order.index, written))
     return Template(graph, (*weights.values(),), positions, (*conditions,), limits, signature)
+
+
+def _holds_size(tree: Tree) -> bool:
+    kind = tree.value if isinstance(tree.value, type) else type(tree.value)
+    return kind in _SYMBOLIC or any(map(_holds_size, tree.children))
 
 
 def _is_plain(target: Any) -> bool:
