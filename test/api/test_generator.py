@@ -21,7 +21,7 @@ def llama():
     return ktir.compile_generator(model, 128, strict=True), model
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "granitemoehybrid", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "gemma2", "mixtral", "granitemoehybrid", "t5"])
 def test_padded_batches_and_beams(name):
     model = decoder(name)
     generator = ktir.compile_generator(model, 128, strict=True)
@@ -140,6 +140,31 @@ def test_refused_models(llama):
     model.config.__dict__["layer_types"] = ["indexed_attention"] * 2
     with pytest.raises(ktir.UnsupportedError, match="no cache for indexed_attention"):
         ktir.compile_generator(model)
+
+
+@pytest.mark.parametrize("name", ["bert", "megatron-bert"])
+def test_an_encoder_generates_only_as_a_decoder(name):
+    with pytest.raises(ktir.UnsupportedError, match="not causal"):
+        ktir.compile_generator(decoder(name), 128)
+    model = decoder(name, is_decoder=True)
+    assert_generates_as_pytorch(ktir.compile_generator(model, 128), model, prompts(70))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "original_max_position_embeddings": 64}
+        | {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rotary_frequencies_that_change_limit_the_length(rope):
+    model = decoder("llama", max_position_embeddings=64, rope_parameters=rope)
+    with pytest.raises(ktir.UnsupportedError, match="changes after 64 tokens"):
+        ktir.compile_generator(model, 128)
+    model(prompts(100)["input_ids"])  # leaves the long frequencies in the model
+    assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(40))
 
 
 def test_a_profile_sees_torch_compile_and_writes_a_trace(tmp_path):

@@ -20,6 +20,8 @@ CONFIGS = {
     "granite": _SIZES | {"tie_word_embeddings": True, "residual_multiplier": 0.5},
     "qwen2": _SIZES,
     "gpt2": {"vocab_size": 301, "n_embd": 128, "n_layer": 2, "n_head": 2},
+    "gpt_neo": {"vocab_size": 301, "hidden_size": 128, "num_layers": 2, "num_heads": 2}
+    | {"attention_types": [[["global", "local"], 1]], "window_size": 12},
     "mistral": _SIZES | {"sliding_window": 12},
     "gemma2": _SIZES | {"sliding_window": 12},
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},

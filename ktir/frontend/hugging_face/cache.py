@@ -29,6 +29,18 @@ class Window:
     """For each of the step's tokens, whether it is the user's, and not padding that ktir adds."""
     probing: bool = False
     """Whether tensors that are missing from `state` are added to it."""
+    ends_with_step: bool = False
+    """Whether attention gets the unused rows first, like the padding of a left-padded batch."""
+
+    @property
+    def length(self) -> Any:
+        """A probe has no values, so it gives a number on which the model can branch."""
+        return 0 if self.probing else self.start
+
+    @property
+    def offset(self) -> Any:
+        """Where attention finds the step's first row."""
+        return self.bucket - len(self.is_real) if self.ends_with_step else self.length
 
 
 class _Attention(hf.CacheLayerMixin):
@@ -48,7 +60,11 @@ class _Attention(hf.CacheLayerMixin):
         def written(name: str, rows: Tensor) -> Tensor:
             if window.probing:
                 window.state[name] = rows.new_zeros(*rows.shape[:2], window.bucket, rows.shape[3])
-            return window.state[name].index_copy_(2, positions, rows)[:, :, : window.bucket]
+            used = window.state[name].index_copy_(2, positions, rows)[:, :, : window.bucket]
+            if not window.ends_with_step:
+                return used
+            order = torch.arange(window.bucket, device=rows.device) + window.start - window.offset
+            return used.index_select(2, order.clamp(min=0))
 
         self.keys = written(f"keys_{self._number}", key_states)
         self.values = written(f"values_{self._number}", value_states)
@@ -61,7 +77,7 @@ class _Attention(hf.CacheLayerMixin):
         return self._window.bucket, 0
 
     def get_seq_length(self) -> Any:
-        return self._window.start
+        return self._window.length
 
     def get_max_length(self) -> int:
         return self._window.bucket
@@ -114,7 +130,7 @@ class _Recurrent(hf.LinearAttentionLayer):
         return result
 
     def get_seq_length(self) -> Any:
-        return self._window.start
+        return self._window.length
 
 
 class _Hybrid(_Recurrent, _Attention):  # type: ignore[override]
@@ -156,9 +172,11 @@ def cache_over(
             return _Hybrid(window, number, states, _HYBRID[kind])
         return _Recurrent(window, number, states) if states else hf.DummyLayer()
 
-    own = hf.Cache(layers=[layer(number, *kind) for number, kind in enumerate(kinds)])
-    if has_cross is None:
-        return own
-    both = hf.EncoderDecoderCache(own, hf.Cache([_Cross(window, n) for n in range(len(kinds))]))
-    both.is_updated = dict.fromkeys(both.is_updated, has_cross)
-    return both
+    cache = hf.Cache(layers=[layer(number, *kind) for number, kind in enumerate(kinds)])
+    if has_cross is not None:
+        cross = hf.Cache([_Cross(window, n) for n in range(len(kinds))])
+        cache = hf.EncoderDecoderCache(cache, cross)
+        cache.is_updated = dict.fromkeys(cache.is_updated, has_cross)
+    if window.ends_with_step:
+        cache.get_query_offset = lambda layer_idx=0: window.offset  # type: ignore[method-assign]
+    return cache

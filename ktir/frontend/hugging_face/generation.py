@@ -17,6 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calls import Call
 from ktir.frontend.hugging_face.cache import ATTENDS, RECURRENT, State
+from ktir.frontend.hugging_face.rotary import require_fixed_frequencies
 from ktir.frontend.hugging_face.sequence import CardCache
 from ktir.frontend.hugging_face.steps import (
     SHORT_CHUNK,
@@ -78,14 +79,14 @@ class Engine:
             raise Error(f"max_length must be a positive whole number, but is {max_length!r}")
         if not model._supports_default_dynamic_cache():
             raise UnsupportedError(f"{type(model).__name__} has a cache of a kind of its own")
-        if not getattr(model.config, "is_causal", True):
+        if not _is_causal(model):
             raise UnsupportedError("a model that is not causal cannot take its prompt in chunks")
+        require_fixed_frequencies(model, max_length)
         self.model: Any = model
         self.max_length, self.read_back, self.lock = max_length, read_back, threading.RLock()
         self._compile, self._decoder = compile, Decoder(model)
-        self.recurs = any(states for _, states in self._decoder.kinds)
+        self.recurs, self.takes_positions = self._decoder.recurs, self._decoder.takes_positions
         self._attends = any(kind in ATTENDS for kind, _ in self._decoder.kinds)
-        self.takes_positions = "position_ids" in self._decoder.takes
         self.capacity = (-(-max_length // SHORT_CHUNK) + self.recurs) * SHORT_CHUNK
         self._takes_chunks = True
         """Some models begin anew, whatever their state, if they are given several tokens."""
@@ -176,6 +177,8 @@ class Engine:
         if self.recurs and step.size == 1 and not visible[:, first].all():
             raise UnsupportedError("a recurrent model takes padding only at a sequence's start")
         own = visible[:, step.start : step.start + step.size]
+        if self._decoder.ends_with_step:
+            visible = visible.roll(-step.start - step.size, 1)
         bucket *= self._attends
         call: dict[str, Any] = {
             "tokens": {name: step.padded(x) for name, x in tokens.items()},
@@ -241,8 +244,12 @@ class Engine:
         mask = torch.ones(batch, before + count) if mask is None else mask
         if not isinstance(mask, Tensor) or mask.shape != (batch, before + count):
             raise Error(f"the attention mask must be a tensor of shape {[batch, before + count]}")
-        if self.takes_positions and (self.recurs or mask.all()):
+        counts_from_zero = self.takes_positions and not self._decoder.ends_with_step
+        if counts_from_zero and (self.recurs or mask.all()):
             tokens.setdefault("position_ids", torch.arange(before, before + count)[None])
+        at = tokens.get("position_ids")
+        if at is not None and at.ndim == 3 and (at == at[0]).all():  # one for each axis of an image
+            tokens["position_ids"] = at[0]
         if any(x.ndim != 2 for name, x in tokens.items() if name != "inputs_embeds"):
             raise UnsupportedError("ids and positions must have two dims: batch and tokens")
         return {n: x.expand(batch, *x.shape[1:]) for n, x in tokens.items()}, mask.bool()
@@ -255,9 +262,23 @@ class Engine:
             )
 
 
+def _is_causal(model: Any) -> bool:
+    # An encoder under a language-model head, such as BERT without `is_decoder`, looks both ways.
+    roles = {getattr(each, "is_decoder", None) for each in model.modules()}
+    masks = any(getattr(each, "is_causal", False) for each in model.modules())
+    if False in roles and True not in roles and not masks:
+        return False
+    return all(
+        getattr(each, "is_causal", True)
+        and getattr(each, "use_bidirectional_attention", False) not in (True, "all")
+        for each in (model.config, model.config.get_text_config(decoder=True))
+    )
+
+
 def _refuse_others(given: dict[str, Any]) -> None:
     for name, value in given.items():
-        if value is not None and value is not False:
+        is_empty = isinstance(value, dict) and all(each is None for each in value.values())
+        if value is not None and value is not False and not is_empty:
             raise UnsupportedError(f"a generator gives only logits for tokens, and takes no {name}")
 
 

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ktir.errors import UnsupportedError
 from ktir.frontend.export import without_computing
 from ktir.frontend.hugging_face.cache import ROWS, State, Window, cache_over, layer_kinds
+from ktir.frontend.hugging_face.rotary import fixed_frequencies
 
 Compile = Callable[..., Any]
 """`ktir.compile` with the user's options, for programs that share a card."""
@@ -77,6 +78,12 @@ class Decoder(nn.Module):
         self.tp_plan = getattr(model, "tp_plan", None)
         self.takes = set(inspect.signature(model.forward).parameters)
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        self.recurs = any(states for _, states in self.kinds)
+        self.takes_positions = f"{self.prefix}position_ids" in self.takes
+        self.ends_with_step = self.takes_positions and not (
+            self.recurs or model._can_compile_fullgraph
+        )
+        """A model not written for a cache of fixed size may take its last keys for the step's."""
 
     def forward(self, bucket: int, order: Tensor | None, **given: Any) -> Tensor:
         """`order` is that of the beams, if it has changed since the last step."""
@@ -119,7 +126,8 @@ class Decoder(nn.Module):
         encoded: tuple[Tensor, Tensor | None] | None,
     ) -> Tensor:
         """`mask` covers the bucket, and then the step again if recurrent layers read its end."""
-        window, has_cross = Window(state, start, bucket, is_real, probing), None
+        window = Window(state, start, bucket, is_real, probing, self.ends_with_step)
+        has_cross = None
         arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:
@@ -129,5 +137,6 @@ class Decoder(nn.Module):
         if picks := last is not None and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = last
         cache = cache_over(window, self.kinds, has_cross)
-        logits: Tensor = self._model[0](**arguments, cache=cache, use_cache=True).logits
+        with fixed_frequencies(self._model[0]):
+            logits: Tensor = self._model[0](**arguments, cache=cache, use_cache=True).logits
         return logits if picks or last is None else logits.index_select(1, last)
