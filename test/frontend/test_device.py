@@ -28,8 +28,9 @@ def test_scripts_match_the_cpu(name):
     assert int(done.stdout) > 1000
 
 
-def test_tensors_under_the_launcher():
-    done = python("-m", "ktir.spyre", SCRIPTS / "tensors.py")
+@pytest.mark.parametrize("name", ["tensors", "habits"])
+def test_scripts_under_the_launcher(name):
+    done = python("-m", "ktir.spyre", SCRIPTS / f"{name}.py")
     assert done.returncode == 0, done.stderr
     assert not hasattr(torch, "spyre")
 

@@ -94,7 +94,7 @@ def _on_device(op: OpOverload, args: Any, kwargs: Any, outs: dict[str, Any]) -> 
     if _packet(op) in _COPIES or not any(x.numel() for x in _tensors((args, kwargs))):
         return None
     pure = _without_out(op) if outs else out_of_place(op) if op._schema.is_mutable else op
-    if pure is None:
+    if pure is None or (_writes_first(op) and isinstance(args[0], list)):
         if outs or _writes_first(op):
             raise Error("it has no lowering")
         pure = op  # such as batch norm, whose program updates the statistics

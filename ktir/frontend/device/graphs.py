@@ -9,7 +9,7 @@ from torch import fx
 
 from ktir.frontend import dynamo
 from ktir.frontend.device.memory import CPU, NAME, to_device, to_host
-from ktir.frontend.internals import DefaultBackend, pytree
+from ktir.frontend.internals import DefaultBackend, disable_current_modes, pytree
 
 
 def _is_here(value: Any) -> bool:
@@ -27,19 +27,35 @@ def _over_host_memory(module: fx.GraphModule, compile: dynamo.Compile) -> Callab
     if not _touches_device(module):
         return compile(module)
     results: Any = module.graph.output_node().args[0]
-    places = [isinstance(node, fx.Node) and _is_here(node.meta.get("val")) for node in results]
+    values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
+    orders = [_order_of(value) if _is_here(value) else None for value in values]
     for node in module.graph.nodes:
         call = node.args, node.kwargs
         node.args, node.kwargs = fx.node.map_aggregate(call, lambda x: CPU if _is_here(x) else x)
         if node.op == "get_attr" and _is_here(constant := attrgetter(node.target)(module)):
-            setattr(module, node.target, to_host(constant))
+            with disable_current_modes():
+                setattr(module, node.target, to_host(constant))
     program = compile(module)
 
     def run(*args: Any) -> list[Any]:
         given = program(*pytree.tree_map_only(torch.Tensor, to_host, args))
-        return [to_device(x) if is_here else x for x, is_here in zip(given, places, strict=True)]
+        return [
+            x if order is None else to_device(x, _laid_out(x, order))
+            for x, order in zip(given, orders, strict=True)
+        ]
 
     return run
+
+
+def _order_of(traced: Any) -> list[int]:
+    """Its dims from the outermost in. The code after a graph may view a result by its strides."""
+    steps = [step if isinstance(step, int) else step.node.hint for step in traced.stride()]
+    dims = list(range(traced.ndim))
+    return sorted(dims, key=lambda dim: -steps[dim]) if all(steps) else dims
+
+
+def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device="meta")
 
 
 def register() -> None:

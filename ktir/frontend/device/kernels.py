@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.library import Library
+from torch.library import Library, fallthrough_kernel
 
 from ktir.frontend.device import eager, memory
 from ktir.frontend.device.memory import is_spyre, set_storage, to_device, to_host
@@ -148,6 +148,8 @@ def register() -> list[Library]:
     for name, kernel in _COMPOSITE.items():
         library.impl(name, kernel, KEY)
         library.impl(name, kernel, f"Autograd{KEY}")
+    for key in "Conjugate", "Negative":  # these resolve a lazy view by copying it, without end
+        library.impl("_copy_from", fallthrough_kernel, key)
     # With an accelerator present, a DataLoader pins its batches, which here means nothing.
     library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     rest.fallback(_kernel(eager.run), KEY)

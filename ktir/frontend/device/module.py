@@ -43,6 +43,10 @@ def synchronize(device: Any = None) -> None:
     """Nothing is ever left to wait for."""
 
 
+def empty_cache() -> None:
+    """Memory is freed with its tensor."""
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 

@@ -18,5 +18,7 @@ def register() -> list[Library]:
     setup_backend(memory.NAME, module)
     memory.register()
     graphs.register()
+    # Any device from outside is taken to have its nested tensors and fused layers.
+    torch.backends.mha.set_fastpath_enabled(False)
     torch.Tensor.device_tensor_layout = layout.device_tensor_layout  # type: ignore[attr-defined]
     return [*kernels.register(), *autocast.register()]
