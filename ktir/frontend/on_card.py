@@ -3,13 +3,15 @@
 Such a tensor has another class for the time being, whose `__torch_function__` does the fetching.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ktir.errors import Error
 from ktir.frontend.internals import DisableTorchFunction
+from ktir.frontend.tensors import source_of
 
 _FACTS = "shape dtype device ndim requires_grad grad is_leaf is_meta layout"
 _WITHOUT_VALUES = {getattr(Tensor, name).__get__ for name in _FACTS.split()}
@@ -41,10 +43,8 @@ class Outdated:
 
     def __init__(self, read_back: Callable[[], None]) -> None:
         self._read_back, self._tensors = read_back, dict[int, tuple[Tensor, type]]()
-        self._classes: dict[type, type] = {
-            plain: type(plain.__name__, (OnCard, plain), {"owner": self})
-            for plain in (Tensor, nn.Parameter)
-        }
+        self._classes: dict[type, type] = {}
+        self._versions: list[Hashable] = []
 
     def has(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors
@@ -64,7 +64,20 @@ class Outdated:
         for tensor, plain in self._tensors.values():
             tensor.__class__ = plain
         try:
+            if self._versions != self._read_versions():
+                self._tensors.clear()
+                self._read_back()
+                raise Error(
+                    "a tensor was written through a view from before the latest step, and has lost "
+                    "its updates since; take the view, or the .data, anew after each step"
+                )
             yield
         finally:
+            self._versions = self._read_versions()
             for tensor, plain in self._tensors.values():
+                if plain not in self._classes:
+                    self._classes[plain] = type(plain.__name__, (OnCard, plain), {"owner": self})
                 tensor.__class__ = self._classes[plain]
+
+    def _read_versions(self) -> list[Hashable]:
+        return [source_of(tensor).version() for tensor, _ in self._tensors.values()]

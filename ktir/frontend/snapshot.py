@@ -131,6 +131,14 @@ class Snapshot:
         spoken = (step for step in steps if type(step) in SCALARS and step not in _UNSPOKEN)
         return ".".join(map(str, spoken))
 
+    def first_change(self) -> str:
+        """The name of something that is not as it was, such as `block.count`."""
+        for owner, _, holder, old in self.watched:
+            if not same(old, now := holder.read()):
+                position = next((n for n, x in enumerate(now) if not same([x], old[n : n + 1])), 0)
+                return self.name(owner, holder.label(now, position) if now else None)
+        return "a Python object"
+
     def shapes(self) -> dict[str, torch.Size]:
         found = enumerate(self.objects)
         return {self.name(number): each.shape for number, each in found if is_dense(each)}

@@ -3,8 +3,6 @@
 import inspect
 import io
 import logging
-import pickle
-import random
 import sys
 import traceback
 import warnings
@@ -15,7 +13,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
@@ -24,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.frontend import normalize, trees
+from ktir.frontend import dice, normalize, trees
 from ktir.frontend.aliasing import Aliases, make_writes_sound
 from ktir.frontend.calls import GLOBAL_HOOKS, Call
 from ktir.frontend.closures import ClosedOver
@@ -95,11 +92,13 @@ def trace(
         _record_lines(sys._getframe())
         arguments = trees.unflatten(call.tree, tensors)
         args, kwargs = call.split(arguments)
-        guards, aliases, dice = FiniteValues(), Aliases(), _dice()
+        guards, aliases, before = FiniteValues(), Aliases(), dice.state()
         with _global_hooks(hooks), Recorder(snapshot, arguments, call.tree) as recorder:
             with closed_over, aliases, guards, WritesThroughViews():
                 result = function(*args, **kwargs)
-                findings.update(strides_matter=aliases.strides_matter(), draws=_dice() != dice)
+                findings.update(
+                    strides_matter=aliases.strides_matter(), draws=dice.state() != before
+                )
                 findings.update(results=recorder.finish(result, _line_of), guards=guards.lines)
             findings.update(effects=recorder.effects, replaced=recorder.replaced)
             findings.update(returned=recorder.returned)
@@ -182,11 +181,6 @@ def _interpreted(module: fx.GraphModule) -> Callable[..., Any]:
             return fx.Interpreter(module).run(*bound.args)
 
     return run
-
-
-def _dice() -> tuple[Any, ...]:
-    """The states of the global generators that a trace cannot see into."""
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _line_of(tensor: torch.Tensor) -> str:

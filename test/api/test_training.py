@@ -204,7 +204,7 @@ def test_buffers_and_what_the_loss_reads(dtype):
         step(x), eager(lambda: losses[1](twin(x)), optim.SGD(twin.parameters(), 0.1))()
         factor[0] = factor[0] + 1
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=2e-3, rtol=2e-3)
-    bias = model.bias
+    bias = model.bias[:2]
     with pytest.raises(ktir.UnsupportedError, match="bias is read by another way"):
         ktir.compile_training(model, adamw(model), lambda y: y + bias.sum())(x)
 

@@ -1,6 +1,6 @@
 """A model's loss and its gradients, traced by autograd into one graph."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +8,16 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ktir.errors import Error, UnsupportedError
-from ktir.frontend import normalize, trees
+from ktir.frontend import dice, normalize, trees
+from ktir.frontend.aliasing import last_writes
 from ktir.frontend.calls import Call
+from ktir.frontend.functional import storages, views_of, written_by
 from ktir.frontend.hugging_face.experts import static_experts
 from ktir.frontend.hugging_face.tracing import eager_attention
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tracing import refusal
+from ktir.frontend.training.draws import draw_ahead
+from ktir.frontend.training.stand_ins import Watch, keeping_activations, standing_in, without_onednn
 from ktir.target import Target
 
 aten = torch.ops.aten
@@ -27,7 +31,14 @@ class Gradients(NamedTuple):
     names: list[str]
     """The parameters that have one."""
     written: set[str]
-    """The buffers that the model changes."""
+    """The tensors that the model changes."""
+    draws: bool
+    """Whether it holds numbers from Python's or NumPy's generator, and so is good for one step."""
+
+    def is_like(self, other: "Gradients") -> bool:
+        pairs = zip(_constants(self.graph), _constants(other.graph), strict=True)
+        is_same = (self.graph.code, *self[1:]) == (other.graph.code, *other[1:])
+        return is_same and all(x.dtype == y.dtype and torch.equal(x, y) for x, y in pairs)
 
 
 class _WithLoss(nn.Module):
@@ -43,6 +54,12 @@ class _WithLoss(nn.Module):
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def hooks_of(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
+    if parameter._post_accumulate_grad_hooks:
+        raise UnsupportedError("a step sets no .grad, so it cannot run a post-accumulate hook")
+    return list((parameter._backward_hooks or {}).values())
 
 
 def trace_gradients(
@@ -61,19 +78,26 @@ def trace_gradients(
             n: x.detach().requires_grad_(n in trained) for n, x in zip(own, state, strict=True)
         }
         args, kwargs = call.split(trees.unflatten(call.tree, batch))
-        with torch.autocast("cpu", dtype, enabled=dtype not in (None, torch.float32)):
-            given = {f"model.{name}": x for name, x in tensors.items()}
-            value = torch.func.functional_call(_WithLoss(model, loss), given, (args, kwargs))
-        wanted, wide = [tensors[name] for name in trained], value.float()
-        # A large loss has large gradients, which need no help to stay clear of zero.
-        scale = scale / wide.detach().abs().clamp_min(1)
-        found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
-        for name, tensor in tensors.items():
-            if (new := given[f"model.{name}"]) is not tensor:
-                if new is None or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
-                    raise UnsupportedError(f"the model gives {name} another shape or dtype")
-                tensor.detach().copy_(new.detach())
-        written.update(name for name, tensor in tensors.items() if tensor._version)
+        given = {f"model.{name}": x for name, x in tensors.items()}
+        with standing_in(snapshot, own, tensors), keeping_activations(), without_onednn():
+            with Watch() as watch:
+                for name in trained:
+                    for hook in hooks_of(own[name]):
+                        tensors[name].register_hook(hook)
+                with torch.autocast("cpu", dtype, enabled=dtype not in (None, torch.float32)):
+                    value = torch.func.functional_call(
+                        _WithLoss(model, loss), given, (args, kwargs)
+                    )
+            wanted, wide = [tensors[name] for name in trained], value.float()
+            # A large loss has large gradients, which need no help to stay clear of zero.
+            size = wide.detach().abs()
+            scale = scale / torch.where(size < torch.inf, size, 1).clamp_min(1)
+            if watch.shows_gradients(wide):
+                scale = torch.ones_like(scale)
+            found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
+        _write_assigned(tensors, given.values())
+        writes = last_writes().keys()
+        written.update(name for name, tensor in tensors.items() if storages(tensor) & writes)
         names[:] = (name for name, each in zip(trained, found, strict=True) if each is not None)
         return [value.detach(), scale, *(each for each in found if each is not None)]
 
@@ -86,31 +110,67 @@ def trace_gradients(
         try:
             tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
             examples = state, batch, torch.empty((), device=device)
+            before = dice.state()
             graph, after = tracer(*examples), Snapshot(snapshot.roots).key
+            draws = dice.state() != before
             # A model may note something on its first call, as long as that changes no later one.
-            if after != snapshot.key and (
-                tracer(*examples).code != graph.code or Snapshot(snapshot.roots).key != after
-            ):
-                raise UnsupportedError("the model changes Python objects at each step; use buffers")
+            if after != snapshot.key:
+                dice.restore(before)
+                if tracer(*examples).code != graph.code or Snapshot(snapshot.roots).key != after:
+                    raise UnsupportedError(
+                        f"the model changes {snapshot.first_change()} at each step; use a buffer"
+                    )
         except Error:
             raise
         except Exception as error:
             raise Error(refusal(error)) from error
         finally:
             snapshot.restore()
-    places = {x.untyped_storage()._cdata: name for name, x in own.items()}
-    for constant in (getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")):
-        if isinstance(constant, Tensor) and (name := places.get(constant.untyped_storage()._cdata)):
-            raise UnsupportedError(f"{name} is read by another way than through the model")
+    _require_plain_constants(graph, own, snapshot)
     held = dict(zip(graph.graph.find_nodes(op="placeholder"), own, strict=False))
     for node in graph.graph.find_nodes(op="call_function", target=aten.native_batch_norm.default):
-        if node.args[
-            5
-        ]:  # in training it updates its statistics, although its schema does not say so
+        # In training it updates its statistics, although its schema does not say so.
+        if node.args[5]:
             written.update(held[x] for each in node.args[3:5] if (x := _source(each)) in held)
-    _draw_masks_ahead(graph.graph)
+    for node in graph.graph.find_nodes(op="call_function", target=aten.unsafe_split.Tensor):
+        node.target = aten.split.Tensor  # recurrent cells write to these views
+    draw_ahead(graph.graph)
     normalize.views_as_reshapes(graph)
-    return Gradients(graph, names, written)
+    return Gradients(graph, names, written, draws)
+
+
+def _write_assigned(tensors: Mapping[str, Tensor], successors: Iterable[Tensor | None]) -> None:
+    """Take `self.h = value` for a write. One tensor's old values may be another's new ones."""
+    writes = []
+    for (name, tensor), new in zip(tensors.items(), successors, strict=True):
+        if new is None or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+            raise UnsupportedError(f"the model gives {name} another shape or dtype")
+        if new is not tensor:
+            writes.append((tensor.detach(), new.detach().clone()))
+    for tensor, new in writes:
+        tensor.copy_(new)
+
+
+def _constants(graph: fx.GraphModule) -> list[Tensor]:
+    found = (getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr"))
+    return [each for each in found if isinstance(each, Tensor)]
+
+
+def _require_plain_constants(
+    graph: fx.GraphModule, own: Mapping[str, Tensor], snapshot: Snapshot
+) -> None:
+    """A constant has no gradient, and a write to one would outlast a step that failed."""
+    places = {place: name for name, x in own.items() for place in storages(x)}
+    for place in storages(_constants(graph)) & places.keys():
+        raise UnsupportedError(f"{places[place]} is read by another way than through the model")
+    parents = views_of(graph.graph)
+    for node in (each for write in graph.graph.nodes for each in written_by(write)):
+        while node in parents:
+            node = parents[node]
+        if node.op == "get_attr":
+            number = snapshot.number_of(getattr(graph, str(node.target)))
+            name = "a tensor" if number is None else snapshot.name(number)
+            raise UnsupportedError(f"the model writes to {name}, which is no buffer; register it")
 
 
 def _source(node: Any) -> Any:
@@ -133,11 +193,3 @@ def _scalar(result: Any, loss: Loss | None) -> Tensor:
     if not value.requires_grad:
         raise Error("the loss depends on none of the optimiser's parameters")
     return value.reshape(())
-
-
-def _draw_masks_ahead(graph: fx.Graph) -> None:
-    """Dropout draws into `empty_like(x)`, which would make the host wait for `x`."""
-    for node in graph.find_nodes(op="call_function", target=aten.empty_like.default):
-        value = node.meta["val"]
-        node.target, node.args = aten.zeros.default, (list(value.shape),)
-        node.kwargs = {"dtype": value.dtype, "device": value.device}

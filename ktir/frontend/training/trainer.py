@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from math import inf
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +14,11 @@ from ktir.frontend import trees
 from ktir.frontend.calls import Call, by_name
 from ktir.frontend.on_card import Outdated
 from ktir.frontend.snapshot import Snapshot, is_dense
-from ktir.frontend.tensors import to_torch
+from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.frontend.training import optimisers
-from ktir.frontend.training.gradients import Gradients, Loss, tensors_of, trace_gradients
+from ktir.frontend.training.gradients import Gradients, Loss, hooks_of, tensors_of, trace_gradients
 from ktir.frontend.training.update import MASTER, Cohort, Update
+from ktir.machine.formats import DL16
 
 LOSS_SCALE = 1024.0
 KEPT_TRACES = 16
@@ -127,6 +129,11 @@ class Trainer:
         """The group of each parameter that is not frozen."""
         optimisers.require_known(self._optimizer)
         names, groups = {p: name for name, p in self._model.named_parameters()}, {}
+        for parameter, name in names.items():
+            if nn.parameter.is_lazy(parameter):
+                raise Error(f"{name} has no shape yet; run the model once first")
+            if not (parameter.is_cpu or parameter.is_meta):
+                raise Error(f"{name} is on {parameter.device}; a step takes a model on the CPU")
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter not in names:
@@ -136,15 +143,20 @@ class Trainer:
         return groups
 
     def _traced(self, call: Call, trained: list[str]) -> tuple[Gradients, dict[Hashable, Any]]:
-        roots = [*call.roots, self._loss]
+        own = tensors_of(self._model)
+        hooks = [(name, hook) for name in trained for hook in hooks_of(own[name])]
+        roots = [*call.roots, self._loss, *(hook for _, hook in hooks)]
         if self._snapshot is None or not self._snapshot.is_current(roots):
             self._snapshot = Snapshot(roots)
         # Any tensor that is neither a parameter nor a buffer is a constant of the graph.
-        own = set(map(id, tensors_of(self._model).values()))
-        others = (x for x in self._snapshot.objects if is_dense(x) and id(x) not in own)
-        if (key := (self._snapshot.key, call.key, *trained, *map(id, others))) not in self._traces:
+        held = set(map(id, own.values()))
+        others = (x for x in self._snapshot.objects if is_dense(x) and id(x) not in held)
+        key = self._snapshot.key, call.key, *trained, *map(id, others), *(n for n, _ in hooks)
+        if (known := self._traces.get(key)) is None or known[0].draws:
             given = self._model, self._loss, call, trained, self._dtype, self._snapshot
-            self._traces[key] = trace_gradients(*given), {}
+            gradients = trace_gradients(*given)
+            if known is None or not gradients.is_like(known[0]):
+                self._traces[key] = gradients, {}
             if len(self._traces) > KEPT_TRACES:
                 del self._traces[next(iter(self._traces))]
         return self._traces[key]
@@ -169,14 +181,15 @@ class Trainer:
 
 
 def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
-    """The float32 tensor that `narrow` was rounded from, unless the user has since changed it."""
-    if wide is None or narrow.is_meta:
-        return narrow.float() if wide is None else wide
-    limits = torch.finfo(narrow.dtype)
-    is_same = torch.allclose(
-        narrow.float(), wide, rtol=2 * limits.eps, atol=limits.tiny * limits.eps
-    )
-    return wide if is_same else narrow.float()
+    """The float32 values that `narrow` was rounded from, except where the user has changed it."""
+    if wide is None or wide.shape != narrow.shape:
+        return narrow.float()
+    if narrow.is_meta:
+        return wide
+    if not (is_same := narrow == wide.to(narrow.dtype)).all():
+        on_card = to_torch(np.asarray(DL16.decode(DL16.encode(to_numpy(wide)))))
+        is_same |= narrow == on_card.to(narrow.dtype)
+    return wide if is_same.all() else torch.where(is_same, wide, narrow.float())
 
 
 def _ordered(named: dict[str, Any], call: Call) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Update(nn.Module):
     def forward(self, batch: list[Tensor], scale: Tensor, rates: list[Tensor]) -> list[Tensor]:
         held: Mapping[str, Tensor] = dict(self.named_buffers(remove_duplicate=False))
         own = {name: x for name, x in held.items() if ":" not in name}
-        # What the model writes to its buffers counts only if the step does.
+        # What the model writes to its tensors counts only if the step does.
         new = {name: own[name].clone() for name in self._written}
         loss, scale, *scaled = self._differentiate([*(own | new).values()], batch, scale)
         grads, factor, verdict = [each.float() for each in scaled], 1 / scale, []
@@ -53,7 +53,10 @@ class Update(nn.Module):
                 key, grad = _key(name), grads[self._names.index(name)] * factor
                 master = f"{key}:{MASTER}" if f"{key}:{MASTER}" in held else key
                 old = {moment: held[f"{key}:{moment}"] for moment in rule.moments}
-                new[master], moments = rule(held[master], grad, old, numbers)
+                value = held[master]
+                if key in new:  # the model has written to its parameter
+                    value = torch.where(new[key] == held[key], value, new[key].float())
+                new[master], moments = rule(value, grad, old, numbers)
                 new |= {key: new[master]} | {f"{key}:{m}": x for m, x in moments.items()}
         for name, value in new.items():
             value = value.to(held[name].dtype)
