@@ -140,6 +140,9 @@ def test_refused_models(llama):
     model.config.__dict__["layer_types"] = ["indexed_attention"] * 2
     with pytest.raises(ktir.UnsupportedError, match="no cache for indexed_attention"):
         ktir.compile_generator(model)
+    looped = decoder("dory", n_input_layers=1, n_output_layers=0)
+    with pytest.raises(ktir.UnsupportedError, match="adds layers to its cache"):
+        ktir.compile_generator(looped, 128).generate(**prompts(9), max_new_tokens=2)
 
 
 @pytest.mark.parametrize("name", ["bert", "megatron-bert"])

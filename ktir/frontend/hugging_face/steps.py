@@ -139,4 +139,6 @@ class Decoder(nn.Module):
         cache = cache_over(window, self.kinds, has_cross)
         with fixed_frequencies(self._model[0]):
             logits: Tensor = self._model[0](**arguments, cache=cache, use_cache=True).logits
+        if len(cache) != len(self.kinds):  # what it wrote to those would not reach the next step
+            raise UnsupportedError(f"{type(self._model[0]).__name__} adds layers to its cache")
         return logits if picks or last is None else logits.index_select(1, last)
