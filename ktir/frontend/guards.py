@@ -6,6 +6,8 @@ traced; the test itself still runs on the device, and a call that fails it is an
 
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,6 +37,12 @@ def _if_finite(node: fx.Node) -> bool | None:
     return None if None in answers else _CONNECTIVES[name](answers)
 
 
+def _caller() -> FrameType:
+    """The code that branches. Other modes, ours or the model's, may have passed its call on."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
+    return next(frame for frame in frames if frame.f_code.co_name != "__torch_function__")
+
+
 class FiniteValues(TorchFunctionMode):
     """Answers a branch as finite values would."""
 
@@ -44,7 +52,7 @@ class FiniteValues(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__bool__ and isinstance(test := args[0], FakeTensor):
-            caller, mode = sys._getframe(1), get_proxy_mode()
+            caller, mode = _caller(), get_proxy_mode()
             if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _HINT:
                 return False
             slot = mode and test.numel() == 1 and get_proxy_slot(test, mode.tracer, None)

@@ -24,7 +24,12 @@ def cleaned(x):
     return y + 1
 
 
-@pytest.mark.parametrize("model", [clamped, cleaned])
+def under_a_mode(x):
+    with torch.overrides.BaseTorchFunctionMode():
+        return clamped(x)
+
+
+@pytest.mark.parametrize("model", [clamped, cleaned, under_a_mode])
 def test_a_call_that_would_take_the_other_branch_is_an_error(model, tmp_path):
     program = assert_matches(model, X)
     program.save(tmp_path / "saved")
