@@ -13,6 +13,7 @@ from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT32
 from ktir.passes.torch_to_ktir.loops import empty
 from ktir.passes.torch_to_ktir.moves import arange, box, pad, update
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
+from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import lowest, softmax_terms
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.table import rule
@@ -65,9 +66,10 @@ def _offset(mask: Tensor) -> Tensor:
     """What an additive mask adds to a whole row. In 16 bits that would drown the scores.
 
     Softmax does not see it, unless it drowns them in float32 too, as it then does in PyTorch.
+    A small one stays, since taking it off would round the mask once more.
     """
     top = reduce("max", mask.compact(), [-1])
-    return where(top > -(2.0**24), top, 0)
+    return where(minimum(absolute(top) > 64, top > -(2.0**24)), top, 0)
 
 
 def _terms(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
