@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
 from ktir.frontend.closures import traced_nodes
-from ktir.frontend.functional import storages, views_of, written_by
+from ktir.frontend.functional import storages, view_chain, views_of, written_by
 from ktir.frontend.importer import location_of
 from ktir.frontend.internals import FakeTensor, OpOverload
 from ktir.frontend.normalize import packet_of
@@ -112,10 +112,7 @@ def make_writes_sound(module: fx.GraphModule) -> None:
         for write in graph.nodes:
             hidden |= dict.fromkeys(_undeclared_views(write), write)
             for target in written_by(write):
-                chain = [target]
-                while chain[-1] in parents:
-                    chain.append(parents[chain[-1]])
-                if objection := _objection(write, chain, hidden):
+                if objection := _objection(write, view_chain(target, parents), hidden):
                     raise UnsupportedError(
                         f"{packet_of(write)} at {source_of(location_of(write))} {objection}; "
                         "write to a slice, or to a clone"

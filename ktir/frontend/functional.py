@@ -91,6 +91,14 @@ def views_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return parents
 
 
+def view_chain(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+    """A node, what it is a view of, and so on to the tensor that owns the memory."""
+    chain = [node]
+    while chain[-1] in parents:
+        chain.append(parents[chain[-1]])
+    return chain
+
+
 def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
     """Whether a node's result shares the memory of its first operand."""
     source = node.args[0] if node.args else None

@@ -11,13 +11,13 @@ from ktir.errors import Error, UnsupportedError
 from ktir.frontend import dice, normalize, trees
 from ktir.frontend.aliasing import last_writes
 from ktir.frontend.calls import Call
-from ktir.frontend.functional import storages, views_of, written_by
+from ktir.frontend.functional import storages, view_chain, views_of, written_by
 from ktir.frontend.hugging_face.experts import static_experts
 from ktir.frontend.hugging_face.tracing import eager_attention
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tracing import refusal
 from ktir.frontend.training.draws import draw_ahead
-from ktir.frontend.training.stand_ins import Watch, keeping_activations, standing_in, without_onednn
+from ktir.frontend.training.stand_ins import Watch, keeping_activations, standing_in
 from ktir.target import Target
 
 aten = torch.ops.aten
@@ -79,7 +79,9 @@ def trace_gradients(
         }
         args, kwargs = call.split(trees.unflatten(call.tree, batch))
         given = {f"model.{name}": x for name, x in tensors.items()}
-        with standing_in(snapshot, own, tensors), keeping_activations(), without_onednn():
+        # oneDNN's LSTM hands the backward pass a workspace whose size a trace does not know.
+        without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with standing_in(snapshot, own, tensors), keeping_activations(), without_onednn:
             with Watch() as watch:
                 for name in trained:
                     for hook in hooks_of(own[name]):
@@ -164,11 +166,9 @@ def _require_plain_constants(
     for place in storages(_constants(graph)) & places.keys():
         raise UnsupportedError(f"{places[place]} is read by another way than through the model")
     parents = views_of(graph.graph)
-    for node in (each for write in graph.graph.nodes for each in written_by(write)):
-        while node in parents:
-            node = parents[node]
-        if node.op == "get_attr":
-            number = snapshot.number_of(getattr(graph, str(node.target)))
+    for target in (each for write in graph.graph.nodes for each in written_by(write)):
+        if (base := view_chain(target, parents)[-1]).op == "get_attr":
+            number = snapshot.number_of(getattr(graph, str(base.target)))
             name = "a tensor" if number is None else snapshot.name(number)
             raise UnsupportedError(f"the model writes to {name}, which is no buffer; register it")
 

@@ -63,17 +63,6 @@ def keeping_activations() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def without_onednn() -> Iterator[None]:
-    """Its LSTM hands the backward pass a workspace whose size a trace does not know."""
-    backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled
-
-
 class Watch(TorchFunctionMode):
     """For the calls that a trace would miss, or could not differentiate."""
 
