@@ -158,16 +158,14 @@ class _Rewriter:
         return self._views[node][1]
 
     def write(self, node: fx.Node) -> None:
-        value, root = node, node
+        value = node
         for view in self.views_under(node):
             old = self.read(self.parents[view])
             packet, *args = _INVERSES[packet_of(view)](old, value, *view.args[1:])
             whole = self.graph.call_function(packet.default, tuple(args))
             whole.meta = node.meta | {"val": old.meta["val"]}
             self._views[view], value = (whole, value), whole
-        while root in self.parents:
-            root = self.parents[root]
-        self.latest[root] = value
+        self.latest[view_chain(node, self.parents)[-1]] = value
 
     def run(self) -> None:
         for node in list(self.graph.nodes):
