@@ -1,7 +1,5 @@
 """Torch tensors and NumPy arrays as each other, in the same memory wherever that is possible."""
 
-import hashlib
-import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ import torch
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
-from ktir.support.host import ArrayTensor, HostTensor
+from ktir.support.host import ArrayTensor, HostTensor, digest_in_this_call
 
 # NumPy has these only by way of ml_dtypes, so they cross over as integers of their width.
 _EXTENDED: dict[torch.dtype, np.dtype[Any]] = {
@@ -25,8 +23,6 @@ NUMPY_DTYPES = _EXTENDED | {getattr(torch, name): np.dtype(name) for name in _NA
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
 TensorLike = torch.Tensor | np.ndarray | np.generic
-
-_CHECKED_WHOLE, _SAMPLES = 2**15, 256
 
 
 def torch_dtype(value: TensorLike) -> torch.dtype:
@@ -69,8 +65,7 @@ class TorchTensor:
     """A torch tensor as a `HostTensor`."""
 
     tensor: torch.Tensor
-    _audited: Hashable = None
-    _revisions: int = 0
+    _writes: int = 0
     _view: tuple[Hashable, Any] = None, None
     """The array over the tensor's memory, and the facts that it rests on."""
 
@@ -88,22 +83,15 @@ class TorchTensor:
         return self
 
     def version(self) -> Hashable | None:
-        if (tensor := self.tensor).is_inference():
-            return None
-        # PyTorch does not count writes through `.data` or NumPy, so some values are looked at too.
-        step = 1 if tensor.numel() <= _CHECKED_WHOLE else tensor.numel() // _SAMPLES | 1
-        array = self.array()
-        sample = array.reshape(-1)[::step] if array.flags.c_contiguous else array.flat[::step]
-        return tensor._version, tensor.data_ptr(), zlib.crc32(sample.tobytes()), self._revisions
-
-    def audit(self) -> None:
-        values = np.ascontiguousarray(self.array()).reshape(-1).view(np.uint8)
-        digest = hashlib.sha1(values.data, usedforsecurity=False).digest()
-        self._revisions += (self.version(), digest) != self._audited
-        self._audited = self.version(), digest
+        """PyTorch counts no write through `.data` or NumPy, so the values are hashed too."""
+        x = self.tensor
+        writes = self._writes, None if x.is_inference() else x._version
+        counted = writes, x.data_ptr(), x.shape, x.stride(), x.dtype
+        return counted, digest_in_this_call(self, counted)
 
     def write(self, where: Any, rows: Array) -> None:
         self.array()[where] = rows
+        self._writes += 1
         torch.autograd.graph.increment_version(self.tensor)
 
 
@@ -135,9 +123,6 @@ class CastTensor:
     def version(self) -> Hashable | None:
         return self.original.version()
 
-    def audit(self) -> None:
-        self.original.audit()
-
     def write(self, where: Any, rows: Array) -> None:
         self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
 
@@ -168,9 +153,6 @@ class ModelTensor:
 
     def version(self) -> Hashable | None:
         return self._current().version()
-
-    def audit(self) -> None:
-        self._current().audit()
 
     def write(self, where: Any, rows: Array) -> None:
         if self._replace:

@@ -1,11 +1,10 @@
 """Running one plan on several cards, each with its own part of the weights and the state."""
 
-import hashlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from torch_mlir import ir
@@ -19,9 +18,7 @@ from ktir.runtime.parts import OwnShard, Part, Whole
 from ktir.sim.device import Card
 from ktir.sim.links import Link, LockStep, SharedError, run_together
 from ktir.sim.simulator import LaunchHook, Simulator
-from ktir.support.host import ArrayTensor, HostCall, HostTensor
-
-_SAMPLES = 256
+from ktir.support.host import ArrayTensor, HostCall, HostTensor, digest_of
 
 
 def own_card(cards: int) -> int | None:
@@ -92,6 +89,7 @@ class Cards:
         """For ranks that must agree. Those of a model that came divided have their own programs."""
         if len(link.own) < self._count and any(each.shard for each in self._arguments):
             self._digest = _digest([module.get_asm(assume_verified=True).encode()])
+        self._hashed = WeakKeyDictionary[HostTensor, tuple[Hashable, bytes]]()
         self._held: list[Sequence[HostTensor]] = []
         """The parts of the latest run, by which the cards know their resident buffers."""
 
@@ -137,15 +135,20 @@ class Cards:
         values: dict[bool, list[bytes]] = {True: [], False: []}
         for tensor, argument in zip(arguments, self._arguments, strict=False):
             if not isinstance(tensor, OwnShard):
-                array, is_input = tensor.memory(written=False), argument.kind == "input"
-                step = 1 if is_input else array.size // _SAMPLES | 1
-                values[is_input].append(array.flat[::step].tobytes())
+                values[argument.kind == "input"].append(self._values_of(tensor.source()))
         own = np.stack([program, _digest(values[False]), _digest(values[True])])
         first, *others = link.gather([own])
         for card, theirs in enumerate(others, start=1):
             for what, a, b in zip(_DISAGREEMENTS, first, theirs, strict=True):
                 if (a != b).any():
                     raise SharedError(f"ranks 0 and {card} {what}")
+
+    def _values_of(self, source: HostTensor) -> bytes:
+        """Hashes a tensor in a way that does not depend on its strides, if it has changed."""
+        version, known = source.version(), self._hashed.get(source)
+        if version is None or known is None or known[0] != version:
+            known = self._hashed[source] = version, digest_of(source.array().ravel())
+        return known[1]
 
 
 _DISAGREEMENTS = (
@@ -156,4 +159,4 @@ _DISAGREEMENTS = (
 
 
 def _digest(chunks: Iterable[bytes]) -> Array:
-    return np.frombuffer(hashlib.sha256(b"".join(chunks)).digest(), np.uint8)
+    return np.frombuffer(digest_of(np.frombuffer(b"".join(chunks), np.uint8)), np.uint8)

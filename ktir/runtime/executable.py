@@ -18,7 +18,7 @@ from ktir.machine.formats import Array
 from ktir.report import Report, build_report
 from ktir.runtime.compilation import Stages, log
 from ktir.support.collector import paused_collector
-from ktir.support.host import ArrayTensor, HostCall, HostTensor, refuse_shared_writes
+from ktir.support.host import ArrayTensor, HostCall, HostTensor, one_look, refuse_shared_writes
 
 if TYPE_CHECKING:
     from ktir.sim.device import Card
@@ -105,13 +105,12 @@ class Executable:
         return self.signature.unflatten(results, _holds_torch((args, kwargs)), (args, kwargs))
 
     @paused_collector()
+    @one_look()
     def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
         refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
         if check:
             self.read_back()
-            for weight in self._real_weights().values():
-                weight.audit()
         log.info("Running under the checker" if check else "Running")
         return list(simulator.run(arguments, check, accept=self.signature.accept, card=self.card))
 

@@ -61,9 +61,6 @@ class Part:
         own = self.source()
         return None if own.whole.seen is None else (own.whole.changes, own.writes)
 
-    def audit(self) -> None:
-        self.tensor.audit()
-
     def write(self, where: Any, rows: Array) -> None:
         """A process with one card of many writes the others' rows too, so its model is whole."""
         self.source().whole.look()
@@ -105,9 +102,6 @@ class OwnShard:
 
     def version(self) -> Hashable | None:
         return self.part.version()
-
-    def audit(self) -> None:
-        self.part.audit()
 
     def write(self, where: Any, rows: Array) -> NoReturn:
         self.array()

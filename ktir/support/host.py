@@ -1,10 +1,13 @@
 """What the runtime needs from the host, stated without torch."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -27,9 +30,6 @@ class HostTensor(Protocol):
 
     def version(self) -> Hashable | None:
         """Something that changes whenever the values do, or None if that cannot be known."""
-
-    def audit(self) -> None:
-        """Look at every byte, so that the version shows even a change that nothing has counted."""
 
     def write(self, where: Any, rows: Array) -> None:
         """Do `tensor[where] = rows`, so that other programs see a new version."""
@@ -55,12 +55,37 @@ class ArrayTensor:
     def version(self) -> Hashable | None:
         return self.writes if self.private else None
 
-    def audit(self) -> None:
-        pass
-
     def write(self, where: Any, rows: Array) -> None:
         self.values[where] = rows
         self.writes += 1
+
+
+_DIGESTS = ContextVar[dict[HostTensor, tuple[Hashable, bytes]] | None]("digests", default=None)
+
+
+@contextmanager
+def one_look() -> Iterator[None]:
+    """Marks one call of the user's, such as a `generate`, in which each tensor is hashed once."""
+    known = _DIGESTS.get()
+    token = _DIGESTS.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _DIGESTS.reset(token)
+
+
+def digest_of(array: Array) -> bytes:
+    """Hashes every byte of an array, in the order of its memory."""
+    return xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)
+
+
+def digest_in_this_call(tensor: HostTensor, counted: Hashable) -> bytes:
+    """Hashes a tensor, unless `one_look` has seen it with the same `counted` writes."""
+    if (known := _DIGESTS.get()) is None:
+        return digest_of(tensor.array())
+    if tensor not in known or known[tensor][0] != counted:
+        known[tensor] = counted, digest_of(tensor.array())
+    return known[tensor][1]
 
 
 def refuse_shared_writes(
