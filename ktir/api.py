@@ -141,7 +141,9 @@ def load(folder: StrPath) -> Program:
     return Program(*read_saved(folder))
 
 
-def sharing_a_card(model: Any, options: dict[str, Any]) -> tuple[Callable[..., Program], "Card"]:
+def sharing_a_card(
+    model: Any, options: dict[str, Any], mirrored: bool = False
+) -> tuple[Callable[..., Program], "Card"]:
     """A `compile` whose programs hold their weights once, and leave their state on the card."""
     from ktir.sim.device import Card
 
@@ -151,7 +153,7 @@ def sharing_a_card(model: Any, options: dict[str, Any]) -> tuple[Callable[..., P
     if unknown := sorted(options.keys() - set(known) | options.keys() & {"dynamic_shapes"}):
         raise Error(f"{unknown[0]!r} is not one of the options that apply here")
     _compile(model, **options)  # which compiles nothing yet, but refuses a bad option
-    card = Card()
+    card = Card(mirrored=mirrored)
 
     def compile_shared(part: Any, args: Any = None, kwargs: Any = None, **more: Any) -> Program:
         program = _compile(part, args, kwargs, **options | more, shares_weights=True)

@@ -1,6 +1,9 @@
 """What `ktir.compile` returns."""
 
+import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ktir.dialect.context import mlir_context
@@ -33,13 +36,11 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the loop nest in the simulator, and return what the model returns."""
-        with self._lock:
-            return self._run(args, kwargs, check=False)
+        return _untraced(partial(self._in_turn, args, kwargs, check=False))
 
     def check(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run with poisoned memory and every access checked. A fault raises `ktir.CheckError`."""
-        with self._lock:
-            return self._run(args, kwargs, check=True)
+        return _untraced(partial(self._in_turn, args, kwargs, check=True))
 
     def ir(
         self, stage: str = "loops", *, locations: bool | None = None, pretty: bool = False
@@ -127,6 +128,10 @@ class Program:
         self._latest.card = self.card
         return self._latest
 
+    def _in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool) -> Any:
+        with self._lock:
+            return self._run(args, kwargs, check)
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool) -> Any:
         executable = self._select(args, kwargs)
         result = executable(args, kwargs, check)
@@ -144,6 +149,15 @@ class Program:
         if self._specialise is not None:
             self._latest = self._specialise(args, kwargs)
         return self.executable
+
+
+def _untraced(run: Callable[[], object]) -> object:
+    """Keeps a call out of PyTorch's tracers, if those have been imported."""
+    if "torch._dynamo" not in sys.modules:
+        return run()
+    from ktir.frontend.nesting import outside_tracers
+
+    return outside_tracers(run)
 
 
 def _unpickled(files: dict[str, bytes]) -> Program:

@@ -9,6 +9,7 @@ from ktir.errors import Error
 from ktir.program import Program, as_call
 from ktir.runtime.executable import Executable
 from ktir.support.activity import announce
+from ktir.support.changes import Changes
 from ktir.support.files import StrPath
 
 
@@ -28,17 +29,15 @@ class TrainingStep(Program):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool) -> Any:
         return self._trainer.step(args, kwargs, partial(self._attempt, check))
 
-    def _attempt(self, check: bool, program: Program, arguments: dict[str, Any]) -> Any:
+    def _attempt(
+        self, check: bool, program: Program, arguments: dict[str, Any], changes: Changes
+    ) -> Any:
         self._latest = executable = program._select((), arguments)
         if executable.weights is None:
             return None
-        results = executable((), arguments, check)
+        results = executable((), arguments, check, changes)
         announce("call", (self, executable))
         return results
-
-    def _refreshed(self) -> Executable:
-        self._trainer.fetch()
-        return self.executable
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         raise Error("a training step has no test vectors; export it without arguments")
@@ -69,10 +68,8 @@ def compile_training(
     """
     from ktir.frontend.training.trainer import Trainer
 
-    compile, card = sharing_a_card(model, options)
-    step = TrainingStep(
-        Trainer(model, optimizer, loss, max_grad_norm, dtype, compile, card.read_back)
-    )
+    compile, card = sharing_a_card(model, options, mirrored=True)
+    step = TrainingStep(Trainer(model, optimizer, loss, max_grad_norm, dtype, compile))
     step.card = card
     if args is not None or kwargs is not None:
         step.prepare(*as_call(args, kwargs))

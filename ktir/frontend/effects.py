@@ -25,6 +25,7 @@ from ktir.frontend.internals import FakeTensor
 from ktir.frontend.snapshot import TRACING, Snapshot, Watched, same
 from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.frontend.trees import Tree
+from ktir.support.changes import Changes
 
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 """A recurrent layer makes these again whenever it finds other weights, as it does in a trace."""
@@ -263,7 +264,11 @@ def _are_alike(old: Any, new: Any) -> bool:
 
 
 def apply(
-    effects: Sequence[Effect], arguments: list[Any], binding: Binding | None, outputs: list[Any]
+    effects: Sequence[Effect],
+    arguments: list[Any],
+    binding: Binding | None,
+    outputs: list[Any],
+    changes: Changes | None = None,
 ) -> None:
     """Do to the caller's objects what the model did to those of the trace."""
     state = binding.snapshot.objects if binding else []
@@ -276,7 +281,13 @@ def apply(
         is_array = leaf.kind != "state" and isinstance(value, np.ndarray)
         return to_torch(value) if for_model and is_array else value
 
-    with TRACING:
-        for effect in effects:
-            values = trees.unflatten(effect.content, (), partial(resolve, effect.is_on_model))
-            holders_of(resolve(False, effect.target))[effect.part].write(list(values))
+    def write(holder: Holder, content: list[Any]) -> None:
+        with TRACING:
+            holder.write(content)
+
+    own = Changes()
+    for effect in effects:
+        values = trees.unflatten(effect.content, (), partial(resolve, effect.is_on_model))
+        holder = holders_of(resolve(False, effect.target))[effect.part]
+        (changes or own).add(write, holder, list(values))
+    own.apply()

@@ -23,6 +23,8 @@ from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
     _resolve_process_group as resolve_process_group,
 )
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_modules
+from torch.nn.modules import module as every_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
@@ -56,6 +58,9 @@ __all__ = [
     "takes_numbers",
 ]
 
+GLOBAL_BACKWARD_HOOKS = every_module._global_backward_pre_hooks, every_module._global_backward_hooks
+GLOBAL_OPTIMIZER_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 create_empty_tensor = torch._C._acc.create_empty_tensor
 
@@ -67,6 +72,11 @@ for _key in "BackendSelect", "ADInplaceOrView":
     _INCLUDED = _INCLUDED.add(getattr(torch._C.DispatchKey, _key))
 for _key in "AutocastCPU", "AutocastPrivateUse1":
     _EXCLUDED = _EXCLUDED.add(getattr(torch._C.DispatchKey, _key))
+
+
+def is_tracing() -> bool:
+    """Whether this thread's tensors are a tracer's, which have no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def fresh_dispatch() -> AbstractContextManager[Any]:

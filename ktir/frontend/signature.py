@@ -21,6 +21,7 @@ from ktir.frontend.tensors import (
 )
 from ktir.frontend.trees import Tree
 from ktir.machine.formats import Array
+from ktir.support.changes import Changes
 from ktir.support.host import HostTensor
 
 _DTYPES = {dtype.name: dtype for dtype in TORCH_DTYPES}
@@ -91,8 +92,14 @@ class Signature:
                 "ones was compiled; use a wider dtype, or torch.compile(model, backend='ktir')"
             )
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
-        """Given the `(args, kwargs)` of the call, this also carries out the effects."""
+    def unflatten(
+        self,
+        arrays: Sequence[Array],
+        like_torch: bool,
+        call: Any = None,
+        changes: Changes | None = None,
+    ) -> Any:
+        """Given the call's `(args, kwargs)`, this does the effects, or adds them to `changes`."""
         arrays = arrays[:-1] if self.guards else arrays
         # Equal results are computed once, but the caller may write to either.
         pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
@@ -104,7 +111,7 @@ class Signature:
             named = self._named(by_name(self.parameters, *call))
             given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
-            effects.apply(self.effects, [*given.values()], self.binding, outputs)
+            effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
         return trees.unflatten(
             self.results,
             outputs,

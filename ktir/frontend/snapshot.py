@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 from ktir.frontend.holders import Holder, holders_of, is_library, is_record, parts_of
-from ktir.frontend.on_card import OnCard
 from ktir.frontend.trees import SCALARS, is_value
+from ktir.support.changes import Changes
 
 TRACING = threading.RLock()
 """A model that is being traced holds fake tensors, which no other thread may take for its state."""
@@ -111,11 +111,13 @@ class Snapshot:
 
     def replace(self, number: int, value: Any) -> None:
         """Put a value in place of an object that only one holder has."""
-        old, self.objects[number] = self.objects[number], value
+        self.roots = ()  # so that it is never taken for current, even if the old object returns
+        old, changes = self.objects[number], Changes()
         for holder in holders_of(self.objects[self._routes[number][0]]):
             if any(each is old for each in holder.read()):
-                holder.write([value if each is old else each for each in holder.read()])
-        self.roots = ()  # so that it is never taken for current, even if the old object returns
+                changes.add(holder.write, [value if x is old else x for x in holder.read()])
+        changes.add(self.objects.__setitem__, number, value)
+        changes.apply()
 
     def number_of(self, tensor: torch.Tensor) -> int | None:
         """The position of a tensor, or else of one with the same elements, such as its `.data`."""
@@ -164,8 +166,6 @@ class Snapshot:
         self._alive.append(value)
 
     def _open(self, number: int, value: Any) -> None:
-        if issubclass(type(value), OnCard):
-            value.owner.fetch()
         cls: Any = type(value)
         if is_dense(value):
             self._tensors.append(value)

@@ -124,7 +124,8 @@ class CastTensor:
         return self.original.version()
 
     def write(self, where: Any, rows: Array) -> None:
-        self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
+        with np.errstate(all="ignore"):
+            self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
 
 
 class ModelTensor:

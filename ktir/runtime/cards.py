@@ -18,6 +18,7 @@ from ktir.runtime.parts import OwnShard, Part, Whole
 from ktir.sim.device import Card
 from ktir.sim.links import Link, LockStep, SharedError, run_together
 from ktir.sim.simulator import LaunchHook, Simulator
+from ktir.support.changes import Changes
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, digest_of
 
 
@@ -41,9 +42,9 @@ def link_of(cards: int) -> Link:
 class Group:
     """The cards that this process runs, and which part of each host tensor they hold."""
 
-    def __init__(self, cards: int, shared: bool) -> None:
+    def __init__(self, cards: int, shared: bool, mirrored: bool = False) -> None:
         self.link, self.lock = link_of(cards), threading.RLock()
-        self.cards = [Card(shared) for _ in self.link.own]
+        self.cards = [Card(shared, mirrored) for _ in self.link.own]
         self._wholes: WeakValueDictionary[int, Whole] = WeakValueDictionary()
 
     def parts(self, tensor: HostTensor, shard: Shard | None, writes: bool) -> Sequence[HostTensor]:
@@ -100,9 +101,10 @@ class Cards:
         before_launch: LaunchHook | None = None,
         accept: Callable[[list[Array]], None] = lambda results: None,
         card: Card | None = None,
+        changes: Changes | None = None,
     ) -> list[Array]:
         """A `card` that programs share stands for a group of cards that they share."""
-        group = self._group_for(card)
+        group, own = self._group_for(card), Changes()
         numbers = [self._numbers] * sum(each.name == CARD for each in self._arguments)
         with group.lock:
             try:
@@ -110,13 +112,16 @@ class Cards:
                     self._agree(group.link, self._digest, arguments)
                 given = enumerate(zip([*arguments, *numbers], self._arguments, strict=True))
                 self._held = [group.parts(x, a.shard, n in self.written) for n, (x, a) in given]
+                hooks = check, before_launch, accept
                 runs = [
-                    simulator.steps([x[n] for x in self._held], check, before_launch, accept, own)
-                    for n, (simulator, own) in enumerate(
+                    simulator.steps([x[n] for x in self._held], *hooks, each, changes or own)
+                    for n, (simulator, each) in enumerate(
                         zip(self._simulators, group.cards, strict=True)
                     )
                 ]
-                return run_together(runs, group.link)
+                results = run_together(runs, group.link)
+                own.apply()
+                return results
             except BaseException as error:
                 group.link.abandon(error)
                 raise
@@ -125,7 +130,7 @@ class Cards:
         if card is None:
             return self._own
         if card.group is None:
-            card.group = Group(self._count, shared=True)
+            card.group = Group(self._count, shared=True, mirrored=card.mirrored)
         if not isinstance(card.group, Group) or card.group.link != self._own.link:
             raise Error("programs that share cards must be compiled for the same number of them")
         return card.group

@@ -17,6 +17,7 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.report import Report, build_report
 from ktir.runtime.compilation import Stages, log
+from ktir.support.changes import Changes
 from ktir.support.collector import paused_collector
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, one_look, refuse_shared_writes
 
@@ -32,7 +33,13 @@ class Signature(Protocol):
     def accept(self, arrays: Sequence[Array]) -> None:
         """Raise if these results show that the call is not one that the program can serve."""
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any: ...
+    def unflatten(
+        self,
+        arrays: Sequence[Array],
+        like_torch: bool,
+        call: Any = None,
+        changes: Changes | None = None,
+    ) -> Any: ...
 
     def to_json(self) -> Any: ...
 
@@ -77,7 +84,13 @@ class MainSignature:
     def accept(self, arrays: Sequence[Array]) -> None:
         pass
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
+    def unflatten(
+        self,
+        arrays: Sequence[Array],
+        like_torch: bool,
+        call: Any = None,
+        changes: Changes | None = None,
+    ) -> Any:
         results: list[Any] = list(arrays)
         if like_torch:
             from ktir.frontend.tensors import to_torch
@@ -100,19 +113,32 @@ class Executable:
     card: "Card | None" = None
     """One that it shares with other programs. Without it, it has a card of its own."""
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool = False) -> Any:
-        results = self.run(self.signature.flatten(args, kwargs), check)
-        return self.signature.unflatten(results, _holds_torch((args, kwargs)), (args, kwargs))
+    def __call__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        check: bool = False,
+        changes: Changes | None = None,
+    ) -> Any:
+        """Given `changes`, this leaves there what the call does to tensors and Python objects."""
+        own, call = Changes(), (args, kwargs)
+        results = self.run(self.signature.flatten(args, kwargs), check, changes or own)
+        result = self.signature.unflatten(results, _holds_torch(call), call, changes or own)
+        own.apply()
+        return result
 
     @paused_collector()
     @one_look()
-    def run(self, inputs: Sequence[HostTensor], check: bool = False) -> list[Array]:
+    def run(
+        self, inputs: Sequence[HostTensor], check: bool = False, changes: Changes | None = None
+    ) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
         refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
         if check:
             self.read_back()
         log.info("Running under the checker" if check else "Running")
-        return list(simulator.run(arguments, check, accept=self.signature.accept, card=self.card))
+        accept = self.signature.accept
+        return list(simulator.run(arguments, check, None, accept, self.card, changes))
 
     def report(self) -> Report:
         with mlir_context():

@@ -94,10 +94,11 @@ class Specialiser:
         with TRACING, paused_collector():
             if self._snapshot and self._snapshot.is_current(call.roots):
                 return self._snapshot
-            self._snapshot = snapshot = Snapshot(call.roots)
+            self._snapshot, snapshot = None, Snapshot(call.roots)
         self._executables = self._states[snapshot.key] = self._states.pop(snapshot.key, {})
         if len(self._states) > KEPT_STATES:
             del self._states[next(iter(self._states))]
+        self._snapshot = snapshot  # last, so that an interrupt leaves no state half entered
         return snapshot
 
 

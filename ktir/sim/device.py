@@ -29,6 +29,10 @@ class Resident(Allocation):
     stamp: object = None
     """The host value, and the state of it, that they are a copy of."""
 
+    def take(self, data: Array) -> None:
+        self.stamp = None
+        self.bytes[: len(data)] = data[: self.size]
+
 
 class Holding(NamedTuple):
     """What a resident buffer is for. Programs that ask for equal ones get the same buffer."""
@@ -66,6 +70,11 @@ class Card:
     """
 
     shared: bool = True
+    mirrored: bool = False
+    """Whether the host's tensors follow the state here after each call.
+
+    That is the simulator's doing, not the plan's, so it does not count as traffic.
+    """
     lock: threading.RLock = field(default_factory=threading.RLock)
     group: "Holder | None" = None
     """The cards that it stands for, once a program for several has run on it."""
@@ -136,13 +145,20 @@ class Card:
         """From now on, this buffer has the tensor's values."""
         deferred = self._deferred[source] = Deferred(buffer, dci, type, recipe, source.version())
         buffer.stamp = recipe, (source, deferred)
+        if self.mirrored:
+            self._read_back(source, deferred)
+
+    def note_copy(self, tensor: HostTensor, buffer: Resident, recipe: str) -> None:
+        """Notes that a buffer has the values which the host's tensor has now."""
+        source = tensor.source()
+        buffer.stamp = recipe, (source, source.version())
 
     def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
         """Bring these host tensors up to date, or else all of them."""
         if self.group is not None:
             self.group.read_back(tensors)
             return
-        with self.lock, np.errstate(all="ignore"):
+        with self.lock:
             for source in [*self._deferred] if tensors is None else [t.source() for t in tensors]:
                 if source in self._deferred and type(newest := self.version(source)) is Deferred:
                     self._read_back(source, newest)
@@ -150,9 +166,14 @@ class Card:
     def _read_back(self, source: HostTensor, newest: Deferred) -> None:
         if newest.buffer.stamp != (newest.recipe, (source, newest)):
             raise Error("a call that failed has spoiled state on the card; write that state anew")
-        source.write((...,), self.download(newest.buffer, newest.dci, newest.type))
+        buffer, dci, type = newest.buffer, newest.dci, newest.type
+        with np.errstate(all="ignore"):
+            if self.mirrored:
+                source.write((...,), copy_out(buffer, dci, type.shape or (), type.element))
+            else:
+                source.write((...,), self.download(buffer, dci, type))
         del self._deferred[source]
-        newest.buffer.stamp = newest.recipe, (source, source.version())
+        self.note_copy(source, buffer, newest.recipe)
 
 
 def _bytes(elements: int, buffer: Allocation) -> int:

@@ -11,6 +11,7 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op, Type
 from ktir.sim.device import Card
+from ktir.support.changes import Changes
 from ktir.support.host import HostCall, HostTensor
 
 Stamp = tuple[object, ...]
@@ -46,7 +47,7 @@ class HostValues:
         self._versions: dict[int, tuple[HostTensor, Hashable]] = {}
         self.sources: list[HostTensor] = []
         """Those of the arguments, whose numbers as values are their positions."""
-        self._arguments: dict[int, HostTensor] = {}
+        self.arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
         self._writes: dict[int, list[tuple[Any, Array]]] = {}
         """Held back until the run has succeeded."""
@@ -55,11 +56,11 @@ class HostValues:
     def begin(self, arguments: Sequence[HostTensor], card: Card) -> None:
         if len(arguments) != len(self._types):
             raise Error(f"@main takes {len(self._types)} arguments, but got {len(arguments)}")
-        self._arguments, self._card = dict(zip(self._types, arguments, strict=True)), card
+        self.arguments, self._card = dict(zip(self._types, arguments, strict=True)), card
         self.sources = [tensor.source() for tensor in arguments]
 
     def end(self) -> None:
-        self._arguments, self._arrays, self._versions, self._writes = {}, {}, {}, {}
+        self.arguments, self._arrays, self._versions, self._writes = {}, {}, {}, {}
         self.sources = []
 
     def identify(self, value: int) -> Hashable | None:
@@ -82,9 +83,9 @@ class HostValues:
         return tuple(stamp)
 
     def array(self, value: int) -> Array:
-        if value in self._arguments:
+        if value in self.arguments:
             self._card.read_back([self.sources[value]])
-            array = _expect(self._arguments[value].array(), self._types[value], f"argument {value}")
+            array = _expect(self.arguments[value].array(), self._types[value], f"argument {value}")
             for where, rows in self._writes.get(value, ()):
                 array = array.copy()
                 array[where] = rows
@@ -118,24 +119,21 @@ class HostValues:
             self._arrays.pop(value, None)
 
     def write(self, argument: int, where: Any, rows: Array) -> None:
-        if argument not in self._arguments:
+        if argument not in self.arguments:
             raise Error("@main copies back to something that is not one of its arguments")
-        if not self._arguments[argument].memory(written=True).flags.writeable:
+        if not self.arguments[argument].memory(written=True).flags.writeable:
             raise Error(f"the program writes to argument {argument}, which is read-only")
         self._writes.setdefault(argument, []).append((where, rows))
 
     def may_wait(self, argument: int) -> bool:
         """Whether a write can be put off: the tensor is written in place, and counts its writes."""
-        memory = self._arguments[argument].memory(written=True)
+        memory = self.arguments[argument].memory(written=True)
         return bool(memory.size) and memory.flags.writeable and self.stamp(argument) is not None
 
-    def commit(self) -> None:
-        while self._writes:
-            argument, writes = self._writes.popitem()
+    def commit(self, changes: Changes) -> None:
+        for argument, writes in self._writes.items():
             for where, rows in writes:
-                self._arguments[argument].write(where, rows)
-            self.sources[argument] = self._arguments[argument].source()
-        self._versions.clear()
+                changes.add(self.arguments[argument].write, where, rows)
 
     def _call(self, op: Op) -> None:
         name = op.attributes["callee"]

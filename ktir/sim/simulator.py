@@ -41,6 +41,7 @@ from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
+from ktir.support.changes import Changes
 from ktir.support.host import HostCall, HostTensor
 
 LaunchHook = Callable[[str, list[Any]], None]
@@ -89,15 +90,18 @@ class Simulator:
         before_launch: LaunchHook | None = None,
         accept: Callable[[list[Array]], None] = lambda results: None,
         card: Card | None = None,
+        changes: Changes | None = None,
     ) -> list[Array]:
         """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`.
 
-        No argument is written until the run has ended and `accept` has seen its results.
-        Without a `card` to share, the program has one of its own.
+        No argument is written until the run has ended and `accept` has seen its results. Given
+        `changes`, the writes wait there. Without a `card` to share, the program has one of its own.
         """
-        return run_together(
-            [self.steps(arguments, check, before_launch, accept, card)], LockStep(1)
-        )
+        own = Changes()
+        steps = self.steps(arguments, check, before_launch, accept, card, changes or own)
+        results = run_together([steps], LockStep(1))
+        own.apply()
+        return results
 
     def steps(
         self,
@@ -106,8 +110,9 @@ class Simulator:
         before_launch: LaunchHook | None,
         accept: Callable[[list[Array]], None],
         card: Card | None,
+        changes: Changes,
     ) -> Steps:
-        """The same, as one of several cards: it stops at each collective, and before it writes."""
+        """Runs as one of several cards, which wait for each other at collectives and at the end."""
         card = card or self._own
         with self._lock, card.lock:
             try:
@@ -121,7 +126,7 @@ class Simulator:
                 results = yield from run.main(self._main.blocks[0])
                 accept(results)
                 yield np.empty(0)
-                run.commit()
+                run.commit(changes)
                 return results
             except MemoryError:
                 raise Error("this machine has too little memory to simulate the program") from None
@@ -190,18 +195,20 @@ class _Run:
             warn(complaint, RangeWarning)
         return [self.host.result(value) for value in body.yielded]
 
-    def commit(self) -> None:
-        self.host.commit()
+    def commit(self, changes: Changes) -> None:
+        self.host.commit(changes)
+        card, derivations = self.loaded.card, self.host.derivations
         # The device's copy is as new as the host's, so this program need not upload it again.
         for buffer, argument in self.copied_back.items():
-            if type(buffer) is Resident and buffer.stamp is None:
-                buffer.stamp = self.host.stamp(argument)
+            if type(buffer) is Resident and buffer.stamp is None and argument in derivations:
+                tensor = self.host.arguments[argument]
+                changes.add(card.note_copy, tensor, buffer, derivations[argument].recipe)
         for op, moved in self.deferred.items():
             home, argument = self.loaded.homes[op], op.operands[1]
             if moved is not None:
-                home.bytes[: len(moved)] = moved[: home.size]
-            source, recipe = self.host.sources[argument], self.host.derivations[argument].recipe
-            self.loaded.card.defer(source, home, op.attributes["dci"], op.operand_types[1], recipe)
+                changes.add(home.take, moved)
+            source, recipe = self.host.sources[argument], derivations[argument].recipe
+            changes.add(card.defer, source, home, op.attributes["dci"], op.operand_types[1], recipe)
 
     def block(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -250,12 +257,15 @@ class _Run:
             self.before_launch(op.attributes["callee"], pointers)
         if self.observer:
             self.observer.launch(op, self.trip)
+        # State is marked beforehand, since there is no telling how far an interrupted launch got.
+        for pointer in pointers:
+            if type(pointer.base) is Resident and pointer.base in self.loaded.updated:
+                pointer.base.stamp = None
         try:
             trace = launch(self.new_tape, _no_buffer)
         except BaseException:
-            for pointer in pointers:  # there is no telling how far it got
-                if not self.loaded.card.shared or pointer.base in self.loaded.updated:
-                    self.overwrite(pointer.base)
+            for pointer in () if self.loaded.card.shared else pointers:
+                self.overwrite(pointer.base)
             raise
         for binding in trace.bindings:
             if binding.written:
@@ -311,7 +321,7 @@ class _Run:
                 self.observer.copy_in(buffer, dci, fill is not None)
 
     def assign(self, op: Op) -> None:
-        self.host.write(op.operands[1], (...,), self.host.array(op.operands[0]))
+        self.host.write(op.operands[1], (...,), self.host.array(op.operands[0]).copy())
 
     def copy_back(self, op: Op) -> None:
         pointer, argument, *listed = op.operands

@@ -263,3 +263,14 @@ assert (program(numpy.zeros((8, 64), "float16")) == 1).all() and str(program.rep
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_forward_may_be_replaced_by_its_program_but_a_trace_cannot_call_one():
+    model, x = torch.nn.Linear(32, 8).half(), torch.ones(2, 32).half()
+    expected, forward = model(x), model.forward
+    model.forward = ktir.compile(model)
+    with pytest.raises(ktir.UnsupportedError, match="calls a compiled program"):
+        model(x)
+    model.forward = ktir.compile(forward)
+    for each in model, torch.compile(model, backend="eager"):
+        torch.testing.assert_close(each(x), expected, atol=1e-2, rtol=0)

@@ -1,6 +1,7 @@
 """What real training code does besides a plain forward pass. A step follows PyTorch, or refuses."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import ktir
@@ -167,15 +169,64 @@ def test_parameters_that_a_step_cannot_train_are_refused():
         ktir.compile_training(model, optim.SGD(model.parameters(), 0.1))(X)
 
 
-def test_a_write_through_an_old_view_is_reported():
-    model = Model(lambda m, x: m.layer(x))
-    step, row = ktir.compile_training(model, optim.SGD(model.parameters(), 0.1)), model.last.weight
-    row = row.detach()[0]
-    step(X)
-    row.zero_()
-    with pytest.raises(ktir.Error, match="through a view from before the latest step"):
+def test_views_and_dictionaries_from_before_a_step_stay_the_models_own():
+    models = [Model(lambda m, x: m.layer(x)) for _ in range(2)]
+    optimizers = [optim.Adam(each.parameters(), 0.1) for each in models]
+    step = ktir.compile_training(models[0], optimizers[0])
+    weights, states = [each.state_dict() for each in models], []
+    for _ in range(3):
         step(X)
-    assert step(X).isfinite()
+        optimizers[1].zero_grad(), models[1](X).backward(), optimizers[1].step()
+        states = states or [each.state_dict()["state"] for each in optimizers]
+        for each in weights:
+            each["layer.weight"].numpy()[3] = 0
+    torch.testing.assert_close(*weights, atol=5e-3, rtol=0)
+    torch.testing.assert_close(*states, atol=5e-3, rtol=0)
+    assert type(models[0].last.bias) is nn.Parameter
+    assert torch.equal(torch.jit.script(models[0].last).bias, weights[0]["last.bias"])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y, beta: y * beta.item(),
+        lambda y, beta: y * float(beta * 2),
+        lambda y, beta: y * beta.tolist(),
+        lambda y, beta: y * beta,
+    ],
+)
+def test_a_value_that_python_reads_is_followed(read):
+    model, beta = Model(lambda m, x: m.layer(x)), torch.tensor(1.0)
+    step = ktir.compile_training(model, optim.SGD(model.parameters(), 0), lambda y: read(y, beta))
+    for _ in range(2):
+        torch.testing.assert_close(step(X), read(model(X), beta).detach(), atol=0, rtol=5e-3)
+        beta.data *= 3
+
+
+def test_an_outlier_does_not_lower_the_loss_scale_of_the_next_step():
+    model, gain = nn.Linear(64, 1, bias=False).half(), torch.tensor(1e4)
+    nn.init.zeros_(model.weight)
+    optimizer, x = optim.SGD(model.parameters(), 0.0), torch.ones(64, 64).half()
+    step = ktir.compile_training(model, optimizer, lambda y: (y.float() * gain).mean())
+    step(x * 3e3)
+    gain.fill_(1e-3)
+    optimizer.param_groups[0]["lr"] = 1.0
+    step(x)
+    torch.testing.assert_close(model.weight, torch.full_like(model.weight, -1e-3))
+
+
+def test_code_that_a_step_would_skip_is_refused():
+    model = Model(lambda m, x: m.layer(x))
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    step, plain = ktir.compile_training(model, optimizer), optimizer.step
+    with register_optimizer_step_post_hook(print), pytest.raises(ktir.Error, match="global"):
+        step(X)
+    with pytest.raises(ktir.Error, match="batch requires a gradient"):
+        step(X.clone().requires_grad_())
+    optimizer.step = functools.wraps(plain)(lambda: plain())
+    with pytest.raises(ktir.Error, match="cannot be replaced"):
+        step(X)
 
 
 def test_a_small_change_to_a_16_bit_parameter_reaches_its_master():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from ktir.errors import UnsupportedError
+from ktir.frontend.internals import GLOBAL_OPTIMIZER_HOOKS
 
 Group = dict[str, Any]
 Moments = dict[str, Tensor]
@@ -33,8 +34,24 @@ def require_known(optimizer: Any) -> None:
     if type(optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
         known = "torch.optim.SGD, Adam and AdamW"
         raise UnsupportedError(f"the optimisers are {known}, not {type(optimizer).__name__}")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        raise UnsupportedError("the update runs on the card, so the optimiser cannot have hooks")
+    own_hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if any((*own_hooks, *GLOBAL_OPTIMIZER_HOOKS)):
+        raise UnsupportedError(
+            "the update runs on the card, so the optimiser cannot have hooks, not even global "
+            "ones; do their work before or after each step"
+        )
+    if not _is_pytorchs(optimizer.step):
+        raise UnsupportedError(
+            "the update runs on the card, so the optimiser's step cannot be replaced or wrapped; "
+            "do that work before or after each step"
+        )
+
+
+def _is_pytorchs(function: object) -> bool:
+    """Whether PyTorch defines a function and all that it wraps, as a scheduler wraps `step`."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    return home.startswith("torch.") and (inner is None or _is_pytorchs(inner))
 
 
 def rule_of(group: Group) -> Rule:

@@ -2,29 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.calls import Call, by_name
-from ktir.frontend.on_card import Outdated
+from ktir.frontend.internals import GLOBAL_BACKWARD_HOOKS
 from ktir.frontend.snapshot import Snapshot, is_dense
-from ktir.frontend.tensors import to_numpy, to_torch
+from ktir.frontend.tensors import source_of, to_numpy, to_torch
 from ktir.frontend.training import optimisers
 from ktir.frontend.training.gradients import Gradients, Loss, hooks_of, tensors_of, trace_gradients
 from ktir.frontend.training.update import MASTER, Cohort, Update
 from ktir.machine.formats import DL16
+from ktir.support.changes import Changes
+from ktir.support.host import one_look
 
 LOSS_SCALE = 1024.0
 KEPT_TRACES = 16
 WIDE_STATE = "float32_state"
 """A key of each parameter group. `load_state_dict` rounds the optimiser's state to its
 parameter's dtype, but keeps what a group holds."""
+
+
+class _Trace(NamedTuple):
+    gradients: Gradients
+    versions: list[Hashable]
+    """Those of the tensors that the trace had real values of, which Python may have read."""
+    programs: dict[Hashable, Any]
 
 
 class Trainer:
@@ -36,7 +46,6 @@ class Trainer:
         limit: float | None,
         dtype: torch.dtype | None,
         compile: Callable[..., Any],
-        read_back: Callable[[], None],
     ) -> None:
         if not isinstance(model, nn.Module):
             raise Error(f"expected a module to train, but got a {type(model).__name__}")
@@ -46,50 +55,35 @@ class Trainer:
             raise Error(f"max_grad_norm must be a positive number, but is {limit!r}")
         self._model, self._optimizer, self._loss = model, optimizer, loss
         self._limit, self._dtype, self._compile = limit, dtype, compile
-        self._outdated, self._scale = Outdated(read_back), LOSS_SCALE
-        self.fetch = self._outdated.fetch
         self._snapshot: Snapshot | None = None
-        self._traces: dict[Hashable, tuple[Gradients, dict[Hashable, Any]]] = {}
+        self._traces: dict[Hashable, _Trace] = {}
         self._trained()
 
     def program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The one that takes a step on this batch."""
-        with self._outdated.unwatched():
-            return self._prepare(args, kwargs)[0]
+        return self._prepare(args, kwargs)[0]
 
+    @one_look()
     def step(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """`run` takes a program and its arguments."""
-        with self._outdated.unwatched():
-            program, arguments, update, states = self._prepare(args, kwargs)
-            if program.executable.weights is None:
-                run(program, arguments)
-                return torch.empty((), device="meta")
-            loss = self._without_overflow(lambda: run(program, arguments), arguments["scale"])
-            for parameter, state in states.items():
-                if "exp_avg" in state:
-                    state["step"] = torch.tensor(float(state.get("step", 0)) + 1)
-                if state:
-                    self._optimizer.state[parameter] = state
-            self._optimizer._opt_called = True  # or a scheduler warns that no step was taken
-            written = (a.name for a in program.executable.arguments if a.kind == "buffer")
-            self._outdated.mark(update.get_buffer(name) for name in written)
+        """`run` takes a program, its arguments, and the `Changes` in which to leave its writes."""
+        program, arguments, states = self._prepare(args, kwargs)
+        if program.executable.weights is None:
+            run(program, arguments, Changes())
+            return torch.empty((), device="meta")
+        loss, changes = _without_overflow(partial(run, program, arguments), arguments["scale"])
+        for parameter, state in states.items():
+            if "exp_avg" in state:
+                count = state["step"] = torch.as_tensor(state.get("step", 0.0))
+                changes.add(count.fill_, float(count) + 1)
+            if state:
+                changes.add(self._keep, parameter, state)
+        # Without this, a scheduler warns that no step was taken.
+        changes.add(setattr, self._optimizer, "_opt_called", True)
+        changes.apply()
         return loss
 
-    def _without_overflow(self, run: Callable[[], list[Tensor]], scale: Tensor) -> Tensor:
-        """A step that overflows is taken again with a smaller scale, and the same dropout."""
-        dice, before = torch.get_rng_state(), self._scale
-        while True:
-            loss, *verdict = run()
-            if all(verdict):
-                return loss
-            torch.set_rng_state(dice)
-            if not loss.isfinite() or self._scale < 1 / LOSS_SCALE:
-                self._scale = before
-                raise Error(
-                    f"the gradients are not finite, with a loss of {loss:g}; nothing changed"
-                )
-            self._scale /= 4
-            scale.fill_(self._scale)
+    def _keep(self, parameter: Tensor, state: dict[str, Any]) -> None:
+        self._optimizer.state[parameter].update(state)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         call, own, groups = (
@@ -97,7 +91,7 @@ class Trainer:
             tensors_of(self._model),
             self._trained(),
         )
-        gradients, programs = self._traced(call, list(groups))
+        gradients, _, programs = self._traced(call, list(groups))
         cohorts, states, held = defaultdict[Any, list[str]](list), {}, dict(own)
         for name in gradients.names:
             group, parameter = groups[name], own[name]
@@ -112,9 +106,14 @@ class Trainer:
             }
         key = tuple(Cohort(rule, tuple(names)) for (_, rule, _), names in cohorts.items())
         batch, _ = trees.flatten(_ordered(by_name(call.parameters, args, kwargs), call))
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in batch):
+            raise UnsupportedError(
+                "the batch requires a gradient, which a step does not give; detach it, or make "
+                "what computes it a part of the model"
+            )
         arguments = {
             "batch": [x if isinstance(x, Tensor) else to_torch(x) for x in batch],
-            "scale": torch.tensor(self._scale, dtype=torch.float32),
+            "scale": torch.tensor(LOSS_SCALE, dtype=torch.float32),
             "rates": [torch.tensor(rates, dtype=torch.float32) for _, _, rates in cohorts],
         }
         if key not in programs:
@@ -123,7 +122,7 @@ class Trainer:
             programs[key] = update, self._compile(update, kwargs=arguments)
         update, program = programs[key]
         update.hold(held)
-        return program, arguments, update, states
+        return program, arguments, states
 
     def _trained(self) -> dict[str, optimisers.Group]:
         """The group of each parameter that is not frozen."""
@@ -142,21 +141,27 @@ class Trainer:
                     groups[names[parameter]] = group
         return groups
 
-    def _traced(self, call: Call, trained: list[str]) -> tuple[Gradients, dict[Hashable, Any]]:
+    def _traced(self, call: Call, trained: list[str]) -> _Trace:
         own = tensors_of(self._model)
         hooks = [(name, hook) for name in trained for hook in hooks_of(own[name])]
-        roots = [*call.roots, self._loss, *(hook for _, hook in hooks)]
+        roots = [*call.roots, GLOBAL_BACKWARD_HOOKS, self._loss, *(hook for _, hook in hooks)]
         if self._snapshot is None or not self._snapshot.is_current(roots):
             self._snapshot = Snapshot(roots)
         # Any tensor that is neither a parameter nor a buffer is a constant of the graph.
         held = set(map(id, own.values()))
-        others = (x for x in self._snapshot.objects if is_dense(x) and id(x) not in held)
+        others = [x for x in self._snapshot.objects if is_dense(x) and id(x) not in held]
         key = self._snapshot.key, call.key, *trained, *map(id, others), *(n for n, _ in hooks)
-        if (known := self._traces.get(key)) is None or known[0].draws:
+        versions: list[Hashable] = [source_of(x).version() for x in others if x.is_cpu]
+        known = self._traces.get(key)
+        if known is None or known.gradients.draws or known.versions != versions:
             given = self._model, self._loss, call, trained, self._dtype, self._snapshot
-            gradients = trace_gradients(*given)
-            if known is None or not gradients.is_like(known[0]):
-                self._traces[key] = gradients, {}
+            try:
+                gradients = trace_gradients(*given)
+            finally:
+                self._snapshot.restore()  # a second time, in case an interrupt fell in the first
+            if known is None or not gradients.is_like(known.gradients):
+                known = _Trace(gradients, versions, {})
+            self._traces[key] = known._replace(versions=versions)
             if len(self._traces) > KEPT_TRACES:
                 del self._traces[next(iter(self._traces))]
         return self._traces[key]
@@ -174,10 +179,26 @@ class Trainer:
             elif state[key].dtype != torch.float32:
                 state[key] = wide[key] = _widened(state[key], wide.get(key))
         if is_narrow:
-            if not self._outdated.has(parameter):
-                wide[MASTER] = _widened(parameter.detach(), wide.get(MASTER))
-            state[MASTER] = wide[MASTER]
+            state[MASTER] = wide[MASTER] = _widened(parameter.detach(), wide.get(MASTER))
         return state
+
+
+def _without_overflow(
+    run: Callable[[Changes], list[Tensor]], scale: Tensor
+) -> tuple[Tensor, Changes]:
+    """Takes a step with the largest loss scale that does not overflow, and the same dropout.
+
+    Each step begins at the full scale, so that one outlier costs later steps no precision.
+    """
+    dice = torch.get_rng_state()
+    while True:
+        loss, *verdict = run(changes := Changes())
+        if all(verdict):
+            return loss, changes
+        torch.set_rng_state(dice)
+        if not loss.isfinite() or scale < 1 / LOSS_SCALE:
+            raise Error(f"the gradients are not finite, with a loss of {loss:g}; nothing changed")
+        scale /= 4
 
 
 def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:

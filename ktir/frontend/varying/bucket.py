@@ -22,6 +22,7 @@ from ktir.frontend.varying.rules import rule_for
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import PLACE, Formula, Sizes, Template, value_of
 from ktir.machine.formats import Array
+from ktir.support.changes import Changes
 from ktir.support.host import ArrayTensor, HostTensor
 
 aten = torch.ops.aten
@@ -168,9 +169,15 @@ class Padded:
         counts = ArrayTensor(np.array(_shape(self._counted, self.sizes), np.int64))
         return [*padded, counts] if self._counted else padded
 
-    def unflatten(self, arrays: Sequence[Array], like_torch: bool, call: Any = None) -> Any:
+    def unflatten(
+        self,
+        arrays: Sequence[Array],
+        like_torch: bool,
+        call: Any = None,
+        changes: Changes | None = None,
+    ) -> Any:
         cropped = [self._crop(*pair) for pair in zip(arrays, self._results, strict=True)]
-        return self.template.signature.unflatten(cropped, like_torch, call)
+        return self.template.signature.unflatten(cropped, like_torch, call, changes)
 
     def to_json(self) -> Any:
         return None
