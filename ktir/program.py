@@ -54,8 +54,10 @@ class Program:
         if locations is None:
             with mlir_context():
                 options = options_of(stages[stage])
-            pinned = bool(options.splits) and stage in ("torch", "graph", "sticks")
-            locations = pinned or (bool(options.quantize_exclude) and stage == "torch")
+            pinned = bool(options.splits) and stage not in ("scratchpad", "loops")
+            locations = pinned or (
+                stage == "torch" and any((options.quantize_exclude, options.tp_plan))
+            )
         return stages.text(stage, locations, pretty)
 
     def report(self) -> Report:

@@ -69,6 +69,21 @@ def test_the_report_is_one_cards_with_collectives_apart():
         assert ktir.compile(program.ir(stage, pretty=True)).ir() == program.ir()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cards": 2, "tp_plan": PLAN},
+        {"quantize": "int8", "quantize_exclude": ["2"]},
+        {"splits": {"0": {"n": 2}}},
+    ],
+    ids=lambda options: [*options][-1],
+)
+def test_ir_resumes_under_an_option_that_names_modules(options):
+    program = ktir.compile(mlp(), (X,), **options)
+    for stage in "torch", "graph", "sticks", "spmd", "scratchpad":
+        assert ktir.compile(program.ir(stage)).ir() == program.ir()
+
+
 def test_shards_are_quantised_and_follow_the_model():
     model = mlp(512)
     program = ktir.compile(model, (X,), cards=2, tp_plan=PLAN, quantize="int8")
