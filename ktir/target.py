@@ -9,6 +9,13 @@ STICK_BYTES = 128
 MAX_CORES = 32
 MAX_TRIPS = 65535
 WATTS = 75
+REGION_BYTES = 16 * 2**30
+"""LPDDR5 is addressed in regions of this size, and a buffer lies within one."""
+TENSOR_BYTES = 6 * REGION_BYTES
+"""Six of a card's regions are for tensors."""
+LARGEST_MATRIX = 2**42
+"""The most elements in a model's last two dims, even if lowering never stores them. These are the
+scores of 2**21 tokens, whose 4,096 features in 16 bits would fill a region."""
 
 
 def _require_positive(name: str, value: float) -> None:
@@ -56,7 +63,7 @@ class Target:
     cores: int = MAX_CORES
     lx_bytes: int = 1_625_344  # what the back end leaves free of each core's 2 MiB
     span_bytes: int = 65535 * 4096  # how far one core may reach into one tensor
-    ddr_bytes: int = 112 * 2**30
+    ddr_bytes: int = TENSOR_BYTES
     calibration: Calibration = field(default_factory=Calibration)
     pcie_bytes_per_ns: float = 64  # assumed: the nominal rate of PCIe gen5 x16
     pcie_latency_ns: float = 10_000  # assumed, for each copy
@@ -71,5 +78,7 @@ class Target:
                 _require_positive(name, value)
             elif name != "calibration" and (type(value) is not int or value < 1):
                 raise Error(f"{name} must be a positive integer, but is {value!r}")
+            elif name != "calibration" and value >= 2**63:
+                raise Error(f"{name} must be less than 2**63, but is {value}")
         if self.cores > MAX_CORES:
             raise Error(f"cores must be between 1 and {MAX_CORES}, but is {self.cores}")

@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from sys import maxsize
 
 from torch_mlir import ir
@@ -11,7 +12,9 @@ from ktir.dialect.regions import inner_value, overwritten_by, yielded_by
 from ktir.dialect.schedule import layout_of
 from ktir.errors import TooLargeError
 from ktir.passes.framework.base import Pass
+from ktir.passes.verifiers.sizes import require_buffer
 from ktir.planning.memory.packing import Lease, pool
+from ktir.target import REGION_BYTES
 
 _MAKERS = (UploadOp, EmptyOp, ComputeOp, *COLLECTIVES)
 
@@ -20,8 +23,9 @@ class Allocate(Pass):
     """Give an address in LPDDR5 to every buffer that is not in LX.
 
     Resident buffers come first and keep their bytes. The others share a pool, first fit by
-    lifetime; a buffer that a time loop touches lives through all of its trips. A model fits
-    only if there is also room for the weights that its host ops hold.
+    lifetime; a buffer that a time loop touches lives through all of its trips. Each lies within
+    one region of 16 GiB. A model fits only if there is also room for the weights that its host
+    ops hold.
     """
 
     name = "ktir-allocate"
@@ -33,7 +37,10 @@ class Allocate(Pass):
         for op in ops_in(main_of(module)):
             leases.visit_outermost(op)
         hosted = weight_bytes_of(module).in_host_ops
-        needed = pool(leases.pooled, leases.resident_bytes) + hosted
+        pool(leases.pooled, leases.resident_bytes)
+        for op, lease in leases.makers:
+            require_buffer(op.result, lease.size, module)
+        needed = _keep_within_regions({lease for _, lease in leases.makers}) + hosted
         if needed > (limit := target_of(module).ddr_bytes):
             also = f", and {hosted:,} for the weights of host ops" if hosted else ""
             divisible = leases.resident_bytes + hosted
@@ -45,6 +52,22 @@ class Allocate(Pass):
             )
         for op, lease in leases.makers:
             op.attributes["memory"] = memory_attribute(Placement("ddr", lease.address or 0))
+
+
+def _keep_within_regions(leases: Collection[Lease]) -> int:
+    """Move leases up until none crosses the end of a region. Returns the end of the last.
+
+    The lowest that crosses an end moves to the next region, and all above it move as far. Those
+    keep their distances, and the rest end within the region, so no two come to overlap.
+    """
+    starts, end = {lease: lease.address or 0 for lease in leases}, REGION_BYTES
+    while beyond := [start for lease, start in starts.items() if start + lease.size > end]:
+        if (first := min(beyond)) < end:
+            starts |= {lease: at + end - first for lease, at in starts.items() if at >= first}
+        end += REGION_BYTES
+    for lease, start in starts.items():
+        lease.address = start
+    return max((start + lease.size for lease, start in starts.items()), default=0)
 
 
 class _Leases:

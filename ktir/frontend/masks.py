@@ -5,12 +5,14 @@ A causal or sliding-window mask, however a model builds it, becomes
 """
 
 from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ktir.frontend.constants import Matrices, Opaque, constant_nodes, last_two, stem_of
+from ktir.target import LARGEST_MATRIX
 
 aten = torch.ops.aten
 
@@ -47,6 +49,8 @@ def simplify_masks(graph: fx.Graph) -> None:
 
 
 def _band(mask: fx.Node) -> _Band | None:
+    if prod(last_two(mask)) > LARGEST_MATRIX:
+        return None  # it will be refused, and reading it takes memory for each row
     matrices = Matrices(*last_two(mask))
     rows, last = matrices.rows, matrices.width - 1
     # The load function will meet any error again, and say where it is.

@@ -11,7 +11,6 @@ from ktir.dialect.context import mlir_context
 from ktir.errors import Error
 from ktir.frontend import trees
 from ktir.frontend.calls import Call, Spec, by_name
-from ktir.frontend.export import capture
 from ktir.frontend.signature import Signature
 from ktir.frontend.snapshot import Snapshot
 from ktir.frontend.varying import stored
@@ -154,7 +153,7 @@ class Bucketed(Specialiser):
             free = (each for each in buckets.ranges if shapes[each.input][each.dim] > 1)
             varying = [(call.names.index(each.input), each.dim) for each in free]
             with paused_collector(), mlir_context():
-                model = capture(self._model, call, snapshot, self._dtype, self._target, varying)
+                model = self._capture(call, snapshot, varying)
                 names = {node: name for node, (name, _) in model.traced.state.items()}
                 graph, written = model.traced.graph, model.traced.written
                 template = template_of(graph, names, written, model.signature)

@@ -16,6 +16,7 @@ from ktir.errors import Error, UnsupportedError
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.pipeline import passes_between, run_passes
 from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, spelling
+from ktir.passes.verifiers.sizes import require_room
 from ktir.support.collector import paused_collector
 
 log = logging.getLogger("ktir")
@@ -46,6 +47,7 @@ class Stages:
             steps = passes_between(before, stage)
             steps += [step for step, place in zip(extra, places, strict=True) if place == stage]
             source = module if before == stage else stages[before]
+            require_room(source)
             log.info("Compiling to stage %s", stage)
             return _transform(source, steps) if steps else source
 

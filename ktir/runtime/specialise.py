@@ -1,6 +1,6 @@
 """The executables of one PyTorch model: one for each kind of call and each state of the model."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -9,14 +9,15 @@ from ktir.dialect.context import mlir_context
 from ktir.errors import Error, RecompileWarning, warn
 from ktir.frontend.calls import Call
 from ktir.frontend.effects import Binding
-from ktir.frontend.export import capture
+from ktir.frontend.export import Imported, capture
 from ktir.frontend.settling import require_settled
 from ktir.frontend.signature import Signature
 from ktir.frontend.snapshot import TRACING, Key, Snapshot
+from ktir.passes.verifiers.sizes import require_tensor
 from ktir.runtime.compilation import Stages, log
 from ktir.runtime.executable import Executable, Portable
 from ktir.support.collector import paused_collector
-from ktir.target import Target
+from ktir.target import TENSOR_BYTES, Target
 
 MANY_COMPILATIONS = 8
 KEPT_STATES = 8
@@ -64,10 +65,25 @@ class Specialiser:
                 require_settled(self._model, call, self._dtype)
         return None
 
+    def _capture(
+        self, call: Call, snapshot: Snapshot, varying: Sequence[tuple[int, int]] = ()
+    ) -> Imported:
+        for name, spec in zip(call.names, call.specs, strict=True):
+            require_tensor(name, spec.shape, spec.dtype.itemsize, TENSOR_BYTES)
+        try:
+            return capture(self._model, call, snapshot, self._dtype, self._target, varying)
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error):  # which has no class of its own
+                raise
+            raise Error(
+                "this computer has too little memory for tensors of these sizes; to plan "
+                "without running, put the model and its arguments on the meta device"
+            ) from error
+
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
         log.info("Exporting the model")
         with paused_collector(), mlir_context():
-            model = capture(self._model, call, snapshot, self._dtype, self._target)
+            model = self._capture(call, snapshot)
             stages = self._plan(model.module.operation)
         self._compilations += 1
         if self._compilations == MANY_COMPILATIONS and not self._keeps_shapes:

@@ -64,9 +64,9 @@ def test_tensors_past_the_span_limit_give_legal_bundles(build, cores, planner, t
 
 
 def test_a_model_over_the_cards_memory_hears_both_sizes():
-    model = torch.nn.Linear(2**18, 2**18, bias=False, device="meta").half()
-    with pytest.raises(ktir.Error, match=r"needs 137,44\d,\d+,\d+ bytes.* has 120,259,084,288"):
-        ktir.compile(model, (meta(1, 2**18),))
+    layers = (torch.nn.Linear(2**16, 2**16, bias=False, device="meta") for _ in range(16))
+    with pytest.raises(ktir.Error, match=r"needs 137,4\d\d,\d+,\d+ bytes.* has 103,079,215,104"):
+        ktir.compile(torch.nn.Sequential(*layers).half(), (meta(1, 2**16),))
 
 
 def test_more_layers_need_no_more_bundles(tmp_path):
