@@ -45,8 +45,12 @@ class Rule(Enum):
         "scratchpad/utils.py at 004111a",
     )
     FP8_LANES = (
-        "fp8's coordInfo states the order of its lanes",
+        "the coordInfo of an fp8 matmul's first input states the order of its lanes",
         "codegen/compute_ops.py",
+    )
+    FP8_WEIGHT_FOLD = (
+        "the coordInfo of an fp8 weight covers each core's tile in order, in two levels",
+        "#4116, #4235, #4483",
     )
     FP8_DEPTH = (
         "an fp8 matmul does not split K",
@@ -63,6 +67,22 @@ class Rule(Enum):
     DCI_FORMATS = (
         "a DCI converts only between the formats that the runtime supports",
         "../csrc/types_mapping.h",
+    )
+    FINITE_UPLOAD = (
+        "no infinity is uploaded to DL16, where it would become NaN",
+        "#4234",
+    )
+    BUFFER_SIZE = (
+        "a buffer takes at most 16 GiB",
+        "constants.py; #2556, #3892, #4542",
+    )
+    MEMORY_SIZE = (
+        "a card's buffers lie within 96 GiB",
+        "constants.py; #2556, #3892, #4542",
+    )
+    ALL_REDUCE_FORMAT = (
+        "an all-reduce adds only 16-bit floats",
+        "../csrc/distributed/spyre_ccl.cpp",
     )
     SPLIT_SUM_RESULT = (
         "a split reduction does not write to LX",

@@ -77,6 +77,9 @@ FORMATS = {format.name: format for format in (F16, BF16, DL16, F32, I32, FP8, I8
 
 # DL16 has 1 sign, 6 exponent and 9 fraction bits with bias 31, no subnormals and no infinity.
 DL16_MAX = 8_573_157_376.0
+DL16_FINITE = 8_564_768_768.0
+"""The next value down. Exports keep the largest for infinity, so that masks of -inf and of a
+dtype's lowest number stay apart."""
 DL16_NAN = 0x7FFF
 _DROPPED_BITS = 23 - 9
 _REBIAS = (127 - 31) << 9

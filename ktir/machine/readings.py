@@ -5,7 +5,7 @@ A form that real bundles use in the same way is not here, even where its details
 
 from enum import Enum
 
-from ktir.machine.formats import I4, I8
+from ktir.machine.formats import F32, I4, I8
 from ktir.machine.geometry import Geometry
 from ktir.machine.ring import is_late_form
 from ktir.opfuncs import RESTICKIFY, SHUFFLE, Kind
@@ -16,6 +16,7 @@ class Reading(Enum):
     SPLIT_GATHER = "only later back ends share the indices of a gather or a scatter among cores"
     SHUFFLE_BROADCAST = "only later back ends shuffle one box to several cores, or to more cores"
     DEVICE_INDICES = "only later back ends have fp32toint32, which makes indices on the device"
+    FLOAT32_BROADCAST = "an August back end crashed on a float32 first input that is broadcast"
     GELU_FORM = "gelufwd is taken to be the tanh form"
     UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
     INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
@@ -34,6 +35,7 @@ def readings_of(geometry: Geometry) -> list[Reading]:
         Reading.SPLIT_GATHER: geometry.index is not None and geometry.fold.cores > 1,
         Reading.SHUFFLE_BROADCAST: opfunc is SHUFFLE and is_late_form(geometry),
         Reading.DEVICE_INDICES: opfunc.name == "fp32toint32",
+        Reading.FLOAT32_BROADCAST: formats[0] is F32 and _spreads_first_input(geometry),
         Reading.GELU_FORM: opfunc.name == "gelufwd",
         Reading.UNUSED_OPFUNC: opfunc.name in ("maxpoolfwd", "mish"),
         Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,
@@ -41,3 +43,10 @@ def readings_of(geometry: Geometry) -> list[Reading]:
         Reading.NARROW_RATE: opfunc.kind is Kind.CONTRACTION and formats[0].is_narrow,
     }
     return [reading for reading, holds in rests_on.items() if holds]
+
+
+def _spreads_first_input(geometry: Geometry) -> bool:
+    """Whether the first of several inputs has one value for each whole stick of the result."""
+    first, result = geometry.first, geometry.result
+    is_dense = result.lane in result.moves and result.lane != geometry.spare
+    return len(geometry.compute.inputs) > 1 and is_dense and first.lane not in first.moves

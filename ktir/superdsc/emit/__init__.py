@@ -20,6 +20,8 @@ from ktir.support.host import HostTensor
 
 __all__ = ["SCHEMAS", "write_export"]
 
+VERSION = 4
+
 
 def write_export(
     module: ir.Operation,
@@ -56,8 +58,7 @@ def write_export(
                 )
                 for card in range(program.cards)
             ]
-        version = 2 if program.cards == 1 else 3
-        manifest = {"format": "ktir-superdsc", "version": version, "schema": schema, **files}
+        manifest = {"format": "ktir-superdsc", "version": VERSION, "schema": schema, **files}
         (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
 
 

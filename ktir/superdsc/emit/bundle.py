@@ -59,8 +59,8 @@ class Bundle:
         (folder / "bundle.mlir").write_text(function.text())
 
 
-def bundle_of(kernel: Kernel) -> tuple[Bundle, list[int]]:
-    """The kernel's bundle, and the addresses to launch it with."""
+def bundle_of(kernel: Kernel) -> tuple[Bundle, list[Buffer]]:
+    """The kernel's bundle, and the buffers to launch it with."""
     arguments: dict[Buffer, int] = {}
 
     def place(buffer: Buffer) -> int:
@@ -77,7 +77,7 @@ def bundle_of(kernel: Kernel) -> tuple[Bundle, list[int]]:
         return Call(_describe(step), tuple(places))
 
     body = tuple(map(translated, kernel.body))
-    return Bundle(len(arguments), body), [buffer.memory.address for buffer in arguments]
+    return Bundle(len(arguments), body), list(arguments)
 
 
 def _describe(op: DeviceOp) -> Sdsc:

@@ -28,21 +28,14 @@ def coordinate_levels(sdsc: Sdsc, n: int, name: str, classic: bool) -> list[Leve
         ]
     if name not in operand.stick.dims:
         return [(tile, dim.slices), (1, tile)]
-    is_fp8 = operand.format == FP8.superdsc
-    levels = _fp8_levels(sdsc, n, name) if is_fp8 else [(lanes, tile // lanes), (1, lanes)]
+    # The first input of an fp8 matmul takes 8 elements from each half of a stick in turn.
+    is_interleaved = operand.format == FP8.superdsc and n == 0 and sdsc.unit == "pt"
+    levels = [
+        (lanes, tile // lanes),
+        *([(8, 8), (64, 2), (1, 8)] if is_interleaved else [(1, lanes)]),
+    ]
     # Less than a stick is 0 sticks to Torch-Spyre, but 1 to the lean schema.
     return [
         (tile, dim.slices),
         *((step, count if classic else count or 1) for step, count in levels),
     ]
-
-
-def _fp8_levels(sdsc: Sdsc, n: int, name: str) -> list[Level]:
-    """A matmul's first input takes 8 elements from each half of a stick in turn. The levels of a
-    weight's N are Torch-Spyre's, which do not multiply to its size."""
-    tile, stick = sdsc.dims[name].tile, sdsc.operands[n].stick
-    if name != stick.dims[0]:
-        return [(tile // 8, 64), (8, 2), (1, 1)]
-    if n == 0 and sdsc.unit == "pt":
-        return [(FP8.lanes, tile // FP8.lanes), (8, 8), (64, 2), (1, 8)]
-    return [(FP8.lanes, tile // FP8.lanes), (1, FP8.lanes)]

@@ -1,14 +1,14 @@
 """How SuperDSC spells our number formats, their sticks and their constants."""
 
 from collections.abc import Mapping
-from math import prod
+from math import copysign, isinf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ktir.layout import Layout
 from ktir.machine.backend import DCI_CONVERSIONS
-from ktir.machine.formats import DL16, DL16_MAX, F32, I32, Format
+from ktir.machine.formats import DL16, DL16_FINITE, DL16_MAX, F32, I32, Format
 from ktir.opfuncs import IDENTITY, OpFunc
 
 _HOST_NAMES = {
@@ -73,5 +73,6 @@ def constant_bits(value: float, format: Format) -> int:
 
 def saturate(value: float, format: Format) -> float:
     """The nearest finite value. An infinite mask or fill would turn into NaN on the card."""
-    largest = float(np.finfo(np.float32).max) if format is F32 else DL16_MAX
-    return max(-largest, min(value, largest))
+    largest = DL16_MAX if isinf(value) else DL16_FINITE
+    largest = float(np.finfo(np.float32).max) if format is F32 else largest
+    return copysign(largest, value) if abs(value) > largest else value

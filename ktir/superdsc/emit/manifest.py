@@ -1,5 +1,7 @@
 """What the host does in an export: copies, calls and launches, over named values."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import isnan
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.aten import read_literal
-from ktir.dialect.attributes import HostInfo, host_info
+from ktir.dialect.attributes import HostInfo, Placement, host_info
 from ktir.dialect.bindings import OpError, attribute_of, body
 from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, HostStep, host_program
 from ktir.dialect.interface import arguments_of
@@ -15,13 +17,17 @@ from ktir.dialect.module import options_of, target_of
 from ktir.dialect.ops import AssignOp
 from ktir.dialect.schedule import Buffer, Kernel, read_schedule
 from ktir.layout import Layout
+from ktir.machine.backend import Rule
+from ktir.machine.conformance import BrokenRule
 from ktir.machine.dci import copy_nests
-from ktir.machine.formats import Array
+from ktir.machine.formats import DL16, DL16_FINITE, F32, Array
 from ktir.machine.shards import Shard
 from ktir.superdsc.emit.bundle import Bundle, bundle_of
 from ktir.superdsc.emit.formats import dci_dtype, host_format_name, saturate
 from ktir.superdsc.emit.model import Json
+from ktir.superdsc.emit.sums import stacked, sum_bundle
 from ktir.support.memo import memoized
+from ktir.target import REGION_BYTES, TENSOR_BYTES
 
 
 class Manifest:
@@ -35,7 +41,9 @@ class Manifest:
         self.bundles: dict[Bundle, str] = {}
         self.cards = options_of(module).cards
         self.shards: dict[str, Shard] = {}
-        self._target = target_of(module)
+        target = target_of(module)
+        self._target = replace(target, ddr_bytes=min(target.ddr_bytes, TENSOR_BYTES))
+        self._end = max(map(_lawful_end, schedule.buffers.values()), default=0)
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[str] = []
         self._outputs: list[str] = []
@@ -79,16 +87,16 @@ class Manifest:
         self.values[name] = info
         return name
 
-    def _launch(self, kernel: Kernel) -> None:
-        bundle, addresses = bundle_of(kernel)
+    def _launch(self, bundle: Bundle, buffers: Sequence[Buffer]) -> None:
         folder = self.bundles.setdefault(bundle, f"bundle_{len(self.bundles)}")
         self._add("launch", index=len(self._launches))
-        self._launches.append({"bundle": folder, "arguments": addresses})
+        addresses, sizes = [b.memory.address for b in buffers], [b.size for b in buffers]
+        self._launches.append({"bundle": folder, "arguments": addresses, "sizes": sizes})
 
     def _read(self, step: HostStep) -> None:
         match step:
             case Kernel():
-                self._launch(step)
+                self._launch(*bundle_of(step))
             case CopyIn():
                 self._copy_in(step)
             case CopyOut(copy):
@@ -116,11 +124,22 @@ class Manifest:
 
     def _copy_in(self, step: CopyIn) -> None:
         (_, host, buffer), fill, limit = step
-        name = self._names[host]
+        name, saturates = self._names[host], buffer.layout.format.bits == 16
+        if saturates and name in self.literals:
+            name, saturates = self._finite(name), False
         if (staged := self._staged(name, buffer, to_device=True)) != name:
             self._add("cast", value=name, result=staged)
-        fill = _fill(fill, buffer)
-        self._add("copy_in", **self._copy(staged, buffer, to_device=True), fill=fill, limit=limit)
+        copy = self._copy(staged, buffer, to_device=True)
+        self._add("copy_in", **copy, fill=_fill(fill, buffer), limit=limit, saturate=saturates)
+
+    def _finite(self, literal: str) -> str:
+        """The literal, or a new one within DL16's range. The host may need the first as it is."""
+        values = self.literals[literal].astype(np.float64)
+        if not (np.abs(values) > DL16_FINITE).any():
+            return literal
+        name = self._declare(HostInfo(values.shape, np.dtype(np.float32)))
+        self.literals[name] = np.vectorize(saturate, [np.float32])(values, DL16)
+        return name
 
     def _copy_out(self, buffer: Buffer, name: str) -> None:
         staged = self._staged(name, buffer, to_device=False)
@@ -146,7 +165,21 @@ class Manifest:
 
         sides = {"source": side(step.source, False), "result": side(step.result, True)}
         fill = _fill(step.fill, step.result)
-        self._add(step.collective, elements=step.elements, **sides, fill=fill)
+        if step.collective == "all_gather" or step.source.layout.format.bits == 16:
+            self._add(step.collective, elements=step.elements, **sides, fill=fill)
+            return
+        if step.source.layout.format is not F32:
+            raise BrokenRule(
+                f"a sum of {step.source.layout.format} breaks {Rule.ALL_REDUCE_FORMAT}"
+            )
+        bundle, layout = sum_bundle(step.result.layout, self.cards, self._target)
+        terms = Buffer(layout, Placement("ddr", self._end), layout.bytes)
+        _lawful_end(terms)
+        dci = stacked(sides["result"]["dci"], step.result.layout, self.cards)
+        sides["result"] |= {"address": self._end, "size": terms.size, "dci": dci}
+        share = fill and fill / self.cards  # the padding is added up too
+        self._add("all_gather", elements=step.elements, **sides, fill=share)
+        self._launch(bundle, [terms, step.result])
 
     def _staged(self, name: str, buffer: Buffer, to_device: bool) -> str:
         """The value itself, or a new one in a dtype that a DCI can convert."""
@@ -160,6 +193,16 @@ class Manifest:
 
     def _add(self, op: str, **fields: Any) -> None:
         self._steps.append({"op": op, **fields})
+
+
+def _lawful_end(buffer: Buffer) -> int:
+    """Where a buffer ends in LPDDR5. A plan for a larger target may have one that no card takes."""
+    end = 0 if buffer.memory.in_lx else buffer.memory.address + buffer.size
+    if end and buffer.size > REGION_BYTES:
+        raise BrokenRule(f"a buffer of {buffer.size:,} bytes breaks {Rule.BUFFER_SIZE}")
+    if end > TENSOR_BYTES:
+        raise BrokenRule(f"a buffer that ends at byte {end:,} breaks {Rule.MEMORY_SIZE}")
+    return end
 
 
 def _fill(fill: float | None, buffer: Buffer) -> float | None:

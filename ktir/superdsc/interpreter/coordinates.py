@@ -37,7 +37,7 @@ def plain_levels(operand: Operand, dim: str, whole: bool = False) -> Levels:
 
 
 def special_levels(op: Operation, operand: Operand, dim: str) -> tuple[Rule, list[Levels]] | None:
-    """The forms allowed for a window, an index's stick or fp8, Torch-Spyre's first, by rule."""
+    """The forms allowed for a window, an index's stick or fp8, the usual one first, by rule."""
     tile, slices = operand.work.tile[dim], operand.work.slices[dim]
     cores = (tile, slices)
     if operand is op.index and dim == operand.stick:
@@ -53,10 +53,10 @@ def special_levels(op: Operation, operand: Operand, dim: str) -> tuple[Rule, lis
         return Rule.WINDOW_FIELDS, [_levels((share, slices), (1, share)), exact]
     if operand.format is not FP8 or operand.lanes(dim) == 1:
         return None
-    if len(operand.parts) > 1 and dim == operand.stick:
-        return Rule.FP8_LANES, [_levels(cores, (tile // 8, 64), (8, 2), (1, 1))]
     if len(operand.parts) > 1:
-        return Rule.FP8_LANES, [_levels(cores, (128, tile // 128), (1, 128))]
+        # Torch-Spyre's generator counts the elements of a whole stick along either dim.
+        whole = [] if tile % 128 else [_levels(cores, (128, tile // 128), (1, 128))]
+        return Rule.FP8_WEIGHT_FOLD, [plain_levels(operand, dim), *whole]
     if op.name == "batchmatmulfp8":
         return Rule.FP8_LANES, [_levels(cores, (128, tile // 128), (8, 8), (64, 2), (1, 8))]
     return None

@@ -11,13 +11,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ktir.errors import Error
-from ktir.machine.formats import Array
+from ktir.machine.formats import DL16_FINITE, DL16_MAX, Array
 from ktir.machine.shards import CARD, Shard
 from ktir.superdsc.interpreter.arguments import as_array, check_written
 from ktir.superdsc.interpreter.device import Device
 from ktir.superdsc.interpreter.exchange import Exchange
 from ktir.superdsc.interpreter.execute import execute
 from ktir.superdsc.interpreter.fields import Field, read_json, read_text
+from ktir.superdsc.interpreter.formats import FP16
 from ktir.superdsc.interpreter.library import Library
 from ktir.superdsc.interpreter.memory import HBM_BYTES
 from ktir.superdsc.interpreter.transfer import Transfer
@@ -41,7 +42,7 @@ class Export:
         self.folder = folder
         self.manifest = manifest = read_json(folder / MANIFEST)
         manifest["format"].expect("ktir-superdsc")
-        manifest["version"].integer(1, 3)
+        self.version = manifest["version"].integer(1, 4)
         self.cards = 1 if manifest.get("cards").value is None else manifest["cards"].integer(1, 8)
         self.peers = [self]
         """Every card's export, in order."""
@@ -51,6 +52,7 @@ class Export:
         self.types = {name: _type(entry) for name, entry in manifest["values"].members().items()}
         self.values: dict[str, Array] = {}
         self.transfers: list[Transfer] = []
+        self.exchanges: list[Exchange] = []
         self.written: set[str] = set()
         self.launches = [
             (launch["bundle"].neighbour(), launch["arguments"].integers())
@@ -137,11 +139,16 @@ class Export:
         if type(fill.value) not in (float, type(None)):
             fill.integer(-HBM_BYTES)
         bound = None if limit.value is None else limit.integer()
+        if type((saturate := step.get("saturate", False)).value) is not bool:
+            saturate.reject("true or false")
+        # Before version 4 there was no such field, and every copy was taken to saturate.
+        is_limited = transfer.format is FP16 and self.version >= 4
 
         def run() -> None:
             values = self._value(name)
             if bound is not None:
                 _check_indices(values, bound, name)
+            values = _in_range(values, saturate.value) if is_limited else values
             transfer.upload(values, self.device.hbm, fill.value)
 
         return run
@@ -158,7 +165,7 @@ class Export:
 
     def _exchange(self, step: Field) -> Callable[[], Callable[[], None]]:
         """The step sends, and gives what is left to do once every card has."""
-        exchange = Exchange.read(step, self.cards)
+        self.exchanges.append(exchange := Exchange.read(step, self.cards))
 
         def send() -> Callable[[], None]:
             self.sent = exchange.send(self.device.hbm)
@@ -251,6 +258,10 @@ class Export:
             name.fail(f"{name.value!r} must be {self.type_of(name)}, but is {given}")
         self.values[name.value] = value
 
+    def stored_value(self, name: Field) -> Array | None:
+        """The value of a weight or a literal, if the files hold it."""
+        return self._value(name) if name.value in self.stored else None
+
     def _value(self, name: Field) -> Array:
         """A stored tensor is read on each use, so that the host never holds all the weights."""
         shape, dtype = self.type_of(name)
@@ -289,6 +300,16 @@ def _read_tensors(file: Field, read: Callable[[Any], Any]) -> Any:
 @np.errstate(all="ignore")
 def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
     return values.astype(dtype)
+
+
+def _in_range(values: Array, saturates: bool) -> Array:
+    """What DL16 gets. Unless the host saturates first, whatever is too large becomes NaN."""
+    if saturates and values.dtype == np.float16:
+        return values  # only its infinities are too large, and encoding saturates those
+    single = _converted(values, np.dtype(np.float32))
+    if saturates:
+        return np.where(np.isinf(single), single, single.clip(-DL16_FINITE, DL16_FINITE))
+    return np.where(np.abs(single) > DL16_MAX, np.float32("nan"), single)
 
 
 def _check_indices(values: Array, limit: int, name: Field) -> None:

@@ -2,6 +2,7 @@
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
+from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Collected
@@ -10,8 +11,11 @@ from ktir.passes.torch_to_ktir.view import View
 
 @rule("ktir::all_reduce", lazy=True)
 def all_reduce(x: Tensor) -> Tensor:
-    """The sum of every card's tensor."""
-    return _collected(x, ())
+    """The sum of every card's tensor. IBM's collective adds only 16-bit floats, so each card
+    gathers any other kind and adds it up itself."""
+    if x.format.bits == 16:
+        return _collected(x, ())
+    return reduce("sum", all_gather(x, x.builder.options.cards), [0]).reshape(x.shape)
 
 
 @rule("ktir::all_gather", lazy=True)

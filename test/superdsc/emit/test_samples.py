@@ -247,6 +247,11 @@ GENERATED = {
 }
 
 
+def levels(entry):
+    steps = [each["Affine"]["alpha_"] for each in entry["folds"]["dim_prop_func"]]
+    return steps, [each["factor_"] for each in entry["folds"]["dim_prop_attr"]]
+
+
 @pytest.mark.parametrize("name", GENERATED)
 def test_reproduces_the_file_of_torch_spyres_generator(name, tmp_path):
     """Its addresses are symbols with no bundle, so only their sharing among cores is compared."""
@@ -259,6 +264,11 @@ def test_reproduces_the_file_of_torch_spyres_generator(name, tmp_path):
             starts = node["startAddressCoreCorelet_"]["data_"]
             starts |= {core: list(starts.values()).index(at) for core, at in starts.items()}
         roots.append(root)
+    if name == "matmul_fp8":  # the generator's fold of the weight has since been withdrawn
+        weights = (root["dscs_"][0]["batchmatmulfp8"]["scheduleTree_"][1] for root in roots)
+        stated, _ = [weight["coordinates_"].pop("coordInfo") for weight in weights]
+        assert levels(stated["in"]) == ([256, 0, 0, 2, 1], [1, 1, 1, 128, 2])
+        assert levels(stated["out"]) == ([128, 0, 0, 64, 1], [1, 1, 1, 2, 64])
     assert roots[0] == roots[1]
 
 

@@ -6,9 +6,21 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ktir.superdsc import Device, verify
+from ktir.machine.backend import Rule
+from ktir.superdsc import Device
 from support.reference import reference_path
-from support.superdsc import FP8, FP32, INDEX, SEGMENT, dsc_of, lean, root_of, rounded, save
+from support.superdsc import (
+    FP8,
+    FP32,
+    INDEX,
+    SEGMENT,
+    broken_rules,
+    dsc_of,
+    lean,
+    root_of,
+    rounded,
+    save,
+)
 
 
 @pytest.fixture
@@ -23,7 +35,8 @@ def run(request, device, tmp_path):
     def run(name, *steps):
         document = json.loads(reference_path("superdsc", "generated", f"{name}.json").read_text())
         path = save(lean(document) if request.param == "lean" else document, tmp_path / "op.json")
-        assert verify(path) == [path]
+        # Torch-Spyre has since withdrawn the fold that this file gives an fp8 weight.
+        assert broken_rules(path) == ({Rule.FP8_WEIGHT_FOLD} if name == "matmul_fp8" else set())
         symbols = {}
         for n, node in enumerate(dsc_of(document)["scheduleTree_"]):
             for core, own in root_of(document)["coreIdToWkSlice_"].items():

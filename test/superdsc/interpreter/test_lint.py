@@ -56,18 +56,18 @@ def widen(dims, at=(None, None)):
     )
 
 
-def fp8_weights(cores):
+def fp8_weights(cores, columns=((64, 2), (1, 64))):
     levels = {
         "in": [(256 // cores, cores), (128, 2 // cores), (1, 128)],
-        "out": [(128, 1), (16, 64), (8, 2), (1, 1)],
+        "out": [(128, 1), *columns],
     }
     return Tensor("in out", "in out", FP8, steps={"in": 64 * 128}, node=coordinates(**levels))
 
 
-def fp8_matmul(cores=1, lanes=((8, 8), (64, 2), (1, 8))):
+def fp8_matmul(cores=1, lanes=((8, 8), (64, 2), (1, 8)), **weights):
     levels = coordinates(**{"in": [(256 // cores, cores), (128, 2 // cores), *lanes]})
     rows = Tensor("mb in", "in", FP8, steps={"in": 4 * 128}, node=levels)
-    operands = rows, fp8_weights(cores), ROWS
+    operands = rows, fp8_weights(cores, **weights), ROWS
     return describe("batchmatmulfp8", SIZES | {"in": 256}, *operands, slices={"in": cores})
 
 
@@ -108,6 +108,7 @@ GAP = {"backGapCore_": {"mb": {"0": "2"}}}
 ALL_REDUCED = Tensor("-mb -out", "out")
 
 SOUND = [
+    fp8_matmul(columns=[(128, 1), (1, 128)]),
     masked(),
     masked("exp"),
     *(masked(format=FP32, bits=bits) for bits in (0, 0xFF7FFF7F, 0x7F7F7F7F)),
@@ -184,8 +185,9 @@ FAULTS = {
     Rule.WINDOW_RESULT: [
         windowed(name, lx=(None, 0)) for name in ("conv2d", DEPTHWISE, "avgpoolfwd")
     ],
-    Rule.FP8_LANES: [
-        fp8_matmul(lanes=[(1, 128)]),
+    Rule.FP8_LANES: [fp8_matmul(lanes=[(1, 128)])],
+    Rule.FP8_WEIGHT_FOLD: [
+        fp8_matmul(columns=[(16, 64), (8, 2), (1, 1)]),
         changed(fp8_matmul(), NODES, 1, "coordinates_", to={}),
     ],
     Rule.FP8_DEPTH: [fp8_matmul(cores=2)],
@@ -259,6 +261,8 @@ def name_of(value):
 
 def test_no_rule_is_left_out():
     in_manifests = {Rule.DCI_SHAPE, Rule.DCI_FORMATS}  # which test_export.py breaks
+    # And these, ../test_runtime_rules.py.
+    in_manifests |= {Rule.FINITE_UPLOAD, Rule.BUFFER_SIZE, Rule.MEMORY_SIZE, Rule.ALL_REDUCE_FORMAT}
     assert {*FAULTS, *BUNDLE_FAULTS, *in_manifests} == set(Rule)
 
 

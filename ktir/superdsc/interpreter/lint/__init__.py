@@ -14,7 +14,7 @@ from ktir.superdsc.interpreter.consistency import check_consistency
 from ktir.superdsc.interpreter.decode import decode
 from ktir.superdsc.interpreter.export import Export
 from ktir.superdsc.interpreter.fields import Field
-from ktir.superdsc.interpreter.lint import copies, indices, ops, shuffles, windows
+from ktir.superdsc.interpreter.lint import copies, indices, manifests, ops, shuffles, windows
 from ktir.superdsc.interpreter.operation import Operation
 from ktir.superdsc.interpreter.rules import check_rules
 
@@ -34,6 +34,8 @@ class Verifier:
     def export(self, export: Export) -> None:
         for bundle, arguments in export.launches:
             self.bundle(bundle, arguments)
+        for check in manifests.CHECKS:
+            self._note(check(export))
         for transfer in export.transfers:
             self._note(copies.check(transfer, export.type_of(transfer.step["value"]).dtype))
 
