@@ -26,7 +26,7 @@
 // SUM-SAME: "scale_": [1, -2]
 // SUM-SAME: "inputLabeledDs": ["Tensor0-idx0", "Tensor1-idx1"]
 
-// MANIFEST: {"bundle": "bundle_0", "arguments": [0, 2048]}
+// MANIFEST: {"bundle": "bundle_0", "arguments": [0, 2048], "sizes": [2048, 1024]}
 // MANIFEST: {"op": "copy_in", "value": "x", "address": 0, "size": 2048
 // MANIFEST: {"op": "launch", "index": 0}
 // MANIFEST: {"op": "copy_out", {{.*}} "address": 2048, "size": 1024
