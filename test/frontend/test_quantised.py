@@ -115,6 +115,51 @@ def test_other_schemes_are_refused_with_a_list():
         ktir.compile(model, (IDS,))
 
 
+def layer_and_input():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(128, 64)).half(), torch.randn(3, 128).half()
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.float32, torch.bfloat16, torch.float8_e4m3fn]
+)
+@torch.no_grad()
+def test_the_dtype_of_dynamic_scales_is_honoured_or_refused(dtype):
+    model, x = layer_and_input()
+    calibrated(model, "FP8_DYNAMIC")[0].quantization_scheme.input_activations.scale_dtype = dtype
+    x[1] = 0
+    if dtype in (torch.float16, torch.float32):
+        assert error(ktir.compile(model, (x,))(x), model(x)) <= 2e-2
+    else:
+        with pytest.raises(ktir.UnsupportedError, match=f"scale_dtype={dtype}"):
+            ktir.compile(model, (x,))
+
+
+@torch.no_grad()
+def test_a_global_scale_of_weights_counts():
+    model, x = layer_and_input()
+    scale = torch.nn.Parameter(torch.tensor([4.0]))
+    calibrated(model, "W4A16")[0].register_parameter("weight_global_scale", scale)
+    assert error(ktir.compile(model, (x,))(x), model(x)) <= 1e-2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda w: setattr(w.act_quant_kwargs, "granularity", ao.PerRow(0)), "dim=0"),
+        (lambda w: setattr(w.act_quant_kwargs, "reduce_range", True), "reduce_range"),
+        (lambda w: setattr(w, "act_quant_zero_point", torch.ones(1, 1).char()), "Int8Tensor"),
+        (lambda w: setattr(w, "output_act_quant_scale", torch.ones(1)), "output_act_quant_scale"),
+    ],
+)
+def test_torchaos_other_settings_are_refused(change, named):
+    model, x = layer_and_input()
+    ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig())
+    change(model[0].weight)
+    with pytest.raises(ktir.UnsupportedError, match=named):
+        ktir.compile(model, (x,))
+
+
 @pytest.mark.parametrize("flags", [[], ["--meta"]])
 def test_a_folder_is_planned_as_it_is_quantised(flags, tmp_path, capsys):
     checkpoint("FP8_DYNAMIC", tmp_path)

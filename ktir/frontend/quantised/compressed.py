@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -26,14 +27,15 @@ def staying_compressed() -> Iterator[None]:
 
 def forward_for(name: str, layer: Any) -> Forward | None:
     scheme = getattr(layer, "quantization_scheme", None)
-    if scheme is None or not getattr(layer, "quantization_enabled", True):
+    is_applied = getattr(layer, "quantization_status", None) is not None
+    if scheme is None or not is_applied or not getattr(layer, "quantization_enabled", True):
         return None
     weights, inputs = scheme.weights, scheme.input_activations
     if type(layer).forward is not nn.Linear.forward or weights is None:
         raise refusal(name, f"a quantised {type(layer).__name__}")
     if scheme.output_activations is None and not weights.dynamic:
         if _is_narrow(weights) and (weights.type == "float" if inputs is None else _suit(scheme)):
-            return _narrow
+            return partial(_narrow, name)
         if inputs is None and weights.type == "int":
             return _widened
     described = ((role, getattr(scheme, role)) for role in _ROLES)
@@ -58,7 +60,7 @@ def _suit(scheme: Any) -> bool:
     return _is_narrow(inputs) and inputs.type == scheme.weights.type
 
 
-def _narrow(layer: Any, x: Tensor) -> Tensor:
+def _narrow(name: str, layer: Any, x: Tensor) -> Tensor:
     scheme, weight, scales = layer.quantization_scheme, layer.weight, layer.weight_scale
     inputs, dtype = scheme.input_activations, scheme.weights.pytorch_dtype()
     if weight.dtype != dtype:
@@ -67,10 +69,16 @@ def _narrow(layer: Any, x: Tensor) -> Tensor:
         weight = weight.to(dtype)
     if inputs is None or not inputs.dynamic:
         return narrow_linear(x, weight, scales, inputs and layer.input_scale, layer.bias)
+    # Another rounding of the scales would round every input differently, and the device has just
+    # one 16-bit float.
+    if (rounded := inputs.scale_dtype or x.dtype) not in (x.dtype, torch.float32, torch.float64):
+        raise refusal(name, f"quantised with scale_dtype={rounded} for inputs of {x.dtype}")
     # The library's own formula takes a minimum and a maximum, and so passes over `x` twice.
     peaks = x.abs().amax(-1 if inputs.strategy == "token" else (), keepdim=True)
     steps = peaks / (127.5 if dtype == torch.int8 else torch.finfo(dtype).max)
-    steps = torch.where(steps == 0, torch.finfo(x.dtype).eps, steps)
+    # A row of zeros gets a step that `x`'s dtype can hold.
+    least = max(torch.finfo(rounded).eps, torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps)
+    steps = torch.where(steps == 0, least, steps)
     return narrow_linear(x, weight, scales, steps, layer.bias)
 
 
@@ -84,6 +92,6 @@ def _widened(layer: Any, x: Tensor) -> Tensor:
         state["weight_shape"] = torch.Size((layer.out_features, layer.in_features))
         weight = BaseCompressor.get_value_from_registry(format).decompress(state, scheme)["weight"]
     else:
-        zeros = state.get("weight_zero_point")
-        weight = fake_quantize(layer.weight, layer.weight_scale, zeros, scheme.weights)
+        zeros, overall = state.get("weight_zero_point"), state.get("weight_global_scale")
+        weight = fake_quantize(layer.weight, layer.weight_scale, zeros, scheme.weights, overall)
     return F.linear(x, widened(weight.to(x.dtype)), layer.bias)

@@ -10,8 +10,16 @@ from ktir.frontend.operators import widened
 from ktir.frontend.quantised.schemes import Forward, narrow_linear, refusal
 
 _HALF_RANGES = {torch.int8: 127.5, torch.float8_e4m3fn: 448.0}
-_EXTRAS = ("act_pre_scale", "activation_quantization", "reduce_range")
-_INPUT_EXTRAS = ("hp_value_lb", "hp_value_ub", "reduce_range")
+_WEIGHTS_ALONE = {
+    *("Int8Tensor", "Float8Tensor", "PrototypeFloat8Tensor", "IntxUnpackedToInt8Tensor"),
+    *("MXTensor", "NVFP4Tensor", "CodebookQuantizedTensor", "GGUFQuantizedTensor"),
+    "Int8QuantizedTrainingLinearWeight",
+}
+"""Those whose layer is a product with `dequantize()`, unless a field says more. Others, such as
+BitNet's, quantise their inputs without saying so."""
+_READ = {"act_quant_kwargs", "act_quant_scale", "act_quant_zero_point"}
+_READ_OF_INPUTS = {"granularity", "mapping_type", "float8_dtype", "mm_config", "kernel_preference"}
+"""The last two only choose a kernel."""
 
 
 def is_quantised(tensor: Tensor) -> bool:
@@ -25,30 +33,33 @@ def forward_for(name: str, layer: nn.Module) -> Forward | None:
     if type(layer).forward is not nn.Linear.forward:
         raise refusal(name, f"a quantised {type(layer).__name__}")
     weight, inputs = weights[0], getattr(weights[0], "act_quant_kwargs", None)
-    if not (_sets(weight, _EXTRAS) or _sets(inputs, _INPUT_EXTRAS)):
-        if _is_narrow(weight) and (_suits(inputs, weight) if inputs else _is_float8(weight)):
-            return lambda layer, x: _narrow(weight, x, layer.bias)
-        if inputs is None and "dequantize" in vars(type(weight)):
-            return lambda layer, x: F.linear(
-                x, widened(weight.dequantize().to(x.dtype)), layer.bias
-            )
-        if inputs is None and weight.is_cpu and "Opaque" in type(weight).__name__:
-            plain = F.linear(torch.eye(weight.shape[1], dtype=weight.dtype), weight).T
-            return lambda layer, x: F.linear(x, widened(plain.to(x.dtype)), layer.bias)
-    raise refusal(name, f"quantised as {type(weight).__name__}{f' with {inputs}' * bool(inputs)}")
+    kind = type(weight).__name__
+    unread = {field for field in _fields_set(weight) if "act" in field} - _READ
+    if unread := unread | (_fields_set(inputs) - _READ_OF_INPUTS):
+        raise refusal(name, f"quantised as {kind} with {', '.join(sorted(unread))}")
+    if _is_narrow(weight) and (_suits(inputs, weight) if inputs else _is_float8(weight)):
+        return lambda layer, x: _narrow(name, weight, x, layer.bias)
+    if inputs is None and kind in _WEIGHTS_ALONE:
+        return lambda layer, x: F.linear(x, widened(weight.dequantize().to(x.dtype)), layer.bias)
+    if inputs is None and kind == "Int4OpaqueTensor" and weight.is_cpu:
+        plain = F.linear(torch.eye(weight.shape[1], dtype=weight.dtype), weight).T
+        return lambda layer, x: F.linear(x, widened(plain.to(x.dtype)), layer.bias)
+    raise refusal(name, f"quantised as {kind}{f' with {inputs}' * bool(inputs)}")
 
 
-def _sets(settings: Any, names: tuple[str, ...]) -> bool:
-    return any(
-        (value := getattr(settings, n, None)) is not None and value is not False for n in names
-    )
+def _fields_set(settings: object) -> set[str]:
+    fields = getattr(settings, "__dict__", {})
+    return {name for name, value in fields.items() if value is not None and value is not False}
+
+
+def _is_zero(offsets: Tensor | None) -> bool:
+    return offsets is None or offsets.is_meta or not offsets.any()
 
 
 def _is_narrow(weight: Any) -> bool:
     if type(weight).__name__ not in ("Int8Tensor", "Float8Tensor"):
         return False
-    zeros = getattr(weight, "zero_point", None)
-    is_symmetric = zeros is None or zeros.is_meta or not zeros.any()
+    is_symmetric = _is_zero(getattr(weight, "zero_point", None))
     is_by_row = weight.scale.numel() == 1 or weight.scale.shape == (weight.shape[0], 1)
     return is_symmetric and is_by_row and weight.qdata.dtype in _HALF_RANGES
 
@@ -61,14 +72,18 @@ def _suits(inputs: Any, weight: Any) -> bool:
     """Whether the layer's inputs are quantised symmetrically, and to the weight's own type."""
     mapping = getattr(getattr(inputs, "mapping_type", None), "name", "SYMMETRIC")
     alike = getattr(inputs, "float8_dtype", torch.int8) == weight.qdata.dtype
-    grain = type(getattr(inputs, "granularity", None)).__name__
-    return alike and mapping == "SYMMETRIC" and grain in ("PerRow", "PerTensor")
+    is_symmetric = mapping == "SYMMETRIC" and _is_zero(
+        getattr(weight, "act_quant_zero_point", None)
+    )
+    return alike and is_symmetric and type(inputs.granularity).__name__ in ("PerRow", "PerTensor")
 
 
-def _narrow(weight: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+def _narrow(name: str, weight: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     inputs, steps = weight.act_quant_kwargs, getattr(weight, "act_quant_scale", None)
     if inputs is not None and steps is None:
         by_row = type(inputs.granularity).__name__ == "PerRow"
+        if by_row and inputs.granularity.dim % x.ndim != x.ndim - 1:
+            raise refusal(name, f"quantised with inputs by {inputs.granularity}")
         peaks = x.abs().amax(-1 if by_row else (), keepdim=True)
         steps = (peaks / _HALF_RANGES[weight.qdata.dtype]).clamp(min=torch.finfo(torch.float32).eps)
     return narrow_linear(x, weight.qdata, weight.scale, steps, bias)
