@@ -169,6 +169,12 @@ def test_a_pinned_split_that_breaks_a_rule_runs_but_is_not_exported(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_report_names_a_float32_first_input_that_is_broadcast():
+    column, matrix = torch.ones(4, 1), torch.ones(4, 64)
+    for args, expected in ((column, matrix), ["float32-broadcast"]), ((matrix, column), []):
+        assert ktir.compile(torch.sub, args).report().to_dict()["unconfirmed"] == expected
+
+
 def test_report_names_the_ops_that_rest_on_an_unconfirmed_reading():
     report = ktir.compile(
         lambda x: x.exp() + x.exp().T, (torch.randn(64, 64),), planner="baseline"
