@@ -55,7 +55,7 @@ def options_of(module: ir.Operation) -> Options:
     return _read(module, Options)
 
 
-_OPTIONAL = {"fast_math", "cards", "tp_plan", "shares_weights"}
+_OPTIONAL = {"fast_math", "float32_matmul_precision", "cards", "tp_plan", "shares_weights"}
 _OPTIONAL |= {"pcie_bytes_per_ns", "pcie_latency_ns", "link_bytes_per_ns", "link_latency_ns"}
 """They are written only if they are not the default."""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from ktir.compute import is_product
 from ktir.dialect.attributes import Placement, read_fold, read_memory, tensor_info
 from ktir.dialect.bindings import attribute_of, body, ops_in
 from ktir.dialect.compute import operands_of, read_compute
@@ -18,6 +19,7 @@ from ktir.dialect.regions import inner_value, yielded_by
 from ktir.errors import Error
 from ktir.layout import Layout
 from ktir.machine.fold import Fold
+from ktir.machine.formats import F32
 from ktir.machine.geometry import Geometry, geometry_of
 
 
@@ -89,6 +91,14 @@ class Schedule(NamedTuple):
     @property
     def device_ops(self) -> list[DeviceOp]:
         return [op for step in self.steps if isinstance(step, Kernel) for op in step.ops]
+
+    @property
+    def float32_products(self) -> list[tuple[DeviceOp, DeviceOp]]:
+        """The `mul` and the `sum` of each matrix product on the vector unit."""
+        ops = self.device_ops
+        makers = {op.buffers[-1]: op for op in ops if op.buffers[-1].layout.format is F32}
+        pairs = ((makers[op.buffers[0]], op) for op in ops if op.buffers[0] in makers)
+        return [(a, b) for a, b in pairs if is_product(a.geometry.compute, b.geometry.compute)]
 
 
 def layout_of(value: ir.Value) -> Layout:

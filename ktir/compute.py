@@ -142,6 +142,15 @@ class Compute:
         )
 
 
+def is_product(terms: Compute, sums: Compute) -> bool:
+    """Whether an op and one that reads all its result are a matrix product on the vector unit."""
+    if (terms.opfunc.name, sums.opfunc.name) != ("mul", "sum"):
+        return False
+    first, second = (set(loops_of(access)) for access in terms.inputs)
+    is_whole = (terms.sizes, terms.result) == (sums.sizes, *sums.inputs)
+    return is_whole and first != second and first & second >= set(sums.reduced)
+
+
 class Roles(NamedTuple):
     batch: tuple[int, ...]
     m: tuple[int, ...]

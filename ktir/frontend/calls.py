@@ -13,6 +13,7 @@ from torch.nn.modules import module as every_module
 
 from ktir.errors import Error
 from ktir.frontend import trees
+from ktir.frontend.precision import matmul_precision
 from ktir.frontend.tensors import TensorLike, torch_dtype
 from ktir.frontend.trees import Tree
 
@@ -52,7 +53,8 @@ class Call:
         self.roots = [model, GLOBAL_HOOKS, *_identities(self.tree)]
         """Where the Python state that the call can reach begins."""
         casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        self.constants, self._modes = trees.hashable(self.tree), (casts, torch.get_default_dtype())
+        self.constants, self.precision = trees.hashable(self.tree), matmul_precision()
+        self._modes = casts, torch.get_default_dtype(), self.precision
         self.strides = tuple(spec.strides for spec in self.specs)
 
     @property

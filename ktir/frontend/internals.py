@@ -1,8 +1,10 @@
 """Every private name of PyTorch's that the front end uses. Check these first on an upgrade."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import _TorchCompileInductorWrapper as DefaultBackend
@@ -82,6 +84,18 @@ def is_tracing() -> bool:
 def fresh_dispatch() -> AbstractContextManager[Any]:
     """The dispatcher as a new thread finds it. Inside a kernel, it has autograd turned off."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+def after_setting_precision(notice: Callable[[], None]) -> AbstractContextManager[object]:
+    """Within it, `notice` is called after each change to the precision of float32 products."""
+
+    def noticed(setter: Callable[..., None], *args: object) -> None:
+        setter(*args)
+        notice()
+
+    names = "_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter"
+    setters: dict[str, Any] = {name: partial(noticed, getattr(torch._C, name)) for name in names}
+    return patch.multiple(torch._C, **setters)
 
 
 def all_operators() -> Iterator[OpOverload]:

@@ -8,6 +8,7 @@ from ktir.machine.formats import FP8, I4, I8
 
 PLANNERS = ("joint", "baseline")
 NUMERICS = ("ieee", "dl16")
+PRECISIONS = ("highest", "high")
 INTRINSICS = ("math", "spyreop")
 SCHEMES = {"int8": I8, "fp8": FP8, "int4": I4}
 SPLIT_ROLES = ("b", "m", "n", "k")
@@ -32,6 +33,8 @@ class Options:
     planner: str = "joint"
     numerics: str = "ieee"
     fast_math: bool = False
+    float32_matmul_precision: str = "highest"
+    """PyTorch's setting when the model was traced. Its "medium" is "high" here, as on a GPU."""
     strict: bool = False
     splits: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """(module path pattern, (b, m, n, k)) for each pinned matmul split. The first match wins."""
@@ -44,8 +47,14 @@ class Options:
     tp_plan: tuple[tuple[str, str], ...] = ()
     """(module path pattern, style) for each module that the cards divide. The first match wins."""
 
+    @property
+    def rounds_products(self) -> bool:
+        """Whether float32 products may use the matrix unit, which rounds them to DL16."""
+        return self.fast_math or self.float32_matmul_precision != "highest"
+
     def __post_init__(self) -> None:
-        for name, choices in (("planner", PLANNERS), ("numerics", NUMERICS)):
+        named = {"planner": PLANNERS, "numerics": NUMERICS, "float32_matmul_precision": PRECISIONS}
+        for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, but is {getattr(self, name)!r}")
         for name in ("lx_planning", "fast_math", "strict"):

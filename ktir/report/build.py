@@ -50,6 +50,7 @@ def build_report(
                 cause=_cause(op, readers.get(op.buffers[-1])) if opfunc is RESTICKIFY else None,
             )
         )
+    products = _float32_products(schedule)
     least = minimum_of(schedule, stated := model_macs(module))
     hosted = [read_function(function) for _, function in host_op_calls(module)]
     return Report(
@@ -67,6 +68,9 @@ def build_report(
             for function in functions(module).values()
             for op in children(function)
             if op.name == "torch.operator"
+        ),
+        float32_products_us=sum(
+            entry.time_us for op, entry in zip(ops, entries, strict=True) if op in products
         ),
         host_macs=sum(macs_of(call) for function in hosted for call in function.calls),
         host_work=host_work_of(module),
@@ -117,6 +121,14 @@ def _handicaps(geometry: Geometry, target: Target) -> list[str]:
         f"it takes {fold.trips} trips of a time loop": fold.trips > 1,
     }
     return [finding for finding, holds in findings.items() if holds]
+
+
+def _float32_products(schedule: Schedule) -> set[DeviceOp]:
+    """The ops of products on the vector unit, with the moves that pack their sums into sticks."""
+    found = {op for pair in schedule.float32_products for op in pair}
+    sums = {op.buffers[-1] for op in found}
+    movers = (op for op in schedule.device_ops if op.geometry.compute.opfunc in _MOVES)
+    return found | {op for op in movers if op.buffers[0] in sums}
 
 
 def _narrowed(schedule: Schedule) -> set[Buffer]:

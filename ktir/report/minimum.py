@@ -51,6 +51,7 @@ def _macs(schedule: Schedule, demand: Demand, model_macs: int | None) -> float:
     for op in schedule.device_ops:
         if op.geometry.compute.opfunc.kind is Kind.CONTRACTION:
             by_speedup[cost.matrix_speedup(op.geometry)] += demand.points(op)
+    by_speedup[1] += sum(demand.points(terms) for terms, _ in schedule.float32_products)
     total, left = 0.0, by_speedup.total() if model_macs is None else model_macs
     for speedup, macs in sorted(by_speedup.items(), reverse=True):
         total, left = total + min(macs, left) / speedup, max(left - macs, 0)

@@ -84,6 +84,8 @@ class Report:
     weights: WeightBytes
     widened_weights: int
     """How many quantised weights the card holds as floats."""
+    float32_products_us: float
+    """The time of the products that run on the vector unit."""
     host_macs: int
     host_work: list[HostWork]
     lx: list[LxRange]
@@ -107,7 +109,9 @@ class Report:
         )
         return {
             "left_out": omission if weight_share or macs_share else None,
+            "advice": self._advice(time_us),
             "time_us": time_us,
+            "float32_products_us": self.float32_products_us,
             "floor_us": self.floor_us,
             "ddr_bytes": sum(op.ddr_bytes for op in self.ops),
             "min_ddr_bytes": self.min_ddr_bytes,
@@ -128,6 +132,7 @@ class Report:
             "cores": self.target.cores,
             "planner": self.options.planner,
             "numerics": self.options.numerics,
+            "float32_matmul_precision": self.options.float32_matmul_precision,
             "quantize": self.options.quantize,
             "kernels": self.kernels,
             "restickifies": sum(op.cause is not None for op in self.ops),
@@ -161,6 +166,15 @@ class Report:
         from ktir.report.table import plain_text
 
         return plain_text(self.__rich__())
+
+    def _advice(self, time_us: float) -> str | None:
+        if 2 * self.float32_products_us <= time_us or self.options.rounds_products:
+            return None
+        return (
+            f"Exact float32 products take {self.float32_products_us / time_us:.0%} of the time. "
+            'For the matrix unit, set torch.set_float32_matmul_precision("high") or '
+            "dtype=torch.float16."
+        )
 
     def _wasted_macs(self) -> int:
         return max(sum(op.macs for op in self.ops) - self.macs, 0)

@@ -77,7 +77,8 @@ def summary(report: dict[str, Any]) -> RenderableType:
     grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
     for name, text in lines.items():
         grid.add_row(name, text)
-    return Group(Text(report["left_out"], style="bold"), grid) if report["left_out"] else grid
+    heading = " ".join(filter(None, (report["advice"], report["left_out"])))
+    return Group(Text(heading, style="bold"), grid) if heading else grid
 
 
 def _ops(report: dict[str, Any]) -> Table:

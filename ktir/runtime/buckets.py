@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
-
-from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error
@@ -24,7 +23,7 @@ from ktir.runtime.specialise import Specialiser
 from ktir.support.collector import paused_collector
 from ktir.support.host import HostTensor
 
-Plan = Callable[[ir.Operation], Stages]
+Plan = Callable[..., Stages]
 
 
 class Buckets:
@@ -138,7 +137,8 @@ class Bucketed(Specialiser):
             self._first[:] = self._first or [call.resized(static)]
             _require_alike(self._first[0], call.resized(static))
         key = call.resized(static).key, Buckets
-        buckets: Buckets = self._executables.setdefault(key, Buckets(ranges, self._plan))
+        plan = partial(self._plan, precision=call.precision)
+        buckets: Buckets = self._executables.setdefault(key, Buckets(ranges, plan))
         for family in list(buckets.families):
             if (binding := family.template.signature.binding) and binding.fits(snapshot):
                 binding.snapshot = snapshot

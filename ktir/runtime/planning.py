@@ -25,15 +25,17 @@ def plan(
     passes: Sequence[Pass],
     model: Any = None,
     in_sweep: bool = False,
+    precision: str | None = None,
 ) -> Stages:
     """The `model` serves only to say how many cards would hold one that is too large.
 
     The programs of a sweep are much alike, so each keeps what the others have worked out.
+    `precision` is that of float32 products, if the module comes from a call.
     """
     announce("compilations")
     if not in_sweep:
         make_room()
-    settings.apply(module)
+    settings.with_precision(precision).apply(module)
     cached = cached_in(settings.cache, module, passes) if settings.cache else None
     stages = Stages.starting_at(module, passes, cached)
     try:

@@ -33,6 +33,11 @@ class Settings:
         self.target_for(None)
         self._options(None)
 
+    def with_precision(self, precision: str | None) -> "Settings":
+        """With PyTorch's precision for float32 products. Without one, the module's stands."""
+        stated = {"float32_matmul_precision": precision} if precision else {}
+        return replace(self, options={**self.options, **stated})
+
     def apply(self, module: ir.Operation) -> None:
         """Store the settings, unless that would contradict what the module's passes did."""
         stage, attributes = stage_of(module), module.attributes
@@ -83,7 +88,7 @@ def _is_settled(name: str, stage: str) -> bool:
     if name in ("strict", "calibration") or stage == "torch":
         return False
     lowered = ("numerics", "fast_math", "quantize", "quantize_exclude", "cards", "tp_plan")
-    return stage != "graph" or name in lowered
+    return stage != "graph" or name in (*lowered, "float32_matmul_precision")
 
 
 def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:

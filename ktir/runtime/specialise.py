@@ -3,13 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from torch_mlir import ir
-
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error, RecompileWarning, warn
 from ktir.frontend.calls import Call
 from ktir.frontend.effects import Binding
 from ktir.frontend.export import Imported, capture
+from ktir.frontend.precision import one_precision
 from ktir.frontend.settling import require_settled
 from ktir.frontend.signature import Signature
 from ktir.frontend.snapshot import TRACING, Key, Snapshot
@@ -32,7 +31,7 @@ class Specialiser:
         model: Any,
         dtype: Any,
         target: Target,
-        plan: Callable[[ir.Operation], Stages],
+        plan: Callable[..., Stages],
         fixed: bool,
     ) -> None:
         """With `fixed`, every call must have the shapes and constants of the first."""
@@ -71,7 +70,8 @@ class Specialiser:
         for name, spec in zip(call.names, call.specs, strict=True):
             require_tensor(name, spec.shape, spec.dtype.itemsize, TENSOR_BYTES)
         try:
-            return capture(self._model, call, snapshot, self._dtype, self._target, varying)
+            with one_precision():
+                return capture(self._model, call, snapshot, self._dtype, self._target, varying)
         except RuntimeError as error:
             if "can't allocate memory" not in str(error):  # which has no class of its own
                 raise
@@ -84,7 +84,7 @@ class Specialiser:
         log.info("Exporting the model")
         with paused_collector(), mlir_context():
             model = self._capture(call, snapshot)
-            stages = self._plan(model.module.operation)
+            stages = self._plan(model.module.operation, precision=call.precision)
         self._compilations += 1
         if self._compilations == MANY_COMPILATIONS and not self._keeps_shapes:
             advice = "if its sizes vary, give ktir.compile dynamic_shapes, to pad them to buckets"

@@ -103,7 +103,7 @@ def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir
         *elements, so_far = map(Scalar, arguments)
         if compute.mask is not None and lane is not None:
             elements[0] = Math.where(_is_real(nest, lane, origin), elements[0], compute.mask)
-        term = compute.opfunc.meaning(Math, *elements, *compute.constants)
+        term = (nest.term or compute.opfunc).meaning(Math, *elements, *compute.constants)
         if monoid is not None:
             term = getattr(Math, monoid.combine)(so_far, term)
         create("linalg.yield", [_saturated(term, nest.result.format).value])

@@ -1,6 +1,7 @@
 """Rewriting `main` as the host's program: buffers, copies, time loops and launches."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from typing import Any
 
@@ -23,11 +24,13 @@ from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, Tim
 from ktir.machine.dci import copy_nests
 from ktir.machine.geometry import Walk
 from ktir.passes.lower_to_loops.function import BoundNest, build_function
-from ktir.passes.lower_to_loops.nest import loop_nest
+from ktir.passes.lower_to_loops.nest import LoopNest, loop_nest
 from ktir.passes.lower_to_loops.partition import partition
+from ktir.passes.lower_to_loops.products import product_nest
 
 Motion = tuple[tuple[int, int, int, int], ...]
 """How a pointer moves: by the sum of `trip[depth] // below % factor * stride` over these."""
+Operand = tuple[Buffer, Motion]
 
 
 class HostLowering:
@@ -35,6 +38,7 @@ class HostLowering:
         self.module, self.schedule = module, schedule
         self.taken = set(functions(module))
         self.serial = count()
+        self.uses = Counter(buffer for op in schedule.device_ops for buffer in op.buffers)
         self.callees: dict[tuple[BoundNest, ...], ir.Attribute] = {}
         self.pointers: dict[Buffer, ir.Value] = {}
         self.kernel_notes: dict[str, ir.Attribute] = {}
@@ -121,19 +125,28 @@ class HostLowering:
                 for buffer in op.buffers:
                     self._pointer(buffer)
 
+    def _nests(self, ops: Sequence[DeviceOp]) -> Iterator[tuple[DeviceOp, LoopNest, list[Operand]]]:
+        """Each op's nest and operands. A product of two ops is one nest, under the second op."""
+        pending = list(reversed(ops))
+        while pending:
+            op = pending.pop()
+            is_private = pending and self.uses[op.buffers[-1]] == 2
+            if is_private and (nest := product_nest(op, pending[-1])):
+                total = pending.pop()
+                yield total, nest, [*_operands(op)[:-1], _operands(total)[-1]]
+            else:
+                yield op, loop_nest(op.geometry, op.in_lx), _operands(op)
+
     def _launch(self, ops: Sequence[DeviceOp], trips: tuple[ir.Value, ...]) -> None:
         self._declare_buffers(ops)
-        arguments: dict[tuple[Buffer, Motion], int] = {}
-        steps, notes = [], dict(self.kernel_notes)
-        for op in ops:
-            operands = [
-                (buffer, () if buffer.memory.in_lx else _motion(walk, op.trips))
-                for walk, buffer in zip(op.geometry.walks, op.buffers, strict=True)
-            ]
+        arguments: dict[Operand, int] = {}
+        steps, locations, notes = [], [], dict(self.kernel_notes)
+        for op, nest, operands in self._nests(ops):
             numbers = tuple(arguments.setdefault(operand, len(arguments)) for operand in operands)
-            steps.append(BoundNest(loop_nest(op.geometry, op.in_lx), numbers))
+            steps.append(BoundNest(nest, numbers))
+            locations.append(op.op.location)
+        for op in ops:
             notes |= foreign_attributes(op.op)
-        locations = [op.op.location for op in ops]
         with join_locations(locations):
             pointers = [_advance(self.pointers[buffer], by, trips) for buffer, by in arguments]
             attributes = {"callee": self._callee(tuple(steps), locations), "kernel": ops[0].kernel}
@@ -147,6 +160,13 @@ class HostLowering:
                 build_function(name, steps, locations)
             self.callees[steps] = ir.FlatSymbolRefAttr.get(name)
         return self.callees[steps]
+
+
+def _operands(op: DeviceOp) -> list[Operand]:
+    return [
+        (buffer, () if buffer.memory.in_lx else _motion(walk, op.trips))
+        for walk, buffer in zip(op.geometry.walks, op.buffers, strict=True)
+    ]
 
 
 def _motion(walk: Walk, trips: tuple[int, ...]) -> Motion:

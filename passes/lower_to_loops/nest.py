@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ktir.layout import Layout
 from ktir.machine.formats import I4, Format
 from ktir.machine.geometry import Geometry, Walk
-from ktir.opfuncs import IDENTITY, RESTICKIFY
+from ktir.opfuncs import IDENTITY, RESTICKIFY, OpFunc
 from ktir.support.memo import memoized
 
 
@@ -76,6 +76,8 @@ class LoopNest:
     inputs: tuple[NestOperand, ...]
     index: NestOperand | None
     result: NestOperand
+    term: OpFunc | None = None
+    """The op that makes each term of a sum from the `inputs`, if the two ops are one nest."""
 
     def digits(self, loop: int) -> list[Axis]:
         return [axis for axis in self.axes if axis.loop == loop]

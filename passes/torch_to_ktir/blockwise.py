@@ -13,14 +13,14 @@ from functools import partial
 from math import inf, isqrt, prod
 
 from ktir.compute import Choice
-from ktir.machine.formats import DL16, F32
 from ktir.opfuncs import Kind
 from ktir.passes.torch_to_ktir.bands import LANES, Band, Blocks, Tiles, tiles_of
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
 from ktir.passes.torch_to_ktir.moves import arange
-from ktir.passes.torch_to_ktir.primitives import compensated_add, matmul, reduce
+from ktir.passes.torch_to_ktir.narrow import in_dl16
+from ktir.passes.torch_to_ktir.primitives import compensated_add, matmul, reduce, scaled
 from ktir.passes.torch_to_ktir.rules.arithmetic import exp, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import lowest
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
@@ -102,6 +102,8 @@ class Attention:
 
 def blockwise(attention: Attention) -> list[Tensor]:
     """The result, and the logarithm of each row's sum of exponentials."""
+    if attention.query.dtype == FLOAT32 and attention.query.builder.options.rounds_products:
+        return _rounded(attention)
     a, (*batch, queries, keys) = _with_plain_heads(attention), attention.shape
     heads, (rows, width) = a.shape[:-2], a.block
     if a.is_narrowly_long:
@@ -136,6 +138,21 @@ def blockwise(attention: Attention) -> list[Tensor]:
     return [result.reshape((*batch, *result.shape[-2:])), logs.reshape((*batch, queries))]
 
 
+def _rounded(a: Attention) -> list[Tensor]:
+    """Float32 attention on the matrix unit. Its operands are scaled once, ahead of the loops."""
+    (query, of_queries), (key, of_keys) = scaled(a.query, [-1]), scaled(a.key, [-1])
+    value, of_values = scaled(a.value, [-2])
+    query, key, value = (in_dl16(x.compact()).expand(x.shape) for x in (query, key, value))
+
+    def adjust(scores: Tensor, of_rows: Tensor, of_columns: Tensor, *others: Tensor) -> Tensor:
+        return a.adjust(scores * of_rows * of_columns, *others)
+
+    others = of_queries * a.scale, of_keys.transpose(), *a.others
+    narrow = replace(a, query=query, key=key, value=value, scale=1, others=others, adjust=adjust)
+    result, logs = blockwise(narrow)
+    return [result.to(FLOAT32) * of_values, logs]
+
+
 def _divisor(number: int, limit: int) -> int:
     return max(n for n in range(1, max(min(number, limit), 1) + 1) if number % n == 0)
 
@@ -144,7 +161,6 @@ def _with_plain_heads(a: Attention) -> Attention:
     """With every tensor on the device, and leading dims along which each is plain or broadcast."""
     batch = a.shape[:-2]
     matrices = [x.expand((*batch, *x.shape[-2:])) for x in (a.query, a.key, a.value)]
-    matrices = [x.with_view(x.operand(DL16)) if x.format is F32 else x for x in matrices]
     tensors = [x.with_view(x.view) for x in (*matrices, *(x.expand(a.shape) for x in a.others))]
     loops = common_loops([x.view._replace(dims=x.view.dims[:-2]) for x in tensors])
     heads = batch if loops is None else flat(loops)
@@ -198,6 +214,8 @@ def _settle_sticks(builder: Builder, start: int, rows: int, crosswise: bool) -> 
     """
     for step in (step for step in builder.steps[start:] if isinstance(step, Computed)):
         kind, loops = step.compute.opfunc.kind, len(step.compute.sizes)
+        if step in builder.choices:
+            continue
         if prod(step.shape) == rows and kind in (Kind.POINTWISE, Kind.CONVERSION):
             if not crosswise or step.format.bits == 16:
                 builder.choices[step] = Choice(loops - 1 if crosswise else None)
@@ -230,11 +248,12 @@ def _absorbed(scores: Tensor, values: Tensor, *before: Tensor) -> list[Tensor]:
     # bfloat16 as DL16, where its own lowest value is no higher than -inf.
     floor = before[0] if before else -(2.0**31) if scores.dtype == BFLOAT16 else lowest(scores)
     top = maximum(reduce("max", scores, [-1]), floor)
-    terms = _exp_less(scores, top)
-    parts = [reduce("sum", terms, [-1]), matmul(terms, replace(values, dtype=FLOAT16))]
+    values = values if values.dtype == FLOAT32 else replace(values, dtype=FLOAT16)
+    terms = _exp_less(scores, top, values.dtype)
+    parts = [reduce("sum", terms, [-1]), matmul(terms, values)]
     if not before:
         return [top, *parts]
-    keep, kept, lost = _exp_less(before[0], top), before[1:3], before[3:]
+    keep, kept, lost = _exp_less(before[0], top, values.dtype), before[1:3], before[3:]
     if not lost:
         return [top, *(old * keep + part for old, part in zip(kept, parts, strict=True))]
     pairs = [
@@ -244,8 +263,11 @@ def _absorbed(scores: Tensor, values: Tensor, *before: Tensor) -> list[Tensor]:
     return [top, *(total for total, _ in pairs), *(error for _, error in pairs)]
 
 
-def _exp_less(x: Tensor, top: Tensor) -> Tensor:
-    """In DL16, as are the sums that follow from it. What overflows float16 gives 0 anyway."""
+def _exp_less(x: Tensor, top: Tensor, dtype: DType) -> Tensor:
+    """`exp(x - top)`, to weigh values of this dtype. For 16-bit ones it is in DL16, as are the sums
+    that follow from it. What overflows float16 gives 0 anyway."""
+    if dtype == FLOAT32:
+        return exp(x - top)
     if x.dtype == FLOAT32:
         return exp(x - top).to(FLOAT16).wide()
     return exp(pointwise("sub", x, top, dtype=FLOAT16).wide())

@@ -1,6 +1,8 @@
 """The device ops beyond pointwise ones, on tensors of any shape: reductions and products."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,9 +13,11 @@ from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, result_dtype
 from ktir.passes.torch_to_ktir.loops import Trip, repeat
 from ktir.passes.torch_to_ktir.recompute import afresh, is_cheap
+from ktir.passes.torch_to_ktir.scaling import peak_at_load, scale_for
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import NoLowering
-from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+from ktir.passes.torch_to_ktir.vector_products import in_runs, longest_sum, sum_of_products
+from ktir.passes.torch_to_ktir.view import common_loops, flat
 from ktir.target import MAX_TRIPS, STICK_BYTES
 
 LX_SHARE = 4
@@ -104,10 +108,13 @@ def narrow_format(*operands: Tensor) -> Format:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] by [..., K, N], with the leading dims broadcast."""
+    """[..., M, K] by [..., K, N], with the leading dims broadcast.
+
+    Float32 stays on the vector unit, unless the options allow it to be rounded.
+    """
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, k), n = a.shape[-2:], b.shape[-1]
-    dtype, format = result_dtype((a, b)), narrow_format(a, b)
+    dtype = result_dtype((a, b))
     if k != b.shape[-2]:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     if k <= 1:
@@ -116,19 +123,52 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if total := _in_blocks("sum", matmul, (a, -1), (b, -2)):
         return total
 
-    def spread(x: Tensor, unit: int) -> Tensor:
-        """An operand over the loops [..., M, N, K], with one axis for K."""
-        x = x.with_view(x.operand(format)) if not x.on_host else x
-        if len(x.view.dims[-1]) > 1 or not x.view.moves(-1):
-            x = x.merged(-1)
-        return x.with_view(x.operand(format)).unsqueeze(unit).expand((*batch, m, n, k))
-
-    left, right = spread(a, -2), spread(b.transpose(), -3)
-    view = _contract(left, right, format) or _contract_merged(left, right, format)
-    return Tensor(a.builder, (*batch, m, n), dtype, view, None, a.is_wide or b.is_wide)
+    b = b.transpose()
+    if dtype != FLOAT32:
+        return _on_matrix_unit(a, b)
+    a, b = a.to(FLOAT32), b.to(FLOAT32)
+    if a.builder.options.rounds_products:
+        (a, row_scales), (b, column_scales) = scaled(a, [-1]), scaled(b, [-1])
+        return _on_matrix_unit(a, b) * (row_scales * column_scales.transpose())
+    return _on_vector_unit(a, b)
 
 
-def _contract(left: Tensor, right: Tensor, format: Format) -> View | None:
+def scaled(x: Tensor, dims: Iterable[int]) -> tuple[Tensor, Tensor]:
+    """A float32 operand within DL16's range, and the scales that it was divided by. There is one
+    for all the elements along `dims`."""
+    own, along = x.compact(), [x.dim(dim) for dim in dims]
+    scales = scale_for(peak_at_load(own, along) if own.on_host else reduce("absmax", own, along))
+    return (own / scales).expand(x.shape), scales
+
+
+def _as_rows(x: Tensor, format: Format) -> Tensor:
+    """An operand in a format, with one axis for its last dim."""
+    x = x.with_view(x.operand(format)) if not x.on_host else x
+    if len(x.view.dims[-1]) > 1 or not x.view.moves(-1):
+        x = x.merged(-1)
+    return x.with_view(x.operand(format))
+
+
+def _on_vector_unit(a: Tensor, b: Tensor) -> Tensor:
+    """[..., M, K] by [..., N, K]. A long K is cut into runs, whose products are then added."""
+    runs = -(-a.shape[-1] // longest_sum(a.builder.target))
+    a, b = (_as_rows(in_runs(x, runs), F32).transpose(-3, -2) for x in (a, b))
+    a, b = a.unsqueeze(-2), b.unsqueeze(-3)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    sums = _contract(a.expand(shape), b.expand(shape), sum_of_products)
+    return reduce("sum", sums, [-3]).select(-3, 0)
+
+
+def _on_matrix_unit(a: Tensor, b: Tensor) -> Tensor:
+    """[..., M, K] by [..., N, K]."""
+    dtype, format, is_wide = result_dtype((a, b)), narrow_format(a, b), a.is_wide or b.is_wide
+    a, b = _as_rows(a, format).unsqueeze(-2), _as_rows(b, format).unsqueeze(-3)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    product = _contract(a.expand(shape), b.expand(shape), partial(_batchmatmul, format))
+    return replace(product, dtype=dtype, is_wide=is_wide)
+
+
+def _batchmatmul(format: Format, left: Tensor, right: Tensor) -> Tensor | None:
     """The product over the last dim, if the matrix unit takes the loops as they are."""
     loops = common_loops([left.view, right.view])
     if loops is None:
@@ -142,11 +182,16 @@ def _contract(left: Tensor, right: Tensor, format: Format) -> View | None:
     if batch > 2 or m > 2 or n > 1:
         return None
     product = left.builder.apply(OPFUNCS["batchmatmul"], [a, b], format, [len(sizes) - 1])
-    return product.regroup(left.shape[:-1])
+    return left.with_view(product.regroup(left.shape[:-1]))
 
 
-def _contract_merged(left: Tensor, right: Tensor, format: Format) -> View:
-    """The product, after copying the operands into one batch, one M and one N dim."""
+def _contract(
+    left: Tensor, right: Tensor, unit: Callable[[Tensor, Tensor], Tensor | None]
+) -> Tensor:
+    """The product over the last dim. If a unit does not take the loops as they are, the operands
+    are copied into one batch, one M and one N dim."""
+    if product := unit(left, right):
+        return product
     shape, dims = left.shape[:-1], range(left.rank - 1)
     roles = [(True, True), (True, False), (False, True), (False, False)]
     groups = [
@@ -156,7 +201,7 @@ def _contract_merged(left: Tensor, right: Tensor, format: Format) -> View:
     order = [dim for group in groups for dim in group]
     sizes = (*(prod(shape[dim] for dim in group) for group in groups), left.shape[-1])
     a, b = (x.permute([*order, -1]).reshape(sizes).compact().dense() for x in (left, right))
-    product = _contract(a.expand(sizes), b.expand(sizes), format)
+    product = unit(a.expand(sizes), b.expand(sizes))
     assert product is not None
-    split = product.regroup(tuple(shape[dim] for dim in order))
-    return split.permute([order.index(dim) for dim in dims])
+    split = product.view.regroup(tuple(shape[dim] for dim in order))
+    return product.with_view(split.permute([order.index(dim) for dim in dims]))

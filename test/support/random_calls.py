@@ -8,6 +8,7 @@ import torch
 
 import ktir
 import ktir.superdsc
+from support.precision import matmul_precision
 from support.random_programs import DTYPES, NAMESPACE
 from support.traffic import assert_above_floors
 
@@ -37,7 +38,8 @@ def check(program):
     """Compare the plain run, the checked run and the SuperDSC interpreter with PyTorch."""
     target = program.options["target"]
     try:
-        _check(program)
+        with matmul_precision(program.matmul_precision):
+            _check(program)
     except ktir.Error as error:
         # A drawn span may be less than one stick of each of a few dims takes. Then it is widened.
         if "however it is split" in str(error) and target.span_bytes < ktir.Target.span_bytes:

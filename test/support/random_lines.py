@@ -7,7 +7,7 @@ import torch
 import ktir
 from ktir.machine.options import PLANNERS
 from support.random_calls import CHANGES
-from support.random_programs import DTYPES, MAX_ELEMENTS, RandomProgram, Rounding
+from support.random_programs import MAX_ELEMENTS, RandomProgram, Rounding
 from support.random_values import decades, large_integers, real_arithmetic
 
 NEVER, UNLESS_SMALL, ALWAYS, RESULT, ELEMENT = Rounding
@@ -23,6 +23,7 @@ def draw_program(random):
     program = draw.program
     draw.source(draw.shape(), draw.dtype)
     families = _FAMILIES + (real_arithmetic,) * 8 if program.real else (*_FAMILIES, large_integers)
+    families += (_matmul, _window, _project, _attend) * 2 * program.precise
     for _ in range(random.randint(1, MAX_LINES)):
         x = draw.value()
         if line := random.choice(families)(draw, x, tuple(program[x].shape)):
@@ -32,15 +33,18 @@ def draw_program(random):
     program.results = [name for name in made if name not in text or draw.rarely(8)] or ["x0"]
     program.options = draw.options()
     program.change = draw.choice(list(CHANGES)) if draw.rarely(4) else None
+    if not program.precise and draw.rarely(2):
+        program.matmul_precision = "high"
     return program
 
 
 class _Draw:
     def __init__(self, random):
         self.choice, self.randint = random.choice, random.randint
-        self.program, self.aliases = RandomProgram(real=self.rarely(3)), self.rarely(4)
+        self.program = RandomProgram(real=self.rarely(3), precise=self.rarely(5))
+        self.aliases, self.dtypes = self.rarely(4), list(self.program.dtypes.values())
         self.sample = lambda items, count: random.sample(list(items), count)
-        self.dtype = self.choice([torch.float16, *DTYPES.values()])
+        self.dtype = self.choice([self.dtypes[0], *self.dtypes])
 
     def rarely(self, odds):
         return self.randint(1, odds) == odds
@@ -97,7 +101,7 @@ class _Draw:
         known = [n for n in known if dtype in (None, program[n].dtype)]
         if known and self.rarely(2):
             return self.choice(known)
-        dtype = dtype or (self.choice(list(DTYPES.values())) if self.rarely(6) else self.dtype)
+        dtype = dtype or (self.choice(self.dtypes) if self.rarely(6) else self.dtype)
         if self.aliases and (alias := self.alias(shape, dtype)):
             return alias
         stored, view = list(shape), ""
@@ -206,7 +210,7 @@ def _gather(draw, x, shape):
 
 
 def _cast(draw, x, shape):
-    return f"{x}.to({draw.choice(list(DTYPES))}, copy=True)", NEVER
+    return f"{x}.to({draw.choice(list(draw.program.dtypes))}, copy=True)", NEVER
 
 
 def _on_floats(family):

@@ -3,7 +3,8 @@
 In most, tensors hold small integers, on which moves, sums and products are exact in every format,
 so one misplaced element shows. In a *real* one they hold floats of any magnitude. Each line also
 runs in a few *noisy* worlds, where whatever could be rounded is disturbed by a rounding error. How
-far those worlds drift apart is the tolerance.
+far those worlds drift apart is the tolerance. A *precise* program is a real one that is all
+float32, and is held to float32's rounding error.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ MAX_ELEMENTS = 60_000
 MAX_MAGNITUDE = 10_000
 LARGEST_EXACT = 256
 """bfloat16, the coarsest format, holds every integer up to this."""
-ROUNDOFF = 2.0**-8
+ROUNDOFF, FLOAT32_ROUNDOFF = 2.0**-8, 2.0**-20
 NOISY_WORLDS, MARGIN = 4, 3
 DL16_RANGE = 2.0**-28, 2.0**30
 """Well inside what the card's format holds."""
@@ -45,8 +46,11 @@ class Source:
 class RandomProgram:
     """Grows a line at a time, running each in PyTorch as it is added."""
 
-    def __init__(self, real=False):
-        self.real, self.change, self.fits_dl16 = real, None, True
+    def __init__(self, real=False, precise=False):
+        self.real, self.precise, self.change, self.fits_dl16 = real or precise, precise, None, True
+        self.dtypes = {"f32": torch.float32} if precise else DTYPES
+        self.roundoff = FLOAT32_ROUNDOFF if precise else ROUNDOFF
+        self.matmul_precision = "highest"
         self.sources, self.lines, self.results, self.options = [], [], [], {}
         self._noise = torch.Generator().manual_seed(0)
         self._typed = NAMESPACE | DTYPES
@@ -78,7 +82,7 @@ class RandomProgram:
         for world in (self._exact, *self._noisy):
             world[name] = values.to(_widened(values.dtype), copy=True)
         if self.real and values.is_floating_point():  # DL16 has fewer bits than the host's types
-            self._disturb(name, ROUNDOFF * self._exact[name])
+            self._disturb(name, self.roundoff * self._exact[name])
         self._note(name)
         return name
 
@@ -112,14 +116,14 @@ class RandomProgram:
         for world in self._noisy:
             world[name] = eval(code, world)
         if exact.is_floating_point():
-            underflow = torch.finfo(typed.dtype).tiny * ROUNDOFF
+            underflow = torch.finfo(typed.dtype).tiny * self.roundoff
             if rounding is Rounding.ELEMENT:
-                self._disturb(name, ROUNDOFF * exact.abs() + underflow)
+                self._disturb(name, self.roundoff * exact.abs() + underflow)
             elif rounding is not Rounding.NEVER:
-                least = underflow if self.real else ROUNDOFF**2
-                self._disturb(name, max(ROUNDOFF * max(scale, _largest(exact)), least))
+                least = underflow if self.real else self.roundoff**2
+                self._disturb(name, max(self.roundoff * max(scale, _largest(exact)), least))
             elif self.real and typed.dtype != self._typed[operands[0]].dtype:
-                self._disturb(name, ROUNDOFF * exact.abs() + underflow)
+                self._disturb(name, self.roundoff * exact.abs() + underflow)
         self.lines.append(f"{name} = {expression}")
         self._note(name)
         return name
@@ -140,7 +144,7 @@ class RandomProgram:
         exact = self._exact[name]
         if _is_small(exact) and (exact.is_floating_point() or exact.dtype == torch.bool):
             self.names.append(name)
-        if self.real and exact.is_floating_point():
+        if self.real and not self.precise and exact.is_floating_point():
             sizes = exact[exact != 0].abs()
             self.fits_dl16 &= bool((sizes == sizes.clamp(*DL16_RANGE)).all())
 
@@ -160,7 +164,7 @@ class RandomProgram:
         drift = max(_largest(world[name].double() - exact) for world in self._noisy)
         # In a lone element, two disturbances may cancel in every world.
         rounded = self.real and self._exact[name].is_floating_point()
-        return max(MARGIN * drift, ROUNDOFF * _largest(exact) * rounded)
+        return max(MARGIN * drift, self.roundoff * _largest(exact) * rounded)
 
     def compare(self, name, ours, label):
         expected, exact = self._typed[name], self._exact[name]
@@ -181,6 +185,7 @@ class RandomProgram:
             for s in self.sources
         ]
         ending = [f"return {self.results}", str(self.options), f"changed: {self.change}"]
+        ending.append(f"precision: {self.matmul_precision}, roundoff: {self.roundoff}")
         return "\n".join([*sources, *self.lines, *ending])
 
 

@@ -10,6 +10,7 @@ import torch
 import ktir
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.internals import OpOverload, pytree
+from ktir.frontend.precision import matmul_precision
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
@@ -39,6 +40,7 @@ class _Form:
     tree: Any
     facts: tuple[Hashable, ...]
     default_dtype: torch.dtype
+    precision: str
     constants: list[Any] = field(compare=False)
     """The leaves of the tree, with `torch.Tensor` in place of each tensor."""
 
@@ -64,7 +66,7 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[An
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     facts = tuple((x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in leaves)
     constants = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-    form = _Form(function, tree, facts, torch.get_default_dtype(), constants)
+    form = _Form(function, tree, facts, torch.get_default_dtype(), matmul_precision(), constants)
     if isinstance(program := _program(form), str):
         raise UnsupportedError(program)
     layouts = _layouts(form, tuple(tensor.stride() for tensor in tensors))

@@ -14,6 +14,7 @@ from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.calls import Call, by_name
 from ktir.frontend.internals import GLOBAL_BACKWARD_HOOKS
+from ktir.frontend.precision import one_precision
 from ktir.frontend.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import source_of, to_numpy, to_torch
 from ktir.frontend.training import optimisers
@@ -156,7 +157,8 @@ class Trainer:
         if known is None or known.gradients.draws or known.versions != versions:
             given = self._model, self._loss, call, trained, self._dtype, self._snapshot
             try:
-                gradients = trace_gradients(*given)
+                with one_precision():
+                    gradients = trace_gradients(*given)
             finally:
                 self._snapshot.restore()  # a second time, in case an interrupt fell in the first
             if known is None or not gradients.is_like(known.gradients):

@@ -22,7 +22,8 @@ def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
 
 @idiom("sum.dim_IntList")
 def summed_product(x: Tensor, dims: Sequence[int] | None, *_: Any, out: Slot) -> Tensor | None:
-    """`(a[:, None] * b[None]).sum(-1)` is a matrix product, where that unit is exact enough."""
+    """`(a[:, None] * b[None]).sum(-1)` is a matrix product. Written so, float32 asks for no
+    rounding, whatever the precision of matmuls is."""
     name, factors = x.producer or ("", ())
     if name != "aten.mul.Tensor" or not dims or not all(isinstance(f, Tensor) for f in factors):
         return None

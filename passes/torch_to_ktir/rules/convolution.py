@@ -12,7 +12,7 @@ from ktir.dialect.aten import Slot
 from ktir.machine.conformance import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.machine.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
-from ktir.passes.torch_to_ktir.primitives import matmul, reduce
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce, scaled
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.windows import (
@@ -49,12 +49,11 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
         line = Window(positions=1, taps=1, stride=1, dilation=1, before=0)
         return _convolve(x.unsqueeze(2), weight.unsqueeze(2), [line, *windows], groups).select(2, 0)
     is_depthwise = groups == channels == outputs > 1
-    suits = (
-        x.format is not F32 if is_depthwise else groups == 1 and _fills_cores(x, weight, windows)
-    )
+    is_plain = groups == 1 and (x.format is not F32 or x.builder.options.rounds_products)
+    suits = x.format is not F32 if is_depthwise else is_plain and _fills_cores(x, weight, windows)
     if suits and (result := _by_opfunc(x, weight, windows, groups)) is not None:
         return result.reshape(shape)
-    if groups == 1 and (sizes := _frame_sizes(x, weight, windows)):
+    if is_plain and (sizes := _frame_sizes(x, weight, windows)):
         return _by_frames(x, weight, windows, sizes)
     sticks = batch * prod(shape[2:]) * prod(kernel) * -(-channels // F16.lanes)
     if moves.is_bulky(x, sticks):
@@ -85,6 +84,13 @@ def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
         return None
     if rows > most_rows:
         return _by_bands(x, weight, windows, groups, rows // most_rows + 1)
+    if x.format is not F32:
+        return _slide(x, weight, windows, groups)
+    (x, of_images), (weight, of_filters) = scaled(x, [1, 2, 3]), scaled(weight, [1, 2, 3])
+    return _slide(x, weight, windows, groups) * (of_images * of_filters.transpose(0, 1))
+
+
+def _slide(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     x, image, output = bordered(x, windows, 0), Loop(x.shape[0]), Loop(weight.shape[0])
     if groups > 1:
         operands = (x, [image, output]), (weight.select(1, 0), [output])

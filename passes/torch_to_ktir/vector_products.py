@@ -1,0 +1,134 @@
+"""Matrix products in true float32, which the matrix unit does not have.
+
+The vector unit multiplies every row of one operand by every row of the other, and then sums along
+the sticks. Time loops take one block of the result at a time, so that its terms fit in LX:
+
+    for each block of rows i, and of rows j:
+        result[i, j] = sum(left[i, None, :] * right[None, j, :], -1)
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+from ktir.compute import Choice
+from ktir.dialect.verifiers import MAX_LOOPS
+from ktir.layout import round_up
+from ktir.machine.formats import F16, F32
+from ktir.opfuncs import OPFUNCS
+from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.builder import Builder
+from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Computed, Shape
+from ktir.passes.torch_to_ktir.view import View, common_loops, flat
+from ktir.target import Target
+
+LX_SHARE = 2
+"""A block's terms and sums take this part of LX."""
+FEWEST_TERMS = 1 << 16
+"""A block may have this many on any target. With less, the trips would cost more than LX saves."""
+FEWEST_SUMS = 16
+"""A block has room for this many sums on each core, which limits how long one may be."""
+
+Cut = Callable[[Tensor], Tensor]
+"""Takes the present block out of a tensor that has a dim for each loop."""
+
+
+def longest_sum(target: Target) -> int:
+    """The most terms that one sum should have. It is a whole number of sticks."""
+    return 1 << (_room(target) // FEWEST_SUMS).bit_length() - 1
+
+
+def in_runs(x: Tensor, count: int) -> Tensor:
+    """The last dim as `count` runs of whole sticks. Zeros fill them, as float32 takes no mask."""
+    size = x.shape[-1]
+    length = round_up(-(-size // count), F32.lanes)
+    filled = moves.pad(x.compact([x.rank - 1]), [(0, count * length - size)], 0)
+    runs = filled.reshape((*filled.shape[:-1], count, length))
+    return runs.expand((*x.shape[:-1], count, length))
+
+
+def sum_of_products(left: Tensor, right: Tensor) -> Tensor | None:
+    """The sums along the last dim of two tensors of one shape, if one op can walk their loops."""
+    loops = common_loops([left.view, right.view])
+    if loops is None or len(sizes := flat(loops)) > MAX_LOOPS:
+        return None
+    a, b = (x.with_view(x.view.regroup(sizes)) for x in (left, right))
+    *_, lane = 0, *(dim for dim, size in enumerate(sizes[:-1]) if size > 1)
+    block = _block(a, b, lane)
+    if block == sizes[:-1]:
+        return _sums(a, b).reshape(left.shape[:-1])
+
+    def fill(dim: int, cut: Cut, result: Tensor) -> Tensor:
+        if dim == len(block):
+            result = written(result, cut(result), _sums(cut(a), cut(b)))
+            if block[lane] == sizes[lane] or block[lane] % F32.lanes == 0:
+                _along_last_loop(a.builder, result.view)  # or each sum would keep a whole stick
+            return result
+
+        def body(size: int, start: int, trip: Trip, result: Tensor) -> Sequence[Tensor]:
+            return [fill(dim + 1, lambda x: trip.slice(cut(x), dim, size, start), result)]
+
+        trips, rest = divmod(sizes[dim], block[dim])
+        if rest == 1:  # which would have no loop to lie along a stick
+            trips, rest = trips - 1, rest + block[dim]
+        (result,) = repeat(trips, partial(body, block[dim], 0), result)
+        return body(rest, sizes[dim] - rest, Trip(0, 1), result)[0] if rest else result
+
+    return fill(0, lambda x: x, empty(a, (*sizes[:-1], 1))).reshape(left.shape[:-1])
+
+
+def _sums(a: Tensor, b: Tensor) -> Tensor:
+    """Both operands keep the summed dim along their sticks. In any other form one of them would
+    take a stick for each element, and a weight would be stored so."""
+    builder, last = a.builder, [a.rank - 1]
+    terms = builder.apply(OPFUNCS["mul"], [a.view, b.view], F32)
+    sums = builder.apply(OPFUNCS["sum"], [terms], F32, last)
+    for view in terms, sums:
+        _along_last_loop(builder, view)
+    return a.with_view(sums)
+
+
+def _along_last_loop(builder: Builder, view: View) -> None:
+    """Have the op that makes a view put its last loop along the sticks."""
+    step = view.buffer
+    assert isinstance(step, Computed)
+    builder.choices[step] = Choice(len(step.compute.sizes) - 1)
+
+
+def _room(target: Target) -> int:
+    """The elements of a block that one core may hold."""
+    return max(target.lx_bytes // (LX_SHARE * F32.bits // 8), FEWEST_TERMS // target.cores)
+
+
+def _block(a: Tensor, b: Tensor, lane: int) -> Shape:
+    """How much of each loop but the last a trip takes.
+
+    Batches are cut first, since that has no operand read again. Then the block is kept about
+    square, which reads the operands least often. The loop along the result's sticks, `lane`,
+    keeps a whole stick for as long as any other can be cut.
+    """
+    *block, depth = a.shape
+    target = a.builder.target
+    most = _room(target) // (depth + F32.lanes) * target.cores  # a sum takes a stick
+
+    def rank(dim: int) -> tuple[bool, bool, bool, int]:
+        is_free, is_batch = (
+            dim != lane or block[dim] > F32.lanes,
+            a.view.moves(dim) == b.view.moves(dim),
+        )
+        return block[dim] > 1, is_free, is_batch, block[dim]
+
+    while prod(block) > most:
+        dim = max(range(len(block)), key=rank)
+        block[dim] = _shorter(a.shape[dim], block[dim])
+    return tuple(block)
+
+
+def _shorter(size: int, length: int) -> int:
+    """The next shorter block of a loop. It is whole sticks or a power of two, so that cores share
+    it evenly, and if it can be, a divisor of the loop, so that no short block is left over."""
+    power = 1 << (length - 1).bit_length() - 1
+    sticks = range((length - 1) // F16.lanes * F16.lanes, power - 1, -F16.lanes)
+    return next((each for each in sticks if size % each == 0), power)
