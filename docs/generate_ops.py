@@ -27,7 +27,8 @@ Each op of a model goes to the first of these places that takes it:
 - The device computes on float16, bfloat16, float32 and bool. Ops on float64 or complex numbers,
   casts from floats to integers, and random numbers are graph breaks.
 - The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
-  That is exact, except that an infinity in `x` makes its whole head NaN.
+  That is exact for finite values. An infinity in `x` makes its whole head NaN, where PyTorch
+  spoils two elements; every score of that head is then not finite in either.
 - An op whose result's shape depends on the data (`nonzero`, `x[mask]`) and `item()` are refused.
   `torch.compile` splits the graph around them, and around a Python `if` on a tensor.
 - `torch.cond`, `while_loop` and custom ops are graph breaks. [Experts, indices and
@@ -49,14 +50,36 @@ saturates there, or if a flush loses more than the rounding of its tensor's larg
 
 | Op | What is in DL16 | Goes wrong for |
 |---|---|---|
-| float32 matmul, attention and convolution | operands and result | values outside DL16's range |
-| float16 `rms_norm` | the squares | an infinity, beside which the rest of the row should be 0 |
-| float16 sums over several dims, average pools | partial sums | infinities, which may cancel |
+| float16 `rms_norm` | the squares | a row with an infinity, not finite in PyTorch either |
 | any 16-bit op under `numerics="dl16"` | every value | finite values outside DL16's range |
 
 Under `numerics="dl16"` the largest value stands for infinity, which draws no warning.
 `signbit` and `copysign` take every NaN as positive. `torch._int_mm` gives
 [sums that are rounded](low-precision.md).
+
+## Float32 products
+
+The matrix unit has no float32. So matmuls, convolutions, attention and recurrent layers follow
+`torch.set_float32_matmul_precision`, as they do on a GPU.
+
+| Precision | Runs on | Accuracy |
+|---|---|---|
+| `"highest"`, the default | the vector unit, [in blocks](planning.md#float32-products) | full |
+| `"high"` or `"medium"`, or `fast_math=True` | the matrix unit | 10 bits |
+
+For the matrix unit, each row of the left operand and each column of the right is divided by a power
+of two, which the result is then multiplied by. Values of any magnitude so keep their 10 bits,
+unless they are under 1e-10 of the largest in their row or column. A convolution has a scale for
+each image and for each filter.
+
+- The setting is read at each call, and a program is compiled for each. `allow_tf32` and
+  `fp32_precision` count as they do for `torch.backends.cuda.matmul`. cuDNN's own switches do not.
+- IR states it in `ktir.options` as `float32_matmul_precision`. IR, saved programs and exports keep
+  the precision that they were made with.
+- A model that sets `"high"` for a while gets exact products throughout. One that sets `"highest"`
+  while its caller allows rounding, or that leaves the setting changed, is refused.
+- If exact products take most of a plan's time, the report's first line says so. That sentence is
+  `advice` in its dictionary, and their time is `float32_products_us`.
 
 ## Integers
 
@@ -72,10 +95,12 @@ comparisons and extremes; any other op there is a graph break.
 
 | Op | Becomes |
 |---|---|
+| float32 products | [rounded to 10 bits](#float32-products), whatever PyTorch's setting is |
 | the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
 | float32 `tanh`, `softplus`, `mish`, `elu` and GELU | the 16-bit OpFuncs |
 | `erf` | the `tanh` of a cubic, within 4e-4 |
 | norms, `var`, `std`, `log_softmax`, `glu`, powers | plain formulas in the tensor's own width |
+| average pools | sums in the tensor's own width |
 | floor division, `fmod` | one rounded quotient |
 | `sin`, `cos`, `tan` | right for angles up to 2^25 |
 | a 16-bit additive mask | a plain sum, which drowns the scores of a row that is all masked |

@@ -64,6 +64,13 @@ GLOBAL_BACKWARD_HOOKS = every_module._global_backward_pre_hooks, every_module._g
 GLOBAL_OPTIMIZER_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+precision_switch = torch._C._get_fp32_precision_getter
+set_precision_switch: Callable[..., object] = torch._C._set_fp32_precision_setter
+PRECISION_SETTERS: tuple[Callable[..., object], ...] = (
+    torch._C._set_float32_matmul_precision,
+    torch._C._set_cublas_allow_tf32,
+    set_precision_switch,
+)
 create_empty_tensor = torch._C._acc.create_empty_tensor
 
 _INCLUDED, _EXCLUDED = (
@@ -86,16 +93,16 @@ def fresh_dispatch() -> AbstractContextManager[Any]:
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
 
 
-def after_setting_precision(notice: Callable[[], None]) -> AbstractContextManager[object]:
-    """Within it, `notice` is called after each change to the precision of float32 products."""
+def after_setting_precision(notice: Callable[..., None]) -> AbstractContextManager[object]:
+    """Within it, `notice` gets the arguments of each change to the precision of float32."""
 
-    def noticed(setter: Callable[..., None], *args: object) -> None:
+    def noticed(setter: Callable[..., object], *args: object) -> None:
         setter(*args)
-        notice()
+        notice(*args)
 
-    names = "_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter"
-    setters: dict[str, Any] = {name: partial(noticed, getattr(torch._C, name)) for name in names}
-    return patch.multiple(torch._C, **setters)
+    setters: dict[str, Any] = {f.__name__: partial(noticed, f) for f in PRECISION_SETTERS}
+    patched: AbstractContextManager[object] = patch.multiple(torch._C, **setters)
+    return patched
 
 
 def all_operators() -> Iterator[OpOverload]:

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import product
 
 import torch
+from torch import fx
 
 from ktir.errors import UnsupportedError
-from ktir.frontend.internals import after_setting_precision
+from ktir.frontend.internals import (
+    PRECISION_SETTERS,
+    after_setting_precision,
+    precision_switch,
+    set_precision_switch,
+)
+from ktir.frontend.snapshot import TRACING
+
+_SWITCHES = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "matmul"))]
+"""PyTorch's `fp32_precision` switches. One that is "none" inherits from an earlier one."""
 
 
 def matmul_precision() -> str:
@@ -25,29 +36,53 @@ def one_precision() -> Iterator[None]:
     A program has one precision throughout, and sets none. A model may ask for less for a while,
     since exact products serve it too.
     """
-    before, seen = matmul_precision(), set[str]()
-    watch = after_setting_precision(lambda: seen.add(matmul_precision()))
-    with _restored_if_changed(), watch if before == "high" else nullcontext():
-        yield
+    seen = set[str]()
+
+    def notice(*setting: object) -> None:
+        if setting[:2] not in (("cuda", "all"), ("mkldnn", "all")):  # export itself clears those
+            seen.add(matmul_precision())
+
+    with TRACING, _switches_kept():
+        before = matmul_precision()
+        with after_setting_precision(notice) if before == "high" else nullcontext():
+            yield
         after = matmul_precision()
     if after != before or "highest" in seen:
-        wanted = "high" if before == "highest" else "highest"
-        raise UnsupportedError(
-            "the model changes the precision of float32 matmuls while it runs; call "
-            f"torch.set_float32_matmul_precision({wanted!r}) before calling it"
-        )
+        raise _refusal("high" if before == "highest" else "highest")
+
+
+def require_one_precision(graph: fx.Graph) -> None:
+    """The same for a graph of Dynamo's, whose changes of precision AOTAutograd would drop."""
+    if matmul_precision() == "high" and any(x.target in PRECISION_SETTERS for x in graph.nodes):
+        raise _refusal("highest")
+
+
+def _refusal(wanted: str) -> UnsupportedError:
+    return UnsupportedError(
+        "the model changes the precision of float32 matmuls while it runs; call "
+        f"torch.set_float32_matmul_precision({wanted!r}) before calling it"
+    )
 
 
 @contextmanager
-def _restored_if_changed() -> Iterator[None]:
-    switches = torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-    values, before, named = [each.fp32_precision for each in switches], matmul_precision(), None
+def _switches_kept() -> Iterator[None]:
+    """Export gives some switches the value that they had inherited, after which they would no
+    longer follow the user's. So each one's own value is read, with those above it cleared."""
+    named, own = None, dict[tuple[str, str], str]()
     with suppress(RuntimeError):
         named = torch.get_float32_matmul_precision()
+
+    def restore() -> None:
+        if named:
+            torch.set_float32_matmul_precision(named)
+        for switch, value in own.items():
+            set_precision_switch(*switch, value)
+
     try:
+        for switch in _SWITCHES:
+            own[switch] = precision_switch(*switch)
+            set_precision_switch(*switch, "none")
+        restore()
         yield
     finally:
-        if matmul_precision() != before:
-            torch.set_float32_matmul_precision(named or before)
-            for switch, value in zip(switches, values, strict=True):
-                switch.fp32_precision = value
+        restore()

@@ -75,7 +75,7 @@ function drawHeader() {
     "settings",
     `${report.cores} cores · ${report.planner} planner · ${report.numerics} numerics`,
   );
-  show("left-out", [report.advice, report.left_out].filter(Boolean).join(" "));
+  show("left-out", [report.left_out, report.advice].filter(Boolean).join(" "));
   show("notes", report.notes.join(" "));
   const figure = (name, value, remark) =>
     html("section", {}, quiet(name), html("b", {}, value), quiet(remark));

@@ -77,7 +77,7 @@ def summary(report: dict[str, Any]) -> RenderableType:
     grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
     for name, text in lines.items():
         grid.add_row(name, text)
-    heading = " ".join(filter(None, (report["advice"], report["left_out"])))
+    heading = " ".join(filter(None, (report["left_out"], report["advice"])))
     return Group(Text(heading, style="bold"), grid) if heading else grid
 
 

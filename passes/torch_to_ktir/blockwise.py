@@ -103,7 +103,9 @@ class Attention:
 def blockwise(attention: Attention) -> list[Tensor]:
     """The result, and the logarithm of each row's sum of exponentials."""
     if attention.query.dtype == FLOAT32 and attention.query.builder.options.rounds_products:
-        return _rounded(attention)
+        return _with_scaled_scores(attention)
+    if attention.value.dtype == BFLOAT16:
+        return _with_scaled_values(attention)
     a, (*batch, queries, keys) = _with_plain_heads(attention), attention.shape
     heads, (rows, width) = a.shape[:-2], a.block
     if a.is_narrowly_long:
@@ -138,19 +140,28 @@ def blockwise(attention: Attention) -> list[Tensor]:
     return [result.reshape((*batch, *result.shape[-2:])), logs.reshape((*batch, queries))]
 
 
-def _rounded(a: Attention) -> list[Tensor]:
+def _with_scaled_scores(a: Attention) -> list[Tensor]:
     """Float32 attention on the matrix unit. Its operands are scaled once, ahead of the loops."""
-    (query, of_queries), (key, of_keys) = scaled(a.query, [-1]), scaled(a.key, [-1])
-    value, of_values = scaled(a.value, [-2])
-    query, key, value = (in_dl16(x.compact()).expand(x.shape) for x in (query, key, value))
+    (query, of_queries), (key, of_keys) = _in_range(a.query, -1), _in_range(a.key, -1)
 
     def adjust(scores: Tensor, of_rows: Tensor, of_columns: Tensor, *others: Tensor) -> Tensor:
         return a.adjust(scores * of_rows * of_columns, *others)
 
     others = of_queries * a.scale, of_keys.transpose(), *a.others
-    narrow = replace(a, query=query, key=key, value=value, scale=1, others=others, adjust=adjust)
-    result, logs = blockwise(narrow)
-    return [result.to(FLOAT32) * of_values, logs]
+    scores = replace(a, query=query, key=key, scale=1, others=others, adjust=adjust)
+    return _with_scaled_values(scores)
+
+
+def _with_scaled_values(a: Attention) -> list[Tensor]:
+    """The sums are carried in DL16, which has less range than bfloat16 and float32."""
+    value, scales = _in_range(a.value, -2)
+    result, logs = blockwise(replace(a, value=value))
+    return [result.to(FLOAT32) * scales, logs]
+
+
+def _in_range(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    x, scales = scaled(x.to(FLOAT32), [dim])
+    return in_dl16(x.compact()).expand(x.shape), scales
 
 
 def _divisor(number: int, limit: int) -> int:
@@ -248,7 +259,6 @@ def _absorbed(scores: Tensor, values: Tensor, *before: Tensor) -> list[Tensor]:
     # bfloat16 as DL16, where its own lowest value is no higher than -inf.
     floor = before[0] if before else -(2.0**31) if scores.dtype == BFLOAT16 else lowest(scores)
     top = maximum(reduce("max", scores, [-1]), floor)
-    values = values if values.dtype == FLOAT32 else replace(values, dtype=FLOAT16)
     terms = _exp_less(scores, top, values.dtype)
     parts = [reduce("sum", terms, [-1]), matmul(terms, values)]
     if not before:

@@ -41,14 +41,13 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     axes = [(dim, axis) for dim, axes in enumerate(x.view.dims) for axis in axes]
     loops = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is not None]
     repeats = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is None]
-    if name == "sum" and len(loops) > 1 and x.format is BF16:
-        return reduce(name, x.to(FLOAT32), reduced).to(x.dtype)  # DL16 cannot hold partial sums
+    if name == "sum" and len(loops) > 1 and x.format in (F16, BF16):
+        return reduce(name, x.to(FLOAT32), reduced).to(x.dtype)  # a partial sum may not fit
     view = x.operand(x.format).regroup(tuple(axis.size for _, axis in axes)).first(repeats)
     # One op reduces one loop. The outer ones go first, since they leave the sticks dense.
     for loop in loops:
-        partial = name == "sum" and loop != loops[-1] and x.format is F16
         scale = [1 / axes[loop][1].size] if name == "mean" else []
-        view = x.builder.apply(OPFUNCS[name], [view], DL16 if partial else x.format, [loop], scale)
+        view = x.builder.apply(OPFUNCS[name], [view], x.format, [loop], scale)
     result = x.with_view(view.regroup(shape))
     if name == "sum" and repeats:
         return result * prod(axes[loop][1].size for loop in repeats)

@@ -6,6 +6,7 @@ from torch import nn
 
 import ktir
 from ktir.cost import MODEL_ERROR
+from support.precision import matmul_precision
 from support.small_models import mlp, rows, sorter
 
 
@@ -40,6 +41,7 @@ def test_a_table_counts_by_the_rows_that_are_gathered():
     assert report["min_ddr_bytes"] == 10 * 4 + 2 * (10 * 128 * 2)
 
 
+@matmul_precision("high")
 def test_narrowed_float32_is_marked():
     x = rows(64).float()
     report = ktir.compile(lambda x: (x + 1) @ x, x).report()

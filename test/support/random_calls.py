@@ -104,10 +104,8 @@ def _check(program):
         {n: x.clone() for n, x in state.items()},
     )
     reset()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore", category=ktir.RangeWarning):
         results = compiled.check(*inputs.values())
-    if not program.fits_dl16 and any(each.category is ktir.RangeWarning for each in caught):
-        return  # the device has no room for these values, and the checker has said so
     compare("plain", *plain)
     compare("checked", results, state)
     reset()

@@ -53,7 +53,7 @@ def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
     if len(windows) == 2 and tiles and x.format is not F32:
         outer = [Loop(size) for size in x.shape[:-2]]
         return slide("avgpoolfwd", windows, outer, (x, outer))
-    return _pool("sum", x.wide(), windows) / prod(window.taps for window in windows)
+    return _pool("sum", x.precise(), windows) / prod(window.taps for window in windows)
 
 
 def _max_pool(rank: int) -> None:

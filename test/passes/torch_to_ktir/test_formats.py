@@ -111,10 +111,10 @@ def test_fractional_factors_are_eager_pytorchs(mode, shape):
         (1e6, 1e6, "saturates"),
     ],
 )
-def test_a_float32_matmul_warns_of_its_range(inputs, weights, message):
-    layer, x = nn.Linear(70, 8, bias=False), normal(4, 70) * inputs
+def test_a_matmul_in_dl16_warns_of_its_range(inputs, weights, message):
+    layer, x = nn.Linear(70, 8, bias=False).bfloat16(), normal(4, 70).bfloat16() * inputs
     layer.weight.data *= weights
-    program = ktir.compile(nn.Sequential(layer), (x,))
+    program = ktir.compile(nn.Sequential(layer), (x,), numerics="dl16")
     program(x)
     with warnings.catch_warnings(record=True, action="always") as caught:
         program.check(x)

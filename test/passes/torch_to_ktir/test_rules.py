@@ -9,6 +9,7 @@ from torch import nn
 
 import ktir
 from support.oracle import assert_matches
+from support.precision import matmul_precision
 from support.runs import assert_runs_match
 
 INF = float("inf")
@@ -176,9 +177,14 @@ def test_bfloat16(name):
 
 
 @pytest.mark.parametrize("name", PRODUCTS + OTHERS)
-def test_float32_is_narrowed_only_in_products(name):
-    tolerance = 5e-3 if name in PRODUCTS else 2e-6
-    assert_matches(*_build(ARITHMETIC[name], torch.float32), tolerance=tolerance)
+def test_float32_is_not_narrowed(name):
+    assert_matches(*_build(ARITHMETIC[name], torch.float32), tolerance=2e-6)
+
+
+@matmul_precision("high")
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_float32_products_that_may_be_rounded(name):
+    assert_matches(*_build(ARITHMETIC[name], torch.float32), tolerance=5e-3)
 
 
 @pytest.mark.parametrize("name", ["layer_norm_huge", "attention_row_all_masked", "max_pool"])

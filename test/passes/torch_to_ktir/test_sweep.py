@@ -155,17 +155,16 @@ def test_rows(family, dtype):
     assert_swept(functions, x, exact=family == "exact")
 
 
-@pytest.mark.parametrize(
-    ("function", "row", "opfunc"),
-    [
-        (lambda x: F.rms_norm(x, (3,)), [inf, 1, 2], "mul"),
-        (lambda x: x.sum(), [inf, -inf, 0], "sum"),
-    ],
-)
-def test_each_exception_draws_a_warning(function, row, opfunc):
-    x = torch.tensor([row, [1, 2, 3]]).half()
-    with pytest.warns(ktir.RangeWarning, match=rf"test_sweep.py:\d+: '{opfunc}' .* saturates"):
-        ktir.compile(function, (x,)).check(x)
+def test_an_infinity_in_an_rms_norm_draws_a_warning():
+    x = torch.tensor([[inf, 1, 2], [1, 2, 3]]).half()
+    with pytest.warns(ktir.RangeWarning, match=r"test_sweep.py:\d+: 'mul' .* saturates"):
+        ktir.compile(lambda x: F.rms_norm(x, (3,)), (x,)).check(x)
+
+
+@pytest.mark.parametrize("function", [torch.sum, lambda x: F.avg_pool1d(x, 3)])
+def test_infinities_do_not_cancel_in_partial_sums(function):
+    x = torch.tensor([[inf, -inf, 0], [1, 2, 3]]).half()
+    torch.testing.assert_close(ktir.compile(function).check(x), function(x), equal_nan=True)
 
 
 def test_every_rule_of_these_families_is_swept():
