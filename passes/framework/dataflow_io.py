@@ -24,7 +24,7 @@ from ktir.dialect.bindings import (
     to_attribute,
     users,
 )
-from ktir.dialect.module import main_of, options_of
+from ktir.dialect.module import is_searched, main_of, options_of
 from ktir.dialect.ops import (
     COLLECTIVES,
     EXITS,
@@ -48,7 +48,9 @@ class Main:
 
     def __init__(self, module: ir.Operation) -> None:
         self.module, self.function = module, main_of(module)
-        self.flow = Dataflow(shares_weights=options_of(module).shares_weights)
+        self.flow = Dataflow(
+            is_searched=is_searched(module), shares_weights=options_of(module).shares_weights
+        )
         self._values: dict[ir.Value, Value] = {}
         self._phase_ends: list[ir.Operation] = []
         self._groups: list[ir.Operation] = []

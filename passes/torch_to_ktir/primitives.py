@@ -151,11 +151,12 @@ def _as_rows(x: Tensor, format: Format) -> Tensor:
 def _on_vector_unit(a: Tensor, b: Tensor) -> Tensor:
     """[..., M, K] by [..., N, K]. A long K is cut into runs, whose products are then added."""
     runs = -(-a.shape[-1] // longest_sum(a.builder.target))
+    whole = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     a, b = (_as_rows(in_runs(x, runs), F32).transpose(-3, -2) for x in (a, b))
     a, b = a.unsqueeze(-2), b.unsqueeze(-3)
     shape = np.broadcast_shapes(a.shape, b.shape)
     sums = _contract(a.expand(shape), b.expand(shape), sum_of_products)
-    return reduce("sum", sums, [-3]).select(-3, 0)
+    return reduce("sum", sums, [-3]).select(-3, 0).expand(whole)
 
 
 def _on_matrix_unit(a: Tensor, b: Tensor) -> Tensor:

@@ -41,12 +41,14 @@ def longest_sum(target: Target) -> int:
 
 
 def in_runs(x: Tensor, count: int) -> Tensor:
-    """The last dim as `count` runs of whole sticks. Zeros fill them, as float32 takes no mask."""
+    """The last dim as `count` runs of whole sticks. Zeros fill them, as float32 takes no mask.
+
+    A dim that is broadcast comes back with size 1.
+    """
     size = x.shape[-1]
     length = round_up(-(-size // count), F32.lanes)
     filled = moves.pad(x.compact([x.rank - 1]), [(0, count * length - size)], 0)
-    runs = filled.reshape((*filled.shape[:-1], count, length))
-    return runs.expand((*x.shape[:-1], count, length))
+    return filled.reshape((*filled.shape[:-1], count, length))
 
 
 def sum_of_products(left: Tensor, right: Tensor) -> Tensor | None:

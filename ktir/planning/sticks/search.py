@@ -188,7 +188,7 @@ def _forms(flow: Dataflow, target: Target, joint: bool) -> list[tuple[Form, ...]
         has_weight = any(value.origin is Origin.CONSTANT for value in node.operands)
         return joint and not (flow.shares_weights and has_weight)
 
-    forms = [_allowed(node, may_swap(node)) for node in flow.nodes]
+    forms = [_allowed(node, may_swap(node), flow.is_searched) for node in flow.nodes]
     buffers = flow.buffers()
     carried = {buffers[value] for value in flow.replaced()}
     writes = {
@@ -211,10 +211,13 @@ def _forms(flow: Dataflow, target: Target, joint: bool) -> list[tuple[Form, ...]
     return forms
 
 
-def _allowed(node: Node, joint: bool) -> tuple[Form, ...]:
+def _allowed(node: Node, joint: bool, settled: bool = True) -> tuple[Form, ...]:
+    """Unless it is `settled`, a choice leaves the search free to stagger. A rule that picks a lane
+    cannot know how the data will arrive."""
     forms = forms_of(node.compute, node.layouts)
     if node.choice is not None:
-        return tuple(form for form in forms if form.choice == node.choice)
+        choices = node.choice, node.choice._replace(staggered=node.choice.staggered or not settled)
+        return tuple(form for form in forms if form.choice in choices)
     may_swap = joint and node.pin is None
     return forms if may_swap else tuple(form for form in forms if not form.choice.swap)
 
