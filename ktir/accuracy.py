@@ -155,7 +155,7 @@ def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
     outputs = probes.traced(main, [each.array() for each in tensors])[written:]
     dtypes = tuple(outputs[n].dtype.name for n in range(len(imported.signature.result_dtypes)))
     with probes.undone(model, call):
-        signature = replace(imported.signature, result_dtypes=dtypes)
+        signature = replace(imported.signature, result_dtypes=dtypes, places=())
         return probes.arrays_of(signature.unflatten(outputs, True, (args, kwargs)))
 
 

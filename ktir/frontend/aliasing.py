@@ -1,6 +1,7 @@
 """Writes whose reach depends on how tensors lie in memory, which a graph of values cannot say."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class Aliases(TorchFunctionMode):
     def __init__(self) -> None:
         self._doubtful: dict[int, int] = {}
         """Storages, each with the length of the graph when it first met such a call."""
+        self._calls: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """The operand and the result of each such call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -41,13 +44,19 @@ class Aliases(TorchFunctionMode):
         if _VIEW_OR_COPY.fullmatch(name) or (name == "to" and "memory_format" in (kwargs or {})):
             for storage in storages([x for x in (*args[:1], result) if isinstance(x, FakeTensor)]):
                 self._doubtful.setdefault(storage, len(traced_nodes()))
+            if args and isinstance(result, FakeTensor):
+                self._calls.append((args[0], result))
         return result
 
-    def strides_matter(self) -> bool:
-        """Whether either side of a call that gives a view, or else a copy, was then written.
+    def strides_matter(self, lasting: Counter[int]) -> bool:
+        """Whether either side of a call that gives a view, or else a copy, is or can be written.
 
-        `x.contiguous().mul_(2)` changes `x` only if that was contiguous already.
+        `x.contiguous().mul_(2)` changes `x` only if that was contiguous already. `lasting` counts
+        the tensors in each storage that can be reached after the call.
         """
+        for sides in map(storages, self._calls):
+            if all(lasting[side] for side in sides) and sum(lasting[side] for side in sides) > 1:
+                return True
         last = last_writes()
         return any(last.get(storage, -1) >= time for storage, time in self._doubtful.items())
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ktir.frontend.internals import (
     DisableTorchFunction,
     FakeTensor,
+    detect_fake_mode,
     disable_current_modes,
     functorch,
     pytree,
@@ -57,6 +58,23 @@ def traced_nodes() -> Any:
     return mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
 
 
+def as_traced(tensor: torch.Tensor) -> torch.Tensor:
+    """The fake tensor whose storage the trace's views of this one have, for as long as it lives."""
+    mode = detect_fake_mode() if _is_real(tensor) else None
+    if mode is None:
+        return tensor
+    with untraced():
+        return mode.from_tensor(tensor, static_shapes=True)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As `tensor.to(dtype)`, but with the same strides even if they leave gaps."""
+    if (cast := tensor.to(dtype)).stride() == tensor.stride() or not tensor.numel():
+        return cast
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1], [1]).to(dtype).as_strided(tensor.shape, tensor.stride())
+
+
 class ClosedOver(TorchFunctionMode):
     """Notes each such tensor, and with a `dtype` has the trace see a cast of it instead.
 
@@ -77,6 +95,10 @@ class ClosedOver(TorchFunctionMode):
         self._sources: dict[torch.Tensor, list[torch.Tensor]] = {}
         self.read: set[torch.Tensor] = set()
         """Those whose values the trace may have baked in."""
+        self.written: list[tuple[int, torch.Tensor]] = []
+        """Each write to one, with the length of the graph before it."""
+        self.viewed: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Those that the trace may have views of, each with a tensor in the views' storage."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = args, kwargs or {}
@@ -95,6 +117,8 @@ class ClosedOver(TorchFunctionMode):
         pytree.tree_map_only(_is_real, self._save, targets)
         count = len(traced_nodes())
         result = func(*args, **kwargs)
+        if args and _is_real(first := args[0]) and any(map(torch.is_tensor, _parts(result))):
+            self.viewed += [(self.original(first), x) for x in (first, as_traced(first))]
         if _READS.fullmatch(name):
             self._note_reads([*known])
         elif added := list(islice(reversed(traced_nodes()), len(traced_nodes()) - count)):
@@ -124,6 +148,7 @@ class ClosedOver(TorchFunctionMode):
                 tensor.data.copy_(values)
 
     def _save(self, tensor: torch.Tensor) -> None:
+        self.written.append((len(traced_nodes()), tensor))
         if id(tensor) not in self._saved:
             with untraced():
                 self._saved[id(tensor)] = tensor, tensor.detach().clone()
@@ -132,7 +157,7 @@ class ClosedOver(TorchFunctionMode):
         if id(tensor) not in self._stand_ins:
             with untraced():
                 # A scalar does not change the dtype of what it meets, so it keeps its precision.
-                cast = tensor.to(cast_dtype(tensor, self._dtype if tensor.ndim else None))
+                cast = _cast(tensor, cast_dtype(tensor, self._dtype if tensor.ndim else None))
                 self._originals.setdefault(_place(cast), tensor)
             self._stand_ins[id(tensor)] = self._stand_ins[id(cast)] = cast
             self._seen.append(tensor)

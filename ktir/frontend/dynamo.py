@@ -13,8 +13,17 @@ from torch import fx
 import ktir
 from ktir.frontend.collectives import ALREADY_DIVIDED, adopt_collectives
 from ktir.frontend.control import writing_by_value
-from ktir.frontend.internals import TracingContext, aot_autograd, make_boxed_func
+from ktir.frontend.functional import storages
+from ktir.frontend.internals import (
+    TracingContext,
+    aot_autograd,
+    functorch_config,
+    guard_storage_offsets,
+    make_boxed_func,
+)
 from ktir.frontend.normalize import views_as_reshapes
+from ktir.frontend.strided import replace_strided, require_whole
+from ktir.frontend.tracing import outputs_of
 from ktir.machine.options import is_within
 
 aten = torch.ops.aten
@@ -41,10 +50,24 @@ def backend(
         raise ktir.Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
 
     def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
-        return make_boxed_func(adapt(module, partial(program_for, forward=forward)))
+        if forward:
+            _view_the_inputs(module)
+        addressed = replace_strided(module)
+        program = adapt(module, partial(program_for, forward=forward))
+        if addressed is not None:
+            guard_storage_offsets(graph.graph)  # PyTorch makes them constants, and does not check
+            program = partial(_on_whole_tensors, program, addressed)
+        return make_boxed_func(program)
+
+    def compile_differentiable(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        """Autograd forbids any write to a view that one of its functions returns."""
+        program = compile_graph(module, examples, forward=True)
+        return make_boxed_func(
+            lambda *args: [x.detach() if torch.is_tensor(x) else x for x in program([*args])]
+        )
 
     def program_for(module: fx.GraphModule, forward: bool) -> Callable[..., Any]:
-        # A program's tensors are contiguous, whatever strides these views were traced with.
+        # The graph may be given a tensor with other gaps than these views were traced with.
         views_as_reshapes(module)
         cards = adopt_collectives(module)
         if forward and module.graph.find_nodes(
@@ -60,9 +83,58 @@ def backend(
         # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
         return ktir.compile(module, **plain)
 
-    forward = partial(compile_graph, forward=True)
-    with writing_by_value():
-        return aot_autograd(fw_compiler=forward, bw_compiler=compile_graph)(graph, examples)
+    compile_all = aot_autograd(
+        inference_compiler=partial(compile_graph, forward=True),
+        fw_compiler=compile_differentiable,
+        bw_compiler=compile_graph,
+    )
+    # PyTorch would replay the views of an input on the base that it shares with another.
+    replays = functorch_config.view_replay_for_aliased_outputs and not _overlap(examples)
+    with writing_by_value(), functorch_config.patch(view_replay_for_aliased_outputs=replays):
+        return compile_all(graph, examples)
+
+
+def _view_the_inputs(module: fx.GraphModule) -> None:
+    """Where a result views an input that the graph writes, have it view the input as it was.
+
+    PyTorch takes such a view anew, with the strides and the offset of what the graph returns. In
+    its own graph that is a view of the input's new value, which lies elsewhere and has no gaps.
+    """
+    facts, graph = TracingContext.get().fw_metadata, module.graph
+    assert facts is not None
+    inputs, results = graph.find_nodes(op="placeholder"), list(outputs_of(graph))
+    skipped, written = len(facts.tokens), facts.mutated_inp_runtime_indices
+    olds = {
+        results[skipped + n]: inputs[skipped + position]
+        for n, position in enumerate(written)
+        if not facts.input_info[position].mutates_metadata
+    }
+    for n, info in enumerate(facts.output_info, skipped + len(written)):
+        if info.output_type.name != "alias_of_input" or info.base_idx not in written:
+            continue
+        chain = [results[n]]
+        while chain[-1] not in olds and storages(chain[-1]) & storages(chain[-1].args[:1]):
+            chain.append(chain[-1].args[0])
+        if (view := olds.get(chain.pop())) is not None:
+            with graph.inserting_before(graph.output_node()):
+                for node in reversed(chain):
+                    view, operand = graph.node_copy(node), view
+                    view.update_arg(0, operand)
+            results[n] = view
+    graph.output_node().args = (tuple(results),)
+    module.recompile()
+
+
+def _overlap(examples: Sequence[Any]) -> bool:
+    """Whether any two inputs share a storage."""
+    each = [storage for example in examples for storage in storages(example)]
+    return len(set(each)) < len(each)
+
+
+def _on_whole_tensors(program: Callable[..., Any], addressed: Sequence[int], *args: Any) -> Any:
+    for position in addressed:
+        require_whole(args[position])
+    return program(*args)
 
 
 def _refuse_unfold(*args: Any) -> Any:

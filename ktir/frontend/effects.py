@@ -5,8 +5,9 @@
 """
 
 import copy
-from collections import deque
-from collections.abc import Callable, Sequence, Set
+import gc
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
@@ -19,10 +20,12 @@ from torch import nn
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.aliasing import last_writes
+from ktir.frontend.closures import ClosedOver, as_traced, untraced
 from ktir.frontend.functional import storages
 from ktir.frontend.holders import Holder, holders_of, is_record
 from ktir.frontend.internals import FakeTensor
-from ktir.frontend.snapshot import TRACING, Snapshot, Watched, same
+from ktir.frontend.places import Base, Place, memory_of, places_of
+from ktir.frontend.snapshot import TRACING, Snapshot, Watched, is_dense, same
 from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.frontend.trees import Tree
 from ktir.support.changes import Changes
@@ -31,6 +34,9 @@ _DERIVED = ("_flat_weights", "_flat_weight_refs")
 """A recurrent layer makes these again whenever it finds other weights, as it does in a trace."""
 
 _COPIED = (set, deque, bytearray, np.ndarray)
+
+_CLOSED = (MappingView, BaseException)
+"""A snapshot does not see what these refer to."""
 
 
 class Effect(NamedTuple):
@@ -65,10 +71,13 @@ class Binding:
     """The tensors whose values Python read during the trace, and those values."""
     draws: bool = False
     """Whether the trace holds random numbers, and so is good for one call."""
+    neighbours: dict[tuple[int, int], int | None] = field(default_factory=dict)
+    """Tensors that share the storage of a result, in pairs, with how far apart they begin."""
 
     def fits(self, snapshot: Snapshot) -> bool:
         values = {n: to_numpy(snapshot.objects[n]).tobytes() for n in self.baked}
-        return values == self.baked and not self.draws
+        apart = {pair: _distance(snapshot, *pair) for pair in self.neighbours}
+        return values == self.baked and apart == self.neighbours and not self.draws
 
     def get(self, number: int) -> Any:
         return self.snapshot.objects[number]
@@ -79,17 +88,32 @@ class Binding:
             self.snapshot.replace(number, value)
 
 
+def _distance(snapshot: Snapshot, first: int, second: int) -> int | None:
+    one, other = snapshot.objects[first], snapshot.objects[second]
+    return other.data_ptr() - one.data_ptr() if storages(one) == storages(other) else None
+
+
 class Recorder:
     """Made inside the trace, just before the model runs on `arguments`."""
 
-    def __init__(self, snapshot: Snapshot, arguments: Any, tree: Tree) -> None:
+    def __init__(
+        self, snapshot: Snapshot, arguments: Any, tree: Tree, closed_over: ClosedOver
+    ) -> None:
         self.outputs: list[Any] = []
         self.effects: list[Effect] = []
         self.replaced: list[int] = []
         """Tensors of the state whose successors the graph gives as if it wrote to them."""
         self.returned: dict[int, int] = {}
-        """For each output that is an argument written in place, which one."""
-        self._snapshot = snapshot
+        """For each output that is an argument, which one."""
+        self.places: list[Place] = []
+        self.joined: dict[int, int] = {}
+        """For each of `replaced` whose successor is not alone in its memory, that one's output."""
+        self.neighbours: dict[tuple[int, int], int | None] = {}
+        self.lasting = Counter[int]()
+        """For each storage, how many tensors in it can be reached after the call."""
+        self._snapshot, self._closed_over = snapshot, closed_over
+        self._bases: list[Base] = []
+        self._writes: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._made: set[int] = set()
         self._kept: dict[int, tuple[str, torch.Tensor]] = {}
         """The tensors that the model has put somewhere, each with the name of that place."""
@@ -99,11 +123,14 @@ class Recorder:
             for tensor, fake in zip(real.content, traced.content, strict=False):
                 if fake is not tensor and isinstance(tensor, torch.Tensor):
                     self._known[id(fake)] = self._known[id(tensor)]
+                    self._bases.append(Base("state", self._known[id(tensor)].value, fake))
         self._nodes = list(trees.nodes(arguments, tree))
         self._arguments: list[Watched] = []
         for number, (_, value, node) in enumerate(self._nodes):
             if node.kind != "constant" and not trees.is_value(value):
                 self._known[id(value)] = Tree("argument", number)
+            if node.kind == "tensor":
+                self._bases.append(Base("argument", number, value))
             for part, holder in enumerate(holders_of(value) if node.kind in trees.MUTABLE else ()):
                 self._arguments.append(Watched(number, part, holder, holder.read()))
 
@@ -119,7 +146,7 @@ class Recorder:
         written = last_writes().keys()
         for number, tensor in enumerate(self.outputs):
             known = self._known.setdefault(id(tensor), Tree("output", number))
-            if known.kind == "argument" and storages(tensor) & written:
+            if known.kind == "argument":
                 self.returned[number] = known.value
         changed = [(each, self._read(each)) for each in self._state]
         changed = [
@@ -127,20 +154,67 @@ class Recorder:
             for each, now in changed
             if not same(each.content, now)
         ]
-        writes = self._replacements(changed)
+        self._writes = self._replacements(changed)
         for each, now in changed:
             self._note("state", each, now)
         for each in self._arguments:
             self._note("argument", each, each.holder.read())
         self._refuse_kept_views(written)
         self._undo()
+        with untraced():
+            self._locate([new for _, new in self._writes])
         for effect in self.effects:
-            self._refuse_hidden_tensors(effect, line_of)
-        # Outputs may be views of what is about to be written.
-        self.outputs = [torch.as_tensor(output).clone() for output in self.outputs]
-        for old, new in [(old, new.clone()) for old, new in writes]:
-            old.copy_(new)
+            self._refuse_hidden_tensors(effect.content, effect.name, line_of)
+        self._refuse_hidden_tensors(tree, "its result", line_of)
         return tree
+
+    def seal(self) -> list[torch.Tensor]:
+        """End the graph with the writes that stand for assignments, and give its outputs."""
+        # Outputs may be views of what is about to be written.
+        outputs = [torch.as_tensor(output).clone() for output in self.outputs]
+        for old, new in [(old, new.clone()) for old, new in self._writes]:
+            old.copy_(new)
+        return outputs
+
+    @property
+    def views_arguments(self) -> bool:
+        """Whether a place holds only for arguments with the strides that were traced."""
+        places = enumerate(self.places)
+        return any(place.kind == "argument" and n not in self.returned for n, place in places)
+
+    def _locate(self, successors: Sequence[torch.Tensor]) -> None:
+        """Note where the outputs lie. A successor that shares its memory becomes an output too."""
+        given = [*self.outputs, *successors]
+        bases = [*self._bases, *self._closed_over_bases(given)]
+        sharing: dict[int, dict[tuple[str, int], Base]] = {}
+        for base in bases:
+            is_gone = base.kind == "state" and base.number in self.replaced
+            if not is_gone and (memory := memory_of(base.tensor)) is not None:
+                sharing.setdefault(memory, {}).setdefault((base.kind, base.number), base)
+        self.lasting.update(sharing.keys())
+        # An argument that is returned counts twice, since a copy of it could have been.
+        distinct = {id(x): x for x in given}.values()
+        self.lasting.update(memory for x in distinct for memory in storages(x))
+        for number, new in zip(self.replaced, successors, strict=True):
+            position = next((n for n, x in enumerate(self.outputs) if x is new), None)
+            if position is not None:
+                self.joined[number] = position
+            elif any(self.lasting[memory] > 1 for memory in storages(new)):
+                self.joined[number] = len(self.outputs)
+                self.outputs.append(new)
+        firsts = {memory: next(iter(found.values())) for memory, found in sharing.items()}
+        self.places = places_of(self.outputs, firsts)
+        for memory in sharing.keys() & map(memory_of, self.outputs):
+            first, *others = (base.number for base in sharing[memory].values())
+            self.neighbours |= {(first, n): _distance(self._snapshot, first, n) for n in others}
+
+    def _closed_over_bases(self, results: Sequence[Any]) -> Iterable[Base]:
+        """The tracer makes no stand-ins ahead for tensors that the model does not own."""
+        real = [(self._closed_over.original(x), x) for x in results if is_dense(x)]
+        real += [(original, as_traced(x)) for original, x in real]
+        for original, traced in (*self._closed_over.viewed, *real):
+            if (number := self._snapshot.number_of(original)) is not None:
+                yield Base("state", number, traced)
 
     def _undo(self) -> None:
         for _, _, holder, content in self._state:
@@ -221,7 +295,7 @@ class Recorder:
         return None if is_plain else Tree("opaque", value)
 
     def _refuse_kept_views(self, written: Set[int]) -> None:
-        """A tensor that is kept gets memory of its own, so later writes would pass it by."""
+        """The next call would write to one of two tensors that share memory, and be refused."""
         kept = [(name, x) for name, x in self._kept.values() if storages(x) & written]
         contents = (x for each in (*self._state, *self._arguments) for x in each.holder.read())
         others = [x for x in contents if isinstance(x, FakeTensor)] if kept else []
@@ -233,16 +307,29 @@ class Recorder:
                         "take the view anew in each call, or keep a clone"
                     )
 
-    def _refuse_hidden_tensors(self, effect: Effect, line_of: Callable[[Any], str]) -> None:
-        for _, leaf in effect.content.paths():
-            if leaf.kind != "opaque":
-                continue
-            for value in Snapshot([leaf.value], skip=self._known).objects:
+    def _refuse_hidden_tensors(self, tree: Tree, name: str, line_of: Callable[[Any], str]) -> None:
+        """What a tree does not see into would hold the trace's tensors, which have no values."""
+        for whole in (x for x in _unopened(tree) if id(x) not in self._known):
+            kind = type(whole).__name__
+            if isinstance(whole, Iterator):
+                raise UnsupportedError(f"the model keeps a new {kind} in {name}; use a list")
+            inside = gc.get_referents(whole) if isinstance(whole, _CLOSED) else []
+            for value in Snapshot([whole, *inside], skip=self._known).objects:
                 if isinstance(value, FakeTensor):
+                    how = "as a key" if value is whole else f"inside a new {kind}"
                     raise UnsupportedError(
-                        f"the model keeps a tensor{line_of(value)} in {effect.name}, inside a new "
-                        f"{type(leaf.value).__name__}; keep it in a buffer, a list or a dictionary"
+                        f"the model keeps a tensor{line_of(value)} in {name}, {how}; "
+                        "keep it in a buffer, a list or a dictionary"
                     )
+
+
+def _unopened(tree: Tree) -> Iterator[Any]:
+    """The opaque leaves of a tree, and its keys."""
+    if tree.kind == "opaque":
+        yield tree.value
+    yield from (key for key in tree.keys if type(key) not in (*trees.SCALARS, trees.Attribute))
+    for child in tree.children:
+        yield from _unopened(child)
 
 
 def _kept_keys(holder: Holder, old: list[Any], now: list[Any]) -> list[tuple[int, Any]]:
@@ -290,4 +377,15 @@ def apply(
         values = trees.unflatten(effect.content, (), partial(resolve, effect.is_on_model))
         holder = holders_of(resolve(False, effect.target))[effect.part]
         (changes or own).add(write, holder, list(values))
+    own.apply()
+
+
+def succeed(
+    successors: Mapping[int, torch.Tensor], binding: Binding | None, changes: Changes | None
+) -> None:
+    """Put these very tensors in the state, where the program would leave copies of them."""
+    own = Changes()
+    if binding is not None:
+        for number, successor in successors.items():
+            (changes or own).add(binding.replace, number, successor)
     own.apply()

@@ -1,12 +1,12 @@
 """From a PyTorch model to the `torch` stage, with its weights kept out of the IR."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from io import IOBase
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -15,8 +15,9 @@ from torch_mlir import ir
 from ktir.dialect.bindings import to_attribute
 from ktir.dialect.module import main_of, set_stage
 from ktir.errors import Error, UnsupportedError
-from ktir.frontend import normalize, trees
+from ktir.frontend import dice, normalize, trees
 from ktir.frontend.calls import Call, Spec
+from ktir.frontend.casts import Casts, Site
 from ktir.frontend.closures import ClosedOver
 from ktir.frontend.complex_pairs import split_complex
 from ktir.frontend.control import graphs_in, lift_constants
@@ -28,6 +29,7 @@ from ktir.frontend.hugging_face.tracing import eager_attention, spotting_keyword
 from ktir.frontend.importer import import_graph
 from ktir.frontend.internals import FakeTensorMode, pytree
 from ktir.frontend.masks import simplify_masks
+from ktir.frontend.places import Place, dense_strides, order_of
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.quantised.torchao import is_quantised
 from ktir.frontend.scalar_indices import keep_indices_in_tensors
@@ -55,6 +57,15 @@ class Imported:
     """The model's own tensor for each placeholder that is not an input."""
 
 
+class _Attempt(NamedTuple):
+    traced: Trace
+    closed_over: ClosedOver
+    examples: list[torch.Tensor]
+    strides: tuple[tuple[int, ...], ...] | None
+    """Those of the examples, if the trace holds for no others."""
+    casts: Casts | None
+
+
 def import_model(
     model: Any,
     args: Sequence[Any] | None = None,
@@ -79,7 +90,7 @@ def capture(
         raise Error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise Error(f"cannot compile a {type(model).__name__}: expected a module or a function")
-    args, _ = call.split(trees.unflatten(call.tree, call.specs))
+    args, _ = call.split(trees.unflatten(call.tree, [torch.empty(0)] * len(call.specs)))
     owner, hints = _owner(model), spotting_keywords(call.parameters, args)
     with TRACING, hints, eager_attention(), static_experts(target), quantised_layers(owner):
         _refuse_iterators(snapshot)
@@ -87,18 +98,31 @@ def capture(
         if any(map(nn.parameter.is_lazy, own)):
             raise Error("the model has lazy parameters; run it once to give them their shapes")
         device = "meta" if any(each.is_meta for each in own or call.specs) else "cpu"
-        changed = (
-            each for each in own if is_quantised(each) or cast_dtype(each, dtype) != each.dtype
+        dice_before = dice.state()
+
+        def attempt(
+            dtype: torch.dtype | None, casts: Casts | None, exact: bool = False
+        ) -> _Attempt:
+            dice.restore(dice_before)  # so that every attempt draws what one call would
+            changed = (x for x in own if is_quantised(x) or cast_dtype(x, dtype) != x.dtype)
+            twins = {each: _twin(each, dtype) for each in changed}
+            # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
+            closed_over = ClosedOver(dtype if owner is None else None, twins)
+            examples = [_example(spec, dtype, device, exact) for spec in call.specs]
+            given = model, owner, call, snapshot, twins, closed_over, varying, examples
+            traced = trace(*given, casts)
+            if (
+                traced.strides_matter
+                and not (exact or varying)
+                and call.strides != _strides(examples)
+            ):
+                return attempt(dtype, casts and casts.afresh(), exact=True)
+            strides = _strides(examples) if exact or traced.strides_matter else None
+            return _Attempt(traced, closed_over, examples, strides, casts)
+
+        traced, closed_over, examples, strides, _ = (
+            _in_dtype(attempt, dtype) if dtype else attempt(None, None)
         )
-        twins = {each: _twin(each, dtype) for each in changed}
-        # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
-        closed_over = ClosedOver(dtype if owner is None else None, twins)
-        run = partial(trace, model, owner, call, snapshot, twins, closed_over, varying)
-        examples = [_example(spec, dtype, device) for spec in call.specs]
-        traced = run(examples)
-        if (strided := traced.strides_matter) and call.strides != _strides(examples):
-            pairs = zip(examples, call.strides, strict=True)
-            traced = run([x.new_empty_strided(x.shape, strides) for x, strides in pairs])
     _tidy(traced)
     module = None
     if not varying:
@@ -110,7 +134,8 @@ def capture(
 
     held = {node: closed_over.original(tensor) for node, (_, tensor) in traced.state.items()}
     changing = [held[node] for node in traced.written if node in held]
-    binding = Binding(snapshot, _baked(snapshot, closed_over.read, changing), traced.draws)
+    baked = _baked(snapshot, closed_over.read, changing)
+    binding = Binding(snapshot, baked, traced.draws, traced.neighbours)
     weights = {
         name: _weight(held[node], tensor.dtype, binding, traced.replaced)
         for node, (name, tensor) in traced.state.items()
@@ -139,11 +164,68 @@ def capture(
         tuple(_name(restored.get(result) or result) for result in results),
         tuple(traced.guards),
         tuple(traced.effects),
-        call.strides if strided else None,
+        strides,
         traced.returned,
+        _places(traced, held, snapshot, results if dtype else None),
+        traced.joined,
         binding=binding,
     )
     return Imported(module, weights, is_meta, signature, traced, held)
+
+
+def _in_dtype(
+    attempt: Callable[[torch.dtype | None, Casts], _Attempt], dtype: torch.dtype
+) -> _Attempt:
+    """A trace in `dtype` whose writes and views reach what they reach in the model's own dtypes."""
+    ours = attempt(dtype, Casts({}))
+    assert ours.casts is not None
+    if not ours.casts.doubts() and not any(_reach(ours.traced)):
+        return ours
+    drawn = dice.state()
+    try:
+        theirs = attempt(None, Casts({}))
+    except Error:  # it runs only in `dtype`, so there is nothing else to agree with
+        dice.restore(drawn)
+        return ours
+    assert theirs.casts is not None
+    copies, forced = {cast.site: cast.copies for cast in theirs.casts.made}, dict[Site, bool]()
+    while ours.casts and (more := ours.casts.corrections(copies)).keys() - forced.keys():
+        forced |= more
+        ours = attempt(dtype, Casts(forced))
+    if _reach(ours.traced) != _reach(theirs.traced):
+        raise UnsupportedError(
+            f"in {dtype} the model would write to, or return views of, other arguments than in its "
+            "own dtypes; convert the model and the arguments yourself, and leave out dtype"
+        )
+    return ours
+
+
+def _reach(traced: Trace) -> tuple[Hashable, Hashable]:
+    """The inputs that a trace writes, and those that it gives views of."""
+    written = frozenset(n for n, node in enumerate(traced.inputs) if node in traced.written)
+    return written, frozenset(x.number for x in traced.places if x.kind == "argument")
+
+
+def _places(
+    traced: Trace,
+    held: Mapping[fx.Node, torch.Tensor],
+    snapshot: Snapshot,
+    cast: Sequence[torch.dtype] | None,
+) -> tuple[Place, ...]:
+    """The places of the results. Under the option `dtype`, `cast` has their traced dtypes."""
+    places = list(traced.places)
+    dtypes = dict(enumerate(cast or ()))
+    for n, place in enumerate(places):
+        # Only some tensors are cast back, so the bits of one no longer are those of another.
+        is_mixed = place.kind == "new" and dtypes.get(n) not in (None, dtypes.get(place.number))
+        if is_mixed or (cast and place.reinterprets):
+            places[n] = Place("new", n, 0, place.strides)
+        elif place.kind == "state" and (base := snapshot.objects[place.number]).is_contiguous():
+            # A saved program has its weights contiguous, and in the dtype that they were traced in.
+            found = (traced.state[node] for node, tensor in held.items() if tensor is base)
+            names = (name for name, tensor in found if tensor.dtype == base.dtype)
+            places[n] = place._replace(weight=next(names, None))
+    return tuple(places)
 
 
 @contextmanager
@@ -180,14 +262,19 @@ def _owner(model: Any) -> nn.Module | None:
 
 def _twin(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     like = torch.empty(tensor.shape, device=tensor.device) if is_quantised(tensor) else tensor
-    twin = torch.empty_like(like, dtype=dtype or tensor.dtype)  # so never paged in
+    # It is empty, and so never paged in.
+    twin = like.new_empty_strided(like.shape, like.stride(), dtype=dtype or tensor.dtype)
     return nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
 
 
-def _example(spec: Spec, dtype: torch.dtype | None, device: str) -> torch.Tensor:
-    """Only shapes and dtypes matter, and fresh tensors are distinct and contiguous."""
+def _example(spec: Spec, dtype: torch.dtype | None, device: str, exact: bool) -> torch.Tensor:
+    """A fresh tensor, with the caller's strides if `exact`, and otherwise without their gaps."""
     cast = cast_dtype(torch.empty(0, dtype=spec.dtype), dtype)
-    return torch.empty(spec.shape, dtype=cast, device=device)
+    strides = dense_strides(spec.shape, order_of(spec))
+    if exact:
+        steps = zip(spec.shape, spec.strides, strides, strict=True)
+        strides = tuple(own if size > 1 else dense for size, own, dense in steps)
+    return torch.empty_strided(spec.shape, strides, dtype=cast, device=device)
 
 
 def _strides(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:

@@ -27,6 +27,9 @@ _TRACKING = {aten.batch_norm.default, aten.instance_norm.default, aten.native_ba
 
 _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze view_as alias detach contiguous to"
 
+_MAY_COPY = (aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
+"""These give a contiguous copy where the strides allow no view."""
+
 _INVERSES: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.select: lambda old, new, *args: (aten.select_scatter, old, new, *args),
     aten.slice: lambda old, new, *args: (aten.slice_scatter, old, new, *args),
@@ -109,11 +112,15 @@ def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
     old, new, returns = source.meta.get("val"), node.meta.get("val"), node.target._schema.returns
     if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
         return bool(returns and returns[0].alias_info)
-    if source.op == "placeholder" and returns[0].alias_info and old.is_contiguous():
-        # The stand-in for a constant shares no storage with its views, so go by the arguments.
+    if storages(new) == storages(old):
+        return True
+    if not returns[0].alias_info or view_chain(source, parents)[-1].op != "placeholder":
+        return False
+    # The stand-in for a constant shares no storage with its views, so go by the op.
+    if packet_of(node) in (aten.to, aten.contiguous):
         copies = node.kwargs.get("copy") or any(arg is True for arg in node.args)
-        return packet_of(node) is not aten.to or (old.dtype == new.dtype and not copies)
-    return storages(new) == storages(old)
+        return (old.dtype, old.stride()) == (new.dtype, new.stride()) and not copies
+    return packet_of(node) not in _MAY_COPY or old.is_contiguous() or not new.is_contiguous()
 
 
 def storages(value: Any) -> set[int]:

@@ -37,8 +37,8 @@ def _if_finite(node: fx.Node) -> bool | None:
     return None if None in answers else _CONNECTIVES[name](answers)
 
 
-def _caller() -> FrameType:
-    """The code that branches. Other modes, ours or the model's, may have passed its call on."""
+def calling_frame() -> FrameType:
+    """The code that called a function mode. Other modes may have passed its call on."""
     frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
     return next(frame for frame in frames if frame.f_code.co_name != "__torch_function__")
 
@@ -52,7 +52,7 @@ class FiniteValues(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__bool__ and isinstance(test := args[0], FakeTensor):
-            caller, mode = _caller(), get_proxy_mode()
+            caller, mode = calling_frame(), get_proxy_mode()
             if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _HINT:
                 return False
             slot = mode and test.numel() == 1 and get_proxy_slot(test, mode.tracer, None)

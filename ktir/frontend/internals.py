@@ -15,9 +15,12 @@ from torch._C import _get_privateuse1_backend_name as backend_name
 from torch._C import _should_allow_numbers_as_tensors as takes_numbers
 from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._export import config as export_config
+from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -46,9 +49,11 @@ __all__ = [
     "aot_autograd",
     "backend_name",
     "decomposition_table",
+    "detect_fake_mode",
     "disable_current_modes",
     "export_config",
     "functorch",
+    "functorch_config",
     "inductor_config",
     "lazy_graph_modules",
     "make_boxed_func",
@@ -103,6 +108,15 @@ def after_setting_precision(notice: Callable[..., None]) -> AbstractContextManag
     setters: dict[str, Any] = {f.__name__: partial(noticed, f) for f in PRECISION_SETTERS}
     patched: AbstractContextManager[object] = patch.multiple(torch._C, **setters)
     return patched
+
+
+def guard_storage_offsets(graph: torch.fx.Graph) -> None:
+    """Have Dynamo compile a frame again for inputs that begin elsewhere in their storage."""
+    for node in graph.find_nodes(op="placeholder"):
+        value, source = node.meta.get("example_value"), getattr(node, "_dynamo_source", None)
+        if source and isinstance(value, torch.Tensor) and isinstance(value.storage_offset(), int):
+            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def all_operators() -> Iterator[OpOverload]:

@@ -1,8 +1,9 @@
 """How a Python call maps to the tensors of `main`, and its results back."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +12,20 @@ from ktir.errors import Error
 from ktir.frontend import effects, trees
 from ktir.frontend.calls import Spec, by_name, describe
 from ktir.frontend.effects import Binding, Effect
+from ktir.frontend.places import Place, rebuild
 from ktir.frontend.tensors import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
     CastTensor,
     as_host_tensor,
+    to_numpy,
     to_torch,
     torch_dtype,
 )
 from ktir.frontend.trees import Tree
 from ktir.machine.formats import Array
 from ktir.support.changes import Changes
-from ktir.support.host import HostTensor
+from ktir.support.host import ArrayTensor, HostTensor
 
 _DTYPES = {dtype.name: dtype for dtype in TORCH_DTYPES}
 _ADVICE = "compile again for these arguments, or compile without any to accept every shape"
@@ -51,9 +54,13 @@ class Signature:
     effects: tuple[Effect, ...] = ()
     """Their tensors come after the results'."""
     strides: tuple[tuple[int, ...], ...] | None = None
-    """Those of the inputs, if they decide what the model's writes reach."""
+    """Those of the inputs, if they decide what the model's writes reach or its results view."""
     returned: dict[int, int] = field(default_factory=dict)
-    """The results that are arguments written in place, as in `return x.add_(1)`, and which."""
+    """The results that are arguments, as in `return x.add_(1)`, and which."""
+    places: tuple[Place, ...] = ()
+    """Where the results lie in memory. A program that an old release saved has none."""
+    joined: dict[int, int] = field(default_factory=dict)
+    """For each tensor of the state whose successor shares its memory, the result that that is."""
     described: dict[str, str | None] | None = None
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
@@ -66,8 +73,9 @@ class Signature:
         for input, spec, strides in zip(self.inputs, specs, self.strides or (), strict=False):
             if spec.strides != strides:
                 raise Error(
-                    f"what the model's writes reach depends on the strides of {input.name}, which "
-                    f"were {list(strides)} at compile time, not {list(spec.strides)}; {_ADVICE}"
+                    f"what shares memory in the model depends on the strides of {input.name}, "
+                    f"which were {list(strides)} at compile time, not {list(spec.strides)}; "
+                    f"{_ADVICE}"
                 )
         if self.effects:
             self._check_targets(list(trees.nodes(named, tree)))
@@ -98,6 +106,7 @@ class Signature:
         like_torch: bool,
         call: Any = None,
         changes: Changes | None = None,
+        weights: Mapping[str, HostTensor] | None = None,
     ) -> Any:
         """Given the call's `(args, kwargs)`, this does the effects, or adds them to `changes`."""
         arrays = arrays[:-1] if self.guards else arrays
@@ -105,18 +114,38 @@ class Signature:
         pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
         first = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
         cast = [np.asarray(x).astype(_DTYPES[to], copy=first[id(x)] != n) for n, (x, to) in pairs]
-        outputs: list[Any] = [*map(to_torch, cast)] if like_torch else cast
         given: dict[int, Any] = {}
         if call is not None:
             named = self._named(by_name(self.parameters, *call))
             given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
+        moved = rebuild(cast, self.places, partial(self._base_of, given, weights or {}))
+        tensors = [moved[n] if n in moved else to_torch(x) for n, x in enumerate(cast)]
+        plain = (to_numpy(moved[n]) if n in moved else x for n, x in enumerate(cast))
+        outputs: list[Any] = tensors if like_torch else [*plain]
+        if call is not None:
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
             effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
+            successors = {number: tensors[n] for number, n in self.joined.items()}
+            effects.succeed(successors, self.binding, changes)
         return trees.unflatten(
             self.results,
             outputs,
             lambda leaf: given.get(leaf.value) if leaf.kind == "argument" else leaf.value,
         )
+
+    def _base_of(
+        self, arguments: Mapping[int, Any], weights: Mapping[str, HostTensor], place: Place
+    ) -> Any:
+        """The tensor or the array that a result is a view of, if this call has it at hand."""
+        if place.kind == "argument":
+            # Without `strides`, the result is the whole argument, which `returned` sees to.
+            return arguments.get(place.number) if self.strides else None
+        if self.binding is not None:
+            return self.binding.get(place.number)
+        if not isinstance(weight := weights.get(place.weight or ""), ArrayTensor):
+            return None
+        weight.private = False  # the caller can write to it from now on
+        return weight.values
 
     def _named(self, given: dict[str, Any]) -> dict[str, Any]:
         if given.keys() != set(names := self.arguments.keys):
@@ -157,6 +186,7 @@ class Signature:
             "effects": [effect.to_json() for effect in self.effects if not effect.is_on_model],
             "strides": self.strides,
             "returned": list(self.returned.items()),
+            "places": self.places,
             "described": describe(self.arguments) if self.binding else self.described,
         }
 
@@ -173,6 +203,8 @@ class Signature:
                 tuple(map(Effect.from_json, described.get("effects", ()))),
                 None if (strides := described.get("strides")) is None else (*map(tuple, strides),),
                 {int(n): int(argument) for n, argument in described.get("returned", ())},
+                tuple(map(Place.from_json, described.get("places", ()))),
+                {},
                 None if (texts := described.get("described")) is None else dict(texts),
             )
             dtypes = {*signature.result_dtypes, *(d for i in signature.inputs for d in i[2:4])}
@@ -190,6 +222,7 @@ class Signature:
         return (
             all(x.value in range(sizes.get(x.kind, 0)) for x in references)
             and all(target.kind == "argument" for target in targets)
+            and len(self.places) in (0, len(self.result_dtypes))
             and _count(self.arguments) == len(self.inputs)
             and _count(self.results) <= len(self.result_dtypes)
         )

@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from ktir.errors import Error
 from ktir.frontend import dice, normalize, trees
 from ktir.frontend.aliasing import Aliases, make_writes_sound
 from ktir.frontend.calls import GLOBAL_HOOKS, Call
+from ktir.frontend.casts import Casts
 from ktir.frontend.closures import ClosedOver
 from ktir.frontend.control import bodies_of, graphs_in, writing_by_value
 from ktir.frontend.effects import Effect, Recorder
@@ -31,11 +32,13 @@ from ktir.frontend.functional import remove_writes
 from ktir.frontend.guards import FiniteValues
 from ktir.frontend.importer import ROOT, local_name, location_of
 from ktir.frontend.internals import FakeTensorMode, functorch, lazy_graph_modules
+from ktir.frontend.places import Place
 from ktir.frontend.scalar_indices import WritesThroughViews
 from ktir.frontend.snapshot import Snapshot
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
 _MOST_FAKE_RESULTS = 1 << 10
+_RECORDED = ("effects", "replaced", "returned", "places", "joined", "neighbours")
 
 
 class Trace(NamedTuple):
@@ -52,6 +55,10 @@ class Trace(NamedTuple):
     replaced: list[int]
     """The tensors of the snapshot that the model assigns successors to, and the graph writes."""
     returned: dict[int, int]
+    places: list[Place]
+    joined: dict[int, int]
+    neighbours: dict[tuple[int, int], int | None]
+    """These four are as the `Recorder` describes them."""
     strides_matter: bool
     draws: bool
     """Whether it holds random numbers from Python's or NumPy's global generator."""
@@ -78,6 +85,7 @@ def trace(
     closed_over: ClosedOver,
     varying: Sequence[tuple[int, int]],
     examples: Sequence[torch.Tensor],
+    casts: Casts | None,
 ) -> Trace:
     """Trace a call. The weights are those of `owner` or their twins, or else become constants.
 
@@ -93,16 +101,21 @@ def trace(
         arguments = trees.unflatten(call.tree, tensors)
         args, kwargs = call.split(arguments)
         guards, aliases, before = FiniteValues(), Aliases(), dice.state()
-        with _global_hooks(hooks), Recorder(snapshot, arguments, call.tree) as recorder:
-            with closed_over, aliases, guards, WritesThroughViews():
+        with (
+            _global_hooks(hooks),
+            Recorder(snapshot, arguments, call.tree, closed_over) as recorder,
+        ):
+            with casts or nullcontext(), closed_over, aliases, guards, WritesThroughViews():
                 result = function(*args, **kwargs)
-                findings.update(
-                    strides_matter=aliases.strides_matter(), draws=dice.state() != before
-                )
-                findings.update(results=recorder.finish(result, _line_of), guards=guards.lines)
-            findings.update(effects=recorder.effects, replaced=recorder.replaced)
-            findings.update(returned=recorder.returned)
-            return *recorder.outputs, *guards.verdicts()
+                findings.update(draws=dice.state() != before, guards=guards.lines)
+                findings.update(results=recorder.finish(result, _line_of))
+                if casts:
+                    casts.finish(recorder.lasting, closed_over.written)
+                matter = recorder.views_arguments or aliases.strides_matter(recorder.lasting)
+                outputs = recorder.seal()
+            findings.update({name: getattr(recorder, name) for name in _RECORDED})
+            findings.update(strides_matter=matter)
+            return *outputs, *guards.verdicts()
 
     if len(FakeTensorMode.cache) > _MOST_FAKE_RESULTS:  # PyTorch keeps one for each op and shape
         FakeTensorMode.cache_clear()

@@ -6,7 +6,7 @@ cache, and needs no class to be registered.
 
 import dataclasses
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from types import EllipsisType, FunctionType, MethodType, ModuleType
@@ -45,6 +45,19 @@ class Tree(NamedTuple):
             yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
 
 
+class Attribute(NamedTuple):
+    """The key of an attribute that a tuple, a list or a dictionary has beside its items."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_ITSELF = Attribute("__dict__")
+"""Marks a dictionary whose items are its attributes."""
+
+
 class Record(dict[str, Any]):
     """Stands in for an object whose class is not at hand. Its items are also its attributes."""
 
@@ -73,6 +86,8 @@ def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, .
     if leaf := known(value):
         return leaf
     if isinstance(value, TensorLike):
+        if isinstance(value, torch.Tensor) and value.is_nested:
+            raise Error("nested tensors are not supported; pad them, and pass a mask")
         tensors.append(value)
         return Tree("tensor")
     if type(value) in SCALARS:
@@ -92,12 +107,24 @@ def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, .
 
 def _items(value: Any) -> tuple[str, dict[Any, Any]]:
     if isinstance(value, list | tuple):
-        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+        kind = "list" if isinstance(value, list) else "tuple"
+        return kind, dict[Any, Any](enumerate(value)) | _attributes(value)
     if isinstance(value, dict):
-        return "dict", dict(value.items())
+        return "dict", dict(value.items()) | _attributes(value)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    declared = {field.name: getattr(value, field.name) for field in fields}
+    declared = {
+        field.name: getattr(value, field.name) for field in fields if hasattr(value, field.name)
+    }
     return "object", declared | dict(getattr(value, "__dict__", {}))
+
+
+def _attributes(container: Any) -> dict[Attribute, Any]:
+    """Those of a container that are not just its items by another name."""
+    own = getattr(container, "__dict__", {})
+    if own is container:
+        return {_ITSELF: None}
+    is_output = dataclasses.is_dataclass(container)  # of Hugging Face's, whose fields are items
+    return {} if is_output else {Attribute(name): value for name, value in own.items()}
 
 
 def nodes(value: Any, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:
@@ -120,21 +147,49 @@ def _unflatten(tree: Tree, tensors: Iterator[Any], resolve: Callable[[Tree], Any
         return next(tensors) if tree.kind == "tensor" else tree.value
     if tree.kind in _LEAVES:
         return resolve(tree)
-    cls, values = tree.value, [_unflatten(child, tensors, resolve) for child in tree.children]
-    if tree.kind in ("tuple", "list"):
-        return cls(*values) if hasattr(cls, "_fields") else cls(values)
-    items = dict(zip(tree.keys, values, strict=True))
-    made = cls.__new__(cls)
-    if not isinstance(made, dict):
-        for name, value in items.items():
-            object.__setattr__(made, name, value)
-    elif hasattr(cls, "__dataclass_fields__"):  # a Hugging Face output, which is both
-        made = cls(**items)
-    else:
-        made.update(items)
-    if isinstance(made, defaultdict):
-        made.default_factory = tree.factory
+    values = [_unflatten(child, tensors, resolve) for child in tree.children]
+    pairs = list(zip(tree.keys, values, strict=True))
+    try:
+        made = _container(tree, {key: x for key, x in pairs if not isinstance(key, Attribute)})
+    except Exception as error:  # the class is the user's, and may refuse in any way
+        raise Error(
+            f"cannot make a {tree.value.__qualname__} from its items: {error!r}; "
+            "use a tuple, a list, a dictionary or a dataclass"
+        ) from error
+    for key, value in pairs:
+        # A loaded program may have a plain container in place of the class.
+        if isinstance(key, Attribute) and hasattr(made, "__dict__"):
+            object.__setattr__(made, key.name, made if key == _ITSELF else value)
     return made
+
+
+def _container(tree: Tree, items: dict[Any, Any]) -> Any:
+    """Made without the class's constructor, which has seen these items once already.
+
+    It may take other arguments, convert them, or check values that a trace does not have.
+    """
+    cls = tree.value
+    if tree.kind == "tuple":
+        is_native = not isinstance(cls.__new__, FunctionType)  # such as `torch.Size`
+        return cls(items.values()) if is_native else tuple.__new__(cls, items.values())
+    if tree.kind == "list":
+        list.extend(made := list.__new__(cls), items.values())
+        return made
+    if not issubclass(cls, dict):
+        is_plain = isinstance(cls.__new__, FunctionType)
+        record = object.__new__(cls) if is_plain else cls.__new__(cls)
+        for name, value in items.items():
+            object.__setattr__(record, name, value)
+        return record
+    if dataclasses.is_dataclass(cls):  # a Hugging Face output, which is both
+        return cls(**items)  # type: ignore[operator]
+    base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+    mapping = base.__new__(cls)
+    for key, value in items.items():
+        base.__setitem__(mapping, key, value)
+    if isinstance(mapping, defaultdict):
+        mapping.default_factory = tree.factory
+    return mapping
 
 
 def hashable(tree: Tree) -> Any:
@@ -168,9 +223,15 @@ def to_json(tree: Tree) -> dict[str, Any]:
     return {
         "kind": tree.kind,
         "class": [tree.value.__module__, tree.value.__qualname__],
-        "keys": [key if type(key) in SCALARS else str(key) for key in tree.keys],
+        "keys": list(map(_key_to_json, tree.keys)),
         "children": [to_json(child) for child in tree.children],
     }
+
+
+def _key_to_json(key: Any) -> Any:
+    if isinstance(key, Attribute):
+        return {"attribute": key.name}
+    return key if type(key) in SCALARS else str(key)
 
 
 def from_json(described: dict[str, Any]) -> Tree:
@@ -181,7 +242,8 @@ def from_json(described: dict[str, Any]) -> Tree:
         return Tree(kind, dtype if isinstance(dtype, torch.dtype) else torch.device(name))
     if kind in _LEAVES:
         return Tree(kind, described.get("value"))
-    keys, children = tuple(described["keys"]), tuple(map(from_json, described["children"]))
+    keys = tuple(Attribute(k["attribute"]) if type(k) is dict else k for k in described["keys"])
+    children = tuple(map(from_json, described["children"]))
     if len(keys) != len(children):
         raise ValueError("a container has more keys than items, or fewer")
     module, name = described["class"]

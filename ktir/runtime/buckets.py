@@ -8,12 +8,14 @@ from typing import Any
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error
-from ktir.frontend import trees
+from ktir.frontend import dice, trees
 from ktir.frontend.calls import Call, Spec, by_name
+from ktir.frontend.places import Order, dense_steps, order_of
 from ktir.frontend.signature import Signature
-from ktir.frontend.snapshot import Snapshot
+from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.varying import stored
 from ktir.frontend.varying.bucket import Bucket, Padded
+from ktir.frontend.varying.disguise import sizes_as_integers
 from ktir.frontend.varying.family import Family
 from ktir.frontend.varying.ranges import Range, Shapes, ranges_of, require_in_range
 from ktir.frontend.varying.template import Template, template_of
@@ -24,6 +26,7 @@ from ktir.support.collector import paused_collector
 from ktir.support.host import HostTensor
 
 Plan = Callable[..., Stages]
+Orders = dict[str, Order]
 
 
 class Buckets:
@@ -38,8 +41,11 @@ class Buckets:
     def add(self, template: Template, weights: Weights) -> None:
         self.families[Family(template, self.ranges)] = weights
 
-    def find(self, shapes: Shapes) -> tuple[Family, Any] | None:
+    def find(self, shapes: Shapes, orders: Orders | None = None) -> tuple[Family, Any] | None:
+        """With `orders`, only a template that was traced for inputs laid out so will do."""
         for family in self.families:
+            if orders is not None and orders != _traced_orders(family.template):
+                continue
             names = (each.name for each in family.template.signature.inputs)
             if (sizes := family.template.sizes_for([shapes[name] for name in names])) is not None:
                 return family, sizes
@@ -100,7 +106,7 @@ class Bucketed(Specialiser):
                 for each in group:
                     corner[each.input][each.dim] = each.step * n + each.offset
             with suppress(Error):  # the model need not take every size in range
-                self._traced(buckets, call.resized(corner), snapshot)
+                self._traced(buckets, _resized(call, corner), snapshot)
         signatures = [family.template.signature for family in buckets.families]
         if not buckets.find(shapes):
             raise Error(f"cannot save a program whose sizes vary: {buckets.failure}")
@@ -119,17 +125,21 @@ class Bucketed(Specialiser):
         require_in_range(buckets.ranges, _shapes(call))
         found = None
         if buckets.failure is None or buckets.families:
+            undrawn = dice.state()
             try:
                 found = self._traced(buckets, call, snapshot)
             except Error as error:
+                dice.restore(undrawn)
                 buckets.failure = error
                 log.info("Compiling for exact sizes: %s", error)
+        if found and found[0].template.signature.strides and _has_gaps(call):
+            found = None
         executable = buckets.executable(*found) if found else super()._select(call)
         self._call = call
         return executable
 
     def _buckets(self, call: Call, snapshot: Snapshot) -> Buckets:
-        ranges = ranges_of(self._spec, call.tree, _shapes(call))
+        ranges = ranges_of(self._spec, self._model, call, _shapes(call))
         static = {name: list(shape) for name, shape in _shapes(call).items()}
         for each in ranges:
             static[each.input][each.dim] = -1
@@ -147,20 +157,21 @@ class Bucketed(Specialiser):
         return buckets
 
     def _traced(self, buckets: Buckets, call: Call, snapshot: Snapshot) -> tuple[Family, Any]:
-        if not buckets.find(shapes := _shapes(call)):
+        shapes, orders = _shapes(call), _orders(call.names, call.specs)
+        if not buckets.find(shapes, orders):
             log.info("Exporting the model")
             # The tracer fixes a size of 0 or 1 anyway, and logs a warning if asked not to.
             free = (each for each in buckets.ranges if shapes[each.input][each.dim] > 1)
             varying = [(call.names.index(each.input), each.dim) for each in free]
-            with paused_collector(), mlir_context():
+            with paused_collector(), mlir_context(), TRACING, sizes_as_integers():
                 model = self._capture(call, snapshot, varying)
                 names = {node: name for node, (name, _) in model.traced.state.items()}
                 graph, written = model.traced.graph, model.traced.written
-                template = template_of(graph, names, written, model.signature)
-            if template.signature.strides or template.sizes_for([*shapes.values()]) is None:
+                template = template_of(graph, names, written, model.signature, [*orders.values()])
+            if template.sizes_for([*shapes.values()]) is None:
                 raise Error("the trace does not hold for the sizes that it was made with")
             buckets.add(template, None if model.meta else model.weights)
-        found = buckets.find(shapes)
+        found = buckets.find(shapes, orders)
         assert found is not None
         return found
 
@@ -183,12 +194,13 @@ class LoadedBuckets:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
         tensors, tree = trees.flatten(by_name(self._signature.parameters, args, kwargs))
-        names = (path for path, leaf in tree.paths() if leaf.kind == "tensor")
-        shapes = {name: Spec.of(x).shape for name, x in zip(names, tensors, strict=True)}
+        names = [path for path, leaf in tree.paths() if leaf.kind == "tensor"]
+        specs = list(map(Spec.of, tensors))
+        shapes = {name: spec.shape for name, spec in zip(names, specs, strict=True)}
         if shapes.keys() != self._shapes.keys():
             raise Error(f"expected the tensors {', '.join(self._shapes)}, not {', '.join(shapes)}")
         require_in_range(self._buckets.ranges, shapes)
-        executable = self._for(shapes)
+        executable = self._for(shapes, _orders(names, specs))
         self._shapes = shapes
         return executable
 
@@ -198,8 +210,8 @@ class LoadedBuckets:
     def portable(self) -> Portable:
         return self._buckets.to_json(self._shapes)
 
-    def _for(self, shapes: Shapes) -> Executable:
-        if (found := self._buckets.find(shapes)) is None:
+    def _for(self, shapes: Shapes, orders: Orders | None = None) -> Executable:
+        if (found := self._buckets.find(shapes, orders) or self._buckets.find(shapes)) is None:
             given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
             raise Error(
                 f"the saved program has no graph for {given}; if only dims that vary differ, call "
@@ -210,6 +222,29 @@ class LoadedBuckets:
 
 def _shapes(call: Call) -> Shapes:
     return {name: spec.shape for name, spec in zip(call.names, call.specs, strict=True)}
+
+
+def _orders(names: Sequence[str], specs: Sequence[Spec]) -> Orders:
+    return dict(zip(names, map(order_of, specs), strict=True))
+
+
+def _traced_orders(template: Template) -> Orders:
+    """A template of an old release has none."""
+    return dict(zip((x.name for x in template.signature.inputs), template.orders, strict=False))
+
+
+def _has_gaps(call: Call) -> bool:
+    return any(spec.strides != dense_steps(spec.shape, order_of(spec)) for spec in call.specs)
+
+
+def _resized(call: Call, shapes: Shapes) -> Call:
+    """A call of other sizes, whose tensors have their dims in the same order."""
+    resized = call.resized(shapes)
+    resized.specs = [
+        new._replace(strides=dense_steps(new.shape, order_of(old)))
+        for old, new in zip(call.specs, resized.specs, strict=True)
+    ]
+    return resized
 
 
 def _corners(tied: Sequence[Range], shapes: Shapes) -> list[int]:

@@ -39,6 +39,7 @@ class Signature(Protocol):
         like_torch: bool,
         call: Any = None,
         changes: Changes | None = None,
+        weights: "Weights" = None,
     ) -> Any: ...
 
     def to_json(self) -> Any: ...
@@ -90,6 +91,7 @@ class MainSignature:
         like_torch: bool,
         call: Any = None,
         changes: Changes | None = None,
+        weights: "Weights" = None,
     ) -> Any:
         results: list[Any] = list(arrays)
         if like_torch:
@@ -123,7 +125,9 @@ class Executable:
         """Given `changes`, this leaves there what the call does to tensors and Python objects."""
         own, call = Changes(), (args, kwargs)
         results = self.run(self.signature.flatten(args, kwargs), check, changes or own)
-        result = self.signature.unflatten(results, _holds_torch(call), call, changes or own)
+        result = self.signature.unflatten(
+            results, _holds_torch(call), call, changes or own, self.weights
+        )
         own.apply()
         return result
 

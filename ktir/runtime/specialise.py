@@ -8,6 +8,7 @@ from ktir.errors import Error, RecompileWarning, warn
 from ktir.frontend.calls import Call
 from ktir.frontend.effects import Binding
 from ktir.frontend.export import Imported, capture
+from ktir.frontend.places import order_of
 from ktir.frontend.precision import one_precision
 from ktir.frontend.settling import require_settled
 from ktir.frontend.signature import Signature
@@ -93,15 +94,16 @@ class Specialiser:
 
     def _select(self, call: Call) -> Executable:
         snapshot = self._look(call)
-        executable: Executable | None = self._executables.get((call.key, None))
-        executable = executable or self._executables.get((call.key, call.strides))
+        key = call.key, tuple(map(order_of, call.specs))
+        executable: Executable | None = self._executables.get((key, None))
+        executable = executable or self._executables.get((key, call.strides))
         if executable is None or not _binding(executable).fits(snapshot):
             if self._keeps_shapes and self._latest:
                 _require_same_shapes(self._latest[1], call, snapshot)
                 log.info("Compiling again, since the model has changed")
             executable = self._compile(call, snapshot)
             strides = _signature(executable).strides
-            self._executables[call.key, None if strides is None else call.strides] = executable
+            self._executables[key, None if strides is None else call.strides] = executable
         _binding(executable).snapshot = snapshot
         self._latest = call, executable
         return executable

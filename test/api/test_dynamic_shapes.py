@@ -218,3 +218,46 @@ def test_minilm_embeds_sentences_of_any_length():
             inputs = tokenizer(text, return_tensors="pt")
             assert error(program(**inputs)[0].mean(1), wide(**inputs)[0].mean(1)) <= 1e-2
     assert profile.to_dict()["compilations"] <= 4
+
+
+ROWS = {0: Dim("rows", max=100)}
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (ROWS, (ROWS, ROWS), {"last": ROWS}),
+        {"first": ROWS, "terms": [ROWS, ROWS], "named": {"last": ROWS}},
+        (ROWS,) * 4,
+    ],
+)
+def test_variadic_arguments(sizes):
+    def total(first, *terms, **named):
+        return first + sum(terms) + named["last"]
+
+    x = torch.arange(48.0).view(8, 6)
+    program = ktir.compile(total, (x, x, x), {"last": x}, dynamic_shapes=sizes)
+    assert torch.equal(program(x[:5], x[:5], x[:5], last=x[:5]), x[:5] * 4)
+
+
+def test_a_size_that_varies_is_an_int_to_the_model():
+    program = ktir.compile(
+        lambda x: x * (2 if isinstance(x.shape[0], int) else 3), dynamic_shapes=(ROWS,)
+    )
+    with ktir.profile() as profile:
+        for rows in 5, 7:
+            assert torch.equal(program(torch.ones(rows, 4)), torch.full((rows, 4), 2.0))
+    assert profile.to_dict()["compilations"] == 1
+
+
+def test_a_symbolic_trace_that_fails_leaves_no_mark():
+    def step(x, seen):
+        seen.append(random.random())
+        return x.add_(1) * {5: 2}[x.shape[0]]  # a symbol cannot be hashed
+
+    found = []
+    for run in ktir.compile(step, dynamic_shapes={"x": ROWS}), step:
+        random.seed(0)
+        x, seen = torch.ones(5, 4), []
+        found.append((run(x, seen).tolist(), x.tolist(), seen))
+    assert found[0] == found[1]

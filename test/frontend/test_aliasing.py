@@ -170,3 +170,15 @@ def test_torch_compile_sees_a_write_through_another_input():
     ours, theirs = X.clone(), X.clone()
     assert error(torch.compile(step, backend="ktir")(ours, ours), step(theirs, theirs)) == 0
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_write_through_idle_calls_on_a_tensor_that_is_closed_over(layout):
+    def step(held, x):
+        held.to(held.dtype)[1].zero_()
+        held.contiguous()[2].neg_()
+        held.reshape(-1)[0].add_(1)
+        return held + x
+
+    ours, theirs = layout(), layout()
+    assert error((ktir.compile(lambda x: step(ours, x))(X), ours), (step(theirs, X), theirs)) == 0

@@ -9,6 +9,8 @@ from torch import nn
 
 import ktir
 from support.oracle import error
+from support.sharing import assert_same_memory
+from support.stateful import X
 
 STRICT = {"strict": True, "cores": 4}
 
@@ -72,3 +74,72 @@ def test_branches_mutation_and_changing_shapes():
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match=r"unknown option 'core'; the options are .*cores"):
         torch.compile(lambda x: -x, backend="ktir", options={"core": 2})(torch.ones(2))
+
+
+def _piece_written(x, piece):
+    whole = x * 2
+    part = whole.chunk(3, -1)[piece]
+    torch._dynamo.graph_break()
+    part = part.t()
+    torch._dynamo.graph_break()
+    part *= 3
+    return whole, part, whole + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_after_a_graph_break_reaches_what_shares_its_memory(dynamic):
+    compiled = torch.compile(_piece_written, backend="ktir", options=STRICT, dynamic=dynamic)
+    for x, piece in (X, 1), (X, 2), (X.repeat(2, 2), 1):
+        assert_same_memory(compiled(x, piece), _piece_written(x, piece))
+
+
+def test_a_graph_is_not_reused_for_a_view_that_begins_elsewhere():
+    def step(whole, part):
+        part.neg_()
+        return whole + 1
+
+    compiled = torch.compile(step, backend="ktir", options=STRICT, dynamic=False)
+    for start in 2, 4:
+        ours, theirs = X.clone(), X.clone()
+        found = compiled(ours, ours[:, start : start + 2]), ours
+        assert_same_memory(found, (step(theirs, theirs[:, start : start + 2]), theirs))
+
+
+@pytest.mark.parametrize("strides", [(6, 2), (1, 6), (2, 3), (1, 1), (0, 5)])
+def test_as_strided(strides):
+    def view(x):
+        return (x * 2).as_strided((3, 3), strides, 1) + 1
+
+    x = X.t().contiguous().t()
+    assert torch.equal(torch.compile(view, backend="ktir")(x), view(x))
+
+
+def test_results_and_gradients_keep_their_strides_in_training():
+    def step(x):
+        y = x.t() * 2
+        torch._dynamo.graph_break()
+        y.contiguous().mul_(3)  # a copy
+        y[1].mul_(2)
+        return y, y[2:]
+
+    found = []
+    for run in torch.compile(step, backend="ktir", options=STRICT), step:
+        x = X.clone().requires_grad_()
+        y, rows = run(x)
+        rows.mul_(2)
+        found.append([y, rows, *torch.autograd.grad(y.sum(), x)])
+    assert_same_memory(*found)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("other", [slice(0, 1), slice(1, 3)], ids=["apart", "overlapping"])
+def test_a_view_of_an_input_that_is_written(dynamic, other):
+    def step(x, y):
+        x.add_(1)
+        return x[x.shape[0] // 2 :].t(), y + 1
+
+    found = []
+    for run in torch.compile(step, backend="ktir", dynamic=dynamic), step:
+        whole = X.clone()
+        found.append([whole, *run(whole[1:, 1:5], whole[other])])
+    assert_same_memory(*found)

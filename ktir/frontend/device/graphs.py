@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ktir.frontend import dynamo
-from ktir.frontend.device.memory import CPU, NAME, to_device, to_host
+from ktir.frontend.device.memory import CPU, NAME, Adopter, to_host
 from ktir.frontend.internals import DefaultBackend, disable_current_modes, pytree
 
 
@@ -28,7 +28,7 @@ def _over_host_memory(module: fx.GraphModule, compile: dynamo.Compile) -> Callab
         return compile(module)
     results: Any = module.graph.output_node().args[0]
     values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
-    orders = [_order_of(value) if _is_here(value) else None for value in values]
+    are_here = list(map(_is_here, values))
     for node in module.graph.nodes:
         call = node.args, node.kwargs
         node.args, node.kwargs = fx.node.map_aggregate(call, lambda x: CPU if _is_here(x) else x)
@@ -39,23 +39,10 @@ def _over_host_memory(module: fx.GraphModule, compile: dynamo.Compile) -> Callab
 
     def run(*args: Any) -> list[Any]:
         given = program(*pytree.tree_map_only(torch.Tensor, to_host, args))
-        return [
-            x if order is None else to_device(x, _laid_out(x, order))
-            for x, order in zip(given, orders, strict=True)
-        ]
+        adopt = Adopter(filter(_is_here, args))
+        return [adopt(x) if here else x for x, here in zip(given, are_here, strict=True)]
 
     return run
-
-
-def _order_of(traced: Any) -> list[int]:
-    """Its dims from the outermost in. The code after a graph may view a result by its strides."""
-    steps = [step if isinstance(step, int) else step.node.hint for step in traced.stride()]
-    dims = list(range(traced.ndim))
-    return sorted(dims, key=lambda dim: -steps[dim]) if all(steps) else dims
-
-
-def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device="meta")
 
 
 def register() -> None:

@@ -3,12 +3,13 @@
 So PyTorch itself keeps track of strides, aliases and versions, as it does for any device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from ktir.frontend.internals import CPU_KEYS, create_empty_tensor, storage_at
+from ktir.frontend.places import extent
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ def _allocate(size: int) -> Any:
 def empty_like(like: torch.Tensor) -> torch.Tensor:
     """A new device tensor with the shape, the strides and the dtype of a `meta` one."""
     tensor = create_empty_tensor((0,), like.dtype)
-    storage = _allocate(_extent(like.shape, like.stride(), 0) * like.itemsize)
+    storage = _allocate(extent(like.shape, like.stride()) * like.itemsize)
     return set_storage(tensor, storage, 0, like.shape, like.stride())
 
 
@@ -63,9 +64,23 @@ def to_device(host: torch.Tensor, like: torch.Tensor | None = None) -> torch.Ten
     return tensor
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int], offset: int) -> int:
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else offset + reach + 1
+class Adopter:
+    """The inverse of `to_host`. Its results share storages with each other, and with `given`."""
+
+    def __init__(self, given: Iterable[torch.Tensor]) -> None:
+        self._storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in given}
+        self._bases: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __call__(self, host: torch.Tensor) -> torch.Tensor:
+        storage, offset = host.untyped_storage(), int(host.storage_offset())
+        if (base := host._base) is not None and base.dtype == host.dtype:
+            if base not in self._bases:
+                self._bases[base] = self(base)
+            return self._bases[base].as_strided(host.shape, host.stride(), offset)
+        if (address := storage.data_ptr()) not in self._storages or not storage.nbytes():
+            self._storages[address] = _relabelled(storage, torch.device(NAME, 0))
+        tensor = create_empty_tensor((0,), host.dtype)
+        return set_storage(tensor, self._storages[address], offset, host.shape, host.stride())
 
 
 def set_storage(
@@ -75,7 +90,7 @@ def set_storage(
     strides = strides or torch.empty(shape, device="meta").stride()
     if not is_spyre(storage.device):
         raise RuntimeError(f"a tensor on {NAME} cannot take a storage on {storage.device}")
-    if (size := _extent(shape, strides, offset) * tensor.itemsize) > storage.nbytes():
+    if (size := extent(shape, strides, offset) * tensor.itemsize) > storage.nbytes():
         _resize(storage, size)
     aten.set_.source_Storage_storage_offset.redispatch(
         CPU_KEYS, tensor, storage, offset, shape, strides

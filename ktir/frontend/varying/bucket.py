@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -16,6 +17,7 @@ from ktir.errors import Error
 from ktir.frontend.export import import_function
 from ktir.frontend.importer import location_of
 from ktir.frontend.internals import FakeTensorMode, pytree
+from ktir.frontend.places import dense_steps
 from ktir.frontend.tracing import outputs_of
 from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
 from ktir.frontend.varying.rules import rule_for
@@ -162,7 +164,12 @@ class Padded:
         signature, forms = self.template.signature, self.template.inputs
         shapes = (_shape(form.shape, self.sizes) for form in forms)
         inputs = (each._replace(shape=x) for each, x in zip(signature.inputs, shapes, strict=True))
-        tensors = replace(signature, inputs=tuple(inputs)).flatten(args, kwargs)
+        signature = replace(signature, inputs=tuple(inputs))
+        if signature.strides:
+            pairs = zip(signature.inputs, self.template.orders, strict=True)
+            strides = tuple(dense_steps(input.shape, order) for input, order in pairs)
+            signature = replace(signature, strides=strides)
+        tensors = signature.flatten(args, kwargs)
         padded = [
             _pad(x, _shape(f.shape, self._padded)) for x, f in zip(tensors, forms, strict=True)
         ]
@@ -175,9 +182,13 @@ class Padded:
         like_torch: bool,
         call: Any = None,
         changes: Changes | None = None,
+        weights: Mapping[str, HostTensor] | None = None,
     ) -> Any:
         cropped = [self._crop(*pair) for pair in zip(arrays, self._results, strict=True)]
-        return self.template.signature.unflatten(cropped, like_torch, call, changes)
+        known = cache(partial(value_of, sizes=self.sizes))
+        places = tuple(each.with_sizes(known) for each in self.template.places)
+        signature = replace(self.template.signature, places=places)
+        return signature.unflatten(cropped, like_torch, call, changes, weights)
 
     def to_json(self) -> Any:
         return None

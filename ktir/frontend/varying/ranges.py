@@ -1,11 +1,13 @@
 """The user's `dynamic_shapes`, spelled as for `torch.export`: which dims vary, and how far."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.export import Dim
 
 from ktir.errors import Error
+from ktir.frontend.calls import Call
 from ktir.frontend.trees import Tree
 
 Shapes = Mapping[str, Sequence[int]]
@@ -37,13 +39,44 @@ class Range(NamedTuple):
         return self.most < _UNBOUNDED
 
 
-def ranges_of(spec: Any, arguments: Tree, shapes: Shapes) -> list[Range]:
-    """An argument that `spec` leaves out is static."""
-    if isinstance(spec, list | tuple) and len(spec) == len(arguments.keys):
-        spec = dict(zip(arguments.keys, spec, strict=True))
+def ranges_of(spec: Any, model: Any, call: Call, shapes: Shapes) -> list[Range]:
+    """An argument that `spec` leaves out is static.
+
+    As for `torch.export`, all of `*args` has one entry, and so has all of `**kwargs`. An entry for
+    each of their items is taken too.
+    """
+    try:
+        return list(_ranges(_by_name(spec, call.tree.keys), call.tree, "", shapes))
+    except Error:
+        if (spread := _spread(spec, model, call)) is None:
+            raise
+    return list(_ranges(spread, call.tree, "", shapes))
+
+
+def _by_name(spec: Any, names: Sequence[str]) -> dict[str, Any]:
+    if isinstance(spec, list | tuple) and len(spec) == len(names):
+        return dict(zip(names, spec, strict=True))
     if not isinstance(spec, Mapping):
-        raise Error(f"dynamic_shapes needs an entry for each argument, or names, as in {_EXAMPLE}")
-    return list(_ranges(spec, arguments, "", shapes))
+        wanted = f"an entry for each argument ({', '.join(names)})"
+        raise Error(f"dynamic_shapes needs {wanted}, or names, as in {_EXAMPLE}")
+    return dict(spec)
+
+
+def _spread(spec: Any, model: Any, call: Call) -> dict[str, Any] | None:
+    """The spec with an entry for each item of `*args` and `**kwargs`, if the call has any."""
+    args, kwargs = call.split({name: name for name in call.tree.keys})
+    try:
+        bound = inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return None
+    groups = {name: items for name, items in bound.items() if not isinstance(items, str)}
+    if not groups:
+        return None
+    spread = _by_name(spec, list(bound))
+    for name in groups.keys() & spread.keys():
+        if (entry := spread.pop(name)) is not None:
+            spread |= _by_name(entry, list(groups[name]))
+    return spread
 
 
 def _ranges(spec: Any, tree: Tree, path: str, shapes: Shapes) -> Iterator[Range]:
@@ -65,10 +98,12 @@ def _ranges(spec: Any, tree: Tree, path: str, shapes: Shapes) -> Iterator[Range]
 
 
 def _range(input: str, dim: int, spec: Any) -> Iterator[Range]:
-    if spec is None or type(spec) is int or spec == Dim.STATIC:
+    if spec is None or type(spec) is int:
         return
     if not isinstance(spec, Dim | type(Dim.AUTO)):
         raise Error(f"dynamic_shapes has {spec!r} for dim {dim} of {input}; use torch.export.Dim")
+    if spec == Dim.STATIC:
+        return
     given: Any = spec
     least, most = int(given.min or 0), int(min(given.max or _UNBOUNDED, _UNBOUNDED))
     if root := getattr(spec, "root", None):

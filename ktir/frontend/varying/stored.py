@@ -10,6 +10,7 @@ from torch import fx
 from ktir.errors import Error
 from ktir.frontend.evaluator import operator_named
 from ktir.frontend.internals import size_functions
+from ktir.frontend.places import Place
 from ktir.frontend.signature import Signature
 from ktir.frontend.varying.template import Form, Formula, Template
 
@@ -64,6 +65,8 @@ def to_json(template: Template) -> dict[str, Any]:
         "conditions": list(map(_formula, template.conditions)),
         "limits": {str(symbol): most for symbol, most in template.limits.items()},
         "signature": template.signature.to_json(),
+        "places": [each.with_sizes(_formula) for each in template.places],
+        "orders": template.orders,
     }
 
 
@@ -109,6 +112,8 @@ def from_json(described: Any) -> Template:
         tuple(map(_read_formula, described["conditions"])),
         {_read_formula(name): int(most) for name, most in described["limits"].items()},
         Signature.from_json(described["signature"]),
+        tuple(Place.from_json(each, _read_formula) for each in described.get("places", ())),
+        tuple(tuple(map(int, order)) for order in described.get("orders", ())),
     )
 
 

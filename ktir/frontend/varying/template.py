@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -11,6 +11,7 @@ from torch import fx
 
 from ktir.errors import UnsupportedError
 from ktir.frontend.internals import OpOverload, pytree
+from ktir.frontend.places import Order, Place
 from ktir.frontend.signature import Signature
 from ktir.frontend.trees import Tree
 
@@ -57,6 +58,10 @@ class Template:
     """What the sizes must meet for the model to take the path that was traced."""
     limits: Mapping[sympy.Symbol, int]
     signature: Signature
+    places: tuple[Place, ...]
+    """Those of the signature, which has none itself, as formulas."""
+    orders: tuple[Order, ...]
+    """Those of the inputs that were traced."""
 
     @property
     def inputs(self) -> list[Form]:
@@ -79,6 +84,7 @@ def template_of(
     weights: Mapping[fx.Node, str],
     written: Sequence[fx.Node],
     signature: Signature,
+    orders: Sequence[Order],
 ) -> Template:
     """From a graph of `torch.export`'s, with symbolic sizes."""
     if any(map(_holds_size, (signature.results, *(each.content for each in signature.effects)))):
@@ -104,10 +110,15 @@ def template_of(
     ]
     free = {dim.node.expr for dim in dims if dim.node.expr.is_Symbol}
     conditions, limits = _conditions(dims[0].node.shape_env, free) if dims else ([], {})
+    simplified = dims[0].node.shape_env.replace if dims else lambda formula: formula
+    places = [each.with_sizes(lambda x: simplified(sympy.sympify(x))) for each in signature.places]
+    sizes = (size for each in places for size in (each.offset, *each.strides))
+    symbols |= sympy.Tuple(*sizes).free_symbols
     if symbols.union(*(each.free_symbols for each in conditions)) - free:
         raise UnsupportedError("a size in the model does not follow from one dim of an input")
     positions = tuple(map(order.index, written))
-    return Template(graph, (*weights.values(),), positions, (*conditions,), limits, signature)
+    names, bare = tuple(weights.values()), replace(signature, places=())
+    return Template(graph, names, positions, (*conditions,), limits, bare, (*places,), (*orders,))
 
 
 def _holds_size(tree: Tree) -> bool:

@@ -27,3 +27,17 @@ def transposed(x):
 ours = torch.compile(transposed)(x)
 assert ours.stride() == transposed(host).stride()
 torch.testing.assert_close(ours.cpu(), transposed(host))
+
+
+def piece_written(x):
+    whole = x * 2
+    part = whole[1:].transpose(0, 2)
+    torch._dynamo.graph_break()
+    part.neg_()
+    return whole, part, x[1]
+
+
+(whole, part, row), expected = torch.compile(piece_written)(x), piece_written(host)
+assert (part.stride(), part.storage_offset()) == (expected[1].stride(), 80)
+assert whole[1].data_ptr() == part.data_ptr() and row.data_ptr() == x[1].data_ptr()
+torch.testing.assert_close(whole.cpu(), expected[0])
