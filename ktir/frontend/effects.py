@@ -20,6 +20,7 @@ from torch import nn
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.aliasing import last_writes
+from ktir.frontend.backward import Dependence
 from ktir.frontend.closures import ClosedOver, as_traced, untraced
 from ktir.frontend.functional import storages
 from ktir.frontend.holders import Holder, holders_of, is_record
@@ -73,6 +74,7 @@ class Binding:
     """Whether the trace holds random numbers, and so is good for one call."""
     neighbours: dict[tuple[int, int], int | None] = field(default_factory=dict)
     """Tensors that share the storage of a result, in pairs, with how far apart they begin."""
+    dependence: Dependence | None = None
 
     def fits(self, snapshot: Snapshot) -> bool:
         values = {n: to_numpy(snapshot.objects[n]).tobytes() for n in self.baked}

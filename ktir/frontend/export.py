@@ -16,6 +16,7 @@ from ktir.dialect.bindings import to_attribute
 from ktir.dialect.module import main_of, set_stage
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend import dice, normalize, trees
+from ktir.frontend.backward import Dependence, differentiable_in
 from ktir.frontend.calls import Call, Spec
 from ktir.frontend.casts import Casts, Site
 from ktir.frontend.closures import ClosedOver
@@ -123,6 +124,7 @@ def capture(
         traced, closed_over, examples, strides, _ = (
             _in_dtype(attempt, dtype) if dtype else attempt(None, None)
         )
+    dependence = _dependence(traced, call, snapshot, closed_over)
     _tidy(traced)
     module = None
     if not varying:
@@ -135,7 +137,7 @@ def capture(
     held = {node: closed_over.original(tensor) for node, (_, tensor) in traced.state.items()}
     changing = [held[node] for node in traced.written if node in held]
     baked = _baked(snapshot, closed_over.read, changing)
-    binding = Binding(snapshot, baked, traced.draws, traced.neighbours)
+    binding = Binding(snapshot, baked, traced.draws, traced.neighbours, dependence)
     weights = {
         name: _weight(held[node], tensor.dtype, binding, traced.replaced)
         for node, (name, tensor) in traced.state.items()
@@ -204,6 +206,25 @@ def _reach(traced: Trace) -> tuple[Hashable, Hashable]:
     """The inputs that a trace writes, and those that it gives views of."""
     written = frozenset(n for n, node in enumerate(traced.inputs) if node in traced.written)
     return written, frozenset(x.number for x in traced.places if x.kind == "argument")
+
+
+def _dependence(
+    traced: Trace, call: Call, snapshot: Snapshot, closed_over: ClosedOver
+) -> Dependence:
+    parts = enumerate(
+        trees.nodes(trees.unflatten(call.tree, [torch.empty(0)] * len(call.specs)), call.tree)
+    )
+    arguments = dict(
+        zip(traced.inputs, (n for n, (_, _, part) in parts if part.kind == "tensor"), strict=True)
+    )
+    sources = {node: ("argument", number) for node, number in arguments.items()}
+    for node, (_, tensor) in traced.state.items():
+        if (number := snapshot.number_of(closed_over.original(tensor))) is not None:
+            sources[node] = "state", number
+    reached, count = differentiable_in(traced.graph, list(sources)), len(traced.written)
+    writes = zip(traced.written, reached, strict=False)
+    written = {arguments[node]: bits for node, bits in writes if node in arguments}
+    return Dependence([*sources.values()], reached[count : -1 if traced.guards else None], written)
 
 
 def _places(

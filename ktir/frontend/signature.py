@@ -10,6 +10,7 @@ import numpy as np
 
 from ktir.errors import Error
 from ktir.frontend import effects, trees
+from ktir.frontend.backward import refusing_backward
 from ktir.frontend.calls import Spec, by_name, describe
 from ktir.frontend.effects import Binding, Effect
 from ktir.frontend.places import Place, rebuild
@@ -124,6 +125,10 @@ class Signature:
         outputs: list[Any] = tensors if like_torch else [*plain]
         if call is not None:
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
+            state = self.binding.snapshot.objects if self.binding else ()
+            outputs = refusing_backward(
+                outputs, given, state, self.binding and self.binding.dependence
+            )
             effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
             successors = {number: tensors[n] for number, n in self.joined.items()}
             effects.succeed(successors, self.binding, changes)

@@ -95,9 +95,11 @@ class MainSignature:
     ) -> Any:
         results: list[Any] = list(arrays)
         if like_torch:
+            from ktir.frontend.backward import refusing_backward
             from ktir.frontend.tensors import to_torch
 
-            results = [to_torch(array) for array in arrays]
+            given = dict(enumerate([*call[0], *call[1].values()])) if call else {}
+            results = refusing_backward([*map(to_torch, arrays)], given, (), None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def to_json(self) -> None:

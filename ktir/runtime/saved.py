@@ -30,7 +30,8 @@ from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whol
 from ktir.support.host import ArrayTensor
 
 FORMAT = "ktir-program"
-VERSION = 1
+VERSION = 2
+"""Version 1 does not say where results lie in memory, and gives each memory of its own."""
 
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
@@ -154,7 +155,7 @@ def _listed_files(folder: Path) -> dict[str, str]:
     match _read_json(folder / MANIFEST):
         case {"format": "ktir-program", "version": int(version)} if version > VERSION:
             raise Error(f"it has format version {version}, newer than this ktir's {VERSION}")
-        case {"format": "ktir-program", "version": 1, "sha256": dict(checksums)}:
+        case {"format": "ktir-program", "version": 1 | 2, "sha256": dict(checksums)}:
             names = set(checksums)
         case _:
             raise Error(f"{MANIFEST} does not describe a saved program")

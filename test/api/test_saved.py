@@ -134,7 +134,7 @@ def test_an_altered_or_missing_file_is_refused(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(version=2), "version 2, newer than"),
+        (lambda manifest: manifest.update(version=3), "version 3, newer than"),
         (lambda manifest: manifest.update(format="other"), "does not describe"),
         (lambda manifest: manifest["sha256"].update({"../outside": ""}), "wrong files"),
         (lambda manifest: manifest["sha256"].pop("weights.safetensors"), "does not list"),
