@@ -117,7 +117,10 @@ class Main:
                 unused -= {pattern for pattern, _ in pins}
                 node.pin = pins[0][1]
         if unused:
-            raise Error(f"no matmul is in a module whose path matches {min(unused)!r}")
+            raise Error(
+                f"no matmul is in a module whose path matches {min(unused)!r}; a float32 product "
+                'is one only under torch.set_float32_matmul_precision("high")'
+            )
 
     def store(self) -> None:
         flow, notes = self.flow, dict(enumerate(map(foreign_attributes, self._groups)))
