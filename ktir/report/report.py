@@ -172,8 +172,8 @@ class Report:
             return None
         return (
             f"Exact float32 products take {self.float32_products_us / time_us:.0%} of the time. "
-            'For the matrix unit, set torch.set_float32_matmul_precision("high") or '
-            "dtype=torch.float16."
+            'To round them, set torch.set_float32_matmul_precision("high") or '
+            "dtype=torch.float16 (--dtype float16)."
         )
 
     def _wasted_macs(self) -> int:

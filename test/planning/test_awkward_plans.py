@@ -63,10 +63,11 @@ def test_a_dilated_window_is_tiled_along_its_positions():
 
 def test_an_op_is_tiled_again_when_another_pads_its_buffer():
     def function(x, weight):
-        planes = torch.conv2d(x.permute(2, 0, 1), weight, stride=2, dilation=2, groups=8192)
-        return planes.reshape(16384, 32, 496)
+        planes = torch.conv2d(x.permute(2, 0, 1), weight, stride=2, dilation=2, groups=4096)
+        return planes.reshape(8192, 32, 496)
 
-    shapes = (65, 1024, 8192), (16384, 1, 3, 1)
+    shapes = (65, 1024, 4096), (8192, 1, 3, 1)
     inputs = tuple(torch.empty(shape, dtype=F16, device="meta") for shape in shapes)
-    program = ktir.compile(function, inputs, cores=1, planner="baseline")
+    target = ktir.Target(cores=1, span_bytes=ktir.Target.span_bytes // 2)
+    program = ktir.compile(function, inputs, target=target, planner="baseline")
     assert "scf.for" in program.ir("loops")
