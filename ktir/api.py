@@ -124,16 +124,18 @@ def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any
     """A stand-in for a Hugging Face model, whose `generate` runs compiled programs.
 
     Args:
-        model: A decoder or an encoder-decoder. It is left as it is, and its weights are shared.
+        model: A decoder or an encoder-decoder. The generator shares all of its state.
         max_length: The most tokens that a sequence may have, with its prompt.
         options: Those of `ktir.compile`.
     """
     compile_shared, card = sharing_a_card(model, options)
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
-    from ktir.frontend.hugging_face.generation import generator_of
+    from ktir.frontend.hugging_face.generation import Setup
+    from ktir.frontend.hugging_face.stand_in import generator_of
 
-    return generator_of(model, max_length, compile_shared, card.read_back)
+    memory = (options.get("target") or Target()).ddr_bytes * (options.get("cards") or 1)
+    return generator_of(model, Setup(max_length, compile_shared, card.read_back, memory))
 
 
 def load(folder: StrPath) -> Program:

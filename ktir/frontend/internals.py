@@ -77,6 +77,7 @@ PRECISION_SETTERS: tuple[Callable[..., object], ...] = (
     set_precision_switch,
 )
 create_empty_tensor = torch._C._acc.create_empty_tensor
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 _INCLUDED, _EXCLUDED = (
     torch._C.DispatchKeySet.from_raw_repr(0),
@@ -117,6 +118,11 @@ def guard_storage_offsets(graph: torch.fx.Graph) -> None:
         if source and isinstance(value, torch.Tensor) and isinstance(value.storage_offset(), int):
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def as_if_exporting() -> AbstractContextManager[Any]:
+    """Has code that asks whether it is being exported take the paths that it would take then."""
+    return patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
 
 
 def all_operators() -> Iterator[OpOverload]:

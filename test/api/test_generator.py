@@ -22,12 +22,14 @@ def llama():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "gemma2", "mixtral", "granitemoehybrid", "t5"])
-def test_padded_batches_and_beams(name):
+def test_padded_batches_and_beams(name, caplog):
     model = decoder(name)
     generator = ktir.compile_generator(model, 128, strict=True)
     inputs = prompts(70, 9, left=not model.config.is_encoder_decoder)
-    assert_generates_as_pytorch(generator, model, inputs)
-    assert_generates_as_pytorch(generator, model, prompts(15), num_beams=2)
+    with caplog.at_level("INFO", "ktir"):
+        assert_generates_as_pytorch(generator, model, inputs)
+        assert_generates_as_pytorch(generator, model, prompts(15), num_beams=2)
+    assert "at its exact size" not in caplog.text
 
 
 def test_whisper_gives_its_cache():
@@ -110,8 +112,7 @@ def test_sequences_that_are_alive_together_keep_their_own_caches(llama):
 def test_the_model_is_not_changed(llama):
     generator, model = llama
     before = dict(vars(model)), copy.deepcopy(model.state_dict()), model.generation_config.to_dict()
-    generator.generation_config.max_new_tokens = 2
-    generator.generate(**prompts(5))
+    generator.generate(**prompts(5), max_new_tokens=2)
     assert vars(model) == before[0] and model.generation_config.to_dict() == before[2]
     assert all(torch.equal(x, before[1][name]) for name, x in model.state_dict().items())
 
@@ -146,9 +147,10 @@ def test_refused_models(llama):
 
 
 @pytest.mark.parametrize("name", ["bert", "megatron-bert"])
-def test_an_encoder_generates_only_as_a_decoder(name):
-    with pytest.raises(ktir.UnsupportedError, match="not causal"):
-        ktir.compile_generator(decoder(name), 128)
+def test_an_encoder_under_a_head_looks_both_ways_unless_it_is_a_decoder(name):
+    model, ids = decoder(name), prompts(9)["input_ids"]
+    expected = copy.deepcopy(model).float()(ids).logits
+    assert error(ktir.compile_generator(model, 128)(ids, use_cache=False).logits, expected) <= 1e-2
     model = decoder(name, is_decoder=True)
     assert_generates_as_pytorch(ktir.compile_generator(model, 128), model, prompts(70))
 

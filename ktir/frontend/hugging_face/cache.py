@@ -1,10 +1,12 @@
 """What a model takes for its cache while one step is traced: layers over tensors of fixed size."""
 
+import sys
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import cache_utils as hf
 
 from ktir.errors import UnsupportedError
@@ -27,10 +29,21 @@ class Window:
     """How many rows attention reads."""
     is_real: Tensor
     """For each of the step's tokens, whether it is the user's, and not padding that ktir adds."""
-    probing: bool = False
-    """Whether tensors that are missing from `state` are added to it."""
     ends_with_step: bool = False
     """Whether attention gets the unused rows first, like the padding of a left-padded batch."""
+    scans: list[list[nn.Module]] | None = None
+    """A probe lists here the modules that are running, inmost first, at each recurrent update."""
+
+    @property
+    def probing(self) -> bool:
+        """Whether tensors that are missing from `state` are added to it."""
+        return self.scans is not None
+
+    def note_scan(self) -> None:
+        if self.scans is not None:
+            frames = (frame for frame, _ in walk_stack(sys._getframe()))
+            callers = (x.f_locals.get("self") for x in frames if x.f_code.co_name == "forward")
+            self.scans.append([x for x in callers if isinstance(x, nn.Module)])
 
     @property
     def length(self) -> Any:
@@ -60,6 +73,8 @@ class _Attention(hf.CacheLayerMixin):
         def written(name: str, rows: Tensor) -> Tensor:
             if window.probing:
                 window.state[name] = rows.new_zeros(*rows.shape[:2], window.bucket, rows.shape[3])
+            if len(window.is_real) > 1:  # a mask would not hide a NaN that padding left here
+                rows = torch.where(window.is_real[:, None], rows, 0)
             used = window.state[name].index_copy_(2, positions, rows)[:, :, : window.bucket]
             if not window.ends_with_step:
                 return used
@@ -117,6 +132,7 @@ class _Recurrent(hf.LinearAttentionLayer):
             self.has_previous_state[n] = not window.probing
 
     def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, *_: Any, **k: Any) -> Any:
+        self._window.note_scan()
         # A projection's bias would make padding count.
         real = torch.where(self._window.is_real, conv_states, 0)
         result = super().update_conv_state(real, state_idx, **k)
@@ -125,6 +141,7 @@ class _Recurrent(hf.LinearAttentionLayer):
         return result
 
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **k: Any) -> Any:
+        self._window.note_scan()
         result = super().update_recurrent_state(recurrent_states, state_idx, **k)
         self._window.state[f"recurrent_{self._number}_{state_idx}"] = result
         return result
@@ -158,6 +175,12 @@ def layer_kinds(config: Any) -> list[tuple[str, int]]:
         known = ", ".join([*_ATTENDING, *_RECURRING, *_HYBRID])
         raise UnsupportedError(f"ktir knows no cache for {unknown[0]} layers, only for {known}")
     return [(k, each.get("number_of_states", 0)) for k, each in zip(kinds, options, strict=True)]
+
+
+def sliding_windows(config: Any) -> list[int]:
+    """Gives the numbers of rows after which layers of the model's own cache drop old ones."""
+    _, options = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+    return sorted({each["sliding_window"] for each in options if each.get("sliding_window")})
 
 
 def cache_over(

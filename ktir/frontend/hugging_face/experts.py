@@ -23,8 +23,11 @@ _IMPLEMENTATIONS = ("eager", "auto", "batched_mm", "grouped_mm", None)
 
 
 @contextmanager
-def static_experts(target: Target) -> Iterator[None]:
-    """Stand in for each way of running experts that transformers itself offers."""
+def static_experts(target: Target | None) -> Iterator[None]:
+    """Stand in for each way of running experts that transformers itself offers.
+
+    With no target, they have one form for any number of tokens.
+    """
     if (moe := sys.modules.get("transformers.integrations.moe")) is None:
         yield
         return
@@ -34,7 +37,7 @@ def static_experts(target: Target) -> Iterator[None]:
     ) -> Any:
         arguments = experts, hidden_states, top_k_index, top_k_weights
         tokens, count = top_k_index.shape
-        if _gathering_pays(experts.down_proj.shape[0], tokens, count, target):
+        if target and _gathering_pays(experts.down_proj.shape[0], tokens, count, target):
             return moe.batched_mm_experts_forward(*arguments)
         return _all_on_all(*arguments)
 

@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
 from ktir.errors import UnsupportedError
@@ -64,20 +65,56 @@ def bucket_for(rows: int, capacity: int) -> int:
     return min(max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET), capacity)
 
 
-class Decoder(nn.Module):
-    """One step of a model, whose buffers are the state of the sequence that it is working on.
+class Stateful(nn.Module):
+    """A call of a model, whose buffers are the state of the sequence that it is working on.
 
     The model's own modules are its children, so that their paths are those that users know.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._modules.update(model._modules)
-        self._parameters.update(model._parameters)
-        self._model, self.kinds = (model,), layer_kinds(model.config)
+        vars(self).update(_modules=model._modules, _parameters=model._parameters, hf_model=model)
+        self.hf_model: Any
+        self.kinds = layer_kinds(model.config)
         self.tp_plan = getattr(model, "tp_plan", None)
         self.takes = set(inspect.signature(model.forward).parameters)
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+
+    def forward(self, order: Tensor | None, **given: Any) -> Tensor:
+        """`order` is that of the beams, if it has changed since the last step."""
+        state: State = dict(self.named_buffers(recurse=False))
+        if order is not None:
+            for name, tensor in state.items():
+                used = tensor[:, :, : given.get("bucket")] if name.startswith(ROWS) else tensor
+                used.copy_(used.index_select(0, order))
+        return self.run(state, **given)
+
+    run: Callable[..., Tensor]
+
+    def logits(self, arguments: dict[str, Any], cache: Cache | None) -> Tensor:
+        options = {"use_cache": False} if cache is None else {"cache": cache, "use_cache": True}
+        with fixed_frequencies(self.hf_model):
+            logits: Tensor = self.hf_model.forward(**arguments, **options).logits
+        if cache is not None and len(cache) != len(self.kinds):
+            # What it wrote to those would not reach the next step.
+            raise UnsupportedError(f"{type(self.hf_model).__name__} adds layers to its cache")
+        return logits
+
+
+class Needs(NamedTuple):
+    """What a model keeps for a sequence."""
+
+    state: State
+    """Its tensors are on the `meta` device."""
+    scans: list[str]
+    """The paths of the layers whose state is recurrent."""
+
+
+class Decoder(Stateful):
+    """One step of a model, of a fixed size and over a cache of a fixed size."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
         self.recurs = any(states for _, states in self.kinds)
         self.takes_positions = f"{self.prefix}position_ids" in self.takes
         self.ends_with_step = self.takes_positions and not (
@@ -85,60 +122,53 @@ class Decoder(nn.Module):
         )
         """A model not written for a cache of fixed size may take its last keys for the step's."""
 
-    def forward(self, bucket: int, order: Tensor | None, **given: Any) -> Tensor:
-        """`order` is that of the beams, if it has changed since the last step."""
-        state: State = dict(self.named_buffers(recurse=False))
-        if order is not None:
-            for name, tensor in state.items():
-                used = tensor[:, :, :bucket] if name.startswith(ROWS) else tensor
-                used.copy_(used.index_select(0, order))
-        return self._run(state, bucket, probing=False, **given)
-
-    def state_for(self, capacity: int, **given: Any) -> State:
-        """Zeros of each shape that the model keeps, found from a step that computes nothing."""
-        (model,), shapes = self._model, State()
-        with without_computing(model, given) as given:
-            self._run(shapes, probing=True, **given)
+    def needs(self, capacity: int, **given: Any) -> Needs:
+        """Finds them from a step that computes nothing."""
+        shapes, scans = State(), list[list[nn.Module]]()
+        with without_computing(self.hf_model, given) as given:
+            self.run(shapes, scans=scans, **given)
         if not shapes:
-            raise UnsupportedError(
-                f"{type(model).__name__} keeps nothing in a cache that ktir knows"
+            kind = type(self.hf_model).__name__
+            raise UnsupportedError(f"{kind} keeps nothing in a cache that ktir knows")
+        state = {
+            name: torch.empty(
+                (*x.shape[:2], capacity, x.shape[3]) if name.startswith(ROWS) else x.shape,
+                dtype=x.dtype,
+                device="meta",
             )
-        with torch.inference_mode(False), torch.device(model.device):
-            return {
-                name: torch.zeros(
-                    (*x.shape[:2], capacity, x.shape[3]) if name.startswith(ROWS) else x.shape,
-                    dtype=x.dtype,
-                )
-                for name, x in shapes.items()
-            }
+            for name, x in shapes.items()
+        }
+        paths = {each: path for path, each in self.hf_model.named_modules()}
+        inmost = (next((paths[x] for x in running if x in paths), None) for running in scans)
+        return Needs(state, [path for path in dict.fromkeys(inmost) if path])
 
-    def _run(
+    def run(
         self,
         state: State,
-        bucket: int,
-        probing: bool,
         *,
+        bucket: int,
         tokens: dict[str, Tensor],
         start: Tensor,
         mask: Tensor,
         is_real: Tensor,
         last: Tensor | None,
         encoded: tuple[Tensor, Tensor | None] | None,
+        has_cross: bool | None,
+        scans: list[list[nn.Module]] | None = None,
     ) -> Tensor:
-        """`mask` covers the bucket, and then the step again if recurrent layers read its end."""
-        window = Window(state, start, bucket, is_real, probing, self.ends_with_step)
-        has_cross = None
+        """`mask` covers the bucket, and then the step again if recurrent layers read its end.
+
+        Given `scans`, it is a probe, which fills that and `state`.
+        """
+        probing = scans is not None
+        window = Window(state, start, bucket, is_real, self.ends_with_step, scans)
         arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:
-            has_cross = len(is_real) == 1 and not probing
+            has_cross = has_cross and not probing
             arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
         if picks := last is not None and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = last
-        cache = cache_over(window, self.kinds, has_cross)
-        with fixed_frequencies(self._model[0]):
-            logits: Tensor = self._model[0](**arguments, cache=cache, use_cache=True).logits
-        if len(cache) != len(self.kinds):  # what it wrote to those would not reach the next step
-            raise UnsupportedError(f"{type(self._model[0]).__name__} adds layers to its cache")
+        logits = self.logits(arguments, cache_over(window, self.kinds, has_cross))
         return logits if picks or last is None else logits.index_select(1, last)

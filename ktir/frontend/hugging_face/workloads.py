@@ -13,10 +13,33 @@ from torch_mlir import ir
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.export import import_model
-from ktir.frontend.hugging_face.generation import Engine
+from ktir.frontend.hugging_face.generation import Engine, Request, Setup
 from ktir.frontend.hugging_face.loading import load_config, loading, on_meta
-from ktir.frontend.hugging_face.sequence import CardCache
-from ktir.frontend.hugging_face.steps import Step, bucket_for
+from ktir.frontend.hugging_face.sequence import Extent
+from ktir.frontend.hugging_face.steps import Decoder, Step, bucket_for
+
+
+def _generating(hf: Any, config: Any, classes: list[Any]) -> Any:
+    """Gives the auto class that generates with a config, unless the model is known not to."""
+    known = [each for each in classes if hasattr(each, "can_generate")]
+    if known and not any(each.can_generate() for each in known):
+        return None
+    if type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return None
+    kinds = hf.AutoModelForCausalLM, hf.AutoModelForImageTextToText, hf.AutoModelForSeq2SeqLM
+    kind = next((each for each in kinds if type(config) in each._model_mapping), None)
+    return kind or next(iter(known), None)
+
+
+def _format_of(model: nn.Module) -> str | None:
+    """Names the formats of the layers that a checkpoint has quantised, as the card holds them."""
+    formats = set()
+    for layer in model.modules():
+        if (scheme := getattr(layer, "quantization_scheme", None)) and (weights := scheme.weights):
+            name = f"{'fp' if weights.type == 'float' else 'int'}{weights.num_bits}"
+            is_widened = weights.type == "int" and scheme.input_activations is None
+            formats.add(f"{name} widened to float16" if is_widened else name)
+    return " and ".join(sorted(formats)) or None
 
 
 class Workloads:
@@ -26,18 +49,31 @@ class Workloads:
         config = getattr(model, "config", model)
         config = copy.deepcopy(config) if hasattr(config, "model_type") else load_config(str(model))
         with loading(config.model_type) as hf:
-            decodes = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
-            decodes &= type(config) not in hf.MODEL_FOR_MASKED_LM_MAPPING or getattr(
-                config, "is_decoder", False
-            )
-            kind = hf.AutoModelForCausalLM if decodes else hf.AutoModel
-            self.model = on_meta(kind, config, torch.float16)
-        if config.is_encoder_decoder or self.model.main_input_name != "input_ids":
+            named = [getattr(hf, name, None) for name in config.architectures or ()]
+            kind = _generating(hf, config, [type(model)] if isinstance(model, nn.Module) else named)
+            if kind is None:
+                config.use_cache = False
+            self.model = on_meta(kind or hf.AutoModel, config, torch.float16)
+        self.decodes = kind is not None
+        text = config.get_text_config()
+        parts = {name: getattr(config, name, None) for name in config.sub_configs}
+        self.left_out = [
+            name.removesuffix("_config").replace("_", " ")
+            for name, part in parts.items()
+            if text is not config and part is not None and part is not text
+        ]
+        """The parts of the model that are not sized, such as "vision"."""
+        is_text = self.model.main_input_name == "input_ids" and (self.decodes or text is config)
+        if config.is_encoder_decoder or not is_text:
             raise UnsupportedError("only a decoder or an encoder of text can be sized")
-        self.decodes: bool = decodes
-        self._positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.format = _format_of(self.model)
+        self._positions = getattr(text, "max_position_embeddings", None)
+        core = self.model.get_decoder() if self.decodes else self.model
+        tables = (x for x in core.modules() if isinstance(x, nn.Embedding))
+        if self.decodes and all(x is self.model.get_input_embeddings() for x in tables):
+            self._positions = None  # it computes its positions, and so can go past those it knows
         count = config.get_text_config().num_hidden_layers
-        stacks = [x for x in self.model.modules() if isinstance(x, nn.ModuleList)]
+        stacks = [x for x in core.modules() if isinstance(x, nn.ModuleList)]
         self._layers = next((stack for stack in stacks if len(stack) == count), nn.ModuleList())
         self._kinds = getattr(config.get_text_config(), "layer_types", None) or [None] * count
 
@@ -66,22 +102,25 @@ class Workloads:
 
     def step(self, depth: int, batch: int, max_length: int, step: Step) -> ir.Module:
         with self._cut_to(depth):
-            engine, cache = self._engine(max_length), CardCache(lambda: None, False)
-            cache.rows, ids = step.start, torch.zeros(batch, step.size, dtype=torch.long)
+            engine, ids = self._engine(max_length), torch.zeros(batch, step.size, dtype=torch.long)
             tokens = {"input_ids": ids} | ({"position_ids": ids} if engine.takes_positions else {})
             mask = torch.ones(batch, step.stop, dtype=torch.bool)
-            decoder, call = engine.call_for(cache, step, tokens, mask)
-            return import_model(decoder, (), call).module
+            call = engine.call_for(Extent(0, step.start), step, Request(tokens, mask))
+            engine.lend_state(cache := engine.new_cache(), call)
+            return import_model(engine.caller(Decoder, cache), (), call | {"order": None}).module
 
-    def encoding(self, depth: int, batch: int, length: int) -> ir.Module:
+    def require_positions(self, length: int) -> None:
         if self._positions and length > self._positions:
             raise Error(f"the context is {length}, but the model has {self._positions} positions")
+
+    def encoding(self, depth: int, batch: int, length: int) -> ir.Module:
         ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
         with self._cut_to(depth):
             return import_model(self.model, (), {"input_ids": ids, "attention_mask": ids}).module
 
     def _engine(self, max_length: int) -> Engine:
-        return Engine(self.model, max_length, lambda: None, lambda: None)
+        setup = Setup(max_length, lambda: None, lambda _: None, memory_bytes=1 << 50)
+        return Engine(self.model, setup)
 
     @contextmanager
     def _cut_to(self, depth: int) -> Iterator[None]:

@@ -22,6 +22,10 @@ def staying_compressed() -> Iterator[None]:
         if library := sys.modules.get("compressed_tensors"):
             stack.enter_context(patch.object(library.ModelCompressor, "decompress_model"))
             stack.enter_context(library.offload.disable_onloading())
+            # It would remember tensors that have no values, and give them to later calls.
+            helpers = library.quantization.utils.helpers
+            if plain := getattr(getattr(helpers, "_calculate_range", None), "__wrapped__", None):
+                stack.enter_context(patch.object(helpers, "_calculate_range", plain))
         yield
 
 
