@@ -45,7 +45,8 @@ def listed(_):
     for quantize, choices in LISTED_BY_IBM.items():
         for choice in choices:
             print(ktir.size(model, *choice, quantize).rows[0])
-    print(ktir.size(model, 1, (1, 32), 512, (None, "fp8")))
+    print(ktir.size(model, 1, 1, 512))
+    print(ktir.size(model, 1, 32, 1100, (None, "fp8")))
 
 
 def llama(_):

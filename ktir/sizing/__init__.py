@@ -50,7 +50,7 @@ def size(
         cards: Numbers of cards.
         batch: Numbers of sequences that are served at once.
         context: Their lengths in tokens.
-        quantize: Formats as for `ktir.compile`, with `None` or `"none"` for float16.
+        quantize: Formats as for `ktir.compile`, with `None` or `"none"` for the model's own.
         first_token_ms: A limit on the time to the first token, for choosing the fewest cards.
         next_token_ms: One on the time between tokens.
         tp_plan: As for `ktir.compile`.
@@ -72,7 +72,8 @@ def size(
         raise Error(f"model must be a Hugging Face name, folder, config or model, not a {kind}")
     for count, format in product(counts[0], formats):
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
-    sweep = _Sweep(Workloads(model), max(counts[2]), tp_plan, target or Target())
+    workloads = Workloads(model)
+    sweep = _Sweep(workloads, max(counts[2]), tp_plan, target or Target())
     choices: list[Any] = list(product(*counts, formats))
     rows = []
     with mlir_context():
@@ -81,7 +82,7 @@ def size(
                 "Sizing %d of %d: cards %d, batch %d, context %d, %s", number, len(choices), *choice
             )
             rows.append(sweep.row(*choice))
-    return Sizing(rows, limits)
+    return Sizing(rows, limits, tuple(workloads.left_out))
 
 
 def _listed(values: Any) -> list[Any]:
@@ -106,9 +107,14 @@ class _Sweep:
 
     def row(self, cards: int, batch: int, context: int, quantize: str) -> dict[str, Any]:
         given = {"cards": cards, "batch": batch, "context": context, "quantize": quantize}
+        formats = dict.fromkeys(
+            x for x in (self._workloads.format, quantize) if x not in (None, "none")
+        )
+        given["format"] = ", the rest in ".join(formats) or "float16"
         row = given | {"fits": False} | dict.fromkeys(_UNKNOWN.split())
         serve = self._decode if self._workloads.decodes else self._encode
         try:
+            self._workloads.require_positions(context)
             figures, times = serve(cards, quantize, batch, context)
         except Error as error:
             return row | {"reason": str(error).partition("\n")[0]}

@@ -29,6 +29,7 @@ def render_page(
     columns: Sequence[str],
     cells: Sequence[Sequence[str]],
     notes: Sequence[str],
+    warnings: Sequence[str],
 ) -> str:
     def line(tag: str, texts: Sequence[str]) -> str:
         kinds = (" class=number" * name.startswith(">") for name in columns)
@@ -41,6 +42,7 @@ def render_page(
             "<!doctype html><html lang=en><meta charset=utf-8><link rel=icon href=data:,>",
             '<meta name=viewport content="width=device-width">',
             f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
+            *(f"<p><b>{escape(warning)}</b></p>" for warning in warnings),
             *_plot([row for row in rows if row["fits"]]),
             f"<div><table>{''.join(table)}</table></div>",
             *(f"<p>{escape(note)}</p>" for note in notes),
@@ -89,8 +91,8 @@ def _plot(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     taken: list[tuple[int, int]] = []
     for row in rows:
         at, colour = (x(row[across]), y(row[up])), colours[row["cards"]]
-        fill = colour if row["quantize"] == "none" else "transparent"
-        hint = "cards {cards}, batch {batch}, context {context}, quantize {quantize}".format(**row)
+        fill = colour if row["format"] == "float16" else "transparent"
+        hint = "cards {cards}, batch {batch}, context {context}, {format}".format(**row)
         yield f"<circle cx={at[0]} cy={at[1]} r=5 stroke={colour} stroke-width=2 fill={fill}>"
         yield f"<title>{escape(hint)}</title></circle>"
         if not any(abs(a - at[0]) < 64 and abs(b - at[1]) < 12 for a, b in taken):

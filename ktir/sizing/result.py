@@ -41,6 +41,8 @@ class Sizing:
 
     rows: list[dict[str, Any]]
     limits: dict[str, float | None]
+    left_out: tuple[str, ...] = ()
+    """The parts of the model that no figure counts."""
 
     def to_dict(self) -> dict[str, Any]:
         """`fewest_cards` has, for each batch and context, the least that meet the limits."""
@@ -49,32 +51,49 @@ class Sizing:
             load = {name: row[name] for name in ("batch", "context")}
             meeting = [x for x in self.rows if load.items() <= x.items() and self._meets(x)]
             best = min(meeting, key=lambda x: x["cards"], default={})
-            fewest[*load.values()] = load | {name: best.get(name) for name in ("cards", "quantize")}
-        return {"rows": self.rows, "fewest_cards": [*fewest.values()], **self.limits, "note": NOTE}
+            fewest[*load.values()] = load | {
+                name: best.get(name) for name in ("cards", "quantize", "format")
+            }
+        found = {"rows": self.rows, "fewest_cards": [*fewest.values()], **self.limits}
+        return found | {"left_out": list(self.left_out), "note": NOTE}
 
     def write_html(self, path: StrPath, title: str = "ktir size") -> None:
         """Write one self-contained page, which plots throughput against latency."""
         columns, cells = self._cells()
-        page = render_page(title, self.rows, columns, cells, [*self._findings(), NOTE])
+        page = render_page(
+            title, self.rows, columns, cells, [*self._findings(), NOTE], self._warnings()
+        )
         with atomic_file(path) as file:
             file.write_text(page, encoding="utf-8")
 
     def __rich__(self) -> RenderableType:
-        return Group(table(*self._cells()), *map(Text, self._findings()), Text(NOTE, style="dim"))
+        top, findings = map(Text, self._warnings()), map(Text, self._findings())
+        return Group(*top, table(*self._cells()), *findings, Text(NOTE, style="dim"))
 
     def __repr__(self) -> str:
         return plain_text(self.__rich__())
 
     def _meets(self, row: dict[str, Any]) -> bool:
         limits = ((row[name], limit) for name, limit in self.limits.items() if limit is not None)
-        return row["fits"] and all((time or 0) <= limit for time, limit in limits)
+        return row["fits"] and all(time is not None and time <= limit for time, limit in limits)
+
+    def _warnings(self) -> list[str]:
+        lines = []
+        if self.left_out:
+            parts = " and ".join(self.left_out)
+            lines.append(f"Only the decoder is sized: no time or memory is counted for {parts}.")
+        if self.limits.get("next_token_ms") is not None and any(
+            row["sequences_per_s"] for row in self.rows
+        ):
+            lines.append("This model is an encoder, which has no next token to meet a limit with.")
+        return lines
 
     def _findings(self) -> list[str]:
         aim = "meet the limits" if any(x is not None for x in self.limits.values()) else "fit"
         lines = [
             f"Batch {each['batch']}, context {each['context']}: "
             + (
-                f"the fewest cards that {aim} are {each['cards']}, in {_format(each)}."
+                f"the fewest cards that {aim} are {each['cards']}, in {each['format']}."
                 if each["cards"]
                 else f"none of these {aim}."
             )
@@ -90,15 +109,11 @@ class Sizing:
         return columns, [[row[name] for name in columns] for row in rows]
 
 
-def _format(row: dict[str, Any]) -> str:
-    return "float16" if row["quantize"] == "none" else str(row["quantize"])
-
-
 def _cell(form: str, row: dict[str, Any]) -> str:
     known = {name: value for name, value in row.items() if value is not None}
     known |= {name.replace("bytes", "gb"): x / 1e9 for name, x in known.items() if "bytes" in name}
     verdict = {None: "yes", "memory": "no"}.get(row["reason"], "refused")
     try:
-        return form.format(**known, format=_format(row), verdict=verdict)
+        return form.format(**known, verdict=verdict)
     except KeyError:
         return ""

@@ -93,3 +93,48 @@ def test_the_command_sizes_an_encoder(tmp_path, capsys):
 def test_bad_values(bad):
     with pytest.raises(ktir.Error, match=next(iter(bad))):
         ktir.size(**{"model": hf.LlamaConfig()} | bad)
+
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "vocab_size": 99}
+
+
+def test_a_vision_language_model_is_sized_by_its_decoder():
+    text, vision = hf.LlamaConfig(**SMALL, num_hidden_layers=3), hf.CLIPVisionConfig(**SMALL)
+    vision.num_hidden_layers = 3
+    whole = ktir.size(hf.LlavaConfig(text_config=text, vision_config=vision), 1, 2, 64)
+    (alone,) = ktir.size(text, 1, 2, 64).rows
+    for name in "state_bytes", "weight_bytes", "tokens_per_s":
+        assert whole.rows[0][name] == pytest.approx(alone[name], rel=0.02)
+    assert whole.to_dict()["left_out"] == ["vision"] and str(whole).startswith("Only the decoder")
+    with pytest.raises(ktir.UnsupportedError, match="only a decoder or an encoder of text"):
+        ktir.size(hf.CLIPConfig(text_config=SMALL, vision_config=SMALL))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        hf.BertConfig(**SMALL, num_hidden_layers=1),
+        hf.LlamaConfig(**SMALL, num_hidden_layers=1, architectures=["LlamaModel"]),
+    ],
+    ids=["bert", "embedder"],
+)
+def test_an_encoder_meets_no_limit_on_the_next_token(config):
+    sizing = ktir.size(config, 1, 1, 64, next_token_ms=1000)
+    assert sizing.rows[0]["sequences_per_s"] and "has no next token" in str(sizing)
+    assert sizing.to_dict()["fewest_cards"][0]["cards"] is None
+
+
+def test_a_quantised_checkpoint_is_named_by_its_format():
+    fp8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    tokens = fp8 | {"strategy": "token", "dynamic": True}
+    groups = {"all": {"targets": ["Linear"], "weights": fp8, "input_activations": tokens}}
+    scheme = {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"]}
+    config = hf.LlamaConfig(**SMALL, num_hidden_layers=1, quantization_config=scheme)
+    sizing = ktir.size(config, 1, 1, 64)
+    assert sizing.rows[0]["fits"] and sizing.rows[0]["format"] == "fp8"
+    assert "float16" not in str(sizing)
+
+
+def test_a_context_past_a_table_of_positions_is_refused():
+    (row,) = ktir.size(hf.GPT2Config(n_layer=1), 1, 1, 2048).rows
+    assert not row["fits"] and "has 1024 positions" in row["reason"]
