@@ -98,7 +98,10 @@ def test_export_keeps_the_rules(name, planner, tmp_path):
     ktir.superdsc.verify(tmp_path)
     results = [torch.from_numpy(array) for array in ktir.superdsc.run(tmp_path, *args)]
     assert error(results, expected) < 1e-2
-    assert program.report().to_dict()["unconfirmed"] == []
+    report = program.report().to_dict()
+    moves = (op for op in report["ops"] if op["opfunc"] == "ReStickifyOpHBM")
+    from_lx = any(op["memory"][0] == "lx" for op in moves)
+    assert report["unconfirmed"] == ["restickify-from-lx"] * from_lx
 
 
 @pytest.mark.parametrize(
@@ -232,3 +235,13 @@ def test_a_table_that_would_crowd_the_card_is_gathered_in_parts():
 
     target = ktir.Target(ddr_bytes=2**20)
     assert_matches(pick, half(7, 1500), ids(1500, 7, 3), tolerance=0, target=target)
+
+
+def test_report_names_forms_that_only_some_back_ends_take():
+    def unconfirmed(function, *shapes):
+        args = [torch.empty(shape, dtype=torch.half, device="meta") for shape in shapes]
+        return ktir.compile(function, args).report().to_dict()["unconfirmed"]
+
+    attention = torch.nn.functional.scaled_dot_product_attention
+    assert "restickify-from-lx" in unconfirmed(lambda x, w: (x @ w).T @ x, *[(1024, 1024)] * 2)
+    assert "long-bundle" in unconfirmed(attention, *[(1, 32, 16384, 128)] * 3)

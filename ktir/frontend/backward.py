@@ -4,7 +4,7 @@ A program computes no gradients. If its result were a plain tensor, `(h + progra
 would leave out one path and give a wrong answer. So such a result has a `grad_fn` that raises.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -67,6 +67,9 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
+_without_gradient: Callable[..., Sequence[Tensor]] = _NoGradient.apply
+
+
 def refusing_backward(
     outputs: Sequence[object],
     given: Mapping[int, object],
@@ -91,7 +94,7 @@ def refusing_backward(
             and (bits & wanted or x.requires_grad)
             and not (x.requires_grad and x.is_leaf)
         ):
-            _NoGradient.apply(None, x, *sources.values())
+            _without_gradient(None, x, *sources.values())
     arguments = set(map(id, given.values()))
     values = {
         id(x): x
@@ -101,6 +104,6 @@ def refusing_backward(
         and isinstance(x, Tensor)
         and (x.is_floating_point() or x.is_complex())
     }
-    anew = _NoGradient.apply([*values.values()], *sources.values()) if values else ()
+    anew = _without_gradient([*values.values()], *sources.values()) if values else ()
     replaced = dict(zip(values, anew, strict=True))
     return [replaced.get(id(x), x) for x in outputs]

@@ -22,6 +22,7 @@ from ktir.frontend.internals import (
     make_boxed_func,
 )
 from ktir.frontend.normalize import views_as_reshapes
+from ktir.frontend.precision import require_one_precision
 from ktir.frontend.strided import replace_strided, require_whole
 from ktir.frontend.tracing import outputs_of
 from ktir.machine.options import is_within
@@ -48,6 +49,8 @@ def backend(
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     if unknown := sorted(settings.keys() - set(known)):
         raise ktir.Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+
+    require_one_precision(graph.graph)
 
     def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
         if forward:

@@ -127,7 +127,7 @@ class Signature:
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
             state = self.binding.snapshot.objects if self.binding else ()
             outputs = refusing_backward(
-                outputs, given, state, self.binding and self.binding.dependence
+                outputs, given, state, self.binding.dependence if self.binding else None
             )
             effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
             successors = {number: tensors[n] for number, n in self.joined.items()}

@@ -13,6 +13,8 @@ from ktir.opfuncs import RESTICKIFY, SHUFFLE, Kind
 
 class Reading(Enum):
     RESTICKIFY_32_BIT = "only later back ends restickify 32-bit data"
+    RESTICKIFY_FROM_LX = "only later back ends restickify a tensor that is in LX"
+    LONG_BUNDLE = "unrolling a bundle to over 10,000 ops may outlast the back end's time limit"
     SPLIT_GATHER = "only later back ends share the indices of a gather or a scatter among cores"
     SHUFFLE_BROADCAST = "only later back ends shuffle one box to several cores, or to more cores"
     DEVICE_INDICES = "only later back ends have fp32toint32, which makes indices on the device"
@@ -28,10 +30,17 @@ class Reading(Enum):
         return self.name.lower().replace("_", "-")
 
 
-def readings_of(geometry: Geometry) -> list[Reading]:
+LONG_BUNDLE = 10_000
+"""Our own threshold, since Torch-Spyre states only a time limit."""
+
+
+def readings_of(geometry: Geometry, in_lx: tuple[bool, ...], unrolled: int) -> list[Reading]:
+    """The op's kernel has `unrolled` ops once its time loops are unrolled."""
     opfunc, formats = geometry.compute.opfunc, [layout.format for layout in geometry.layouts]
     rests_on = {
         Reading.RESTICKIFY_32_BIT: opfunc is RESTICKIFY and formats[0].bits == 32,
+        Reading.RESTICKIFY_FROM_LX: opfunc is RESTICKIFY and in_lx[0],
+        Reading.LONG_BUNDLE: unrolled > LONG_BUNDLE,
         Reading.SPLIT_GATHER: geometry.index is not None and geometry.fold.cores > 1,
         Reading.SHUFFLE_BROADCAST: opfunc is SHUFFLE and is_late_form(geometry),
         Reading.DEVICE_INDICES: opfunc.name == "fp32toint32",

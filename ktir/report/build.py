@@ -38,7 +38,9 @@ def build_report(
     ops, narrowed = schedule.device_ops, _narrowed(schedule)
     readers = {buffer: op for op in reversed(ops) for buffer in op.buffers[:-1]}
     describe = cache(_describe)  # repeated layers share their geometries
-    entries = []
+    kernels = (step for step in schedule.steps if isinstance(step, Kernel))
+    unrolled = {k.ops[0].kernel: sum(prod(op.trips) for op in k.ops) for k in kernels if k.ops}
+    readings, entries = cache(readings_of), []
     for op in ops:
         source, opfunc = source_of(op.op.location), op.geometry.compute.opfunc
         entries.append(
@@ -46,6 +48,9 @@ def build_report(
                 source=str(source),
                 module=source.module,
                 kernel=op.kernel,
+                unconfirmed=tuple(
+                    each.label for each in readings(op.geometry, op.in_lx, unrolled[op.kernel])
+                ),
                 narrowed=not opfunc.float32 and any(b in narrowed for b in op.buffers[:-1]),
                 cause=_cause(op, readers.get(op.buffers[-1])) if opfunc is RESTICKIFY else None,
             )
@@ -107,7 +112,6 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], repeats: int, target:
         why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
         extrapolated=modelled.extrapolated,
         speedup=cost.matrix_speedup(geometry),
-        unconfirmed=tuple(reading.label for reading in readings_of(geometry)),
     )
 
 

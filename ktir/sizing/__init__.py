@@ -167,7 +167,10 @@ class _Sweep:
             quantize=None if quantize == "none" else quantize,
             shares_weights=self._workloads.decodes,
         )
-        stages = plan(traced.operation.clone(ip=False).operation, settings, (), in_sweep=True)
+        from ktir.frontend.precision import matmul_precision
+
+        module = traced.operation.clone(ip=False).operation
+        stages = plan(module, settings, (), in_sweep=True, precision=matmul_precision())
         report = build_report(stages["scratchpad"], (), str).to_dict()
         if report["left_out"]:
             raise UnsupportedError(report["left_out"])

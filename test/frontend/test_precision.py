@@ -5,7 +5,6 @@ import torch
 from torch.export import Dim
 
 import ktir
-from ktir.frontend.precision import require_one_precision
 from support.precision import matmul_precision
 
 FINE = 1 + 2.0**-14
@@ -102,12 +101,8 @@ def test_a_graph_of_dynamos_that_asks_for_more_is_refused():
         torch.set_float32_matmul_precision("high")
         return result
 
-    def backend(module, examples):
-        require_one_precision(module.graph)
-        return module
-
     with pytest.raises(Exception, match="changes the precision"):
-        torch.compile(careful, backend=backend)(X)
+        torch.compile(careful, backend="ktir")(X)
 
 
 def test_a_model_that_leaves_it_changed_is_refused():

@@ -68,7 +68,10 @@ class History:
             yield call.filename.breach(Rule.SHUFFLE_READER, "reads a shuffle's result")
 
         output = op.output
-        staggered = (staggered or op.name == "dl16tofp32") and output.format is FP32
+        # A gather is how staggered data is put back in order.
+        staggered = (
+            (staggered and not op.index) or op.name == "dl16tofp32"
+        ) and output.format is FP32
         for marked, holds in (
             (self._staggered, staggered and output.stick in output.varies),
             (self._shuffled, shuffles),
