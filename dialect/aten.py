@@ -8,9 +8,12 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.attributes import HOST_DTYPES, host_info, host_type
-from ktir.dialect.bindings import OpError, attribute_of, body, children, create
+from ktir.dialect.bindings import OpError, attribute_of, body, create, layer_called_by, ops_in
 from ktir.errors import Error
 from ktir.machine.formats import Array
+
+LAYER_CALL = "call."
+"""The name of a `Call` of a layer is this and then the layer's name. Its one body is the layer."""
 
 
 class TorchDevice(str):
@@ -47,6 +50,7 @@ class AtenFunction(NamedTuple):
     arguments: list[Slot]
     calls: list[Call]
     results: list[Slot]
+    location: ir.Location | None = None
 
 
 def leaves(args: Sequence[Any], kind: type[Any]) -> Iterator[Any]:
@@ -89,10 +93,11 @@ _BODIES = {
 def read_function(function: ir.Operation) -> AtenFunction:
     if len(function.regions[0].blocks) != 1:
         raise OpError(function, "expects a body of one block")
-    return _read_block(body(function), children(function))
+    return _read_block(body(function), ops_in(function))._replace(location=function.location)
 
 
 def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction:
+    layers: dict[str, AtenFunction] = {}
     values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in block.arguments}
     arguments, calls = list(values.values()), []
 
@@ -119,7 +124,10 @@ def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction
             args[0][:] = args[0] or _slots(op)
             values.update(zip(op.results, args[0], strict=False))
         else:
-            calls.append(call := _read_call(op, args))
+            call = (
+                _read_layer_call(op, args, layers) if name == "func.call" else _read_call(op, args)
+            )
+            calls.append(call)
             values.update(
                 zip(op.results, [call.results] if call.listed else call.results, strict=True)
             )
@@ -127,6 +135,17 @@ def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction
     if not all(isinstance(result, Slot) for result in results):
         raise OpError(terminator, "expects to return tensors only")
     return AtenFunction(arguments, calls, results)
+
+
+def _read_layer_call(
+    op: ir.Operation, args: tuple[Any, ...], layers: dict[str, AtenFunction]
+) -> Call:
+    if (name := attribute_of(op, "callee")) not in layers:
+        layer = layer_called_by(op) if attribute_of(op.parent, "sym_name") == "main" else None
+        if layer is None or layer == op.parent:
+            raise OpError(op, "is not a call of a PyTorch operator, or of a layer from @main")
+        layers[name] = read_function(layer)
+    return Call(LAYER_CALL + name, args, _slots(op), op.location, bodies=(layers[name],))
 
 
 def _read_call(op: ir.Operation, args: tuple[Any, ...]) -> Call:
@@ -165,14 +184,19 @@ def read_literal(op: ir.Operation) -> Array:
 
 
 def build_literal(value: Array) -> ir.Value:
-    """Build a rank-0 tensor."""
     element = ir.Type.parse(next(k for k, dtype in HOST_DTYPES.items() if dtype == value.dtype))
-    if value.dtype.kind in "biu":
-        scalar = ir.IntegerAttr.get(element, int(value))
+    tensor = ir.RankedTensorType.get(list(value.shape), element)
+    if value.size != 1:
+        dense = ir.DenseElementsAttr.get(np.ascontiguousarray(value), type=element)
+    elif value.dtype.kind in "biu":
+        dense = ir.DenseElementsAttr.get_splat(
+            tensor, ir.IntegerAttr.get(element, int(value.item()))
+        )
     else:
-        scalar = ir.FloatAttr.get(element, float(value))
-    dense = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get([], element), scalar)
-    type = host_type((), value.dtype)
+        dense = ir.DenseElementsAttr.get_splat(
+            tensor, ir.FloatAttr.get(element, float(value.item()))
+        )
+    type = host_type(value.shape, value.dtype)
     return create("torch.vtensor.literal", [], [type], {"value": dense}).result
 
 
@@ -238,6 +262,9 @@ def build_call(call: Call, operands: Sequence[ir.Value]) -> list[ir.Value]:
     """Build a call at the current insertion point, and give a value for each of its results."""
     types = [_type("none") if r is None else host_type(r.shape, r.dtype) for r in call.results]
     with call.location:
+        if call.name.startswith(LAYER_CALL):
+            callee = ir.FlatSymbolRefAttr.get(call.name.removeprefix(LAYER_CALL))
+            return list(create("func.call", operands, types, {"callee": callee}).results)
         given = [_list_type("vtensor")] if call.listed else types
         op = build_operator(call.name, operands, given, len(call.bodies))
         for region, function in zip(op.regions, call.bodies, strict=True):

@@ -10,6 +10,9 @@ from torch_mlir import ir
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 
+LAYER = "layer"
+"""The `ktir.kind` of a function of device work. Functions of other kinds run on the host."""
+
 
 def to_attribute(value: Any) -> ir.Attribute:
     """The attribute for a plain Python value: a number, string, map, list or dictionary."""
@@ -110,12 +113,28 @@ def ops_in(op: ir.Operation) -> list[ir.Operation]:
 
 
 def children(op: ir.Operation) -> list[ir.Operation]:
-    """As `ops_in`, but with each kernel and each time loop replaced by the ops that it holds."""
-    found = []
+    """Lists the ops inside an op, with each kernel and time loop replaced by the ops that it holds.
+
+    The ops of a layer follow its first call, so each op is met once however often it runs.
+    """
+    found, callees = [], set[str]()
     for inner in ops_in(op):
-        is_group = inner.name in ("ktir.kernel", "ktir.time_loop")
-        found += children(inner)[:-1] if is_group else [inner]
+        name = inner.name
+        found += children(inner)[:-1] if name in ("ktir.kernel", "ktir.time_loop") else [inner]
+        if name == "func.call" and (callee := attribute_of(inner, "callee")) not in callees:
+            callees.add(callee)
+            if attribute_of(op, "ktir.kind") != LAYER and (layer := layer_called_by(inner)):
+                found += children(layer)[:-1]
     return found
+
+
+def layer_called_by(call: ir.Operation) -> ir.Operation | None:
+    """The layer that a `func.call` directly inside a function calls, if it calls one."""
+    module, name = call.parent.parent, attribute_of(call, "callee")
+    if module is None or module.name != "builtin.module" or name not in ir.SymbolTable(module):
+        return None
+    callee = ir.SymbolTable(module)[name].operation
+    return callee if attribute_of(callee, "ktir.kind") == LAYER else None
 
 
 def users(value: ir.Value) -> list[ir.Operation]:

@@ -41,7 +41,7 @@ def derivations_of(module: ir.Operation) -> dict[ir.Value, Derivation]:
 def _results(function: ir.Operation, given: list[Derivation], op: ir.Operation) -> list[Derivation]:
     if not len(function.regions[0].blocks):
         return [_derived((str(function), n), given) for n in range(len(op.results))]
-    arguments, calls, results = read_function(function)
+    arguments, calls, results, _ = read_function(function)
     found: dict[Slot | None, Derivation] = dict(zip(arguments, given, strict=True))
 
     def of(slot: Slot) -> Derivation:

@@ -1,14 +1,13 @@
 """What the host does to run a finished plan. The loop nest and the manifest both spell this out."""
 
 from collections.abc import Iterator
-from math import prod
 from typing import NamedTuple, TypeAlias
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import OpError, attribute_of
-from ktir.dialect.ops import AllGatherOp, AllReduceOp, DownloadOp, EmptyOp, UploadOp, WriteBackOp
-from ktir.dialect.schedule import Buffer, Kernel, Schedule
+from ktir.dialect.bindings import LAYER, OpError, attribute_of
+from ktir.dialect.ops import DownloadOp, EmptyOp, UploadOp, WriteBackOp
+from ktir.dialect.schedule import Buffer, Exchange, Kernel, LayerCall, Schedule
 from ktir.machine.dci import Nest, copy_nests
 
 
@@ -43,32 +42,15 @@ class CopyBack(NamedTuple):
     range: tuple[int, int] | None
 
 
-class Exchange(NamedTuple):
-    """A collective. Each card sends its `source`, and receives into its `result`."""
-
-    op: ir.Operation
-    source: Buffer
-    result: Buffer
-    fill: float | None
-
-    @property
-    def collective(self) -> str:
-        return str(self.op.name).removeprefix("ktir.")
-
-    @property
-    def elements(self) -> int:
-        return prod(self.source.layout.shape)
-
-
-HostStep: TypeAlias = CopyIn | CopyOut | CopyBack | Exchange | Kernel | ir.Operation
+HostStep: TypeAlias = CopyIn | CopyOut | CopyBack | Exchange | Kernel | LayerCall | ir.Operation
 """An op that stands as it is has no device operand: a literal, a call or the return."""
 
 
 def host_program(schedule: Schedule) -> Iterator[HostStep]:
     buffers = schedule.buffers
     for step in schedule.steps:
-        match op := step if isinstance(step, Kernel) else step.opview:
-            case Kernel():
+        match op := step.opview if isinstance(step, ir.Operation) else step:
+            case Kernel() | Exchange() | LayerCall():
                 yield op
             case UploadOp():
                 copy = Copy(op.operation, op.host, buffers[op.output])
@@ -78,11 +60,10 @@ def host_program(schedule: Schedule) -> Iterator[HostStep]:
             case WriteBackOp():
                 copy = Copy(op.operation, op.host, buffers[op.source])
                 yield CopyBack(copy, attribute_of(op, "dim"), op.rows, attribute_of(op, "range"))
-            case AllReduceOp() | AllGatherOp():
-                fill = attribute_of(op, "fill")
-                yield Exchange(op.operation, buffers[op.source], buffers[op.output], fill)
             case EmptyOp():
                 pass
+            case _ if attribute_of(schedule.function, "ktir.kind") == LAYER:
+                yield op.operation
             case _ if any(value in buffers for value in op.operands):
                 raise OpError(op, "uses a device tensor on the host; download it first")
             case _:

@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from ktir.dialect.aten import Slot, leaves, read_function
 from ktir.dialect.attributes import HostInfo, host_info
-from ktir.dialect.bindings import attribute_of, body, children, functions
+from ktir.dialect.bindings import LAYER, attribute_of, body, functions, ops_in
 from ktir.dialect.locations import Source, source_of
 from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
@@ -115,7 +115,7 @@ def weight_bytes_of(module: ir.Operation) -> WeightBytes:
 
 def dependences_of(function: ir.Operation) -> list[list[int]]:
     """For each result of a host function, the positions of the arguments that it depends on."""
-    arguments, calls, results = read_function(function)
+    arguments, calls, results, _ = read_function(function)
     sources = {slot: {position} for position, slot in enumerate(arguments)}
     for call in calls:
         used = set[int]().union(*(sources.get(slot, ()) for slot in leaves(call.args, Slot)))
@@ -129,5 +129,12 @@ def host_bytes(host: ir.Value) -> int:
 
 
 def _calls(module: ir.Operation) -> list[tuple[ir.Operation, ir.Operation]]:
-    known, ops = functions(module), children(main_of(module))
-    return [(op, known[attribute_of(op, "callee")]) for op in ops if op.name == "func.call"]
+    known, ops = functions(module), ops_in(main_of(module))
+    on_host = {name: f for name, f in known.items() if attribute_of(f, "ktir.kind") != LAYER}
+    named = ((op, attribute_of(op, "callee")) for op in ops if op.name == "func.call")
+    return [(op, on_host[name]) for op, name in named if name in on_host]
+
+
+def host_functions(module: ir.Operation) -> dict[str, ir.Operation]:
+    kinds = {name: (f, attribute_of(f, "ktir.kind")) for name, f in functions(module).items()}
+    return {name: f for name, (f, kind) in kinds.items() if kind not in (None, LAYER)}

@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, create, from_attribute, ops_in, users
 from ktir.dialect.compute import operands_of
+from ktir.dialect.layers import is_boundary
 from ktir.dialect.ops import ComputeOp, KernelOp, TimeLoopOp, YieldOp
 
 
@@ -97,6 +98,17 @@ def outermost(op: ir.Operation, block: ir.Block) -> ir.Operation:
     return op if op.block == block else outermost(op.parent, block)
 
 
+def top_level(op: ir.Operation) -> ir.Operation:
+    """The op itself, or the one around it, that lies directly in a function."""
+    return op if op.parent.name == "func.func" else top_level(op.parent)
+
+
+def passed_back(layer: ir.Operation) -> list[int | None]:
+    """For each result of a layer, the position of the argument whose buffer it is in, if any."""
+    positions = {argument: n for n, argument in enumerate(body(layer).arguments)}
+    return [positions.get(buffer_history(value)[-1]) for value in yielded_by(layer)]
+
+
 def overwritten_by(value: ir.Value) -> ir.Value | None:
     """The value whose buffer this one has taken: its destination, what its time loop was given to
     carry, or else what its kernel or time loop yields."""
@@ -109,14 +121,20 @@ def overwritten_by(value: ir.Value) -> ir.Value | None:
     return owner.operands[number] if number < len(owner.operands) else yielded_by(owner)[number]
 
 
-def is_only_read(value: ir.Value) -> bool:
-    """Whether no op writes into a value, and no time loop or kernel carries or yields it."""
+def is_overwritten(value: ir.Value) -> bool:
+    """Whether an op writes into a value, or a time loop carries it."""
     for use in value.uses:
         op = use.owner
         is_destination = isinstance(op, ComputeOp) and use.operand_number == len(operands_of(op)[0])
-        if is_destination or isinstance(op, TimeLoopOp | YieldOp):
-            return False
-    return True
+        if is_destination or isinstance(op, TimeLoopOp):
+            return True
+    return False
+
+
+def is_only_read(value: ir.Value) -> bool:
+    """Whether a value is neither overwritten, nor yielded, nor passed to or from a layer."""
+    passed_on = any(isinstance(op.opview, YieldOp) or is_boundary(op) for op in users(value))
+    return not passed_on and not is_overwritten(value)
 
 
 def inner_value(value: ir.Value) -> ir.Value:

@@ -1,14 +1,15 @@
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from sys import maxsize
 
 from torch_mlir import ir
 
 from ktir.dialect.attributes import Placement, memory_attribute, read_memory
-from ktir.dialect.bindings import body, ops_in
+from ktir.dialect.bindings import OpError, body, ops_in
 from ktir.dialect.interface import weight_bytes_of
+from ktir.dialect.layers import calls_of
 from ktir.dialect.module import main_of, options_of, target_of
 from ktir.dialect.ops import COLLECTIVES, ComputeOp, EmptyOp, KernelOp, TimeLoopOp, UploadOp
-from ktir.dialect.regions import inner_value, overwritten_by, yielded_by
+from ktir.dialect.regions import inner_value, overwritten_by, passed_back, yielded_by
 from ktir.dialect.schedule import layout_of
 from ktir.errors import TooLargeError
 from ktir.passes.framework.base import Pass
@@ -17,6 +18,8 @@ from ktir.planning.memory.packing import Lease, pool
 from ktir.target import REGION_BYTES
 
 _MAKERS = (UploadOp, EmptyOp, ComputeOp, *COLLECTIVES)
+_PASSED = Lease(0, 0, 0)
+"""Stands for the buffer of a layer's argument, which is the caller's."""
 
 
 class Allocate(Pass):
@@ -26,6 +29,10 @@ class Allocate(Pass):
     lifetime; a buffer that a time loop touches lives through all of its trips. Each lies within
     one region of 16 GiB. A model fits only if there is also room for the weights that its host
     ops hold.
+
+    The buffers that layers make for themselves share one part of the pool, from the first call to
+    the last. An op that writes into an argument of its layer gets no address, since that differs
+    from call to call.
     """
 
     name = "ktir-allocate"
@@ -33,11 +40,16 @@ class Allocate(Pass):
     produces = "scratchpad"
 
     def run(self, module: ir.Operation) -> None:
-        leases = _Leases()
-        for op in ops_in(main_of(module)):
-            leases.visit_outermost(op)
+        calls, frame = calls_of(module), Lease(maxsize, 0, 0)
+        layers = {layer: _Leases(layer) for layer in dict.fromkeys(calls.values())}
+        frame.size = max((pool(each.pooled, 0) for each in layers.values()), default=0)
+        leases = _Leases(main_of(module), calls, frame)
         hosted = weight_bytes_of(module).in_host_ops
-        pool(leases.pooled, leases.resident_bytes)
+        pool([*leases.pooled, *[frame] * bool(frame.size)], leases.resident_bytes)
+        for each in layers.values():
+            leases.makers += each.makers
+            for lease in each.pooled:
+                lease.address = (frame.address or 0) + (lease.address or 0)
         for op, lease in leases.makers:
             require_buffer(op.result, lease.size, module)
         needed = _keep_within_regions({lease for _, lease in leases.makers}) + hosted
@@ -73,11 +85,25 @@ def _keep_within_regions(leases: Collection[Lease]) -> int:
 class _Leases:
     """Time is counted in steps: an op outside any time loop, or a whole nest of them."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        function: ir.Operation,
+        calls: Mapping[ir.Operation, ir.Operation] = {},
+        frame: Lease | None = None,
+    ) -> None:
         self.now = self.resident_bytes = 0
-        self.of: dict[ir.Value, Lease | None] = {}
+        self.of: dict[ir.Value, Lease | None] = dict.fromkeys(body(function).arguments, _PASSED)
         self.makers: list[tuple[ir.Operation, Lease]] = []
         self.pooled: list[Lease] = []
+        positions = {layer: passed_back(layer) for layer in dict.fromkeys(calls.values())}
+        for op in ops_in(function):
+            self.visit_outermost(op)
+            if op in calls and frame:
+                frame.start, frame.end = min(frame.start, self.now), self.now
+                for result, position in zip(op.results, positions[calls[op]], strict=True):
+                    if position is None:
+                        raise OpError(op, "needs a buffer for each result; run ktir-hoist-copies")
+                    self.of[result] = self.of[op.operands[position]]
 
     def visit_outermost(self, op: ir.Operation) -> None:
         self.now += 1
@@ -92,7 +118,7 @@ class _Leases:
             into = overwritten_by(op.result)
             lease = self.of.get(op.result if into is None else into) or self._lease(op)
             self.of[op.result] = lease
-            self.makers.append((op, lease))
+            self.makers += [(op, lease)] * (lease is not _PASSED)
 
     def _visit_group(self, op: ir.Operation) -> None:
         yielded = yielded_by(op)

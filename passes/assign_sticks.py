@@ -11,6 +11,7 @@ from ktir.planning.dataflow import Dataflow, NodeError
 from ktir.planning.folds.splits import pinned_splits
 from ktir.planning.sticks.expansion import expand
 from ktir.planning.sticks.search import choose_sticks, without_stale_choices
+from ktir.planning.ties import add_handovers
 
 
 class AssignSticks(Pass):
@@ -30,6 +31,7 @@ class AssignSticks(Pass):
     def run(self, module: ir.Operation) -> None:
         with editing(module) as flow:
             drop_stale_plans(flow)
+            add_handovers(flow)
             expand(flow, choose_sticks(flow, target_of(module), is_searched(module)))
             for node in flow.nodes:
                 try:

@@ -1,11 +1,11 @@
 from torch_mlir import ir
 
-from ktir.dialect.bindings import body, foreign_attributes, ops_in
-from ktir.dialect.module import main_of
+from ktir.dialect.bindings import foreign_attributes, ops_in
+from ktir.dialect.layers import device_functions
 from ktir.dialect.ops import KernelOp
-from ktir.dialect.regions import dissolve, enclose, outermost
+from ktir.dialect.regions import dissolve, enclose, top_level
 from ktir.passes.framework.base import Pass
-from ktir.passes.framework.dataflow_io import Main
+from ktir.passes.framework.dataflow_io import Gathered
 
 
 class FormKernels(Pass):
@@ -21,20 +21,20 @@ class FormKernels(Pass):
     accepts = ("spmd",)
 
     def run(self, module: ir.Operation) -> None:
-        main = main_of(module)
         notes: dict[ir.Operation, dict[str, ir.Attribute]] = {}
-        for kernel in [op for op in ops_in(main) if isinstance(op.opview, KernelOp)]:
-            notes |= dict.fromkeys(ops_in(kernel)[:-1], foreign_attributes(kernel))
-            dissolve(kernel)
-        flow = Main(module).flow
-        readers, block = flow.readers(), body(main)
+        for op in [op for function in device_functions(module) for op in ops_in(function)]:
+            if isinstance(op.opview, KernelOp):
+                notes |= dict.fromkeys(ops_in(op)[:-1], foreign_attributes(op))
+                dissolve(op)
+        flow = Gathered(module).flow
+        readers = flow.readers()
         for position, node in enumerate(flow.nodes):  # a loop holds what it carries, read or not
             for before, _ in (pair for each in node.nest for pair in each.carried):
                 readers[before].append(position)
         kernels: list[dict[ir.Operation, None]] = []
         held_until, phase = -1, None
         for position, node in enumerate(flow.nodes):
-            op = outermost(node.source, block)
+            op = top_level(node.source)
             if node.phase != phase or (position > held_until and op not in kernels[-1]):
                 kernels.append({})
             kernels[-1][op], phase = None, node.phase

@@ -4,6 +4,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import body, users
 from ktir.dialect.compute import build_compute, operands_of
+from ktir.dialect.layers import is_boundary, is_passed
 from ktir.dialect.ops import EXITS, ComputeOp, EmptyOp, TimeLoopOp
 from ktir.dialect.regions import block_of, buffer_history, is_read_after
 from ktir.opfuncs import IDENTITY
@@ -42,9 +43,10 @@ class IsolateCarried(Pattern):
                 end.operands[n] = _copy(end.operands[n])
         with ir.InsertionPoint.after(loop):
             for result in (op.results[n] for n in copied):  # Only LPDDR5 reaches the host.
-                leaving = [user for user in users(result) if isinstance(user.opview, EXITS)]
-                for user in leaving:
-                    user.operands[0] = _copy(result)
+                uses = [(use.owner.operation, use.operand_number) for use in result.uses]
+                for user, position in uses:
+                    if isinstance(user.opview, EXITS) or is_boundary(user):
+                        user.operands[position] = _copy(result)
         return before != [*op.operands, *end.operands]
 
 
@@ -63,7 +65,11 @@ def _is_given_up(initial: ir.Value, loop: ir.Operation) -> bool:
     first = history[-1] if isinstance(history[-1].owner, EmptyOp) else initial
     suits = _is_fresh_copy(first) or isinstance(first.owner, EmptyOp | TimeLoopOp | ir.Block)
     own = history[: history.index(first) + 1]
-    return suits and all(block_of(each) == loop.block and len(users(each)) == 1 for each in own)
+    return (
+        suits
+        and not is_passed(first)
+        and all(block_of(each) == loop.block and len(users(each)) == 1 for each in own)
+    )
 
 
 def _replaces(value: ir.Value, argument: ir.Value) -> bool:

@@ -7,13 +7,14 @@ from ktir.dialect.module import main_of, options_of, set_searched, target_of
 from ktir.dialect.ops import ComputeOp
 from ktir.passes.assign_sticks import drop_stale_plans
 from ktir.passes.framework.base import Pass
-from ktir.passes.framework.dataflow_io import Main
+from ktir.passes.framework.dataflow_io import Gathered
 from ktir.passes.framework.registry import parse_pipeline
 from ktir.passes.isolate_carried import IsolateCarried
 from ktir.passes.sort_phases import SortPhases
 from ktir.planning.dataflow import Dataflow
 from ktir.planning.planner import modelled_time
 from ktir.planning.sticks.search import choose_sticks
+from ktir.planning.ties import add_handovers
 from ktir.target import Target
 
 SHORT_PROGRAM = 128
@@ -38,10 +39,12 @@ class Plan(Pass):
             return
         for step in SortPhases(), IsolateCarried():
             step.run(module)
-        graph, target = Main(module).flow, target_of(module)
+        graph, target = Gathered(module).flow, target_of(module)
         drop_stale_plans(graph)
+        size = sum(node.function.calls for node in graph.nodes)
+        add_handovers(graph)
         best: list[Choice] | None = _choices(graph, target, joint=True)
-        if len(graph.nodes) <= SHORT_PROGRAM:
+        if size <= SHORT_PROGRAM:
             plain = _choices(graph, target, joint=False)
             contenders = [None, best, *([plain] if plain != best else [])]
             best = min(contenders, key=lambda choices: _time(module, choices))
@@ -49,7 +52,8 @@ class Plan(Pass):
 
 
 def _choices(graph: Dataflow, target: Target, joint: bool) -> list[Choice]:
-    return [option.form.choice for option in choose_sticks(graph, target, joint)]
+    pairs = zip(graph.nodes, choose_sticks(graph, target, joint), strict=True)
+    return [option.form.choice for node, option in pairs if not node.is_helper]
 
 
 def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
@@ -67,4 +71,4 @@ def _time(module: ir.Operation, choices: list[Choice] | None) -> float:
         assert isinstance(step, Pass)
         step.run(trial)
     lx_planning = options_of(module).lx_planning
-    return modelled_time(Main(trial).flow, target_of(module), lx_planning, choices is not None)
+    return modelled_time(Gathered(trial).flow, target_of(module), lx_planning, choices is not None)

@@ -46,7 +46,7 @@ def _is_wanted(old: Value, op: ComputeOp) -> bool:
         or into in operands_of(op)[0]
         or any(isinstance(user.opview, EXITS) for user in users(into))
         or bool(old.layout.padding)
-        or old.origin is Origin.CONSTANT
+        or old.origin in (Origin.CONSTANT, Origin.PASSED)
         or (old.origin is Origin.STATE and not _is_written_back(into))
     )
 

@@ -16,7 +16,7 @@ from ktir.dialect.aten import (
     read_function,
     substitute,
 )
-from ktir.dialect.bindings import functions
+from ktir.dialect.interface import host_functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.frontend import operators as operators  # host functions may call these
@@ -137,7 +137,7 @@ def _conformed(slot: Slot | None, tensor: torch.Tensor) -> torch.Tensor | None:
 
 class _Steps:
     def __init__(self, function: AtenFunction) -> None:
-        self.arguments, calls, self.results = function
+        self.arguments, calls, self.results, _ = function
         self.steps = [_Step(call) for call in calls]
         # Values are dropped after their last use, or a model's weights would all be held wide.
         last = {slot: step for step in self.steps for slot in leaves(step.args, Slot)}
@@ -180,11 +180,7 @@ class Evaluator:
     """
 
     def __init__(self, module: ir.Operation) -> None:
-        self._functions = {
-            name: HostFunction(op)
-            for name, op in functions(module).items()
-            if "ktir.kind" in op.attributes
-        }
+        self._functions = {name: HostFunction(op) for name, op in host_functions(module).items()}
 
     def __call__(self, name: str, arguments: Sequence[Array]) -> Sequence[Array]:
         function = self._functions.get(name)

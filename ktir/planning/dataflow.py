@@ -1,6 +1,7 @@
-"""The device ops of `main` as plain data, which the solvers in this package work on.
+"""The device ops of a module as plain data, which the solvers in this package work on.
 
 A pass gathers it from the IR, calls a solver and writes it back. It never outlives the pass.
+The ops of a layer are there once, in the place of its first call.
 """
 
 from collections import defaultdict
@@ -29,6 +30,7 @@ class Origin(Enum):
     PREPARED = "a mask, an index or narrow data, which may be uploaded in several layouts"
     CONSTANT = "uploaded at load time, in as many layouts as are wanted"
     STATE = "resident between calls, and mutated"
+    PASSED = "an argument of a layer, or a result of a call"
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Value:
     literal: Array | None = None
     """The contents of a constant that planning has made."""
     lx_address: int | None = None
+    joins: "Value | None" = None
+    """While sticks are chosen, the group of tied values whose stick it must have."""
 
 
 @dataclass(eq=False)
@@ -62,6 +66,16 @@ class Repetition:
         return (*(self.outer.nest if self.outer else ()), self)
 
 
+@dataclass(frozen=True, eq=False)
+class Function:
+    """`main` or a layer."""
+
+    calls: int = 1
+
+
+MAIN = Function()
+
+
 @dataclass(eq=False)
 class Node:
     """A device op. `operands` are its inputs, then its index if it has one."""
@@ -71,7 +85,7 @@ class Node:
     result: Value
     into: Value | None = None
     phase: int = 0
-    """Host work separates one phase from the next."""
+    """Host work, a call and a return each separate one phase from the next."""
     within: Repetition | None = None
     source: Any = None
     """The IR op that this one is, or was made for."""
@@ -82,6 +96,7 @@ class Node:
     """Adjacent ops with the same number share the time loop that their folds call for."""
     pin: tuple[int, ...] | None = None
     choice: Choice | None = None
+    function: Function = MAIN
 
     @property
     def nest(self) -> tuple[Repetition, ...]:
@@ -107,7 +122,8 @@ class Node:
         self, compute: Compute, operands: list[Value], result: Value, into: Value | None = None
     ) -> "Node":
         """A new op that works on this one's behalf."""
-        return Node(compute, operands, result, into, self.phase, self.within, self.source, True)
+        place = self.phase, self.within, self.source
+        return Node(compute, operands, result, into, *place, is_helper=True, function=self.function)
 
 
 class NodeError(Error):
@@ -120,12 +136,17 @@ class NodeError(Error):
 
 @dataclass(eq=False)
 class Exit:
-    """A download, a write-back, or what a collective sends."""
+    """A download, a write-back, what a collective sends, or what a call or a return passes on."""
 
     value: Value
     handle: Any = None
     replaces: Value | None = None
     """For a write-back, the upload of the same argument."""
+    targets: tuple[Value, ...] = ()
+    """The argument that a call passes it as, or each call's result that it is returned as."""
+    operand: int = 0
+    phase: int = 0
+    function: Function = MAIN
 
 
 @dataclass
@@ -139,7 +160,7 @@ class Dataflow:
     def values(self) -> Iterator[Value]:
         """Every value, once each."""
         touched = (value for node in self.nodes for value in (*node.reads, node.result))
-        leaving = (exit.value for exit in self.exits)
+        leaving = (value for exit in self.exits for value in (exit.value, *exit.targets))
         return iter(dict.fromkeys([*touched, *leaving, *self.replaced().values()]))
 
     def readers(self) -> dict[Value, list[int]]:

@@ -62,5 +62,9 @@ def modelled_time(flow: Dataflow, target: Target, lx_planning: bool, joint: bool
     time = 0.0
     for node in flow.nodes:
         in_lx = tuple(value.lx_address is not None for value in (*node.operands, node.result))
-        time += op_cost(node.geometry, in_lx, target.calibration).time_us * node.repeats
+        time += (
+            op_cost(node.geometry, in_lx, target.calibration).time_us
+            * node.repeats
+            * node.function.calls
+        )
     return time

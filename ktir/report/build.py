@@ -9,9 +9,8 @@ from torch_mlir import ir
 from ktir import cost
 from ktir.dialect.aten import read_function
 from ktir.dialect.attributes import host_info
-from ktir.dialect.bindings import attribute_of, children, functions
-from ktir.dialect.interface import host_op_calls, host_work_of, weight_bytes_of
-from ktir.dialect.locations import source_of
+from ktir.dialect.bindings import attribute_of, children
+from ktir.dialect.interface import host_functions, host_op_calls, host_work_of, weight_bytes_of
 from ktir.dialect.module import model_macs, options_of, target_of
 from ktir.dialect.ops import UploadOp
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, read_schedule
@@ -34,7 +33,8 @@ def build_report(
     module: ir.Operation, stages: Sequence[str], ir_of: Callable[[str], str]
 ) -> Report:
     """`module` is at the `scratchpad` stage. The page asks `ir_of` for the text of `stages`."""
-    schedule, target = read_schedule(module), target_of(module)
+    planned, target = read_schedule(module), target_of(module)
+    schedule = planned.as_run()
     ops, narrowed = schedule.device_ops, _narrowed(schedule)
     readers = {buffer: op for op in reversed(ops) for buffer in op.buffers[:-1]}
     describe = cache(_describe)  # repeated layers share their geometries
@@ -42,7 +42,7 @@ def build_report(
     unrolled = {k.ops[0].kernel: sum(prod(op.trips) for op in k.ops) for k in kernels if k.ops}
     readings, entries = cache(readings_of), []
     for op in ops:
-        source, opfunc = source_of(op.op.location), op.geometry.compute.opfunc
+        source, opfunc = op.source, op.geometry.compute.opfunc
         entries.append(
             describe(op.geometry, op.in_lx, op.repeats, target)._replace(
                 source=str(source),
@@ -66,11 +66,11 @@ def build_report(
         min_ddr_bytes=least.ddr_bytes,
         macs=sum(each.macs for each in entries) if stated is None else stated,
         floor_us=cost.floor_us(*least, target),
-        card=card_use(module, schedule, target),
+        card=card_use(module, planned, target),
         weights=weight_bytes_of(module),
         widened_weights=sum(
             attribute_of(op, "name") == "torch.ktir.widened"
-            for function in functions(module).values()
+            for function in host_functions(module).values()
             for op in children(function)
             if op.name == "torch.operator"
         ),
@@ -139,12 +139,11 @@ def _narrowed(schedule: Schedule) -> set[Buffer]:
     """The buffers that hold float32 values rounded to DL16."""
     found = set()
     for step in schedule.steps:
-        if not isinstance(step, Kernel):
+        if isinstance(step, ir.Operation):
             upload = step.opview
             if isinstance(upload, UploadOp) and host_info(upload.host.type).dtype == "float32":
                 found.add(schedule.buffers[step.result])
-            continue
-        for op in step.ops:
+        for op in step.ops if isinstance(step, Kernel) else ():
             opfunc = op.geometry.compute.opfunc
             moved = opfunc in _MOVES and op.buffers[0] in found
             if moved or (opfunc.kind is Kind.CONVERSION and not opfunc.packings):

@@ -7,10 +7,10 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import body
 from ktir.dialect.derivations import derivations_of
-from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, host_program
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of
-from ktir.dialect.schedule import Schedule, read_schedule
+from ktir.dialect.schedule import Exchange, LayerCall, Schedule, read_schedule
 from ktir.report import regions
 from ktir.report.minimum import copied_out
 from ktir.target import Target
@@ -30,7 +30,7 @@ class CardUse(NamedTuple):
 
 def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUse:
     steps = list(host_program(schedule))
-    arguments = zip(body(schedule.main).arguments, arguments_of(module), strict=True)
+    arguments = zip(body(schedule.function).arguments, arguments_of(module), strict=True)
     state = {value for value, argument in arguments if argument.kind == "buffer"}
     state.update(step.copy.host for step in steps if isinstance(step, CopyBack))
     weight_bytes, state_bytes, sizes = 0, 0, []
@@ -45,12 +45,12 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
                 elements = regions.count([copied_out(op)])
             if not (isinstance(step, CopyIn) and buffer.resident):
                 sizes.append(elements * buffer.layout.format.bits // 8)
-    ends = (b.memory.address + b.size for b in schedule.buffers.values() if not b.memory.in_lx)
     copy_ns = len(sizes) * target.pcie_latency_ns + sum(sizes) / target.pcie_bytes_per_ns
     cards = options_of(module).cards
+    steps += [x for step in steps if isinstance(step, LayerCall) for x in step.layer.steps]
     links = [_collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
     copies = len(sizes), sum(sizes), copy_ns / 1000
-    return CardUse(max(ends, default=0), weight_bytes, state_bytes, *copies, len(links), sum(links))
+    return CardUse(schedule.end, weight_bytes, state_bytes, *copies, len(links), sum(links))
 
 
 def resident_weights(module: ir.Operation) -> dict[Any, int]:

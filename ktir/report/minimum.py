@@ -10,8 +10,8 @@ from ktir import cost
 from ktir.dialect.attributes import host_info
 from ktir.dialect.bindings import attribute_of, body, functions
 from ktir.dialect.interface import dependences_of, host_bytes
-from ktir.dialect.ops import EXITS, DownloadOp, UploadOp, WriteBackOp
-from ktir.dialect.schedule import Buffer, Kernel, Schedule, layout_of
+from ktir.dialect.ops import DownloadOp, UploadOp, WriteBackOp
+from ktir.dialect.schedule import Buffer, Exchange, Schedule, layout_of
 from ktir.opfuncs import Kind
 from ktir.report import regions
 from ktir.report.demand import Demand
@@ -25,10 +25,11 @@ class Minimum(NamedTuple):
 
 
 def minimum_of(schedule: Schedule, model_macs: int | None) -> Minimum:
-    others = [step for step in schedule.steps if not isinstance(step, Kernel)]
-    results: dict[Buffer, Box] = {}
+    others = [step for step in schedule.steps if isinstance(step, ir.Operation)]
+    sent = (step.source for step in schedule.steps if isinstance(step, Exchange))
+    results = {buffer: regions.whole(buffer.layout.shape) for buffer in sent}
     for op in others:
-        if isinstance(op.opview, EXITS):
+        if isinstance(op.opview, DownloadOp | WriteBackOp):
             buffer, box = schedule.buffers[op.operands[0]], copied_out(op)
             results[buffer] = regions.hull((box, results.get(buffer, box)))
     demand = Demand(schedule, results)
@@ -64,7 +65,7 @@ def _bytes(schedule: Schedule, others: list[ir.Operation], demand: Demand) -> in
     A tensor counts in the narrower of its host and device formats. Where a host function stands
     between it and the device, the smaller side of that function counts.
     """
-    read, callees = _uploaded(schedule, others, demand), functions(schedule.main.parent)
+    read, callees = _uploaded(schedule, others, demand), functions(schedule.function.parent)
     returned = Counter({value: host_bytes(value) for value in others[-1].operands})
     written = Counter[Buffer]()
     for op in reversed(others):
@@ -79,7 +80,7 @@ def _bytes(schedule: Schedule, others: list[ir.Operation], demand: Demand) -> in
             new = min(regions.count(demand.written[buffer]), regions.count([copied_out(op)]))
             size = new * _bits(host, buffer) // 8
             written[buffer] = max(written[buffer], min(size, returned[host]) if is_result else size)
-    return sum(read[value] for value in body(schedule.main).arguments) + written.total()
+    return sum(read[value] for value in body(schedule.function).arguments) + written.total()
 
 
 def _uploaded(schedule: Schedule, others: list[ir.Operation], demand: Demand) -> Counter[ir.Value]:

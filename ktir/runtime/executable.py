@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.bindings import body, children, functions, users
+from ktir.dialect.bindings import body, children, users
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import Argument, model_arguments_of
+from ktir.dialect.interface import Argument, host_functions, model_arguments_of
 from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -196,7 +196,7 @@ class Executable:
     def host_call(self) -> HostCall:
         with mlir_context():
             module = self.stages["loops"]
-            if not any("ktir.kind" in op.attributes for op in functions(module).values()):
+            if not host_functions(module):
                 return _no_host_call  # which spares a program without them the import of torch
             from ktir.frontend.evaluator import Evaluator
 

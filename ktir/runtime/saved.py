@@ -139,7 +139,7 @@ def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
     for start in ("graph", "torch") if isinstance(stages, StoredStages) else ():
         if start in stages.names:
             module = Stages.starting_at(stages[start])["scratchpad"]
-            ops = read_schedule(module).device_ops
+            ops = read_schedule(module).as_run().device_ops
             if not any(broken_rule(op.geometry, op.in_lx) for op in ops):
                 advice = "without any passes of your own that ran after it"
                 message = f"{fault}; planned again from stage {start}, {advice}"

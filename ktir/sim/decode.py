@@ -11,8 +11,9 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from ktir.dialect.attributes import host_info, read_dci
-from ktir.dialect.bindings import OpError, children, from_attribute
+from ktir.dialect.bindings import OpError, from_attribute, ops_in
 from ktir.dialect.context import mlir_context
+from ktir.dialect.layers import UNCHANGED, Renaming
 from ktir.dialect.locations import Source, source_of, split_location
 from ktir.dialect.upstream.ktdp import (
     AccessTileType,
@@ -56,17 +57,20 @@ class Op:
     """The op of this block that uses its one result, if just one does."""
     last_uses: tuple[int, ...] = ()
     """The values of this op's block that nothing needs afterwards."""
+    renaming: Renaming = UNCHANGED
+    """For an op of a layer, this gives the module paths of the call that it stands for."""
 
     @property
     def source(self) -> Source:
         """Locations are slow to read, so only errors do it."""
         with mlir_context():
-            return source_of(self.location)
+            return self.renaming.source(source_of(self.location))
 
     def source_of_part(self, position: int) -> Source | None:
         """A launch has a location for each of its device ops."""
         with mlir_context():
-            return next(map(source_of, split_location(self.location)[position:]), None)
+            parts = split_location(self.location)[position:]
+            return self.renaming.source(source_of(parts[0])) if parts else None
 
     def segments(self, values: Any) -> list[Any]:
         """Split the operands' values into the op's variadic groups."""
@@ -136,7 +140,7 @@ class _Decoder:
                 continue
             block = region.blocks[0]
             arguments, types = self.define(block.arguments)
-            inner = children(op) if len(op.regions) == 1 else (o.operation for o in block)
+            inner = ops_in(op) if len(op.regions) == 1 else (o.operation for o in block)
             *ops, terminator = (self.op(child) for child in inner)
             yielded = terminator.operands
             captured = _mark_uses(arguments, ops, yielded)

@@ -15,6 +15,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import body, functions, ops_in
 from ktir.dialect.derivations import Derivation, derivations_of
+from ktir.dialect.layers import layers_of
 from ktir.dialect.module import main_of, options_of, stage_of, target_of
 from ktir.dialect.ops import (
     AssignOp,
@@ -36,6 +37,7 @@ from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, Launch, NewTape
 from ktir.sim.host_values import HostValues
 from ktir.sim.interpreter import MAX_OPS
+from ktir.sim.layers import with_layers_inlined
 from ktir.sim.links import LockStep, Steps, run_together
 from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
@@ -55,7 +57,9 @@ class Simulator:
         module = module.operation
         if (stage := stage_of(module)) != "loops":
             raise Error(f"the simulator runs the loops stage, but this module is at {stage}")
-        self._main, known = decode_function(main_of(module)), functions(module)
+        main, known = decode_function(main_of(module)), functions(module)
+        layers = {name: decode_function(layer) for name, layer in layers_of(module).items()}
+        self._main = with_layers_inlined(main, layers)
         ops = list(self._main.walk())
         launched = {op.attributes["callee"] for op in ops if op.name == LaunchOp.OPERATION_NAME}
         defined = {name for name, function in known.items() if len(function.regions[0].blocks)}
@@ -66,7 +70,7 @@ class Simulator:
         self._functions = {
             name: CoreFunction(op, decoded, self._target.cores) for name, op in decoded.items()
         }
-        self._host = HostValues(self._main, _derivations(module, self._main), host_call)
+        self._host = HostValues(self._main, _derivations(module, main), host_call)
         targets = {
             op.operands[1]
             for op in ops

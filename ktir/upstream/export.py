@@ -8,7 +8,8 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.bindings import OpError, attribute_of, body, functions
-from ktir.dialect.module import main_of, stage_of
+from ktir.dialect.layers import calls_of
+from ktir.dialect.module import stage_of
 from ktir.dialect.ops import BufferOp, LaunchOp
 from ktir.dialect.syntax import print_upstream
 from ktir.errors import Error
@@ -65,9 +66,9 @@ def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:
         raise Error(f"upstream KTIR is written from the loops stage, but this module is at {stage}")
     known = functions(module)
     launched: dict[str, list[Parameter]] = {}
-    for launch in ops_named(main_of(module), LaunchOp.OPERATION_NAME):
+    for launch in ops_named(module, LaunchOp.OPERATION_NAME):
         name = attribute_of(launch, "callee")
-        own = [_parameter(launch, position) for position in range(len(launch.operands))]
+        own = [_parameter(module, launch, position) for position in range(len(launch.operands))]
         callee = known.get(name)
         if not callee or not callee.regions[0].blocks or len(body(callee).arguments) != len(own):
             raise OpError(launch, f"needs a function @{name} with {len(own)} arguments")
@@ -78,12 +79,17 @@ def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:
     return launched
 
 
-def _parameter(launch: ir.Operation, position: int) -> Parameter:
+def _parameter(module: ir.Operation, launch: ir.Operation, position: int) -> Parameter:
     pointer = launch.operands[position]
     while (advance := producer(pointer, "affine.apply")) and advance.operands:
         pointer = advance.operands[-1]
+    if is_passed := isinstance(pointer, ir.BlockArgument):  # any call says what it points to
+        calls = calls_of(module).items()
+        given = (c.operands[pointer.arg_number] for c, f in calls if body(f) == pointer.owner)
+        pointer = next(given, pointer)
     if (buffer := producer(pointer, BufferOp.OPERATION_NAME)) is None:
         raise OpError(launch, f"needs a pointer into a ktir.buffer for argument {position}")
     space, format = attribute_of(buffer, "space"), FORMATS[attribute_of(buffer, "format")].carrier
     elements = attribute_of(buffer, "size") * 8 // format.bits
-    return Parameter(f"{space}{position}", format, elements, space == "lx", len(users(pointer)) > 1)
+    outlives = is_passed or len(users(pointer)) > 1
+    return Parameter(f"{space}{position}", format, elements, space == "lx", outlives)

@@ -9,7 +9,7 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of, body, functions, to_attribute
-from ktir.dialect.module import main_of, store_settings, target_of
+from ktir.dialect.module import store_settings, target_of
 from ktir.dialect.ops import BufferOp
 from ktir.errors import Error
 from ktir.machine.formats import F16, Array
@@ -74,7 +74,7 @@ def without_reuse(module: ir.Operation) -> ir.Operation:
     """A copy in which no buffers share bytes, so that padding holds zeros, not stale data."""
     copy = module.clone(False).operation
     used = {"ddr": STICK_BYTES, "lx": STICK_BYTES}
-    for buffer in ops_named(main_of(copy), BufferOp.OPERATION_NAME):
+    for buffer in ops_named(copy, BufferOp.OPERATION_NAME):
         space = attribute_of(buffer, "space")
         buffer.attributes["address"] = to_attribute(used[space])
         used[space] += -(-attribute_of(buffer, "size") // STICK_BYTES) * STICK_BYTES

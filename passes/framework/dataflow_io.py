@@ -1,9 +1,11 @@
-"""Gathering `main` into the planner's plain data, and writing the planner's answers back.
+"""Gathering a module's device work into the planner's plain data, and writing the answers back.
 
-The planner sees one flat list of ops. A value has the same `Value` inside a region and outside,
-and a block argument is the value that its loop is given.
+The planner sees one flat list of ops, with each layer in the place of its first call. A value has
+the same `Value` inside a region and outside, and a block argument is the value that its loop is
+given.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -24,6 +26,7 @@ from ktir.dialect.bindings import (
     to_attribute,
     users,
 )
+from ktir.dialect.layers import calls_of, refresh_type
 from ktir.dialect.module import is_searched, main_of, options_of
 from ktir.dialect.ops import (
     COLLECTIVES,
@@ -35,59 +38,109 @@ from ktir.dialect.ops import (
     UploadOp,
     WriteBackOp,
 )
-from ktir.dialect.regions import block_of, dissolve, enclose, outermost, tiles, yielded_by
+from ktir.dialect.regions import (
+    block_of,
+    dissolve,
+    enclose,
+    outermost,
+    tiles,
+    top_level,
+    yielded_by,
+)
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.passes.framework.nodes import annotate, build, node_of, pins_of, value_of
-from ktir.planning.dataflow import Dataflow, Exit, Node, NodeError, Origin, Repetition, Value
+from ktir.planning.dataflow import (
+    MAIN,
+    Dataflow,
+    Exit,
+    Function,
+    Node,
+    NodeError,
+    Origin,
+    Repetition,
+    Value,
+)
 from ktir.planning.memory.buffers import refit_padding
 
 
-class Main:
-    """`main` as a `Dataflow`. `store` makes the IR agree with what has been done to it."""
+class Gathered:
+    """A module as a `Dataflow`. `store` makes the IR agree with what has been done to it."""
 
     def __init__(self, module: ir.Operation) -> None:
-        self.module, self.function = module, main_of(module)
+        self.module, self._calls = module, calls_of(module)
         self.flow = Dataflow(
             is_searched=is_searched(module), shares_weights=options_of(module).shares_weights
         )
+        self._functions: dict[Function, ir.Operation] = {}
+        self._returns: dict[ir.Operation, list[Exit]] = {}
         self._values: dict[ir.Value, Value] = {}
         self._phase_ends: list[ir.Operation] = []
         self._groups: list[ir.Operation] = []
         self._kernels: dict[ir.Operation, int] = {}
         """For each op in a kernel, that kernel's position among the groups."""
         self._stored: dict[Node, tuple[Any, ...]] = {}
-        computing = False
-        for op in ops_in(self.function):
-            was_computing = computing
-            if computing := isinstance(op.opview, ComputeOp | KernelOp | TimeLoopOp):
-                self._gather_device(op, None, None)
-                continue
-            self._phase_ends += [op] * was_computing
-            if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
-                self._values[op.result] = value_of(op.result)
-            if isinstance(op.opview, EXITS):
-                host = op.opview.host if isinstance(op.opview, WriteBackOp) else None
-                uploads = (
-                    x.result for x in (users(host) if host else ()) if x.name == "ktir.upload"
-                )
-                replaces = next((self._values[x] for x in uploads if x in self._values), None)
-                self.flow.exits.append(Exit(self._value(op.opview.source), op, replaces))
+        self._gather(main_of(module), MAIN)
         self._order = [node.source for node in self.flow.nodes]
+        self._loops = _tilings(self.flow)
         self._layouts = {value: value.layout for value in self._values.values()}
         self._pin_splits()
 
+    def _gather(self, holder: ir.Operation, function: Function) -> None:
+        self._functions[function], is_open = holder, False
+        for op in ops_in(holder):
+            if isinstance(op.opview, ComputeOp | KernelOp | TimeLoopOp):
+                self._gather_device(op, function, None, None)
+                is_open = True
+                continue
+            returns = function is not MAIN and op.name == "func.return"
+            if is_open or returns or op in self._calls:
+                self._phase_ends.append(op)
+            is_open = op in self._calls  # so that ops can be put after a call
+            if op in self._calls:
+                self._gather_call(op, self._calls[op])
+            elif returns:
+                self._returns[holder] = [
+                    self._exit(op, n, function) for n in range(len(op.operands))
+                ]
+            elif isinstance(op.opview, EXITS):
+                exit = self._exit(op, 0, function)
+                if isinstance(op.opview, WriteBackOp):
+                    uploads = (x.result for x in users(op.opview.host) if x.name == "ktir.upload")
+                    exit.replaces = next(filter(None, map(self._values.get, uploads)), None)
+            if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
+                self._values[op.result] = value_of(op.result)
+
+    def _gather_call(self, call: ir.Operation, layer: ir.Operation) -> None:
+        is_first = layer not in self._returns
+        for position, argument in enumerate(body(layer).arguments):
+            if isinstance(argument.type, ir.RankedTensorType):
+                if is_first:
+                    self._values[argument] = value_of(argument)
+                self._exit(call, position, MAIN).targets = (self._values[argument],)
+        if is_first:
+            self._gather(layer, Function(Counter(self._calls.values())[layer]))
+        for exit, result in zip(self._returns[layer], call.results, strict=True):
+            self._values[result] = value_of(result)
+            exit.targets += (self._values[result],)
+
+    def _exit(self, op: ir.Operation, operand: int, function: Function) -> Exit:
+        value, phase = self._value(op.operands[operand]), len(self._phase_ends) - 1
+        self.flow.exits.append(Exit(value, op, operand=operand, phase=phase, function=function))
+        return self.flow.exits[-1]
+
     def _value(self, handle: ir.Value) -> Value:
         if handle not in self._values:
-            raise Error(f"expects device tensors to be made by ktir ops in @main: {handle.type}")
+            raise Error(f"expects device tensors to be made by ktir ops or layers: {handle.type}")
         return self._values[handle]
 
     def _gather_device(
-        self, op: ir.Operation, within: Repetition | None, tiling: int | None
+        self, op: ir.Operation, function: Function, within: Repetition | None, tiling: int | None
     ) -> None:
         if isinstance(op.opview, ComputeOp):
             node = node_of(op, self._value)
             node.phase, node.within, node.tiling = len(self._phase_ends), within, tiling
+            node.function = function
             self._values[op.result], self._stored[node] = node.result, _annotations(node)
             self.flow.nodes.append(node)
             return
@@ -103,7 +156,7 @@ class Main:
         initial = [self._value(operand) for operand in op.operands]
         self._values.update(zip(body(op).arguments, initial, strict=True))
         for inner in ops_in(op)[:-1]:
-            self._gather_device(inner, within, tiling)
+            self._gather_device(inner, function, within, tiling)
         final = [self._value(operand) for operand in yielded_by(op)]
         self._values.update(zip(op.results, final, strict=True))
         if own is not None:
@@ -123,37 +176,49 @@ class Main:
             )
 
     def store(self) -> None:
+        """Regions stay as they are, unless ops have been added, moved or tiled anew."""
+        flow, values = self.flow, list(self.flow.values())
+        stays = [node.source for node in flow.nodes if not node.is_new]
+        moved = len(stays) < len(flow.nodes) or stays != self._order
+        if moved or self._layouts.keys() != set(values) or self._loops != _tilings(flow):
+            self._rebuild(values, moved)
+        else:
+            for handle, value in self._values.items():
+                if self._layouts[value] is not value.layout:
+                    handle.set_type(layout_type(value.layout))
+            for node in flow.nodes:
+                self._store_node(node, moved=False)
+        for layer in self._returns:
+            refresh_type(layer)
+
+    def _rebuild(self, values: list[Value], moved: bool) -> None:
         flow, notes = self.flow, dict(enumerate(map(foreign_attributes, self._groups)))
         kernels = [self._kernels.get(node.source) for node in flow.nodes]
         for group in self._groups:
             dissolve(group)
-        stays = [node.source for node in flow.nodes if not node.is_new]
-        rebuilt = len(stays) < len(flow.nodes) or stays != self._order
         handles = [value.handle for value in self._layouts]
-        values = list(flow.values())
+        readers = {value: node for node in flow.nodes for value in node.reads}
         for value in values:
-            self._store_value(value)
-        ops = [self._store_node(node, rebuilt) for node in flow.nodes]
-        if rebuilt or self._layouts.keys() != set(values):
-            for exit in flow.exits:
-                exit.handle.operands[0] = exit.value.handle
-            kept = {value.handle for value in values}
-            for handle in reversed([handle for handle in handles if handle not in kept]):
-                handle.owner.erase()
+            self._store_value(value, readers)
+        ops = [self._store_node(node, moved) for node in flow.nodes]
+        for exit in flow.exits:
+            exit.handle.operands[exit.operand] = exit.value.handle
+        kept = {value.handle for value in values}
+        for handle in reversed([handle for handle in handles if handle not in kept]):
+            handle.owner.erase()
         _enclose_in_loops(list(zip(flow.nodes, ops, strict=True)), 0, notes)
         if self._kernels:
-            outer = (outermost(op, body(self.function)) for op in ops)
-            kernel_of = dict(zip(outer, kernels, strict=True))
+            kernel_of = dict(zip(map(top_level, ops), kernels, strict=True))
             for kernel, run in groupby(kernel_of, kernel_of.get):
                 if kernel is not None:
                     enclose(list(run), KernelOp, notes[kernel])
 
-    def _store_value(self, value: Value) -> None:
+    def _store_value(self, value: Value, readers: dict[Value, Node]) -> None:
         if value.handle is not None:
             if self._layouts.get(value) is not value.layout:
                 value.handle.set_type(layout_type(value.layout))
         elif value.literal is not None:
-            with ir.InsertionPoint.at_block_begin(body(self.function)):
+            with ir.InsertionPoint.at_block_begin(body(self._functions[readers[value].function])):
                 resident = {"resident": ir.UnitAttr.get()}
                 value.handle = _upload(_literal(value.literal), value, resident)
         elif value.original is not None and isinstance(value.original.handle.owner, COLLECTIVES):
@@ -181,6 +246,11 @@ class Main:
         if _annotations(node) != self._stored[node]:
             annotate(node.source, node)
         return node.source
+
+
+def _tilings(flow: Dataflow) -> list[tuple[int, int] | None]:
+    """For each op that is tiled, its time loop and the trips of that."""
+    return [None if n.tiling is None else (n.tiling, n.geometry.fold.trips) for n in flow.nodes]
 
 
 def _annotations(node: Node) -> tuple[Any, ...]:
@@ -238,12 +308,12 @@ def _literal(contents: Array) -> ir.Value:
 @contextmanager
 def editing(module: ir.Operation) -> Iterator[Dataflow]:
     """The module's dataflow, which is written back if the block succeeds."""
-    main = Main(module)
+    gathered = Gathered(module)
     try:
-        yield main.flow
+        yield gathered.flow
     except NodeError as error:
         raise OpError(error.source, str(error)) from None
-    main.store()
+    gathered.store()
 
 
 def refit(module: ir.Operation) -> None:

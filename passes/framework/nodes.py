@@ -18,6 +18,7 @@ from ktir.dialect.attributes import (
 )
 from ktir.dialect.bindings import attribute_of, foreign_attributes, functions
 from ktir.dialect.compute import create_compute, operands_of, read_compute
+from ktir.dialect.layers import is_passed
 from ktir.dialect.locations import source_of
 from ktir.dialect.ops import COLLECTIVES, EmptyOp, UploadOp
 from ktir.dialect.schedule import fold_of
@@ -39,18 +40,22 @@ def _layout_or_default(type: ir.Type) -> Layout:
 
 
 def origin_of(handle: ir.Value) -> Origin:
+    if is_passed(handle):
+        return Origin.PASSED
     if isinstance(upload := handle.owner, COLLECTIVES):
         return Origin.INPUT
     if not isinstance(upload, UploadOp):
         return Origin.EMPTY if isinstance(upload, EmptyOp) else Origin.COMPUTED
-    host, main = upload.operands[0], upload.operation.parent
+    host, function = upload.operands[0], upload.operation.parent
+    is_argument = isinstance(host, ir.BlockArgument)
+    stated = function.attributes.get("arg_attrs") if is_argument else None
+    fields = {} if stated is None else stated[host.arg_number]
+    kind = fields["ktir.kind"].value if "ktir.kind" in fields else None
     if "resident" in upload.attributes:
-        kinds = main.attributes.get("arg_attrs") if isinstance(host, ir.BlockArgument) else None
-        fields = {} if kinds is None else kinds[host.arg_number]
-        mutated = "ktir.kind" in fields and fields["ktir.kind"].value == "buffer"
-        return Origin.STATE if mutated else Origin.CONSTANT
-    name = None if isinstance(host, ir.BlockArgument) else attribute_of(host.owner, "callee")
-    prepared = name and attribute_of(functions(main.parent)[name], "ktir.kind") != "host"
+        return Origin.STATE if kind == "buffer" else Origin.CONSTANT
+    if name := None if is_argument else attribute_of(host.owner, "callee"):
+        kind = attribute_of(functions(function.parent)[name], "ktir.kind")
+    prepared = kind in ("prep", "load")
     rigid = "limit" in upload.attributes or tensor_info(handle.type).format.is_narrow
     return Origin.PREPARED if prepared or rigid else Origin.INPUT
 

@@ -10,7 +10,7 @@ from torch_mlir import ir, rewrite
 from ktir.compute import Compute
 from ktir.dialect.bindings import foreign_attributes
 from ktir.dialect.compute import create_compute, operands_of
-from ktir.dialect.module import main_of
+from ktir.dialect.layers import device_functions
 from ktir.dialect.ops import ComputeOp
 from ktir.dialect.regions import erase_empty_groups
 from ktir.errors import Error
@@ -76,21 +76,23 @@ class Pattern(Pass):
 
         for root in self.roots:
             patterns.add(root, fails)
+        frozen = patterns.freeze()
         if self.greedy:
             config = rewrite.GreedyRewriteConfig()
             config.enable_folding = config.enable_constant_cse = False
             config.use_top_down_traversal = True
             try:
-                rewrite.apply_patterns_and_fold_greedily(main_of(module), patterns.freeze(), config)
+                for function in device_functions(module):
+                    rewrite.apply_patterns_and_fold_greedily(function, frozen, config)
             except RuntimeError:
                 sweeps = config.max_iterations
                 failures.append(Error(f"{name_of(self)} still matches after {sweeps} sweeps"))
         else:
-            rewrite.walk_and_apply_patterns(module, patterns.freeze())
+            rewrite.walk_and_apply_patterns(module, frozen)
         if failures:
             raise failures[0]
-        if self.greedy or rewrites:
-            erase_empty_groups(main_of(module))
+        for function in device_functions(module) if self.greedy or rewrites else ():
+            erase_empty_groups(function)
         if rewrites:
             self.finish(module)
 

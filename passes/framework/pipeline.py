@@ -18,10 +18,10 @@ from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, pars
 from ktir.passes.verifiers.stages import verify_stage
 
 PIPELINE = {
-    "graph": "ktir-shard, torch-to-ktir",
+    "graph": "ktir-shard, ktir-outline, torch-to-ktir",
     "sticks": "ktir-plan, ktir-stickify",
     "spmd": "ktir-tile, ktir-span-reduction, ktir-distribute-work",
-    "scratchpad": "ktir-plan-lx, ktir-form-kernels, ktir-allocate",
+    "scratchpad": "ktir-plan-lx, ktir-form-kernels, ktir-hoist-copies, ktir-allocate",
     "loops": "ktir-lower-to-loops",
 }
 """The passes that make each stage from the one before."""

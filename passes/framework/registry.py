@@ -32,6 +32,7 @@ GROUPS = {"ktir-stickify": STICKIFY}
 BUILT_IN = (
     "torch-to-ktir",
     "ktir-shard",
+    "ktir-outline",
     "ktir-plan",
     *STICKIFY,
     "ktir-tile",
@@ -39,6 +40,7 @@ BUILT_IN = (
     "ktir-distribute-work",
     "ktir-plan-lx",
     "ktir-form-kernels",
+    "ktir-hoist-copies",
     "ktir-allocate",
     "ktir-lower-to-loops",
     "ktir-canonicalize",

@@ -1,4 +1,4 @@
-"""Rewriting `main` as the host's program: buffers, copies, time loops and launches."""
+"""Rewriting `main` and its layers as buffers, copies, time loops and launches."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,21 @@ from ktir.dialect.bindings import (
     index_constant,
     region_of,
 )
-from ktir.dialect.host_program import Copy, CopyBack, CopyIn, CopyOut, Exchange, host_program
+from ktir.dialect.host_program import Copy, CopyBack, CopyIn, CopyOut, host_program
+from ktir.dialect.layers import build_call, refresh_type
 from ktir.dialect.locations import join_locations
 from ktir.dialect.module import options_of
 from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp, CopyOutOp, ExchangeOp, LaunchOp
-from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, TimeLoop
+from ktir.dialect.schedule import (
+    Buffer,
+    DeviceOp,
+    Exchange,
+    Group,
+    Kernel,
+    LayerCall,
+    Schedule,
+    TimeLoop,
+)
 from ktir.machine.dci import copy_nests
 from ktir.machine.geometry import Walk
 from ktir.passes.lower_to_loops.function import BoundNest, build_function
@@ -44,8 +54,26 @@ class HostLowering:
         self.kernel_notes: dict[str, ir.Attribute] = {}
 
     def build(self) -> None:
+        for layer in self.schedule.layers:
+            self._layer(layer)
+        self._function(self.schedule)
+
+    def _layer(self, layer: Schedule) -> None:
+        """It takes a pointer for each argument. Its results are in those, so it returns nothing."""
+        block, count = body(layer.function), len(layer.parameters)
+        for buffer in layer.parameters:
+            self.pointers[buffer] = block.add_argument(ir.IndexType.get(), layer.function.location)
+        end = block.operations[-1]
+        with ir.InsertionPoint(end), end.location:
+            create("func.return")
+        self._function(layer, dropped=[end.operation])
+        for _ in range(count):
+            block.erase_argument(0)
+        refresh_type(layer.function)
+
+    def _function(self, schedule: Schedule, dropped: Sequence[ir.Operation] = ()) -> None:
         kept = set()
-        for step in list(host_program(self.schedule)):
+        for step in list(host_program(schedule)):
             if isinstance(step, Kernel):
                 self.kernel_notes = foreign_attributes(step.op)
                 with ir.InsertionPoint(step.op):
@@ -56,10 +84,13 @@ class HostLowering:
             elif isinstance(step, Exchange):
                 with ir.InsertionPoint(step.op), step.op.location:
                     self._exchange(step)
-            else:
+            elif isinstance(step, LayerCall):
+                with ir.InsertionPoint(step.op), step.op.location:
+                    build_call(step.layer.function, [*map(self._pointer, step.buffers)])
+            elif step not in dropped:
                 kept.add(step)
-        for each in reversed(self.schedule.steps):
-            if (op := each.op if isinstance(each, Kernel) else each) not in kept:
+        for each in reversed(schedule.steps):
+            if (op := each if isinstance(each, ir.Operation) else each.op) not in kept:
                 op.erase()
 
     def _pointer(self, buffer: Buffer) -> ir.Value:

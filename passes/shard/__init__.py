@@ -19,6 +19,7 @@ from ktir.dialect.aten import (
 from ktir.dialect.attributes import host_type
 from ktir.dialect.bindings import attribute_of, body, children
 from ktir.dialect.interface import arguments_of
+from ktir.dialect.layers import build_function, finish_function
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of, options_of
 from ktir.errors import UnsupportedError
@@ -27,7 +28,6 @@ from ktir.machine.shards import CARD, Shard
 from ktir.passes.framework.base import Pass
 from ktir.passes.shard.card import CardFunction
 from ktir.passes.shard.propagation import Indivisible, Sharding, propagate, seeds_of
-from ktir.passes.torch_to_ktir.emit import build_function, finish_function
 from ktir.passes.torch_to_ktir.placement import is_random
 
 _COLLECTIVES = ("ktir.all_reduce", "ktir.all_gather")

@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from ktir.dialect.aten import AtenFunction, read_function
 from ktir.dialect.bindings import OpError, attribute_of, body
+from ktir.dialect.layers import build_function, finish_function, layers_of
 from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of, options_of, set_model_macs, target_of
 from ktir.errors import UnsupportedError
@@ -15,18 +16,12 @@ from ktir.passes.framework.base import Pass
 from ktir.passes.torch_to_ktir import rules
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import is_integral
-from ktir.passes.torch_to_ktir.emit import (
-    Emitter,
-    Work,
-    build_function,
-    finish_function,
-    live_steps,
-)
+from ktir.passes.torch_to_ktir.emit import Emitter, live_steps
 from ktir.passes.torch_to_ktir.lowering import Lowering
 from ktir.passes.torch_to_ktir.quantize import check_exclusions
 from ktir.passes.torch_to_ktir.state import write_back
 from ktir.passes.torch_to_ktir.table import RULES
-from ktir.passes.torch_to_ktir.values import Host, HostWork, Origin, Ready
+from ktir.passes.torch_to_ktir.values import Host, HostWork, Invocation, Origin, Ready, Work
 
 __all__ = ["RULES", "TorchToKtir", "rules"]
 
@@ -51,7 +46,9 @@ class TorchToKtir(Pass):
         arguments = _arguments(main, function, mutates)
         check_exclusions(function, options)
         builder = Builder(options, target_of(module), main.location)
-        lowering = Lowering(builder, function)
+        pairs = zip(function.results, mutates, strict=True)
+        mutated = {slot: function.arguments[n] for slot, n in pairs if n is not None}
+        lowering = Lowering(builder, function, mutated)
         for slot, argument in zip(function.arguments, arguments, strict=True):
             lowering.bind(slot, argument)
         for call in function.calls:
@@ -69,10 +66,13 @@ class TorchToKtir(Pass):
         writes.sort(key=lambda write: write.rows is None)
         roots = [*results, *(item for write in writes for item in (write.source, write.rows))]
         roots += builder.checks
+        roots += (x for x in builder.steps if isinstance(x, Invocation) and x.layer.writes)
         steps, live = live_steps(builder.steps, roots)
         if options.strict:
             _refuse_breaks(steps)
 
+        for layer in layers_of(module).values():
+            layer.erase()
         with main.location:
             with ir.InsertionPoint(main):
                 types = list(body(main).arguments.types)

@@ -16,6 +16,8 @@ from ktir.passes.torch_to_ktir.values import (
     Final,
     Host,
     HostWork,
+    Parameter,
+    Returned,
     Upload,
 )
 
@@ -49,7 +51,7 @@ class Bounds:
         for step in self._steps[self._seen :]:
             if isinstance(step, Computed):
                 self.known[step] = self._computed(step, of_integers)
-            else:
+            elif isinstance(step, HostWork):
                 hosts = (host for host in step.call.results if isinstance(host, Host))
                 self.known.update(dict.fromkeys(hosts, self._hosted(step)))
         self._seen = len(self._steps)
@@ -59,7 +61,7 @@ class Bounds:
             return abs(value)
         if isinstance(value, Upload):
             return self._of(value.host)
-        if isinstance(value, Carried | Final):
+        if isinstance(value, Carried | Final | Parameter | Returned):
             return self.known.get(value, inf)
         if isinstance(value, DeviceValue):
             return self.known.get(value, 0)

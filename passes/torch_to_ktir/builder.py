@@ -25,6 +25,7 @@ from ktir.passes.torch_to_ktir.values import (
     Repeat,
     Shape,
     Upload,
+    Work,
 )
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import Target
@@ -48,7 +49,7 @@ class Builder:
         self.ranges: dict[Any, tuple[float, float]] = {}
         self.checks: list[Host] = []
         """Results that nothing reads, of host work that fails if an index is out of range."""
-        self.steps: list[Computed | HostWork] = []
+        self.steps: list[Work] = []
         """All the work recorded, in order."""
         self.hidden_macs = 0
         """Multiply-adds of the model whose results a constant mask throws away."""

@@ -1,6 +1,6 @@
 """Builds `@main` and its host functions from the recorded work that the results need."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
@@ -10,8 +10,9 @@ from torch_mlir import ir
 from ktir.compute import Choice, Compute, plain_access
 from ktir.dialect.aten import AtenFunction, build_calls, build_literal, leaves
 from ktir.dialect.attributes import host_type, plan_attribute, tensor_type
-from ktir.dialect.bindings import create, region_of
+from ktir.dialect.bindings import body, create, region_of
 from ktir.dialect.compute import build_compute
+from ktir.dialect.layers import build_call, build_function, build_layer, finish_function
 from ktir.dialect.ops import (
     AllGatherOp,
     AllReduceOp,
@@ -24,7 +25,6 @@ from ktir.dialect.ops import (
     YieldOp,
 )
 from ktir.opfuncs import IDENTITY
-from ktir.passes.torch_to_ktir.state import WriteBack
 from ktir.passes.torch_to_ktir.values import (
     Carried,
     Collected,
@@ -33,15 +33,18 @@ from ktir.passes.torch_to_ktir.values import (
     Final,
     Host,
     HostWork,
+    Invocation,
+    Layer,
     Ready,
     Repeat,
+    Returned,
     Upload,
+    Work,
+    WriteBack,
 )
 
-Work = Computed | HostWork
 
-
-def _needs(item: Any) -> Iterable[Any]:
+def needs(item: Any) -> Iterable[Any]:
     match item:
         case Computed():
             return (*item.operands, item.into)
@@ -53,53 +56,51 @@ def _needs(item: Any) -> Iterable[Any]:
             return (item.host,)
         case Host() | Collected():
             return (item.source,)
+        case Invocation():
+            return item.operands
+        case Returned():
+            return (item.invocation,)
         case HostWork():
             return leaves(item.call.args, Host)
     return ()
 
 
-def live_steps(steps: Sequence[Work], roots: Iterable[Any]) -> tuple[list[Work], set[Any]]:
-    """The steps that the roots depend on, and everything that those use."""
-    live, pending = set(), list(roots)
+def live_steps(
+    steps: Sequence[Work],
+    roots: Iterable[object],
+    is_given: Callable[[object], bool] = lambda _: False,
+) -> tuple[list[Work], dict[object, None]]:
+    """The steps that the roots depend on, and everything that those use, in a stable order."""
+    live: dict[object, None] = {}
+    pending = list(roots)
     while pending:
         if (item := pending.pop()) not in live:
-            live.add(item)
-            pending.extend(_needs(item))
+            live[item] = None
+            pending.extend(() if is_given(item) else needs(item))
     return [step for step in steps if step in live], live
-
-
-def build_function(name: str, inputs: Sequence[ir.Type], **attributes: Any) -> ir.Operation:
-    """An empty function, which `finish_function` gives its results."""
-    fields = {"sym_name": name, "function_type": ir.FunctionType.get(inputs, []), **attributes}
-    function = create("func.func", attributes=fields, regions=1)
-    function.regions[0].blocks.append(*inputs)
-    return function
-
-
-def finish_function(function: ir.Operation, results: Sequence[ir.Value]) -> None:
-    block = function.regions[0].blocks[0]
-    with ir.InsertionPoint(block):
-        create("func.return", results)
-    type = ir.FunctionType.get(list(block.arguments.types), [result.type for result in results])
-    function.attributes["function_type"] = ir.TypeAttr.get(type)
 
 
 class Emitter:
     """Builds steps at the insertion point, and copies and time loops where they are first used."""
 
     def __init__(
-        self, module: ir.Operation, arguments: dict[Host, ir.Value], choices: dict[Computed, Choice]
+        self,
+        module: ir.Operation,
+        arguments: Mapping[Any, ir.Value],
+        choices: dict[Computed, Choice],
     ) -> None:
         self._module, self._choices = module, choices
         self._values: dict[Any, ir.Value] = dict(arguments.items())
         self._breaks = 0
         self._bodies: dict[Repeat, list[Computed]] = {}
         self._built: dict[Repeat, dict[Carried, ir.Value]] = {}
-        self._live: set[Any] = set()
+        self._live: Collection[object] = ()
+        self._layers: dict[Layer, ir.Operation] = {}
+        self._invoked: dict[Invocation, ir.Operation] = {}
         self._open: list[ir.Operation] = []
         """The time loops that are being built."""
 
-    def emit(self, steps: Sequence[Work], live: set[Any], roots: Sequence[Any]) -> None:
+    def emit(self, steps: Sequence[Work], live: Collection[object], roots: Sequence[Any]) -> None:
         # Late work that a graph break reads becomes part of the break.
         breaks = [s for s in steps if isinstance(s, HostWork) and s.ready is Ready.HOST]
         for step in live_steps(steps, breaks)[0]:
@@ -107,13 +108,13 @@ class Emitter:
                 step.ready = Ready.HOST
 
         def function_of(step: Work) -> Any:
-            if isinstance(step, Computed):
+            if not isinstance(step, HostWork):
                 return None
             return step.origin if step.ready is Ready.HOST else step.ready
 
         def order(step: Work) -> Ready:
             """Device ops and graph breaks keep their order, between the early and the late."""
-            if isinstance(step, Computed) or step.ready is Ready.HOST:
+            if not isinstance(step, HostWork) or step.ready is Ready.HOST:
                 return Ready.DATA
             return step.ready
 
@@ -121,7 +122,7 @@ class Emitter:
         wanted.update(
             need
             for step in steps
-            for need in _needs(step)
+            for need in needs(step)
             if isinstance(need, Host)
             and isinstance(need.source, HostWork)
             and function_of(need.source) is not function_of(step)
@@ -130,8 +131,10 @@ class Emitter:
         for function, group in groupby(sorted(steps, key=order), function_of):
             if function is None:
                 for step in group:
-                    assert isinstance(step, Computed)
-                    if step.loop:
+                    assert not isinstance(step, HostWork)
+                    if isinstance(step, Invocation):
+                        self._invoke(step)
+                    elif step.loop:
                         self._bodies.setdefault(step.loop, []).append(step)
                     else:
                         self._compute(step)
@@ -161,6 +164,8 @@ class Emitter:
             assert isinstance(item.source, DeviceValue)
             type = host_type(item.shape, item.dtype)
             return create(DownloadOp, [self.value(item.source)], [type]).result
+        if isinstance(item, Returned):
+            return self._invoked[item.invocation].results[item.position]
         if isinstance(item, Final):
             return self._results(item.carried.loop)[item.carried]
         type = tensor_type(item.shape, item.format)
@@ -208,6 +213,32 @@ class Emitter:
             if choice := self._choices.get(step):
                 self._values[step].owner.attributes["plan"] = plan_attribute(choice)
 
+    def _invoke(self, step: Invocation) -> None:
+        if step.layer not in self._layers:
+            self._layers[step.layer] = self._layer(step.layer)
+        with step.origin.location:
+            operands = [self.value(operand) for operand in step.operands]
+            self._invoked[step] = build_call(self._layers[step.layer], operands)
+
+    def _layer(self, layer: Layer) -> ir.Operation:
+        types = [
+            host_type(x.shape, x.dtype) if isinstance(x, Host) else tensor_type(x.shape, x.format)
+            for x in layer.parameters
+        ]
+        kinds = [
+            {"ktir.kind": x.kind or "prep"} if isinstance(x, Host) else {} for x in layer.parameters
+        ]
+        with ir.InsertionPoint(body(self._module)), layer.location:
+            function = build_layer(f"layer_{len(self._layers)}", types, arg_attrs=kinds or None)
+            given = dict(zip(layer.parameters, body(function).arguments, strict=True))
+            inner = Emitter(self._module, given, layer.choices)
+            with ir.InsertionPoint(body(function)):
+                inner.emit(layer.steps, layer.live, ())
+                results = [inner.value(result) for result in layer.results]
+                inner.write_back(layer.writes)
+            finish_function(function, results)
+        return function
+
     def _call(self, works: list[HostWork], wanted: set[Any]) -> None:
         made = dict.fromkeys(host for work in works for host in work.call.results if host)
         read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
@@ -232,6 +263,5 @@ class Emitter:
                 stated = AtenFunction([*inputs], [work.call for work in works], outputs)
                 results = build_calls(stated, block.arguments)
             finish_function(function, results)
-            callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
-            call = create("func.call", operands, [result.type for result in results], callee)
+            call = build_call(function, operands)
         self._values.update(zip(outputs, call.results, strict=True))

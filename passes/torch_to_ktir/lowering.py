@@ -1,18 +1,19 @@
 """Walks a function of ATen ops, and sends each to the host or to its rule."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any
 
-from ktir.dialect.aten import AtenFunction, Call, Slot, leaves, substitute
+from ktir.dialect.aten import LAYER_CALL, AtenFunction, Call, Slot, leaves, substitute
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.passes.torch_to_ktir.bounds import Bounds
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.digits import Arithmetic
 from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_DTYPES, is_integral
+from ktir.passes.torch_to_ktir.layers import LayerCalls
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random, masks_drawn_ahead
 from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
@@ -21,11 +22,14 @@ from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
 
 
 class Lowering:
-    def __init__(self, builder: Builder, function: AtenFunction) -> None:
-        self.builder = builder
+    def __init__(
+        self, builder: Builder, function: AtenFunction, mutated: Mapping[Slot, Slot] = {}
+    ) -> None:
+        """`mutated` has the argument that each of some results replaces."""
+        self.builder, self._layers = builder, LayerCalls(self, mutated)
         self.macs = 0
         """The model's multiply-adds that have gone to the device."""
-        self._readers = _readers_in(function)
+        self.readers = _readers_in(function)
         self._tensors: dict[Slot, Tensor] = {}
         self._masks = masks_drawn_ahead(function)
         self._depth = 0
@@ -35,6 +39,9 @@ class Lowering:
     def bind(self, slot: Slot, host: Host) -> None:
         empty = 0 in slot.shape
         self._tensors[slot] = self._zeros(slot) if empty else Tensor.of(self.builder, host)
+
+    def define(self, slot: Slot, tensor: Tensor) -> None:
+        self._tensors[slot] = tensor
 
     def tensor(self, slot: Slot) -> Tensor:
         if slot not in self._tensors:
@@ -72,7 +79,7 @@ class Lowering:
             if 0 in slot.shape:
                 tensor = self._zeros(slot)
             elif tensor.host is None:
-                producer = (call.name, args) if self._readers[slot] == 1 else None
+                producer = (call.name, args) if self.readers[slot] == 1 else None
                 tensor = replace(tensor, producer=producer)
             self._tensors[slot] = tensor
 
@@ -96,6 +103,8 @@ class Lowering:
             raise NoLowering("it carries integers that float32 might round")
 
     def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+        if call.name.startswith(LAYER_CALL):
+            return [replace(x, producer=None) for x in self._layers.lower(call, args)]
         if all(slot is None or 0 in slot.shape for slot in call.results):
             return [None] * len(call.results)
         if is_random(call) and call not in self._masks:
@@ -157,7 +166,7 @@ class Lowering:
             for slot, tensor in pairs:
                 if not slot or 0 in slot.shape:
                     continue
-                if tensor is None and self._readers[slot]:
+                if tensor is None and self.readers[slot]:
                     raise NoLowering("the device does not give all of its results")
                 if tensor and slot.shape != tensor.shape:
                     raise ValueError(f"its result has shape {list(tensor.shape)}")
@@ -199,7 +208,7 @@ class Body:
 def _readers_in(function: AtenFunction) -> Counter[Slot]:
     readers = Counter(leaves([call.args for call in function.calls], Slot))
     readers.update(function.results)
-    for body in (body for call in function.calls for body in call.bodies):
+    for body in {id(body): body for call in function.calls for body in call.bodies}.values():
         readers.update(_readers_in(body))
     return readers
 

@@ -18,8 +18,9 @@ LEAST_PEAK = 2.0**-20
 
 
 def check_exclusions(function: AtenFunction, options: Options) -> None:
+    calls = [*function.calls, *(x for call in function.calls for f in call.bodies for x in f.calls)]
     for pattern in options.quantize_exclude:
-        if not any(is_within(source_of(call.location).module, pattern) for call in function.calls):
+        if not any(is_within(source_of(call.location).module, pattern) for call in calls):
             raise Error(f"quantize_exclude has {pattern!r}, which matches no module's path")
 
 

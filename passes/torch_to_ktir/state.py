@@ -1,17 +1,13 @@
 """Writing a mutated argument back to the host, and only the rows of it that changed."""
 
-from typing import NamedTuple
-
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, Upload, writes_to
-
-
-class WriteBack(NamedTuple):
-    source: DeviceValue | Host
-    argument: Host
-    dim: int | None = None
-    rows: Host | None = None
-    range: tuple[int, int] | None = None
+from ktir.passes.torch_to_ktir.values import (
+    Computed,
+    Host,
+    Upload,
+    WriteBack,
+    writes_to,
+)
 
 
 def write_back(value: Tensor, argument: Host) -> WriteBack:

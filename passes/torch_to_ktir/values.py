@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.compute import Compute
+from ktir.compute import Choice, Compute
 from ktir.dialect.aten import Call, Slot
 from ktir.machine.formats import Format
 
@@ -147,6 +148,50 @@ class Computed(DeviceValue):
             range(size) if s.indirect else range(s.starts[0], s.last(self.compute.sizes) + 1)
             for s, size in zip(self.compute.result, self.shape, strict=True)
         ]
+
+
+class WriteBack(NamedTuple):
+    source: DeviceValue | Host
+    argument: Host
+    dim: int | None = None
+    rows: Host | None = None
+    range: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(DeviceValue):
+    """A device tensor that a layer is called with."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The device work of a layer. It takes device tensors, and the host tensors that it uploads."""
+
+    parameters: list[DeviceValue | Host]
+    steps: list[Computed]
+    live: dict[object, None]
+    results: list[DeviceValue]
+    writes: list[WriteBack]
+    choices: dict[Computed, Choice]
+    location: ir.Location
+
+
+@dataclass(frozen=True, eq=False)
+class Invocation:
+    """One call of a layer."""
+
+    layer: Layer
+    operands: list[DeviceValue | Host]
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Returned(DeviceValue):
+    invocation: Invocation
+    position: int
+
+
+Work = Computed | HostWork | Invocation
 
 
 def writes_to(buffer: DeviceValue) -> tuple[list[Computed], DeviceValue]:

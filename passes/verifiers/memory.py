@@ -1,16 +1,27 @@
 """The plain checker of a finished plan's addresses."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import OpError, attribute_of
 from ktir.dialect.compute import operands_of
+from ktir.dialect.layers import is_boundary
 from ktir.dialect.ops import ComputeOp, EmptyOp
 from ktir.dialect.regions import yielded_by
-from ktir.dialect.schedule import Buffer, DeviceOp, Group, Kernel, Schedule, TimeLoop, fold_of
+from ktir.dialect.schedule import (
+    Buffer,
+    DeviceOp,
+    Group,
+    Kernel,
+    LayerCall,
+    Schedule,
+    TimeLoop,
+    fold_of,
+)
 from ktir.machine.backend import Rule
 from ktir.machine.ring import can_read_shuffled
 from ktir.opfuncs import SHUFFLE, Kind
@@ -37,10 +48,12 @@ def refusal(op: ir.Operation, message: str) -> OpError:
 
 
 def verify_memory(schedule: Schedule, target: Target) -> None:
+    for layer in schedule.layers:
+        verify_memory(layer, target)
     writers: dict[Buffer, DeviceOp] = {}
     for op in schedule.device_ops:
         _check_lx_use(op, writers, schedule, target)
-    lives = _lifetimes(schedule)
+    lives = {buffer: life for buffer, life in _lifetimes(schedule).items() if not buffer.is_passed}
     for space, limit in ("lx", target.lx_bytes), ("ddr", target.ddr_bytes):
         own = {buffer: life for buffer, life in lives.items() if buffer.memory.space == space}
         for buffer, life in own.items():
@@ -92,7 +105,7 @@ def _check_lx_use(
 
 def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
     lives: dict[Buffer, _Life] = {}
-    now = 0
+    now, frames = 0, {layer: _frame(layer) for layer in schedule.layers}
 
     def touch(buffer: Buffer, op: ir.Operation, first: float, last: float) -> None:
         if buffer.resident:
@@ -122,13 +135,25 @@ def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
         if isinstance(step, Kernel):
             visit(step)
             continue
-        values = () if isinstance(step.opview, EmptyOp) else (*step.operands, *step.results)
+        op = step if isinstance(step, ir.Operation) else step.op
+        values = () if isinstance(op.opview, EmptyOp) else (*op.operands, *op.results)
         for buffer in filter(None, map(schedule.buffers.get, values)):
             if buffer.memory.in_lx:
-                raise refusal(step, "cannot copy between the host and LX")
-            touch(buffer, step, now, now)
+                other = "a layer" if is_boundary(op) else "the host"
+                raise refusal(op, f"cannot copy between {other} and LX")
+            touch(buffer, op, now, now)
+        for buffer in frames[step.layer] if isinstance(step, LayerCall) else ():
+            touch(copy(buffer), op, now, now)
         now += 1
     return lives
+
+
+def _frame(layer: Schedule) -> list[Buffer]:
+    """A buffer that covers all of those that a layer has in LPDDR5, if it has any."""
+    if not (own := [buffer for buffer in layer.own_buffers if not buffer.memory.in_lx]):
+        return []
+    first = min(own, key=lambda buffer: buffer.memory.address)
+    return [replace(first, size=layer.end - first.memory.address)]
 
 
 def _check_carried(loop: TimeLoop, schedule: Schedule) -> None:

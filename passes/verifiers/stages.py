@@ -11,7 +11,8 @@ from ktir.dialect.attributes import read_memory, tensor_info
 from ktir.dialect.bindings import attribute_of, body, ops_in
 from ktir.dialect.compute import operands_of, read_compute
 from ktir.dialect.interface import arguments_of
-from ktir.dialect.module import main_of, options_of, stage_of, target_of
+from ktir.dialect.layers import calls_of, device_functions
+from ktir.dialect.module import STAGES, main_of, options_of, stage_of, target_of
 from ktir.dialect.regions import block_of, buffer_history, inner_value, tiles, yielded_by
 from ktir.dialect.schedule import fold_of, layout_of, read_schedule
 from ktir.errors import Error
@@ -48,17 +49,33 @@ def verify_stage(module: ir.Operation) -> None:
     cards = options_of(module).cards
     if stage == "torch":
         return
-    checker = _Checker(stage, target)
-    for op in ops_in(main_of(module)):
-        if op.name not in _IN_MAIN[stage]:
-            raise refusal(op, f"does not belong in @main at stage {stage}")
-        if isinstance(op.opview, (ops.ExchangeOp, *ops.COLLECTIVES)):
-            _check_cards(op, cards)
-        if stage != "loops":
-            checker.visit(op)
+    calls, overwrites = calls_of(module), dict[ir.Operation, list[int]]()
+    for function in device_functions(module):
+        is_layer, name = function != main_of(module), attribute_of(function, "sym_name")
+        if is_layer and (function not in calls.values() or len(function.regions[0].blocks) != 1):
+            raise refusal(function, "is a layer, so it needs one block, and a call from @main")
+        allowed = _IN_MAIN[stage] - _not_in_layers(stage) if is_layer else _IN_MAIN[stage]
+        checker = _Checker(stage, target, function if is_layer else None)
+        checker.overwrites = {call: overwrites.get(layer, []) for call, layer in calls.items()}
+        for op in ops_in(function):
+            if op.name not in allowed:
+                raise refusal(op, f"does not belong in @{name} at stage {stage}")
+            if isinstance(op.opview, (ops.ExchangeOp, *ops.COLLECTIVES)):
+                _check_cards(op, cards)
+            if stage != "loops":
+                checker.visit(op)
+        arguments = enumerate(body(function).arguments)
+        overwrites[function] = [n for n, value in arguments if value in checker.overwritten]
     arguments_of(module)
     if stage == "scratchpad":
         verify_memory(read_schedule(module), target)
+
+
+def _not_in_layers(stage: str) -> set[str]:
+    """A layer never waits for the host. Once it has addresses, its caller does its copies too."""
+    barred = {"func.call"} | _names(ops.DownloadOp, ops.AssignOp)
+    copies = _names(ops.UploadOp, ops.WriteBackOp, ops.CopyInOp, ops.CopyOutOp, ops.CopyBackOp)
+    return barred | copies | {"torch.vtensor.literal"} if stage in STAGES[-2:] else barred
 
 
 @contextmanager
@@ -70,12 +87,14 @@ def _blaming(op: ir.Operation) -> Iterator[None]:
 
 
 class _Checker:
-    """Checks each op of `main` against the ones before it."""
+    """Checks each op of a function against the ones before it."""
 
-    def __init__(self, stage: str, target: Target) -> None:
-        self.stage, self.target = stage, target
+    def __init__(self, stage: str, target: Target, layer: ir.Operation | None) -> None:
+        self.stage, self.target, self.in_layer = stage, target, layer is not None
+        self.overwrites: dict[ir.Operation, list[int]] = {}
+        """For each call of a layer, the operands that the layer updates in place."""
         self.is_folded = stage in ("spmd", "scratchpad")
-        self.device: set[ir.Value] = set()
+        self.device: set[ir.Value] = set(body(layer).arguments if layer else ())
         self.overwritten: set[ir.Value] = set()
         """From `spmd` on, destinations and carried values are updated in place."""
         self.replaces: dict[ir.Value, ir.Value] = {}
@@ -91,15 +110,24 @@ class _Checker:
 
     def _check(self, op: ir.Operation) -> None:
         name, stage = op.name, self.stage
+        passes = op in self.overwrites or (self.in_layer and name == "func.return")
         for operand in op.operands:
             if isinstance(operand.type, ir.RankedTensorType):
-                self._check_read(name, operand)
+                self._check_read(operand, name in _HOST_OPS and not passes)
+            elif passes and (name == "func.return" or stage == "scratchpad"):
+                raise Error(f"cannot pass a host tensor to or from a layer at stage {stage}")
+        if op in self.overwrites:
+            self.device.update(op.results)
+            for value in (op.operands[position] for position in self.overwrites[op]):
+                if list(op.operands).count(value) > 1:
+                    raise Error("passes a tensor twice to a layer that overwrites it")
+                self.overwritten.add(value)
         if name in _BUFFER_OPS:
             self.device.add(op.result)
             layout = tensor_info(op.result.type).layout
             if (layout is None) != (stage == "graph"):
                 raise Error(f"must {'not ' * (stage == 'graph')}have a layout at stage {stage}")
-            if stage == "scratchpad":
+            if stage == "scratchpad" and not (self.in_layer and name == "ktir.compute"):
                 read_memory(op.attributes.get("memory"))
             if isinstance(op.opview, (ops.UploadOp, *ops.COLLECTIVES)) and layout:
                 _check_fill(layout, attribute_of(op, "fill"))
@@ -128,8 +156,8 @@ class _Checker:
             self._check(end)
         self.trips, self.tiles = 1, {}
 
-    def _check_read(self, name: str, value: ir.Value) -> None:
-        if value not in self.device or name in _HOST_OPS:
+    def _check_read(self, value: ir.Value, on_host: bool = False) -> None:
+        if value not in self.device or on_host:
             raise Error("passes a device tensor to or from the host without a copy")
         if value in self.overwritten:
             raise Error("reads a tensor that an earlier op has overwritten in place")
@@ -147,7 +175,7 @@ class _Checker:
         for initial, argument, yielded in zip(
             loop.operands, body(loop).arguments, yielded_by(loop), strict=False
         ):
-            self._check_read(loop.name, initial)
+            self._check_read(initial)
             self._overwrite(initial, loop)
             if (oldest := buffer_history(yielded)[-1]) == argument:
                 continue

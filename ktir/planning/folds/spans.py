@@ -28,7 +28,7 @@ from ktir.planning.folds.splits import (
     splittable,
     time_digits,
 )
-from ktir.planning.memory.buffers import fitted
+from ktir.planning.memory.buffers import fitted, laid_out_as
 from ktir.planning.sticks.staging import from_staging, staging_layout
 from ktir.support.memo import memoized
 from ktir.target import Target
@@ -60,7 +60,7 @@ def tuck_in_rigid_dims(flow: Dataflow, target: Target) -> None:
     """In each buffer that no fold would span legally, put the dims that can be cut first."""
     if not _may_overreach(flow, target):
         return
-    buffers = flow.buffers()
+    buffers = laid_out_as(flow)
     walks: dict[Value, list[Walk]] = {}
     for node in flow.nodes:
         pairs = zip((*node.operands, node.result), finest(node.geometry).walks, strict=True)

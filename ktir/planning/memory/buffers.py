@@ -8,6 +8,7 @@ from ktir.layout import UNIT, Layout, round_up
 from ktir.machine.geometry import Geometry
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value
+from ktir.planning.ties import tied
 from ktir.support.memo import memoized
 from ktir.target import Target
 
@@ -21,7 +22,7 @@ def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
     dim comes last, where a core's share makes the longest bursts. A tensor over the span limit ends
     with its sticks instead, so that cutting its rows is enough to shorten the span.
     """
-    buffers = _laid_out_as(flow)
+    buffers = laid_out_as(flow)
     batched = _batch_dims(flow, buffers)
     for node in (node for node in flow.nodes if node.compute.advances):
         for value, access in zip(_touched(node), node.compute.accesses, strict=True):
@@ -40,7 +41,7 @@ def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
 
 def reorder(flow: Dataflow, order_of: Callable[[Value, Value], tuple[int, ...]]) -> None:
     """Give each value the order found for it and its buffer, but with an indexed dim outermost."""
-    buffers = _laid_out_as(flow)
+    buffers = laid_out_as(flow)
     indexed = {buffers[buffer]: dim for buffer, dim in flow.indexed().items()}
     for value, buffer in buffers.items():
         order = order_of(value, buffer)
@@ -50,14 +51,16 @@ def reorder(flow: Dataflow, order_of: Callable[[Value, Value], tuple[int, ...]])
             value.layout = _reordered(value.layout, order)
 
 
-def _laid_out_as(flow: Dataflow) -> dict[Value, Value]:
-    """Each value's buffer. State that stays on the card has its new value lie as its old one."""
+def laid_out_as(flow: Dataflow) -> dict[Value, Value]:
+    """Each value's buffer, or one that it must lie as: its old state, or one that it is tied to."""
     buffers, indexed, homes = flow.buffers(), flow.indexed(), {}
     for exit in flow.exits if flow.shares_weights else ():
         new, old = buffers[exit.value], buffers.get(exit.replaces)  # type: ignore[arg-type]
         if old and new not in indexed and _stick(old.layout) == _stick(new.layout):
             homes[new] = old
-    return {value: homes.get(buffer, buffer) for value, buffer in buffers.items()}
+    own = {value: homes.get(buffer, buffer) for value, buffer in buffers.items()}
+    ties = tied(flow, own.get)
+    return {value: ties.get(buffer, buffer) for value, buffer in own.items()}
 
 
 def _stick(layout: Layout) -> tuple[object, ...]:
@@ -108,7 +111,7 @@ def fit_padding(flow: Dataflow) -> None:
     geometries = [node.geometry for node in flow.nodes]
     if all(map(fits, geometries)):
         return
-    buffers = _laid_out_as(flow)
+    buffers = laid_out_as(flow)
     needs: dict[Value, list[Needs]] = {}
     for node, geometry in zip(flow.nodes, geometries, strict=True):
         for value, need in zip(_touched(node), _needs(geometry), strict=True):

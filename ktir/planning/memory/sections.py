@@ -19,12 +19,15 @@ WEIGHTS_PER_CUT, NEGLIGIBLE_BYTES, MOST_OPS = 80, 1 << 16, 75
 def sections(flow: Dataflow) -> list[range]:
     """The positions of the ops in each section."""
     nodes, live = flow.nodes, _live_bytes(flow)
+    last = {node.phase: end for end, node in enumerate(nodes, 1)}
     found, start, weights, has_matmul, has_loop = [], 0, 0, False, False
     for end, node in enumerate(nodes, 1):
         has_matmul |= node.compute.opfunc.kind is Kind.CONTRACTION
         has_loop |= node.within is not None
         outside_loops = all(each.within is None for each in nodes[end - 1 : end + 1])
-        is_long = has_matmul and outside_loops and min(end - start, len(nodes) - end) >= LEAST_OPS
+        is_long = (
+            has_matmul and outside_loops and min(end - start, last[node.phase] - end) >= LEAST_OPS
+        )
         weights += sum(_bytes(v) for v in node.operands if v.origin is Origin.CONSTANT)
         is_cheap = live[end] <= max(weights // WEIGHTS_PER_CUT, NEGLIGIBLE_BYTES)
         ahead = 3 * LEAST_OPS if has_loop else LEAST_OPS  # a tile of attention is that long

@@ -34,12 +34,17 @@ from ktir.planning.sticks.routes import (
     waypoints,
 )
 from ktir.planning.sticks.search import REPEATABLE, Option
+from ktir.planning.ties import tied_before_sticks
 
 
 def expand(flow: Dataflow, options: list[Option]) -> None:
     """Give every tensor the stick that its option names, with any indexed dim outermost."""
     expansion = _Expansion(_ragged_tails(flow), flow.varying())
-    for node, option in zip(flow.nodes, options, strict=True):
+    pairs = list(zip(flow.nodes, options, strict=True))
+    sticks = {node.result.joins: option.form.result for node, option in pairs}
+    for value, group in tied_before_sticks(flow).items():
+        expansion.receive(value, group, sticks[group])
+    for node, option in pairs:
         expansion.add(node, option)
     for exit in flow.exits:
         exit.value = expansion.leaving(exit, keeps_stick=flow.shares_weights)
@@ -48,7 +53,7 @@ def expand(flow: Dataflow, options: list[Option]) -> None:
             (expansion.any_form(before), expansion.any_form(after))
             for before, after in repetition.carried
         ]
-    flow.nodes = expansion.nodes
+    flow.nodes = sorted(expansion.nodes, key=lambda node: node.phase)
     reorder(flow, lambda value, buffer: value.layout.order)
     fit_padding(flow)
 
@@ -83,6 +88,14 @@ class _Expansion:
         self.forms: dict[tuple[Value, Sizes, Stick], Value] = {}
         self.outermost: dict[Value, int] = {}
         self.made: dict[tuple[object, ...], Value] = {}
+        self.tied: dict[Value, Value] = {}
+        """The group of each value that is passed. No op may ask more of its layout than a stick."""
+
+    def receive(self, value: Value, group: Value, stick: Stick) -> None:
+        """Gives an argument of a layer, or a result of a call, the stick of its group."""
+        value.layout = stuck(value.layout.shape, value.layout.format, stick)
+        self.first[value] = self.forms[value, value.layout.shape, stick] = value
+        self.tied[value] = group
 
     def add(self, node: Node, option: Option) -> None:
         self.node = node
@@ -104,6 +117,11 @@ class _Expansion:
             compute = replace(compute, mask=monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
         result, into = Value(stuck(shape, format, form.result)), None
+        if group := node.result.joins:
+            if self._may_pass(operands[0], result.layout, group):
+                self.first[node.result], self.tied[operands[0]] = operands[0], group
+                return
+            self.tied[result] = group
         if (dim := self.tails.get(node.result)) is not None and compute.opfunc.packings:
             compute, operands = self._quantise_zeros(compute, operands[0], dim)
             result.layout = replace(result.layout, padding=((dim, 0.0),))
@@ -115,9 +133,16 @@ class _Expansion:
             if into in self.outermost:
                 self.outermost[result] = self.outermost[into]
         made = node.helper(compute, operands, result, into)
-        self.nodes.append(replace(made, pin=node.pin, is_helper=False))
+        self.nodes.append(replace(made, pin=node.pin, is_helper=node.is_helper))
         self.varying[result] = self.varying[node.result]
         self.first[node.result] = self.forms[node.result, shape, form.result] = result
+
+    def _may_pass(self, value: Value, layout: Layout, group: Value) -> bool:
+        """Whether a value can join a group of tied ones as it is, with no copy."""
+        is_free = value not in self.outermost and self.tied.get(value, group) is group
+        return (
+            is_free and value.layout == layout and value.origin in (Origin.COMPUTED, Origin.INPUT)
+        )
 
     def leaving(self, exit: Exit, keeps_stick: bool) -> Value:
         """State can stay on the card only if its new value lies as the old one did."""
@@ -127,7 +152,8 @@ class _Expansion:
         exit.replaces = old
         if old.layout.format is not form.layout.format or not self.nodes:
             return form
-        self.node = replace(self.node, within=None)
+        last = next((node for node in reversed(self.nodes) if node.phase <= exit.phase), self.node)
+        self.node = replace(last, within=None, phase=exit.phase, function=exit.function)
         return self._relayout(form, stick_of(old.layout))
 
     def any_form(self, value: Value) -> Value:
@@ -192,7 +218,7 @@ class _Expansion:
         return self.made[key]
 
     def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
-        key = (contents.tobytes(), contents.shape, format, stick)
+        key = (contents.tobytes(), contents.shape, format, stick, self.node.function)
         layout = stuck(contents.shape, format, stick)
         return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
 
@@ -248,7 +274,7 @@ class _Expansion:
     def _indexable(self, value: Value, access: Access) -> Value:
         """The value, or a copy if another op already indexes it along a different dim."""
         dim = next((dim for dim, subscript in enumerate(access) if subscript.indirect), None)
-        if dim is None or self.outermost.setdefault(value, dim) == dim:
+        if dim is None or (value not in self.tied and self.outermost.setdefault(value, dim) == dim):
             return value
         copy = Value(replace(value.layout, padding=()))
         self.nodes.append(self.node.helper(copy_of(value.layout), [value], copy))
@@ -259,7 +285,7 @@ class _Expansion:
         """Whether the tail of K holds zeros, once an upload has been asked for them."""
         dim, layout, sizes = _dim_of(access, k), value.layout, self.node.compute.sizes
         zeroed = value.origin in (Origin.INPUT, *REPEATABLE) or (dim, 0.0) in layout.padding
-        if not zeroed or not ends_dim(access[dim], k, sizes, layout, dim):
+        if not zeroed or value in self.tied or not ends_dim(access[dim], k, sizes, layout, dim):
             return False
         value.layout = replace(layout, padding=tuple(sorted({*layout.padding, (dim, 0.0)})))
         return True

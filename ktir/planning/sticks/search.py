@@ -23,6 +23,7 @@ from ktir.planning.sticks.routes import (
     relayout_bytes,
 )
 from ktir.planning.sticks.timing import timed
+from ktir.planning.ties import tied_before_sticks
 from ktir.support.memo import memoized
 from ktir.target import Target
 
@@ -74,6 +75,11 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
     last_writes = {buffers[node.result]: position for position, node in enumerate(flow.nodes)}
     for buffer in carried:
         readers[buffer] = sorted([*readers[buffer], last_writes[buffer]])
+    # Tied values have the stick of the first that an op makes. The state keeps it for their group.
+    ties = tied_before_sticks(flow)
+    groups = {group: Value(group.layout) for group in ties.values()}
+    group_of = {value: groups[group] for value, group in ties.items()}
+    group_of |= {n.result: groups[n.result.joins] for n in flow.nodes if n.result.joins}
     solvers = _solvers(flow, target, joint)
     outlooks = _outlooks(flow, solvers)
     beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
@@ -82,13 +88,18 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
         reads = node.reads
         lives = [v.origin not in REPEATABLE and readers[v][-1] > position for v in reads]
         buffer = buffers[node.result]
-        wanted = {value: agreed.pop(value) for value in (*reads, buffer) if value in agreed}
+        joined, passed = group_of.get(node.result), [group_of.get(value) for value in reads]
+        needed = filter(None, (*reads, buffer, joined, *passed))
+        wanted = {value: agreed.pop(value) for value in needed if value in agreed}
         for _, state, _ in beam:
             state.update(wanted)
         children: dict[tuple[Sticks, ...], tuple[int, dict[Value, Sticks], _Trail]] = {}
         for cost, state, trail in beam:
-            before = tuple(state.get(value, ()) for value in reads)
-            kept = state.get(buffer, ())[:1] if buffer in carried else ()
+            before = tuple(
+                state.get(value) or state.get(group or value, ())
+                for value, group in zip(reads, passed, strict=True)
+            )
+            kept = state.get(joined or buffer, ())[:1] if joined or buffer in carried else ()
             for option in solve(before):
                 if kept and option.form.result != kept[0]:
                     continue
@@ -102,7 +113,12 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
                     child.pop(buffer, None)
                 if readers[node.result]:
                     child[node.result] = (option.form.result,)
-                key, total = tuple(child.values()), cost + option.bytes * node.repeats
+                if joined:
+                    child[joined] = (option.form.result,)
+                key, total = (
+                    tuple(child.values()),
+                    cost + option.bytes * node.repeats * node.function.calls,
+                )
                 if key not in children or total < children[key][0]:
                     children[key] = (total, child, (trail, option))
         for value in reads:
@@ -148,7 +164,7 @@ def _outlooks(flow: Dataflow, solvers: list[Solver]) -> Outlooks:
             if is_moved and (node.result in outlooks or layout.bytes >= FORESEEN_BYTES):
                 costs = {
                     stick: min(
-                        option.bytes * node.repeats
+                        option.bytes * node.repeats * node.function.calls
                         + _ahead(outlooks, {node.result: (option.form.result,)})
                         for option in solvers[position](
                             tuple((stick,) if each is value else () for each in node.reads)

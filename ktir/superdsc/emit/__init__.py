@@ -8,6 +8,7 @@ import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.bindings import body, functions
+from ktir.dialect.layers import device_functions
 from ktir.dialect.module import stage_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -95,7 +96,8 @@ def _storable(array: Array) -> Array:
 
 def _write_host_functions(path: Path, module: ir.Operation) -> str | None:
     host = ir.Module.create()
-    others = [function for name, function in functions(module).items() if name != "main"]
+    device = device_functions(module)
+    others = [function for function in functions(module).values() if function not in device]
     if not others:
         return None
     for function in others:

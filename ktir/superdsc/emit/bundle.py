@@ -14,7 +14,6 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from ktir.dialect.attributes import digit_exprs
-from ktir.dialect.locations import source_of
 from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, TimeLoop
 from ktir.errors import Error
 from ktir.superdsc.emit.describe import describe
@@ -84,7 +83,7 @@ def _describe(op: DeviceOp) -> Sdsc:
     try:
         return describe(op.geometry, op.in_lx)
     except Error as error:
-        opfunc, source = op.geometry.compute.opfunc, source_of(op.op.location)
+        opfunc, source = op.geometry.compute.opfunc, op.source
         raise type(error)(f"{opfunc} at {source} {error}") from None
 
 

@@ -1,6 +1,6 @@
 """What the host does in an export: copies, calls and launches, over named values."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import isnan
 from typing import Any
@@ -11,11 +11,11 @@ from torch_mlir import ir
 from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import HostInfo, Placement, host_info
 from ktir.dialect.bindings import OpError, attribute_of, body
-from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, Exchange, HostStep, host_program
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of, target_of
 from ktir.dialect.ops import AssignOp
-from ktir.dialect.schedule import Buffer, Kernel, read_schedule
+from ktir.dialect.schedule import Buffer, Exchange, Kernel, read_schedule
 from ktir.layout import Layout
 from ktir.machine.backend import Rule
 from ktir.machine.conformance import BrokenRule
@@ -34,7 +34,8 @@ class Manifest:
     """The host program of a planned module, with a name for each host value."""
 
     def __init__(self, module: ir.Operation) -> None:
-        schedule = read_schedule(module)
+        planned = read_schedule(module)
+        schedule = planned.as_run()
         self.values: dict[str, HostInfo] = {}
         self.parameters: list[str] = []
         self.literals: dict[str, Array] = {}
@@ -43,13 +44,16 @@ class Manifest:
         self.shards: dict[str, Shard] = {}
         target = target_of(module)
         self._target = replace(target, ddr_bytes=min(target.ddr_bytes, TENSOR_BYTES))
-        self._end = max(map(_lawful_end, schedule.buffers.values()), default=0)
+        self._end = max(
+            (_lawful_end(x) for f in (planned, *planned.layers) for x in f.own_buffers), default=0
+        )
+        self._known: dict[Hashable, tuple[str, list[int]]] = {}
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[str] = []
         self._outputs: list[str] = []
         self._launches: list[Json] = []
         self._steps: list[Json] = []
-        arguments = zip(body(schedule.main).arguments, arguments_of(module), strict=True)
+        arguments = zip(body(schedule.function).arguments, arguments_of(module), strict=True)
         for value, argument in arguments:
             names = self._inputs if argument.kind == "input" else self.parameters
             names.append(self._define(value, argument.name))
@@ -87,8 +91,20 @@ class Manifest:
         self.values[name] = info
         return name
 
-    def _launch(self, bundle: Bundle, buffers: Sequence[Buffer]) -> None:
-        folder = self.bundles.setdefault(bundle, f"bundle_{len(self.bundles)}")
+    def _folder(self, bundle: Bundle) -> str:
+        return self.bundles.setdefault(bundle, f"bundle_{len(self.bundles)}")
+
+    def _kernel(self, kernel: Kernel) -> None:
+        """A layer's kernel is translated once for all the calls whose buffers coincide alike."""
+        touched = [x for op in kernel.ops for x in op.buffers if not x.memory.in_lx]
+        firsts = {buffer: n for n, buffer in reversed(list(enumerate(touched)))}
+        if (key := (kernel.op, *map(firsts.get, touched))) not in self._known:
+            bundle, buffers = bundle_of(kernel)
+            self._known[key] = self._folder(bundle), [firsts[buffer] for buffer in buffers]
+        folder, positions = self._known[key]
+        self._launch(folder, [touched[n] for n in positions])
+
+    def _launch(self, folder: str, buffers: Sequence[Buffer]) -> None:
         self._add("launch", index=len(self._launches))
         addresses, sizes = [b.memory.address for b in buffers], [b.size for b in buffers]
         self._launches.append({"bundle": folder, "arguments": addresses, "sizes": sizes})
@@ -96,7 +112,7 @@ class Manifest:
     def _read(self, step: HostStep) -> None:
         match step:
             case Kernel():
-                self._launch(*bundle_of(step))
+                self._kernel(step)
             case CopyIn():
                 self._copy_in(step)
             case CopyOut(copy):
@@ -179,7 +195,7 @@ class Manifest:
         sides["result"] |= {"address": self._end, "size": terms.size, "dci": dci}
         share = fill and fill / self.cards  # the padding is added up too
         self._add("all_gather", elements=step.elements, **sides, fill=share)
-        self._launch(bundle, [terms, step.result])
+        self._launch(self._folder(bundle), [terms, step.result])
 
     def _staged(self, name: str, buffer: Buffer, to_device: bool) -> str:
         """The value itself, or a new one in a dtype that a DCI can convert."""

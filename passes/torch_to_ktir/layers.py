@@ -1,0 +1,260 @@
+"""Lowering a call of a layer, whose ops are lowered once for all the calls that are alike.
+
+The layer is lowered on stand-ins for its operands. Its device work becomes a function. Its host
+work, such as transposing a weight, is recorded again in `main` for each call, and the function
+takes the results and uploads them. So is device work that every call would do alike, such as
+finding the largest value in a mask, which `main` then does once.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch_mlir import ir
+
+from ktir.dialect.aten import AtenFunction, Call, Slot, substitute
+from ktir.dialect.layers import Renaming
+from ktir.passes.torch_to_ktir.builder import Builder, storage_shape
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
+from ktir.passes.torch_to_ktir.emit import live_steps, needs
+from ktir.passes.torch_to_ktir.state import write_back
+from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import (
+    Carried,
+    Computed,
+    DeviceValue,
+    Final,
+    Host,
+    HostWork,
+    Invocation,
+    Layer,
+    Parameter,
+    Ready,
+    Returned,
+    Upload,
+    Work,
+    WriteBack,
+)
+from ktir.passes.torch_to_ktir.view import View
+
+if TYPE_CHECKING:
+    from ktir.passes.torch_to_ktir.lowering import Lowering
+
+
+class _Unsuited(Exception):
+    """A call cannot stay one, so the layer's ops are lowered in its place."""
+
+
+class LayerCalls:
+    """The calls of one `main`."""
+
+    def __init__(self, lowering: "Lowering", mutated: Mapping[Slot, Slot]) -> None:
+        """`mutated` has the argument of `main` that each of some results replaces."""
+        self._lowering, self._mutated = lowering, mutated
+        self._lowered: dict[Hashable, _Lowered | None] = {}
+
+    def lower(self, call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
+        (function,) = call.bodies
+        renaming = Renaming.of(function.location, call.location)
+        try:
+            writes = self._writes(call, operands)
+            key = id(function), *writes.items(), *map(_kind_of, operands)
+            if key not in self._lowered:
+                self._lowered[key] = None  # which it stays, if the layer is unsuited
+                self._lowered[key] = _Lowered(self._lowering, function, operands, writes)
+            if lowered := self._lowered[key]:
+                return lowered.call(operands, renaming.location)
+        except _Unsuited:
+            pass
+        for slot, tensor in zip(function.arguments, operands, strict=True):
+            self._lowering.define(slot, replace(tensor, producer=None))
+        for inner in function.calls:
+            self._lowering.lower(inner._replace(location=renaming.location(inner.location)))
+        return list(map(self._lowering.tensor, function.results))
+
+    def _writes(self, call: Call, operands: Sequence[Tensor]) -> dict[int, int]:
+        """For each result that is the new value of some state, the operand that is its old one.
+
+        Such state is updated where it lies only if one function does all the work on it.
+        """
+        writes, readers = {}, self._lowering.readers
+        for position, result in enumerate(call.results):
+            if result in self._mutated and result.dtype.kind not in "iu":
+                state = self._mutated[result]
+                if state not in call.args or readers[state] > 1 or readers[result] > 1:
+                    raise _Unsuited
+                writes[position] = call.args.index(state)
+        return writes
+
+
+def _is_argument(tensor: Tensor) -> bool:
+    """Whether a tensor is a weight, some state or integers, just as `main` was given them."""
+    host = tensor.host
+    if host is None or host.kind is None or not (tensor.on_host or host.mutated):
+        return False
+    return tensor.view == Tensor.of(tensor.builder, host).view
+
+
+def _kind_of(tensor: Tensor) -> Hashable:
+    """All that lowering can tell of an operand.
+
+    Rules look into what the host has computed, as into a mask for its band. So only the calls that
+    have the very same value are alike.
+    """
+    host, buffer = tensor.host, tensor.view.buffer
+    if host is not None and _is_argument(tensor):
+        return host.ready, host.kind, host.mutated, host.learned
+    if tensor.on_host:
+        return host, tensor.view, tensor.is_wide
+    if tensor.dtype not in DEVICE_FLOATS or (isinstance(buffer, Upload) and buffer.host.mutated):
+        raise _Unsuited  # integers would lose their bounds, and state its place
+    return buffer.format, tensor.is_wide
+
+
+def _stand_in(builder: Builder, tensor: Tensor) -> Tensor:
+    if tensor.host is not None and _is_argument(tensor):
+        return Tensor.of(builder, replace(tensor.host))
+    if tensor.on_host:
+        return replace(tensor, builder=builder, producer=None)
+    parameter = Parameter(storage_shape(tensor.shape), tensor.view.buffer.format)
+    view = View.of(parameter, tensor.shape)
+    return Tensor(builder, tensor.shape, tensor.dtype, view, None, tensor.is_wide)
+
+
+class _Lowered:
+    """A layer, lowered for one kind of operands."""
+
+    def __init__(
+        self,
+        outer: "Lowering",
+        function: AtenFunction,
+        operands: Sequence[Tensor],
+        writes: Mapping[int, int],
+    ) -> None:
+        self._outer, self._written = outer, writes
+        builder = Builder(outer.builder.options, outer.builder.target, function.location)
+        inner = type(outer)(builder, function)
+        self._stand_ins = [_stand_in(builder, each) for each in operands]
+        for slot, tensor in zip(function.arguments, self._stand_ins, strict=True):
+            inner.define(slot, tensor)
+        for call in function.calls:
+            inner.lower(call)
+        self._results = list(map(inner.tensor, function.results))
+        self._macs, self._checks = inner.macs - builder.hidden_macs, builder.checks
+
+        backs: list[WriteBack] = []
+        self._returned: dict[int, DeviceValue] = {}
+        for position, result in enumerate(self._results):
+            if position in writes and (state := self._stand_ins[writes[position]].host):
+                backs.append(write_back(result, state))
+            elif result.host is None:
+                self._returned[position] = _own_buffer(result)
+        roots = [*self._returned.values(), *(x for w in backs for x in (w.source, w.rows))]
+        hosted = [*self._checks, *(each.host for each in self._results if each.host)]
+        steps, _ = live_steps(builder.steps, [*roots, *hosted])
+        self._host_work = [step for step in steps if isinstance(step, HostWork)]
+        is_late = any(host.ready > Ready.DATA for host in hosted)
+        if is_late or any(work.ready > Ready.PREP for work in self._host_work):
+            raise _Unsuited  # the host would have to stop the layer half way
+
+        pairs = zip(self._stand_ins, operands, strict=True)
+        differing = [x.host for x, operand in pairs if x.host and x.host is not operand.host]
+        self._common = common = _common_work(steps, differing, roots)
+        steps, live = live_steps(builder.steps, roots, lambda x: isinstance(x, Host) or x in common)
+        passed = [x.view.buffer for x in self._stand_ins if x.host is None]
+        passed += [step for step in common if step in live]
+        hosts = [*(x for x in live if isinstance(x, Host)), *(each.argument for each in backs)]
+        self._layer = Layer(
+            [*passed, *(host for host in dict.fromkeys(hosts) if host.literal is None)],
+            [step for step in steps if isinstance(step, Computed) and step not in common],
+            live,
+            list(self._returned.values()),
+            backs,
+            builder.choices,
+            function.location,
+        )
+
+    def call(
+        self, operands: Sequence[Tensor], relocated: Callable[[ir.Location], ir.Location]
+    ) -> list[Tensor]:
+        builder = self._outer.builder
+        hosts: dict[Host, Host] = {}
+        passed: dict[DeviceValue, DeviceValue] = {}
+        for stand_in, operand in zip(self._stand_ins, operands, strict=True):
+            if stand_in.host is None:
+                passed[stand_in.view.buffer] = builder.dense(operand.view).buffer
+            elif operand.host is not None:
+                hosts[stand_in.host] = operand.host
+
+        def actual(host: Host) -> Host:
+            return hosts.get(host, host)
+
+        origin = builder.origin
+        for work in self._host_work:
+            builder.origin = replace(work.origin, location=relocated(work.origin.location))
+            args = substitute(work.call.args, Host, actual)
+            made = builder.call(
+                work.call._replace(args=args, location=relocated(work.call.location))
+            )
+            hosts.update(zip(work.call.results, made, strict=True))
+        for step in self._common:
+            for value in (x for x in step.operands if isinstance(x, Upload)):
+                passed[value] = builder.upload(
+                    actual(value.host), value.shape, value.format, value.limit
+                )
+            builder.origin, reads = step.origin, [passed[operand] for operand in step.operands]
+            passed[step] = made = builder.compute(step.compute, reads, step.shape, step.format)
+            if isinstance(made, Computed) and step in self._layer.choices:
+                builder.choices[made] = self._layer.choices[step]
+        builder.origin = origin
+        builder.checks += map(actual, self._checks)
+        self._outer.macs += self._macs
+
+        given = [actual(x) if isinstance(x, Host) else passed[x] for x in self._layer.parameters]
+        builder.steps.append(invocation := Invocation(self._layer, given, origin))
+        results = []
+        for position, result in enumerate(self._results):
+            if position in self._written:  # the layer writes it back, so `main` sees no change
+                results.append(operands[self._written[position]])
+            elif result.host is not None:
+                results.append(Tensor.of(builder, actual(result.host)))
+            else:
+                buffer, number = self._returned[position], [*self._returned].index(position)
+                view = View.of(
+                    Returned(buffer.shape, buffer.format, invocation, number), result.shape
+                )
+                results.append(
+                    Tensor(builder, result.shape, result.dtype, view, None, result.is_wide)
+                )
+        return results
+
+
+def _common_work(
+    steps: Sequence[Work], differing: Iterable[Host], roots: Iterable[object]
+) -> dict[Computed, None]:
+    """The device ops that owe nothing to the operands which differ from call to call."""
+    own, common = set[object](differing), dict[Computed, None]()
+    # A buffer that the layer returns, writes into or carries must be its own.
+    kept = {*roots, *(step.into for step in steps if isinstance(step, Computed))}
+    kept |= {x.initial for step in steps for x in needs(step) if isinstance(x, Carried)}
+    for step in steps:
+        if isinstance(step, HostWork) and not own.isdisjoint(needs(step)):
+            own.update(step.call.results)
+        elif isinstance(step, Computed) and not (step.loop or step.into or step in kept):
+            reads = step.operands
+            if all(x.host not in own if isinstance(x, Upload) else x in common for x in reads):
+                common[step] = None
+    return common
+
+
+def _own_buffer(result: Tensor) -> DeviceValue:
+    """A result in row-major order, in a buffer that one of the layer's ops has written."""
+    if result.dtype not in DEVICE_FLOATS:
+        raise _Unsuited
+    builder = result.builder
+    view = builder.dense(result.view)
+    if isinstance(view.buffer, Computed | Final):
+        return view.buffer
+    return builder.copy(
+        view, view._replace(buffer=DeviceValue(view.buffer.shape, view.buffer.format))
+    )
