@@ -2,26 +2,27 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
-from ktir.frontend.closures import traced_nodes
 from ktir.frontend.functional import storages, view_chain, views_of, written_by
 from ktir.frontend.importer import location_of
-from ktir.frontend.internals import FakeTensor, OpOverload
+from ktir.frontend.internals import OpOverload
 from ktir.frontend.normalize import packet_of
+from ktir.frontend.recording import Watcher, is_traced, traced_nodes
 
 _DATA: Any = torch.Tensor.data
 _DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?")
 _VIEW_OR_COPY = re.compile(r"(is_)?contiguous|reshape(_as)?|flatten|ravel|stride")
+_LAYOUT = ("stride", "is_contiguous", "storage_offset")
 
 
-class Aliases(TorchFunctionMode):
+class Aliases(Watcher):
     """Has calls give the aliases that they give in PyTorch, and notes those that only may."""
 
     def __init__(self) -> None:
@@ -29,6 +30,21 @@ class Aliases(TorchFunctionMode):
         """Storages, each with the length of the graph when it first met such a call."""
         self._calls: list[tuple[torch.Tensor, torch.Tensor]] = []
         """The operand and the result of each such call."""
+        self._inputs: set[int] = set()
+        self._reads_strides = False
+
+    def watch_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+        """From now on, notes whether the model asks how these lie in memory."""
+        self._inputs = storages(inputs)
+
+    def watches(self, func: object) -> bool:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        is_named = _DROPOUT.fullmatch(name) or _VIEW_OR_COPY.fullmatch(name)
+        return (
+            bool(is_named)
+            or name in ("to", "storage_offset")
+            or func in (_DATA.__get__, _DATA.__set__)
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -40,11 +56,15 @@ class Aliases(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         if _DROPOUT.fullmatch(name) and not all([*args[1:], *(kwargs or {}).values()][:2]) and args:
             return args[0]  # as an idle one does in PyTorch, where export would make a copy
+        if name in _LAYOUT and storages(args[0]) & self._inputs:
+            if name == "storage_offset":
+                raise UnsupportedError("the model reads where an input begins in its memory")
+            self._reads_strides = True
         result = func(*args, **(kwargs or {}))
         if _VIEW_OR_COPY.fullmatch(name) or (name == "to" and "memory_format" in (kwargs or {})):
-            for storage in storages([x for x in (*args[:1], result) if isinstance(x, FakeTensor)]):
+            for storage in storages([x for x in (*args[:1], result) if is_traced(x)]):
                 self._doubtful.setdefault(storage, len(traced_nodes()))
-            if args and isinstance(result, FakeTensor):
+            if args and is_traced(result):
                 self._calls.append((args[0], result))
         return result
 
@@ -52,13 +72,15 @@ class Aliases(TorchFunctionMode):
         """Whether either side of a call that gives a view, or else a copy, is or can be written.
 
         `x.contiguous().mul_(2)` changes `x` only if that was contiguous already. `lasting` counts
-        the tensors in each storage that can be reached after the call.
+        the tensors in each storage that can be reached after the call. They matter too if the model
+        has read them.
         """
         for sides in map(storages, self._calls):
             if all(lasting[side] for side in sides) and sum(lasting[side] for side in sides) > 1:
                 return True
         last = last_writes()
-        return any(last.get(storage, -1) >= time for storage, time in self._doubtful.items())
+        written = (last.get(storage, -1) >= time for storage, time in self._doubtful.items())
+        return self._reads_strides or any(written)
 
 
 def last_writes() -> dict[int, int]:
@@ -104,25 +126,24 @@ def _repeats(node: fx.Node) -> bool:
     return any(isinstance(size, int) and size > 1 and not step for size, step in dims)
 
 
-def make_writes_sound(module: fx.GraphModule) -> None:
+def make_writes_sound(graph: fx.Graph) -> None:
     """Refuse the writes that PyTorch would turn into wrong values, or mend what misleads it.
 
     It undoes `unfold` and `expand` as it would for a gradient, and trusts each op's schema.
     """
-    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
-        if not any(map(written_by, graph.nodes)):
-            continue
-        for node in filter(_undeclared_views, list(graph.nodes)):
-            source = node.all_input_nodes[0]
-            if storages(node) == storages(source) and _layout(node) == _layout(source):
-                node.replace_all_uses_with(source)  # such as a `type_as` that does nothing
-                graph.erase_node(node)
-        parents, hidden = views_of(graph), dict[int, fx.Node]()
-        for write in graph.nodes:
-            hidden |= dict.fromkeys(_undeclared_views(write), write)
-            for target in written_by(write):
-                if objection := _objection(write, view_chain(target, parents), hidden):
-                    raise UnsupportedError(
-                        f"{packet_of(write)} at {source_of(location_of(write))} {objection}; "
-                        "write to a slice, or to a clone"
-                    )
+    if not any(map(written_by, graph.nodes)):
+        return
+    for node in filter(_undeclared_views, list(graph.nodes)):
+        source = node.all_input_nodes[0]
+        if storages(node) == storages(source) and _layout(node) == _layout(source):
+            node.replace_all_uses_with(source)  # such as a `type_as` that does nothing
+            graph.erase_node(node)
+    parents, hidden = views_of(graph), dict[int, fx.Node]()
+    for write in graph.nodes:
+        hidden |= dict.fromkeys(_undeclared_views(write), write)
+        for target in written_by(write):
+            if objection := _objection(write, view_chain(target, parents), hidden):
+                raise UnsupportedError(
+                    f"{packet_of(write)} at {source_of(location_of(write))} {objection}; "
+                    "write to a slice, or to a clone"
+                )

@@ -16,7 +16,7 @@ from ktir.frontend.normalize import packet_of
 
 aten = torch.ops.aten
 
-_CUTS = {aten.detach, aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
+_CUTS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
 _CUTS |= {aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full}
 _LIKE_ANOTHER = {aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as}
 """These read only the values of their first operand."""
@@ -35,17 +35,31 @@ class Dependence(NamedTuple):
     """The same for the new value of each argument that the call writes to."""
 
 
+def _differentiated(node: fx.Node) -> list[fx.Node]:
+    """The operands to which an op passes a gradient. Only the tape can tell `no_grad`."""
+    packet, value = packet_of(node), node.meta.get("val")
+    is_whole = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+    if is_whole or packet in _CUTS or node.meta.get("cuts_gradient", packet is aten.detach):
+        return []
+    return node.all_input_nodes[: 1 if packet in _LIKE_ANOTHER else None]
+
+
+def requires_grad(node: fx.Node, original: Callable[[Tensor], Tensor]) -> bool:
+    """Whether a traced tensor would in PyTorch. `original` gives the model's own for a twin."""
+    if node.op != "placeholder" and "cuts_gradient" not in node.meta:
+        return False  # the call is under `no_grad`
+    found = [node]
+    for each in found:  # which grows meanwhile
+        found += [operand for operand in _differentiated(each) if operand not in found]
+    return any(original(x.meta["val"]).requires_grad for x in found if x.op == "placeholder")
+
+
 def differentiable_in(graph: fx.Graph, sources: Sequence[fx.Node]) -> list[int]:
     """For each result of a graph, a bit for each of the sources that a gradient would reach."""
     reached = {node: 1 << n for n, node in enumerate(sources)}
     for node in graph.nodes:
-        packet, value = packet_of(node), node.meta.get("val")
-        is_whole = isinstance(value, Tensor) and not (
-            value.is_floating_point() or value.is_complex()
-        )
-        if node.op == "call_function" and not (is_whole or packet in _CUTS):
-            for operand in node.all_input_nodes[: 1 if packet in _LIKE_ANOTHER else None]:
-                reached[node] = reached.get(node, 0) | reached.get(operand, 0)
+        for operand in _differentiated(node):
+            reached[node] = reached.get(node, 0) | reached.get(operand, 0)
     results: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
     return [reached.get(node, 0) for node in results]
 

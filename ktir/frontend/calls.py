@@ -56,6 +56,22 @@ class Call:
         self.constants, self.precision = trees.hashable(self.tree), matmul_precision()
         self._modes = casts, torch.get_default_dtype(), self.precision
         self.strides = tuple(spec.strides for spec in self.specs)
+        seen: dict[int, int] = {}
+        self.firsts = tuple(seen.setdefault(id(x), n) for n, x in enumerate(tensors))
+        """For each tensor, the position at which that very object first stands."""
+        self.has_gradients = torch.is_grad_enabled()
+        self.requires_grad = tuple(getattr(x, "requires_grad", False) for x in tensors)
+
+    @property
+    def circumstances(self) -> Hashable:
+        """What few models read, but of which no tracer can tell whether this one does."""
+        return self.firsts, self.has_gradients, self.requires_grad
+
+    def apart(self) -> "Call":
+        """The same call, if no tensor were passed twice."""
+        call = copy.copy(self)
+        call.firsts = tuple(range(len(self.firsts)))
+        return call
 
     @property
     def key(self) -> Hashable:

@@ -10,11 +10,10 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from ktir.frontend.closures import as_traced, traced_nodes
 from ktir.frontend.functional import storages, written_by
 from ktir.frontend.guards import calling_frame
+from ktir.frontend.recording import Watcher, as_traced, traced_nodes
 
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "as_tensor", "asarray"}
 
@@ -37,7 +36,7 @@ class Cast(NamedTuple):
         return storages(self.source).isdisjoint(storages(self.result))
 
 
-class Casts(TorchFunctionMode):
+class Casts(Watcher):
     """Notes the casts of one trace, and has those in `forced` copy, or else not copy."""
 
     def __init__(self, forced: Mapping[Site, bool]) -> None:
@@ -47,11 +46,13 @@ class Casts(TorchFunctionMode):
         self._writes: list[tuple[int, set[int]]] = []
         self._lasting = Counter[int]()
 
+    def watches(self, func: object) -> bool:
+        return getattr(func, "__name__", "").partition(".")[0] in _CASTS
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").partition(".")[0]
-        if name not in _CASTS or not args or not _is_float(source := args[0]):
+        if not self.watches(func) or not args or not _is_float(source := args[0]):
             return func(*args, **(kwargs or {}))
         frame = calling_frame()
         self._visits[line := (frame.f_code, frame.f_lasti)] += 1
@@ -62,9 +63,11 @@ class Casts(TorchFunctionMode):
             self.made.append(Cast(site, [source, as_traced(source)], result, len(traced_nodes())))
         return result
 
-    def afresh(self) -> "Casts":
-        """The same mode, for another trace."""
-        return Casts(self._forced)
+    def forget(self) -> "Casts":
+        """Readies the mode for another trace."""
+        self.made, self._reads, self._writes = [], {}, []
+        self._visits.clear()
+        return self
 
     def finish(self, lasting: Counter[int], written: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Note what the trace reads and writes.

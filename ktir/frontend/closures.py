@@ -1,24 +1,18 @@
 """The tensors that a model reaches without owning them, such as those a function closes over."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from ktir.frontend.internals import (
-    DisableTorchFunction,
     FakeTensor,
-    detect_fake_mode,
-    disable_current_modes,
-    functorch,
     pytree,
 )
+from ktir.frontend.recording import as_traced, is_real, traced_nodes, untraced
 from ktir.frontend.tensors import cast_dtype
 
 _IN_PLACE = re.compile(
@@ -27,20 +21,8 @@ _IN_PLACE = re.compile(
 _READS = re.compile(r"item|tolist|numpy|equal|allclose|__(array|bool|int|float|index|contains)__")
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Work on real tensors in the middle of a trace, unseen by it."""
-    with disable_current_modes(), DisableTorchFunction():
-        yield
-
-
 def _place(tensor: torch.Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _is_real(value: Any) -> bool:
-    is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
-    return is_plain and not functorch.is_functorch_wrapped_tensor(value)
 
 
 def _is_folded(value: Any) -> bool:
@@ -52,19 +34,6 @@ def _parts(value: Any) -> list[Any]:
     if type(value) is slice:
         value = value.start, value.stop, value.step
     return [x for item in value for x in _parts(item)] if type(value) in (list, tuple) else [value]
-
-
-def traced_nodes() -> Any:
-    return mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
-
-
-def as_traced(tensor: torch.Tensor) -> torch.Tensor:
-    """The fake tensor whose storage the trace's views of this one have, for as long as it lives."""
-    mode = detect_fake_mode() if _is_real(tensor) else None
-    if mode is None:
-        return tensor
-    with untraced():
-        return mode.from_tensor(tensor, static_shapes=True)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -106,18 +75,18 @@ class ClosedOver(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*call[0], **call[1])
         given = [part for each in (*args, *call[1].values()) for part in _parts(each)]
-        known = [each for each in given if _is_real(each) or _is_folded(each)]
+        known = [each for each in given if is_real(each) or _is_folded(each)]
         if not known:
             return func(*call[0], **call[1])
         name, (args, kwargs) = (
             getattr(func, "__name__", ""),
-            pytree.tree_map_only(_is_real, self._stand_in, call),
+            pytree.tree_map_only(is_real, self._stand_in, call),
         )
         targets = args[:1] if _IN_PLACE.fullmatch(name) else (), kwargs.get("out")
-        pytree.tree_map_only(_is_real, self._save, targets)
+        pytree.tree_map_only(is_real, self._save, targets)
         count = len(traced_nodes())
         result = func(*args, **kwargs)
-        if args and _is_real(first := args[0]) and any(map(torch.is_tensor, _parts(result))):
+        if args and is_real(first := args[0]) and any(map(torch.is_tensor, _parts(result))):
             self.viewed += [(self.original(first), x) for x in (first, as_traced(first))]
         if _READS.fullmatch(name):
             self._note_reads([*known])
@@ -131,7 +100,7 @@ class ClosedOver(TorchFunctionMode):
             ):
                 self._note_reads([x for x in known if x.numel() == 1 or not x.is_floating_point()])
         for each in _parts(result):
-            if _is_real(each) or _is_folded(each):
+            if is_real(each) or _is_folded(each):
                 self._sources.setdefault(each, []).extend(known)
         return result
 
@@ -165,7 +134,7 @@ class ClosedOver(TorchFunctionMode):
 
     def original(self, constant: torch.Tensor) -> torch.Tensor:
         """The model's own tensor for a constant of the export."""
-        if not _is_real(constant):
+        if not is_real(constant):
             return constant
         found = self._originals.get(place := _place(constant), constant)
         is_cast = place in self._twins or cast_dtype(found, self._dtype) == constant.dtype

@@ -23,8 +23,8 @@ from ktir.frontend.internals import (
 )
 from ktir.frontend.normalize import views_as_reshapes
 from ktir.frontend.precision import require_one_precision
+from ktir.frontend.running import outputs_of
 from ktir.frontend.strided import replace_strided, require_whole
-from ktir.frontend.tracing import outputs_of
 from ktir.machine.options import is_within
 
 aten = torch.ops.aten

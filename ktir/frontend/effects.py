@@ -21,11 +21,10 @@ from ktir.errors import Error, UnsupportedError
 from ktir.frontend import trees
 from ktir.frontend.aliasing import last_writes
 from ktir.frontend.backward import Dependence
-from ktir.frontend.closures import ClosedOver, as_traced, untraced
 from ktir.frontend.functional import storages
 from ktir.frontend.holders import Holder, holders_of, is_record
-from ktir.frontend.internals import FakeTensor
 from ktir.frontend.places import Base, Place, memory_of, places_of
+from ktir.frontend.recording import Originals, as_traced, is_traced, untraced
 from ktir.frontend.snapshot import TRACING, Snapshot, Watched, is_dense, same
 from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.frontend.trees import Tree
@@ -99,7 +98,7 @@ class Recorder:
     """Made inside the trace, just before the model runs on `arguments`."""
 
     def __init__(
-        self, snapshot: Snapshot, arguments: Any, tree: Tree, closed_over: ClosedOver
+        self, snapshot: Snapshot, arguments: Any, tree: Tree, closed_over: Originals
     ) -> None:
         self.outputs: list[Any] = []
         self.effects: list[Effect] = []
@@ -161,9 +160,9 @@ class Recorder:
             self._note("state", each, now)
         for each in self._arguments:
             self._note("argument", each, each.holder.read())
-        self._refuse_kept_views(written)
-        self._undo()
         with untraced():
+            self._refuse_kept_views(written)
+            self._undo()
             self._locate([new for _, new in self._writes])
         for effect in self.effects:
             self._refuse_hidden_tensors(effect.content, effect.name, line_of)
@@ -244,7 +243,8 @@ class Recorder:
         Such state stays on the device, and in a saved program.
         """
         writes, snapshot = [], self._snapshot
-        after = Snapshot(snapshot.roots if changed else ())
+        with untraced():
+            after = Snapshot(snapshot.roots if changed else ())
         for (_, _, holder, content), now in changed:
             for position, old in _kept_keys(holder, content, now):
                 new = now[position]
@@ -300,7 +300,7 @@ class Recorder:
         """The next call would write to one of two tensors that share memory, and be refused."""
         kept = [(name, x) for name, x in self._kept.values() if storages(x) & written]
         contents = (x for each in (*self._state, *self._arguments) for x in each.holder.read())
-        others = [x for x in contents if isinstance(x, FakeTensor)] if kept else []
+        others = [x for x in map(as_traced, contents) if is_traced(x)] if kept else []
         for name, view in kept:
             for whole in (*others, *(x for _, x in kept)):
                 if whole is not view and storages(whole) == storages(view) and _is_whole(whole):
@@ -316,8 +316,10 @@ class Recorder:
             if isinstance(whole, Iterator):
                 raise UnsupportedError(f"the model keeps a new {kind} in {name}; use a list")
             inside = gc.get_referents(whole) if isinstance(whole, _CLOSED) else []
-            for value in Snapshot([whole, *inside], skip=self._known).objects:
-                if isinstance(value, FakeTensor):
+            with untraced():
+                reached = Snapshot([whole, *inside], skip=self._known).objects
+            for value in reached:
+                if is_traced(value):
                     how = "as a key" if value is whole else f"inside a new {kind}"
                     raise UnsupportedError(
                         f"the model keeps a tensor{line_of(value)} in {name}, {how}; "

@@ -1,5 +1,6 @@
 """From a PyTorch model to the `torch` stage, with its weights kept out of the IR."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from ktir.frontend import dice, normalize, trees
 from ktir.frontend.backward import Dependence, differentiable_in
 from ktir.frontend.calls import Call, Spec
 from ktir.frontend.casts import Casts, Site
-from ktir.frontend.closures import ClosedOver
 from ktir.frontend.complex_pairs import split_complex
 from ktir.frontend.control import graphs_in, lift_constants
 from ktir.frontend.decompose import decompose
@@ -33,15 +33,20 @@ from ktir.frontend.masks import simplify_masks
 from ktir.frontend.places import Place, dense_strides, order_of
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.quantised.torchao import is_quantised
+from ktir.frontend.running import Subject, Trace, outputs_of
 from ktir.frontend.scalar_indices import keep_indices_in_tensors
 from ktir.frontend.signature import Input, Signature
 from ktir.frontend.snapshot import TRACING, Snapshot
+from ktir.frontend.tape import NeedsExport
+from ktir.frontend.taping import taped
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
-from ktir.frontend.tracing import Trace, outputs_of, refusal, trace
+from ktir.frontend.tracing import exported, refusal, twin_of
 from ktir.support.host import HostTensor, refuse_shared_writes
 from ktir.target import Target
 
 __all__ = ["Imported", "Signature", "capture", "import_model"]
+
+log = logging.getLogger("ktir")
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,6 @@ class Imported:
 
 class _Attempt(NamedTuple):
     traced: Trace
-    closed_over: ClosedOver
     examples: list[torch.Tensor]
     strides: tuple[tuple[int, ...], ...] | None
     """Those of the examples, if the trace holds for no others."""
@@ -98,33 +102,44 @@ def capture(
         own = [] if owner is None else [*owner.parameters(), *owner.buffers()]
         if any(map(nn.parameter.is_lazy, own)):
             raise Error("the model has lazy parameters; run it once to give them their shapes")
-        device = "meta" if any(each.is_meta for each in own or call.specs) else "cpu"
-        dice_before = dice.state()
+        device = torch.device("meta" if any(each.is_meta for each in own or call.specs) else "cpu")
+        dice_before, needs_export = dice.state(), bool(varying) or any(map(is_quantised, own))
+
+        def trace(subject: Subject, examples: list[torch.Tensor], casts: Casts | None) -> Trace:
+            nonlocal needs_export
+            if not needs_export:
+                try:
+                    dice.restore(dice_before)  # so that every attempt draws what one call would
+                    return taped(subject, examples, casts)
+                except NeedsExport as reason:
+                    log.info("Tracing with torch.export, since our own tracer met %s", reason)
+                    needs_export = True
+            dice.restore(dice_before)
+            return exported(subject, examples, casts and casts.forget(), varying)
 
         def attempt(
             dtype: torch.dtype | None, casts: Casts | None, exact: bool = False
         ) -> _Attempt:
-            dice.restore(dice_before)  # so that every attempt draws what one call would
-            changed = (x for x in own if is_quantised(x) or cast_dtype(x, dtype) != x.dtype)
-            twins = {each: _twin(each, dtype) for each in changed}
-            # As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is.
-            closed_over = ClosedOver(dtype if owner is None else None, twins)
-            examples = [_example(spec, dtype, device, exact) for spec in call.specs]
-            given = model, owner, call, snapshot, twins, closed_over, varying, examples
-            traced = trace(*given, casts)
+            examples = [_example(spec, dtype, exact) for spec in call.specs]
+            for example, requires_grad in zip(examples, call.requires_grad, strict=True):
+                example.requires_grad_(requires_grad)
+            subject = Subject(model, owner, call.apart(), snapshot, dtype, device)
+            traced = trace(subject, examples, casts)
+            if call.firsts != subject.call.firsts and not varying:
+                joined = trace(subject._replace(call=call), examples, casts and casts.forget())
+                traced = traced if _are_alike(traced, joined, call.firsts) else joined
             if (
                 traced.strides_matter
                 and not (exact or varying)
                 and call.strides != _strides(examples)
             ):
-                return attempt(dtype, casts and casts.afresh(), exact=True)
+                return attempt(dtype, casts and casts.forget(), exact=True)
             strides = _strides(examples) if exact or traced.strides_matter else None
-            return _Attempt(traced, closed_over, examples, strides, casts)
+            return _Attempt(traced, examples, strides, casts)
 
-        traced, closed_over, examples, strides, _ = (
-            _in_dtype(attempt, dtype) if dtype else attempt(None, None)
-        )
-    dependence = _dependence(traced, call, snapshot, closed_over)
+        traced, examples, strides, _ = _in_dtype(attempt, dtype) if dtype else attempt(None, None)
+    closed_over = traced.originals
+    dependence = _dependence(traced, call, snapshot)
     _tidy(traced)
     module = None
     if not varying:
@@ -202,15 +217,38 @@ def _in_dtype(
     return ours
 
 
+def _are_alike(apart: Trace, joined: Trace, firsts: Sequence[int]) -> bool:
+    """Whether a model does the same when one tensor is passed twice, as `f(x, x)`, as when not.
+
+    Then the trace of distinct tensors serves both. `query if query is key else ...` does not.
+    """
+
+    def ops(traced: Trace) -> list[Hashable]:
+        numbers = {node: n for n, node in enumerate(traced.graph.nodes)}
+        numbers |= {
+            node: numbers[traced.inputs[n]] for node, n in zip(traced.inputs, firsts, strict=True)
+        }
+        return [
+            (node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), numbers.get)))
+            for node in numbers
+            if node.op != "placeholder"
+        ]
+
+    trees_of = [
+        [trees.hashable(x.results), *(trees.hashable(e.content) for e in x.effects)]
+        for x in (apart, joined)
+    ]
+    names = [[name for name, _ in each.state.values()] for each in (apart, joined)]
+    return trees_of[0] == trees_of[1] and names[0] == names[1] and ops(apart) == ops(joined)
+
+
 def _reach(traced: Trace) -> tuple[Hashable, Hashable]:
     """The inputs that a trace writes, and those that it gives views of."""
     written = frozenset(n for n, node in enumerate(traced.inputs) if node in traced.written)
     return written, frozenset(x.number for x in traced.places if x.kind == "argument")
 
 
-def _dependence(
-    traced: Trace, call: Call, snapshot: Snapshot, closed_over: ClosedOver
-) -> Dependence:
+def _dependence(traced: Trace, call: Call, snapshot: Snapshot) -> Dependence:
     parts = enumerate(
         trees.nodes(trees.unflatten(call.tree, [torch.empty(0)] * len(call.specs)), call.tree)
     )
@@ -219,7 +257,7 @@ def _dependence(
     )
     sources = {node: ("argument", number) for node, number in arguments.items()}
     for node, (_, tensor) in traced.state.items():
-        if (number := snapshot.number_of(closed_over.original(tensor))) is not None:
+        if (number := snapshot.number_of(traced.originals.original(tensor))) is not None:
             sources[node] = "state", number
     reached, count = differentiable_in(traced.graph, list(sources)), len(traced.written)
     writes = zip(traced.written, reached, strict=False)
@@ -257,7 +295,7 @@ def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
         try:
             with FakeTensorMode(allow_non_fake_inputs=True) as mode:
                 own = (*model.parameters(), *model.buffers())
-                plain = (_twin(each, None) if is_quantised(each) else each for each in own)
+                plain = (twin_of(each, None) if is_quantised(each) else each for each in own)
                 snapshot.restore(
                     {id(a): mode.from_tensor(b) for a, b in zip(own, plain, strict=True)}
                 )
@@ -281,21 +319,14 @@ def _owner(model: Any) -> nn.Module | None:
     return owner if isinstance(owner, nn.Module) else None
 
 
-def _twin(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    like = torch.empty(tensor.shape, device=tensor.device) if is_quantised(tensor) else tensor
-    # It is empty, and so never paged in.
-    twin = like.new_empty_strided(like.shape, like.stride(), dtype=dtype or tensor.dtype)
-    return nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
-
-
-def _example(spec: Spec, dtype: torch.dtype | None, device: str, exact: bool) -> torch.Tensor:
+def _example(spec: Spec, dtype: torch.dtype | None, exact: bool) -> torch.Tensor:
     """A fresh tensor, with the caller's strides if `exact`, and otherwise without their gaps."""
     cast = cast_dtype(torch.empty(0, dtype=spec.dtype), dtype)
     strides = dense_strides(spec.shape, order_of(spec))
     if exact:
         steps = zip(spec.shape, spec.strides, strides, strict=True)
         strides = tuple(own if size > 1 else dense for size, own, dense in steps)
-    return torch.empty_strided(spec.shape, strides, dtype=cast, device=device)
+    return torch.empty_strided(spec.shape, strides, dtype=cast, device="meta")
 
 
 def _strides(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ktir.frontend.internals import OpOverload
+from ktir.frontend.internals import DisableTorchFunction, OpOverload, functorch
 from ktir.frontend.normalize import packet_of
 from ktir.support.memo import memoized
 
@@ -129,8 +129,10 @@ def storages(value: Any) -> set[int]:
         return {storage for each in value for storage in storages(each)}
     if isinstance(value, fx.Node):
         return storages(value.meta.get("val"))
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return {value.untyped_storage()._cdata} if is_dense else set()
+    with DisableTorchFunction():  # a tracer would take this for the model's doing
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        is_dense = is_dense and not functorch.is_functorch_wrapped_tensor(value)
+        return {value.untyped_storage()._cdata} if is_dense else set()
 
 
 def _has_inverse(view: fx.Node) -> bool:

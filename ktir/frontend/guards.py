@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.overrides import TorchFunctionMode
 
-from ktir.frontend.internals import FakeTensor
 from ktir.frontend.normalize import packet_of
+from ktir.frontend.recording import Watcher, is_traced, node_of
 
 _TESTS = {"isfinite": True} | dict.fromkeys(("isinf", "isnan", "isposinf", "isneginf"), False)
 _CONNECTIVES: dict[str, Callable[[list[Any]], bool]] = {
@@ -43,20 +41,23 @@ def calling_frame() -> FrameType:
     return next(frame for frame in frames if frame.f_code.co_name != "__torch_function__")
 
 
-class FiniteValues(TorchFunctionMode):
+class FiniteValues(Watcher):
     """Answers a branch as finite values would."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._holds: list[torch.Tensor] = []
 
+    def watches(self, func: object) -> bool:
+        return func is torch.Tensor.__bool__
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__bool__ and isinstance(test := args[0], FakeTensor):
-            caller, mode = calling_frame(), get_proxy_mode()
+        if func is torch.Tensor.__bool__ and is_traced(test := args[0]):
+            caller = calling_frame()
             if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _HINT:
                 return False
-            slot = mode and test.numel() == 1 and get_proxy_slot(test, mode.tracer, None)
-            if slot and (answer := _if_finite(slot.proxy.node)) is not None:
+            node = node_of(test) if test.numel() == 1 else None
+            if node and (answer := _if_finite(node)) is not None:
                 self.lines.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
                 self._holds.append((test if answer else ~test).reshape(()))
                 return answer

@@ -57,7 +57,9 @@ class _Cache(fx_importer.ContextCache):  # type: ignore[misc]
     def value_info_to_type(self, val: Any, **options: Any) -> ir.Type:
         if isinstance(val, torch.Tensor):
             return host_type(tuple(val.shape), NUMPY_DTYPES[val.dtype])
-        return super().value_info_to_type(list(val) if isinstance(val, tuple) else val)
+        if isinstance(val, list | tuple) and all(isinstance(x, torch.Tensor) for x in val):
+            return ir.Type.parse("!torch.list<vtensor>")
+        return super().value_info_to_type(val)
 
 
 class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]

@@ -18,11 +18,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._export import config as export_config
+from torch._export.utils import _compiling_state_context as compiling_state
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
     _resolve_process_group as resolve_process_group,
@@ -43,11 +44,13 @@ __all__ = [
     "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
+    "HigherOrderOperator",
     "OpOverload",
     "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
     "backend_name",
+    "compiling_state",
     "decomposition_table",
     "detect_fake_mode",
     "disable_current_modes",
@@ -67,6 +70,9 @@ __all__ = [
 
 GLOBAL_BACKWARD_HOOKS = every_module._global_backward_pre_hooks, every_module._global_backward_hooks
 GLOBAL_OPTIMIZER_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 precision_switch = torch._C._get_fp32_precision_getter
@@ -89,8 +95,12 @@ for _key in "AutocastCPU", "AutocastPrivateUse1":
     _EXCLUDED = _EXCLUDED.add(getattr(torch._C.DispatchKey, _key))
 
 
-def is_tracing() -> bool:
-    """Whether this thread's tensors are a tracer's, which have no values."""
+def is_in_custom_function() -> bool:
+    """Whether an `autograd.Function` runs. Unlike `no_grad`, it turns forward gradients off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 

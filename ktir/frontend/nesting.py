@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ktir.errors import UnsupportedError
-from ktir.frontend.internals import is_tracing
+from ktir.frontend.recording import is_tracing
 
 
 @torch.compiler.disable(reason="a ktir program runs on its own")  # type: ignore[untyped-decorator]

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode
+
+from ktir.frontend.recording import Watcher
 
 aten = torch.ops.aten
 
@@ -26,8 +27,11 @@ def _is_basic(index: Any) -> bool:
     return index is None or index is ... or type(index) in (int, slice)
 
 
-class WritesThroughViews(TorchFunctionMode):
+class WritesThroughViews(Watcher):
     """Export refuses `x[i] = y`, but takes `x[i].copy_(y)`."""
+
+    def watches(self, func: object) -> bool:
+        return func is torch.Tensor.__setitem__
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__setitem__:

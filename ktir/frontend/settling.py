@@ -13,9 +13,9 @@ from ktir.errors import Error
 from ktir.frontend import effects, trees
 from ktir.frontend.calls import Call
 from ktir.frontend.export import Imported, capture
+from ktir.frontend.running import outputs_of
 from ktir.frontend.snapshot import TRACING, Snapshot
 from ktir.frontend.tensors import to_numpy
-from ktir.frontend.tracing import outputs_of
 from ktir.target import Target
 
 

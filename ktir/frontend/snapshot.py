@@ -61,8 +61,9 @@ def is_dense(value: Any) -> bool:
 
 
 def _facts(tensor: torch.Tensor) -> tuple[Hashable, ...]:
-    """What an assignment to `.data` can change."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_meta
+    """What can change about a tensor besides its values, as by an assignment to `.data`."""
+    layout = tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.data_ptr(), *layout, tensor.is_meta, tensor.requires_grad
 
 
 class Snapshot:
@@ -122,7 +123,9 @@ class Snapshot:
     def number_of(self, tensor: torch.Tensor) -> int | None:
         """The position of a tensor, or else of one with the same elements, such as its `.data`."""
         has_place = is_dense(tensor) and tensor.data_ptr()
-        return self.numbers.get(id(tensor), self._places.get(_facts(tensor)) if has_place else None)
+        return self.numbers.get(
+            id(tensor), self._places.get(_facts(tensor)[:-1]) if has_place else None
+        )
 
     def name(self, number: int, *further: Any) -> str:
         """A way to an object, as in `layers.0.cache`."""
@@ -170,7 +173,7 @@ class Snapshot:
         if is_dense(value):
             self._tensors.append(value)
             facts = _facts(value)
-            self._tokens += facts[1:], self._places.setdefault(facts, number)
+            self._tokens += facts[1:], self._places.setdefault(facts[:-1], number)
             return
         holders, parts = [] if issubclass(cls, torch.Tensor) else holders_of(value), parts_of(value)
         if issubclass(cls, type | ModuleType) or (not holders and parts is None):

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from ktir.errors import UnsupportedError
 from ktir.frontend.calls import Spec
 from ktir.frontend.functional import storages
+from ktir.frontend.internals import DisableTorchFunction
 from ktir.frontend.places import dense_steps, extent, order_of
 
 aten = torch.ops.aten
@@ -41,7 +42,9 @@ def require_whole(tensor: Tensor) -> None:
     spec = Spec.of(tensor)
     order = order_of(spec)
     is_dense = len(order) == tensor.ndim and spec.strides == dense_steps(spec.shape, order)
-    if tensor.numel() and (tensor.storage_offset() or not is_dense):
+    with DisableTorchFunction():  # a model may not read an offset, but this check may
+        offset = tensor.storage_offset()
+    if tensor.numel() and (offset or not is_dense):
         raise UnsupportedError(
             "the model addresses the memory of a tensor that is only a part of it, by as_strided "
             "or by writing to one of two inputs that overlap; use a clone"

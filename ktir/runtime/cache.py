@@ -39,7 +39,7 @@ def cached_in(
     except Unknowable as reason:
         log.info("Not using the cache, since the plan may depend on %s", reason)
         return None
-    key = hashlib.sha256(repr(code).encode() + _bytecode(module)).hexdigest()
+    key = hashlib.sha256(repr(code).encode() + bytecode_of(module)).hexdigest()
     return partial(partial, _Entry(folder, key).stage)
 
 
@@ -63,7 +63,7 @@ class _Entry:
         self._is_kept &= not raised
         if self._is_kept:
             try:
-                _write(path, _bytecode(module))
+                _write(path, bytecode_of(module))
             except OSError as error:
                 self._is_kept = False
                 warn(f"cannot write to the cache {self._folder}: {error.strerror}", CacheWarning)
@@ -91,7 +91,7 @@ def _checksum(path: Path, bytecode: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + bytecode).digest()
 
 
-def _bytecode(module: ir.Operation) -> bytes:
+def bytecode_of(module: ir.Operation) -> bytes:
     module.write_bytecode(buffer := io.BytesIO())
     return buffer.getvalue()
 

@@ -1,8 +1,9 @@
 """A program for one set of shapes: its stages, its weights, and the simulator that runs it."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -116,6 +117,8 @@ class Executable:
     """The arguments that the program supplies itself; None for a model on the `meta` device."""
     card: "Card | None" = None
     """One that it shares with other programs. Without it, it has a card of its own."""
+    _built: list[Any] = field(default_factory=list)
+    """The simulator, once there is one. Copies share the list."""
 
     def __call__(
         self,
@@ -145,6 +148,12 @@ class Executable:
         log.info("Running under the checker" if check else "Running")
         accept = self.signature.accept
         return list(simulator.run(arguments, check, None, accept, self.card, changes))
+
+    def bound_to(self, signature: Signature, weights: Weights) -> "Executable":
+        """The same plan on the same simulator, for another trace that gave the same graph."""
+        other = copy.copy(self)
+        other.signature, other.weights = signature, weights
+        return other
 
     def report(self) -> Report:
         with mlir_context():
@@ -202,10 +211,12 @@ class Executable:
 
             return Evaluator(module)
 
-    @cached_property
+    @property
     def _simulator(self) -> Any:
-        with mlir_context():
-            return self.simulator_of(self.stages["loops"])
+        if not self._built:
+            with mlir_context():
+                self._built.append(self.simulator_of(self.stages["loops"]))
+        return self._built[0]
 
     def simulator_of(self, module: ir.Operation) -> Any:
         """For this program's `loops` stage, or an edited copy of it."""

@@ -1,7 +1,9 @@
 """The executables of one PyTorch model: one for each kind of call and each state of the model."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error, RecompileWarning, warn
@@ -14,6 +16,7 @@ from ktir.frontend.settling import require_settled
 from ktir.frontend.signature import Signature
 from ktir.frontend.snapshot import TRACING, Key, Snapshot
 from ktir.passes.verifiers.sizes import require_tensor
+from ktir.runtime.cache import bytecode_of
 from ktir.runtime.compilation import Stages, log
 from ktir.runtime.executable import Executable, Portable
 from ktir.support.collector import paused_collector
@@ -41,6 +44,8 @@ class Specialiser:
         self._states: dict[Key, dict[Hashable, Any]] = {}
         self._executables: dict[Hashable, Any] = {}
         """Those for the state that the model is in."""
+        self._planned = WeakValueDictionary[Hashable, Executable]()
+        """By their graphs, which often stay the same when the model or the call does not."""
         self._compilations = 0
         self._snapshot: Snapshot | None = None
         self._latest: tuple[Call, Executable] | None = None
@@ -50,7 +55,7 @@ class Specialiser:
 
     def again(self) -> Executable | None:
         """The executable for a call like the latest one."""
-        return self._select(self._latest[0]) if self._latest else None
+        return self._select(self._latest[0].apart()) if self._latest else None
 
     def portable(self) -> Portable | None:
         """Raise unless the latest executable would stay right without the model."""
@@ -82,19 +87,25 @@ class Specialiser:
             ) from error
 
     def _compile(self, call: Call, snapshot: Snapshot) -> Executable:
-        log.info("Exporting the model")
+        log.info("Tracing the model")
         with paused_collector(), mlir_context():
             model = self._capture(call, snapshot)
-            stages = self._plan(model.module.operation, precision=call.precision)
+            module, weights = model.module.operation, None if model.meta else model.weights
+            key = hashlib.sha256(bytecode_of(module)).digest(), call.precision
+            if known := self._planned.get(key):
+                self._planned[key] = known = known.bound_to(model.signature, weights)
+                return known
+            stages = self._plan(module, precision=call.precision)
         self._compilations += 1
         if self._compilations == MANY_COMPILATIONS and not self._keeps_shapes:
             advice = "if its sizes vary, give ktir.compile dynamic_shapes, to pad them to buckets"
             warn(f"a program has compiled {MANY_COMPILATIONS} times; {advice}", RecompileWarning)
-        return Executable(stages, model.signature, None if model.meta else model.weights)
+        self._planned[key] = executable = Executable(stages, model.signature, weights)
+        return executable
 
     def _select(self, call: Call) -> Executable:
         snapshot = self._look(call)
-        key = call.key, tuple(map(order_of, call.specs))
+        key = call.key, call.circumstances, tuple(map(order_of, call.specs))
         executable: Executable | None = self._executables.get((key, None))
         executable = executable or self._executables.get((key, call.strides))
         if executable is None or not _binding(executable).fits(snapshot):

@@ -18,7 +18,7 @@ from ktir.frontend.export import import_function
 from ktir.frontend.importer import location_of
 from ktir.frontend.internals import FakeTensorMode, pytree
 from ktir.frontend.places import dense_steps
-from ktir.frontend.tracing import outputs_of
+from ktir.frontend.running import outputs_of
 from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
 from ktir.frontend.varying.rules import rule_for
 from ktir.frontend.varying.site import Site
