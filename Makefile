@@ -3,9 +3,10 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 TYPED := build/typed/ktir
 REV ?= HEAD
-QUICK := $(addprefix test/,test_imports.py test_layout.py test_geometry.py test_field_cases.py \
-	api/test_releases.py planning/test_golden_plans.py planning/test_small_target.py \
-	planning/test_steps_pay.py sim/test_faults.py superdsc/emit/test_programs.py)
+QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_geometry.py \
+	models/test_field_cases.py runtime/test_releases.py planning/test_golden_plans.py \
+	planning/test_small_target.py planning/test_steps_pay.py sim/test_faults.py \
+	superdsc/emit/test_programs.py)
 
 .PHONY: demo quick test goldens models replay lint typecheck
 

@@ -17,7 +17,7 @@ from transformers.utils import logging
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.architectures import FAMILY, build, inputs
+from helpers.architectures import FAMILY, build, inputs
 
 LIMIT = 2e-2
 

@@ -40,7 +40,7 @@ def load(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     import torch
     from transformers.utils import logging
 
-    from support import models, workloads
+    from helpers import models, workloads
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -91,7 +91,7 @@ def in_this_process(tool: Callable[..., Any], name: str) -> Sample:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         import torch
 
-        from support.oracle import error, reference
+        from helpers.oracle import error, reference
 
         model, args, kwargs = load(name)
         if tool is inductor:  # Inductor's own precision on a CPU
@@ -145,7 +145,7 @@ def cache(repeats: int) -> list[bool]:
 
 
 def growth(repeats: int) -> list[bool]:
-    from support.workloads import GROWING
+    from helpers.workloads import GROWING
 
     met = []
     for kind in GROWING:
@@ -199,7 +199,10 @@ def opt(repeats: int) -> list[bool]:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - start
 
-    tool, file = Path(sys.executable).with_name("ktir-opt"), ROOT / "test/passes/stickify.mlir"
+    tool, file = (
+        Path(sys.executable).with_name("ktir-opt"),
+        ROOT / "test/passes/sticks/stickify.mlir",
+    )
     commands = (
         (tool, file, "--split-input-file", "--ktir-stickify"),
         (sys.executable, "-c", "import torch_mlir.ir"),

@@ -109,7 +109,7 @@ def _compiled(function: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _on_the_device(function: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    from ktir.frontend.device import eager
+    from ktir.integrations.device import eager
 
     eager.WARNED.clear()
     with ktir.profile() as profile:

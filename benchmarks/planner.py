@@ -18,9 +18,9 @@ from transformers.utils import logging
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support import workloads
-from support.models import CHECKPOINTS, checkpoint, granite_8b
-from support.traffic import exported_traffic
+from helpers import workloads
+from helpers.models import CHECKPOINTS, checkpoint, granite_8b
+from helpers.traffic import exported_traffic
 
 LEAST_SPEEDUP = 1.3
 MOST_OVER_FLOOR = 1.95

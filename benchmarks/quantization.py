@@ -16,8 +16,8 @@ import ktir
 from ktir.machine.options import SCHEMES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support import models
-from support.quantized import embeddings, perplexity, quantised, sentence_inputs
+from helpers import models
+from helpers.quantized import embeddings, perplexity, quantised, sentence_inputs
 
 
 def row(*cells: object) -> None:

@@ -15,8 +15,8 @@ from pathlib import Path
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support import workloads
-from support.traffic import exported_traffic
+from helpers import workloads
+from helpers.traffic import exported_traffic
 
 attention, layers = workloads.causal_attention, workloads.granite_layers
 cached, mamba = workloads.cached_granite_layers, workloads.mamba_layer

@@ -23,7 +23,7 @@ from transformers.utils import logging
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.models import checkpoint
+from helpers.models import checkpoint
 
 MODELS = ("minilm", "bert", "vit", "smollm2", "decode")
 TOLERANCE = 2e-2

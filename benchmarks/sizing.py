@@ -15,7 +15,7 @@ import transformers as hf
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.models import granite_8b
+from helpers.models import granite_8b
 
 PLANNERS = ("joint", "baseline")
 LISTED_BY_IBM = {"none": [(1, 16, 3072), (1, 4, 8192), (2, 4, 8192), (4, 32, 32768)]}

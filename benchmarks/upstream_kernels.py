@@ -14,7 +14,7 @@ from pathlib import Path
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.peer_kernels import ARGUMENTS, arguments_for, examples_folder, load_peer, worst_error
+from helpers.peer_kernels import ARGUMENTS, arguments_for, examples_folder, load_peer, worst_error
 
 LARGE = ("matmul_fwd", "softmax_fwd", "layernorm_fwd", "paged_attention", "rope_fwd", "rmsnorm")
 TOLERANCE = 1e-2

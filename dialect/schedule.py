@@ -181,9 +181,8 @@ def _placed(
     step: Step, buffers: Mapping[Buffer, Buffer], renaming: Renaming, kernels: Iterator[int]
 ) -> Step:
     if isinstance(step, Exchange):
-        return step._replace(
-            **{n: buffers.get(x, x) for n, x in (("source", step.source), ("result", step.result))}
-        )
+        source, result = (buffers.get(each, each) for each in (step.source, step.result))
+        return step._replace(source=source, result=result)
     if not isinstance(step, Kernel):
         return step
     kernel = next(kernels)

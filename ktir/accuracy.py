@@ -104,7 +104,7 @@ def verify(
             find where the error arises.
         options: Any options of `ktir.compile`.
     """
-    from ktir.frontend import probes
+    from ktir.frontend import reference_models
 
     if not isinstance(threshold, int | float) or not 0 <= threshold < inf:
         raise Error(f"threshold must be a number that is not negative, but is {threshold!r}")
@@ -114,49 +114,54 @@ def verify(
         args, kwargs = getattr(module, "example_inputs", None) or (None, None)
     call, dtype = as_call(args, kwargs), options.get("dtype")
 
-    model = probes.as_module(module)
-    program = compile(probes.isolated(model), *call, **options)
-    args, kwargs = probes.copy_of(call)
-    with probes.undone(model, call):
-        ours = probes.arrays_of(program.check(*args, **kwargs))
+    model = reference_models.as_module(module)
+    program = compile(reference_models.isolated(model), *call, **options)
+    args, kwargs = reference_models.copy_of(call)
+    with reference_models.undone(model, call):
+        ours = reference_models.arrays_of(program.check(*args, **kwargs))
     log.info("Running PyTorch")
-    wanted = probes.reference(model, call, dtype)
+    wanted = reference_models.reference(model, call, dtype)
     error, trace_error = _worst(ours, wanted), None
     if error > threshold:
         with suppress(Error):  # PyTorch has no float32 form of some op, so there is no verdict
             alone = _worst(_traced(model, call, options), wanted)
             trace_error = alone if alone > threshold and alone >= error / 2 else None
-    if not (modules and probes.has_submodules(model)):
+    if not (modules and reference_models.has_submodules(model)):
         return Accuracy(threshold, error, [], trace_error)
 
     # DL16 holds values that float16 cannot, so those have to leave the device as float32.
-    probe = probes.Probe(model, widen=options.get("numerics") == "dl16")
-    expected = probes.reference(probe.model, call, dtype)
+    probe = reference_models.Probe(model, widen=options.get("numerics") == "dl16")
+    expected = reference_models.reference(probe.model, call, dtype)
     options["strict"] = False
     with warnings.catch_warnings(action="ignore", category=HostOpWarning):
         program = compile(probe.model, *call, **options)
-    args, kwargs = probes.copy_of(call)
-    with probes.undone(model, call):
-        rows = zip(probe.names, probes.arrays_of(program(*args, **kwargs)), expected, strict=True)
+    args, kwargs = reference_models.copy_of(call)
+    with reference_models.undone(model, call):
+        rows = zip(
+            probe.names, reference_models.arrays_of(program(*args, **kwargs)), expected, strict=True
+        )
     return Accuracy(threshold, error, [deviation(*row) for row in rows], trace_error)
 
 
 def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
     """The results of the traced graph, from the state that the model began in."""
-    from ktir.frontend import evaluator, export, probes
+    from ktir.frontend import evaluator, reference_models
+    from ktir.frontend.capture import model
 
-    args, kwargs = probes.copy_of(call)
+    args, kwargs = reference_models.copy_of(call)
     with mlir_context():
-        imported = export.import_model(probes.isolated(model), args, kwargs, options.get("dtype"))
+        imported = model.import_model(
+            reference_models.isolated(model), args, kwargs, options.get("dtype")
+        )
         module, inputs = imported.module.operation, iter(imported.signature.flatten(args, kwargs))
         main, described = evaluator.HostFunction(main_of(module)), arguments_of(module)
         written = sum(map(bool, attribute_of(main_of(module), "res_attrs") or ()))
     tensors = [next(inputs) if a.kind == "input" else imported.weights[a.name] for a in described]
-    outputs = probes.traced(main, [each.array() for each in tensors])[written:]
+    outputs = reference_models.traced(main, [each.array() for each in tensors])[written:]
     dtypes = tuple(outputs[n].dtype.name for n in range(len(imported.signature.result_dtypes)))
-    with probes.undone(model, call):
+    with reference_models.undone(model, call):
         signature = replace(imported.signature, result_dtypes=dtypes, places=())
-        return probes.arrays_of(signature.unflatten(outputs, True, (args, kwargs)))
+        return reference_models.arrays_of(signature.unflatten(outputs, True, (args, kwargs)))
 
 
 def _worst(ours: list[Array], reference: list[Array]) -> float:

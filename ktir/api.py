@@ -131,8 +131,8 @@ def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any
     compile_shared, card = sharing_a_card(model, options)
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
-    from ktir.frontend.hugging_face.generation import Setup
-    from ktir.frontend.hugging_face.stand_in import generator_of
+    from ktir.integrations.hugging_face.generation import Setup
+    from ktir.integrations.hugging_face.stand_in import generator_of
 
     memory = (options.get("target") or Target()).ddr_bytes * (options.get("cards") or 1)
     return generator_of(model, Setup(max_length, compile_shared, card.read_back, memory))

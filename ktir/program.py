@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import options_of
 from ktir.errors import Error
-from ktir.machine.conformance import BrokenRule
+from ktir.machine.backend_checks import BrokenRule
 from ktir.report import Report
 from ktir.runtime.compilation import log
 from ktir.runtime.executable import Executable, Selector
@@ -157,7 +157,7 @@ def _untraced(run: Callable[[], object]) -> object:
     """Keeps a call out of PyTorch's tracers, if those have been imported."""
     if "torch._dynamo" not in sys.modules:
         return run()
-    from ktir.frontend.nesting import outside_tracers
+    from ktir.frontend.capture.nesting import outside_tracers
 
     return outside_tracers(run)
 

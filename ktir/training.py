@@ -66,7 +66,7 @@ def compile_training(
         dtype: A 16-bit dtype to compute in, as under `torch.autocast`.
         options: Those of `ktir.compile`.
     """
-    from ktir.frontend.training.trainer import Trainer
+    from ktir.integrations.training.trainer import Trainer
 
     compile, card = sharing_a_card(model, options, mirrored=True)
     step = TrainingStep(Trainer(model, optimizer, loss, max_grad_norm, dtype, compile))

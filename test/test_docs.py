@@ -20,11 +20,11 @@ import pytest
 import torch
 
 import ktir
+from helpers.small_models import mlp
 from ktir.dialect.syntax import limits
 from ktir.opfuncs import OPFUNCS
 from ktir.tools import cli, opt, translate
 from ktir.tools.shell import Status
-from support.small_models import mlp
 
 ROOT = Path(__file__).parents[1]
 TOOLS = {"ktir": cli, "ktir-opt": opt, "ktir-translate": translate}

@@ -1,4 +1,4 @@
-"""Imports run one way, and only the front end knows torch."""
+"""Imports run one way, and only the front end and the integrations know torch."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "tools spyre",
-    "__init__ accuracy api profiling program sizing training",
+    "__init__ accuracy api integrations profiling program sizing training",
     "runtime",
     "frontend report upstream",
     "passes sim superdsc",
@@ -23,8 +23,6 @@ APART = [*product(("sim", "superdsc", "upstream"), ("passes", "planning")), ("di
 """The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
 
 HOOKS = {
-    ("frontend/dynamo", "__init__"): "torch.compile calls in, and the backend calls ktir.compile",
-    ("frontend/device/programs", "__init__"): "an eager op calls in, and calls ktir.compile",
     ("superdsc/interpreter/export", "frontend"): "an export's host functions need the evaluator",
 }
 
@@ -67,7 +65,9 @@ def test_no_import_runs_upwards(edges):
 
 def test_only_the_front_end_imports_torch(edges):
     users = {name for name, target in edges if target[0] in ("torch", "transformers")}
-    assert users and all(name.startswith("frontend/") for name in users), users
+    assert users and all(name.startswith(("frontend/", "integrations/")) for name in users), users
+    knowing = {name for name, target in edges if target[0] == "transformers"}
+    assert all(name.startswith("integrations/hugging_face/") for name in knowing), knowing
 
 
 def test_the_bottom_layer_knows_no_mlir(edges):
@@ -84,4 +84,4 @@ def test_private_torch_names_come_through_one_module(edges):
     users = {
         n for n, node in nodes if type(node) is ast.Attribute and is_private(ast.unparse(node))
     }
-    assert importers | users == {"frontend/internals"}
+    assert importers | users == {"frontend/torch_private"}

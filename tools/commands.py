@@ -87,7 +87,7 @@ def report(flags: argparse.Namespace) -> Outcome:
 
 
 def generate(flags: argparse.Namespace) -> Outcome:
-    from ktir.frontend.hugging_face.text import Prompted
+    from ktir.integrations.hugging_face.text import Prompted
 
     name, options = flags.model.removeprefix("hf:"), options_from(flags)
     prompted = Prompted(name, flags.prompt, flags.dtype or "float16", flags.raw)

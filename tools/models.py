@@ -116,7 +116,7 @@ def open_model(flags: argparse.Namespace) -> Model:
 
     log.info("Loading %s", name)
     from ktir.frontend import sources
-    from ktir.frontend.hugging_face.loading import from_hugging_face
+    from ktir.integrations.hugging_face.loading import from_hugging_face
 
     if is_hugging_face:
         dtype, sizes = (
@@ -172,7 +172,7 @@ def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
         for position, item in enumerate(result):
             yield from _leaves(item, f"{name or 'output'}.{position}")
     else:
-        from ktir.frontend import trees  # only a PyTorch model returns other objects
+        from ktir.frontend.calling import trees  # only a PyTorch model returns other objects
 
         tensors, tree = trees.flatten(result)
         paths = (path for path, leaf in tree.paths(name) if leaf.kind == "tensor")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ktir.dialect.syntax.drafts import unit_dims_dropped, whole_view
+from ktir.dialect.syntax.legacy_ktdp import unit_dims_dropped, whole_view
 from ktir.dialect.syntax.lexer import SUFFIX, Lexer, Span, TextError, Token
 from ktir.dialect.syntax.pieces import (
     Aliased,

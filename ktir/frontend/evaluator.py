@@ -20,8 +20,8 @@ from ktir.dialect.interface import host_functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.frontend import operators as operators  # host functions may call these
-from ktir.frontend.internals import OpOverload, pytree
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
+from ktir.frontend.torch_private import OpOverload, pytree
 from ktir.machine.formats import Array
 from ktir.support.memo import memoized
 

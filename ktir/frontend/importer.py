@@ -12,9 +12,9 @@ from torch_mlir.extras import fx_importer
 from ktir.dialect.aten import Operands, TorchDevice, build_operator
 from ktir.dialect.attributes import host_type
 from ktir.dialect.bindings import create
-from ktir.frontend import control
-from ktir.frontend.internals import pytree
+from ktir.frontend.fx_passes import control
 from ktir.frontend.tensors import NUMPY_DTYPES
+from ktir.frontend.torch_private import pytree
 from ktir.support.memo import memoized
 
 ROOT = "ktir_root"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ktir.errors import Error
-from ktir.frontend.hugging_face.sharding import own_plan
+from ktir.frontend.libraries import adapters
 from ktir.machine.options import STYLES
 
 Plan = tuple[tuple[str, str], ...]
@@ -21,7 +21,8 @@ def plan_for(model: Any, given: Any) -> Plan:
     paths = [*modules, *(dict(owner.named_parameters()) if modules else ())]
     if given is not None:
         return tuple((_anchored(pattern, paths), style) for pattern, style in parse_plan(given))
-    if plan := [entry for entry in own_plan(modules) if STYLES.get(entry[1])]:
+    own = (entry for adapter in adapters() for entry in adapter.own_plan(modules))
+    if plan := [entry for entry in own if STYLES.get(entry[1])]:
         return tuple(plan)
     raise Error(
         f"{type(owner).__name__} has no tp_plan of its own, so it works on 1 card only; "

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ktir.errors import Error
-from ktir.frontend import trees
-from ktir.frontend.calls import by_name
+from ktir.frontend.calling import trees
+from ktir.frontend.calling.calls import by_name
 from ktir.frontend.tensors import NUMPY_DTYPES, to_torch, torch_dtype
 from ktir.machine.formats import Array
 from ktir.support.arrays import converted

@@ -10,7 +10,7 @@ from math import prod
 from ktir.compute import Compute, plain_access
 from ktir.errors import Error
 from ktir.layout import UNIT, Layout
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.fold import Digits, Fold
 from ktir.machine.formats import I32
 from ktir.machine.geometry import Geometry, Ownership, geometry_of

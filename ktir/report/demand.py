@@ -75,7 +75,7 @@ class Demand:
             for loop, step in _terms(subscript, loops):
                 values = points[loop][:1] if loop in moved else points[loop]
                 start += min(step * values[0], step * values[-1])
-                bits = regions.smeared(bits, abs(step) * values.step, len(values))
+                bits = regions.repeat_bits(bits, abs(step) * values.step, len(values))
                 moved.add(loop)
             if subscript.indirect:
                 bits = self._rows(op, buffer, size, self._picks(op, access, points))
@@ -121,8 +121,8 @@ def _reaching(box: Box, access: Access, everything: Sequence[range], loops: int)
         for loop, step, size in terms:
             hits = wanted
             for other, stride, count in terms:
-                hits = hits if other == loop else regions.smeared(hits, -abs(stride), count)
-            if not (hits := hits & regions.smeared(1, abs(step), size)):
+                hits = hits if other == loop else regions.repeat_bits(hits, -abs(stride), count)
+            if not (hits := hits & regions.repeat_bits(1, abs(step), size)):
                 return (range(0),)
             if step > 0:
                 found = regions.range_around(hits)

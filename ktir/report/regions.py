@@ -14,7 +14,7 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple((1 << size) - 1 for size in shape)
 
 
-def smeared(bits: int, step: int, count: int) -> int:
+def repeat_bits(bits: int, step: int, count: int) -> int:
     """The union of `count` copies, each shifted by `step` from the last."""
     done = 1
     while done < count:
@@ -25,7 +25,7 @@ def smeared(bits: int, step: int, count: int) -> int:
 
 
 def bits_of(values: range) -> int:
-    return smeared(1 << values.start, values.step, len(values))
+    return repeat_bits(1 << values.start, values.step, len(values))
 
 
 def range_around(bits: int) -> range:

@@ -8,11 +8,12 @@ from typing import Any
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error
-from ktir.frontend import dice, trees
-from ktir.frontend.calls import Call, Spec, by_name
-from ktir.frontend.places import Order, dense_steps, order_of
-from ktir.frontend.signature import Signature
-from ktir.frontend.snapshot import TRACING, Snapshot
+from ktir.frontend.calling import trees
+from ktir.frontend.calling.calls import Call, Spec, by_name
+from ktir.frontend.calling.places import Order, dense_steps, order_of
+from ktir.frontend.calling.signature import Signature
+from ktir.frontend.python_state import host_rng
+from ktir.frontend.python_state.snapshot import TRACING, Snapshot
 from ktir.frontend.varying import stored
 from ktir.frontend.varying.bucket import Bucket, Padded
 from ktir.frontend.varying.disguise import sizes_as_integers
@@ -125,11 +126,11 @@ class Bucketed(Specialiser):
         require_in_range(buckets.ranges, _shapes(call))
         found = None
         if buckets.failure is None or buckets.families:
-            undrawn = dice.state()
+            undrawn = host_rng.state()
             try:
                 found = self._traced(buckets, call, snapshot)
             except Error as error:
-                dice.restore(undrawn)
+                host_rng.restore(undrawn)
                 buckets.failure = error
                 log.info("Compiling for exact sizes: %s", error)
         if found and found[0].template.signature.strides and _has_gaps(call):

@@ -96,7 +96,7 @@ class MainSignature:
     ) -> Any:
         results: list[Any] = list(arrays)
         if like_torch:
-            from ktir.frontend.backward import refusing_backward
+            from ktir.frontend.calling.backward import refusing_backward
             from ktir.frontend.tensors import to_torch
 
             given = dict(enumerate([*call[0], *call[1].values()])) if call else {}

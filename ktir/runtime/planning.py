@@ -10,8 +10,8 @@ from ktir.dialect.interface import host_work_of
 from ktir.dialect.module import options_of, stage_of
 from ktir.errors import Error, HostOpWarning, TooLargeError, UnsupportedError, warn
 from ktir.machine.options import MAX_CARDS
+from ktir.passes.aten.shard import workable_cards
 from ktir.passes.framework.base import Pass
-from ktir.passes.shard import workable_cards
 from ktir.runtime.cache import cached_in
 from ktir.runtime.compilation import Stages
 from ktir.runtime.settings import Settings, settings_for

@@ -18,7 +18,7 @@ from ktir.dialect.module import STAGES, options_of, stage_of, target_of
 from ktir.dialect.schedule import read_schedule
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
-from ktir.machine.conformance import BrokenRule, broken_rule
+from ktir.machine.backend_checks import BrokenRule, broken_rule
 from ktir.passes.framework.pipeline import verify_input
 from ktir.runtime.compilation import Stages, log
 from ktir.runtime.executable import Executable, MainSignature, Portable, Selector, Signature
@@ -183,7 +183,7 @@ def _parse(stage: str, path: Path, text: str) -> ir.Operation:
 
 
 def _signature(described: Any) -> Signature:
-    from ktir.frontend import signature
+    from ktir.frontend.calling import signature
 
     return signature.Signature.from_json(described)
 

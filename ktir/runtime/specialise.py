@@ -7,14 +7,14 @@ from weakref import WeakValueDictionary
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error, RecompileWarning, warn
-from ktir.frontend.calls import Call
-from ktir.frontend.effects import Binding
-from ktir.frontend.export import Imported, capture
-from ktir.frontend.places import order_of
-from ktir.frontend.precision import one_precision
-from ktir.frontend.settling import require_settled
-from ktir.frontend.signature import Signature
-from ktir.frontend.snapshot import TRACING, Key, Snapshot
+from ktir.frontend.calling.calls import Call
+from ktir.frontend.calling.places import order_of
+from ktir.frontend.calling.signature import Signature
+from ktir.frontend.capture.model import Imported, capture
+from ktir.frontend.capture.precision import one_precision
+from ktir.frontend.python_state.effects import Binding
+from ktir.frontend.python_state.saveability import require_settled
+from ktir.frontend.python_state.snapshot import TRACING, Key, Snapshot
 from ktir.passes.verifiers.sizes import require_tensor
 from ktir.runtime.cache import bytecode_of
 from ktir.runtime.compilation import Stages, log

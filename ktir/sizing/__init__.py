@@ -56,7 +56,7 @@ def size(
         tp_plan: As for `ktir.compile`.
         target: As for `ktir.compile`.
     """
-    from ktir.frontend.hugging_face.workloads import Workloads
+    from ktir.integrations.hugging_face.workloads import Workloads
 
     counts = [_counts(*each) for each in (("cards", cards), ("batch", batch), ("context", context))]
     if not (formats := _listed(["none" if x is None else x for x in _listed(quantize)])):
@@ -125,7 +125,7 @@ class _Sweep:
         return row | (times | {"joules_per_token": joules} if row["fits"] else {"reason": "memory"})
 
     def _decode(self, cards: int, quantize: str, batch: int, context: int) -> tuple[Any, Any]:
-        from ktir.frontend.hugging_face.steps import Step
+        from ktir.integrations.hugging_face.steps import Step
 
         trace, prompt = self._workloads.step, Figures()
         last = self._whole(cards, quantize, trace, batch, context, Step(context - 1, 1, 1)).copy()
@@ -167,7 +167,7 @@ class _Sweep:
             quantize=None if quantize == "none" else quantize,
             shares_weights=self._workloads.decodes,
         )
-        from ktir.frontend.precision import matmul_precision
+        from ktir.frontend.capture.precision import matmul_precision
 
         module = traced.operation.clone(ip=False).operation
         stages = plan(module, settings, (), in_sweep=True, precision=matmul_precision())

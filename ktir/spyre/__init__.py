@@ -1,6 +1,6 @@
 """Importing this makes "spyre" a torch device, whose arithmetic runs on the simulator."""
 
-from ktir.frontend.device.registration import register
+from ktir.integrations.device.registration import register
 
 __all__: list[str] = []
 

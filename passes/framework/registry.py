@@ -20,7 +20,7 @@ STICKIFY = (
     "ktir-order-dims",
     "ktir-absorb-copies",
     "ktir-protect-destinations",
-    "ktir-tuck-dims",
+    "ktir-move-unsplittable-dims-inward",
     "ktir-close-gaps",
     "ktir-pack-indices",
     "ktir-peel-reductions",
@@ -29,22 +29,15 @@ STICKIFY = (
 GROUPS = {"ktir-stickify": STICKIFY}
 """Names that stand for several passes."""
 
-BUILT_IN = (
-    "torch-to-ktir",
-    "ktir-shard",
-    "ktir-outline",
-    "ktir-plan",
-    *STICKIFY,
-    "ktir-tile",
-    "ktir-span-reduction",
-    "ktir-distribute-work",
-    "ktir-plan-lx",
-    "ktir-form-kernels",
-    "ktir-hoist-copies",
-    "ktir-allocate",
-    "ktir-lower-to-loops",
-    "ktir-canonicalize",
-)
+_FOLDERS = {
+    "aten": ("ktir-shard", "ktir-outline"),
+    "": ("torch-to-ktir", "ktir-lower-to-loops"),
+    "graph": ("ktir-canonicalize", "ktir-plan", *STICKIFY[:2], "ktir-hoist-invariants"),
+    "sticks": tuple(name for name in STICKIFY[2:] if name != "ktir-hoist-invariants"),
+    "folds": ("ktir-tile", "ktir-span-reduction", "ktir-distribute-work"),
+    "memory": ("ktir-plan-lx", "ktir-form-kernels", "ktir-hoist-copies", "ktir-allocate"),
+}
+BUILT_IN = {name: folder for folder, names in _FOLDERS.items() for name in names}
 """Each has a module of its name, which is imported on first use so that `ktir-opt` starts fast."""
 
 _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
@@ -52,12 +45,13 @@ _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 def find_pass(name: str) -> type[Pass] | None:
     if name in BUILT_IN:
-        importlib.import_module(f"ktir.passes.{name.removeprefix('ktir-').replace('-', '_')}")
+        parts = "ktir.passes", BUILT_IN[name], name.removeprefix("ktir-").replace("-", "_")
+        importlib.import_module(".".join(filter(None, parts)))
     return PASSES.get(name)
 
 
 def all_passes() -> list[type[Pass]]:
-    """The built-in passes in the pipeline's order, then any others."""
+    """The built-in passes, folder by folder, and then any others."""
     return [found for name in dict.fromkeys([*BUILT_IN, *PASSES]) if (found := find_pass(name))]
 
 

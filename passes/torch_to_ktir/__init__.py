@@ -64,7 +64,7 @@ class TorchToKtir(Pass):
                 writes.append(write_back(tensor, arguments[target]))
         # Rows may be listed by a counter that is itself about to be overwritten.
         writes.sort(key=lambda write: write.rows is None)
-        roots = [*results, *(item for write in writes for item in (write.source, write.rows))]
+        roots: list[object] = [*results, *(x for each in writes for x in (each.source, each.rows))]
         roots += builder.checks
         roots += (x for x in builder.steps if isinstance(x, Invocation) and x.layer.writes)
         steps, live = live_steps(builder.steps, roots)

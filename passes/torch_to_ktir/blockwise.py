@@ -185,8 +185,8 @@ def _tile(a: Attention, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tenso
         return trip.slice(heads(x), -2, tiles.size, tiles.start)
 
     query = rows(a.query).dense() if a.scale == 1 else rows(a.query) * a.scale
-    key, recorded = _apart(heads(a.key), a.key), len(query.builder.steps)
-    value = a.value.dense() if a.is_narrowly_long else _apart(heads(a.value), a.value)
+    key, recorded = _copy_single_head(heads(a.key), a.key), len(query.builder.steps)
+    value = a.value.dense() if a.is_narrowly_long else _copy_single_head(heads(a.value), a.value)
 
     def absorb(blocks: Blocks, inner: Trip, *before: Tensor) -> list[Tensor]:
         def columns(x: Tensor, dim: int) -> Tensor:
@@ -211,7 +211,7 @@ def _tile(a: Attention, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tenso
     return [written(whole, rows(whole), part) for whole, part in zip(results, parts, strict=True)]
 
 
-def _apart(part: Tensor, whole: Tensor) -> Tensor:
+def _copy_single_head(part: Tensor, whole: Tensor) -> Tensor:
     """The matrix unit cannot pick one head out of several, so that head is copied, once."""
     picks = any(whole.view.moves(n) and not part.view.moves(n) for n in range(whole.rank))
     return part.compact().dense().expand(part.shape) if picks else part

@@ -79,7 +79,7 @@ class LayerCalls:
         """
         writes, readers = {}, self._lowering.readers
         for position, result in enumerate(call.results):
-            if result in self._mutated and result.dtype.kind not in "iu":
+            if result and result in self._mutated and result.dtype.kind not in "iu":
                 state = self._mutated[result]
                 if state not in call.args or readers[state] > 1 or readers[result] > 1:
                     raise _Unsuited
@@ -196,16 +196,15 @@ class _Lowered:
             made = builder.call(
                 work.call._replace(args=args, location=relocated(work.call.location))
             )
-            hosts.update(zip(work.call.results, made, strict=True))
+            pairs = zip(work.call.results, made, strict=True)
+            hosts.update((old, new) for old, new in pairs if isinstance(old, Host))
         for step in self._common:
-            for value in (x for x in step.operands if isinstance(x, Upload)):
-                passed[value] = builder.upload(
-                    actual(value.host), value.shape, value.format, value.limit
-                )
+            for old in (x for x in step.operands if isinstance(x, Upload)):
+                passed[old] = builder.upload(actual(old.host), old.shape, old.format, old.limit)
             builder.origin, reads = step.origin, [passed[operand] for operand in step.operands]
-            passed[step] = made = builder.compute(step.compute, reads, step.shape, step.format)
-            if isinstance(made, Computed) and step in self._layer.choices:
-                builder.choices[made] = self._layer.choices[step]
+            passed[step] = value = builder.compute(step.compute, reads, step.shape, step.format)
+            if isinstance(value, Computed) and step in self._layer.choices:
+                builder.choices[value] = self._layer.choices[step]
         builder.origin = origin
         builder.checks += map(actual, self._checks)
         self._outer.macs += self._macs

@@ -22,7 +22,7 @@ from ktir.dialect.schedule import (
     TimeLoop,
     fold_of,
 )
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.ring import can_read_shuffled
 from ktir.opfuncs import SHUFFLE, Kind
 from ktir.planning.memory.transfers import Medium, transfer

@@ -17,7 +17,7 @@ from ktir.dialect.regions import block_of, buffer_history, inner_value, tiles, y
 from ktir.dialect.schedule import fold_of, layout_of, read_schedule
 from ktir.errors import Error
 from ktir.layout import Layout
-from ktir.machine import legality
+from ktir.machine import stick_checks
 from ktir.machine.fold import Fold
 from ktir.machine.geometry import Geometry, Walk, geometry_of
 from ktir.opfuncs import Kind
@@ -234,15 +234,15 @@ def _same_trips(writer: Walk, reader: Walk) -> bool:
 
 @memoized
 def _legal_geometry(compute: Compute, layouts: tuple[Layout, ...], fold: Fold) -> Geometry:
-    legality.check_alignment(compute.accesses, layouts)
+    stick_checks.check_alignment(compute.accesses, layouts)
     geometry = geometry_of(compute, layouts, fold)
-    legality.check_sticks(geometry)
-    legality.check_extents(geometry)
+    stick_checks.check_sticks(geometry)
+    stick_checks.check_extents(geometry)
     return geometry
 
 
 @memoized
 def _check_fold(geometry: Geometry, target: Target) -> None:
-    legality.check_fold(geometry, target)
+    stick_checks.check_fold(geometry, target)
     for walk in geometry.walks:
-        legality.check_span(walk, target)
+        stick_checks.check_span(walk, target)

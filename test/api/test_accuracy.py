@@ -8,6 +8,7 @@ import torch
 from torch_mlir import ir
 
 import ktir
+from helpers.small_models import Counter, mlp, overflowing, rows
 from ktir.accuracy import deviation
 from ktir.dialect.bindings import children
 from ktir.dialect.compute import build_compute, read_compute
@@ -15,7 +16,6 @@ from ktir.dialect.locations import source_of
 from ktir.dialect.module import main_of
 from ktir.machine.formats import DL16_MAX
 from ktir.opfuncs import OPFUNCS
-from support.small_models import Counter, mlp, overflowing, rows
 
 
 class SubtractBias(ktir.Pass):

@@ -10,9 +10,9 @@ import torch
 from torch_mlir import ir
 
 import ktir
+from helpers.small_models import Counter, Mlp, mlp, rows, sorter
 from ktir.dialect.module import STAGES
 from ktir.tools import opt
-from support.small_models import Counter, Mlp, mlp, rows, sorter
 
 HOST = "!torch.vtensor<[4],f16>"
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import ktir
+from helpers.small_models import rows
 from ktir.support.plugins import import_source
 from ktir.tools import opt
-from support.small_models import rows
 
 ROOT = Path(__file__).parents[2]
 example = import_source(str(ROOT / "examples/fuse_silu.py"))

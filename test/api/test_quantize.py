@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from ktir.tools import cli
-from support import models
-from support.oracle import error
-from support.quantized import (
+from helpers import models
+from helpers.oracle import error
+from helpers.quantized import (
     TOPS,
     QuantisedLinear,
     distance,
@@ -22,7 +21,8 @@ from support.quantized import (
     quantised,
     sentence_inputs,
 )
-from support.small_models import mlp, rows
+from helpers.small_models import mlp, rows
+from ktir.tools import cli
 
 pytestmark = pytest.mark.usefixtures("_inference")
 
@@ -118,7 +118,7 @@ def test_saved_and_resumed_programs_stay_quantised(scheme, tmp_path):
 
 
 def test_the_command_takes_the_options(capsys, tmp_path):
-    model, page = "test/support/small_models.py:mlp", str(tmp_path / "report.html")
+    model, page = "test/helpers/small_models.py:mlp", str(tmp_path / "report.html")
     cli.main(["report", model, "-o", page, "--quantize", "int4", "--quantize-exclude", "up"])
     printed = capsys.readouterr().out
     rows = re.findall(r"(?m)^ (batchmatmul\w*)~", printed)

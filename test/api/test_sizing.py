@@ -4,9 +4,9 @@ import pytest
 import transformers as hf
 
 import ktir
+from helpers.browser import Document, drawn, in_browser
+from helpers.decoders import decoder, prompts
 from ktir.tools import cli
-from support.browser import Document, drawn, in_browser
-from support.decoders import decoder, prompts
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ktir
-from support.oracle import error
-from support.stateful import ROUTES, Holding, X, assert_same_calls
+from helpers.oracle import error
+from helpers.stateful import ROUTES, Holding, X, assert_same_calls
 
 LAYOUTS = [
     lambda: X.clone(),

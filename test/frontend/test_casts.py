@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import ktir
-from support.sharing import assert_same_memory
-from support.stateful import Holding, X
+from helpers.sharing import assert_same_memory
+from helpers.stateful import Holding, X
 
 
 def _read_after_a_write(y):

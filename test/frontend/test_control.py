@@ -6,7 +6,7 @@ from torch import nn
 from torch._higher_order_ops import scan
 
 import ktir
-from support.oracle import error, reference
+from helpers.oracle import error, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*on the host")
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 
 import ktir
-from support.oracle import error
-from support.stateful import ROUTES, Holding, X, assert_same_calls
+from helpers.oracle import error
+from helpers.stateful import ROUTES, Holding, X, assert_same_calls
 
 total = None
 

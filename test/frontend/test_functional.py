@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ktir.frontend.functional import remove_writes
+from ktir.frontend.fx_passes.functional import remove_writes
 
 VIEWS = [
     lambda x: x[-1] if x.ndim > 1 else x[None],

@@ -8,9 +8,9 @@ import torch
 from torch.export import Dim
 
 import ktir
-from ktir.frontend.signature import Signature
-from support.sharing import assert_same_memory
-from support.stateful import Holding, X
+from helpers.sharing import assert_same_memory
+from helpers.stateful import Holding, X
+from ktir.frontend.calling.signature import Signature
 
 LAYOUTS = {
     "contiguous": lambda x: x.clone(),

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import ktir
-from support.precision import matmul_precision
+from helpers.precision import matmul_precision
 
 FINE = 1 + 2.0**-14
 """DL16 rounds it to 1."""

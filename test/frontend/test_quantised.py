@@ -9,10 +9,10 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 
 import ktir
+from helpers.oracle import error, opfuncs
+from helpers.runs import three_runs
 from ktir.errors import HostOpWarning
 from ktir.tools.cli import main
-from support.oracle import error, opfuncs
-from support.runs import three_runs
 
 IDS = torch.tensor([[5, 17, 120, 33, 8]])
 
@@ -168,7 +168,7 @@ def test_a_folder_is_planned_as_it_is_quantised(flags, tmp_path, capsys):
 
 
 def test_an_fp8_layer_moves_about_half_as_much():
-    from support.workloads import granite_layers
+    from helpers.workloads import granite_layers
 
     model, args = granite_layers(1, layers=1)
     wide = ktir.compile(model, args).report().to_dict()["ddr_bytes"]

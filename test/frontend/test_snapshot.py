@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import ktir
-from support.oracle import error
-from support.stateful import ROUTES, Holding, X
+from helpers.oracle import error
+from helpers.stateful import ROUTES, Holding, X
 
 GAIN = 1.0
 settings = ModuleType("settings")

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import ktir
-from support.stateful import X
+from helpers.stateful import X
 
 
 class Pair(tuple):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ktir
-from support.oracle import assert_matches, error, reference
+from helpers.oracle import assert_matches, error, reference
 
 X = torch.linspace(-2, 2, 600).view(3, 200).half()
 

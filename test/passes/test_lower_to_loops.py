@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from torch_mlir import ir
 
+from helpers.planned import planning
+from helpers.random_ops import DRAWN, evaluate, random_op, storable
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.dialect.bindings import attribute_of, children, functions
 from ktir.dialect.locations import split_location
@@ -22,8 +24,6 @@ from ktir.passes.lower_to_loops import LowerToLoops
 from ktir.passes.lower_to_loops.partition import partition
 from ktir.sim import Simulator
 from ktir.support.host import ArrayTensor
-from support.planned import planning
-from support.random_ops import DRAWN, evaluate, random_op, storable
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
 """Random ops for each OpFunc. Pointwise ops share their addressing, so each gets fewer."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ktir
-from support.traffic import assert_above_floors
+from helpers.traffic import assert_above_floors
 
 NEST = """
 !sums = tensor<64xf16>

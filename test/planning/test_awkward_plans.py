@@ -5,8 +5,8 @@ import torch
 
 import ktir
 import ktir.superdsc
+from helpers.traffic import exported_traffic
 from ktir.machine.options import PLANNERS
-from support.traffic import exported_traffic
 
 F16 = torch.float16
 

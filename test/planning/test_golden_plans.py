@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import ktir
-from support.workloads import meta
+from helpers.workloads import meta
 
 
 def plan(function, *shapes):

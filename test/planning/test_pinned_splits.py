@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ktir
-from support.oracle import error, reference
+from helpers.oracle import error, reference
 
 X = torch.randn(16, 256, generator=torch.Generator().manual_seed(0)).half()
 

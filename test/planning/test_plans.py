@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import ktir
-from support import workloads
-from support.traffic import exported_traffic
-from support.workloads import Function, meta
+from helpers import workloads
+from helpers.traffic import exported_traffic
+from helpers.workloads import Function, meta
 
 
 def report(model, args, **options):
@@ -80,7 +80,7 @@ def test_more_layers_need_no_more_bundles(tmp_path):
 
 PRINT_PLANS = """
 import torch, ktir
-from support import workloads
+from helpers import workloads
 
 layer = torch.nn.TransformerEncoderLayer(96, 3, 160, device="meta").half().eval()
 for options in ({"quantize": "int8"}, {"planner": "baseline"}):

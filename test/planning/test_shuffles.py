@@ -10,6 +10,10 @@ import torch
 
 import ktir
 import ktir.superdsc
+from helpers.planned import planning
+from helpers.reference import reference_path
+from helpers.simulated import edited, loops_text, simulate
+from helpers.workloads import meta
 from ktir.compute import Compute, plain_access
 from ktir.cost import op_cost
 from ktir.layout import Layout
@@ -21,10 +25,6 @@ from ktir.opfuncs import IDENTITY, OPFUNCS
 from ktir.passes.verifiers.stages import verify_stage
 from ktir.superdsc.emit import write_export
 from ktir.target import Calibration
-from support.planned import planning
-from support.reference import reference_path
-from support.simulated import edited, loops_text, simulate
-from support.workloads import meta
 
 MATRIX = Layout.of((64, 256), F16)
 ROWS, STICKS = Fold(((0, 4),)), Fold(((1, 4),))

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from support.oracle import error, reference
-from support.workloads import Function, pointwise_chain
+from helpers.oracle import error, reference
+from helpers.workloads import Function, pointwise_chain
 
 SMALL = {"lx_bytes": 8192, "span_bytes": 65536}
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from support.workloads import meta
+from helpers.workloads import meta
 
 
 def concatenation(x, y):

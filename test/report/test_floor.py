@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import ktir
+from helpers.traffic import assert_above_floors
 from ktir.report import regions
-from support.traffic import assert_above_floors
 
 N = 256
 

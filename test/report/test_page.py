@@ -7,8 +7,8 @@ import pytest
 from torch import nn
 
 import ktir
-from support.browser import Document, drawn, in_browser
-from support.small_models import mlp, rows
+from helpers.browser import Document, drawn, in_browser
+from helpers.small_models import mlp, rows
 
 NAMES = ["<script>", "</script><img src=x onerror=alert(1)>", '"$title\\<!--']
 

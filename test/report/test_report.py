@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import ktir
+from helpers.precision import matmul_precision
+from helpers.small_models import mlp, rows, sorter
 from ktir.cost import MODEL_ERROR
-from support.precision import matmul_precision
-from support.small_models import mlp, rows, sorter
 
 
 def report_of(model, *args, **options):

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from helpers.planned import planning
+from helpers.random_ops import DRAWN
+from helpers.simulated import loops_text, simulator_of
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Fold
 from ktir.machine.formats import BF16, DL16, F16, F32, I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.support.host import ArrayTensor
-from support.planned import planning
-from support.random_ops import DRAWN
-from support.simulated import loops_text, simulator_of
 
 MATRIX, ROWS, COLUMNS = plain_access((0, 1)), plain_access((0,)), plain_access((1,))
 PRODUCT = plain_access((0, 2)), plain_access((2, 1))

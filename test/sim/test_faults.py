@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import ktir
+from helpers.planned import planning
+from helpers.simulated import edited, loops_text, simulate
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Fold
 from ktir.machine.formats import F16
 from ktir.opfuncs import OPFUNCS
-from support.planned import planning
-from support.simulated import edited, loops_text, simulate
 
 X = np.random.default_rng(0).normal(size=(8, 100)).astype(np.float16)
 MATRIX, DENSE = plain_access((0, 1)), Layout.of(X.shape, F16)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ktir
+from helpers.simulated import edited, simulate
 from ktir.sim.native import copies
-from support.simulated import edited, simulate
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, W = (torch.randn(shape, generator=GENERATOR).half() for shape in ((64, 256), (256, 128)))

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import ktir
+from helpers.kernel_text import function, load
+from helpers.simulated import edited, simulator_of
 from ktir.support.host import ArrayTensor
-from support.kernel_text import function, load
-from support.simulated import edited, simulator_of
 
 HOST = "!torch.vtensor<[4,64],f16>"
 DCI = """dci = [{sizes = [4, 64], host_strides = [64, 1], device_strides = [64, 1],

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ktir
-from support import peer_kernels
-from support.kernel_text import function, load, store, view
-from support.reference import reference_path
+from helpers import peer_kernels
+from helpers.kernel_text import function, load, store, view
+from helpers.reference import reference_path
 
 X, T = np.arange(8, dtype=np.float32), "8xf32"
 COPY = function(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ktir
-from support.kernel_text import assert_gives, assert_maps, box, function, load, store, view
+from helpers.kernel_text import assert_gives, assert_maps, box, function, load, store, view
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4) + 1
 T, ROW = "6x4xf32", "1x4xf32"

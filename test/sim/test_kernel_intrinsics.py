@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import ktir
-from support.kernel_text import assert_maps, function, load, store
+from helpers.kernel_text import assert_maps, function, load, store
 
 DF16 = "!spyreop.df16"
 X = np.array([-9, -2.5, -1, 0, 0.25, 1, 3, 12], np.float32)

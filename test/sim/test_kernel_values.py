@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ktir
-from support.kernel_text import assert_gives, assert_maps, load, store, type_of
+from helpers.kernel_text import assert_gives, assert_maps, load, store, type_of
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6) - 7
 TENSOR = "tensor<4x6xf32>"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import ktir
-from support.simulated import simulate
+from helpers.simulated import simulate
 
 MUTANTS = int(os.environ.get("KTIR_TEST_DRAWS", 6)) * 10
 

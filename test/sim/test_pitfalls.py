@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ktir
-from support.kernel_text import assert_gives, assert_maps, box, function, load, store, view
+from helpers.kernel_text import assert_gives, assert_maps, box, function, load, store, view
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4) - 5
 T, ROW = "4x4xf32", "1x4xf32"

@@ -6,11 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 
+from helpers.planned import planning
+from helpers.random_ops import evaluate, random_op
+from helpers.simulated import loops_text, simulate
 from ktir.machine.formats import I32
 from ktir.opfuncs import IDENTITY, OPFUNCS
-from support.planned import planning
-from support.random_ops import evaluate, random_op
-from support.simulated import loops_text, simulate
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 6))
 NAMES = """identity ReStickifyOpHBM dl16tofp32 fp32todl16 sub where3 sum mean max min absmax

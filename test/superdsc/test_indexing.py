@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ktir
-from support.workloads import Function
+from helpers.workloads import Function
 
 VALUES = torch.arange(6 * 70.0).reshape(6, 70).half()
 COLUMNS = (torch.arange(6 * 4).reshape(6, 4) * 11) % 70

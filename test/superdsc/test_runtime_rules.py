@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from ktir.machine.backend import Rule
+from helpers import models
+from helpers.oracle import error
+from helpers.runs import assert_runs_match
+from helpers.superdsc import broken_rules
+from helpers.workloads import meta
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc import run, verify
 from ktir.support.arrays import read_arrays, write_arrays
-from support import models
-from support.oracle import error
-from support.runs import assert_runs_match
-from support.superdsc import broken_rules
-from support.workloads import meta
 
 ARCHIVE = Path(__file__).with_name("Inputs") / "3a6ed2a.tar.xz"
 """Written by that commit, with `Inputs/store.py`. Never write it again with later code."""

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import ktir
+from helpers import small_models
+from helpers.reference import reference_path
+from helpers.small_models import mlp, rows
 from ktir.frontend import sources
 from ktir.support.arrays import converted, read_arrays, write_arrays
 from ktir.tools import cli
-from support import small_models
-from support.reference import reference_path
-from support.small_models import mlp, rows
 
 MODELS = small_models.__file__
 MLP = f"{MODELS}:mlp"

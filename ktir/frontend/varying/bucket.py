@@ -14,11 +14,11 @@ from torch_mlir import ir
 
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.frontend.export import import_function
+from ktir.frontend.calling.places import dense_steps
+from ktir.frontend.capture.model import import_function
+from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.importer import location_of
-from ktir.frontend.internals import FakeTensorMode, pytree
-from ktir.frontend.places import dense_steps
-from ktir.frontend.running import outputs_of
+from ktir.frontend.torch_private import FakeTensorMode, pytree
 from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
 from ktir.frontend.varying.rules import rule_for
 from ktir.frontend.varying.site import Site

@@ -15,7 +15,7 @@ from typing import Any
 import sympy
 from torch import fx
 
-from ktir.frontend.internals import pytree
+from ktir.frontend.torch_private import pytree
 from ktir.frontend.varying.template import Form, Formula, Sizes, Template, value_of
 
 Factors = tuple[Any, ...]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch.export import Dim
 
 from ktir.errors import Error
-from ktir.frontend.calls import Call
-from ktir.frontend.trees import Tree
+from ktir.frontend.calling.calls import Call
+from ktir.frontend.calling.trees import Tree
 
 Shapes = Mapping[str, Sequence[int]]
 

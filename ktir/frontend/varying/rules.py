@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ktir.frontend.internals import pytree
+from ktir.frontend.torch_private import pytree
 from ktir.frontend.varying.padding import NoRule, forms_of, is_reshape, stem_of
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import Formula

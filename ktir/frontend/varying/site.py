@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from ktir.frontend.internals import pytree
+from ktir.frontend.torch_private import pytree
 from ktir.frontend.varying.padding import Factors, NoRule, Padding, forms_of
 from ktir.frontend.varying.template import Form, Formula
 

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from ktir.errors import Error
+from ktir.frontend.calling.places import Place
+from ktir.frontend.calling.signature import Signature
 from ktir.frontend.evaluator import operator_named
-from ktir.frontend.internals import size_functions
-from ktir.frontend.places import Place
-from ktir.frontend.signature import Signature
+from ktir.frontend.torch_private import size_functions
 from ktir.frontend.varying.template import Form, Formula, Template
 
 _SYMPY = """Add Mul Pow And Or Not Equality Unequality LessThan GreaterThan StrictLessThan

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from ktir.errors import UnsupportedError
-from ktir.frontend.internals import OpOverload, pytree
-from ktir.frontend.places import Order, Place
-from ktir.frontend.signature import Signature
-from ktir.frontend.trees import Tree
+from ktir.frontend.calling.places import Order, Place
+from ktir.frontend.calling.signature import Signature
+from ktir.frontend.calling.trees import Tree
+from ktir.frontend.torch_private import OpOverload, pytree
 
 Sizes = Mapping[sympy.Symbol, int]
 

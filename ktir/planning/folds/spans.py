@@ -13,7 +13,7 @@ from math import prod
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.errors import UnsupportedError
 from ktir.layout import round_up
-from ktir.machine.conformance import is_masked
+from ktir.machine.backend_checks import is_masked
 from ktir.machine.fold import Fold
 from ktir.machine.formats import DL16
 from ktir.machine.geometry import Geometry, Walk
@@ -56,7 +56,7 @@ def _may_overreach(flow: Dataflow, target: Target) -> bool:
     return any(value.layout.bytes * 8 > target.span_bytes for value in flow.values())
 
 
-def tuck_in_rigid_dims(flow: Dataflow, target: Target) -> None:
+def move_unsplittable_dims_inward(flow: Dataflow, target: Target) -> None:
     """In each buffer that no fold would span legally, put the dims that can be cut first."""
     if not _may_overreach(flow, target):
         return

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from math import isqrt, prod
 
 from ktir.errors import Error
-from ktir.machine.conformance import has_gap, is_convolution, whole_loops
+from ktir.machine.backend_checks import has_gap, is_convolution, whole_loops
 from ktir.machine.fold import Digits, Fold
 from ktir.machine.geometry import Geometry, geometry_of
-from ktir.machine.legality import check_fold
 from ktir.machine.options import SPLIT_ROLES
+from ktir.machine.stick_checks import check_fold
 from ktir.support.memo import memoized
 from ktir.target import MAX_TRIPS, Target
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import pairwise
 from typing import NamedTuple
 
-from ktir.machine.conformance import is_convolution
+from ktir.machine.backend_checks import is_convolution
 from ktir.machine.geometry import Geometry
 from ktir.planning.dataflow import Dataflow, Node, Value
 from ktir.planning.memory.sections import sections

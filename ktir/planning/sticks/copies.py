@@ -5,9 +5,9 @@ from dataclasses import replace
 from ktir.compute import Compute, Subscript, loops_of
 from ktir.errors import Error
 from ktir.layout import Layout
-from ktir.machine.conformance import broken_rule
+from ktir.machine.backend_checks import broken_rule
 from ktir.machine.geometry import Geometry, geometry_of
-from ktir.machine.legality import check_alignment, check_sticks
+from ktir.machine.stick_checks import check_alignment, check_sticks
 from ktir.opfuncs import RESTICKIFY
 from ktir.planning.folds.spans import finest, overlong
 from ktir.support.memo import memoized

@@ -10,17 +10,17 @@ from ktir.errors import Error
 from ktir.layout import STAGGER_BLOCK, Layout, Parts, widths_of
 from ktir.machine.formats import F32
 from ktir.machine.geometry import is_aligned, lane_loop
-from ktir.machine.legality import can_overrun
+from ktir.machine.stick_checks import can_overrun
 from ktir.opfuncs import Kind
 from ktir.planning.sticks.routes import (
     SPARSE,
     Need,
     Reading,
     Stick,
+    layout_with_stick,
     packed,
     padded,
     stored_bytes,
-    stuck,
 )
 from ktir.support.memo import memoized
 
@@ -153,7 +153,7 @@ def _result_stick(
     dim = next(d for d, subscript in enumerate(compute.result) if choice.lane in subscript.loops)
     stick = Stick(dim, choice.staggered and result.format is F32)
     stick = packed(parts, compute.result) if parts else stick
-    layout = stuck(result.shape, result.format, stick)
+    layout = layout_with_stick(result.shape, result.format, stick)
     legal = (
         is_aligned(compute.result, layout)
         and lane_loop(compute.result, layout) == choice.lane

@@ -9,7 +9,7 @@ from ktir.errors import Error
 from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
 from ktir.machine.formats import F32, I32, Array, Format
 from ktir.machine.geometry import lane_loop
-from ktir.machine.legality import depth, ends_dim
+from ktir.machine.stick_checks import depth, ends_dim
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.planning.dataflow import (
     Dataflow,
@@ -29,8 +29,8 @@ from ktir.planning.sticks.routes import (
     Reading,
     Route,
     Stick,
+    layout_with_stick,
     stick_of,
-    stuck,
     waypoints,
 )
 from ktir.planning.sticks.search import REPEATABLE, Option
@@ -93,7 +93,7 @@ class _Expansion:
 
     def receive(self, value: Value, group: Value, stick: Stick) -> None:
         """Gives an argument of a layer, or a result of a call, the stick of its group."""
-        value.layout = stuck(value.layout.shape, value.layout.format, stick)
+        value.layout = layout_with_stick(value.layout.shape, value.layout.format, stick)
         self.first[value] = self.forms[value, value.layout.shape, stick] = value
         self.tied[value] = group
 
@@ -116,7 +116,7 @@ class _Expansion:
         if monoid and ragged and source.format is not F32:
             compute = replace(compute, mask=monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
-        result, into = Value(stuck(shape, format, form.result)), None
+        result, into = Value(layout_with_stick(shape, format, form.result)), None
         if group := node.result.joins:
             if self._may_pass(operands[0], result.layout, group):
                 self.first[node.result], self.tied[operands[0]] = operands[0], group
@@ -166,7 +166,11 @@ class _Expansion:
         """A value of the old dataflow with this stick: found, uploaded or laid out anew."""
         if (value, shape, stick) not in self.forms:
             if value not in self.first or (value.origin in REPEATABLE and start is None):
-                made = Value(stuck(shape, value.layout.format, stick), value.origin, original=value)
+                made = Value(
+                    layout_with_stick(shape, value.layout.format, stick),
+                    value.origin,
+                    original=value,
+                )
                 self.first.setdefault(value, made)
                 self.varying[made] = self.varying[value]
             else:
@@ -219,7 +223,7 @@ class _Expansion:
 
     def _constant(self, contents: Array, format: Format, stick: Stick) -> Value:
         key = (contents.tobytes(), contents.shape, format, stick, self.node.function)
-        layout = stuck(contents.shape, format, stick)
+        layout = layout_with_stick(contents.shape, format, stick)
         return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
 
     def _compact(self, value: Value, view: Reading, to: Stick) -> Value:
@@ -228,7 +232,7 @@ class _Expansion:
             return self._relayout(self._compact(value, view, Stick(lane)), to)
         opfunc = IDENTITY if to.dim == (UNIT if lane is None else lane) else RESTICKIFY
         compute = Compute(opfunc, view.sizes, (view.access,), view.compacted().access)
-        layout = stuck(view.sizes, view.format, to)
+        layout = layout_with_stick(view.sizes, view.format, to)
         return self._emit(compute, [value], layout.with_planes() if lane is None else layout)
 
     def _relayout(self, value: Value, end: Stick) -> Value:
@@ -249,7 +253,7 @@ class _Expansion:
         return value
 
     def _restickify(self, value: Value, visited: Sizes, shape: Sizes, to: Stick) -> Value:
-        source, layout = value.layout, stuck(shape, value.layout.format, to)
+        source, layout = value.layout, layout_with_stick(shape, value.layout.format, to)
         if to == SPARSE and not source.has_planes:
             value = self._emit(copy_of(source), [value], replace(source, padding=()).with_planes())
         access, dims = whole_access(visited, (source.stick, to.dim))
@@ -269,7 +273,9 @@ class _Expansion:
             self._indexable(value, source),
             self._constant(rows.astype(np.int32), I32, SPARSE),
         ]
-        return self._emit(compute, operands, stuck(shape, layout.format, stick_of(layout)))
+        return self._emit(
+            compute, operands, layout_with_stick(shape, layout.format, stick_of(layout))
+        )
 
     def _indexable(self, value: Value, access: Access) -> Value:
         """The value, or a copy if another op already indexes it along a different dim."""
@@ -310,7 +316,7 @@ class _Expansion:
         filler = self._constant(np.array(fill, np.float32), view.format, SPARSE)
         inputs = (plain_access([k]), view.access, ())
         compute = Compute(OPFUNCS["where3"], sizes, inputs, view.compacted().access)
-        layout = replace(stuck(view.sizes, view.format, stick), padding=((k, fill),))
+        layout = replace(layout_with_stick(view.sizes, view.format, stick), padding=((k, fill),))
         return self._emit(compute, [mask, value, filler], layout)
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from ktir.compute import plain_access
 from ktir.layout import UNIT
-from ktir.machine.conformance import has_gap
+from ktir.machine.backend_checks import has_gap
 from ktir.opfuncs import IDENTITY
 from ktir.planning.dataflow import Node, Value, copy_of
-from ktir.planning.sticks.routes import stick_of, stuck
+from ktir.planning.sticks.routes import layout_with_stick, stick_of
 from ktir.planning.sticks.staging import from_staging, staging_layout
 
 
@@ -29,7 +29,7 @@ def _copy_in(node: Node, position: int) -> Node:
         subscript._replace(offset=0, advances=()) for subscript in compute.inputs[position]
     )
     shape = tuple(subscript.last(compute.sizes) + 1 for subscript in access)
-    layout = stuck(shape, source.layout.format, stick_of(source.layout))
+    layout = layout_with_stick(shape, source.layout.format, stick_of(source.layout))
     order = [dim for dim in source.layout.order if dim != UNIT or layout.stick == UNIT]
     cropped = Value(replace(layout.resized({}, order), padding=source.layout.padding))
     copy = copy_of(cropped.layout)

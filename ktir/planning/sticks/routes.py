@@ -19,7 +19,7 @@ from ktir.compute import Access, Sizes, plain_access
 from ktir.layout import STAGGER_BLOCK, UNIT, Layout, Parts, round_up
 from ktir.machine.formats import F32, Format
 from ktir.machine.geometry import is_aligned, lane_loop
-from ktir.machine.legality import can_overrun, is_unstrided
+from ktir.machine.stick_checks import can_overrun, is_unstrided
 from ktir.support.memo import memoized
 from ktir.target import STICK_BYTES
 
@@ -75,7 +75,7 @@ class Route(NamedTuple):
 
 
 @memoized
-def stuck(shape: Sizes, format: Format, stick: Stick) -> Layout:
+def layout_with_stick(shape: Sizes, format: Format, stick: Stick) -> Layout:
     """The default layout among those with this stick."""
     others = [dim for dim in range(len(shape)) if dim != stick.dim]
     return Layout.of(shape, format, (*others, stick.dim), stick.staggered, stick.parts)
@@ -127,7 +127,7 @@ def _routes(view: Reading, start: Stick, need: Need, reuse: int) -> Iterator[Rou
         if _serves(view, stick, need):
             yield Route(cost, start, moves)
             continue
-        layout = stuck(view.shape, view.format, stick)
+        layout = layout_with_stick(view.shape, view.format, stick)
         if not _is_enterable(view.access, layout):
             continue
         lane = lane_loop(view.access, layout)
@@ -150,7 +150,7 @@ def _is_enterable(access: Access, layout: Layout) -> bool:
 
 
 def _serves(view: Reading, stick: Stick, need: Need) -> bool:
-    layout = stuck(view.shape, view.format, stick)
+    layout = layout_with_stick(view.shape, view.format, stick)
     return (
         _is_enterable(view.access, layout)
         and lane_loop(view.access, layout) == need.lane

@@ -5,13 +5,13 @@ from ktir.layout import Layout
 from ktir.machine.formats import Format
 from ktir.opfuncs import OpFunc
 from ktir.planning.dataflow import Node
-from ktir.planning.sticks.routes import SPARSE, Stick, stuck
+from ktir.planning.sticks.routes import SPARSE, Stick, layout_with_stick
 
 
 def staging_layout(node: Node, format: Format) -> Layout:
     loops, lane = node.compute.parallel, node.geometry.result.lane
     stick = Stick(loops.index(lane), node.result.layout.staggered) if lane in loops else SPARSE
-    return stuck(tuple(node.compute.sizes[loop] for loop in loops), format, stick)
+    return layout_with_stick(tuple(node.compute.sizes[loop] for loop in loops), format, stick)
 
 
 def from_staging(compute: Compute, opfunc: OpFunc) -> Compute:

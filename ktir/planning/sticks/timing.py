@@ -14,7 +14,7 @@ from ktir.machine.geometry import Geometry, geometry_of
 from ktir.planning.folds.seeds import seeds
 from ktir.planning.memory.buffers import for_bursts
 from ktir.planning.sticks.demands import Form
-from ktir.planning.sticks.routes import Stick, stuck
+from ktir.planning.sticks.routes import Stick, layout_with_stick
 from ktir.support.memo import memoized
 from ktir.target import Target
 
@@ -44,7 +44,9 @@ def _alone(
 
     def layout(loops: Sequence[int], lane: int | None, outermost: Sequence[int] = ()) -> Layout:
         stick = UNIT if lane is None else loops.index(lane)
-        plain = stuck(tuple(compute.sizes[loop] for loop in loops), format, Stick(stick))
+        plain = layout_with_stick(
+            tuple(compute.sizes[loop] for loop in loops), format, Stick(stick)
+        )
         batched = frozenset(n for n, loop in enumerate(loops) if loop in batch)
         order = for_bursts(plain, batched, plain.bytes > target.span_bytes)
         first = [loops.index(loop) for loop in outermost if loop != lane]

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ktir.errors import Error
-from ktir.machine.conformance import BrokenRule, broken_rule, is_convolution, is_masked
+from ktir.machine.backend_checks import BrokenRule, broken_rule, is_convolution, is_masked
 from ktir.machine.fold import Fold, digit_values
 from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import Kind

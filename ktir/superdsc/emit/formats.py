@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ktir.layout import Layout
-from ktir.machine.backend import DCI_CONVERSIONS
+from ktir.machine.backend_rules import DCI_CONVERSIONS
 from ktir.machine.formats import DL16, DL16_FINITE, DL16_MAX, F32, I32, Format
 from ktir.opfuncs import IDENTITY, OpFunc
 

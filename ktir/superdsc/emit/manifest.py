@@ -15,10 +15,10 @@ from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of, target_of
 from ktir.dialect.ops import AssignOp
-from ktir.dialect.schedule import Buffer, Exchange, Kernel, read_schedule
+from ktir.dialect.schedule import Buffer, Exchange, Kernel, LayerCall, read_schedule
 from ktir.layout import Layout
-from ktir.machine.backend import Rule
-from ktir.machine.conformance import BrokenRule
+from ktir.machine.backend_checks import BrokenRule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.dci import copy_nests
 from ktir.machine.formats import DL16, DL16_FINITE, F32, Array
 from ktir.machine.shards import Shard
@@ -121,6 +121,8 @@ class Manifest:
                 self._copy_back(step)
             case Exchange():
                 self._exchange(step)
+            case LayerCall():
+                raise OpError(step.op, "is a call inside a layer")
             case _ if isinstance(step.opview, AssignOp):
                 source, value = (self._names[operand] for operand in step.operands)
                 self._add("cast_back", source=source, value=value, dim=None, rows=None, range=None)

@@ -8,8 +8,8 @@ from math import prod
 
 from ktir.compute import Compute, plain_access
 from ktir.layout import Layout
-from ktir.machine.backend import Rule
-from ktir.machine.conformance import BrokenRule
+from ktir.machine.backend_checks import BrokenRule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.fold import Fold
 from ktir.machine.formats import F32
 from ktir.machine.geometry import geometry_of

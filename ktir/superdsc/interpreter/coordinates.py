@@ -1,6 +1,6 @@
 """What `coordInfo` should say: the coordinates that an operand holds, as nested affine folds."""
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FP8
 from ktir.superdsc.interpreter.operation import Operand, Operation

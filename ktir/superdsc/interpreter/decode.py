@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.division import by_dim, read_spread, read_work
 from ktir.superdsc.interpreter.fields import Field, read_json

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import LARGEST, Field
 from ktir.superdsc.interpreter.memory import CORES

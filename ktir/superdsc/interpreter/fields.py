@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ktir.errors import Error
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.formats import INT32, NARROW, UINT32
 from ktir.superdsc.interpreter.memory import SPAN_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation

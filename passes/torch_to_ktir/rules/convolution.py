@@ -9,7 +9,7 @@ from math import isqrt, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
-from ktir.machine.conformance import MAX_DEPTHWISE_TAPS, MAX_TAPS
+from ktir.machine.backend_checks import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.machine.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce, scaled

@@ -9,10 +9,10 @@ import pytest
 from torch_mlir import ir
 
 import ktir
+from helpers.reference import reference_path
 from ktir.dialect.bindings import functions
 from ktir.dialect.context import mlir_context
 from ktir.dialect.syntax import argument_names, limits, print_upstream, read_text, read_upstream
-from support.reference import reference_path
 
 SAMPLES = [
     re.sub(r"(?m)^//.*\n", "", (Path(__file__).parent / name).read_text())

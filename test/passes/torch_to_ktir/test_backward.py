@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import ktir
-from support.oracle import assert_matches
+from helpers.oracle import assert_matches
 
 LABELS = torch.tensor([2, 0, -100, 4, 2, 1])
 PIXELS = torch.tensor([[[0, 2], [1, 1], [2, 0]], [[1, 0], [2, 2], [0, 1]]])

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ktir
+from helpers.oracle import error, reference
+from helpers.runs import assert_runs_match
+from helpers.workloads import meta
 from ktir.passes.torch_to_ktir.bands import Band, tiles_of
-from support.oracle import error, reference
-from support.runs import assert_runs_match
-from support.workloads import meta
 
 SMALL = ktir.Target(cores=4, lx_bytes=1 << 15)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ktir
 import ktir.superdsc
-from support.oracle import assert_matches, assert_runs_everywhere
+from helpers.oracle import assert_matches, assert_runs_everywhere
 
 NOISE = torch.Generator().manual_seed(0)
 SCORES = torch.stack([torch.randperm(100, generator=NOISE) for _ in range(5)]).half() / 16

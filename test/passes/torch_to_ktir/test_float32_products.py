@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from support.precision import matmul_precision
-from support.runs import assert_runs_match
-from support.workloads import meta
+from helpers.precision import matmul_precision
+from helpers.runs import assert_runs_match
+from helpers.workloads import meta
 
 pytestmark = pytest.mark.filterwarnings("error::ktir.RangeWarning")
 

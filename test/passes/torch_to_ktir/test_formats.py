@@ -10,7 +10,7 @@ from torch import nn
 
 import ktir
 import ktir.superdsc
-from support.oracle import assert_matches, error, opfuncs
+from helpers.oracle import assert_matches, error, opfuncs
 
 pytestmark = pytest.mark.filterwarnings("error::ktir.RangeWarning")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ktir
 import ktir.superdsc
-from support.oracle import opfuncs
+from helpers.oracle import opfuncs
 
 NOISE = torch.Generator().manual_seed(0)
 X = torch.randn(3, 5, generator=NOISE).half()

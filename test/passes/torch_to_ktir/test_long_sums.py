@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ktir
-from support.runs import assert_runs_match
-from support.workloads import mamba_layer, meta
+from helpers.runs import assert_runs_match
+from helpers.workloads import mamba_layer, meta
 
 SMALL = ktir.Target(cores=2, lx_bytes=1 << 15)
 

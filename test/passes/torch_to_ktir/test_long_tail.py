@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from support.oracle import assert_matches
+from helpers.oracle import assert_matches
 
 EVERY_FLOAT16 = torch.arange(-(2**15), 2**15).short().view(torch.float16).reshape(256, 256)
 AWKWARD = torch.tensor([0, 1e-3, 0.1, 0.5, 1, 1.5, 2, 3, 7.25, 40, 1000, inf]).half()

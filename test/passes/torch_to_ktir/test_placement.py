@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from support.oracle import assert_matches, opfuncs
+from helpers.oracle import assert_matches, opfuncs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the host")
 

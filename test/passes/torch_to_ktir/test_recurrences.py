@@ -7,8 +7,8 @@ from torch import nn
 from torch._higher_order_ops import associative_scan, scan
 
 import ktir
-from support.oracle import assert_matches, error, opfuncs, reference
-from support.runs import three_runs
+from helpers.oracle import assert_matches, error, opfuncs, reference
+from helpers.runs import three_runs
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from support.oracle import assert_matches
-from support.precision import matmul_precision
-from support.runs import assert_runs_match
+from helpers.oracle import assert_matches
+from helpers.precision import matmul_precision
+from helpers.runs import assert_runs_match
 
 INF = float("inf")
 

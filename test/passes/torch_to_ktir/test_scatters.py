@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ktir
-from support.oracle import assert_matches, assert_runs_everywhere
+from helpers.oracle import assert_matches, assert_runs_everywhere
 
 NOISE = torch.Generator().manual_seed(0)
 

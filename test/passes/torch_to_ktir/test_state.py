@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ktir
-from support.oracle import error, opfuncs
+from helpers.oracle import error, opfuncs
 
 
 class Cache(nn.Module):

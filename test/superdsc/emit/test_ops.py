@@ -7,15 +7,15 @@ import pytest
 
 import ktir
 import ktir.superdsc
+from helpers.planned import planning
+from helpers.schemas import check_export
+from helpers.traffic import exported_traffic
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Fold
 from ktir.machine.formats import F16, F32, I32
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY
 from ktir.superdsc.emit import SCHEMAS, write_export
-from support.planned import planning
-from support.schemas import check_export
-from support.traffic import exported_traffic
 
 BOTH = plain_access((0, 1))
 ROW = plain_access((0,))

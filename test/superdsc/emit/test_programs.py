@@ -10,10 +10,10 @@ from torch import nn
 
 import ktir
 import ktir.superdsc
+from helpers import models, small_models
+from helpers.schemas import check_export
+from helpers.traffic import exported_traffic
 from ktir.superdsc.emit import SCHEMAS
-from support import models, small_models
-from support.schemas import check_export
-from support.traffic import exported_traffic
 
 
 def compiled(model, inputs):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import ktir.superdsc
+from helpers.planned import planning
+from helpers.random_ops import DRAWN, evaluate, random_op, storable
+from helpers.traffic import exported_traffic
 from ktir.machine.formats import I32
 from ktir.opfuncs import IDENTITY, RESTICKIFY, Kind
 from ktir.superdsc.emit import write_export
-from support.planned import planning
-from support.random_ops import DRAWN, evaluate, random_op, storable
-from support.traffic import exported_traffic
 
 DRAWS = int(os.environ.get("KTIR_TEST_DRAWS", 12))
 

@@ -6,14 +6,14 @@ from math import inf
 
 import pytest
 
+from helpers.planned import planning
+from helpers.reference import reference_path
 from ktir.compute import Compute, Subscript, plain_access
 from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Fold
 from ktir.machine.formats import DL16, F16, F32, FP8, I32
 from ktir.opfuncs import OPFUNCS, RIGHT
 from ktir.superdsc.emit import write_export
-from support.planned import planning
-from support.reference import reference_path
 
 SEGMENT = 2**34
 ROWS = Fold(core=((0, 32),))

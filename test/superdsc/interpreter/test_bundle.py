@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ktir
+from helpers.superdsc import Tensor, describe, dsc_of, save
 from ktir.superdsc import Device, verify
 from ktir.superdsc.interpreter.bundle import read_bundle
-from support.superdsc import Tensor, describe, dsc_of, save
 
 LOOP = """
 #row = affine_map<(d0)[s0] -> (s0 + 128 * d0)>

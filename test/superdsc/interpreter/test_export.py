@@ -13,9 +13,9 @@ import torch
 from safetensors.numpy import save_file
 
 import ktir
-from ktir.machine.backend import Rule
+from helpers.superdsc import FP16, FP32, SEGMENT, Tensor, broken_rules, describe, places, put, save
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc import run, verify
-from support.superdsc import FP16, FP32, SEGMENT, Tensor, broken_rules, describe, places, put, save
 
 X = np.arange(-50, 50, dtype=np.float32).reshape(2, 50)
 W = np.full((2, 50), 2, ml_dtypes.bfloat16)

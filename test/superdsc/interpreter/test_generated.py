@@ -6,10 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ktir.machine.backend import Rule
-from ktir.superdsc import Device
-from support.reference import reference_path
-from support.superdsc import (
+from helpers.reference import reference_path
+from helpers.superdsc import (
     FP8,
     FP32,
     INDEX,
@@ -21,6 +19,8 @@ from support.superdsc import (
     rounded,
     save,
 )
+from ktir.machine.backend_rules import Rule
+from ktir.superdsc import Device
 
 
 @pytest.fixture

@@ -5,9 +5,7 @@ import copy
 import pytest
 
 import ktir
-from ktir.machine.backend import Rule
-from ktir.superdsc import verify
-from support.superdsc import (
+from helpers.superdsc import (
     FP8,
     FP16,
     FP32,
@@ -23,6 +21,8 @@ from support.superdsc import (
     shuffle,
     windowed,
 )
+from ktir.machine.backend_rules import Rule
+from ktir.superdsc import verify
 
 SIZES = {"mb": 4, "out": 128}
 ROWS = Tensor("mb out", "out")

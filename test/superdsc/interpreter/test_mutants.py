@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import ktir
+from helpers.superdsc import at, dsc_of, places, put, root_of
 from ktir.machine.formats import DL16
-from support.superdsc import at, dsc_of, places, put, root_of
 
 TOLERANCE = 2e-2
 MUTANTS_OF_A_KIND = 60

@@ -9,7 +9,7 @@ from torch import nn
 
 import ktir
 import ktir.superdsc
-from support.superdsc import dsc_of
+from helpers.superdsc import dsc_of
 
 STICKS = {
     "int8": ("SENINT8", 1, [("in", 128)], [("in", 2), ("out", 64)]),

@@ -8,10 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from ktir.machine.backend import Rule
-from ktir.superdsc import Device
-from ktir.superdsc.interpreter.opfuncs import OPFUNCS, Kind
-from support.superdsc import (
+from helpers.superdsc import (
     FP8,
     FP16,
     FP32,
@@ -28,6 +25,9 @@ from support.superdsc import (
     shuffle,
     windowed,
 )
+from ktir.machine.backend_rules import Rule
+from ktir.superdsc import Device
+from ktir.superdsc.interpreter.opfuncs import OPFUNCS, Kind
 
 ROWS = Tensor("mb out", "out")
 SPARSE = Tensor("mb -out", "out")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import ktir
+from helpers.reference import reference_path
+from helpers.superdsc import SEGMENT, lean, rounded, save
 from ktir.superdsc import Device, verify
-from support.reference import reference_path
-from support.superdsc import SEGMENT, lean, rounded, save
 
 
 def sample(name):

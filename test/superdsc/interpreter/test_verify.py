@@ -8,8 +8,7 @@ import re
 import pytest
 
 import ktir
-from ktir.superdsc import Device, verify
-from support.superdsc import (
+from helpers.superdsc import (
     FP32,
     SEGMENT,
     Tensor,
@@ -25,6 +24,7 @@ from support.superdsc import (
     shuffle,
     windowed,
 )
+from ktir.superdsc import Device, verify
 
 ROWS = Tensor("mb out", "out")
 SIZES = {"mb": 64, "out": 128}

@@ -1,4 +1,4 @@
-"""Finds every way in which files break the back end's rules, which `ktir.machine.backend` lists.
+"""Finds every way in which files break the rules that `ktir.machine.backend_rules` lists.
 
 A file that breaks one of these still has a meaning, so a run applies none of them.
 """

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ktir.machine.backend import DCI_CONVERSIONS, Rule
+from ktir.machine.backend_rules import DCI_CONVERSIONS, Rule
 from ktir.superdsc.interpreter.transfer import Transfer
 
 _HOST_DTYPES = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.lint.ops import unsplit
 from ktir.superdsc.interpreter.operation import Operand, Operation
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.export import Export
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FP16

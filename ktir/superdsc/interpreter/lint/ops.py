@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from math import prod
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.coordinates import read_levels, special_levels
 from ktir.superdsc.interpreter.formats import FP32
 from ktir.superdsc.interpreter.operation import Operation

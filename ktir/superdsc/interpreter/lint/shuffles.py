@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.bundle import Call
 from ktir.superdsc.interpreter.formats import FP32

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from ktir.machine.backend import Rule
+from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.lint.ops import unsplit
 from ktir.superdsc.interpreter.operation import Operation

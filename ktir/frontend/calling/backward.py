@@ -1,0 +1,123 @@
+"""Results that would have a gradient in PyTorch, through which `backward` must not pass in silence.
+
+A program computes no gradients. If its result were a plain tensor, `(h + program(h)).backward()`
+would leave out one path and give a wrong answer. So such a result has a `grad_fn` that raises.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.function import FunctionCtx
+
+from ktir.errors import UnsupportedError
+from ktir.frontend.fx_passes.normalize import packet_of
+
+aten = torch.ops.aten
+
+_CUTS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
+_CUTS |= {aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full}
+_LIKE_ANOTHER = {aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as}
+"""These read only the values of their first operand."""
+
+
+class Dependence(NamedTuple):
+    """Which of the tensors that exist before a call its values have a gradient with respect to.
+
+    Each number has a bit for each of the `sources`.
+    """
+
+    sources: list[tuple[str, int]]
+    """Each is an "argument" or a tensor of the model's "state", with its number."""
+    outputs: list[int]
+    writes: dict[int, int]
+    """The same for the new value of each argument that the call writes to."""
+
+
+def _differentiated(node: fx.Node) -> list[fx.Node]:
+    """The operands to which an op passes a gradient. Only the tape can tell `no_grad`."""
+    packet, value = packet_of(node), node.meta.get("val")
+    is_whole = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+    if is_whole or packet in _CUTS or node.meta.get("cuts_gradient", packet is aten.detach):
+        return []
+    return node.all_input_nodes[: 1 if packet in _LIKE_ANOTHER else None]
+
+
+def requires_grad(node: fx.Node, original: Callable[[Tensor], Tensor]) -> bool:
+    """Whether a traced tensor would in PyTorch. `original` gives the model's own for a twin."""
+    if node.op != "placeholder" and "cuts_gradient" not in node.meta:
+        return False  # the call is under `no_grad`
+    found = [node]
+    for each in found:  # which grows meanwhile
+        found += [operand for operand in _differentiated(each) if operand not in found]
+    return any(original(x.meta["val"]).requires_grad for x in found if x.op == "placeholder")
+
+
+def differentiable_in(graph: fx.Graph, sources: Sequence[fx.Node]) -> list[int]:
+    """For each result of a graph, a bit for each of the sources that a gradient would reach."""
+    reached = {node: 1 << n for n, node in enumerate(sources)}
+    for node in graph.nodes:
+        for operand in _differentiated(node):
+            reached[node] = reached.get(node, 0) | reached.get(operand, 0)
+    results: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
+    return [reached.get(node, 0) for node in results]
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, values: Sequence[Tensor] | None, *sources: Tensor) -> object:
+        """Gives the values anew, or with none, marks the first source as written."""
+        if values is None:
+            ctx.mark_dirty(sources[0])
+            return sources[0]
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *gradients: Tensor) -> NoReturn:
+        raise UnsupportedError(
+            "a ktir program gives no gradients; call it under torch.no_grad() if none are wanted, "
+            "or else use torch.compile(model, backend='ktir') or ktir.compile_training"
+        )
+
+
+_without_gradient: Callable[..., Sequence[Tensor]] = _NoGradient.apply
+
+
+def refusing_backward(
+    outputs: Sequence[object],
+    given: Mapping[int, object],
+    state: Sequence[object],
+    dependence: Dependence | None,
+) -> list[object]:
+    """The outputs of a call, with a `grad_fn` where PyTorch would have one. So are its writes.
+
+    A program that was saved has no `dependence`, so any of its arguments counts for every output.
+    """
+    if dependence is None:
+        dependence = Dependence([("argument", n) for n in given], [-1] * len(outputs), {})
+    found = (given[n] if kind == "argument" else state[n] for kind, n in dependence.sources)
+    sources = {1 << n: x for n, x in enumerate(found) if isinstance(x, Tensor) and x.requires_grad}
+    if not sources or not torch.is_grad_enabled():
+        return list(outputs)
+    wanted = sum(sources)
+    for number, bits in dependence.writes.items():
+        x = given[number]
+        if (
+            isinstance(x, Tensor)
+            and (bits & wanted or x.requires_grad)
+            and not (x.requires_grad and x.is_leaf)
+        ):
+            _without_gradient(None, x, *sources.values())
+    arguments = set(map(id, given.values()))
+    values = {
+        id(x): x
+        for x, bits in zip(outputs, dependence.outputs, strict=True)
+        if bits & wanted
+        and id(x) not in arguments
+        and isinstance(x, Tensor)
+        and (x.is_floating_point() or x.is_complex())
+    }
+    anew = _without_gradient([*values.values()], *sources.values()) if values else ()
+    replaced = dict(zip(values, anew, strict=True))
+    return [replaced.get(id(x), x) for x in outputs]

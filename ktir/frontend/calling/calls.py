@@ -1,0 +1,148 @@
+"""What a trace may depend on in a call, apart from the values in its tensors."""
+
+import copy
+import hashlib
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as every_module
+
+from ktir.errors import Error
+from ktir.frontend.calling import trees
+from ktir.frontend.calling.trees import Tree
+from ktir.frontend.capture.precision import matmul_precision
+from ktir.frontend.tensors import TensorLike, torch_dtype
+
+GLOBAL_HOOKS = every_module._global_forward_pre_hooks, every_module._global_forward_hooks
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    """In elements, and 0 for a dim of one element."""
+    is_meta: bool
+
+    @classmethod
+    def of(cls, tensor: TensorLike) -> "Spec":
+        if not isinstance(tensor, torch.Tensor):
+            steps = tuple(abs(step) // tensor.itemsize for step in tensor.strides)
+        else:
+            steps = tensor.stride() if tensor.layout == torch.strided else (0,) * tensor.ndim
+        strides = tuple(step * (size > 1) for size, step in zip(tensor.shape, steps, strict=True))
+        is_meta = getattr(tensor, "is_meta", False)
+        return cls(tuple(tensor.shape), torch_dtype(tensor), strides, is_meta)
+
+
+class Call:
+    """It keeps none of the caller's tensors."""
+
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        every = _parameters(model)
+        self.parameters = tuple(p.name for p in every.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        self.positional = len(args)
+        # In the order of the model's parameters, since IR and exports take tensors by position.
+        kwargs = {name: kwargs[name] for name in every if name in kwargs} | kwargs
+        tensors, self.tree = trees.flatten(by_name(self.parameters, args, kwargs))
+        self.names = [path for path, leaf in self.tree.paths() if leaf.kind == "tensor"]
+        self.specs = list(map(Spec.of, tensors))
+        self.roots = [model, GLOBAL_HOOKS, *_identities(self.tree)]
+        """Where the Python state that the call can reach begins."""
+        casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        self.constants, self.precision = trees.hashable(self.tree), matmul_precision()
+        self._modes = casts, torch.get_default_dtype(), self.precision
+        self.strides = tuple(spec.strides for spec in self.specs)
+        seen: dict[int, int] = {}
+        self.firsts = tuple(seen.setdefault(id(x), n) for n, x in enumerate(tensors))
+        """For each tensor, the position at which that very object first stands."""
+        self.has_gradients = torch.is_grad_enabled()
+        self.requires_grad = tuple(getattr(x, "requires_grad", False) for x in tensors)
+
+    @property
+    def circumstances(self) -> Hashable:
+        """What few models read, but of which no tracer can tell whether this one does."""
+        return self.firsts, self.has_gradients, self.requires_grad
+
+    def apart(self) -> "Call":
+        """The same call, if no tensor were passed twice."""
+        call = copy.copy(self)
+        call.firsts = tuple(range(len(self.firsts)))
+        return call
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that trace alike, unless the model's writes depend on `strides`."""
+        return self.constants, tuple((spec.shape, spec.dtype) for spec in self.specs), self._modes
+
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Call":
+        call, pairs = copy.copy(self), zip(self.names, self.specs, strict=True)
+        call.specs = [spec._replace(shape=tuple(shapes[name])) for name, spec in pairs]
+        return call
+
+    def split(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments by name, passed as this call passed them."""
+        items = list(named.items())
+        return [value for _, value in items[: self.positional]], dict(items[self.positional :])
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, so that it does not matter how each one was passed."""
+    positional = {names[n] if n < len(names) else f"arg{n}": arg for n, arg in enumerate(args)}
+    if twice := sorted(positional.keys() & kwargs.keys()):
+        raise Error(f"{twice[0]} is given both by position and by name")
+    return positional | kwargs
+
+
+def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(getattr(model, "forward", model)).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _identities(tree: Tree) -> list[Any]:
+    """The objects that a trace is given as they are, and the classes of those that it is not."""
+    is_root = tree.kind == "object" or (tree.kind == "opaque" and not trees.is_value(tree.value))
+    return [tree.value] * is_root + [each for child in tree.children for each in _identities(child)]
+
+
+def describe(tree: Tree, path: str = "") -> dict[str, str | None]:
+    """What JSON would lose of some arguments, as text that another process can compare.
+
+    None stands for an object that no text identifies, such as a module or a closure.
+    """
+    described: dict[str, str | None] = {}
+    if tree.kind == "opaque":
+        described[path] = _text(tree.value)
+    elif tree.kind == "object":
+        described[path] = f"a {tree.value.__qualname__}"
+    elif tree.kind not in ("tensor", "constant") and not tree.children:
+        described[path] = "empty"
+    for key, child in zip(tree.keys, tree.children, strict=True):
+        described |= describe(child, f"{path}.{key}" if path else str(key))
+    return described
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, Enum) or trees.is_value(value):
+        return repr(value)
+    if isinstance(value, set | frozenset) and all(type(x) in trees.SCALARS for x in value):
+        return "{" + ", ".join(sorted(map(repr, value))) + "}"
+    if isinstance(value, BuiltinFunctionType | type | ModuleType):
+        return f"{getattr(value, '__module__', 'module')}.{value.__name__}"
+    if not isinstance(value, FunctionType):
+        return None
+    if "<" not in value.__qualname__:
+        return f"{value.__module__}.{value.__qualname__}"
+    code = _source(value.__code__), value.__defaults__, value.__kwdefaults__
+    digest = hashlib.sha256(repr(code).encode()).hexdigest()[:12]
+    return None if value.__closure__ else f"{value.__name__} with the code {digest}"
+
+
+def _source(code: CodeType) -> tuple[Any, ...]:
+    constants = [_source(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.co_code, code.co_names, constants

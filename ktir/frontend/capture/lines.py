@@ -1,0 +1,58 @@
+"""Where in the model an op comes from: its source lines, and the module that it runs in."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType, FrameType
+
+import torch
+from torch import fx
+
+import ktir
+from ktir.frontend.torch_private import MODULE_CALL
+from ktir.support.memo import memoized
+
+LIBRARIES = (
+    *(f"{Path(x.__file__ or '').parent}{os.sep}" for x in (torch, ktir)),
+    "<eval_with_key>",
+)
+"""The code in these is not the model's own."""
+
+
+class Lines:
+    """Reads the call stack, up to the frame that made it."""
+
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        """`paths` has that of each module, by its `id`."""
+        self._paths, self._outermost = paths, sys._getframe(1)
+        self._modules: dict[FrameType, dict[str, tuple[str, None]] | None] = {}
+        self._traces: dict[tuple[tuple[CodeType, int], ...], str] = {}
+
+    def here(self) -> dict[str, object]:
+        """Gives the fields of `node.meta` that `torch.export` would give the op now running."""
+        given = fx.traceback.get_current_meta() if fx.traceback.has_preserved_node_meta() else {}
+        sites, module = [], None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._outermost:
+            if (code := frame.f_code) is MODULE_CALL:
+                module = module or self._module_of(frame)
+            elif _is_the_models(code.co_filename, code.co_name):
+                sites.append((code, frame.f_lineno))
+            frame = frame.f_back
+        if (key := tuple(sites) if frame else ()) not in self._traces:
+            lines = (f'File "{c.co_filename}", line {n}, in {c.co_name}' for c, n in reversed(key))
+            self._traces[key] = "\n\n".join(lines)
+        found = {"stack_trace": self._traces[key], "nn_module_stack": module}
+        return {name: given.get(name) or value for name, value in found.items()}
+
+    def _module_of(self, frame: FrameType) -> dict[str, tuple[str, None]] | None:
+        if frame not in self._modules:  # reading a frame's variables is slow
+            path = self._paths.get(id(frame.f_locals["self"]))
+            self._modules[frame] = None if path is None else {path: (path, None)}
+        return self._modules[frame]
+
+
+@memoized
+def _is_the_models(file: str, function: str) -> bool:
+    return not file.startswith(LIBRARIES) or (function == "forward" and "modules" in file)

@@ -1,0 +1,19 @@
+"""A program that is called by a model which is itself being compiled."""
+
+from collections.abc import Callable
+
+import torch
+
+from ktir.errors import UnsupportedError
+from ktir.frontend.capture.recording import is_tracing
+
+
+@torch.compiler.disable(reason="a ktir program runs on its own")  # type: ignore[untyped-decorator]
+def outside_tracers(run: Callable[[], object]) -> object:
+    """Dynamo breaks its graph at this call. Other tracers cannot, and have no values to give."""
+    if is_tracing():
+        raise UnsupportedError(
+            "a model that is being traced calls a compiled program; call the model inside it "
+            "instead, and to replace a forward, use model.forward = ktir.compile(model.forward)"
+        )
+    return run()

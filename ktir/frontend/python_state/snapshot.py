@@ -1,0 +1,205 @@
+"""All the Python state that a model can reach, as it is at one moment.
+
+A trace bakes that state in, and may change it. A snapshot undoes those changes, and tells later
+whether the trace still holds.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+from operator import is_
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from ktir.frontend.calling.trees import SCALARS, is_value
+from ktir.frontend.python_state.mutable_slots import (
+    Holder,
+    holders_of,
+    is_library,
+    is_record,
+    parts_of,
+)
+from ktir.support.changes import Changes
+
+TRACING = threading.RLock()
+"""A model that is being traced holds fake tensors, which no other thread may take for its state."""
+
+_END = (object(),)
+_MEMOIZED = type(cache(len))
+_UNSPOKEN = ("_modules", "_parameters", "_buffers", "cell_contents", None)
+"""Steps that are left out of a name, as they are in the model's own code."""
+
+
+class Watched(NamedTuple):
+    owner: int
+    part: int
+    """It is `holders_of(objects[owner])[part]`."""
+    holder: Holder
+    content: list[Any]
+
+
+@dataclass(frozen=True)
+class Key:
+    """Equal for states that trace alike, and whose `objects` then correspond one for one."""
+
+    tokens: tuple[Hashable, ...]
+    alive: list[Any] = field(compare=False)
+    """The objects that are known by their `id`, which must not be used again."""
+
+    def __hash__(self) -> int:
+        return len(self.tokens)
+
+
+def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def is_dense(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, nn.Parameter)
+    return is_plain and value.layout == torch.strided and not value.is_nested
+
+
+def _facts(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """What can change about a tensor besides its values, as by an assignment to `.data`."""
+    layout = tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.data_ptr(), *layout, tensor.is_meta, tensor.requires_grad
+
+
+class Snapshot:
+    """Follows attributes, containers, classes, closures and the globals that functions name."""
+
+    def __init__(self, roots: Sequence[Any], skip: Collection[int] = ()) -> None:
+        self.roots = roots
+        self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        """Each object's position in `objects`, by its `id`."""
+        self.uses = Counter[int]()
+        """How many places hold each object, by its `id`."""
+        self.watched: list[Watched] = []
+        self._routes: list[tuple[int, Any]] = []
+        self._tokens: list[Any] = []
+        self._alive: list[Any] = []
+        self._tensors: list[torch.Tensor] = []
+        self._places: dict[Hashable, int] = {}
+        for root in roots:
+            self._meet(root, -1, None)
+        for number, value in enumerate(self.objects):  # which grows meanwhile
+            if id(value) not in skip:
+                self._open(number, value)
+        self.key = Key(tuple(self._tokens), self._alive)
+        self._views = [view for each in self.watched for view in (*each.holder.views, _END)]
+        self._contents = [value for each in self.watched for value in (*each.content, *_END)]
+        self._facts = self._read_facts()
+        self._memos = [(f, f.cache_info().misses) for f in self.objects if type(f) is _MEMOIZED]
+
+    def is_current(self, roots: Sequence[Any]) -> bool:
+        """Whether every place still holds the very same object."""
+        if not same(roots, self.roots):
+            return False
+        contents = list(chain.from_iterable(self._views))
+        return same(contents, self._contents) and self._read_facts() == self._facts
+
+    def restore(self, stand_ins: Mapping[int, Any] = {}) -> None:
+        """Put everything back, with stand-ins for the objects that have these `id`s."""
+        for _, _, holder, content in self.watched:
+            wanted = [stand_ins.get(id(each), each) for each in content] if stand_ins else content
+            if not same(holder.read(), wanted):
+                holder.write(wanted)
+        for function, misses in self._memos:
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+
+    def replace(self, number: int, value: Any) -> None:
+        """Put a value in place of an object that only one holder has."""
+        self.roots = ()  # so that it is never taken for current, even if the old object returns
+        old, changes = self.objects[number], Changes()
+        for holder in holders_of(self.objects[self._routes[number][0]]):
+            if any(each is old for each in holder.read()):
+                changes.add(holder.write, [value if x is old else x for x in holder.read()])
+        changes.add(self.objects.__setitem__, number, value)
+        changes.apply()
+
+    def number_of(self, tensor: torch.Tensor) -> int | None:
+        """The position of a tensor, or else of one with the same elements, such as its `.data`."""
+        has_place = is_dense(tensor) and tensor.data_ptr()
+        return self.numbers.get(
+            id(tensor), self._places.get(_facts(tensor)[:-1]) if has_place else None
+        )
+
+    def name(self, number: int, *further: Any) -> str:
+        """A way to an object, as in `layers.0.cache`."""
+        steps = list(further)
+        while number >= 0:
+            number, step = self._routes[number]
+            steps.insert(0, step)
+        spoken = (step for step in steps if type(step) in SCALARS and step not in _UNSPOKEN)
+        return ".".join(map(str, spoken))
+
+    def first_change(self) -> str:
+        """The name of something that is not as it was, such as `block.count`."""
+        for owner, _, holder, old in self.watched:
+            if not same(old, now := holder.read()):
+                position = next((n for n, x in enumerate(now) if not same([x], old[n : n + 1])), 0)
+                return self.name(owner, holder.label(now, position) if now else None)
+        return "a Python object"
+
+    def shapes(self) -> dict[str, torch.Size]:
+        found = enumerate(self.objects)
+        return {self.name(number): each.shape for number, each in found if is_dense(each)}
+
+    def _read_facts(self) -> list[Any]:
+        return [*map(type, self.objects), *map(_facts, self._tensors)]
+
+    def _meet(self, value: Any, parent: int, step: Any) -> None:
+        if (cls := type(value)) in SCALARS or cls is bytes:
+            self._tokens += cls, repr(value) if cls is float else value
+        elif is_value(value) or issubclass(cls, np.generic):
+            self._tokens += cls, repr(value)
+        else:
+            number = self.numbers.setdefault(id(value), len(self.objects))
+            if number == len(self.objects):
+                self.objects.append(value)
+                self._routes.append((parent, step))
+            self.uses[id(value)] += 1
+            self._tokens.append(number)
+
+    def _pin(self, value: Any) -> None:
+        self._tokens.append(id(value))
+        self._alive.append(value)
+
+    def _open(self, number: int, value: Any) -> None:
+        cls: Any = type(value)
+        if is_dense(value):
+            self._tensors.append(value)
+            facts = _facts(value)
+            self._tokens += facts[1:], self._places.setdefault(facts[:-1], number)
+            return
+        holders, parts = [] if issubclass(cls, torch.Tensor) else holders_of(value), parts_of(value)
+        if issubclass(cls, type | ModuleType) or (not holders and parts is None):
+            self._pin(value)
+        self._tokens.append((value.shape, value.dtype) if cls is np.ndarray else cls)
+        if holders and is_record(cls) and not issubclass(cls, type):
+            self._meet(cls, number, None)
+        names = value.__code__.co_freevars if cls is FunctionType else ()
+        for position, part in enumerate(parts or ()):
+            step = names[position] if names else position if issubclass(cls, tuple) else None
+            self._meet(part, number, step)
+        # Of the hundreds of methods that a library's class may have, a call runs one.
+        is_shallow = issubclass(cls, type) and is_library(value.__module__)
+        for part, holder in enumerate(holders):
+            content = holder.read()
+            self.watched.append(Watched(number, part, holder, content))
+            self._tokens.append(_END)
+            for position, each in enumerate(content):
+                step = holder.label(content, position)
+                if is_shallow and step != "forward" and type(each) not in SCALARS:
+                    self._pin(each)
+                else:
+                    self._meet(each, number, step)

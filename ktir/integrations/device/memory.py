@@ -1,0 +1,123 @@
+"""A device tensor's storage is host memory under another label.
+
+So PyTorch itself keeps track of strides, aliases and versions, as it does for any device.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ktir.frontend.calling.places import extent
+from ktir.frontend.torch_private import CPU_KEYS, create_empty_tensor, storage_at
+
+aten = torch.ops.aten
+
+NAME = "spyre"
+CPU = torch.device("cpu")
+
+
+def is_spyre(device: Any) -> bool:
+    """Raises for a second card."""
+    device = torch.device(device)
+    if device.type == NAME and device.index not in (None, 0):
+        raise RuntimeError(f"invalid device ordinal: there is one card, so {device} does not exist")
+    return bool(device.type == NAME)
+
+
+def _relabelled(storage: Any, device: torch.device) -> Any:
+    alias: Any = storage_at(storage.data_ptr(), device, storage.nbytes())
+    alias.owner = storage  # which keeps the memory alive for as long as any view needs it
+    return alias
+
+
+def _allocate(size: int) -> Any:
+    return _relabelled(torch.UntypedStorage(size), torch.device(NAME, 0))
+
+
+def empty_like(like: torch.Tensor) -> torch.Tensor:
+    """A new device tensor with the shape, the strides and the dtype of a `meta` one."""
+    tensor = create_empty_tensor((0,), like.dtype)
+    storage = _allocate(extent(like.shape, like.stride()) * like.itemsize)
+    return set_storage(tensor, storage, 0, like.shape, like.stride())
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor over the same memory."""
+    if tensor.device.type != NAME:
+        return tensor
+    storage = _relabelled(tensor.untyped_storage(), CPU)
+    host = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    host.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host = host.conj() if tensor.is_conj() else host
+    return aten._neg_view(host) if tensor.is_neg() else host
+
+
+def to_device(host: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+    """A copy, laid out as `like` is if that has its shape and dtype."""
+    if host.layout != torch.strided or host.is_quantized or host.is_nested:
+        raise NotImplementedError(f"{NAME} holds only dense tensors of plain dtypes")
+    if like is None or (like.shape, like.dtype) != (host.shape, host.dtype):
+        like = host
+    tensor = empty_like(torch.empty_like(like, device="meta"))
+    to_host(tensor).copy_(host)
+    return tensor
+
+
+class Adopter:
+    """The inverse of `to_host`. Its results share storages with each other, and with `given`."""
+
+    def __init__(self, given: Iterable[torch.Tensor]) -> None:
+        self._storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in given}
+        self._bases: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __call__(self, host: torch.Tensor) -> torch.Tensor:
+        storage, offset = host.untyped_storage(), int(host.storage_offset())
+        if (base := host._base) is not None and base.dtype == host.dtype:
+            if base not in self._bases:
+                self._bases[base] = self(base)
+            return self._bases[base].as_strided(host.shape, host.stride(), offset)
+        if (address := storage.data_ptr()) not in self._storages or not storage.nbytes():
+            self._storages[address] = _relabelled(storage, torch.device(NAME, 0))
+        tensor = create_empty_tensor((0,), host.dtype)
+        return set_storage(tensor, self._storages[address], offset, host.shape, host.stride())
+
+
+def set_storage(
+    tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Any = ()
+) -> torch.Tensor:
+    """As `Tensor.set_`, which enlarges a storage that is too small."""
+    strides = strides or torch.empty(shape, device="meta").stride()
+    if not is_spyre(storage.device):
+        raise RuntimeError(f"a tensor on {NAME} cannot take a storage on {storage.device}")
+    if (size := extent(shape, strides, offset) * tensor.itemsize) > storage.nbytes():
+        _resize(storage, size)
+    aten.set_.source_Storage_storage_offset.redispatch(
+        CPU_KEYS, tensor, storage, offset, shape, strides
+    )
+    return tensor
+
+
+def _resize(storage: Any, size: int) -> Any:
+    """In place, so that every view follows. Pointers swap only with an empty storage's."""
+    new, kept = _allocate(size), min(size, storage.nbytes())
+    new.owner[:kept].copy_(_relabelled(storage, CPU)[:kept])
+    storage._swap_data_ptr_(_allocate(0))
+    storage._swap_data_ptr_(new)
+    storage.owner = new.owner
+    return storage
+
+
+def register() -> None:
+    """Python cannot give the device an allocator, and these methods crash for want of one."""
+    cls: Any = torch.UntypedStorage
+    construct, new, resize = cls.__new__, cls.new, cls.resize_
+
+    def constructing(kind: Any, *args: Any, **options: Any) -> Any:
+        if options.get("device") is None or not is_spyre(options["device"]):
+            return construct(kind, *args, **options)
+        return _relabelled(construct(kind, *args), torch.device(NAME, 0))
+
+    cls.__new__ = staticmethod(constructing)
+    cls.new = lambda self: _allocate(0) if is_spyre(self.device) else new(self)
+    cls.resize_ = lambda self, size: (_resize if is_spyre(self.device) else resize)(self, size)

@@ -1,0 +1,104 @@
+"""One op as a program. It is compiled once for each set of shapes, dtypes and constants."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+import ktir
+from ktir.errors import Error, UnsupportedError
+from ktir.frontend.capture.precision import matmul_precision
+from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.support.memo import memoized
+
+aten = torch.ops.aten
+
+KEPT_PROGRAMS = 1024
+
+_WITH_TENSORS: dict[OpOverload, Callable[..., Any]] = {
+    aten.add.Tensor: lambda x, y, alpha=1: x + _times(y, alpha),
+    aten.sub.Tensor: lambda x, y, alpha=1: x - _times(y, alpha),
+    aten.mul.Tensor: torch.mul,
+    aten.div.Tensor: torch.div,
+    aten.addcmul.default: lambda x, y, z, value=1: x + _times(y, value) * z,
+    aten.addcdiv.default: lambda x, y, z, value=1: x + _times(y, value) / z,
+}
+"""An optimiser calls these with new numbers at each step, so in float32 the numbers are inputs."""
+
+
+def _times(x: torch.Tensor, factor: Any) -> torch.Tensor:
+    return x if isinstance(factor, int) and factor == 1 else x * factor
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A call, apart from the values in its tensors."""
+
+    function: Callable[..., Any]
+    tree: Any
+    facts: tuple[Hashable, ...]
+    default_dtype: torch.dtype
+    precision: str
+    constants: list[Any] = field(compare=False)
+    """The leaves of the tree, with `torch.Tensor` in place of each tensor."""
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        given = iter(tensors)
+        leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self.constants]
+        args, kwargs = pytree.tree_unflatten(leaves, self.tree)
+        return self.function(*args, **kwargs)
+
+    def examples(self) -> list[tuple[torch.Size, torch.dtype]]:
+        return [fact for fact in self.facts if isinstance(fact, tuple)]
+
+
+def run(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """What the op gives for CPU tensors, and the same on `meta` with the strides it should have.
+
+    Raises `ktir.Error` if the device cannot run it, or if the arguments are at fault.
+    """
+    leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
+    function: Callable[..., Any] = op
+    if op in _WITH_TENSORS and all(map(_is_float32, leaves)):
+        function, leaves = _WITH_TENSORS[op], list(map(_as_input, leaves))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    facts = tuple((x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in leaves)
+    constants = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    form = _Form(function, tree, facts, torch.get_default_dtype(), matmul_precision(), constants)
+    if isinstance(program := _program(form), str):
+        raise UnsupportedError(program)
+    layouts = _layouts(form, tuple(tensor.stride() for tensor in tensors))
+    return program(*tensors), layouts
+
+
+def _is_float32(leaf: Any) -> bool:
+    return leaf.dtype == torch.float32 if torch.is_tensor(leaf) else type(leaf) in (int, float)
+
+
+def _as_input(leaf: Any) -> Any:
+    return torch.tensor(leaf, dtype=torch.float32, device="cpu") if type(leaf) is float else leaf
+
+
+@lru_cache(maxsize=KEPT_PROGRAMS)
+def _program(form: _Form) -> "ktir.Program | str":
+    """The program, or why there is none."""
+    examples = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in form.examples()]
+    try:
+        program = ktir.compile(lambda *tensors: form.call(tensors), examples, strict=True)
+    except Error as error:
+        first, *rest = str(error).splitlines()
+        return rest[0].partition(": ")[2] if rest and first.endswith(":") else first
+    return ktir.Program(program.executable)  # it has no model to look over at each call
+
+
+@memoized
+def _layouts(form: _Form, strides: tuple[tuple[int, ...], ...]) -> Any:
+    pairs = zip(form.examples(), strides, strict=True)
+    try:
+        return form.call(
+            [torch.empty_strided(s, steps, dtype=d, device="meta") for (s, d), steps in pairs]
+        )
+    except Exception as error:  # a meta kernel may refuse its arguments in any way
+        raise UnsupportedError(str(error)) from None

@@ -1,0 +1,167 @@
+"""The proof that a call may be cut into padded steps.
+
+The model runs twice on tensors that have labels in place of values: once as the user called it,
+and once as the steps would. They agree if each logit that is returned, and each row that is kept,
+has the same label both times. Nothing is assumed about causality, masks, positions or hooks: any
+of them that tells the two apart changes a label.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ktir.frontend.python_state.snapshot import TRACING, Snapshot
+from ktir.frontend.quantised import quantised_layers
+from ktir.frontend.tensors import source_of
+from ktir.frontend.torch_private import as_if_exporting
+from ktir.integrations.hugging_face.cache import ROWS, State
+from ktir.integrations.hugging_face.experts import static_experts
+from ktir.integrations.hugging_face.proof.labels import Term, Unproven, aligned
+from ktir.integrations.hugging_face.proof.scans import Scans
+from ktir.integrations.hugging_face.proof.shadows import Labelling, Shadow, shadow_of, term_of
+from ktir.integrations.hugging_face.steps import Decoder, Step
+from ktir.integrations.hugging_face.tracing import eager_attention
+from ktir.integrations.hugging_face.whole import Whole
+
+Arguments = dict[str, Any]
+_UNKNOWN = ("input_ids", "inputs_embeds")
+"""A proof holds for any values of these."""
+
+
+def _is_known(tensor: Tensor) -> bool:
+    """Whether a tensor of the model's takes part with its values, as a buffer for a mask does."""
+    is_weight = isinstance(tensor, nn.Parameter) or tensor.is_floating_point()
+    return not is_weight and not tensor.is_complex() and not tensor.is_meta
+
+
+class Prover:
+    """Judges the calls of a model, in the state that a snapshot has of it."""
+
+    def __init__(self, model: Any, snapshot: Snapshot) -> None:
+        self._model, self._snapshot, self._labelling = model, snapshot, Labelling()
+        self._tensors = [each for each in snapshot.objects if isinstance(each, Tensor)]
+        self._read = [
+            x for x in self._tensors if _is_known(x) or (x.numel() == 1 and not x.is_meta)
+        ]
+
+    def premises(self) -> Hashable:
+        """Gives what stands for the values in the model on which a verdict may rest."""
+        return tuple(source_of(each).version() for each in self._read)
+
+    def objection(
+        self,
+        state: State,
+        scans: Sequence[str],
+        whole: Arguments,
+        steps: Sequence[tuple[Step, Arguments]],
+    ) -> str | None:
+        """Says why the steps may not do what the whole call does, or gives None if they do."""
+        try:
+            with TRACING, torch.inference_mode():
+                own, ours = (
+                    self._whole(state, scans, whole),
+                    self._steps(state, scans, whole, steps),
+                )
+                for name in own if whole["keeps_cache"] else ["the logits"]:
+                    first, second = aligned([own[name], ours[name]])
+                    if not torch.equal(first, second):
+                        return f"padding or chunks may change {name}"
+        except Exception as error:  # if the fault is the model's, tracing the whole call reports it
+            return str(error) if isinstance(error, Unproven) else repr(error)
+        return None
+
+    def _whole(self, state: State, paths: Sequence[str], call: Arguments) -> dict[str, Term]:
+        state, scans, decoder = _shadows(state), Scans(self._model, paths), Whole(self._model)
+        given: Arguments = call | {
+            "tokens": _tokens(call["tokens"]),
+            "encoded": _encoded(call["encoded"]),
+        }
+        with self._running(scans):
+            logits = decoder.run(state, **given)
+        return _outcome(logits, state, scans, call)
+
+    def _steps(
+        self,
+        state: State,
+        paths: Sequence[str],
+        whole: Arguments,
+        steps: Sequence[tuple[Step, Arguments]],
+    ) -> dict[str, Term]:
+        state, scans, decoder = _shadows(state), Scans(self._model, paths), Decoder(self._model)
+        unknown = {name: x for name, x in _tokens(whole["tokens"]).items() if name in _UNKNOWN}
+        pieces, done, encoded = [], 0, _encoded(steps[0][1]["encoded"])
+        with self._running(scans):
+            for step, call in steps:
+                tokens = {name: step.padded(x[:, done:]) for name, x in unknown.items()}
+                scans.is_real, done = call["is_real"], done + step.count
+                given: Arguments = call | {"tokens": call["tokens"] | tokens, "encoded": encoded}
+                logits = decoder.run(state, **given)
+                pieces.append(logits if whole["only_last"] else logits[:, step.real])
+            logits = pieces[-1] if whole["only_last"] else torch.cat(pieces, 1)
+        return _outcome(logits, state, scans, whole, steps[-1][0].stop)
+
+    @contextmanager
+    def _running(self, scans: Scans) -> Iterator[None]:
+        """The model takes the paths that it takes when traced, and is then left as it was."""
+        twins: dict[int, Tensor] = {}
+        for number, tensor in enumerate(self._tensors):
+            if _is_known(tensor):
+                twins[id(tensor)] = tensor.clone()
+            else:
+                twins[id(tensor)] = twin = shadow_of(tensor, number)
+                twin.original = tensor
+        with (
+            as_if_exporting(),
+            eager_attention(),
+            static_experts(None),
+            quantised_layers(self._model),
+        ):
+            try:
+                self._snapshot.restore(twins)
+                with scans.in_place(), self._labelling:
+                    yield
+            finally:
+                self._snapshot.restore()
+
+
+def _shadows(state: State) -> State:
+    return {
+        name: shadow_of(x, name, [0, 2] if name.startswith((*ROWS, "cross_")) else [0])
+        for name, x in state.items()
+    }
+
+
+def _tokens(tokens: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: shadow_of(x, name, [0, 1]) if name in _UNKNOWN else x for name, x in tokens.items()
+    }
+
+
+def _encoded(encoded: tuple[Tensor, Tensor | None] | None) -> tuple[Shadow, Tensor | None] | None:
+    return encoded and (shadow_of(encoded[0], "encoded", [0, 1]), encoded[1])
+
+
+def _outcome(
+    logits: Tensor, state: State, scans: Scans, call: Arguments, stop: int | None = None
+) -> dict[str, Term]:
+    """Gives all that the caller or a later call can see. The rows of a masked token are not."""
+    found = {"the logits": term_of(logits)}
+    stop, length = stop or call["rows"][1] + call["count"], call["count"] - call["rows"][0]
+    length += call["rows"][1]
+    for name, tensor in state.items():
+        term = term_of(tensor)
+        if name.startswith(ROWS):
+            labels = term.spelled([0, 2]).labels[:, :, stop - length : stop]
+            if call["mask"] is not None:
+                labels = labels * call["mask"].bool()[:, None, :, None]
+        elif name.startswith("cross_"):
+            labels = term.spelled([2]).labels[:, :, : call["encoded"][0].shape[1]]
+        else:
+            continue
+        found[name] = Term((*term.shape[:2], labels.shape[2], term.shape[3]), term.dtype, labels)
+    for path, labels in scans.states.items():
+        found[f"the state of {path}"] = Term(tuple(labels.shape), labels.dtype, labels)
+    return found

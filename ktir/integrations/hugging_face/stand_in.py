@@ -1,0 +1,157 @@
+"""A generator: an object with all the state of a model, but whose `forward` runs programs."""
+
+import inspect
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import GenerationMixin
+
+from ktir.errors import Error, UnsupportedError
+from ktir.frontend.calling.calls import GLOBAL_HOOKS
+from ktir.frontend.python_state.snapshot import TRACING, Key, Snapshot
+from ktir.frontend.quantised.compressed import staying_compressed
+from ktir.integrations.hugging_face.generation import Engine, Setup
+from ktir.integrations.hugging_face.sequence import CardCache, atomically
+from ktir.support.collector import paused_collector
+from ktir.support.host import one_look
+
+_HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "is_full" not in name]
+_SAME_AS_OURS = (None, "dynamic", "static")
+_KEPT_STATES = 4
+
+
+class _StandIn:
+    """It shares its `__dict__` with the module that it stands for, so the two cannot drift."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":
+            raise Error(
+                "a generator's forward cannot be replaced; replace the model's, or add a hook"
+            )
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise Error("a generator cannot be copied or pickled; copy its model, and compile the copy")
+
+
+def _stand_in(module: nn.Module, **members: Any) -> Any:
+    kind = type(module)
+    members |= {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    stand_in: Any = object.__new__(type(kind.__name__, (_StandIn, kind), members))
+    object.__setattr__(stand_in, "__dict__", vars(module))
+    return stand_in
+
+
+def _in_place_of(module: nn.Module, run: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+    """Gives a function with the signature of a `forward`, which `generate` reads."""
+    names = list(inspect.signature(module.forward).parameters)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        as_dict = given.pop("return_dict", None) is not False
+        result = run({name: value for name, value in given.items() if value is not None})
+        return result if as_dict else result.to_tuple()
+
+    return wraps(module.forward)(partial(_one_call, call))
+
+
+class _Engines:
+    """Keeps an engine that fits the model as it is now."""
+
+    def __init__(self, model: Any, setup: Setup) -> None:
+        self._model, self._setup, self._lock = model, setup, threading.RLock()
+        self._bare: Any = object.__new__(type(model))
+        """The model without what only Python uses, so that changing that compiles nothing."""
+        self._left_out = {name: OrderedDict[int, Any]() for name in _HOOKS}
+        self._engine: Engine | None = None
+        self._known: dict[Key, Engine] = {}
+
+    def run(self, method: Callable[[Engine, Any], Any], given: Any) -> Any:
+        with self._lock:
+            return method(self.current(), given)
+
+    def current(self) -> Engine:
+        roots = [self._bare, GLOBAL_HOOKS]
+        with self._lock, TRACING, paused_collector():
+            own = vars(self._bare)
+            own.clear()
+            own.update(vars(self._model), **self._left_out, generation_config=None)
+            self._bare.__class__ = type(self._model)
+            if self._engine is None or not self._engine.snapshot.is_current(roots):
+                snapshot = Snapshot(roots)
+                engine = self._known.pop(snapshot.key, None) or Engine(self._bare, self._setup)
+                engine.follow(snapshot)
+                self._engine = self._known[snapshot.key] = engine
+                if len(self._known) > _KEPT_STATES:
+                    del self._known[next(iter(self._known))]
+            return self._engine
+
+
+def generator_of(model: Any, setup: Setup) -> Any:
+    kind: Any = type(model)
+    if isinstance(model, _StandIn):
+        raise Error("this is a generator already; give compile_generator its model")
+    if not issubclass(kind, GenerationMixin) or not model.can_generate():
+        raise Error(f"expected a Hugging Face model that can generate, but got a {kind.__name__}")
+    engines = _Engines(model, setup)
+    engines.current()  # which refuses a model that no call would work for
+    forward = _in_place_of(model, partial(engines.run, Engine.forward))
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # compressed-tensors has a hook on the model that would widen all of its weights.
+        with staying_compressed() if self._forward_pre_hooks else nullcontext():
+            return _one_call(self._call_impl, *args, **kwargs)
+
+    def generate(self: Any) -> Callable[..., Any]:
+        own = vars(self).get("generate", kind.generate)
+        if isinstance(own, partial) and own.keywords.get("model") is model:
+            own = partial(own, model=self)  # a checkpoint's own way of generating
+        elif own is kind.generate or getattr(own, "__self__", None) is model:
+            own = getattr(own, "__func__", own).__get__(self)
+        else:
+            raise UnsupportedError("the model's generate was replaced, so it would run PyTorch")
+
+        return wraps(own)(partial(_one_call, own))
+
+    def prepare_cache(
+        self: Any, config: Any, arguments: dict[str, Any], *_: Any, **__: Any
+    ) -> None:
+        wanted = config.cache_implementation
+        is_default = wanted == self.generation_config.cache_implementation != "quantized"
+        if wanted not in _SAME_AS_OURS and not is_default:
+            raise UnsupportedError(f"the cache is on the card, so it cannot be {wanted!r}")
+        if arguments.get("cache") is None and config.use_cache is not False:
+            arguments["cache"] = engines.current().new_cache()
+
+    def get_encoder(self: Any, modality: str | None = None) -> Any:
+        if modality is not None or not self.config.is_encoder_decoder:
+            return kind.get_encoder(self, modality)
+        encoder = model.get_encoder()
+        encode = _in_place_of(encoder, partial(engines.run, Engine.encode))
+        # Its hooks are part of its program, so a call goes straight to that.
+        return _stand_in(encoder, forward=property(lambda _: encode), __call__=staticmethod(encode))
+
+    return _stand_in(
+        model,
+        __call__=call,
+        forward=property(lambda _: forward),
+        generate=property(generate),
+        get_encoder=get_encoder,
+        _prepare_cache_for_generation=prepare_cache,
+    )
+
+
+def _one_call(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Makes a call of the user's, which looks at each weight once, and is whole or absent."""
+    given = (*args, *kwargs.values())
+
+    def looking() -> Any:
+        with one_look():
+            return run(*args, **kwargs)
+
+    return atomically(looking, next((x for x in given if isinstance(x, CardCache)), None))

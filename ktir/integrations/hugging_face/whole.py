@@ -1,0 +1,97 @@
+"""A call as the user made it: at its exact size, over the cache that transformers would give it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils as hf
+from transformers.modeling_outputs import BaseModelOutput
+
+from ktir.integrations.hugging_face.cache import State
+from ktir.integrations.hugging_face.steps import Stateful
+
+
+class Whole(Stateful):
+    """It is what steps are judged against, and what runs where they are not proven to agree."""
+
+    def run(
+        self,
+        state: State,
+        *,
+        tokens: dict[str, Tensor],
+        mask: Tensor | None,
+        encoded: tuple[Tensor, Tensor | None] | None,
+        rows: tuple[int, int],
+        count: int,
+        only_last: bool,
+        keeps_cache: bool,
+    ) -> Tensor:
+        """`rows` are the first and the end of those in `state` that hold earlier tokens."""
+        arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
+        arguments |= {} if mask is None else {f"{self.prefix}attention_mask": mask}
+        if encoded is not None:
+            arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
+            arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
+        if only_last and "logits_to_keep" in self.takes:
+            arguments["logits_to_keep"] = 1
+        if not keeps_cache:
+            logits = self.logits(arguments, None)
+        else:
+            cache = own = self._past(state, *rows)
+            if encoded is not None:
+                resumes = count == 1 and rows[1] > 0  # any other call projects the text anew
+                cross = _cross(state, len(own), encoded[0].shape[1] if resumes else 0)
+                cache = hf.EncoderDecoderCache(own, cross)
+            logits = self.logits(arguments, cache)
+            for name, tensor in state.items():
+                if name.startswith(("conv_", "recurrent_")):
+                    kind, number, n = name.split("_")
+                    new = getattr(own.layers[int(number)], f"{kind}_states")[int(n)]
+                    tensor.copy_(tensor if new is None else new)
+        return logits[:, -1:] if only_last else logits
+
+    def _past(self, state: State, first: int, stop: int) -> hf.Cache:
+        cache = hf.DynamicCache(config=self.hf_model.config)
+        layer: Any
+        for number, layer in enumerate(cache.layers):
+            for n in range(self.kinds[number][1] if stop else 0):
+                for kind in "conv", "recurrent":
+                    if (kept := state.get(f"{kind}_{number}_{n}")) is not None:
+                        getattr(layer, f"update_{kind}_state")(kept, n)
+                layer.cumulative_length_linear = torch.tensor(stop - first)
+            if f"keys_{number}" in state:
+                pair = state[f"keys_{number}"], state[f"values_{number}"]
+                if stop:
+                    layer.update(*(each[:, :, first:stop] for each in pair))
+                layer.update = partial(_keeping, layer.update, pair, stop)
+        return cache
+
+
+Update = Callable[..., tuple[Tensor, Tensor]]
+
+
+def _keeping(
+    update: Update, kept: tuple[Tensor, ...], start: int, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    for tensor, rows in zip(kept, args[:2], strict=True):
+        tensor.index_copy_(2, torch.arange(start, start + rows.shape[2], device=rows.device), rows)
+    return update(*args, **kwargs)
+
+
+def _cross(state: State, layers: int, filled: int) -> hf.Cache:
+    def keeping(update: Update, kept: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        for tensor, rows in zip(kept, args[:2], strict=True):
+            tensor.copy_(nn.functional.pad(rows, (0, 0, 0, tensor.shape[2] - rows.shape[2])))
+        return update(*args, **kwargs)
+
+    cache = hf.Cache([hf.DynamicLayer() for _ in range(layers)])
+    layer: Any
+    for number, layer in enumerate(cache.layers):
+        if f"cross_keys_{number}" in state:
+            pair = [state[f"cross_{kind}_{number}"] for kind in ("keys", "values")]
+            if filled:
+                layer.update(*(each[:, :, :filled] for each in pair))
+            layer.update = partial(keeping, layer.update, pair)
+    return cache

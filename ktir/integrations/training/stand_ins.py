@@ -1,0 +1,86 @@
+"""Running a model, forward and backward, on the tracer's tensors in place of its own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from ktir.errors import UnsupportedError
+from ktir.frontend.python_state.snapshot import Snapshot, same
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+@contextmanager
+def standing_in(
+    snapshot: Snapshot, own: Mapping[str, Tensor], stand_ins: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Wherever a tensor is held, as by a loss's closure. The model's other changes remain."""
+    # A recurrent layer makes these again whenever it finds other weights.
+    derived = [
+        (each, {k: x for k, x in vars(each).items() if k.startswith("_flat_weight")})
+        for each in snapshot.objects
+        if isinstance(each, nn.RNNBase)
+    ]
+    originals = {id(stand_ins[name]): x for name, x in own.items()}
+    _substitute(snapshot, {id(x): stand_ins[name] for name, x in own.items()})
+    try:
+        yield
+    finally:
+        for layer, attributes in derived:
+            vars(layer).update(attributes)
+        _substitute(snapshot, originals)
+
+
+def _substitute(snapshot: Snapshot, values: Mapping[int, Tensor]) -> None:
+    for watched in snapshot.watched:
+        old = watched.holder.read()
+        if not same(old, new := [values.get(id(each), each) for each in old]):
+            watched.holder.write(new)
+
+
+@contextmanager
+def keeping_activations() -> Iterator[None]:
+    """Checkpointing is turned off, since a trace of it would draw each mask a second time."""
+
+    def run(function: Any, preserve: bool, *args: Any) -> Any:
+        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked):
+            return function(*args)
+
+    idle: dict[str, Any] = dict.fromkeys(("__enter__", "__exit__"), lambda *args: None)
+    with (
+        patch.object(CheckpointFunction, "apply", run),
+        patch.multiple(saved_tensors_hooks, **idle),
+    ):
+        yield
+
+
+class Watch(TorchFunctionMode):
+    """For the calls that a trace would miss, or could not differentiate."""
+
+    _has_hooks = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA:
+            raise UnsupportedError("an assignment to .data cannot be traced, but copy_ can")
+        if func is torch.ops.ktir.routed_product.default:  # which has no gradient
+            return torch.bmm(*args[:2])
+        self._has_hooks |= func is Tensor.register_hook
+        return func(*args, **kwargs or {})
+
+    def shows_gradients(self, loss: Tensor) -> bool:
+        """Whether the backward pass runs the user's code, which may not be linear in them."""
+        nodes: list[Any] = [loss.grad_fn]
+        seen = {None, loss.grad_fn}
+        for node in filter(None, nodes):  # which grows meanwhile
+            nodes += (new := {each for each, _ in node.next_functions} - seen)
+            seen |= new
+        return self._has_hooks or any(isinstance(node, BackwardCFunction) for node in nodes)

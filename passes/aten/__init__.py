@@ -1,0 +1,1 @@
+"""The passes over ATen ops, at the `torch` stage."""

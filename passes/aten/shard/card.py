@@ -1,0 +1,193 @@
+"""The ops that one card runs: its part of each of the model's, and the collectives between."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from torch_mlir import ir
+
+from ktir.dialect.aten import Call, Slot, leaves, substitute
+from ktir.machine.shards import Shard
+from ktir.passes.aten.shard.division import Division, is_reshape, pieces_of, start_of
+from ktir.passes.aten.shard.labels import BIASES, stem_of
+from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64
+
+Shape = tuple[int, ...]
+
+
+def local(slot: Slot, shard: Shard | None) -> Slot:
+    return Slot(shard.local(slot.shape) if shard else slot.shape, slot.dtype)
+
+
+class CardFunction:
+    """Every card runs the same ops. What differs is its arguments, one of which is its `number`."""
+
+    def __init__(self, cards: int, location: ir.Location) -> None:
+        self.calls: list[Call] = []
+        self.number = Slot((1,), INT64)
+        self._cards, self._location = cards, location
+        self._forms: dict[Slot, dict[Shard | None, Slot]] = {}
+        """For each of the model's tensors, the parts of it that this card has so far."""
+        self._makers: dict[Slot, Call] = {}
+
+    def bind(self, slot: Slot, shard: Shard | None) -> Slot:
+        self._forms[slot] = {shard: (own := local(slot, shard))}
+        return own
+
+    def part(self, slot: Slot, shard: Shard | None) -> Slot:
+        """A part of one of the model's tensors, or with no shard the whole of it."""
+        forms = self._forms.setdefault(slot, {None: slot})  # a literal is whole
+        if shard not in forms:
+            first, own = next(iter(forms.items()))
+            if first and not (shard and _is_finer(shard, first)):
+                if None not in forms:
+                    forms[None] = self._gather(own, first, slot)
+                first, own = None, forms[None]
+            if shard:
+                forms[shard] = self._take(own, shard, first.parts if first else 1)
+        return forms[shard]
+
+    def add(self, call: Call, division: Division | None) -> None:
+        self._location = call.location
+        shards = iter(division.shards if division else ())
+        args = substitute(call.args, Slot, lambda slot: self.part(slot, next(shards, None)))
+        results = [slot and self.bind(slot, next(shards, None)) for slot in call.results]
+        own = call._replace(args=args, results=results)
+        if division and division.is_partial:
+            (result,), (term,) = call.results, results
+            assert result and term
+            term = self._term(own, division, term)
+            self._forms[result] = {None: self._op("ktir.all_reduce", term, like=term)}
+        else:
+            self._append(_resized(own, call, division) if division else own)
+
+    def _term(self, call: Call, division: Division, result: Slot) -> Slot:
+        """This card's share of a sum. Only the first card adds the bias."""
+        if (rows := division.shards[0]) and stem_of(call) == "embedding":
+            return self._lookup(call, rows, result)
+        args = list(call.args)
+        if (at := BIASES.get(stem_of(call))) is not None and (bias := args[at]) is not None:
+            is_later = self._op("ne.Scalar", self._scalar(), 0, like=Slot((), BOOL))
+            args[at] = self._op("masked_fill.Scalar", bias, is_later, 0, like=bias)
+        self._append(call._replace(args=tuple(args)))
+        return result
+
+    def _lookup(self, call: Call, rows: Shard, result: Slot) -> Slot:
+        """Zeros for the rows of other cards. An index that no card holds stays out of range."""
+        table, ids, *_ = call.args
+        test = Slot(ids.shape, BOOL)
+
+        def outside(values: Slot, size: int) -> Slot:
+            inside = self._op("clamp", values, 0, size - 1, like=ids)
+            return self._op("ne.Tensor", inside, values, like=test)
+
+        own = self._op("sub.Tensor", ids, self._scalar(), rows.width, like=ids)
+        is_foreign = outside(own, rows.width)
+        own = self._op("masked_fill.Scalar", own, is_foreign, 0, like=ids)
+        wrong = self._op("clamp_min", ids, rows.width, like=ids)
+        own = self._op("where.self", outside(ids, rows.size), wrong, own, like=ids)
+        found = self._op("embedding", table, own, -1, False, False, like=result)
+        is_foreign = self._reshape(is_foreign, (*ids.shape, 1))
+        return self._op("masked_fill.Scalar", found, is_foreign, 0, like=result)
+
+    def _gather(self, own: Slot, shard: Shard, whole: Slot) -> Slot:
+        before, after = own.shape[: shard.dim], own.shape[shard.dim + 1 :]
+        like = Slot((self._cards, *own.shape), own.dtype)
+        every = self._op("ktir.all_gather", own, self._cards, like=like)
+        every = self._slice(every, 0, shard.parts, step=self._cards // shard.parts)
+        outer, run = (*before, shard.blocks), (shard.width // shard.blocks, *after)
+        every = self._reshape(every, (shard.parts, *outer, *run))
+        order = (*range(1, len(outer) + 1), 0, *range(len(outer) + 1, len(every.shape)))
+        like = Slot((*outer, shard.parts, *run), own.dtype)
+        joined = self._op("permute", every, order, like=like)
+        joined = self._reshape(joined, (*before, shard.parts * shard.width, *after))
+        return self._slice(joined, shard.dim, whole.shape[shard.dim])
+
+    def _take(self, held: Slot, shard: Shard, parts: int) -> Slot:
+        """This card's part of a tensor that it holds whole, or one of fewer `parts` of."""
+        if not shard.is_padded and self._is_uniform(held, shard.dim):
+            return self._slice(held, shard.dim, shard.width)
+        count, run, number = shard.parts // parts, shard.width // shard.blocks, self.number
+        which = self._op("floor_divide.Scalar", number, self._cards // shard.parts, like=number)
+        which = self._op("remainder.Scalar", which, count, like=number)
+        like = Slot((count * shard.width,), INT64)
+        every = self._op("arange", like.shape[0], None, None, None, None, like=like)
+        every = self._op("clamp_max", every, held.shape[shard.dim] - 1, like=like)
+        every = self._reshape(every, (shard.blocks, count, run))
+        own = self._op("index_select", every, 1, which, like=Slot((shard.blocks, 1, run), INT64))
+        own = self._reshape(own, (shard.width,))
+        return self._op("index_select", held, shard.dim, own, like=local(held, shard))
+
+    def _is_uniform(self, slot: Slot, dim: int) -> bool:
+        """Whether a dim is only a broadcast, as that of a repeated key-value head is."""
+        if slot.shape[dim] == 1:
+            return True
+        if (call := self._makers.get(slot)) is None:
+            return False
+        if stem_of(call) == "expand":
+            source, at = call.args[0], dim - len(slot.shape)
+            return -at > len(source.shape) or self._is_uniform(source, at % len(source.shape))
+        if is_reshape(call) or call.name == "aten.repeat_interleave.self_int":
+            source = call.args[0]
+            if not is_reshape(call):
+                return len(source.shape) == len(slot.shape) and self._is_uniform(source, dim)
+            return all(
+                self._is_uniform(source, n) for n in _covering(slot.shape, dim, source.shape)
+            )
+        return stem_of(call) in ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full")
+
+    def _scalar(self) -> Slot:
+        return self._reshape(self.number, ())
+
+    def _reshape(self, x: Slot, shape: Shape) -> Slot:
+        return x if x.shape == shape else self._op("reshape", x, shape, like=Slot(shape, x.dtype))
+
+    def _slice(self, x: Slot, dim: int, count: int, step: int = 1) -> Slot:
+        if count == x.shape[dim]:
+            return x
+        like = Slot((*x.shape[:dim], count, *x.shape[dim + 1 :]), x.dtype)
+        return self._op("slice.Tensor", x, dim, 0, count * step, step, like=like)
+
+    def _op(self, name: str, *args: Any, like: Slot) -> Slot:
+        name = name if name.startswith("ktir.") else f"aten.{name}"
+        self._append(Call(name, args, [result := local(like, None)], self._location))
+        return result
+
+    def _append(self, call: Call) -> None:
+        self.calls.append(call)
+        self._makers.update(dict.fromkeys(filter(None, call.results), call))
+
+    @property
+    def uses_number(self) -> bool:
+        return any(self.number in leaves(call.args, Slot) for call in self.calls)
+
+
+def _is_finer(shard: Shard, held: Shard) -> bool:
+    is_alike = shard._replace(parts=held.parts) == held and shard.parts % held.parts == 0
+    return is_alike and not shard.is_padded
+
+
+def _covering(shape: Sequence[int], dim: int, other: Sequence[int]) -> list[int]:
+    """The dims of another shape of the same elements along which a step in `dim` may move."""
+    low, high = prod(shape[dim + 1 :]), prod(shape[dim:])
+    is_inside = (low % prod(other[n:]) == 0 for n in range(len(other)))
+    is_outside = (prod(other[n + 1 :]) % high == 0 for n in range(len(other)))
+    return [n for n, apart in enumerate(zip(is_inside, is_outside, strict=True)) if not any(apart)]
+
+
+def _resized(own: Call, call: Call, division: Division) -> Call:
+    """A card's call with the sizes of its own tensors, where the model's states sizes."""
+    x, result, shard = own.args[0], own.results[0], division.shards[-1]
+    assert result is not None
+    if is_reshape(call) or stem_of(call) == "expand":
+        name, flags = ("reshape", ()) if is_reshape(call) else ("expand", (False,))
+        return own._replace(name=f"aten.{name}", args=(x, result.shape, *flags))
+    if stem_of(call) == "repeat_interleave":
+        dim = own.args[2]
+        return own._replace(args=(x, result.shape[dim] // x.shape[dim], dim, None))
+    if shard is None or not pieces_of(call, shard.dim):
+        return own
+    if stem_of(call) != "slice":
+        return own._replace(name="aten.split.Tensor", args=(x, shard.width, shard.dim))
+    start = start_of(call) // shard.parts
+    return own._replace(args=(x, shard.dim, start, start + shard.width, 1))

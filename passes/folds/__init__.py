@@ -1,0 +1,1 @@
+"""The passes that divide each op among the cores and the trips of time loops."""

@@ -1,0 +1,1 @@
+"""The passes over device ops that have no layouts yet."""

@@ -1,0 +1,74 @@
+from torch_mlir import ir
+
+from ktir.compute import Choice
+from ktir.dialect.attributes import plan_attribute
+from ktir.dialect.bindings import children
+from ktir.dialect.module import main_of, options_of, set_searched, target_of
+from ktir.dialect.ops import ComputeOp
+from ktir.passes.framework.base import Pass
+from ktir.passes.framework.dataflow_io import Gathered
+from ktir.passes.framework.registry import parse_pipeline
+from ktir.passes.graph.isolate_carried import IsolateCarried
+from ktir.passes.graph.sort_phases import SortPhases
+from ktir.passes.sticks.assign_sticks import drop_stale_plans
+from ktir.planning.dataflow import Dataflow
+from ktir.planning.planner import modelled_time
+from ktir.planning.sticks.search import choose_sticks
+from ktir.planning.ties import add_handovers
+from ktir.target import Target
+
+SHORT_PROGRAM = 128
+
+
+class Plan(Pass):
+    """Choose the joint planner, and for each op the loop that lies along the stick.
+
+    Before:  add(%x[i, j], %y[j, i])
+    After:   the same with `#ktir.plan<1, false, false>`, in a module marked `ktir.searched`
+
+    The stick search counts bytes, and cannot see what will fit in LX. So a short program is also
+    taken through the later passes with the baseline's sticks, and with the baseline planner, and
+    the fastest of the three is recorded. For the baseline planner, that is nothing.
+    """
+
+    name = "ktir-plan"
+    accepts = ("graph",)
+
+    def run(self, module: ir.Operation) -> None:
+        if options_of(module).planner != "joint":
+            return
+        for step in SortPhases(), IsolateCarried():
+            step.run(module)
+        graph, target = Gathered(module).flow, target_of(module)
+        drop_stale_plans(graph)
+        size = sum(node.function.calls for node in graph.nodes)
+        add_handovers(graph)
+        best: list[Choice] | None = _choices(graph, target, joint=True)
+        if size <= SHORT_PROGRAM:
+            plain = _choices(graph, target, joint=False)
+            contenders = [None, best, *([plain] if plain != best else [])]
+            best = min(contenders, key=lambda choices: _time(module, choices))
+        _record(module, best)
+
+
+def _choices(graph: Dataflow, target: Target, joint: bool) -> list[Choice]:
+    pairs = zip(graph.nodes, choose_sticks(graph, target, joint), strict=True)
+    return [option.form.choice for node, option in pairs if not node.is_helper]
+
+
+def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
+    if choices is not None:
+        set_searched(module)
+        ops = [op for op in children(main_of(module)) if isinstance(op.opview, ComputeOp)]
+        for op, choice in zip(ops, choices, strict=True):
+            op.attributes["plan"] = plan_attribute(choice)
+
+
+def _time(module: ir.Operation, choices: list[Choice] | None) -> float:
+    trial = module.clone(ip=False).operation
+    _record(trial, choices)
+    for step in parse_pipeline("ktir-stickify"):
+        assert isinstance(step, Pass)
+        step.run(trial)
+    lx_planning = options_of(module).lx_planning
+    return modelled_time(Gathered(trial).flow, target_of(module), lx_planning, choices is not None)

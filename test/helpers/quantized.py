@@ -1,0 +1,82 @@
+"""What `quantize=` means, in plain PyTorch, and ways to measure a quantised model."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+FLOAT8 = torch.float8_e4m3fn
+TOPS = {"int8": 127, "fp8": 448, "int4": 7}
+
+SENTENCES = (
+    "The river had been rising for three days.",
+    "How do I reset the password on my router?",
+    "Quarterly revenue fell short of what analysts had expected, and the shares dropped.",
+    "A dog is chasing a red ball across the park.",
+    "Mitochondria turn nutrients into energy that a cell can use.",
+    "Stir in the flour, then bake for twenty minutes.",
+    "She plays the cello in a small orchestra.",
+    "Thanks!",
+)
+"""Seven sentences, and then one word."""
+
+
+def dl16(x):
+    """Round float32 to the card's 9 fraction bits, with ties away from zero."""
+    return ((x.float().contiguous().view(torch.int32) + (1 << 13)) & -(1 << 14)).view(torch.float32)
+
+
+def quantise(x, scheme, rounded=lambda x: x):
+    """Rows of `x` as narrow values in float32, and the scale of each row."""
+    scales = rounded(rounded(x.abs().amax(-1, keepdim=True)).clamp_min(2**-20) / TOPS[scheme])
+    scaled = rounded(x / scales)
+    return scaled.to(FLOAT8).float() if scheme == "fp8" else scaled.round(), scales
+
+
+class QuantisedLinear(nn.Module):
+    """With `rounded=dl16`, each step on an activation is rounded as the device rounds it."""
+
+    def __init__(self, linear, scheme, rounded=lambda x: x):
+        super().__init__()
+        self.scheme, self.rounded, self.bias = scheme, rounded, linear.bias
+        self.weight, self.scales = quantise(linear.weight.detach().float(), scheme)
+
+    def forward(self, x):
+        rounded = self.rounded
+        rows, scales = quantise(x.float(), self.scheme, rounded)
+        y = rounded(rounded(F.linear(rows, self.weight)) * scales) * rounded(self.scales.T[0])
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+
+def quantised(model, scheme, exclude=(), **how):
+    """A copy of the model with its linear layers replaced."""
+    model = copy.deepcopy(nn.Sequential(model))
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear) and path.removeprefix("0.") not in exclude:
+            model.set_submodule(path, QuantisedLinear(module, scheme, **how))
+    return model[0]
+
+
+def distance(ours, reference):
+    """The norm of the difference, relative to the reference's."""
+    return float((ours.float() - reference.float()).norm() / reference.float().norm())
+
+
+def sentence_inputs():
+    from transformers import AutoTokenizer
+
+    from helpers.models import CHECKPOINTS
+
+    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINTS["minilm"])
+    return dict(tokenizer(list(SENTENCES), padding=True, return_tensors="pt"))
+
+
+def embeddings(model, inputs):
+    """The mean of each sentence's token vectors, as sentence-transformers pools them."""
+    mask = inputs["attention_mask"].unsqueeze(-1)
+    return (model(**inputs).last_hidden_state.float() * mask).sum(1) / mask.sum(1)
+
+
+def perplexity(logits, ids):
+    return float(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp())
