@@ -51,8 +51,6 @@ def from_attribute(attribute: ir.Attribute) -> Any:
             return attribute.value
         case ir.AffineMapAttr() | ir.FlatSymbolRefAttr() | ir.TypeAttr():
             return attribute.value
-        case ir.DynamicAttr() if attribute.attr_name in ("ktir.lx", "ktir.ddr"):
-            return {"space": attribute.attr_name[5:], "address": attribute.params[0].value}
     return attribute
 
 

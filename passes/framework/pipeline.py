@@ -11,7 +11,6 @@ from torch_mlir.passmanager import PassManager
 
 from ktir.dialect.module import STAGES, set_stage, stage_of
 from ktir.dialect.syntax import print_pretty
-from ktir.dialect.upgrade import upgrade
 from ktir.errors import Error
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, parse_pipeline
@@ -111,7 +110,7 @@ def _apply(step: Pass, module: ir.Operation) -> None:
     if step.produces:
         set_stage(module, step.produces)
     if name not in BUILT_IN:
-        upgrade(module)  # which verifies it too; a pass written for release 0.1.0 may leave tags
+        module.verify()
     if step.produces or name not in BUILT_IN:
         verify_input(module)
 
