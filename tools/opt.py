@@ -32,11 +32,11 @@ _SWITCHES = {
     "list-passes": "list the Python passes and their options",
     "split-input-file": f"treat each part between '{SPLIT_MARKER}' lines as a file of its own",
     "verify-diagnostics": "check the diagnostics against the 'expected-error' comments",
-    "pretty": "print ktir and ktdp ops in their own syntax, in dumps too",
-    "print-upstream": "print ktdp ops in upstream KTIR's syntax",
+    "pretty": "print ops in their own syntax, which is the default",
+    "print-upstream": "print text that upstream KTIR's tools read",
     "mlir-print-ir-after-all": "print the IR to standard error after each pass",
     "mlir-print-debuginfo": "print locations",
-    "mlir-print-op-generic": "print every op in the generic form",
+    "mlir-print-op-generic": "print ops in the generic form, in dumps too",
     "mlir-print-local-scope": "print attributes in place, without aliases",
     "mlir-timing": "print the time that each pass took",
 }
@@ -98,7 +98,7 @@ def _main(argv: Sequence[str]) -> int:
 
 
 def _parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, str]:
-    """The flags, and the pipeline that the remaining options spell."""
+    """Returns the flags, and the pipeline that the remaining options spell."""
     parser = build_parser()
     ours, passes = [], []
     for argument in argv:
@@ -119,7 +119,7 @@ def _parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, str]:
 
 
 def _parts(text: str) -> Iterator[str]:
-    """Each part, padded with blank lines so that its line numbers are those of the file."""
+    """Yields each part, padded with blank lines so that it keeps the file's line numbers."""
     above = 0
     for part in re.split(rf"(?m)^{SPLIT_MARKER}[ \t]*$", text):
         yield "\n" * above + part
@@ -134,7 +134,7 @@ def _process(text: str, filename: str, steps: list[PipelineStep], flags: argpars
         verify_each=True,
         print_after_all=flags.mlir_print_ir_after_all,
         debuginfo=flags.mlir_print_debuginfo,
-        pretty=flags.pretty,
+        pretty=not flags.mlir_print_op_generic,
         timing=flags.mlir_timing,
     )
     try:
@@ -150,14 +150,14 @@ def _process(text: str, filename: str, steps: list[PipelineStep], flags: argpars
 
 
 def _print(module: ir.Operation, flags: argparse.Namespace) -> str:
-    if flags.pretty:
-        aliases = not flags.mlir_print_local_scope
-        return syntax.print_pretty(module, flags.mlir_print_debuginfo, aliases)
     if flags.print_upstream:
         return syntax.print_upstream(module)
+    if not flags.mlir_print_op_generic:
+        aliases = not flags.mlir_print_local_scope
+        return syntax.print_pretty(module, flags.mlir_print_debuginfo, aliases)
     text: str = module.get_asm(
         enable_debug_info=flags.mlir_print_debuginfo,
-        print_generic_op_form=flags.mlir_print_op_generic,
+        print_generic_op_form=True,
         use_local_scope=flags.mlir_print_local_scope,
         assume_verified=True,
     )

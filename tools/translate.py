@@ -26,7 +26,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", dest="output", metavar="FOLDER", help="the folder to write")
     parser.add_argument("--schema", choices=emit.SCHEMAS, default="lean", help="of SuperDSC")
     parser.add_argument("--intrinsics", choices=INTRINSICS, default="math", help="of upstream KTIR")
-    parser.add_argument("--pretty", action="store_true", help="print ktir ops in their own syntax")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--pretty", action="store_true", help="print as ktir-opt does by default")
+    forms.add_argument(
+        "--mlir-print-op-generic", action="store_true", help="print ktir ops in the generic form"
+    )
     actions = parser.add_mutually_exclusive_group(required=True)
     for name, text in {
         "--to-superdsc": "write a SuperDSC bundle for each kernel, and a manifest",
@@ -44,8 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--to-superdsc needs -o FOLDER")
     if flags.intrinsics != "math" and (not flags.to_upstream or flags.output in (None, "-")):
         parser.error(f"--intrinsics {flags.intrinsics} needs --to-upstream and -o FOLDER")
-    if flags.pretty and (not flags.to_upstream or flags.output not in (None, "-")):
-        parser.error("--pretty needs --to-upstream without -o FOLDER")
+    prints = flags.to_upstream and flags.output in (None, "-")
+    if (flags.pretty or flags.mlir_print_op_generic) and not prints:
+        form = "--pretty" if flags.pretty else "--mlir-print-op-generic"
+        parser.error(f"{form} needs --to-upstream without -o FOLDER")
     if flags.verify_superdsc and flags.input == "-":
         parser.error("--verify-superdsc needs a path")
     action = _verify if flags.verify_superdsc else _translate
@@ -64,13 +70,16 @@ def _translate(flags: argparse.Namespace) -> int:
     with mlir_context(), collecting(found):
         module = read_upstream(text, filename).operation
         verify_input(module)
-        if "ktir.stage" in module.attributes or flags.to_superdsc:
+        is_program = "ktir.stage" in module.attributes
+        if is_program or flags.to_superdsc:
             last = "scratchpad" if flags.to_superdsc else "loops"
             run_passes(module, passes_between(stage_of(module), last))
         if flags.to_superdsc:
             emit.write_export(module, flags.output, flags.schema)
         elif flags.output in (None, "-"):
-            sys.stdout.write(print_pretty(module) if flags.pretty else print_upstream(module))
+            # A lone kernel has no ktir ops, and stays as upstream's own tools need it.
+            custom = flags.pretty or (is_program and not flags.mlir_print_op_generic)
+            sys.stdout.write(print_pretty(module) if custom else print_upstream(module))
         else:
             from ktir import upstream
 

@@ -50,7 +50,7 @@ def test_each_stage_passes_through_ktir_opt_and_resumes(program, stage, tmp_path
 def test_ktir_opt_runs_the_same_pipeline(program, tmp_path, capsys):
     (tmp_path / "torch.mlir").write_text(program.ir("torch"))
     assert opt.main([str(tmp_path / "torch.mlir"), "--compile-to=loops"]) == 0
-    assert capsys.readouterr().out.strip() == program.ir("loops").strip()
+    assert capsys.readouterr().out.strip() == program.ir("loops", pretty=True).strip()
 
 
 def test_an_mlir_module_is_not_changed(program):

@@ -1,6 +1,6 @@
-// RUN: ktir-opt %s --pretty | FileCheck %s
-// RUN: ktir-opt %s | ktir-opt --pretty --mlir-print-debuginfo | ktir-opt --pretty | FileCheck %s
-// RUN: ktir-opt %s --mlir-print-local-scope | FileCheck %s --check-prefix=GENERIC
+// RUN: ktir-opt %s | FileCheck %s
+// RUN: ktir-opt %s --mlir-print-op-generic | ktir-opt --mlir-print-debuginfo | ktir-opt | FileCheck %s
+// RUN: ktir-opt %s --mlir-print-op-generic --mlir-print-local-scope | FileCheck %s --check-prefix=GENERIC
 // RUN: ktir-opt %s --cse --canonicalize | FileCheck %s --check-prefix=PURE
 
 // CHECK: !f32_4x100_staggered_padded = tensor<4x100xf32, #ktir.sticks<4x4x32, [1, 0, 1], staggered, padding(1 = -inf)>>
@@ -18,8 +18,11 @@
 // CHECK-NEXT: ktir.write_back %3 to %arg0[%arg1] dim 0
 // CHECK-NEXT: ktir.write_back %3 to %arg0 dim 0 range [1, 3]
 // CHECK-NEXT: %4 = ktir.download %3 : !torch.vtensor<[4,100],f16>
-// GENERIC-LABEL: func.func @graph
-// GENERIC: "ktir.compute"(%0, %1, %2) {maps = [affine_map<(d0, d1) -> (d0 + 1, d1)>, affine_map<(d0, d1) -> (d0)>, affine_map<(d0, d1)[s0] -> (s0, d1)>],
+// GENERIC-LABEL: sym_name = "graph"
+// GENERIC: %[[X:[0-9]+]] = "ktir.upload"
+// GENERIC-NEXT: %[[ROWS:[0-9]+]] = "ktir.upload"
+// GENERIC-NEXT: %[[EMPTY:[0-9]+]] = "ktir.empty"
+// GENERIC-NEXT: "ktir.compute"(%[[X]], %[[ROWS]], %[[EMPTY]]) {maps = [affine_map<(d0, d1) -> (d0 + 1, d1)>, affine_map<(d0, d1) -> (d0)>, affine_map<(d0, d1)[s0] -> (s0, d1)>],
 // GENERIC-SAME: operandSegmentSizes = array<i32: 1, 1, 1>, opfunc = "identity", sizes = [2, 100]}
 func.func @graph(%host: !host, %picks: !rows) -> !host {
   %x = ktir.upload %host fill 0 resident : tensor<4x100x!ktir.dl16>
@@ -36,7 +39,8 @@ func.func @graph(%host: !host, %picks: !rows) -> !host {
 // CHECK-NEXT: ktir.compute mean(%arg0[i, j], scaling_factor = 0.01) -> [i] for (i: 4, reduce j: 100)
 // CHECK-SAME: mask 0.0 plan(lane j, staggered)
 // CHECK-NEXT: cores(i / 2, j / 4) trips(i / 2) in lx<128> : !f32_4_sparse
-// GENERIC-LABEL: func.func @planned
+// GENERIC-LABEL: sym_name = "planned"
+// GENERIC-NEXT: ^bb0(%arg{{[0-9]+}}: tensor<4x100xf32,
 // GENERIC-SAME: #ktir.layout<{device_size = [4, 4, 32], dims = [1, 0, 1], padding = {{\[}}[1, 0xFFF0000000000000 : f64]], staggered = true}>
 // GENERIC-NEXT: constants = {scaling_factor = 1.000000e-02 : f64}
 // GENERIC-SAME: fold = #ktir.fold<[8, 1, 1, 2], affine_map<(d0, d1, d2, d3) -> (d0 floordiv 4 + d3 * 2, d0 mod 4)>>
@@ -59,7 +63,7 @@ func.func @planned(%x: !wide) {
 // CHECK-NEXT:       ktir.yield %4, %3
 // CHECK-NEXT:     }
 // CHECK-NEXT:     ktir.yield %2#0, %2#1
-// GENERIC-LABEL: func.func @nest
+// GENERIC-LABEL: sym_name = "nest"
 // GENERIC: affine_map<(d0)[s0, s1, s2] -> (d0 + s1 * 32 - s2 * 8 + 24)>
 func.func @nest(%x: tensor<64xf16>, %zero: tensor<8xf16>) -> tensor<8xf16> {
   %sum, %last = ktir.kernel attributes {my.note} {
@@ -91,8 +95,9 @@ func.func @unusual(%x: tensor<8xf16>) -> tensor<8xf16> {
 
 // CHECK-LABEL: func.func @counter
 // CHECK-NEXT: ktir.assign %arg0 to %arg1
-// GENERIC-LABEL: func.func @counter
-// GENERIC-NEXT: "ktir.assign"(%arg0, %arg1)
+// GENERIC-LABEL: sym_name = "counter"
+// GENERIC-NEXT: ^bb0(%[[COUNT:[a-z0-9]+]]: {{.*}}, %[[STEPS:[a-z0-9]+]]:
+// GENERIC-NEXT: "ktir.assign"(%[[COUNT]], %[[STEPS]])
 // PURE-LABEL: func.func @counter
 // PURE-NEXT: ktir.assign
 func.func @counter(%count: !rows, %steps: !rows) {

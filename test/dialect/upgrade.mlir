@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --verify-diagnostics --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics | FileCheck %s
 
 // Text as release 0.1.0 wrote it: generic, with numbers for kernels and time loops.
 

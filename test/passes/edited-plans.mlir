@@ -1,8 +1,8 @@
-// RUN: ktir-opt %s --verify-diagnostics --ktir-stickify --compile-to=scratchpad --pretty -o %t
+// RUN: ktir-opt %s --verify-diagnostics --ktir-stickify --compile-to=scratchpad -o %t
 // RUN: FileCheck %s < %t
 
 // With the plan put back, the result is the same.
-// RUN: sed 's/4096) : !t/4096) plan(lane j) : !t/' %s | ktir-opt --ktir-stickify --compile-to=scratchpad --pretty | diff - %t
+// RUN: sed 's/4096) : !t/4096) plan(lane j) : !t/' %s | ktir-opt --ktir-stickify --compile-to=scratchpad | diff - %t
 
 !host = !torch.vtensor<[16384,4096],f16>
 !t = tensor<16384x4096xf16>

@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --compile-to=scratchpad --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --compile-to=loops --pretty | FileCheck %s --check-prefix=LOOPS
+// RUN: ktir-opt %s --split-input-file --compile-to=scratchpad | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --compile-to=loops | FileCheck %s --check-prefix=LOOPS
 
 // Attributes with another dialect's prefix survive every pass.
 

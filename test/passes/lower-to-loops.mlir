@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-lower-to-loops --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-lower-to-loops | FileCheck %s
 
 !host = !torch.vtensor<[8,100],f16>
 !dense = tensor<8x100xf16, #ktir.sticks<2x8x64, [1, 0, 1]>>

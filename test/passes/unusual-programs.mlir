@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --compile-to=loops --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --compile-to=loops | FileCheck %s
 // RUN: ktir-opt %s --split-input-file --ktir-canonicalize --compile-to=loops -o %t
 
 // Valid programs that no model gives, but a person may write.

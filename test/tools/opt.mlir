@@ -7,14 +7,21 @@
 // MARK: test.mark = [3, "a b", true]
 // CHECK: arith.addi
 // CHECK-NOT: arith.addi
+// CHECK: ktir.empty in ddr<0>
 
-// RUN: %{opt} %s --test-mark --cse --mlir-print-ir-after-all --mlir-timing -o /dev/null 2>&1 | FileCheck %s --check-prefix=DUMP
+// RUN: ktir-opt %s --cse --pretty | diff %t -
+// RUN: ktir-opt %s --mlir-print-op-generic | FileCheck %s --check-prefix=GENERIC
+// GENERIC: "arith.addi"(
+// GENERIC: "ktir.empty"()
+
+// RUN: %{opt} %s --test-mark --cse --mlir-print-ir-after-all --mlir-print-op-generic --mlir-timing -o /dev/null 2>&1 | FileCheck %s --check-prefix=DUMP
 // DUMP: IR Dump After test-mark
+// DUMP: "ktir.empty"() {memory = #ktir.ddr<0 : i64>}
 // DUMP: IR Dump After CSE
 // DUMP: Execution time report
 // DUMP: test-mark
 
-// RUN: %{opt} %s --test-mark --cse --mlir-print-ir-after-all --pretty -o /dev/null 2>&1 | FileCheck %s --check-prefix=PRETTY
+// RUN: %{opt} %s --test-mark --cse --mlir-print-ir-after-all -o /dev/null 2>&1 | FileCheck %s --check-prefix=PRETTY
 // PRETTY: IR Dump After test-mark
 // PRETTY: ktir.empty in ddr<0>
 // PRETTY: IR Dump After cse

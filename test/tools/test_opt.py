@@ -50,7 +50,7 @@ def test_a_failure_has_status_1_and_keeps_the_output(
 def test_passes_are_listed_with_their_options(capsys):
     assert opt.main([PLUGIN, "--list-passes"]) == 0
     listing = capsys.readouterr().out
-    assert listing.startswith("--torch-to-ktir") and "label-text=none" in listing
+    assert listing.startswith("--ktir-shard") and "label-text=none" in listing
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,15 @@
 // BROKEN: ktir-translate: error: {{.*}}manifest.json
 
 // RUN: ktir-translate --to-upstream --pretty %s | FileCheck %s --check-prefixes=HOST,CHECK
+// RUN: ktir-translate --to-upstream %s | FileCheck %s --check-prefixes=HOST,CHECK
 // HOST: ktir.launch @exp_0(
 
-// RUN: ktir-translate --to-upstream %s | FileCheck %s
+// RUN: ktir-translate --to-upstream --mlir-print-op-generic %s | FileCheck %s --check-prefixes=GENERIC,CHECK
+// GENERIC: "ktir.launch"(
+
 // RUN: ktir-translate --to-upstream %s -o %t/upstream && cat %t/upstream/*.mlir | FileCheck %s
+// RUN: ktir-translate --to-upstream %t/upstream/exp_0.mlir > %t.kernel
+// RUN: ktir-opt --print-upstream %t/upstream/exp_0.mlir | diff %t.kernel -
 // CHECK: = ktdp.construct_memory_view
 // CHECK: math.exp
 // CHECK: ktdp.store

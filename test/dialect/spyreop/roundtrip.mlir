@@ -1,9 +1,10 @@
 // Printed text is read and printed again, and every syntax gives one module.
 // RUN: ktir-opt %s --print-upstream | ktir-opt --print-upstream | FileCheck %s
-// RUN: ktir-opt %s > %t.direct
-// RUN: ktir-opt %s --print-upstream | ktir-opt | diff %t.direct -
-// RUN: ktir-opt %s --mlir-print-op-generic | ktir-opt | diff %t.direct -
-// RUN: FileCheck %s --check-prefix=PLAIN < %t.direct
+// RUN: ktir-opt %s --mlir-print-op-generic > %t.generic
+// RUN: ktir-opt %s --print-upstream | ktir-opt --mlir-print-op-generic | diff %t.generic -
+// RUN: ktir-opt %t.generic > %t.custom
+// RUN: ktir-opt %t.custom --mlir-print-op-generic | diff %t.generic -
+// RUN: FileCheck %s --check-prefix=PLAIN < %t.custom
 
 // CHECK-LABEL: func.func @functions(%x: f32, %h: f16)
 // CHECK-NEXT: %v0 = spyreop.exp %x {note = "spyreop.other"} : f32

@@ -1,10 +1,8 @@
-// Printed text is read and printed again, and both syntaxes give one module.
+// Printed text is read and printed again, and all three forms give one module.
 // RUN: ktir-opt %s --print-upstream | ktir-opt --print-upstream | FileCheck %s
-// RUN: ktir-opt %s > %t.direct
-// RUN: ktir-opt %s --print-upstream | ktir-opt > %t.printed
-// RUN: diff %t.direct %t.printed
-// RUN: ktir-opt %t.direct > %t.generic
-// RUN: diff %t.direct %t.generic
+// RUN: ktir-opt %s --mlir-print-op-generic > %t.generic
+// RUN: ktir-opt %s --print-upstream | ktir-opt --mlir-print-op-generic | diff %t.generic -
+// RUN: ktir-opt %t.generic | ktir-opt --mlir-print-op-generic | diff %t.generic -
 
 #id = affine_map<(i, j) -> (i, j)>
 #rows = affine_set<(i, j)[n] : (i >= 0, n - i - 1 >= 0, j >= 0, 63 - j >= 0)>

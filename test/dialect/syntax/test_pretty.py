@@ -13,6 +13,7 @@ import ktir
 from ktir.dialect.context import mlir_context
 from ktir.dialect.module import STAGES
 from ktir.dialect.syntax import print_pretty, read_upstream
+from ktir.tools import opt
 
 EVERY_OP = (Path(__file__).parents[1] / "ktir_round_trip.mlir").read_text()
 
@@ -59,19 +60,44 @@ def test_each_stage_reads_back(name):
     program = PROGRAMS[name]()
     for stage in STAGES:
         text, located = (program.ir(stage, locations=each, pretty=True) for each in (False, True))
-        assert generic(text) == generic(located) == program.ir(stage, locations=False)
+        plain = program.ir(stage, locations=False, pretty=False)
+        assert generic(text) == generic(located) == plain
         assert not re.search(r'"(ktir|ktdp)\.\w+"\(|#ktir\.(layout|fold|plan|lx|ddr)', text)
         assert all(len(line) <= 160 for line in text.splitlines() if 'dense<"' not in line)
+
+
+def locations_in(module):
+    found = []
+    module.walk(lambda op: found.append(op.location) or ir.WalkResult.ADVANCE)
+    return found
+
+
+def test_layers_pass_through_ktir_opt_in_both_forms_with_their_locations(tmp_path):
+    blocks = (nn.TransformerEncoderLayer(64, 1, 128, batch_first=True) for _ in range(4))
+    program = ktir.compile(nn.Sequential(*blocks).half().eval(), half(1, 8, 64))
+    assert 'ktir.kind = "layer"' in program.ir("scratchpad")
+    path, ops = tmp_path / "stage.mlir", program.report().to_dict()["ops"]
+    for stage in STAGES:
+        path.write_text(text := program.ir(stage, locations=True, pretty=False))
+        for form in ([], ["--mlir-print-op-generic"]):
+            assert opt.main([str(path), "-o", str(path), "--mlir-print-debuginfo", *form]) == 0
+            assert ('"func.func"' in path.read_text()) == bool(form)
+            with mlir_context():
+                before = read_upstream(text, "unstated").operation
+                after = read_upstream(path.read_text()).operation
+                assert before.get_asm() == after.get_asm()
+                # MLIR's own syntax leaves out some ops, such as the body of a linalg.matmul.
+                for old, new in zip(locations_in(before), locations_in(after), strict=True):
+                    assert old == new or (stage == "loops" and "unstated" in str(old))
+        if stage != "loops":  # too late for a report, which names each call's module and line
+            assert ktir.compile(path).report().to_dict()["ops"] == ops
 
 
 def test_locations_survive():
     with mlir_context():
         module = read_upstream(EVERY_OP, "every.mlir").operation
         again = read_upstream(print_pretty(module, locations=True)).operation
-        places = [[], []]
-        for each, found in zip((module, again), places, strict=True):
-            each.walk(lambda op, found=found: found.append(op.location) or ir.WalkResult.ADVANCE)
-        assert places[0] == places[1]
+        assert locations_in(module) == locations_in(again)
 
 
 def test_an_error_points_at_its_column():

@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-shard --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-shard | FileCheck %s
 
 !x = !torch.vtensor<[8,64],f16>
 !up = !torch.vtensor<[512,64],f16>

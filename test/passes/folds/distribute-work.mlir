@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-distribute-work --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-distribute-work | FileCheck %s
 
 !x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
 

@@ -1,9 +1,9 @@
-// RUN: ktir-opt %s --split-input-file --ktir-span-reduction --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-span-reduction | FileCheck %s
 
 !x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
 
 // CHECK-LABEL: ktir.case = "within_the_limit"
-// CHECK: fold = #ktir.fold<[1, 1, 1, 1], affine_map<(d0, d1, d2, d3) -> (0, 0)>>
+// CHECK: j: 1024) cores() :
 module attributes {ktir.case = "within_the_limit", ktir.stage = "sticks"} {
   func.func @main() {
     %x = ktir.empty : !x
@@ -17,7 +17,7 @@ module attributes {ktir.case = "within_the_limit", ktir.stage = "sticks"} {
 !x = tensor<64x4096xf16, #ktir.sticks<64x64x64, [1, 0, 1]>>
 
 // CHECK-LABEL: ktir.case = "smallest_split_that_fits"
-// CHECK: fold = #ktir.fold<[8, 1, 1, 1], affine_map<(d0, d1, d2, d3) -> (0, d0)>>
+// CHECK: j: 4096) cores(j / 8) :
 module attributes {ktir.case = "smallest_split_that_fits", ktir.stage = "sticks", ktir.target = {cores = 32, span_bytes = 65536}} {
   func.func @main() {
     %x = ktir.empty : !x
@@ -34,7 +34,7 @@ module attributes {ktir.case = "smallest_split_that_fits", ktir.stage = "sticks"
 
 // 256 MiB is 4096 bytes over the limit: that is half of the first operand, and all of the second.
 // CHECK-LABEL: ktir.case = "k_forced_by_the_span"
-// CHECK: fold = #ktir.fold<[8, 1, 1, 1], affine_map<(d0, d1, d2, d3) -> (0, d0 floordiv 4, d0 mod 4)>>
+// CHECK: reduce k: 32768) cores(j / 2, k / 4) :
 module attributes {ktir.case = "k_forced_by_the_span", ktir.stage = "sticks"} {
   func.func @main() {
     %a = ktir.empty : !a

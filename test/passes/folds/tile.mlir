@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-tile --pretty --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-tile --mlir-print-local-scope | FileCheck %s
 
 !x = tensor<64x4096xf16, #ktir.sticks<64x64x64, [1, 0, 1]>>
 

@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --ktir-hoist-invariants --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --ktir-hoist-invariants --ktir-hoist-invariants --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-hoist-invariants | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-hoist-invariants --ktir-hoist-invariants | FileCheck %s
 
 !x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>
 

@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --ktir-isolate-carried --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --ktir-isolate-carried --ktir-isolate-carried --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-isolate-carried | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-isolate-carried --ktir-isolate-carried | FileCheck %s
 
 !host = !torch.vtensor<[64,128],f16>
 !t = tensor<64x128xf16>

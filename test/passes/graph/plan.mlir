@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-plan --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-plan | FileCheck %s
 
 !host = !torch.vtensor<[64,128],f16>
 !t = tensor<64x128xf16>

@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --ktir-sort-phases --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --ktir-sort-phases --ktir-sort-phases --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-sort-phases | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-sort-phases --ktir-sort-phases | FileCheck %s
 
 !host = !torch.vtensor<[64,128],f16>
 !t = tensor<64x128xf16>

@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-form-kernels --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-form-kernels | FileCheck %s
 
 !x = tensor<64x256xf16, #ktir.sticks<4x64x64, [1, 0, 1]>>
 !host = !torch.vtensor<[64,256],f16>

@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-plan-lx --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-plan-lx | FileCheck %s
 
 !x = tensor<64x256xf16, #ktir.sticks<4x64x64, [1, 0, 1]>>
 !host = !torch.vtensor<[64,256],f16>

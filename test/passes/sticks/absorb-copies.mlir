@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-absorb-copies --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-absorb-copies | FileCheck %s
 
 !x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>
 !both = tensor<128x128xf16, #ktir.sticks<2x128x64, [1, 0, 1]>>

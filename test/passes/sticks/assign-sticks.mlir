@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --verify-diagnostics --mlir-print-local-scope --ktir-assign-sticks --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --mlir-print-local-scope --ktir-assign-sticks | FileCheck %s
 
 // A reduction along the stick masks its tail, and leaves one value in each stick.
 // CHECK-LABEL: ktir.case = "ragged_rows"

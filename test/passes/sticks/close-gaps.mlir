@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-close-gaps --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-close-gaps | FileCheck %s
 
 !image = tensor<8x56x64xf16, #ktir.sticks<8x64x1x64, [0, 1, 2, 2]>>
 !taps = tensor<3x3x64x64xf16, #ktir.sticks<3x3x1x64x64, [0, 1, 3, 2, 3]>>

@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-move-unsplittable-dims-inward --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-move-unsplittable-dims-inward | FileCheck %s
 
 // A restickify takes 64 rows at a time, and those span all 512 KiB.
 // CHECK-LABEL: ktir.case = "rows_go_inward"

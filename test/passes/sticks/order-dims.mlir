@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-order-dims --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-order-dims | FileCheck %s
 
 !left = tensor<32x512x128xf16, #ktir.sticks<512x2x32x64, [1, 2, 0, 2]>>
 !right = tensor<32x128x64xf16, #ktir.sticks<128x1x32x64, [1, 2, 0, 2]>>

@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --ktir-order-ops --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --ktir-order-ops --ktir-order-ops --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-order-ops | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-order-ops --ktir-order-ops | FileCheck %s
 
 !x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>
 

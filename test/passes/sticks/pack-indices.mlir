@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-pack-indices --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-pack-indices | FileCheck %s
 
 // CHECK-LABEL: ktir.case = "whole_sticks"
 // CHECK: ktir.upload {{.+}} #ktir.sticks<2x32, [0, 0]>

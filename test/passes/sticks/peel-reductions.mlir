@@ -1,5 +1,5 @@
-// RUN: ktir-opt %s --split-input-file --ktir-peel-reductions --pretty | FileCheck %s
-// RUN: ktir-opt %s --split-input-file --ktir-peel-reductions --ktir-peel-reductions --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-peel-reductions | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-peel-reductions --ktir-peel-reductions | FileCheck %s
 
 !sums = tensor<64xf16, #ktir.sticks<1x64x64, [-1, 0, -1]>>
 !long = tensor<64x1024xf16, #ktir.sticks<16x64x64, [1, 0, 1]>>

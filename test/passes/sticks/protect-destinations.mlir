@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-protect-destinations --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --mlir-print-local-scope --ktir-protect-destinations | FileCheck %s
 
 !host = !torch.vtensor<[64,128],f16>
 !x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>

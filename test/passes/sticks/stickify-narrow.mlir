@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-stickify --pretty --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --verify-diagnostics --ktir-stickify --mlir-print-local-scope | FileCheck %s
 
 // The weight is uploaded as the matmul wants it. The rows get zeros after K, then are quantised.
 // CHECK-LABEL: ktir.case = "ragged_int4"

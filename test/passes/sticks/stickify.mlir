@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --ktir-stickify --pretty --mlir-print-local-scope | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --ktir-stickify --mlir-print-local-scope | FileCheck %s
 
 // The group. Each of its passes has a file of its own, and is needed by a case here.
 

@@ -1,4 +1,4 @@
-// RUN: ktir-opt %s --split-input-file --torch-to-ktir --pretty | FileCheck %s
+// RUN: ktir-opt %s --split-input-file --torch-to-ktir | FileCheck %s
 
 !x = !torch.vtensor<[8,64],f16>
 !w = !torch.vtensor<[32,64],f16>
