@@ -70,7 +70,7 @@ def inductor(model: Any, args: Any, kwargs: Any) -> None:
 def compile_only(model: Any, args: Any, kwargs: Any) -> None:
     import ktir
 
-    ktir.compile(model, args, kwargs, strict=True).ir("loops")
+    ktir.compile(model, args, kwargs, strict=True).ir("loops", pretty=False)
 
 
 def compile_and_run(model: Any, args: Any, kwargs: Any) -> Any:

@@ -79,7 +79,7 @@ def memory(field):
 def pool(program):
     """The LPDDR5 that the plan uses beyond its weights."""
     pattern = r'"ktir.buffer"\(\) {address = (\d+) (.*)size = (\d+) : i64, space = "ddr"'
-    buffers = re.findall(pattern, program.ir("loops"))
+    buffers = re.findall(pattern, program.ir("loops", pretty=False))
     end = max(int(address) + int(size) for address, _, size in buffers)
     return (end - sum(int(size) for _, flags, size in buffers if "resident" in flags)) / MEBIBYTE
 

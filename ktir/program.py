@@ -43,12 +43,12 @@ class Program:
         return _untraced(partial(self._in_turn, args, kwargs, check=True))
 
     def ir(
-        self, stage: str = "loops", *, locations: bool | None = None, pretty: bool = False
+        self, stage: str = "loops", *, locations: bool | None = None, pretty: bool = True
     ) -> str:
         """The MLIR text of a stage, from which `ktir.compile` and `ktir-opt` can resume.
 
         Locations are left out unless asked for, or needed to match module paths later on.
-        With `pretty`, ops are in their own syntax instead of MLIR's generic form.
+        Ops are in their own syntax, or with `pretty=False` in MLIR's generic form.
         """
         stages = self.executable.stages
         if locations is None:

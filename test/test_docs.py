@@ -113,7 +113,7 @@ def test_a_meaning_that_cannot_be_lowered_names_its_function(monkeypatch):
     monkeypatch.setitem(
         OPFUNCS, "sine", replace(OPFUNCS["exp"], name="sine", meaning=lambda m, x: m.sin(x))
     )
-    graph = ktir.compile(lambda x: x.exp(), (torch.ones(8, 8).half(),)).ir("graph")
+    graph = ktir.compile(lambda x: x.exp(), (torch.ones(8, 8).half(),)).ir("graph", pretty=False)
     with pytest.raises(ktir.Error, match="meaning uses 'sin'"):
         ktir.compile(graph.replace('"exp"', '"sine"')).ir("loops")
 

@@ -57,9 +57,9 @@ def test_an_mlir_module_is_not_changed(program):
     from ktir.dialect.context import mlir_context
 
     with mlir_context():
-        module = ir.Module.parse(program.ir("graph"))
+        module = ir.Module.parse(program.ir("graph", pretty=False))
     assert ktir.compile(module).ir("loops") == program.ir("loops")
-    assert str(module).strip() == program.ir("graph").strip()
+    assert str(module).strip() == program.ir("graph", pretty=False).strip()
 
 
 def test_pinned_splits_survive_resuming():

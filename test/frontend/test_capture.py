@@ -86,7 +86,7 @@ def test_an_exported_program_with_nested_arguments():
 def test_dtype_leaves_the_model_and_its_results_as_they_were():
     model = Tied()
     program = ktir.compile(model, (X.float(),), dtype=torch.float16)
-    assert "xf32" not in program.ir("graph")
+    assert "xf32" not in program.ir("graph", pretty=False)
     assert model.first.weight.dtype == program(X.float()).dtype == torch.float32
     assert error(program(X.float()), model(X.float())) < 5e-3
 

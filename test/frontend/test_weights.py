@@ -47,7 +47,7 @@ def test_weights_that_a_function_closes_over_are_cast_and_followed(dtype):
         return layer(x) * scales
 
     program = assert_matches(function, x, dtype=dtype)
-    assert ("f32" in program.ir("torch")) == (dtype is None)
+    assert ("f32" in program.ir("torch", pretty=False)) == (dtype is None)
     with torch.no_grad():
         layer.weight[3, 5] = 50
     assert program(x).dtype == layer.weight.dtype == torch.float32

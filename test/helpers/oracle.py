@@ -52,7 +52,7 @@ def assert_matches(model, *args, tolerance=5e-3, **options):
 
 def opfuncs(program):
     """How often each OpFunc occurs in the `graph` stage."""
-    return Counter(re.findall(r'opfunc = "(\w+)"', program.ir("graph")))
+    return Counter(re.findall(r'opfunc = "(\w+)"', program.ir("graph", pretty=False)))
 
 
 def assert_runs_everywhere(model, *args, folder, tolerance=5e-3, **options):

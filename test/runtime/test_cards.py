@@ -90,7 +90,7 @@ def test_shards_are_quantised_and_follow_the_model():
     for _ in range(2):
         assert error(program(X), reference(model, X)) <= 3e-2
         model[2].weight.detach().neg_()
-    assert "xi8" in program.ir("graph")
+    assert "xi8" in program.ir("graph", pretty=False)
 
 
 class Divided(nn.Module):

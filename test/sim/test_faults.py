@@ -176,7 +176,7 @@ def test_a_fault_names_the_line_of_the_launch_that_made_it():
         return hidden @ second
 
     arrays = [torch.ones(64, 64).half() for _ in range(3)]
-    text = ktir.compile(model, arrays, cores=1).ir("loops", locations=True)
+    text = ktir.compile(model, arrays, cores=1).ir("loops", locations=True, pretty=False)
     text = edited(text, r'\n *"ktir.copy_in"\(%arg2.*', "")
     line = model.__code__.co_firstlineno + 2
     with pytest.raises(ktir.CheckError, match=re.escape(f"test_faults.py:{line}: 'batchmatmul'")):

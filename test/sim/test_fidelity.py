@@ -46,7 +46,7 @@ def test_the_unchanged_text_gives_the_model(program):
 
 
 def test_overlapping_live_lx_buffers_changes_the_result(program):
-    text = program.ir("loops")
+    text = program.ir("loops", pretty=False)
     result = outcome(re.sub(r'address = \d+( : i64.*space = "lx")', r"address = 0\1", text))
     assert not np.allclose(result, outcome(text), atol=0.1)
 
@@ -63,7 +63,7 @@ def test_overlapping_live_lx_buffers_changes_the_result(program):
     ids=["view stride", "device stride", "host stride", "grid", "fold"],
 )
 def test_every_such_change_shows(program, pattern, change):
-    text = program.ir("loops")
+    text = program.ir("loops", pretty=False)
     expected = outcome(text)
     for mutant in mutants(text, pattern, change):
         result = outcome(mutant)
@@ -71,7 +71,9 @@ def test_every_such_change_shows(program, pattern, change):
 
 
 def test_a_shifted_fold_in_the_plan_is_refused(program):
-    text = edited(program.ir("scratchpad"), r"(\(d0, d1, d2, d3\) -> \(d0)", r"\1 + 1")
+    text = edited(
+        program.ir("scratchpad", pretty=False), r"(\(d0, d1, d2, d3\) -> \(d0)", r"\1 + 1"
+    )
     with pytest.raises(ktir.Error, match="fold"):
         ktir.compile(text)(X, W)
 
@@ -92,7 +94,7 @@ def test_a_refused_plan_names_the_models_line(program, old, new, message):
 
 
 def test_numpy_alone_gives_the_same_bits(program, monkeypatch):
-    text = program.ir("loops")
+    text = program.ir("loops", pretty=False)
     monkeypatch.setattr(copies, "WORTH_COMPILING", 0)
     compiled = outcome(text)
     monkeypatch.setenv("KTIR_NATIVE", "0")

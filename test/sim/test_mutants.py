@@ -32,7 +32,9 @@ def test_no_number_in_a_loop_nest_crashes_the_simulator():
     numbers, random = np.random.default_rng(0), Random(0)
     table, weights = (numbers.normal(size=s).astype(np.float16) for s in ((9, 200), (200, 70)))
     arrays = table, np.array([8, 0, 3]), weights
-    text = ktir.compile(model, tuple(map(torch.from_numpy, arrays)), cores=6).ir("loops")
+    text = ktir.compile(model, tuple(map(torch.from_numpy, arrays)), cores=6).ir(
+        "loops", pretty=False
+    )
     (expected,), caught = simulate(text, *arrays, check=True), 0
     for _ in range(MUTANTS):
         changed = mutant(text, random)

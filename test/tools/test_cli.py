@@ -155,7 +155,7 @@ def test_verify_has_a_status_for_wrong_numbers(command):
 
 
 def test_verify_reports_a_fault_in_edited_ir(command):
-    text = ktir.compile(torch.exp, rows()).ir("loops")
+    text = ktir.compile(torch.exp, rows()).ir("loops", pretty=False)
     Path("idle.mlir").write_text("\n".join(x for x in text.split("\n") if "ktir.launch" not in x))
     np.savez("x.npz", rows().numpy())
     status, out, _ = command("verify", "idle.mlir", "-i", "x.npz")

@@ -73,7 +73,10 @@ class Export:
         self.program = ktir.compile(model.eval().to(dtype), self.args, cores=cores)
         self.program.export_ktir(folder, self.args, intrinsics=intrinsics)
         self.intrinsics = intrinsics
-        self.paths, self.loops = sorted(folder.glob("*.mlir")), self.program.ir("loops")
+        self.paths, self.loops = (
+            sorted(folder.glob("*.mlir")),
+            self.program.ir("loops", pretty=False),
+        )
 
     def vectors(self):
         """(file, inputs, outputs) of each function."""

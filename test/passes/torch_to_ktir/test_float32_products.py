@@ -108,7 +108,7 @@ def test_neither_the_terms_nor_a_stick_for_each_sum_are_stored(options):
 def test_the_terms_stay_in_lx_and_are_simulated_as_a_product():
     program = ktir.compile(F.linear, (meta(128, 768).float(), meta(768, 768).float()))
     assert [op.memory[-1] for op in program.report().ops if op.opfunc == "mul"] == ["lx"]
-    assert 'ktir.opfunc = "mul"' not in program.ir("loops")
+    assert 'ktir.opfunc = "mul"' not in program.ir("loops", pretty=False)
 
 
 def test_long_attention_in_bfloat16_keeps_its_range():

@@ -17,7 +17,9 @@ IDS = torch.tensor([3, 0, 2, 1])
 
 
 def host_ops(program, kind):
-    lists = re.findall(rf'ktir.kind = "{kind}", ktir.ops = \[(.*?)\]', program.ir("graph"))
+    lists = re.findall(
+        rf'ktir.kind = "{kind}", ktir.ops = \[(.*?)\]', program.ir("graph", pretty=False)
+    )
     return re.findall(r'"aten\.(\w+)', " ".join(lists))
 
 

@@ -66,9 +66,9 @@ def test_weights_that_are_inputs():
 def test_the_ops_do_not_grow_with_the_steps():
     layer = nn.LSTM(32, 48).half()
     short, long = (ktir.compile(layer, (normal(steps, 2, 32),)) for steps in (10, 1000))
-    assert long.ir("scratchpad").count('"ktir.compute"') <= short.ir("scratchpad").count(
-        '"ktir.compute"'
-    )
+    assert long.ir("scratchpad", pretty=False).count('"ktir.compute"') <= short.ir(
+        "scratchpad", pretty=False
+    ).count('"ktir.compute"')
     assert opfuncs(long)["batchmatmul"] == 2
     graph = long.ir("graph", pretty=True)
     assert graph.index("batchmatmul") < graph.index("time_loop") < graph.rindex("batchmatmul")
@@ -132,7 +132,7 @@ def test_nested_scans_can_be_printed_and_resumed(pretty, tmp_path):
         ktir.compile(nested, args).ir("torch", pretty=pretty)
     )
     program = ktir.compile(path, strict=True)
-    assert program.ir("graph").count('"ktir.time_loop"') == 2
+    assert program.ir("graph", pretty=False).count('"ktir.time_loop"') == 2
     assert error([torch.as_tensor(x) for x in program(*args)], reference(nested, *args)) <= 1e-2
 
 

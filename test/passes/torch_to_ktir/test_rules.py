@@ -190,7 +190,7 @@ def test_float32_products_that_may_be_rounded(name):
 @pytest.mark.parametrize("name", ["layer_norm_huge", "attention_row_all_masked", "max_pool"])
 def test_saturating_numerics(name):
     program = assert_matches(*_build(ARITHMETIC[name], torch.float16), numerics="dl16")
-    assert "xf16>" not in program.ir("graph")
+    assert "xf16>" not in program.ir("graph", pretty=False)
 
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]

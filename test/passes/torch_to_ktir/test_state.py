@@ -57,7 +57,7 @@ def test_buffers_carry_over_between_calls(write, rows, copies):
     for step in range(3):
         assert error(program(key + step), theirs(key + step)) == 0
         assert error(ours.state_dict(), theirs.state_dict()) == 0
-    first = re.search(r'"ktir.write_back"\(.*?\) (.*)', program.ir("graph"))
+    first = re.search(r'"ktir.write_back"\(.*?\) (.*)', program.ir("graph", pretty=False))
     assert first[1].startswith(rows)
     assert opfuncs(program)["identity"] == copies
 
