@@ -54,8 +54,7 @@ saturates there, or if a flush loses more than the rounding of its tensor's larg
 | any 16-bit op under `numerics="dl16"` | every value | finite values outside DL16's range |
 
 Under `numerics="dl16"` the largest value stands for infinity, which draws no warning.
-`signbit` and `copysign` take every NaN as positive. `torch._int_mm` gives
-[sums that are rounded](low-precision.md).
+`signbit` and `copysign` take every NaN as positive.
 
 ## Float32 products
 
@@ -96,6 +95,8 @@ comparisons and extremes; any other op there is a graph break.
 | Op | Becomes |
 |---|---|
 | float32 products | [rounded to 10 bits](#float32-products), whatever PyTorch's setting is |
+| `torch._int_mm` | the int8 matrix unit, whose sums keep [10 bits](low-precision.md) |
+| a cast from float32 to float8 | two roundings, the first to DL16 |
 | the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
 | float32 `tanh`, `softplus`, `mish`, `elu` and GELU | the 16-bit OpFuncs |
 | `erf` | the `tanh` of a cubic, within 4e-4 |

@@ -35,8 +35,8 @@ KEEPING = {
 class Bounds:
     """The largest magnitude in each tensor.
 
-    It is infinite for what may have been rounded, and for all that follows from that. The sums
-    of `_int_mm` have NaN: the matrix unit rounds them, and nothing later could mend that.
+    It is infinite for what may have been rounded, and for all that follows from that. The int8
+    matrix unit's sums have NaN: the user has allowed their rounding, so nothing is to mend it.
     """
 
     def __init__(self, builder: Builder) -> None:

@@ -8,15 +8,16 @@ the floats, straight into the stick that it needs; floats that nothing reads are
 from math import prod
 
 from ktir.compute import Access, Compute, loops_of, plain_access
-from ktir.machine.formats import DL16, FP8, Format
+from ktir.machine.formats import DL16, F32, FP8, Format
 from ktir.opfuncs import BY_PACKINGS, IDENTITY, LEFT, RIGHT, Packing
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import FLOAT8, FLOAT16, DType
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import DeviceValue, Host, Shape, Upload
 from ktir.passes.torch_to_ktir.view import View
 
 _UNSCALED = (1.0, 0.0)
+_LARGEST_FLOAT8, _LEAST_NORMAL_FLOAT8 = 448.0, 2.0**-6
 
 
 def narrow_matmul(a: Tensor, b: Tensor, format: Format) -> Tensor:
@@ -46,11 +47,27 @@ def in_dl16(x: Tensor) -> Tensor:
 
 def to_float8(x: Tensor) -> Tensor:
     builder = x.builder
+    if x.view.buffer.format is F32 and not builder.options.fast_math:
+        x = _nearest_float8(x)
     source = builder.dense(x.operand(DL16))
     rounded = _widened(builder, _quantised(builder, View.of(source.buffer), LEFT[FP8]))
     if rounded.shape == source.buffer.shape:
         builder.unrounded[rounded] = source.buffer
     return Tensor(builder, x.shape, FLOAT8, View.of(rounded, x.shape))
+
+
+def _nearest_float8(x: Tensor) -> Tensor:
+    """Round float32 to the values of float8, ties to even, and keep it in float32.
+
+    The quantise op reads DL16. Rounding to that first would turn a near tie into a tie.
+    """
+    x = pointwise("clip", x, constants=(-_LARGEST_FLOAT8, _LARGEST_FLOAT8))
+    # Two roundings that differ by one unit in the last place leave the leading power of two.
+    spread = pointwise("maximum", pointwise("abs", x), _LEAST_NORMAL_FLOAT8) * (2.0**23 + 1)
+    power = spread - spread * (1 - 2.0**-24)
+    # Beside this number, float32 has room for only three bits below that power.
+    large = power * (1.5 * 2.0**20)
+    return (x + large) - large
 
 
 def from_float8(x: Tensor, dtype: DType) -> Tensor:

@@ -1,18 +1,22 @@
 """Matmuls of int8 and float8, and the casts to and from those types."""
 
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
 from ktir.machine.formats import FP8, I8
+from ktir.passes.torch_to_ktir.bounds import EXACT
 from ktir.passes.torch_to_ktir.dtypes import (
     DEVICE_FLOATS,
     FLOAT8,
     FLOAT16,
     FLOAT32,
     INT8,
+    INT32,
     DType,
     is_float8,
 )
@@ -21,8 +25,13 @@ from ktir.passes.torch_to_ktir.primitives import matmul
 from ktir.passes.torch_to_ktir.rules.arithmetic import clamp
 from ktir.passes.torch_to_ktir.rules.rounding import trunc
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.values import NoLowering
+from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
+from ktir.passes.torch_to_ktir.values import NoLowering, Ready
+
+_LARGEST_TERM = 128 * 128
+_RUN = EXACT // _LARGEST_TERM
+"""Float32 holds any sum of this many products of int8 exactly."""
+_LOW_PART = 4096
 
 _LOWERABLE = (
     "What can be lowered is torch._int_mm of int8; torch._scaled_mm of float8_e4m3fn, with a "
@@ -45,11 +54,41 @@ def _require(dtype: DType, *operands: Tensor) -> None:
 
 @rule("_int_mm", narrow=True)
 def integer_product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
-    """The sums are rounded to DL16, the only form in which the matrix unit gives them."""
+    """The matrix unit rounds its sums to DL16, so it is used only where the options allow that."""
     _require(INT8, a, b)
     if 0 in a.shape:
         return a.full(out.shape, 0, out.dtype)
-    return replace(narrow_matmul(a, b, I8), dtype=out.dtype, is_wide=False)
+    if a.builder.options.rounds_products:
+        return replace(narrow_matmul(a, b, I8), dtype=out.dtype, is_wide=False)
+    return _exact_product(_as_floats(a), _as_floats(b))
+
+
+def _as_floats(x: Tensor) -> Tensor:
+    """The host widens a weight at load time, and the device anything else."""
+    is_weight = x.host is not None and x.host.ready is Ready.LOAD
+    return (x if is_weight else x.with_view(x.view)).to(FLOAT32)
+
+
+def _exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """The int32 product of float32 matrices that hold int8 values, on the vector unit."""
+    depth = a.shape[1]
+    if (bound := depth * _LARGEST_TERM) < EXACT:
+        # The clip changes no value. It tells `Bounds` that the device holds these exactly.
+        return replace(pointwise("clip", matmul(a, b), constants=(-bound, bound)), dtype=INT32)
+    # Each run's sum is exact. So are the totals of their high parts and of their low parts.
+    highs, lows = [], []
+    for start in range(0, depth, _RUN):
+        count = min(_RUN, depth - start)
+        sums = matmul(a.slice(1, start, count), b.slice(0, start, count))
+        highs.append(pointwise("floor", sums / _LOW_PART) * _LOW_PART)
+        lows.append(sums - highs[-1])
+    high, low = (reduce(add, parts) for parts in (highs, lows))
+    # The device goes on with the nearest float32, which is what a cast of the integer gives. If
+    # the integer itself is wanted, the host adds the two parts.
+    builder = a.builder
+    parts = (builder.download(part.view, INT32) for part in (high, low))
+    host = builder.aten("add.Tensor", (*parts, 1), high.shape, INT32)
+    return Tensor(builder, high.shape, INT32, (high + low).view, host)
 
 
 @rule("_scaled_mm", narrow=True)

@@ -54,7 +54,7 @@ def exact_product(a, b):
 def test_int8_from_the_host(m, k, n, runs):
     a, b = integers(m, k), integers(n, k)
     a[0], b[0] = -128, -128
-    program = ktir.compile(lambda a, b: torch._int_mm(a, b.T), (a, b), strict=True)
+    program = ktir.compile(lambda a, b: torch._int_mm(a, b.T), (a, b), strict=True, fast_math=True)
     assert opfuncs(program) == {"batchmatmulint8": 1}
     for result in runs(program, a, b):
         assert torch.equal(result, exact_product(a, b.T))
@@ -67,13 +67,61 @@ def test_int8_quantised_on_the_device(m, k, n, runs):
 
     a, b = (integers(*shape).half() * torch.randint(1, 3, shape) / 2 for shape in ((m, k), (n, k)))
     program = ktir.compile(
-        lambda a, b: torch._int_mm(quantise(a), quantise(b).T), (a, b), strict=True
+        lambda a, b: torch._int_mm(quantise(a), quantise(b).T), (a, b), strict=True, fast_math=True
     )
     assert opfuncs(program).keys() - {"identity"} == {
         *("clip", "csqint8ch", "csqint8wt", "batchmatmulint8")
     }
     for result in runs(program, a, b):
         assert torch.equal(result, exact_product(quantise(a), quantise(b).T))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 200, 70), (3, 1, 1), (2, 1024, 3), (3, 4097, 5)])
+def test_int8_sums_are_exact_by_default(m, k, n, tmp_path):
+    def model(a, b):
+        sums = torch._int_mm(a, b.T)
+        return sums, sums.float() * 0.5
+
+    a, b = integers(m, k), integers(n, k)
+    a[:2], b[0], b[-1] = -128, -128, 127
+    a[1, 0] = 127  # which makes a long sum odd, and too large for float32
+    program = ktir.compile(model, (a, b), strict=True)
+    assert "sum" in opfuncs(program) or k == 1
+    program.export_superdsc(tmp_path)
+    for results in program(a, b), program.check(a, b), ktir.superdsc.run(tmp_path, a, b):
+        for result, expected in zip(results, model(a, b), strict=True):
+            np.testing.assert_array_equal(np.asarray(result), expected.numpy(), strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")
+@pytest.mark.parametrize("k", [200, 2100])
+def test_integer_arithmetic_on_int8_sums_stays_exact(k):
+    weight, x = integers(k, 8).abs(), integers(4, k).abs().half()
+
+    def model(x):
+        return (torch._int_mm(x.to(torch.int8), weight) * 3 + 1).float() * 0.5
+
+    assert torch.equal(ktir.compile(model, strict=k == 200)(x), model(x))
+
+
+def test_a_lower_precision_allows_the_int8_matrix_unit():
+    a, b = integers(4, 64), integers(64, 64)
+    torch.set_float32_matmul_precision("high")
+    try:
+        program = ktir.compile(lambda a, b: torch._int_mm(a, b), (a, b))
+        assert opfuncs(program) == {"batchmatmulint8": 1}
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_float32_is_rounded_to_float8_once(runs):
+    values = torch.arange(0x7F, dtype=torch.uint8).view(FLOAT8).float()
+    ties = (values[1:] + values[:-1]) / 2
+    x = torch.stack([ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1]), values[1:]])
+    x = torch.cat([x, -x, torch.randn(8, 126) * 8.0 ** torch.randint(-4, 3, (8, 126))])
+    x[-1, :3] = torch.tensor([torch.nan, 460.0, 0.0])
+    for result in runs(ktir.compile(lambda x: x.to(FLOAT8).float(), (x,), strict=True), x):
+        torch.testing.assert_close(result, x.to(FLOAT8).float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -126,7 +174,7 @@ def test_a_cast_to_int8_truncates():
     program = ktir.compile(lambda x: (x.to(torch.int8), torch._int_mm(x.to(torch.int8), weight)))
     cast, product = program.check(x)
     assert torch.equal(cast, x.to(torch.int8))
-    assert torch.equal(product.float(), exact_product(cast, weight))
+    assert torch.equal(product, torch._int_mm(cast, weight))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
