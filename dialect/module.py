@@ -38,15 +38,6 @@ def set_model_macs(module: ir.Operation, macs: int) -> None:
     module.attributes["ktir.macs"] = to_attribute(macs)
 
 
-def is_searched(module: ir.Operation) -> bool:
-    """Whether `ktir-plan` has chosen the joint planner, whose searches later passes then run."""
-    return "ktir.searched" in module.attributes
-
-
-def set_searched(module: ir.Operation) -> None:
-    module.attributes["ktir.searched"] = ir.UnitAttr.get()
-
-
 def target_of(module: ir.Operation) -> Target:
     return _read(module, Target)
 

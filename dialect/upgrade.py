@@ -13,7 +13,6 @@ from torch_mlir import ir
 from ktir.compute import Choice
 from ktir.dialect.attributes import Placement, memory_attribute, plan_attribute, read_fold
 from ktir.dialect.bindings import OpError, attribute_of, children, functions, ops_in
-from ktir.dialect.module import set_searched
 from ktir.dialect.ops import ComputeOp, KernelOp, TimeLoopOp
 from ktir.dialect.regions import enclose
 from ktir.errors import Error
@@ -30,7 +29,7 @@ def upgrade(module: ir.Operation) -> None:
     for function in functions(module).values():
         for op in children(function):
             if op.name.startswith("ktir."):
-                _upgrade_dictionaries(op, module)
+                _upgrade_dictionaries(op)
         for run in _runs(function, "kernel"):
             enclose(run, KernelOp)
         kernels = [op for op in ops_in(function) if isinstance(op.opview, KernelOp)]
@@ -39,15 +38,14 @@ def upgrade(module: ir.Operation) -> None:
     module.verify()
 
 
-def _upgrade_dictionaries(op: ir.Operation, module: ir.Operation) -> None:
+def _upgrade_dictionaries(op: ir.Operation) -> None:
     attributes = op.attributes
     if isinstance(attributes.get("memory"), ir.DictAttr):
         match attribute_of(op, "memory"):
             case {"space": "ddr" | "lx" as space, "address": int(address)}:
                 attributes["memory"] = memory_attribute(Placement(space, address))
     if isinstance(attributes.get("plan"), ir.DictAttr):
-        set_searched(module)  # The folds that it lists will be found again.
-        match attribute_of(op, "plan"):
+        match attribute_of(op, "plan"):  # the folds that it lists will be found again
             case {"lane": int(lane), **rest}:
                 flags = (rest.get(name) is True for name in ("staggered", "swap"))
                 attributes["plan"] = plan_attribute(Choice(None if lane < 0 else lane, *flags))

@@ -10,8 +10,8 @@ from ktir.dialect.ops import Ktir
 from ktir.dialect.upstream.ktdp import Ktdp
 from ktir.opfuncs import OPFUNCS, Kind
 from ktir.passes.framework.patterns import Pattern
-from ktir.passes.framework.pipeline import PIPELINE
 from ktir.passes.framework.registry import BUILT_IN, GROUPS, find_pass, options_of_pass
+from ktir.passes.pipelines import PIPELINES
 
 HEADING = """# Dialect and pass reference
 
@@ -28,7 +28,7 @@ def reference() -> str:
 
 
 def links(names: Iterable[str]) -> str:
-    return ", ".join(f"[`{name}`](#--{name})" for name in names)
+    return ", ".join(f"[`{name}`](#--{name.partition('{')[0]})" for name in names)
 
 
 def optional_attributes(op: type) -> list[str]:
@@ -47,8 +47,13 @@ def spelled(kind: type) -> str:
 
 def passes() -> Iterator[str]:
     yield "## The pipeline"
-    rows = [f"| `{stage}` | {links(names.split(', '))} |" for stage, names in PIPELINE.items()]
-    yield "\n".join(["| Stage | Made by |", "|---|---|", *rows])
+    yield f"Each planner is a list of passes. {links(['ktir-plan'])} runs before `sticks` is made."
+    columns = [[links(names.split(", ")) for names in each.values()] for each in PIPELINES.values()]
+    rows = [
+        f"| `{stage}` | {a} | {b} |"
+        for stage, a, b in zip(PIPELINES["joint"], *columns, strict=True)
+    ]
+    yield "\n".join([f"| Stage | {' | '.join(PIPELINES)} |", "|---|---|---|", *rows])
     for group, names in GROUPS.items():
         yield f"### `--{group}`\n\nA group, which stands for {links(names)}."
     yield "## Passes\n\nIn the order in which they run. One that the pipeline omits comes last."

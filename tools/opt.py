@@ -11,9 +11,9 @@ from torch_mlir import ir
 
 from ktir.dialect import syntax
 from ktir.dialect.context import mlir_context
-from ktir.dialect.module import STAGES, stage_of
+from ktir.dialect.module import STAGES
 from ktir.errors import Error
-from ktir.passes.framework.pipeline import passes_between, run_passes, verify_input
+from ktir.passes.framework.pipeline import run_passes, verify_input
 from ktir.passes.framework.registry import (
     GROUPS,
     PipelineStep,
@@ -21,6 +21,7 @@ from ktir.passes.framework.registry import (
     options_of_pass,
     parse_pipeline,
 )
+from ktir.passes.pipelines import passes_to
 from ktir.support.plugins import import_source
 from ktir.tools import shell
 from ktir.tools.diagnostics import Diagnostic, collecting, mismatches
@@ -142,7 +143,8 @@ def _process(text: str, filename: str, steps: list[PipelineStep], flags: argpars
         if steps:
             run(steps)
         if flags.compile_to:
-            run(passes_between(stage_of(module), flags.compile_to))
+            for batch in passes_to(module, flags.compile_to):
+                run(batch)
         return _print(module, flags).rstrip("\n") + "\n"
     except Error as error:
         shell.show_traceback(error)

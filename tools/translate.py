@@ -7,10 +7,10 @@ from functools import partial
 
 from ktir import superdsc
 from ktir.dialect.context import mlir_context
-from ktir.dialect.module import stage_of
 from ktir.dialect.syntax import print_pretty, print_upstream, read_upstream
 from ktir.machine.options import INTRINSICS
-from ktir.passes.framework.pipeline import passes_between, run_passes, verify_input
+from ktir.passes.framework.pipeline import run_passes, verify_input
+from ktir.passes.pipelines import passes_to
 from ktir.superdsc import emit
 from ktir.tools import shell
 from ktir.tools.diagnostics import Diagnostic, collecting
@@ -73,7 +73,8 @@ def _translate(flags: argparse.Namespace) -> int:
         is_program = "ktir.stage" in module.attributes
         if is_program or flags.to_superdsc:
             last = "scratchpad" if flags.to_superdsc else "loops"
-            run_passes(module, passes_between(stage_of(module), last))
+            for batch in passes_to(module, last):
+                run_passes(module, batch)
         if flags.to_superdsc:
             emit.write_export(module, flags.output, flags.schema)
         elif flags.output in (None, "-"):

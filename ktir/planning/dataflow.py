@@ -153,8 +153,6 @@ class Exit:
 class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
-    is_searched: bool = False
-    """Whether the choices of its ops are those of an earlier search."""
     shares_weights: bool = False
 
     def values(self) -> Iterator[Value]:

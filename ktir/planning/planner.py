@@ -11,7 +11,6 @@ from ktir.planning.folds import baseline
 from ktir.planning.folds.search import choose_folds
 from ktir.planning.folds.spans import overlong
 from ktir.planning.memory.buffers import fit_padding, refit_padding
-from ktir.planning.memory.scratchpad import plan_scratchpad
 from ktir.target import Target
 
 PADDING_ROUNDS = 4
@@ -34,17 +33,15 @@ def fold_each(flow: Dataflow, target: Target, rule: Rule) -> None:
             break
 
 
-def fold_all(flow: Dataflow, target: Target, lx_planning: bool, joint: bool) -> None:
+def search_folds(flow: Dataflow, target: Target, lx_planning: bool) -> None:
     """Give each op its whole fold. If the search's padding breaks a span, the baseline's stand."""
-    if joint:
-        _unfold(flow)
-        choose_folds(flow, target, lx_planning)
-        fit_padding(flow)
-        if not any(overlong(node.geometry, target) for node in flow.nodes):
-            return
+    _unfold(flow)
+    choose_folds(flow, target, lx_planning)
+    fit_padding(flow)
+    if any(overlong(node.geometry, target) for node in flow.nodes):
         _unfold(flow)
         refit_padding(flow)
-    fold_each(flow, target, lambda *op: baseline.planned(*op).fold)
+        fold_each(flow, target, lambda *op: baseline.planned(*op).fold)
 
 
 def _unfold(flow: Dataflow) -> None:
@@ -52,13 +49,10 @@ def _unfold(flow: Dataflow) -> None:
         node.fold = node.tiling = None
 
 
-def modelled_time(flow: Dataflow, target: Target, lx_planning: bool, joint: bool) -> float:
-    """Finish the plan of a stickified dataflow, and give its time: infinite if it is illegal."""
-    fold_all(flow, target, lx_planning, joint)
+def modelled_time(flow: Dataflow, target: Target) -> float:
+    """The time of a finished plan, which is infinite if the plan is illegal."""
     if any(overlong(node.geometry, target) for node in flow.nodes):
         return inf
-    if lx_planning:
-        plan_scratchpad(flow, target, joint)
     time = 0.0
     for node in flow.nodes:
         in_lx = tuple(value.lx_address is not None for value in (*node.operands, node.result))

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from torch_mlir import ir
 
@@ -14,8 +15,9 @@ from ktir.dialect.module import STAGES, stage_of
 from ktir.dialect.syntax import print_pretty
 from ktir.errors import Error, UnsupportedError
 from ktir.passes.framework.base import Pass
-from ktir.passes.framework.pipeline import passes_between, run_passes
+from ktir.passes.framework.pipeline import run_passes
 from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, spelling
+from ktir.passes.pipelines import passes_to
 from ktir.passes.verifiers.sizes import require_room
 from ktir.support.collector import paused_collector
 
@@ -44,12 +46,11 @@ class Stages:
 
         def make(stage: str) -> ir.Operation:
             before = names[max(names.index(stage) - 1, 0)]
-            steps = passes_between(before, stage)
-            steps += [step for step, place in zip(extra, places, strict=True) if place == stage]
+            own = [step for step, place in zip(extra, places, strict=True) if place == stage]
             source = module if before == stage else stages[before]
             require_room(source)
             log.info("Compiling to stage %s", stage)
-            return _transform(source, steps) if steps else source
+            return _transform(source, stage, own) if own or before != stage else source
 
         makers: dict[str, Maker] = {stage: partial(make, stage) for stage in names}
         if cached:
@@ -94,10 +95,12 @@ def _place_of(step: Pass, names: Sequence[str]) -> str:
 
 
 @paused_collector()
-def _transform(source: ir.Operation, steps: Sequence[PipelineStep]) -> ir.Operation:
-    module = source.clone(ip=False).operation
+def _transform(source: ir.Operation, stage: str, extra: Sequence[Pass]) -> ir.Operation:
+    module, steps = source.clone(ip=False).operation, list[PipelineStep]()
     try:
-        run_passes(module, steps)
+        for batch in chain(passes_to(module, stage), [extra]):
+            steps += batch
+            run_passes(module, batch)
     except UnsupportedError:
         raise
     except (Error, ir.MLIRError) as error:

@@ -2,11 +2,11 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from ktir.dialect.module import is_searched, options_of, store_settings, target_of
+from ktir.dialect.module import store_settings, target_of
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.dataflow_io import editing
 from ktir.planning.folds import baseline
-from ktir.planning.planner import fold_all, fold_each
+from ktir.planning.planner import fold_each
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,7 @@ class DistributeWork(Pass):
     Before:  add over 512x1024, on one core
     After:   add over 16x1024, on each of 32 cores
 
-    A split that an op already has is not enlarged. In a module that is `ktir.searched`, the folds
-    that `ktir-tile` found stand, unless one is missing or needs more cores than there now are.
+    A split that an op already has is not enlarged.
     """
 
     name = "ktir-distribute-work"
@@ -33,7 +32,4 @@ class DistributeWork(Pass):
             target = replace(target, cores=self.cores)
             store_settings(module, target)
         with editing(module) as flow:
-            if not is_searched(module):
-                fold_each(flow, target, baseline.distribute)
-            elif not all(node.fold and node.fold.cores <= target.cores for node in flow.nodes):
-                fold_all(flow, target, options_of(module).lx_planning, joint=True)
+            fold_each(flow, target, baseline.distribute)

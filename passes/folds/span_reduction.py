@@ -1,6 +1,6 @@
 from torch_mlir import ir
 
-from ktir.dialect.module import is_searched, target_of
+from ktir.dialect.module import target_of
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.dataflow_io import editing
 from ktir.planning.folds import baseline
@@ -13,13 +13,12 @@ class SpanReduction(Pass):
     Before:  8192x32768 @ 32768x4096, whose first operand is 512 MiB, on one core
     After:   K split 4 ways and N 2 ways
 
-    Leaves alone: a module that is `ktir.searched`, and ops that no split can help.
+    Leaves alone: ops that no split can help.
     """
 
     name = "ktir-span-reduction"
     accepts = ("sticks",)
 
     def run(self, module: ir.Operation) -> None:
-        if not is_searched(module):
-            with editing(module) as flow:
-                fold_each(flow, target_of(module), baseline.reduce_span)
+        with editing(module) as flow:
+            fold_each(flow, target_of(module), baseline.reduce_span)

@@ -27,7 +27,7 @@ from ktir.dialect.bindings import (
     users,
 )
 from ktir.dialect.layers import calls_of, refresh_type
-from ktir.dialect.module import is_searched, main_of, options_of
+from ktir.dialect.module import main_of, options_of
 from ktir.dialect.ops import (
     COLLECTIVES,
     EXITS,
@@ -69,9 +69,7 @@ class Gathered:
 
     def __init__(self, module: ir.Operation) -> None:
         self.module, self._calls = module, calls_of(module)
-        self.flow = Dataflow(
-            is_searched=is_searched(module), shares_weights=options_of(module).shares_weights
-        )
+        self.flow = Dataflow(shares_weights=options_of(module).shares_weights)
         self._functions: dict[Function, ir.Operation] = {}
         self._returns: dict[ir.Operation, list[Exit]] = {}
         self._values: dict[ir.Value, Value] = {}

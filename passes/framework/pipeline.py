@@ -1,4 +1,4 @@
-"""The pipeline from `torch` to `loops`, and the driver that runs passes on MLIR's pass manager."""
+"""The driver that runs passes on MLIR's pass manager."""
 
 import sys
 import traceback
@@ -9,30 +9,16 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
-from ktir.dialect.module import STAGES, set_stage, stage_of
+from ktir.dialect.module import set_stage, stage_of
 from ktir.dialect.syntax import print_pretty
 from ktir.errors import Error
 from ktir.passes.framework.base import Pass
-from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of, parse_pipeline
+from ktir.passes.framework.registry import BUILT_IN, PipelineStep, name_of
 from ktir.passes.verifiers.stages import verify_stage
-
-PIPELINE = {
-    "graph": "ktir-shard, ktir-outline, torch-to-ktir",
-    "sticks": "ktir-plan, ktir-stickify",
-    "spmd": "ktir-tile, ktir-span-reduction, ktir-distribute-work",
-    "scratchpad": "ktir-plan-lx, ktir-form-kernels, ktir-hoist-copies, ktir-allocate",
-    "loops": "ktir-lower-to-loops",
-}
-"""The passes that make each stage from the one before."""
 
 
 class PassCrash(Error):
     """A pass raised something other than a `ktir.Error`, which is a bug in that pass."""
-
-
-def passes_between(start: str, end: str) -> list[PipelineStep]:
-    stages = STAGES[STAGES.index(start) + 1 : STAGES.index(end) + 1]
-    return [step for stage in stages for step in parse_pipeline(PIPELINE[stage])]
 
 
 def verify_input(module: ir.Operation) -> None:

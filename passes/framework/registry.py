@@ -24,17 +24,20 @@ STICKIFY = (
     "ktir-close-gaps",
     "ktir-pack-indices",
     "ktir-peel-reductions",
-    "ktir-order-ops",
 )
-GROUPS = {"ktir-stickify": STICKIFY}
+_JOINTLY = {"ktir-assign-sticks": "{inputs=true}", "ktir-order-dims": "{activations=true}"}
+GROUPS = {
+    "ktir-stickify": STICKIFY,
+    "ktir-stickify-jointly": (*(n + _JOINTLY.get(n, "") for n in STICKIFY), "ktir-order-ops"),
+}
 """Names that stand for several passes."""
 
 _FOLDERS = {
     "aten": ("ktir-shard", "ktir-outline"),
     "": ("torch-to-ktir", "ktir-lower-to-loops"),
     "graph": ("ktir-canonicalize", "ktir-plan", *STICKIFY[:2], "ktir-hoist-invariants"),
-    "sticks": tuple(name for name in STICKIFY[2:] if name != "ktir-hoist-invariants"),
-    "folds": ("ktir-tile", "ktir-span-reduction", "ktir-distribute-work"),
+    "sticks": (*(n for n in STICKIFY[2:] if n != "ktir-hoist-invariants"), "ktir-order-ops"),
+    "folds": ("ktir-search-folds", "ktir-tile", "ktir-span-reduction", "ktir-distribute-work"),
     "memory": ("ktir-plan-lx", "ktir-form-kernels", "ktir-hoist-copies", "ktir-allocate"),
 }
 BUILT_IN = {name: folder for folder, names in _FOLDERS.items() for name in names}

@@ -1,15 +1,20 @@
+from dataclasses import replace
+from math import inf
+
 from torch_mlir import ir
 
 from ktir.compute import Choice
 from ktir.dialect.attributes import plan_attribute
 from ktir.dialect.bindings import children
-from ktir.dialect.module import main_of, options_of, set_searched, target_of
+from ktir.dialect.module import STAGES, main_of, options_of, store_settings, target_of
 from ktir.dialect.ops import ComputeOp
+from ktir.errors import Error
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.dataflow_io import Gathered
 from ktir.passes.framework.registry import parse_pipeline
 from ktir.passes.graph.isolate_carried import IsolateCarried
 from ktir.passes.graph.sort_phases import SortPhases
+from ktir.passes.pipelines import PIPELINES
 from ktir.passes.sticks.assign_sticks import drop_stale_plans
 from ktir.planning.dataflow import Dataflow
 from ktir.planning.planner import modelled_time
@@ -21,14 +26,14 @@ SHORT_PROGRAM = 128
 
 
 class Plan(Pass):
-    """Choose the joint planner, and for each op the loop that lies along the stick.
+    """Under the joint planner, choose for each op the loop that lies along the stick.
 
     Before:  add(%x[i, j], %y[j, i])
-    After:   the same with `#ktir.plan<1, false, false>`, in a module marked `ktir.searched`
+    After:   the same with `#ktir.plan<1, false, false>`
 
-    The stick search counts bytes, and cannot see what will fit in LX. So a short program is also
-    taken through the later passes with the baseline's sticks, and with the baseline planner, and
-    the fastest of the three is recorded. For the baseline planner, that is nothing.
+    The stick search counts bytes, and cannot see what will fit in LX. So a copy of a short program
+    is also taken through the joint planner's passes with the baseline's sticks, and another through
+    the baseline planner's. If that one is the fastest, the module's planner becomes `baseline`.
     """
 
     name = "ktir-plan"
@@ -57,8 +62,9 @@ def _choices(graph: Dataflow, target: Target, joint: bool) -> list[Choice]:
 
 
 def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
-    if choices is not None:
-        set_searched(module)
+    if choices is None:
+        store_settings(module, replace(options_of(module), planner="baseline"))
+    else:
         ops = [op for op in children(main_of(module)) if isinstance(op.opview, ComputeOp)]
         for op, choice in zip(ops, choices, strict=True):
             op.attributes["plan"] = plan_attribute(choice)
@@ -67,8 +73,12 @@ def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
 def _time(module: ir.Operation, choices: list[Choice] | None) -> float:
     trial = module.clone(ip=False).operation
     _record(trial, choices)
-    for step in parse_pipeline("ktir-stickify"):
-        assert isinstance(step, Pass)
-        step.run(trial)
-    lx_planning = options_of(module).lx_planning
-    return modelled_time(Gathered(trial).flow, target_of(module), lx_planning, choices is not None)
+    passes = PIPELINES[options_of(trial).planner]
+    sticks, folds, (place, *_) = (parse_pipeline(passes[s]) for s in STAGES[2:5])
+    try:
+        for step in *sticks, *folds, place:
+            assert isinstance(step, Pass)
+            step.run(trial)
+    except Error:  # If every contender is refused, the passes will say why when they run.
+        return inf
+    return modelled_time(Gathered(trial).flow, target_of(module))

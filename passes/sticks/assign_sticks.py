@@ -1,9 +1,10 @@
 import warnings
+from dataclasses import dataclass
 
 from torch_mlir import ir
 
 from ktir.dialect.bindings import OpWarning
-from ktir.dialect.module import is_searched, target_of
+from ktir.dialect.module import target_of
 from ktir.errors import Error
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.dataflow_io import editing
@@ -14,6 +15,7 @@ from ktir.planning.sticks.search import choose_sticks, without_stale_choices
 from ktir.planning.ties import add_handovers
 
 
+@dataclass(frozen=True)
 class AssignSticks(Pass):
     """Give every tensor a layout in 128-byte sticks, and restickify where layouts meet.
 
@@ -21,18 +23,21 @@ class AssignSticks(Pass):
     After:   add(x, ReStickifyOpHBM(y)), each with device_size = [4, 100, 64] or its like
 
     An op follows its `plan`. One that has none, or has been edited so that it no longer fits, is
-    planned here. Unless the module is `ktir.searched`, inputs keep their default layouts.
+    planned here.
     """
 
     name = "ktir-assign-sticks"
     accepts = ("graph",)
     produces = "sticks"
 
+    inputs: bool = False
+    """Whether to lay inputs out as their readers want, and let matmul operands trade places."""
+
     def run(self, module: ir.Operation) -> None:
         with editing(module) as flow:
             drop_stale_plans(flow)
             add_handovers(flow)
-            expand(flow, choose_sticks(flow, target_of(module), is_searched(module)))
+            expand(flow, choose_sticks(flow, target_of(module), self.inputs, settled=self.inputs))
             for node in flow.nodes:
                 try:
                     if node.pin is not None:

@@ -6,7 +6,6 @@
 #same = affine_map<(d0, d1) -> (d0, d1)>
 #tiled = #ktir.fold<[2, 1, 1, 2], affine_map<(d0, d1, d2, d3) -> (d0 + d3 * 2, 0)>>
 
-// CHECK: module attributes {ktir.searched}
 // CHECK: %[[X:.+]] = ktir.empty in ddr<0>
 // CHECK-NEXT: %[[Y:.+]] = ktir.kernel {
 // CHECK-NEXT:   %[[WHOLE:.+]] = ktir.time_loop 2 {

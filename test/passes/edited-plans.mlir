@@ -1,8 +1,8 @@
-// RUN: ktir-opt %s --verify-diagnostics --ktir-stickify --compile-to=scratchpad -o %t
+// RUN: ktir-opt %s --verify-diagnostics --ktir-stickify-jointly --compile-to=scratchpad -o %t
 // RUN: FileCheck %s < %t
 
 // With the plan put back, the result is the same.
-// RUN: sed 's/4096) : !t/4096) plan(lane j) : !t/' %s | ktir-opt --ktir-stickify --compile-to=scratchpad | diff - %t
+// RUN: sed 's/4096) : !t/4096) plan(lane j) : !t/' %s | ktir-opt --ktir-stickify-jointly --compile-to=scratchpad | diff - %t
 
 !host = !torch.vtensor<[16384,4096],f16>
 !t = tensor<16384x4096xf16>
@@ -20,7 +20,7 @@
 // CHECK-NEXT: ktir.compute sum(
 // CHECK: in lx
 // CHECK-NEXT: ktir.compute realdiv(
-module attributes {ktir.case = "one_plan_is_missing", ktir.searched, ktir.stage = "graph"} {
+module attributes {ktir.case = "one_plan_is_missing", ktir.stage = "graph"} {
   func.func @main(%a: !host) -> !host {
     %x = ktir.upload %a : !t
     %max = ktir.compute max(%x[i, j]) -> [i] for (i: 16384, reduce j: 4096) plan(lane j) : tensor<16384xf16>

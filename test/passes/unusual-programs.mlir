@@ -254,7 +254,7 @@ module attributes {ktir.case = "empty_is_downloaded", ktir.stage = "graph"} {
 // CHECK-LABEL: ktir.case = "unsorted_at_sticks"
 // CHECK: ktir.launch
 // CHECK: ktir.copy_out
-module attributes {ktir.case = "unsorted_at_sticks", ktir.searched, ktir.stage = "sticks"} {
+module attributes {ktir.case = "unsorted_at_sticks", ktir.stage = "sticks"} {
   func.func @main(%a: !host) -> !host {
     %x = ktir.upload %a : !x
     %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !x

@@ -100,3 +100,18 @@ def test_plans_are_the_same_bytes_under_any_hash_seed():
     )
     assert b"ktir.launch" in first
     assert first.splitlines() == second.splitlines()
+
+
+@pytest.mark.parametrize("rows", [3, 17, 100])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.sum(0) + y.amax(0),
+        lambda x, y: (x * y).mean(-1),
+        lambda x, y: x.T.contiguous() * 2 + y.T,
+        lambda x, y: torch.cat([x, y], 1).exp(),
+    ],
+)
+def test_a_short_program_is_never_slower_than_under_the_baseline(function, rows):
+    model, args = Function(function), (meta(rows, 4096), meta(rows, 4096))
+    assert report(model, args)["time_us"] <= report(model, args, planner="baseline")["time_us"]

@@ -66,8 +66,11 @@ Outlooks = dict[Value, dict[int, dict[Stick, int]]]
 """For a value and the position of an op that reads it, the cost of each stick over the best."""
 
 
-def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
-    """An option for each op. Only the joint planner swaps operands or lays inputs out."""
+def choose_sticks(
+    flow: Dataflow, target: Target, joint: bool, settled: bool = False
+) -> list[Option]:
+    """An option for each op. Only the joint planner swaps operands or lays inputs out. Until the
+    ops' choices are `settled`, one that is not staggered may become so."""
     readers, replaced = flow.readers(), flow.replaced()
     buffers = flow.buffers()
     carried = {buffers[value] for value in replaced}
@@ -80,7 +83,7 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
     groups = {group: Value(group.layout) for group in ties.values()}
     group_of = {value: groups[group] for value, group in ties.items()}
     group_of |= {n.result: groups[n.result.joins] for n in flow.nodes if n.result.joins}
-    solvers = _solvers(flow, target, joint)
+    solvers = _solvers(flow, target, joint, settled)
     outlooks = _outlooks(flow, solvers)
     beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
     agreed: dict[Value, Sticks] = {}  # set aside, or a step would cost as much as is live
@@ -136,12 +139,12 @@ def choose_sticks(flow: Dataflow, target: Target, joint: bool) -> list[Option]:
     return options[::-1]
 
 
-def _solvers(flow: Dataflow, target: Target, joint: bool) -> list[Solver]:
+def _solvers(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[Solver]:
     def solver(problem: _Problem) -> Solver:
         return cache(lambda before: [_option(problem, form, before) for form in problem.forms])
 
     varying, shared, solvers = flow.varying(), cache(solver), []
-    for node, forms in zip(flow.nodes, _forms(flow, target, joint), strict=True):
+    for node, forms in zip(flow.nodes, _forms(flow, target, joint, settled), strict=True):
         reads = node.reads
         origins, aliases = tuple(v.origin for v in reads), tuple(map(reads.index, reads))
         reuses = tuple(prod(r.trips for r in node.nest if r not in varying[v]) for v in reads)
@@ -197,14 +200,14 @@ def without_stale_choices(flow: Dataflow) -> list[Node]:
     return stale
 
 
-def _forms(flow: Dataflow, target: Target, joint: bool) -> list[tuple[Form, ...]]:
+def _forms(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[tuple[Form, ...]]:
     """Each op's forms. All the writes into one tensor keep to a stick that suits them all."""
 
     def may_swap(node: Node) -> bool:
         has_weight = any(value.origin is Origin.CONSTANT for value in node.operands)
         return joint and not (flow.shares_weights and has_weight)
 
-    forms = [_allowed(node, may_swap(node), flow.is_searched) for node in flow.nodes]
+    forms = [_allowed(node, may_swap(node), settled) for node in flow.nodes]
     buffers = flow.buffers()
     carried = {buffers[value] for value in flow.replaced()}
     writes = {

@@ -86,31 +86,3 @@ module attributes {ktir.case = "span_split_is_not_enlarged", ktir.stage = "stick
     return
   }
 }
-
-// -----
-
-!x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
-
-// CHECK-LABEL: ktir.case = "edited_fold_stands"
-// CHECK: cores(j / 2) :
-module attributes {ktir.case = "edited_fold_stands", ktir.searched, ktir.stage = "sticks"} {
-  func.func @main() {
-    %x = ktir.empty : !x
-    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 512, j: 1024) cores(j / 2) : !x
-    return
-  }
-}
-
-// -----
-
-!x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
-
-// CHECK-LABEL: ktir.case = "fold_for_more_cores_is_made_again"
-// CHECK: cores({{[ij]}} / 2) :
-module attributes {ktir.case = "fold_for_more_cores_is_made_again", ktir.searched, ktir.stage = "sticks", ktir.target = {cores = 2}} {
-  func.func @main() {
-    %x = ktir.empty : !x
-    %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 512, j: 1024) cores(i / 32) : !x
-    return
-  }
-}

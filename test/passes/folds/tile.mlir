@@ -62,41 +62,6 @@ module attributes {ktir.case = "long_reduced_dim_is_peeled", ktir.stage = "stick
 
 // -----
 
-!x = tensor<512x1024xf16, #ktir.sticks<16x512x64, [1, 0, 1]>>
-
-// CHECK-LABEL: ktir.case = "edited_fold_stands"
-// CHECK: ktir.time_loop 4 {
-// CHECK-NEXT: cores(i / 2) trips(i / 4) :
-module attributes {ktir.case = "edited_fold_stands", ktir.searched, ktir.stage = "sticks"} {
-  func.func @main() {
-    %x = ktir.empty : !x
-    ktir.time_loop 4 {
-      %y = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 512, j: 1024) cores(i / 2) trips(i / 4) : !x
-      ktir.yield
-    }
-    return
-  }
-}
-
-// -----
-
-!x = tensor<16384x4096xf16, #ktir.sticks<64x16384x64, [1, 0, 1]>>
-
-// CHECK-LABEL: ktir.case = "chain_larger_than_lx_shares_a_loop"
-// CHECK: ktir.time_loop
-// CHECK-NEXT: exp({{.+}} cores([[CORES:.+]]) trips([[TRIPS:[^)]+]])
-// CHECK: neg({{.+}} cores([[CORES]]) trips([[TRIPS]])
-module attributes {ktir.case = "chain_larger_than_lx_shares_a_loop", ktir.searched, ktir.stage = "sticks"} {
-  func.func @main() {
-    %x = ktir.empty : !x
-    %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 16384, j: 4096) : !x
-    %y = ktir.compute neg(%e[i, j]) -> [i, j] for (i: 16384, j: 4096) : !x
-    return
-  }
-}
-
-// -----
-
 // expected-error @below {{spans 524,288 bytes of a tensor of shape [64, 4096] however it is split}}
 module attributes {ktir.case = "no_fold_is_enough", ktir.stage = "sticks", ktir.target = {span_bytes = 65536}} {
   func.func @main() {

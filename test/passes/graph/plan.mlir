@@ -6,7 +6,7 @@
 
 // The second input can be uploaded with its sticks transposed, so the add is the only step.
 // CHECK-LABEL: ktir.case = "inputs_laid_out_to_suit"
-// CHECK-SAME: ktir.searched, ktir.stage = "graph"
+// CHECK-SAME: ktir.stage = "graph"
 // CHECK: ktir.compute add({{.+}} plan(lane j)
 module attributes {ktir.case = "inputs_laid_out_to_suit", ktir.stage = "graph"} {
   func.func @main(%a: !host, %b: !flipped) -> !host {
@@ -26,7 +26,7 @@ module attributes {ktir.case = "inputs_laid_out_to_suit", ktir.stage = "graph"} 
 // Only a matmul can swap its operands.
 // CHECK-LABEL: ktir.case = "stale_plan_is_made_again"
 // CHECK: ktir.compute exp({{.+}} plan(lane {{[ij]}}) :
-module attributes {ktir.case = "stale_plan_is_made_again", ktir.searched, ktir.stage = "graph"} {
+module attributes {ktir.case = "stale_plan_is_made_again", ktir.stage = "graph"} {
   func.func @main(%a: !host) {
     %x = ktir.upload %a : !t
     // expected-warning @below {{the plan of exp does not fit it, and is made again}}
@@ -43,7 +43,6 @@ module attributes {ktir.case = "stale_plan_is_made_again", ktir.searched, ktir.s
 
 // Leaves alone: a module that asks for the baseline planner.
 // CHECK-LABEL: ktir.case = "baseline_records_nothing"
-// CHECK-NOT: ktir.searched
 // CHECK-NOT: plan(
 module attributes {ktir.case = "baseline_records_nothing", ktir.stage = "graph", ktir.options = {planner = "baseline"}} {
   func.func @main(%a: !host, %b: !flipped) -> !host {

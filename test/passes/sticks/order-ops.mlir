@@ -8,7 +8,7 @@
 // CHECK-NEXT: ktir.compute abs(
 // CHECK-NEXT: ktir.compute neg(
 // CHECK-NEXT: ktir.compute tanh(
-module attributes {ktir.case = "depth_first", ktir.searched, ktir.stage = "sticks"} {
+module attributes {ktir.case = "depth_first", ktir.stage = "sticks"} {
   func.func @main() {
     %x = ktir.empty : !x
     %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !x
@@ -29,34 +29,13 @@ module attributes {ktir.case = "depth_first", ktir.searched, ktir.stage = "stick
 // CHECK: ktir.compute exp(
 // CHECK-NEXT: ktir.compute identity(
 // CHECK-NEXT: ktir.compute add(
-module attributes {ktir.case = "reader_before_overwriter", ktir.searched, ktir.stage = "sticks"} {
+module attributes {ktir.case = "reader_before_overwriter", ktir.stage = "sticks"} {
   func.func @main() {
     %row = ktir.empty : !row
     %x = ktir.empty : !x
     %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !x
     %y = ktir.compute identity(%row[i, j]) into %x[i + 3, j] for (i: 1, j: 128)
     %sum = ktir.compute add(%y[i, j], %e[i, j]) -> [i, j] for (i: 64, j: 128) : !x
-    return
-  }
-}
-
-// -----
-
-!x = tensor<64x128xf16, #ktir.sticks<2x64x64, [1, 0, 1]>>
-
-// Leaves alone: the order of a module that is not searched.
-// CHECK-LABEL: ktir.case = "not_searched"
-// CHECK: ktir.compute exp(
-// CHECK-NEXT: ktir.compute neg(
-// CHECK-NEXT: ktir.compute abs(
-// CHECK-NEXT: ktir.compute tanh(
-module attributes {ktir.case = "not_searched", ktir.stage = "sticks"} {
-  func.func @main() {
-    %x = ktir.empty : !x
-    %e = ktir.compute exp(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !x
-    %n = ktir.compute neg(%x[i, j]) -> [i, j] for (i: 64, j: 128) : !x
-    %after_e = ktir.compute abs(%e[i, j]) -> [i, j] for (i: 64, j: 128) : !x
-    %after_n = ktir.compute tanh(%n[i, j]) -> [i, j] for (i: 64, j: 128) : !x
     return
   }
 }
@@ -72,7 +51,7 @@ module attributes {ktir.case = "not_searched", ktir.stage = "sticks"} {
 // CHECK: ktir.compute neg(
 // CHECK-NEXT: ktir.compute exp(
 // CHECK-NEXT: ktir.compute sum(
-module attributes {ktir.case = "small_work_leaves_a_large_chain", ktir.searched, ktir.stage = "sticks"} {
+module attributes {ktir.case = "small_work_leaves_a_large_chain", ktir.stage = "sticks"} {
   func.func @main() {
     %x = ktir.empty : !large
     %row = ktir.empty : !row
