@@ -15,7 +15,7 @@ CORES = 32
 LX_BYTES = 2 * 2**20
 USABLE_LX_BYTES = 1_625_344
 HBM_BYTES = 128 * 2**30
-SPAN_BYTES = 256 * 2**20
+SPAN_BYTES = 65535 * 4096
 
 POISON = 0xFF
 """A NaN in every float format, and out of range as an index."""

@@ -4,7 +4,6 @@ from math import prod
 
 from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.formats import INT32, NARROW, UINT32
-from ktir.superdsc.interpreter.memory import SPAN_BYTES
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
 
@@ -170,5 +169,3 @@ def _check_tile(op: Operation, operand: Operand) -> None:
         op.dsc["N_"][f"{operand.stick}_"].fail(
             f"a core's tile of {tile} is not whole sticks of {lanes}"
         )
-    if not operand.in_lx and operand.footprint > SPAN_BYTES:
-        operand.node.fail(f"one core spans {operand.footprint} bytes; the limit is {SPAN_BYTES}")

@@ -203,7 +203,10 @@ FAULTS = {
     Rule.REDUCED_DIMS: [describe("sum", SIZES, HALVES, ALL_REDUCED, slices={"out": 2})],
     Rule.TOPK_SPLIT: [topk(k=5), topk(cores=2)],
     Rule.LX_GAP: [describe("neg", SIZES, Tensor("mb out", "out", lx=0, node=GAP), ROWS)],
-    Rule.SPAN: [describe("neg", {"mb": 65535 * 32 + 1, "out": 64}, ROWS, ROWS)],
+    Rule.SPAN: [
+        describe("neg", {"mb": 65535 * 32 + 1, "out": 64}, ROWS, ROWS),
+        describe("neg", {"mb": 2**21, "out": 128}, ROWS, ROWS),
+    ],
     Rule.SHUFFLE_FORM: [
         changed(EXCHANGE, NODES, 0, "component_", to="hbm"),
         changed(EXCHANGE, NODES, 1, "coordinates_", to={}),

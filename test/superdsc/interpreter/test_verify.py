@@ -118,7 +118,6 @@ BROKEN = {
     "allows 1 K dims": matmul(A, Tensor("in out mb", "out"), Tensor("out", "out")),
     "must be SEN169_FP16 for tanh": describe("tanh", SIZES, *[Tensor("mb out", "out", FP32)] * 2),
     "as wide as": describe("add", SIZES, ROWS, Tensor("mb out", "out", FP32), ROWS),
-    "one core spans": describe("neg", {"mb": 2**21, "out": 128}, ROWS, ROWS),
     "may split one reduced dim": describe(
         "sum", SIZES, ROWS, Tensor("-mb -out", "out"), slices={"mb": 2, "out": 2}
     ),

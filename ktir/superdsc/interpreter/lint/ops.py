@@ -6,6 +6,7 @@ from math import prod
 from ktir.machine.backend_rules import Rule
 from ktir.superdsc.interpreter.coordinates import read_levels, special_levels
 from ktir.superdsc.interpreter.formats import FP32
+from ktir.superdsc.interpreter.memory import SPAN_BYTES
 from ktir.superdsc.interpreter.operation import Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
 
@@ -63,7 +64,7 @@ def _memory(op: Operation) -> Iterator[str]:
     for operand in op.operands:
         if operand.in_lx and operand.gaps:
             yield operand.node["backGapCore_"].breach(Rule.LX_GAP, f"has the gaps {operand.gaps}")
-        if not operand.in_lx and operand.footprint > 65535 * 4096:
+        if not operand.in_lx and operand.footprint > SPAN_BYTES:
             yield operand.node.breach(Rule.SPAN, f"spans {operand.footprint} bytes")
 
 
