@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import ktir
-from ktir.support.files import LEDGER, atomic_file, atomic_folder
+from ktir.support.files import LEDGER, atomic_file, atomic_folder, whole_folder
 
 
 def write(folder, files):
@@ -44,7 +44,7 @@ def test_an_interrupted_first_write_leaves_nothing(tmp_path, writer):
     assert contents(tmp_path) == {}
 
 
-@pytest.mark.parametrize("moves", range(7))
+@pytest.mark.parametrize("moves", range(6))
 def test_an_interrupt_at_any_move_puts_everything_back(tmp_path, monkeypatch, moves):
     write(tmp_path, {"a/1": "old", "top": "old"})
     before, rename, count = contents(tmp_path), Path.rename, iter(range(100))
@@ -58,6 +58,20 @@ def test_an_interrupt_at_any_move_puts_everything_back(tmp_path, monkeypatch, mo
     with pytest.raises(KeyboardInterrupt):
         write(tmp_path, {"b/1": "new", "top": "new"})
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("is_torn", [False, True])
+def test_what_a_killed_write_left_is_undone(tmp_path, is_torn):
+    """Every release lays out its unfinished writes in this way."""
+    space, journal = ".ktir-writing-00000000", json.dumps({"old": ["a"], "new": ["a", "b"]})
+    if is_torn:
+        left = {"a": "old", f"{space}/new/a": "new", f"{space}/moves.json": journal[:9]}
+    else:
+        left = {"a": "new", f"{space}/old/a": "old", f"{space}/moves.json": journal}
+    for name, text in (left | {f"{space}/new/b": "new", "notes": "mine"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert contents(whole_folder(tmp_path)) == {"a": "old", "notes": "mine"}
 
 
 def test_a_ledger_cannot_reach_outside_its_folder(tmp_path):

@@ -14,9 +14,9 @@ import torch
 
 import ktir
 from helpers.small_models import rows
+from ktir.support import files
 from ktir.support.arrays import write_arrays
-from ktir.support.files import atomic_folder, stand_in, whole_folder
-from ktir.support.files.workspace import PREFIX
+from ktir.support.files import PREFIX, atomic_folder, whole_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -43,8 +43,8 @@ def programs():
 
 
 def snapshot(folder):
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
-    return {n: path.read_bytes() for n, path in files.items() if path.is_file() and PREFIX not in n}
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    return {n: path.read_bytes() for n, path in paths.items() if path.is_file() and PREFIX not in n}
 
 
 def add_their_files(folder):
@@ -129,7 +129,7 @@ def test_a_kill_while_the_old_files_are_put_back_is_undone_too(programs, tmp_pat
 
 def test_a_process_that_really_dies_gives_up_its_lock(programs, tmp_path):
     def die(event, _):
-        if event == "os.rename" and next(renames) == 6:
+        if event == "os.rename" and next(renames) == 5:
             os.kill(os.getpid(), signal.SIGKILL)
 
     programs[0].save(out := tmp_path / "out")
@@ -143,13 +143,13 @@ def test_a_process_that_really_dies_gives_up_its_lock(programs, tmp_path):
 def test_a_folder_keeps_its_identity_and_what_others_write_meanwhile(tmp_path, monkeypatch):
     add_their_files(out := tmp_path / "out")
     (out / "link").symlink_to("notes.txt")
-    swap, swaps, before = stand_in._swap, count(), out.stat()
+    swap, swaps, before = files._swap, count(), out.stat()
 
     def swap_and_write(a, b):
         swap(a, b)
         (out / f"log{next(swaps)}").write_text("theirs")
 
-    monkeypatch.setattr(stand_in, "_swap", swap_and_write)
+    monkeypatch.setattr(files, "_swap", swap_and_write)
     with atomic_folder(out) as fresh:
         (fresh / "ours").touch()
     assert os.path.samestat(out.stat(), before) and (out / "link").readlink() == Path("notes.txt")
