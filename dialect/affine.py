@@ -10,7 +10,7 @@ from torch_mlir import ir
 from ktir.errors import Error
 from ktir.support.memo import memoized
 
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ir.AffineAddExpr: operator.add,
     ir.AffineMulExpr: operator.mul,
     ir.AffineModExpr: operator.mod,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch_mlir import ir
@@ -11,6 +11,8 @@ from ktir.dialect.attributes import HOST_DTYPES, host_info, host_type
 from ktir.dialect.bindings import OpError, attribute_of, body, create, layer_called_by, ops_in
 from ktir.errors import Error
 from ktir.machine.formats import Array
+
+T = TypeVar("T")
 
 LAYER_CALL = "call."
 """The name of a `Call` of a layer is this and then the layer's name. Its one body is the layer."""
@@ -25,7 +27,7 @@ class Slot:
     """A tensor in a function: an argument, a literal, or a result of a call."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     literal: Array | None = None
 
 
@@ -53,7 +55,7 @@ class AtenFunction(NamedTuple):
     location: ir.Location | None = None
 
 
-def leaves(args: Sequence[Any], kind: type[Any]) -> Iterator[Any]:
+def leaves(args: Sequence[object], kind: type[T]) -> Iterator[T]:
     """The arguments of a call that are of this kind, in lists or not."""
     for arg in args:
         if isinstance(arg, kind):
@@ -62,7 +64,9 @@ def leaves(args: Sequence[Any], kind: type[Any]) -> Iterator[Any]:
             yield from leaves(arg, kind)
 
 
-def substitute(args: Sequence[Any], kind: type[Any], replace: Callable[[Any], Any]) -> Any:
+def substitute(
+    args: Sequence[object], kind: type[T], replace: Callable[[T], object]
+) -> tuple[Any, ...]:
     """The arguments of a call, with those of this kind replaced."""
     return tuple(
         replace(arg)
@@ -74,7 +78,7 @@ def substitute(args: Sequence[Any], kind: type[Any], replace: Callable[[Any], An
     )
 
 
-_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+_CONSTANTS: dict[str, Callable[..., object]] = {
     "torch.constant.bool": bool,
     "torch.constant.int": int,
     "torch.constant.float": float,
@@ -138,7 +142,7 @@ def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction
 
 
 def _read_layer_call(
-    op: ir.Operation, args: tuple[Any, ...], layers: dict[str, AtenFunction]
+    op: ir.Operation, args: tuple[object, ...], layers: dict[str, AtenFunction]
 ) -> Call:
     if (name := attribute_of(op, "callee")) not in layers:
         layer = layer_called_by(op) if attribute_of(op.parent, "sym_name") == "main" else None
@@ -148,7 +152,7 @@ def _read_layer_call(
     return Call(LAYER_CALL + name, args, _slots(op), op.location, bodies=(layers[name],))
 
 
-def _read_call(op: ir.Operation, args: tuple[Any, ...]) -> Call:
+def _read_call(op: ir.Operation, args: tuple[object, ...]) -> Call:
     name = attribute_of(op, "name") if op.name == "torch.operator" else op.name
     blocks = [block for region in op.regions for block in region.blocks]
     if not name.startswith("torch.") or len(blocks) != _BODIES.get(name, 0):
@@ -219,7 +223,7 @@ class Operands:
     def __init__(self) -> None:
         self._constants: dict[str, ir.Value] = {}
 
-    def __call__(self, arg: Any) -> ir.Value:
+    def __call__(self, arg: object) -> ir.Value:
         if isinstance(arg, ir.Value):
             return arg
         if type(arg) is tuple and any(isinstance(item, ir.Value) for item in arg):
@@ -230,7 +234,7 @@ class Operands:
             self._constants[key] = self._constant(arg)
         return self._constants[key]
 
-    def _constant(self, arg: Any) -> ir.Value:
+    def _constant(self, arg: object) -> ir.Value:
         if arg is None:
             return create("torch.constant.none", [], [_type("none")]).result
         if type(arg) is tuple:
@@ -238,14 +242,14 @@ class Operands:
         kind = type(arg).__name__.removeprefix("Torch")
         return create(f"torch.constant.{kind.lower()}", [], [_type(kind)], {"value": arg}).result
 
-    def _list(self, items: Sequence[Any], element: str) -> ir.Value:
+    def _list(self, items: Sequence[object], element: str) -> ir.Value:
         operands = [self(item) for item in items]
         return create("torch.prim.ListConstruct", operands, [_list_type(element)]).result
 
 
 def build_operator(
     name: str, operands: Sequence[ir.Value], types: Sequence[ir.Type], regions: int = 0
-) -> Any:
+) -> ir.Operation:
     """Build torch-mlir's op for an operator if it has one that fits, or else `torch.operator`."""
     if ir.Context.current.is_registered_operation(f"torch.{name}"):
         op = create(f"torch.{name}", operands, types)
@@ -278,7 +282,7 @@ def build_call(call: Call, operands: Sequence[ir.Value]) -> list[ir.Value]:
 
 def build_calls(function: AtenFunction, arguments: Sequence[ir.Value]) -> list[ir.Value]:
     """Build a function's calls at the current insertion point, and give its results."""
-    values: dict[Any, ir.Value] = dict(zip(function.arguments, arguments, strict=True))
+    values: dict[Slot | None, ir.Value] = dict(zip(function.arguments, arguments, strict=True))
     operand = Operands()
 
     def value(slot: Slot) -> ir.Value:

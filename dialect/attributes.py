@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
@@ -100,7 +101,7 @@ def read_plan(attribute: ir.Attribute) -> Choice:
     return Choice(None if lane < 0 else lane, bool(staggered), bool(swap))
 
 
-def integers(value: Any, what: str) -> tuple[int, ...]:
+def integers(value: object, what: str) -> tuple[int, ...]:
     """A plain value that must be a list of integers."""
     if not isinstance(value, tuple) or any(type(item) is not int for item in value):
         raise Error(f"expects {what} to be a list of integers")
@@ -123,7 +124,7 @@ def tensor_type(shape: tuple[int, ...], format: Format) -> ir.Type:
 
 @memoized
 def layout_type(layout: Layout) -> ir.Type:
-    fields: dict[str, Any] = {"device_size": layout.device_size, "dims": layout.dims}
+    fields: dict[str, object] = {"device_size": layout.device_size, "dims": layout.dims}
     if layout.staggered:
         fields["staggered"] = True
     if layout.padding:
@@ -158,10 +159,10 @@ class HostInfo(NamedTuple):
     """A host tensor's type, which is torch-mlir's `!torch.vtensor`."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
 
-HOST_DTYPES: dict[str, np.dtype[Any]] = {
+HOST_DTYPES: dict[str, np.dtype[np.generic]] = {
     "i1": np.dtype(np.bool_),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -175,7 +176,7 @@ HOST_DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @memoized
-def host_type(shape: tuple[int, ...], dtype: np.dtype[Any]) -> ir.Type:
+def host_type(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> ir.Type:
     name = next(name for name, known in HOST_DTYPES.items() if known == dtype)
     return ir.Type.parse(f"!torch.vtensor<{list(shape)},{name}>")
 
@@ -262,7 +263,7 @@ def read_fold(attribute: ir.Attribute, loops: int) -> Fold:
         raise Error(f"expects a fold from (core, corelet, row, time) to {loops} loops")
     core, time = np.ogrid[: factors[0], : factors[3]]
 
-    def table(map: ir.AffineMap) -> np.ndarray[Any, Any]:
+    def table(map: ir.AffineMap) -> NDArray[np.int64]:
         columns = [evaluate(expr, (core, 0, 0, time)) + 0 * core * time for expr in map.results]
         return np.reshape(columns, (loops, factors[0], factors[3]))
 
@@ -275,7 +276,7 @@ def read_fold(attribute: ir.Attribute, loops: int) -> Fold:
     return fold
 
 
-def _digits(slices: np.ndarray[Any, Any]) -> Digits:
+def _digits(slices: NDArray[np.int64]) -> Digits:
     """Guess the digits of a counter from the slice that each loop takes at each of its values."""
     moving = [
         (int(np.argmax(row != row[0])), loop, len(set(row))) for loop, row in enumerate(slices)

@@ -54,7 +54,7 @@ def from_attribute(attribute: ir.Attribute) -> Any:
     return attribute
 
 
-def attribute_of(op: ir.Operation, name: str, default: Any = None) -> Any:
+def attribute_of(op: ir.Operation, name: str, default: object = None) -> Any:
     """An op's attribute as a plain value."""
     attribute = op.attributes.get(name)
     return default if attribute is None else from_attribute(attribute)
@@ -64,7 +64,7 @@ def create(
     kind: "str | type[ir.OpView]",
     operands: Sequence[ir.Value] = (),
     results: Sequence[ir.Type] = (),
-    attributes: Mapping[str, Any] | None = None,
+    attributes: Mapping[str, object] | None = None,
     regions: int = 0,
 ) -> ir.Operation:
     """Build an op at the current insertion point. Attributes that are None are left out."""
@@ -141,7 +141,7 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 
 def foreign_attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
-    """Those with the prefix of another dialect, such as `my.note`, which passes keep."""
+    """Returns the attributes of other dialects, such as `my.note`, which passes keep."""
     attributes = op.attributes
     names = (name for name in attributes if "." in name and not name.startswith("ktir."))
     return {name: attributes[name] for name in names}
@@ -181,7 +181,7 @@ class OpWarning(UserWarning):
         super().__init__(f"{source}: {message}" if any(source) else message)
 
 
-def verifier(check: Callable[[ir.Operation], None]) -> Any:
+def verifier(check: Callable[[ir.Operation], None]) -> "staticmethod[[ir.Operation], bool]":
     """Make an op's verifier from a function that raises `ktir.Error` to refuse it.
 
     Name it `verify_region_invariants`: `verify_invariants` runs before the fields are checked.

@@ -7,7 +7,7 @@ the same recipe, and are the same value if those two arguments are the same tens
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -57,7 +57,7 @@ def _results(function: ir.Operation, given: list[Derivation], op: ir.Operation) 
     return [of(slot) for slot in results]
 
 
-def _derived(step: Any, operands: Sequence[Derivation]) -> Derivation:
+def _derived(step: object, operands: Sequence[Derivation]) -> Derivation:
     places: dict[int, int] = {}
     reads = [
         (operand.recipe, [places.setdefault(n, len(places)) for n in operand.arguments])

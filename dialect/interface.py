@@ -76,7 +76,7 @@ def arguments_of(module: ir.Operation) -> list[Argument]:
 
 
 def model_arguments_of(module: ir.Operation) -> list[Argument]:
-    """As the model has them: whole, and without the number that tells a card which it is."""
+    """Lists the model's own arguments: whole, and without the number that identifies a card."""
     return [each._replace(info=each.whole) for each in arguments_of(module) if each.name != CARD]
 
 

@@ -40,7 +40,7 @@ def join_locations(locations: Sequence[ir.Location]) -> ir.Location:
 
 
 def split_location(location: ir.Location) -> list[ir.Location]:
-    """The inverse of `join_locations`. Any other location has no parts."""
+    """The inverse of `join_locations`. Other locations have no parts."""
     if not isinstance(location, ir.FusedLoc) or location.metadata != ir.StringAttr.get("launch"):
         return []
     named = [part.locations[0] for part in location.locations if isinstance(part, ir.FusedLoc)]

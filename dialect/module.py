@@ -1,7 +1,7 @@
 """What a module says about itself: its stage, target and options, and its `main` function."""
 
 from dataclasses import asdict, fields
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch_mlir import ir
 
@@ -48,7 +48,7 @@ def options_of(module: ir.Operation) -> Options:
 
 _OPTIONAL = {"fast_math", "float32_matmul_precision", "cards", "tp_plan", "shares_weights"}
 _OPTIONAL |= {"pcie_bytes_per_ns", "pcie_latency_ns", "link_bytes_per_ns", "link_latency_ns"}
-"""They are written only if they are not the default."""
+"""The optional fields are written only if they differ from their defaults."""
 
 
 def store_settings(module: ir.Operation, settings: Target | Options) -> None:
@@ -80,7 +80,7 @@ def _read(module: ir.Operation, kind: type[Settings]) -> Settings:
     return _build(kind, attribute_of(module, _name(kind), {}), _name(kind))
 
 
-def _build(kind: type[Settings], values: Any, name: str) -> Settings:
+def _build(kind: type[Settings], values: object, name: str) -> Settings:
     known = [field.name for field in fields(kind)]
     if not isinstance(values, dict) or not values.keys() <= set(known):
         raise Error(f"{name} must be a dictionary with keys among {', '.join(known)}")

@@ -1,10 +1,11 @@
 """Optional attributes. IRDL has none, and lets an op have any that it does not declare."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
-from typing import Any, get_args
+from types import UnionType
+from typing import get_args
 
 from torch_mlir import ir
 
@@ -17,10 +18,12 @@ TAGS = ("kernel", "loop", "memory", "plan")
 _reading_tags = ContextVar("reading_tags", default=False)
 
 
-def checked(check: Callable[[ir.Operation], None], **optional: Any) -> Any:
+def checked(
+    check: Callable[[ir.Operation], None], **optional: type[ir.Attribute] | UnionType
+) -> "staticmethod[[ir.Operation], bool]":
     """An op's verifier, given the class of each of its optional attributes.
 
-    Any other is an error, unless it has the prefix of another dialect.
+    An attribute that is not listed is an error, unless it has the prefix of another dialect.
     """
 
     def verify(op: ir.Operation) -> None:
@@ -41,7 +44,7 @@ def checked(check: Callable[[ir.Operation], None], **optional: Any) -> Any:
         check(op)
 
     method = verifier(verify)
-    method.__func__.optional = optional
+    vars(method.__func__)["optional"] = optional
     return method
 
 
@@ -55,6 +58,7 @@ def reading_tags(allowed: bool) -> Iterator[None]:
         _reading_tags.reset(token)
 
 
-def _spelled(kind: Any) -> str:
-    names = (each.attr_name.removeprefix("builtin.") for each in get_args(kind) or [kind])
+def _spelled(kind: type[ir.Attribute] | UnionType) -> str:
+    kinds: Sequence[type[ir.Attribute]] = get_args(kind) if isinstance(kind, UnionType) else [kind]
+    names = (each.attr_name.removeprefix("builtin.") for each in kinds)
     return " or ".join(f"#{name}" if "." in name else f"of kind {name}" for name in names)

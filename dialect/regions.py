@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch_mlir import ir
 
@@ -15,7 +14,7 @@ from ktir.dialect.ops import ComputeOp, KernelOp, TimeLoopOp, YieldOp
 def enclose(
     ops: Sequence[ir.Operation],
     kind: type[ir.OpView],
-    attributes: Mapping[str, Any] | None = None,
+    attributes: Mapping[str, object] | None = None,
     carried: Sequence[tuple[ir.Value, ir.Value]] = (),
 ) -> ir.Operation:
     """Move adjacent ops into a new one, which yields whatever is used after them.

@@ -38,7 +38,7 @@ class Buffer:
     size: int
     resident: bool = False
     is_passed: bool = False
-    """Whether it is an argument of a layer, whose address each call gives."""
+    """Whether the buffer is an argument of a layer, whose address each call gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class DeviceOp:
     loop: int | None
     """The number of the innermost time loop around it."""
     trips: tuple[int, ...] = ()
-    """Those of every time loop around it, outermost first."""
+    """The trips of every time loop around the op, outermost first."""
     renaming: Renaming = UNCHANGED
 
     @property

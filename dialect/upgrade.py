@@ -6,7 +6,6 @@ After:   kernel { time_loop { compute {memory = #ktir.lx<0>}, and the other } }
 
 import re
 from itertools import groupby
-from typing import Any
 
 from torch_mlir import ir
 
@@ -56,7 +55,7 @@ def _upgrade_dictionaries(op: ir.Operation) -> None:
 def _runs(parent: ir.Operation, tag: str) -> list[list[ir.Operation]]:
     """The ops that share each number, which they lose."""
 
-    def take(op: ir.Operation) -> Any:
+    def take(op: ir.Operation) -> object:
         if not isinstance(op.opview, ComputeOp) or tag not in op.attributes:
             return None
         number = attribute_of(op, tag)

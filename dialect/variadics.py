@@ -9,7 +9,7 @@ of equal types in a variadic of its own. Builders, accessors and text see only t
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from torch_mlir import ir
 from torch_mlir.dialects import ext, irdl
@@ -19,8 +19,10 @@ from ktir.errors import Error
 
 MAX_RUNS = 64
 
+OpClass = TypeVar("OpClass", bound=type[ir.OpView])
 
-def mixed_types(op_class: Any) -> Any:
+
+def mixed_types(op_class: OpClass) -> OpClass:
     """Decorate an op's class. Its own checks belong in `verify_region_invariants`."""
     sides = [_Side(op_class, "operand", ext.OperandDef), _Side(op_class, "result", ext.ResultDef)]
     sides = [side for side in sides if side.variadics]
@@ -44,7 +46,7 @@ def mixed_types(op_class: Any) -> Any:
     return op_class
 
 
-def unsegmented(op_class: Any) -> Any:
+def unsegmented(op_class: OpClass) -> OpClass:
     """Decorate the class of an op with one optional or variadic operand, which comes last."""
     _Side(op_class, "operand", ext.OperandDef).name_by_position(op_class)
     return op_class
@@ -53,7 +55,9 @@ def unsegmented(op_class: Any) -> Any:
 class _Side:
     """An op's operands, or its results."""
 
-    def __init__(self, op_class: Any, name: str, kind: Any) -> None:
+    def __init__(
+        self, op_class: type[ir.OpView], name: str, kind: type[ext.OperandDef | ext.ResultDef]
+    ) -> None:
         self.name, self.kind = name, kind
         self.sizes, self.saved = f"{name}SegmentSizes", f"ktir.{name}SegmentSizes"
         self.fields = [field for field in op_class._fields if isinstance(field, kind)]
@@ -61,18 +65,18 @@ class _Side:
         self.variadics = self.single.count(False)
         self.runs = cache(self._runs)
 
-    def name_by_position(self, op_class: Any) -> None:
+    def name_by_position(self, op_class: type[ir.OpView]) -> None:
         """The bindings' accessors read segment sizes, which a lone last variadic does not need."""
         if self.variadics == 1 and not self.single[-1]:
             for position, field in enumerate(self.fields):
                 setattr(op_class, field.name, property(partial(self._field, position)))
 
-    def _field(self, position: int, op: ir.OpView) -> Any:
+    def _field(self, position: int, op: ir.OpView) -> ir.Value | list[ir.Value] | None:
         values = list(getattr(op.operation, f"{self.name}s"))[position:]
         is_list = self.fields[position].variadicity == irdl.Variadicity.variadic
         return values if is_list else next(iter(values), None)
 
-    def declare_runs(self, op_class: Any) -> None:
+    def declare_runs(self, op_class: type[ir.OpView]) -> None:
         names = (f"{self.name}{run}" for run in range(MAX_RUNS))
         runs = [self.kind(name, irdl.Variadicity.variadic, Any) for name in names]
         op_class._fields = [f for f in op_class._fields if not isinstance(f, self.kind)] + runs
@@ -85,7 +89,7 @@ class _Side:
         attributes[self.saved] = ir.UnitAttr.get() if sizes is None else sizes
         attributes[self.sizes] = runs
 
-    def restore(self, attributes: Any) -> None:
+    def restore(self, attributes: ir.OpAttributeMap) -> None:
         if (sizes := attributes.get(self.saved)) is None:
             return
         del attributes[self.saved]

@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = shell.Parser(
         prog="ktir-opt",
         description="Read MLIR, run passes on it and print it.",
-        epilog="Any other --NAME or --NAME='OPTION=VALUE ...' adds a pass, ktir's or upstream's.",
+        epilog="Every other --NAME or --NAME='OPTION=VALUE ...' adds a pass, ktir's or upstream's.",
         allow_abbrev=False,
     )
     parser.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")

@@ -1,9 +1,9 @@
 """How each `ktir` op and attribute is spelled. The reader and the printer share these tables."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     head: str
     optional: str = ""
     result: str | None = None
-    """Its type, or `?` if the text gives it."""
+    """The result's type, or `?` if the text gives it."""
 
 
 FORMS = {
@@ -57,7 +57,7 @@ _FLOAT = re.compile(r"\s*+(-?(?:inf|nan|\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?))(?![\
 _SHAPE = re.compile(r"\s*+(\d{1,18}(?:x\d{1,18})*+)(?!\w)")
 
 
-def listed(items: Any) -> str:
+def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
@@ -167,11 +167,11 @@ class Clause(NamedTuple):
     """An attribute's keyword, if it has one, and how to read and show what comes after it."""
 
     keyword: str
-    read: Callable[[Lexer, Loops], Any]
+    read: Callable[[Lexer, Loops], object]
     show: Callable[[ir.Attribute, Loops], str] = _show_plain
 
 
-def _plain(keyword: str, read: Callable[[Lexer], Any]) -> Clause:
+def _plain(keyword: str, read: Callable[[Lexer], object]) -> Clause:
     return Clause(keyword, lambda lexer, _: read(lexer))
 
 
@@ -193,7 +193,7 @@ CLAUSES = {
 }
 
 
-def read_sticks(lexer: Lexer) -> dict[str, Any]:
+def read_sticks(lexer: Lexer) -> dict[str, object]:
     """The fields of a layout, from `<4x64x32, [1, 0, 1], staggered, padding(1 = 0.0)>`."""
 
     def padded() -> tuple[int, float]:
@@ -204,7 +204,7 @@ def read_sticks(lexer: Lexer) -> dict[str, Any]:
     lexer.expect("<")
     sizes = [int(size) for size in lexer.matching(_SHAPE, "sizes such as 4x64x64").split("x")]
     lexer.expect(",")
-    fields: dict[str, Any] = {"device_size": sizes, "dims": _integers(lexer)}
+    fields: dict[str, object] = {"device_size": sizes, "dims": _integers(lexer)}
     while lexer.accept(","):
         name = lexer.one_of("staggered", "padding")
         fields[name] = name == "staggered" or lexer.enclosed("(", padded)

@@ -142,14 +142,14 @@ class Lexer:
         return number
 
     def separated(self, item: Callable[[], Item]) -> list[Item]:
-        """One item or more, with commas between them."""
+        """Reads one item or more, with commas between them."""
         items = [item()]
         while self.accept(","):
             items.append(item())
         return items
 
     def enclosed(self, opener: str, item: Callable[[], Item]) -> list[Item]:
-        """Any number of items in brackets."""
+        """Reads any number of items in brackets."""
         self.expect(opener)
         items = [] if self.at(_CLOSERS[opener]) else self.separated(item)
         self.expect(_CLOSERS[opener])

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +60,7 @@ def check_delivery(
             )
 
 
-def _check_reduction(group: int, gives: NDArray[Any], takes: NDArray[Any]) -> None:
+def _check_reduction(group: int, gives: NDArray[np.bool_], takes: NDArray[np.bool_]) -> None:
     if (strangers := _NUMBERS[takes & ~gives]).size:
         raise Error(f"delivers to core {strangers[0]}, which is no producer of group {group}")
     if takes.sum() not in (1, gives.sum()):
@@ -71,7 +70,7 @@ def _check_reduction(group: int, gives: NDArray[Any], takes: NDArray[Any]) -> No
         )
 
 
-def _check_dependency(group: int, gives: NDArray[Any], awaited: NDArray[Any]) -> None:
+def _check_dependency(group: int, gives: NDArray[np.bool_], awaited: NDArray[np.bool_]) -> None:
     if (strangers := _NUMBERS[awaited & ~gives]).size:
         raise Error(f"depends on core {strangers[0]}, which is no producer of group {group}")
     if (ignored := _NUMBERS[gives & ~awaited]).size:
@@ -79,13 +78,17 @@ def _check_dependency(group: int, gives: NDArray[Any], awaited: NDArray[Any]) ->
 
 
 @memoized
-def _members(groups: ir.Attribute, cores: ir.Attribute) -> tuple[NDArray[Any], NDArray[Any]]:
+def _members(
+    groups: ir.Attribute, cores: ir.Attribute
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """The group numbers, and for each a row that says which cores are in it."""
     numbers = _NUMBERS[_contains(groups, _NUMBERS, [])]
     return numbers, _contains(cores, _NUMBERS, [numbers[:, None]])
 
 
-def _contains(attribute: ir.Attribute, points: Any, symbols: Sequence[Any]) -> NDArray[Any]:
+def _contains(
+    attribute: ir.Attribute, points: NDArray[np.int64], symbols: Sequence[NDArray[np.int64]]
+) -> NDArray[np.bool_]:
     expressions, equalities = constraints(attribute)
     inside = np.ones(np.broadcast(points, *symbols).shape, bool)
     with np.errstate(over="ignore"):

@@ -5,7 +5,6 @@ attributes and types, and a cached function judges them.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch_mlir import ir
 
@@ -35,7 +34,12 @@ def construct_memory_view(op: ir.Operation) -> None:
 
 @memoized
 def _memory_view(
-    view: ir.MemRefType, sizes: Any, strides: Any, coordinates: Any, space: Any, segments: Any
+    view: ir.MemRefType,
+    sizes: ir.Attribute,
+    strides: ir.Attribute,
+    coordinates: ir.Attribute,
+    space: ir.Attribute,
+    segments: ir.DenseI32ArrayAttr,
 ) -> None:
     for name, entries, given in (("sizes", sizes, segments[1]), ("strides", strides, segments[2])):
         if not isinstance(entries, ir.DenseI64ArrayAttr):
@@ -68,7 +72,14 @@ def construct_access_tile(op: ir.Operation) -> None:
 
 
 @memoized
-def _access_tile(base: Any, tile: Any, anchor: Any, points: Any, order: Any, segments: Any) -> None:
+def _access_tile(
+    base: ir.Type,
+    tile: ir.Type,
+    anchor: ir.Attribute,
+    points: ir.Attribute,
+    order: ir.Attribute,
+    segments: ir.DenseI32ArrayAttr,
+) -> None:
     anchor = _map(anchor, "base_map")
     _expect(_rank(base), f"subscripts for {base}", len(anchor.results))
     _expect(anchor.n_dims, "operands for base_map", segments[1])
@@ -84,7 +95,13 @@ def construct_indirect_access_tile(op: ir.Operation) -> None:
 
 @memoized
 def _indirect_access_tile(
-    operands: Types, tile: Any, kinds: Any, maps: Any, segments: Any, points: Any, order: Any
+    operands: Types,
+    tile: ir.Type,
+    kinds: ir.ArrayAttr,
+    maps: ir.ArrayAttr,
+    segments: ir.DenseI32ArrayAttr,
+    points: ir.Attribute,
+    order: ir.Attribute,
 ) -> None:
     base, views = operands[0], list(operands[1 : 1 + segments[1]])
     _expect(_rank(base), f"subscripts for {base}", len(kinds))
@@ -106,7 +123,9 @@ def _indirect_access_tile(
     _arrangement("variables_space", points, order, tile, symbols=segments[3])
 
 
-def _arrangement(prefix: str, points: Any, order: Any, tile: Any, symbols: int) -> None:
+def _arrangement(
+    prefix: str, points: ir.Attribute, order: ir.Attribute, tile: ir.Type, symbols: int
+) -> None:
     """The set, the order that arranges its points, and the tile that they fill."""
     points, order = _set(points, f"{prefix}_set"), _map(order, f"{prefix}_order")
     shape = _tile_shape(tile)
@@ -127,7 +146,7 @@ def store(op: ir.Operation) -> None:
 
 
 @memoized
-def _transfer(tile: Any, data: ir.RankedTensorType) -> None:
+def _transfer(tile: ir.Type, data: ir.RankedTensorType) -> None:
     if (shape := _tile_shape(tile)) != data.shape:
         extents = ", ".join("?" if extent == DYNAMIC else str(extent) for extent in shape)
         raise Error(f"expects a tensor of the tile's shape [{extents}], but has {data}")
@@ -223,7 +242,7 @@ def _cores(op: ir.Operation, name: str) -> ir.Attribute:
 
 
 @memoized
-def _future(future: Any) -> tuple[Types, ir.Attribute]:
+def _future(future: ir.Type) -> tuple[Types, ir.Attribute]:
     """A future's partials, and the set of its groups."""
     partials, groups = (parameter.maybe_downcast() for parameter in future.params)
     form = _set(groups, "the future's groups")
@@ -236,14 +255,14 @@ def _future(future: Any) -> tuple[Types, ir.Attribute]:
 
 
 @memoized
-def _tile_shape(tile: Any) -> list[int]:
+def _tile_shape(tile: ir.Type) -> list[int]:
     tensor = _type_in(tile.params[0], (ir.RankedTensorType,), "a tile with a shape")
     if not isinstance(tensor.element_type, ir.IndexType):
         raise Error(f"expects a tile of index, but has one of {tensor.element_type}")
     return list(tensor.shape)
 
 
-def _type_in(parameter: ir.Attribute, kinds: tuple[type, ...], expected: str) -> Any:
+def _type_in(parameter: ir.Attribute, kinds: tuple[type, ...], expected: str) -> ir.Type:
     parameter = parameter.maybe_downcast()
     if not isinstance(parameter, ir.TypeAttr) or not isinstance(parameter.value, kinds):
         raise Error(f"expects {expected}, but has {parameter}")

@@ -22,7 +22,7 @@ This float holds every DF16 value, is narrower than `f32`, and has no other use 
 """
 
 PREDICATES = ("equal", "notequal", "greaterthan", "greaterequal", "lesserthan", "lesserequal")
-"""Those of `spyreop.compare`. Each is the name of an OpFunc."""
+"""The predicates of `spyreop.compare`. Each is the name of an OpFunc."""
 
 _HALVES = ("f16", DF16)
 _FLOATS = (*_HALVES, "f32")

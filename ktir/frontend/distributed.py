@@ -87,8 +87,8 @@ def _group(cards: int, card: int) -> Any:
 
 
 @cache
-def _private_group(cards: int, card: int) -> Any:
-    """One that `torch.distributed` does not know of, so the script can still set up its own."""
+def _private_group(cards: int, card: int) -> "dist.ProcessGroupGloo":
+    """Makes a group unknown to `torch.distributed`, so the script can still set up its own."""
     store, *_ = next(dist.rendezvous("env://", card, cards, timeout=_timeout()))  # type: ignore[attr-defined]
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     own = dist.PrefixStore(f"ktir{attempt}", store)  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.frontend import operators as operators  # host functions may call these
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
-from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.frontend.torch_private import OpOverload, pytree, schema_of
 from ktir.machine.formats import Array
 from ktir.support.memo import memoized
 
@@ -36,7 +36,7 @@ def operator_named(name: str) -> OpOverload:
     found = getattr(getattr(getattr(torch.ops, namespace, None), stem, None), overload, None)
     if not isinstance(found, OpOverload):
         raise Error(f"{name} is not an operator that PyTorch knows; import what defines it")
-    schema = found._schema
+    schema = schema_of(found)
     writes_copies = schema.is_mutable and namespace not in ("aten", "prims")
     gives = schema.returns or writes_copies
     gives_tensors = gives and all("Tensor" in str(r.type) for r in schema.returns)
@@ -47,7 +47,7 @@ def operator_named(name: str) -> OpOverload:
 
 
 _REINTERPRETING = (torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default)
-"""They need adjacent elements, and the IR does not say how a tensor lies in memory."""
+"""Ops that need adjacent elements, although the IR does not say how a tensor lies in memory."""
 
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors], Tensors]
@@ -79,16 +79,16 @@ _CONTROL_FLOW: dict[str, Callable[..., Tensors]] = {
 }
 
 
-def _caller(operator: OpOverload) -> Callable[..., Any]:
-    """It takes every argument by position. What the op writes is a copy, and joins its results."""
-    parameters = operator._schema.arguments
+def _caller(operator: OpOverload) -> Callable[..., Tensors]:
+    """Wraps an op to take every argument by position, and to write to copies that it returns."""
+    parameters = schema_of(operator).arguments
     keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
     count = len(parameters) - len(keywords)
     written = [
         n for n, each in enumerate(parameters) if each.alias_info and each.alias_info.is_write
     ]
 
-    def call(*given: Any) -> Any:
+    def call(*given: Any) -> Tensors:
         args = list(given)
         for n in written:
             args[n] = pytree.tree_map_only(torch.Tensor, torch.clone, args[n])
@@ -109,25 +109,24 @@ class _Step:
         self.results = call.results
         self.finishes: list[Slot] = []
         self.description = f"{call.name} at {source_of(call.location)}"
-        self._call: Callable[..., Any]
+        self._call: Callable[..., Tensors]
         if call.bodies:
             self._call = partial(_CONTROL_FLOW[call.name], *map(_Steps, call.bodies))
             return
         operator = operator_named(call.name)
-        if (count := len(operator._schema.arguments)) != len(self.args):
+        if (count := len(schema_of(operator).arguments)) != len(self.args):
             raise Error(f"{self.description} needs {count} operands, not {len(self.args)}")
         self._call = _caller(operator)
 
-    def run(self, args: tuple[Any, ...]) -> list[torch.Tensor | None]:
+    def run(self, args: tuple[object, ...]) -> dict[Slot, torch.Tensor]:
         try:
-            return [_conformed(*pair) for pair in zip(self.results, self._call(*args), strict=True)]
+            pairs = zip(self.results, self._call(*args), strict=True)
+            return {slot: _conformed(slot, tensor) for slot, tensor in pairs if slot}
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             raise Error(f"{self.description} failed on the host: {error}") from None
 
 
-def _conformed(slot: Slot | None, tensor: torch.Tensor) -> torch.Tensor | None:
-    if slot is None:
-        return None
+def _conformed(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
     if 0 in slot.shape:  # PyTorch's kernels and its tracer disagree about unused results
         return torch.empty(slot.shape, dtype=TORCH_DTYPES[slot.dtype])
     if tensor.shape != slot.shape:
@@ -145,14 +144,13 @@ class _Steps:
             last[slot].finishes.append(slot)
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        values: dict[Any, Any] = dict(zip(self.arguments, tensors, strict=True))
+        values = dict(zip(self.arguments, tensors, strict=True))
 
-        def value(slot: Slot) -> Any:
+        def value(slot: Slot) -> torch.Tensor:
             return values[slot] if slot.literal is None else to_torch(slot.literal.copy())
 
         for step in self.steps:
-            results = step.run(substitute(step.args, Slot, value))
-            values.update(zip(step.results, results, strict=True))
+            values.update(step.run(substitute(step.args, Slot, value)))
             for slot in step.finishes:
                 values.pop(slot, None)
         return list(map(value, self.results))

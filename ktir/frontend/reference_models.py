@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -15,11 +15,13 @@ from ktir.frontend.calling import calls, trees
 from ktir.frontend.evaluator import HostFunction
 from ktir.frontend.python_state.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import to_torch
-from ktir.frontend.torch_private import TorchDispatchMode, pytree
+from ktir.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
 from ktir.machine.formats import Array
 from ktir.support.plugins import running
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+Model = TypeVar("Model")
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -28,7 +30,7 @@ def as_module(model: Any) -> Any:
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 
-def isolated(model: Any, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+def isolated(model: Model, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Model:
     """A copy with its own buffers and hooks. It shares the parameters, unless it converts them."""
     owner = getattr(model, "__self__", model)
     if not isinstance(owner, nn.Module):
@@ -44,7 +46,7 @@ def isolated(model: Any, convert: Callable[[torch.Tensor], torch.Tensor] | None 
 
 
 @contextmanager
-def undone(model: Any, call: Call) -> Iterator[None]:
+def undone(model: object, call: Call) -> Iterator[None]:
     """Put back what a run changes and no copy keeps apart, such as a function's closure."""
     snapshot = Snapshot(calls.Call(model, *call).roots)
     tensors = [
@@ -59,7 +61,7 @@ def undone(model: Any, call: Call) -> Iterator[None]:
                 tensor.data.copy_(values)
 
 
-def has_submodules(model: Any) -> bool:
+def has_submodules(model: object) -> bool:
     return isinstance(model, nn.Module) and any(True for _ in model.children())
 
 
@@ -73,7 +75,7 @@ class Probe:
         self.model = isolated(model)
         """Returns the list of recorded tensors in place of its own result."""
         # These are closures, so that any further copy of the model still reports here.
-        if isinstance(model, fx.GraphModule):
+        if isinstance(self.model, fx.GraphModule):
             self.model = _Replay(self.model, lambda name, output: self._record(name, output))
         else:
             for name, module in list(self.model.named_modules())[1:]:
@@ -81,7 +83,7 @@ class Probe:
         self.model.register_forward_pre_hook(lambda *_: self.names.clear())
         self.model.register_forward_hook(lambda *_: self._take())
 
-    def _record(self, name: str, output: Any) -> None:
+    def _record(self, name: str, output: object) -> None:
         for leaf in pytree.tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
                 self.names.append(name)
@@ -96,11 +98,11 @@ class Probe:
 class _Replay(nn.Module):
     """An exported graph is flat, so a module's outputs are the nodes that are used outside it."""
 
-    def __init__(self, graph: fx.GraphModule, record: Callable[[str, Any], None]) -> None:
+    def __init__(self, graph: fx.GraphModule, record: Callable[[str, object], None]) -> None:
         super().__init__()
         self.graph, self.record = graph, record
 
-    def forward(self, *args: Any, **kwargs: Any) -> None:
+    def forward(self, *args: object, **kwargs: object) -> None:
         interpreter = fx.Interpreter(self.graph, garbage_collect_values=False)
         interpreter.run(*inspect.signature(self.graph.forward).bind(*args, **kwargs).args)
         for node, value in interpreter.env.items():
@@ -109,11 +111,11 @@ class _Replay(nn.Module):
                     self.record(name, value)
 
 
-def _callers(node: fx.Node) -> dict[str, tuple[str, Any]]:
+def _callers(node: fx.Node) -> dict[str, tuple[str, object]]:
     return node.meta.get("nn_module_stack", {}) if node.op == "call_function" else {}
 
 
-def reference(model: Any, call: Call, dtype: torch.dtype | None) -> list[Array]:
+def reference(model: Callable[..., object], call: Call, dtype: torch.dtype | None) -> list[Array]:
     """What PyTorch computes in float32, from weights and inputs rounded to `dtype`."""
     widen = partial(_widened, dtype=dtype)
     wide, (args, kwargs) = isolated(model, widen), _mapped(widen, call)
@@ -133,8 +135,14 @@ def traced(main: HostFunction, arguments: Sequence[Array]) -> list[Array]:
 class _InFloat32(TorchDispatchMode):
     """Widens what a copy cannot reach: tensors in closures, and dtypes written into the code."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        def widen(value: object) -> object:
             if isinstance(value, torch.dtype):
                 return torch.float32 if value in _NARROW else value
             return (
@@ -143,8 +151,8 @@ class _InFloat32(TorchDispatchMode):
                 else value
             )
 
-        args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        wide_args, wide_kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        return func(*wide_args, **wide_kwargs)
 
 
 def copy_of(call: Call) -> Call:
@@ -152,13 +160,13 @@ def copy_of(call: Call) -> Call:
     return _mapped(_copied, call)
 
 
-def _mapped(function: Callable[[Any], torch.Tensor], call: Call) -> Call:
+def _mapped(function: Callable[[torch.Tensor | Array], torch.Tensor], call: Call) -> Call:
     tensors, tree = trees.flatten(call)
     args, kwargs = trees.unflatten(tree, [function(tensor) for tensor in tensors])
     return args, kwargs
 
 
-def arrays_of(result: Any) -> list[Array]:
+def arrays_of(result: object) -> list[Array]:
     """The tensors in a result, with floats as float32."""
     return [_widened(tensor, None).numpy() for tensor in trees.flatten(result)[0]]
 

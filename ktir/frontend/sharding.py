@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
@@ -15,10 +14,10 @@ Plan = tuple[tuple[str, str], ...]
 _EXAMPLE = '{"*.up_proj": "colwise", "*.down_proj": "rowwise"}'
 
 
-def plan_for(model: Any, given: Any) -> Plan:
+def plan_for(model: object, given: object) -> Plan:
     owner = getattr(model, "__self__", model)
     modules = dict(owner.named_modules()) if isinstance(owner, nn.Module) else {}
-    paths = [*modules, *(dict(owner.named_parameters()) if modules else ())]
+    paths = [*modules, *(dict(owner.named_parameters()) if isinstance(owner, nn.Module) else ())]
     if given is not None:
         return tuple((_anchored(pattern, paths), style) for pattern, style in parse_plan(given))
     own = (entry for adapter in adapters() for entry in adapter.own_plan(modules))
@@ -30,13 +29,13 @@ def plan_for(model: Any, given: Any) -> Plan:
     )
 
 
-def parse_plan(given: Any) -> Plan:
+def parse_plan(given: object) -> Plan:
     if not isinstance(given, Mapping) or not given or not all(type(key) is str for key in given):
         raise Error(f"tp_plan must map patterns of module paths to styles, as in {_EXAMPLE}")
     return tuple((pattern, _style_name(style)) for pattern, style in given.items())
 
 
-def _style_name(style: Any) -> str:
+def _style_name(style: object) -> str:
     """PyTorch's styles for DTensor mean what Hugging Face's names do."""
     if isinstance(style, str):
         return style

@@ -52,7 +52,7 @@ class Example:
         return Example(self.model, args, kwargs)
 
 
-def _likely_dtype(model: Any, array: Array) -> np.dtype[Any]:
+def _likely_dtype(model: object, array: Array) -> np.dtype[np.generic]:
     """With no example to go by: PyTorch's type for indices, or that of the model's weights."""
     if array.dtype == np.int32:
         return np.dtype(np.int64)

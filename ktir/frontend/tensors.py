@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakValueDictionary
 
 import ml_dtypes
@@ -11,10 +10,10 @@ import torch
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
-from ktir.support.host import ArrayTensor, HostTensor, digest_in_this_call
+from ktir.support.host import ArrayTensor, HostTensor, Index, digest_in_this_call
 
 # NumPy has these only by way of ml_dtypes, so they cross over as integers of their width.
-_EXTENDED: dict[torch.dtype, np.dtype[Any]] = {
+_EXTENDED: dict[torch.dtype, np.dtype[np.generic]] = {
     getattr(torch, name): np.dtype(getattr(ml_dtypes, name))
     for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
@@ -34,7 +33,7 @@ def torch_dtype(value: TensorLike) -> torch.dtype:
 
 
 def cast_dtype(value: TensorLike, dtype: torch.dtype | None) -> torch.dtype:
-    """Its dtype in a model that is compiled with the option `dtype`."""
+    """Returns a tensor's dtype in a model that is compiled with the option `dtype`."""
     own = value.dtype if isinstance(value, torch.Tensor) else torch_dtype(value)
     return dtype if dtype and own.is_floating_point and own.itemsize > 1 else own
 
@@ -66,15 +65,16 @@ class TorchTensor:
 
     tensor: torch.Tensor
     _writes: int = 0
-    _view: tuple[Hashable, Any] = None, None
+    _view: tuple[Hashable, Array] | None = None
     """The array over the tensor's memory, and the facts that it rests on."""
 
     def array(self) -> Array:
         if (x := self.tensor).layout != torch.strided or x.is_nested or x.is_conj() or x.is_neg():
             return to_numpy(x)
-        if self._view[0] != (facts := (x.data_ptr(), x.shape, x.stride(), x.dtype)):
+        facts = x.data_ptr(), x.shape, x.stride(), x.dtype
+        if self._view is None or self._view[0] != facts:
             self._view = facts, to_numpy(x)
-        return self._view[1]  # type: ignore[no-any-return]
+        return self._view[1]
 
     def memory(self, written: bool) -> Array:
         return self.array()
@@ -89,7 +89,7 @@ class TorchTensor:
         counted = writes, x.data_ptr(), x.shape, x.stride(), x.dtype
         return counted, digest_in_this_call(self, counted)
 
-    def write(self, where: Any, rows: Array) -> None:
+    def write(self, where: Index, rows: Array) -> None:
         self.array()[where] = rows
         self._writes += 1
         torch.autograd.graph.increment_version(self.tensor)
@@ -108,7 +108,7 @@ class CastTensor:
     """A host tensor seen in another dtype. What is written to it is cast back."""
 
     original: HostTensor
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     def array(self) -> Array:
         with np.errstate(over="ignore"):
@@ -123,7 +123,7 @@ class CastTensor:
     def version(self) -> Hashable | None:
         return self.original.version()
 
-    def write(self, where: Any, rows: Array) -> None:
+    def write(self, where: Index, rows: Array) -> None:
         with np.errstate(all="ignore"):
             self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
 
@@ -155,7 +155,7 @@ class ModelTensor:
     def version(self) -> Hashable | None:
         return self._current().version()
 
-    def write(self, where: Any, rows: Array) -> None:
+    def write(self, where: Index, rows: Array) -> None:
         if self._replace:
             self._replace(self._find().detach().clone())
         self._current().write(where, rows)

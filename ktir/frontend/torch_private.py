@@ -23,7 +23,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
     _resolve_process_group as resolve_process_group,
@@ -46,6 +46,7 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
+    "OpOverloadPacket",
     "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
@@ -98,6 +99,15 @@ for _key in "AutocastCPU", "AutocastPrivateUse1":
 def is_in_custom_function() -> bool:
     """Whether an `autograd.Function` runs. Unlike `no_grad`, it turns forward gradients off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Identifies a tensor's storage, even on the meta device, where it has no address."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_fake_mode() -> bool:

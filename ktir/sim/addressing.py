@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ktir.machine.formats import Array
-from ktir.sim.affine import Expr, compact
+from ktir.sim.affine import Expr, Table, compact
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid
@@ -35,11 +36,11 @@ class Selection:
     subscripts: Sequence[Subscript]
     mask: Array | None = None
     """The points and cores that take part, if not all do."""
-    cores: Any = None
+    cores: Array | None = None
     """The core whose elements each core selects, if not its own."""
-    shift: Any = 0
+    shift: Table = 0
     """Elements to add to every address."""
-    across: Any = 0
+    across: Table = 0
     """Elements from the LX that the view names to the one that holds each point."""
 
 
@@ -57,9 +58,10 @@ def axis_subscripts(rank: int) -> list[Subscript]:
     return [Subscript(0, ((axis, 1),)) for axis in range(rank)]
 
 
-def tabulate(subscript: Subscript, shape: Shape) -> Any:
+def tabulate(subscript: Subscript, shape: Shape) -> Table:
     terms = (along(axis, shape[axis], len(shape)) * step for axis, step in subscript.steps)
-    return sum(terms, subscript.start)
+    table: Table = sum(terms, subscript.start)
+    return table
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Rows:
         self.row_shape = tuple(shape[axis] for axis in self.row_axes)
         self.row_strides = tuple(strides[axis] for axis in self.row_axes)
         self.table_shape = tuple(n if axis in self.axes else 1 for axis, n in enumerate(shape))
-        self.chosen: Any = ...
+        self.chosen: Array | EllipsisType = ...
         if self.mask is not None:
             self.chosen = self.on_axes(self.mask)
 
@@ -95,7 +97,7 @@ class Rows:
 
     def offsets(self) -> Array:
         """At run time: the table, with the indices added in."""
-        moved: Any = 0
+        moved: Table = 0
         for indices, stride, allowed in self.indices:
             if self.mask is not None:
                 indices = np.where(self.mask, indices, allowed.start)
@@ -170,8 +172,8 @@ def locate(source: Strided, selection: Selection, grid: Grid, op: Op) -> Located
     strides += core_strides
     pinned = {} if mask is None or indices else _pinned(mask, len(grid.shape))
     for axis, position in pinned.items():
-        table = _pin(table, axis, position) + strides[axis] * position
-        mask = _pin(mask, axis, position)
+        table = _pin(np.asarray(table), axis, position) + strides[axis] * position
+        mask = _pin(np.asarray(mask), axis, position)
         strides[axis] = 0
     if mask is not None and mask.all():
         mask = None
@@ -184,15 +186,16 @@ def locate(source: Strided, selection: Selection, grid: Grid, op: Op) -> Located
     varying = [table, *(array for array, _, _ in indices), *([] if mask is None else [mask])]
     axes = {axis for axis, stride in enumerate(strides) if stride < 0}
     axes |= {a for t in varying for a, n in enumerate(t.shape, len(shape) - t.ndim) if n > 1}
-    table = tabulate(Subscript(table, tuple((axis, strides[axis]) for axis in axes)), shape)
+    steps = tuple((axis, strides[axis]) for axis in axes)
+    table = np.asarray(tabulate(Subscript(table, steps), shape))
     base = Strided(source.place, source.offset, shape, tuple(strides), source.element)
     late = reach if indices else None
     return Located(Rows(base, tuple(sorted(axes)), table, mask, indices, late, op, grid), pinned)
 
 
 def _extremes(
-    start: Any, steps: Sequence[tuple[int, int]], shape: Shape, mask: Array | None
-) -> tuple[Any, Any]:
+    start: Table, steps: Sequence[tuple[int, int]], shape: Shape, mask: Array | None
+) -> tuple[Table, Table]:
     """Tables of the least and the greatest value of a subscript, where the mask holds."""
     below = above = 0
     tables = [table for table in (start, mask) if isinstance(table, np.ndarray)]
@@ -218,14 +221,14 @@ def _pinned(mask: Array, core_axes: int) -> dict[int, int]:
     return pinned
 
 
-def _pin(table: Any, axis: int, position: int) -> Any:
-    varies = np.ndim(table) >= -axis and table.shape[axis] > 1
+def _pin(table: Array, axis: int, position: int) -> Array:
+    varies = table.ndim >= -axis and table.shape[axis] > 1
     return table.take([position], axis) if varies else table
 
 
-def _linear(table: Any) -> tuple[int, Shape] | None:
+def _linear(table: Table) -> tuple[int, Shape] | None:
     """A table's first entry and its step along each axis, if those account for all of it."""
-    if type(table) is int or not table.ndim:
+    if isinstance(table, int) or not table.ndim:
         return int(table), ()
     first = int(table.flat[0])
     steps = _steps(table.shape, (table - first).astype(np.int64).tobytes())

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -14,7 +13,11 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.support.memo import memoized
 
-_DIVISIONS: dict[type, Callable[[Any, Any], Any]] = {
+Table = int | Array
+"""One integer, or an array of them over a tile's points and the cores."""
+_Binary = Callable[[Table, Table], Table]
+
+_DIVISIONS: dict[type, _Binary] = {
     ir.AffineModExpr: operator.mod,
     ir.AffineFloorDivExpr: operator.floordiv,
     ir.AffineCeilDivExpr: lambda a, b: -(-a // b),
@@ -30,10 +33,10 @@ class Expr:
 
     constant: int = 0
     steps: tuple[tuple[int, int], ...] = ()
-    curved: tuple[tuple[int, Callable[[Any, Any], Any], "Expr", "Expr"], ...] = ()
+    curved: tuple[tuple[int, _Binary, "Expr", "Expr"], ...] = ()
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        total: Any = self.constant
+    def __call__(self, inputs: Sequence[Table]) -> Table:
+        total: Table = self.constant
         for position, step in self.steps:
             total = total + inputs[position] * step
         for factor, function, left, right in self.curved:
@@ -53,7 +56,7 @@ class Expr:
     def __mul__(self, other: "Expr") -> "Expr":
         if other.inputs:
             return Expr(curved=((1, operator.mul, self, other),)) if self.inputs else other * self
-        by = other(())
+        by = int(other(()))
         steps = tuple((position, step * by) for position, step in self.steps)
         return Expr(self.constant * by, steps, tuple((f * by, *rest) for f, *rest in self.curved))  # type: ignore[misc]
 
@@ -74,7 +77,7 @@ class Map:
     dims: int
     results: tuple[Expr, ...]
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Table]) -> list[Table]:
         return [result(inputs) for result in self.results]
 
     @cached_property
@@ -92,7 +95,7 @@ class Set:
     symbols: int
     constraints: tuple[Expr, ...]
 
-    def contains(self, inputs: Sequence[Any]) -> Array:
+    def contains(self, inputs: Sequence[Table]) -> Array:
         inside = np.asarray(True)
         for constraint in self.constraints:
             inside = inside & compact(np.asarray(constraint(inputs) >= 0))
@@ -133,7 +136,7 @@ def _bounds(set: Set, symbols: tuple[int, ...]) -> tuple[range, ...]:
 
 
 def compact(table: Array) -> Array:
-    """The same table, with size 1 along each axis on which it does not vary."""
+    """Shrinks a table to size 1 along each axis on which it does not vary."""
     for axis, size in enumerate(table.shape):
         if size > 1 and (table == (first := table.take([0], axis))).all():
             table = first

@@ -1,10 +1,10 @@
 """Reading a function out of MLIR, once, into plain values."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch_mlir import ir
@@ -28,6 +28,8 @@ from ktir.sim.affine import decode_map, decode_set
 from ktir.sim.elements import DL16, INDEX, Element, element_named, element_of
 from ktir.support.memo import memoized
 
+T = TypeVar("T")
+
 
 class Type(NamedTuple):
     """A scalar has no shape, and a dynamic size is negative."""
@@ -46,7 +48,7 @@ class Op:
     operands: tuple[int, ...]
     results: tuple[int, ...]
     types: tuple[Type, ...]
-    """Of the results."""
+    """The types of the results."""
     attributes: dict[str, Any]
     blocks: tuple["Block", ...]
     location: ir.Location
@@ -72,7 +74,7 @@ class Op:
             parts = split_location(self.location)[position:]
             return self.renaming.source(source_of(parts[0])) if parts else None
 
-    def segments(self, values: Any) -> list[Any]:
+    def segments(self, values: Sequence[T]) -> list[Sequence[T]]:
         """Split the operands' values into the op's variadic groups."""
         ends = accumulate(self.attributes["operandSegmentSizes"], initial=0)
         return [values[start:end] for start, end in pairwise(ends)]
@@ -89,7 +91,7 @@ class Block:
     arguments: tuple[int, ...] = ()
     types: tuple[Type, ...] = ()
     ops: list[Op] = field(default_factory=list)
-    """All but the terminator."""
+    """The block's ops, without its terminator."""
     yielded: tuple[int, ...] = ()
     yielded_types: tuple[Type, ...] = ()
     captured: frozenset[int] = frozenset()
@@ -112,7 +114,9 @@ class _Decoder:
         self.numbers: dict[ir.Value, int] = {}
         self.types: list[Type] = []
 
-    def define(self, values: Any) -> tuple[tuple[int, ...], tuple[Type, ...]]:
+    def define(
+        self, values: ir.OpResultList | ir.BlockArgumentList
+    ) -> tuple[tuple[int, ...], tuple[Type, ...]]:
         types = tuple(_type(type) for type in values.types)
         numbers = tuple(range(len(self.types), len(self.types) + len(types)))
         self.numbers.update(zip(values, numbers, strict=True))
@@ -172,7 +176,7 @@ def _attributes(op: ir.Operation, name: str) -> dict[str, Any]:
 
 
 @memoized
-def _attribute(attribute: ir.Attribute) -> Any:
+def _attribute(attribute: ir.Attribute) -> object:
     match attribute := attribute.maybe_downcast():
         case ir.ArrayAttr():
             return tuple(_attribute(item) for item in attribute)

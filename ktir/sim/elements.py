@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from ktir.errors import Error
 from ktir.machine import formats
@@ -18,8 +18,8 @@ class Element:
     """Values rest in memory as `storage`, and arithmetic sees them as `compute`."""
 
     name: str
-    storage: np.dtype[Any]
-    compute: np.dtype[Any]
+    storage: np.dtype[np.generic]
+    compute: np.dtype[np.generic]
     encode: Callable[[Array], Array]
     decode: Callable[[Array], Array]
     widen: str | None = None
@@ -47,14 +47,14 @@ class Element:
         floats = [element.compute.kind == "f" for element in (self, other)]
         return other is self or (self.size == other.size and (other is DL16 or not any(floats)))
 
-    def round(self, values: Any) -> Array:
+    def round(self, values: ArrayLike) -> Array:
         return self.decode(self.encode(np.asarray(values)))
 
     def __repr__(self) -> str:
         return self.name
 
 
-def _plain(name: str, storage: Any, compute: Any = None) -> Element:
+def _plain(name: str, storage: DTypeLike, compute: DTypeLike | None = None) -> Element:
     storage, compute = np.dtype(storage), np.dtype(compute or storage)
     return Element(
         name,
@@ -193,7 +193,7 @@ def element_named(name: object) -> Element:
 
 
 @cache
-def element_of(dtype: np.dtype[Any]) -> Element:
+def element_of(dtype: np.dtype[np.generic]) -> Element:
     """The element that a NumPy array of this dtype holds."""
     known = (e for e in _TABLE if e.storage == dtype and e is not DL16)
     return next(known, None) or _plain(dtype.name, dtype)

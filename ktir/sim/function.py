@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import ktir.sim.ops  # noqa: F401
+from ktir.machine.formats import Array
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid, grids
-from ktir.sim.interpreter import Interpreter
+from ktir.sim.interpreter import Interpreter, Operand
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Binding, Pointer
 from ktir.sim.tape import Tape
@@ -23,10 +23,12 @@ _MOST_TRACES = 8
 class Trace:
     tape: Tape
     bindings: list[Binding]
-    """One for each pointer argument."""
+    """A binding for each pointer argument."""
     absolute: dict[bool, Binding]
 
 
+Argument = Pointer[Allocation] | Array
+"""A pointer into a buffer, or a NumPy scalar."""
 Absolute = Callable[[bool], Allocation]
 """The buffer that constant addresses point into: that of LX if the argument is true."""
 NewTape = Callable[[Grid, Op], Tape]
@@ -38,18 +40,17 @@ class CoreFunction:
         self.op, self.functions, self.most_cores = op, functions, most_cores
         self._traces: dict[Hashable, Trace] = {}
 
-    def launch(self, arguments: Sequence[Any], new_tape: NewTape, absolute: Absolute) -> Trace:
-        """Arguments are pointers into buffers, or NumPy scalars."""
+    def launch(self, arguments: Sequence[Argument], new_tape: NewTape, absolute: Absolute) -> Trace:
         return self.prepared(arguments)(new_tape, absolute)
 
-    def prepared(self, arguments: Sequence[Any]) -> Launch:
+    def prepared(self, arguments: Sequence[Argument]) -> Launch:
         """A launch that can be made many times, with all worked out that will be the same."""
         aims = [(each.base, _byte_offset(each)) for each in arguments if type(each) is Pointer]
         return partial(self._launch, arguments, aims, tuple(map(_signature, arguments)))
 
     def _launch(
         self,
-        arguments: Sequence[Any],
+        arguments: Sequence[Argument],
         aims: Sequence[tuple[Allocation, int]],
         kind: Hashable,
         new_tape: NewTape,
@@ -69,7 +70,9 @@ class CoreFunction:
         trace.tape.play()
         return trace
 
-    def _best_trace(self, arguments: Sequence[Any], new_tape: NewTape, absolute: Absolute) -> Trace:
+    def _best_trace(
+        self, arguments: Sequence[Argument], new_tape: NewTape, absolute: Absolute
+    ) -> Trace:
         """Try orders of the core's digits until one makes every address linear."""
         traces = []
         for grid in islice(grids(self.op.attributes.get("grid", ())), _MOST_ORDERS):
@@ -83,13 +86,14 @@ class CoreFunction:
             traces.append(trace)
         return min(traces, key=lambda trace: trace.tape.irregular)
 
-    def _trace(self, arguments: Sequence[Any], tape: Tape, absolute: Absolute) -> Trace:
-        trace, values = Trace(tape, [], {}), []
+    def _trace(self, arguments: Sequence[Argument], tape: Tape, absolute: Absolute) -> Trace:
+        trace, values = Trace(tape, [], {}), list[Operand]()
         for argument in arguments:
-            if type(argument) is Pointer:
+            if isinstance(argument, Pointer):
                 trace.bindings.append(Binding(argument.base, _byte_offset(argument)))
-                argument = Pointer(trace.bindings[-1])
-            values.append(argument)
+                values.append(Pointer(trace.bindings[-1]))
+            else:
+                values.append(argument)
 
         def origin(is_lx: bool) -> Binding:
             if is_lx not in trace.absolute:
@@ -101,9 +105,9 @@ class CoreFunction:
         return trace
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Argument) -> Hashable:
     """All that a trace assumes about an argument."""
-    if type(argument) is Pointer:
+    if isinstance(argument, Pointer):
         return argument.base.element, argument.base.memory.pitch
     return bytes(argument.tobytes())
 

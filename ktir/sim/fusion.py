@@ -5,10 +5,10 @@ that the chain ends, the trace has dropped all except the last, and so only that
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ktir.sim.elements import BOOL, F32, Element
 from ktir.sim.memory import Lease, Place, Workspace
 from ktir.sim.native import jit
 from ktir.sim.native.formulas import Apply, Load, Store, compile_formula
-from ktir.sim.native.functions import OURS, TEMPLATES
+from ktir.sim.native.functions import OURS, TEMPLATES, Pointwise
 from ktir.sim.native.nests import LANES, nests
 from ktir.sim.native.threads import shared
 from ktir.sim.pointers import Binding
@@ -29,9 +29,9 @@ _WORTH_A_THREAD = 1 << 18
 
 
 def can_fuse(
-    function: Callable[..., Any], operands: Sequence[Strided], result: Element, moving: Shape
+    function: Pointwise, operands: Sequence[Strided], result: Element, moving: Shape
 ) -> bool:
-    """It goes by shapes and types alone, since `exp` must give the same bits on every run."""
+    """Decides by shapes and types alone, since `exp` must give the same bits on every run."""
     if prod(moving) < LEAST_ELEMENTS or not (function in TEMPLATES or function in OURS):
         return False
     numbers = operands[1:] if function is np.where else operands
@@ -55,17 +55,17 @@ class Chain:
     def __init__(self, workspace: Workspace, shape: Shape) -> None:
         self._workspace, self._shape = workspace, shape
         self._terms: list[Strided | Apply] = []
-        """Its tensors hold their leases, so nothing that is lent meanwhile lies over them."""
+        """The terms' tensors hold their leases, so nothing that is lent meanwhile overlaps them."""
         self._results: dict[Place, _Result] = {}
         self._target: tuple[Strided, int] | None = None
 
     def takes(self, operands: Sequence[Strided], shape: Shape) -> bool:
-        """It cannot read one of its own results in another order, or go on after a copy."""
+        """A fusion cannot read one of its own results in another order, or go on after a copy."""
         own = [each for each in operands if each.place in self._results]
         is_open = self._target is None and len(self._terms) < _MOST_TERMS
         return is_open and shape == self._shape and all(map(self._is_whole_result, own))
 
-    def apply(self, function: Callable[..., Any], operands: Sequence[Strided], to: Strided) -> None:
+    def apply(self, function: Pointwise, operands: Sequence[Strided], to: Strided) -> None:
         self._terms.append(Apply(function, tuple(map(self._term, operands))))
         assert to.lease is not None
         bare = replace(self._fitted(to), lease=None)

@@ -18,9 +18,11 @@ from ktir.sim.decode import Block, Op, Type
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.pointers import Binding, Pointer
 from ktir.sim.tape import Tape
-from ktir.sim.tensors import Shape, Strided
+from ktir.sim.tensors import Shape, Strided, Value
 
-Rule = Callable[..., Any]
+Operand = Value | Pointer[Binding]
+"""The value of a number or a tensor. An index may turn out to be a pointer."""
+Rule = Callable[..., object]
 """Takes the interpreter, the op and its operands' values. Returns a value, or a list of them."""
 RULES: dict[str, Rule] = {}
 AnyRule = TypeVar("AnyRule", bound=Rule)
@@ -52,15 +54,15 @@ class Interpreter:
         self.tape, self.grid, self.functions = tape, tape.grid, functions
         self.absolute = absolute
         """Address 0 of LX if its argument is true, or else of LPDDR5."""
-        self.values: dict[int, Any] = {}
-        self.callers: list[dict[int, Any]] = []
+        self.values: dict[int, object] = {}
+        self.callers: list[dict[int, object]] = []
         self.active: Array | None = None
         """The cores that are really here, if not all are."""
         self.positions: Sequence[Array] = ()
         """Inside a structured op, the value of each loop."""
         self.budget = MAX_OPS
 
-    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+    def run(self, block: Block, arguments: Sequence[object] = ()) -> list[Any]:
         """The values that a block yields."""
         self.spend(len(block.ops) + 1)
         self.values.update(zip(block.arguments, arguments, strict=False))
@@ -75,7 +77,7 @@ class Interpreter:
         if self.budget < 0:
             raise Error(f"would run more than {MAX_OPS} ops")
 
-    def _resume(self, block: Block, first: int) -> list[Any]:
+    def _resume(self, block: Block, first: int) -> list[object]:
         values, tape = self.values, self.tape
         for position, op in enumerate(block.ops[first:], first):
             tape.op = op
@@ -100,7 +102,7 @@ class Interpreter:
                 del values[value]
         return [values[value] for value in block.yielded]
 
-    def _resume_in_groups(self, block: Block, first: int, table: Array) -> list[Any]:
+    def _resume_in_groups(self, block: Block, first: int, table: Array) -> list[object]:
         if any("inter_tile" in inner.name for op in block.ops[first:] for inner in op.walk()):
             message = "has sizes that differ between cores which go on to exchange data"
             raise Unrunnable(message, block.ops[first])
@@ -129,19 +131,19 @@ class Interpreter:
         table, active = np.broadcast_arrays(table, self.active)
         return np.asarray(table[active])
 
-    def known(self, value: Any) -> Array:
+    def known(self, value: Operand) -> Array:
         if isinstance(value, Pointer):
             raise Error("uses a pointer as a number")
         return self.tape.known(value)
 
-    def uniform(self, value: Any) -> int:
+    def uniform(self, value: Operand) -> int:
         """The one number that all the active cores have."""
         table = self.known(value)
         if table.size > 1 and np.ptp(self.among_active(table)):
             raise _Disagreement(table)
         return int(self.among_active(table).flat[0])
 
-    def sizes(self, static: Sequence[int], dynamic: Sequence[Any]) -> Shape:
+    def sizes(self, static: Sequence[int], dynamic: Sequence[Operand]) -> Shape:
         """Fill in the dynamic entries of a list of sizes or strides."""
         remaining = iter(dynamic)
         sizes = tuple(self.uniform(next(remaining)) if n == DYNAMIC else n for n in static)
@@ -154,22 +156,22 @@ class Interpreter:
         return tensor.shape[: len(tensor.shape) - len(self.grid.shape)]
 
     def merge(
-        self, cores: Any, these: Sequence[Any], those: Sequence[Any], types: Sequence[Type]
-    ) -> list[Any]:
+        self, cores: Array, these: Sequence[object], those: Sequence[object], types: Sequence[Type]
+    ) -> list[object]:
         """Values that are `these` on some cores, and `those` on the others."""
         return [self.choose(cores, *each) for each in zip(these, those, types, strict=True)]
 
-    def choose(self, condition: Any, this: Any, that: Any, type: Type) -> Any:
+    def choose(self, condition: Value, this: object, that: object, type: Type) -> object:
         if this is that:
             return this
         if isinstance(this, Pointer) and isinstance(that, Pointer) and this.base is that.base:
             return Pointer(this.base, np.where(self.known(condition), this.offset, that.offset))
-        if not all(isinstance(value, Strided | np.ndarray) for value in (this, that)):
+        if not isinstance(this, Strided | np.ndarray) or not isinstance(that, Strided | np.ndarray):
             return this if self.uniform(self.known(condition).astype(int)) else that
         if type.shape is not None and this.shape != that.shape:
             raise Error("yields tensors whose shapes differ between cores")
         return self.tape.apply(np.where, [condition, this, that], type.element)
 
 
-def _unknown(interpreter: Interpreter, op: Op, *operands: Any) -> None:
+def _unknown(interpreter: Interpreter, op: Op, *operands: object) -> None:
     raise Error("cannot be simulated")

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Mapping, Set
 from functools import cache, partial
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch_mlir import ir
 
 from ktir.dialect.bindings import attribute_of
@@ -20,7 +20,7 @@ from ktir.sim.check.grades import REAL
 from ktir.sim.decode import Op, Type, decode_function
 from ktir.sim.elements import DL16, element_of
 from ktir.sim.faults import Fault, NeedsDF16
-from ktir.sim.function import CoreFunction
+from ktir.sim.function import Argument, CoreFunction
 from ktir.sim.grid import MAX_GRID, grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
 from ktir.sim.ops.arith import stored_element
@@ -85,7 +85,7 @@ class LoadedKernel:
     def grid(self) -> tuple[int, ...]:
         return self._grid.dims
 
-    def run(self, /, **arguments: Any) -> dict[str, Array]:
+    def run(self, /, **arguments: ArrayLike) -> dict[str, Array]:
         """Pass an array for each pointer and a number for each scalar.
 
         Returns what each array holds afterwards. The caller's arrays are left unchanged.
@@ -93,11 +93,11 @@ class LoadedKernel:
         """
         return self._launch(arguments, check=False)
 
-    def check(self, /, **arguments: Any) -> dict[str, Array]:
-        """As `run`, but raise `CheckError` at a race, or if unwritten memory reaches a store."""
+    def check(self, /, **arguments: ArrayLike) -> dict[str, Array]:
+        """Runs the kernel. Raises `CheckError` at a race, or if unwritten memory is stored."""
         return self._launch(arguments, check=True)
 
-    def dtype_for(self, name: str, array: Array) -> np.dtype[Any]:
+    def dtype_for(self, name: str, array: Array) -> np.dtype[np.generic]:
         """The dtype in which the kernel views this argument, if the array's own will not do."""
         numbers = zip(self.arguments, self._op.blocks[0].arguments, strict=True)
         pointers = {number for each, number in numbers if each == name and array.ndim}
@@ -111,7 +111,7 @@ class LoadedKernel:
                 pointers.update(op.results)
         return array.dtype
 
-    def _launch(self, given: dict[str, Any], check: bool) -> dict[str, Array]:
+    def _launch(self, given: dict[str, ArrayLike], check: bool) -> dict[str, Array]:
         missing = [f"{name} is missing" for name in self.arguments if name not in given]
         if wrong := missing + [f"got {name}" for name in given if name not in self.arguments]:
             takes = ", ".join(self.arguments) or "nothing"
@@ -132,7 +132,9 @@ class LoadedKernel:
                 converted = (name for name in df16 if _holds_floats(np.asarray(given[name])))
                 return arrays | {name: DL16.decode(arrays[name]) for name in converted}
 
-    def _attempt(self, given: dict[str, Any], df16: Set[str], check: bool) -> dict[str, Array]:
+    def _attempt(
+        self, given: dict[str, ArrayLike], df16: Set[str], check: bool
+    ) -> dict[str, Array]:
         """Run on copies of the arrays, of which those named in `df16` hold its bits."""
         arrays: dict[str, Array] = {}
         values = [
@@ -173,14 +175,15 @@ def _holds_floats(array: Array) -> bool:
     return element_of(array.dtype).compute.kind == "f"
 
 
-def _argument(name: str, value: Any, type: Type, arrays: dict[str, Array], is_df16: bool) -> Any:
+def _argument(
+    name: str, value: ArrayLike, type: Type, arrays: dict[str, Array], is_df16: bool
+) -> Argument:
     """A pointer to a copy of an array, which is added to `arrays`, or else a scalar."""
     compute = type.element.compute
     if type.shape is not None:
         raise Error(f"argument {name} has a shape, but a kernel takes only pointers and scalars")
-    is_number = isinstance(value, np.ndarray) and not value.ndim  # as `np.load` gives one
-    if is_number and (compute != np.int64 or value.dtype.kind in "iu"):
-        value = value[()]
+    if isinstance(value, np.ndarray) and not value.ndim:  # a number, as `np.load` gives one
+        value = value[()] if compute != np.int64 or value.dtype.kind in "iu" else value
     if isinstance(value, Real | np.generic):
         if compute.kind == "f":
             return type.element.round(np.float64(value))

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ktir.errors import Error
+from ktir.sim.affine import Table
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
 from ktir.sim.grid import Grid
@@ -20,18 +21,18 @@ class Pointer(Generic[Base]):
     """So many elements past a base. Only adding an integer keeps it a pointer."""
 
     base: Base
-    offset: Any = 0
+    offset: Table = 0
 
     __array_ufunc__ = None
 
-    def __add__(self, other: Any) -> "Pointer[Base]":
+    def __add__(self, other: "Table | Pointer[Base]") -> "Pointer[Base]":
         if isinstance(other, Pointer):
             raise Error("adds two pointers")
         return Pointer(self.base, self.offset + other)
 
     __radd__ = __add__
 
-    def __mul__(self, other: Any) -> "Pointer[Base]":
+    def __mul__(self, other: "Table | Pointer[Base]") -> "Pointer[Base]":
         if isinstance(other, Pointer) or np.any(other != 1):
             raise Error("scales a pointer")
         return self
@@ -40,8 +41,8 @@ class Pointer(Generic[Base]):
 class Reach(NamedTuple):
     """The bytes that one access touches, counted from its pointer: integers, or a table each."""
 
-    start: Any
-    stop: Any
+    start: Table
+    stop: Table
     op: Op
     grid: Grid
 
@@ -92,9 +93,9 @@ class Binding(Place):
             raise Fault(message, reach.grid.where(outside), reach.op)
 
 
-def lowest(table: Any) -> int:
-    return table if type(table) is int else int(table.min())
+def lowest(table: Table) -> int:
+    return table if isinstance(table, int) else int(table.min())
 
 
-def highest(table: Any) -> int:
-    return table if type(table) is int else int(table.max())
+def highest(table: Table) -> int:
+    return table if isinstance(table, int) else int(table.max())

@@ -4,11 +4,10 @@ Shapes, addresses and scratch space are all settled here, while tracing. What is
 is one call into NumPy, BLAS or compiled code.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -23,7 +22,7 @@ from ktir.sim.fusion import Chain, can_fuse
 from ktir.sim.grid import Grid
 from ktir.sim.memory import Constant, Place, Workspace
 from ktir.sim.native import jit
-from ktir.sim.native.functions import OURS
+from ktir.sim.native.functions import OURS, Pointwise
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import (
     Shape,
@@ -151,12 +150,10 @@ class Tape:
         return self._lazily(replace(tensor, rounding=element))
 
     def reinterpret(self, tensor: Strided, element: Element) -> Strided:
-        """The same stored bits, to be decoded in another way."""
+        """Views a tensor's stored bits as another element type."""
         return self._lazily(replace(tensor, element=element))
 
-    def apply(
-        self, function: Callable[..., Any], operands: Sequence[Value], element: Element
-    ) -> Value:
+    def apply(self, function: Pointwise, operands: Sequence[Value], element: Element) -> Value:
         """A NumPy function of corresponding elements, whose result is of type `element`."""
         if not any(isinstance(operand, Strided) for operand in operands):
             return element.round(function(*operands))
@@ -281,7 +278,7 @@ class Tape:
         self._end_chain()
 
 
-def _in_numpy(function: Callable[..., Any], tensors: Sequence[Strided], result: Strided) -> Action:
+def _in_numpy(function: Pointwise, tensors: Sequence[Strided], result: Strided) -> Action:
     strides = [tensor.strides_in(result.shape) for tensor in tensors]
     sizes, *steps = coalesce(result.extents, result.strides, *strides)
     out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))

@@ -8,9 +8,9 @@ from the right, as in NumPy, which makes a scalar broadcast against any tensor.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -37,7 +37,7 @@ class Strided:
     """In a checked run, how far each element can be trusted. None means entirely."""
 
     @classmethod
-    def constant(cls, values: Any) -> "Strided":
+    def constant(cls, values: ArrayLike) -> "Strided":
         array = np.asarray(values)
         distinct = np.array(array[tuple(slice(None if s else 1) for s in array.strides)], order="C")
         strides = dense_strides(distinct.shape, tuple(range(array.ndim)))

@@ -6,11 +6,11 @@ from contextvars import ContextVar
 from typing import Any
 
 LISTENERS: list[Callable[[str, Any], None]] = []
-"""They hear every thread, since a streamer runs `generate` in one of its own."""
+"""Listeners hear every thread, since a streamer runs `generate` in one of its own."""
 _IS_HEARD = ContextVar("is_heard", default=True)
 
 
-def announce(kind: str, value: Any = 1) -> None:
+def announce(kind: str, value: object = 1) -> None:
     for listener in tuple(LISTENERS) if _IS_HEARD.get() else ():
         listener(kind, value)
 

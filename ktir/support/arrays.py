@@ -4,12 +4,12 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import DTypeLike
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -17,7 +17,7 @@ from ktir.support.files import StrPath, atomic_file
 
 SUFFIXES = (".npz", ".safetensors")
 
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -35,7 +35,7 @@ def suffix_of(path: StrPath) -> str:
     return suffix
 
 
-def converted(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+def converted(array: Array, dtype: np.dtype[np.generic], name: str) -> Array:
     """A file's array in the dtype that a model takes. Floats may be rounded, but nothing is lost.
 
     NumPy saves float64 unless told otherwise, and an `.npz` file cannot hold bfloat16.
@@ -55,7 +55,7 @@ def converted(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     return result
 
 
-def _is_float(dtype: np.dtype[Any]) -> bool:
+def _is_float(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind in "fc" or "float" in dtype.name
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from types import EllipsisType
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -12,6 +13,8 @@ import xxhash
 from ktir.errors import Error
 from ktir.machine.formats import Array
 
+Index = EllipsisType | tuple[slice | Array | EllipsisType, ...]
+"""Selects a part of an array."""
 HostCall = Callable[[str, Sequence[Array]], Sequence[Array]]
 """Runs one of a module's host functions, by name."""
 
@@ -31,7 +34,7 @@ class HostTensor(Protocol):
     def version(self) -> Hashable | None:
         """Something that changes whenever the values do, or None if that cannot be known."""
 
-    def write(self, where: Any, rows: Array) -> None:
+    def write(self, where: Index, rows: Array) -> None:
         """Do `tensor[where] = rows`, so that other programs see a new version."""
 
 
@@ -55,7 +58,7 @@ class ArrayTensor:
     def version(self) -> Hashable | None:
         return self.writes if self.private else None
 
-    def write(self, where: Any, rows: Array) -> None:
+    def write(self, where: Index, rows: Array) -> None:
         self.values[where] = rows
         self.writes += 1
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from functools import _lru_cache_wrapper
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _MOST_OF_ONE, _MOST_CARRIED_OVER = 1 << 14, 1 << 12
-_memos: list["_lru_cache_wrapper[Any]"] = []
+_memos: list["_lru_cache_wrapper[object]"] = []
 
 
 def memoized(function: Callable[..., Result]) -> "_lru_cache_wrapper[Result]":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -29,7 +28,7 @@ def ops_named(root: ir.Operation, *names: str) -> list[ir.Operation]:
     return found
 
 
-def producer(value: ir.Value, name: str) -> Any:
+def producer(value: ir.Value, name: str) -> ir.Operation | None:
     """The op that defines a value, if it has this name."""
     owner = value.owner.operation if isinstance(value, ir.OpResult) else None
     return owner if owner is not None and owner.name == name else None
@@ -108,7 +107,7 @@ def structured(
     name: str,
     inputs: Sequence[ir.Value],
     start: ir.Value,
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, object],
     element: Callable[..., ir.Value],
 ) -> ir.Value:
     """A linalg op, whose body `element` builds from one element of each operand."""

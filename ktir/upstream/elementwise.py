@@ -15,7 +15,7 @@ def is_widened_float16(generic: ir.Operation) -> bool:
     uses, written = users(generic.result), attribute_of(generic, "indexing_maps")[-1]
     if not all(widened) or [use.name for use in uses] != ["arith.truncf"]:
         return False
-    ends = [*(op.operands[0] for op in widened), uses[0].result]
+    ends = [*(op.operands[0] for op in widened if op), uses[0].result]
     halves = all(isinstance(end.type.element_type, ir.F16Type) for end in ends)
     return halves and bool(written == ir.AffineMap.get_identity(written.n_dims))
 

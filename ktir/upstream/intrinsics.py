@@ -5,7 +5,7 @@ After:   spyreop.sigmoid x
 """
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -28,7 +28,7 @@ _ONE_FOR_ONE = {
 
 class _Call(NamedTuple):
     name: str
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, object]
 
 
 def use_intrinsics(generic: ir.Operation) -> None:

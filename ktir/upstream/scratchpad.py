@@ -148,7 +148,7 @@ def spill(function: ir.Operation, pointer: ir.Value, elements: int) -> None:
 
 
 def spill_shuffled(pointer: ir.Value, elements: int) -> bool:
-    """As `spill`, if the pointer is viewed as a shuffle does: on every core, in order."""
+    """Spills a pointer that is viewed as a shuffle does: on every core, in order."""
     views = users(pointer)
     joined = {op for view in views for result in view.results for op in users(result)}
     if [op.name for op in joined] != [DISTRIBUTED]:

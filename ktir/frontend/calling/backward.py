@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _CUTS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
 _CUTS |= {aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full}
 _LIKE_ANOTHER = {aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as}
-"""These read only the values of their first operand."""
+"""Ops that read the values of their first operand alone."""
 
 
 class Dependence(NamedTuple):
@@ -32,7 +32,7 @@ class Dependence(NamedTuple):
     """Each is an "argument" or a tensor of the model's "state", with its number."""
     outputs: list[int]
     writes: dict[int, int]
-    """The same for the new value of each argument that the call writes to."""
+    """For each argument that the call writes to, the sources on which its new value depends."""
 
 
 def _differentiated(node: fx.Node) -> list[fx.Node]:

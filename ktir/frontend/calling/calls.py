@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.nn.modules import module as every_module
@@ -16,6 +16,8 @@ from ktir.frontend.calling import trees
 from ktir.frontend.calling.trees import Tree
 from ktir.frontend.capture.precision import matmul_precision
 from ktir.frontend.tensors import TensorLike, torch_dtype
+
+T = TypeVar("T")
 
 GLOBAL_HOOKS = every_module._global_forward_pre_hooks, every_module._global_forward_hooks
 
@@ -39,9 +41,9 @@ class Spec(NamedTuple):
 
 
 class Call:
-    """It keeps none of the caller's tensors."""
+    """Describes one call of a model, and keeps none of the caller's tensors."""
 
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
         every = _parameters(model)
         self.parameters = tuple(p.name for p in every.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
         self.positional = len(args)
@@ -68,7 +70,7 @@ class Call:
         return self.firsts, self.has_gradients, self.requires_grad
 
     def apart(self) -> "Call":
-        """The same call, if no tensor were passed twice."""
+        """Returns the call as it would be if no tensor were passed twice."""
         call = copy.copy(self)
         call.firsts = tuple(range(len(self.firsts)))
         return call
@@ -83,13 +85,13 @@ class Call:
         call.specs = [spec._replace(shape=tuple(shapes[name])) for name, spec in pairs]
         return call
 
-    def split(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def split(self, named: dict[str, T]) -> tuple[list[T], dict[str, T]]:
         """Arguments by name, passed as this call passed them."""
         items = list(named.items())
         return [value for _, value in items[: self.positional]], dict(items[self.positional :])
 
 
-def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(names: Sequence[str], args: Sequence[T], kwargs: dict[str, T]) -> dict[str, T]:
     """A call's arguments by name, so that it does not matter how each one was passed."""
     positional = {names[n] if n < len(names) else f"arg{n}": arg for n, arg in enumerate(args)}
     if twice := sorted(positional.keys() & kwargs.keys()):
@@ -97,14 +99,15 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -
     return positional | kwargs
 
 
-def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters(model: object) -> Mapping[str, inspect.Parameter]:
+    function = getattr(model, "forward", model)
     try:
-        return inspect.signature(getattr(model, "forward", model)).parameters
+        return inspect.signature(function).parameters if callable(function) else {}
     except (TypeError, ValueError):
         return {}
 
 
-def _identities(tree: Tree) -> list[Any]:
+def _identities(tree: Tree) -> list[object]:
     """The objects that a trace is given as they are, and the classes of those that it is not."""
     is_root = tree.kind == "object" or (tree.kind == "opaque" and not trees.is_value(tree.value))
     return [tree.value] * is_root + [each for child in tree.children for each in _identities(child)]
@@ -127,7 +130,7 @@ def describe(tree: Tree, path: str = "") -> dict[str, str | None]:
     return described
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     if isinstance(value, Enum) or trees.is_value(value):
         return repr(value)
     if isinstance(value, set | frozenset) and all(type(x) in trees.SCALARS for x in value):
@@ -143,6 +146,6 @@ def _text(value: Any) -> str | None:
     return None if value.__closure__ else f"{value.__name__} with the code {digest}"
 
 
-def _source(code: CodeType) -> tuple[Any, ...]:
+def _source(code: CodeType) -> tuple[object, ...]:
     constants = [_source(each) if isinstance(each, CodeType) else each for each in code.co_consts]
     return code.co_code, code.co_names, constants

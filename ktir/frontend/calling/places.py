@@ -39,22 +39,22 @@ class Place(NamedTuple):
     """The memory of one result."""
 
     kind: str
-    """That of its `Base`, or "new" for memory that the call allocates."""
+    """The kind of the result's `Base`, or "new" for memory that the call allocates."""
     number: int
-    """That of its `Base`, or else the position of the first result in that memory."""
+    """The number of the result's `Base`, or the position of the first result in that memory."""
     offset: Size
     """In elements, from the first element of the base."""
     strides: tuple[Size, ...]
     reinterprets: bool = False
-    """Whether it has another dtype than its base."""
+    """Whether the result has another dtype than its base."""
     weight: str | None = None
     """The name by which a saved program knows the base, if that is state."""
 
-    def with_sizes(self, convert: Callable[[Size], Any]) -> "Place":
+    def with_sizes(self, convert: Callable[[Size], Size | str]) -> "Place":
         return self._replace(offset=convert(self.offset), strides=tuple(map(convert, self.strides)))
 
     @classmethod
-    def from_json(cls, described: Any, read_size: Callable[[Any], Size] = int) -> "Place":
+    def from_json(cls, described: Any, read_size: Callable[..., Size] = int) -> "Place":
         kind, number, offset, strides, reinterprets, weight = described
         name = None if weight is None else str(weight)
         place = cls(str(kind), int(number), offset, strides, bool(reinterprets), name)
@@ -102,11 +102,11 @@ def memory_of(value: object) -> int | None:
     return next(iter(storages(value)), None)
 
 
-def places_of(results: Sequence[Any], bases: Mapping[int, Base]) -> list[Place]:
+def places_of(results: Sequence[object], bases: Mapping[int, Base]) -> list[Place]:
     """The place of each traced result, given the base that each storage belongs to."""
     places, first = [], dict[int, int]()
     for n, result in enumerate(results):
-        if (memory := memory_of(result)) is None:
+        if not isinstance(result, Tensor) or (memory := memory_of(result)) is None:
             places.append(Place("new", n, 0, ()))
             continue
         offset, strides = result.storage_offset(), result.stride()
@@ -122,7 +122,7 @@ def places_of(results: Sequence[Any], bases: Mapping[int, Base]) -> list[Place]:
 
 
 def rebuild(
-    arrays: Sequence[Array], places: Sequence[Place], base_of: Callable[[Place], Any]
+    arrays: Sequence[Array], places: Sequence[Place], base_of: Callable[[Place], object]
 ) -> dict[int, Tensor]:
     """The results that are not in their places yet, by position, each as a tensor that is.
 
@@ -162,7 +162,7 @@ def _allocate(group: Sequence[tuple[Tensor, Place]]) -> Tensor:
     return torch.from_numpy(np.zeros(max(size + -size % widest, widest), np.uint8))
 
 
-def _view_of(base: Any, place: Place, like: Tensor) -> Tensor | None:
+def _view_of(base: object, place: Place, like: Tensor) -> Tensor | None:
     """A view of the base, unless that is an array which no tensor could be, or share."""
     if isinstance(base, np.ndarray):
         tensor = to_torch(base)

@@ -7,7 +7,7 @@ cache, and needs no class to be registered.
 import dataclasses
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum
 from types import EllipsisType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -34,8 +34,8 @@ class Tree(NamedTuple):
     """A constant, or the class of a container."""
     keys: tuple[Any, ...] = ()
     children: tuple["Tree", ...] = ()
-    factory: Any = None
-    """That of a `defaultdict`."""
+    factory: Callable[[], object] | None = None
+    """The default factory of a `defaultdict`."""
 
     def paths(self, prefix: str = "") -> Iterator[tuple[str, "Tree"]]:
         """Each leaf, with the way to it."""
@@ -68,21 +68,23 @@ class Record(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-Known = Callable[[Any], Tree | None]
+Known = Callable[[object], Tree | None]
 """Gives the leaf for a value that is not to be taken apart."""
 
 
-def is_value(value: Any) -> bool:
-    """Whether it is an opaque object of which its `repr` says everything."""
+def is_value(value: object) -> bool:
+    """Tells whether a value is an opaque object of which its `repr` says everything."""
     return type(value) in _VALUES or type(value) is bytes
 
 
-def flatten(value: Any, known: Known = lambda _: None) -> tuple[list[Any], Tree]:
-    tensors: list[Any] = []
+def flatten(value: object, known: Known = lambda _: None) -> tuple[list[Any], Tree]:
+    tensors: list[TensorLike] = []
     return tensors, _flatten(value, known, tensors, ())
 
 
-def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, ...]) -> Tree:
+def _flatten(
+    value: object, known: Known, tensors: list[TensorLike], parents: tuple[int, ...]
+) -> Tree:
     if leaf := known(value):
         return leaf
     if isinstance(value, TensorLike):
@@ -105,10 +107,10 @@ def _flatten(value: Any, known: Known, tensors: list[Any], parents: tuple[int, .
     return Tree(kind, type(value), tuple(items), children, factory)
 
 
-def _items(value: Any) -> tuple[str, dict[Any, Any]]:
+def _items(value: object) -> tuple[str, dict[Hashable, object]]:
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return kind, dict[Any, Any](enumerate(value)) | _attributes(value)
+        return kind, dict[Hashable, object](enumerate(value)) | _attributes(value)
     if isinstance(value, dict):
         return "dict", dict(value.items()) | _attributes(value)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
@@ -118,8 +120,8 @@ def _items(value: Any) -> tuple[str, dict[Any, Any]]:
     return "object", declared | dict(getattr(value, "__dict__", {}))
 
 
-def _attributes(container: Any) -> dict[Attribute, Any]:
-    """Those of a container that are not just its items by another name."""
+def _attributes(container: object) -> dict[Attribute, object]:
+    """Returns the attributes of a container that are not just its items by another name."""
     own = getattr(container, "__dict__", {})
     if own is container:
         return {_ITSELF: None}
@@ -127,7 +129,7 @@ def _attributes(container: Any) -> dict[Attribute, Any]:
     return {} if is_output else {Attribute(name): value for name, value in own.items()}
 
 
-def nodes(value: Any, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:
+def nodes(value: object, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:
     """Each part of a value that has this tree, wholes first, with its path and its own tree."""
     yield path, value, tree
     items = _items(value)[1].values() if tree.children else ()
@@ -136,13 +138,15 @@ def nodes(value: Any, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tr
 
 
 def unflatten(
-    tree: Tree, tensors: Sequence[Any], resolve: Callable[[Tree], Any] = lambda leaf: leaf.value
+    tree: Tree,
+    tensors: Sequence[object],
+    resolve: Callable[[Tree], object] = lambda leaf: leaf.value,
 ) -> Any:
     """`resolve` gives the object for a leaf that is opaque or a reference."""
     return _unflatten(tree, iter(tensors), resolve)
 
 
-def _unflatten(tree: Tree, tensors: Iterator[Any], resolve: Callable[[Tree], Any]) -> Any:
+def _unflatten(tree: Tree, tensors: Iterator[object], resolve: Callable[[Tree], object]) -> object:
     if tree.kind in ("tensor", "constant"):
         return next(tensors) if tree.kind == "tensor" else tree.value
     if tree.kind in _LEAVES:
@@ -163,7 +167,7 @@ def _unflatten(tree: Tree, tensors: Iterator[Any], resolve: Callable[[Tree], Any
     return made
 
 
-def _container(tree: Tree, items: dict[Any, Any]) -> Any:
+def _container(tree: Tree, items: dict[Any, object]) -> object:
     """Made without the class's constructor, which has seen these items once already.
 
     It may take other arguments, convert them, or check values that a trace does not have.
@@ -192,7 +196,7 @@ def _container(tree: Tree, items: dict[Any, Any]) -> Any:
     return mapping
 
 
-def hashable(tree: Tree) -> Any:
+def hashable(tree: Tree) -> Hashable:
     """Equal for trees that trace alike. True is not 1 here, and NaN is NaN."""
     value = tree.value
     if tree.kind in ("constant", "opaque"):
@@ -209,11 +213,11 @@ def survives_json(tree: Tree) -> bool:
     return is_plain and all(map(survives_json, tree.children))
 
 
-def _is_torch_name(value: Any) -> bool:
+def _is_torch_name(value: object) -> bool:
     return isinstance(value, torch.dtype | torch.device)
 
 
-def to_json(tree: Tree) -> dict[str, Any]:
+def to_json(tree: Tree) -> dict[str, object]:
     if tree.kind == "opaque" and _is_torch_name(tree.value):
         return {"kind": tree.kind, "torch": str(tree.value).removeprefix("torch.")}
     if tree.kind in ("tensor", "opaque"):
@@ -228,7 +232,7 @@ def to_json(tree: Tree) -> dict[str, Any]:
     }
 
 
-def _key_to_json(key: Any) -> Any:
+def _key_to_json(key: object) -> object:
     if isinstance(key, Attribute):
         return {"attribute": key.name}
     return key if type(key) in SCALARS else str(key)
@@ -247,7 +251,7 @@ def from_json(described: dict[str, Any]) -> Tree:
     if len(keys) != len(children):
         raise ValueError("a container has more keys than items, or fewer")
     module, name = described["class"]
-    cls: Any = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not isinstance(cls, type):
         fits = False
     elif kind == "tuple":

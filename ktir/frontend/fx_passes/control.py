@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from ktir.errors import UnsupportedError
-from ktir.frontend.torch_private import FakeTensor, export_config, inductor_config, pytree
+from ktir.frontend.torch_private import (
+    FakeTensor,
+    export_config,
+    inductor_config,
+    pytree,
+    schema_of,
+    storage_id,
+)
 
 higher_order = torch.ops.higher_order
 
@@ -16,7 +24,7 @@ CONTROL_FLOW = {higher_order.cond, higher_order.while_loop, higher_order.scan}
 """The last argument of each lists what its bodies close over, and they take those last."""
 
 WRITING = higher_order.auto_functionalized
-"""It calls a custom op on copies, and gives the op's results and then the copies."""
+"""The operator that calls a custom op on copies, and gives the op's results and then the copies."""
 
 
 @contextmanager
@@ -41,7 +49,7 @@ def bodies_of(node: fx.Node) -> list[fx.Graph]:
     return [_attribute(x).graph for x in node.args if isinstance(x, fx.Node) and x.op == "get_attr"]
 
 
-def operands_of(node: fx.Node) -> list[Any]:
+def operands_of(node: fx.Node) -> list[Argument]:
     """The arguments of a control-flow op, without its bodies."""
     return [x for x in node.args if not isinstance(x, fx.Node) or x.op != "get_attr"]
 
@@ -89,7 +97,7 @@ def lift_constants(graph: fx.Graph) -> dict[fx.Node, torch.Tensor]:
     return lifted
 
 
-def _bake(placeholder: fx.Node, value: Any) -> None:
+def _bake(placeholder: fx.Node, value: Argument) -> None:
     for user in list(placeholder.users):
         call = user.args, user.kwargs
         user.args, user.kwargs = fx.map_arg(call, lambda x: value if x is placeholder else x)
@@ -108,7 +116,7 @@ def writes_an_alias(node: fx.Node) -> bool:
     op: Any = node.args[0]
     tensors = [
         (bool(parameter.alias_info and parameter.alias_info.is_write), x.meta["val"])
-        for parameter in op._schema.arguments
+        for parameter in schema_of(op).arguments
         for x in pytree.tree_leaves(node.kwargs.get(parameter.name))
         if isinstance(x, fx.Node)
     ]
@@ -120,7 +128,7 @@ def writes_an_alias(node: fx.Node) -> bool:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.untyped_storage()._cdata != b.untyped_storage()._cdata:
+    if storage_id(a) != storage_id(b):
         return False
     marks = torch.zeros(a.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
 

@@ -12,7 +12,13 @@ import torch
 from torch import fx
 
 from ktir.frontend.fx_passes.normalize import packet_of
-from ktir.frontend.torch_private import DisableTorchFunction, OpOverload, functorch
+from ktir.frontend.torch_private import (
+    DisableTorchFunction,
+    OpOverload,
+    functorch,
+    schema_of,
+    storage_id,
+)
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
@@ -23,14 +29,14 @@ _RENAMED = {
     aten.__ixor__.Tensor: aten.bitwise_xor.Tensor,
 }
 _TRACKING = {aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default}
-"""These update running statistics, although their schemas do not say so."""
+"""Ops that update running statistics, although their schemas do not say so."""
 
 _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze view_as alias detach contiguous to"
 
 _MAY_COPY = (aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
-"""These give a contiguous copy where the strides allow no view."""
+"""Ops that give a contiguous copy where the strides allow no view."""
 
-_INVERSES: dict[Any, Callable[..., tuple[Any, ...]]] = {
+_INVERSES: dict[object, Callable[..., tuple[Any, ...]]] = {
     aten.select: lambda old, new, *args: (aten.select_scatter, old, new, *args),
     aten.slice: lambda old, new, *args: (aten.slice_scatter, old, new, *args),
     aten.t: lambda old, new: (aten.t, new),
@@ -49,7 +55,7 @@ def _undone(dims: list[int]) -> list[int]:
 
 
 def parameters_of(op: OpOverload) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    return [(argument.name, str(argument.type)) for argument in schema_of(op).arguments]
 
 
 @memoized
@@ -57,7 +63,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes to its first argument."""
     if op in _RENAMED:
         return _RENAMED[op]
-    name = op._schema.name.partition("::")[2]
+    name = schema_of(op).name.partition("::")[2]
     packet = getattr(aten, name[:-1], None) if name.endswith("_") else None
     if packet is None or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
@@ -68,15 +74,15 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 def _writes(node: fx.Node) -> bool:
     if node.target in _TRACKING:
         return bool(node.args[5]) and node.args[3] is not None
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The operands that an op's schema says it changes."""
-    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+    if not isinstance(node.target, OpOverload) or not schema_of(node.target).is_mutable:
         return []
     operands: list[fx.Node] = []
-    for n, parameter in enumerate(node.target._schema.arguments):
+    for n, parameter in enumerate(schema_of(node.target).arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             given = node.args[n] if n < len(node.args) else node.kwargs.get(parameter.name)
             fx.map_arg(given, operands.append)
@@ -109,7 +115,7 @@ def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
         return source in parents
     if not isinstance(node.target, OpOverload) or not isinstance(source, fx.Node):
         return False
-    old, new, returns = source.meta.get("val"), node.meta.get("val"), node.target._schema.returns
+    old, new, returns = source.meta.get("val"), node.meta.get("val"), schema_of(node.target).returns
     if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
         return bool(returns and returns[0].alias_info)
     if storages(new) == storages(old):
@@ -123,16 +129,16 @@ def _is_view(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> bool:
     return packet_of(node) not in _MAY_COPY or old.is_contiguous() or not new.is_contiguous()
 
 
-def storages(value: Any) -> set[int]:
-    """Those of a node's results, or of several nodes'."""
+def storages(value: object) -> set[int]:
+    """Returns the storages of a tensor, of a node's results, or of a list of either."""
     if isinstance(value, list | tuple):
         return {storage for each in value for storage in storages(each)}
     if isinstance(value, fx.Node):
         return storages(value.meta.get("val"))
     with DisableTorchFunction():  # a tracer would take this for the model's doing
-        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        is_dense = is_dense and not functorch.is_functorch_wrapped_tensor(value)
-        return {value.untyped_storage()._cdata} if is_dense else set()
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return set()
+        return set() if functorch.is_functorch_wrapped_tensor(value) else {storage_id(value)}
 
 
 def _has_inverse(view: fx.Node) -> bool:

@@ -27,7 +27,7 @@ def packet_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def inline(node: fx.Node, body: fx.Graph, operands: Sequence[Any], **meta: Any) -> None:
+def inline(node: fx.Node, body: fx.Graph, operands: Sequence[Any], **meta: object) -> None:
     """Replace a node by a graph, which returns its result or a sequence of its results."""
     graph = node.graph
     values = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))

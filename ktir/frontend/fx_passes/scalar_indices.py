@@ -3,6 +3,7 @@
 PyTorch reads such an index into Python, which no program can do.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +19,12 @@ _INDEXED = {
 }
 
 
-def _is_scalar_index(value: Any) -> bool:
-    is_scalar = isinstance(value, torch.Tensor) and not value.ndim
-    return is_scalar and value.dtype in (torch.int32, torch.int64)
+def _is_scalar_index(value: object) -> bool:
+    integers = torch.int32, torch.int64
+    return isinstance(value, torch.Tensor) and not value.ndim and value.dtype in integers
 
 
-def _is_basic(index: Any) -> bool:
+def _is_basic(index: object) -> bool:
     return index is None or index is ... or type(index) in (int, slice)
 
 
@@ -33,7 +34,13 @@ class WritesThroughViews(Watcher):
     def watches(self, func: object) -> bool:
         return func is torch.Tensor.__setitem__
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is torch.Tensor.__setitem__:
             x, index, value = args
             parts = index if type(index) is tuple else (index,)

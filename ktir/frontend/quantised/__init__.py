@@ -7,7 +7,6 @@ can use it so. Any other is widened at load time, by its own library.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 from torch import nn
@@ -29,7 +28,7 @@ def quantised_layers(model: nn.Module | None) -> Iterator[None]:
             forwards[id(layer)] = partial(forward, layer)
     call = nn.Module._call_impl
 
-    def calling(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def calling(layer: nn.Module, *args: object, **kwargs: object) -> object:
         if id(layer) not in forwards:
             return call(layer, *args, **kwargs)  # type: ignore[no-untyped-call]
         with ExitStack() as stack:
@@ -47,6 +46,6 @@ def quantised_layers(model: nn.Module | None) -> Iterator[None]:
         yield
 
 
-def require_known_method(method: Any) -> None:
+def require_known_method(method: object) -> None:
     if (name := getattr(method, "value", method)) not in _METHODS:
         raise refusal("the model", f"quantised by {name}")

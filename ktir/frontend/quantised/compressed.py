@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from ktir.frontend.operators import widened
 from ktir.frontend.quantised.schemes import Forward, narrow_linear, refusal
+
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def staying_compressed() -> Iterator[None]:
         yield
 
 
-def forward_for(name: str, layer: Any) -> Forward | None:
+def forward_for(name: str, layer: nn.Module) -> Forward | None:
     scheme = getattr(layer, "quantization_scheme", None)
     is_applied = getattr(layer, "quantization_status", None) is not None
     if scheme is None or not is_applied or not getattr(layer, "quantization_enabled", True):
@@ -50,16 +53,16 @@ def forward_for(name: str, layer: Any) -> Forward | None:
 _ROLES = ("weights", "input_activations", "output_activations")
 
 
-def _spelled(args: Any) -> str:
+def _spelled(args: "QuantizationArgs") -> str:
     kind, strategy = (getattr(each, "value", each) for each in (args.type, args.strategy))
     return f"{'' if args.symmetric else 'asymmetric '}{kind}{args.num_bits} by {strategy}"
 
 
-def _is_narrow(args: Any) -> bool:
+def _is_narrow(args: "QuantizationArgs") -> bool:
     return args.num_bits == 8 and args.symmetric and args.strategy in ("tensor", "channel", "token")
 
 
-def _suit(scheme: Any) -> bool:
+def _suit(scheme: "QuantizationScheme") -> bool:
     inputs = scheme.input_activations
     return _is_narrow(inputs) and inputs.type == scheme.weights.type
 

@@ -1,15 +1,14 @@
 """What the readers of quantised layers have in common."""
 
 from collections.abc import Callable
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ktir.errors import UnsupportedError
 from ktir.frontend.operators import narrow_product
 
-Forward = Callable[[Any, Tensor], Tensor]
-"""It takes the layer and its input."""
+Forward = Callable[[nn.Linear, Tensor], Tensor]
+"""A layer's forward function, which takes the layer and its input."""
 
 _TAKEN = (
     "ktir takes linear layers in compressed-tensors' FP8 (dynamic or static), W8A8 and weight-only "

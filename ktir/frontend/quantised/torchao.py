@@ -15,7 +15,7 @@ _WEIGHTS_ALONE = {
     *("MXTensor", "NVFP4Tensor", "CodebookQuantizedTensor", "GGUFQuantizedTensor"),
     "Int8QuantizedTrainingLinearWeight",
 }
-"""Those whose layer is a product with `dequantize()`, unless a field says more. Others, such as
+"""Classes whose layer is a product with `dequantize()`, unless a field says more. Others, such as
 BitNet's, quantise their inputs without saying so."""
 _READ = {"act_quant_kwargs", "act_quant_scale", "act_quant_zero_point"}
 _READ_OF_INPUTS = {"granularity", "mapping_type", "float8_dtype", "mm_config", "kernel_preference"}

@@ -1,7 +1,6 @@
 """`torch.autocast("spyre")`, on the ops that PyTorch casts for a GPU."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch.library import Library, fallthrough_kernel
@@ -21,12 +20,13 @@ _WIDEST = (
 """How the ops' names begin. The others work in float32."""
 
 
-def _is_eligible(value: Any) -> bool:
-    is_here = isinstance(value, torch.Tensor) and value.device.type == NAME
-    return is_here and value.is_floating_point() and value.dtype != torch.float64
+def _is_eligible(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.device.type != NAME:
+        return False
+    return value.is_floating_point() and value.dtype != torch.float64
 
 
-def _casting(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _casting(op: OpOverload, *args: object, **kwargs: object) -> object:
     name, call = str(op).removeprefix("aten."), (args, kwargs)
     has_float32 = any(
         _is_eligible(x) and x.dtype == torch.float32 for x in pytree.tree_leaves(call)

@@ -7,7 +7,13 @@ import torch
 
 from ktir.errors import Error, HostOpWarning, warn
 from ktir.frontend.fx_passes.functional import out_of_place, parameters_of
-from ktir.frontend.torch_private import OpOverload, pytree, takes_numbers
+from ktir.frontend.torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    pytree,
+    schema_of,
+    takes_numbers,
+)
 from ktir.integrations.device import programs
 from ktir.integrations.device.memory import CPU, NAME, is_spyre, to_device, to_host
 from ktir.support.memo import memoized
@@ -15,20 +21,20 @@ from ktir.support.memo import memoized
 aten = torch.ops.aten
 
 _COPIES = {aten.fill_, aten.zero_, aten._local_scalar_dense}
-"""These only carry a number between the host and the device."""
+"""Ops that only carry a number between the host and the device."""
 _INDEXED = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 _INDEXED |= {aten._unsafe_index, aten._unsafe_index_put}
-"""On any device, their indices may be on the CPU."""
+"""Ops whose indices may be on the CPU, on any device."""
 
-WARNED: set[Any] = set()
+WARNED: set[OpOverloadPacket] = set()
 
 
-def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def run(op: OpOverload, *args: object, **kwargs: object) -> Any:
     _require_one_device(
-        op, (args[0], args[2:], kwargs) if _packet(op) in _INDEXED else (args, kwargs)
+        op, (args[0], args[2:], kwargs) if op.overloadpacket in _INDEXED else (args, kwargs)
     )
     args = _with_tensors_for_numbers(op, args)
-    outs = {p.name: kwargs.pop(p.name) for p in op._schema.arguments if p.is_out}
+    outs = {p.name: kwargs.pop(p.name) for p in schema_of(op).arguments if p.is_out}
     given, options = pytree.tree_map(_on_host, (args, kwargs))
     try:
         results, reason = _on_device(op, given, options, outs), ""
@@ -38,32 +44,28 @@ def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         # The host may resize what it is given for `out`. It also raises PyTorch's usual errors.
         spares = pytree.tree_map(lambda out: to_host(out).clone(), outs)
         results = op(*given, **options, **spares), None
-        if outs and not op._schema.returns:
+        if outs and not schema_of(op).returns:
             results = tuple(spares.values()), None
-        if reason and _packet(op) not in WARNED:
-            WARNED.add(_packet(op))
-            message = f"{_packet(op)} cannot run on the device: {reason}; it runs on the host"
+        if reason and op.overloadpacket not in WARNED:
+            WARNED.add(op.overloadpacket)
+            message = f"{op.overloadpacket} cannot run on the device: {reason}; it runs on the host"
             warn(message, HostOpWarning)
     return _deliver(op, args, outs, *results)
 
 
-def _packet(op: OpOverload) -> Any:
-    return op.overloadpacket
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> object:
     if isinstance(value, torch.device) and is_spyre(value):
         return CPU
     return to_host(value) if isinstance(value, torch.Tensor) else value
 
 
-def _require_one_device(op: OpOverload, arguments: Any) -> None:
+def _require_one_device(op: OpOverload, arguments: object) -> None:
     """A CPU tensor with no dims counts as a number, unless the op writes to it."""
-    written = _tensors(arguments)[:1] if _packet(op).__name__.endswith("_") else []
+    written = _tensors(arguments)[:1] if op.overloadpacket.__name__.endswith("_") else []
     for tensor in _tensors(arguments):
         is_number = tensor.is_cpu and not tensor.ndim and not any(tensor is x for x in written)
         if tensor.device.type != NAME and not is_number:
@@ -73,27 +75,29 @@ def _require_one_device(op: OpOverload, arguments: Any) -> None:
             )
 
 
-def _with_tensors_for_numbers(op: OpOverload, args: Sequence[Any]) -> tuple[Any, ...]:
+def _with_tensors_for_numbers(op: OpOverload, args: Sequence[object]) -> tuple[object, ...]:
     """A number that PyTorch had wrapped arrives bare, and only some ops would wrap it again."""
-    if takes_numbers(_packet(op).__name__):
+    if takes_numbers(op.overloadpacket.__name__):
         return tuple(args)
 
-    def restored(parameter: Any, value: Any) -> Any:
+    def restored(parameter: torch.Argument, value: object) -> object:
         if str(parameter.type) != "Tensor" or not isinstance(value, int | float | complex):
             return value
         dtype = torch.result_type(_tensors(args)[-1], value)
         return torch.tensor(value, dtype=dtype, device=CPU)
 
-    return tuple(map(restored, op._schema.arguments, args))
+    return tuple(map(restored, schema_of(op).arguments, args))
 
 
-def _on_device(op: OpOverload, args: Any, kwargs: Any, outs: dict[str, Any]) -> Any:
+def _on_device(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, object], outs: dict[str, object]
+) -> tuple[object, object] | None:
     """The op's results and their layouts, or None if there is nothing to compute."""
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Error("the device has no random numbers")
-    if _packet(op) in _COPIES or not any(x.numel() for x in _tensors((args, kwargs))):
+    if op.overloadpacket in _COPIES or not any(x.numel() for x in _tensors((args, kwargs))):
         return None
-    pure = _without_out(op) if outs else out_of_place(op) if op._schema.is_mutable else op
+    pure = _without_out(op) if outs else out_of_place(op) if schema_of(op).is_mutable else op
     if pure is None or (_writes_first(op) and isinstance(args[0], list)):
         if outs or _writes_first(op):
             raise Error("it has no lowering")
@@ -110,24 +114,34 @@ def _on_device(op: OpOverload, args: Any, kwargs: Any, outs: dict[str, Any]) -> 
 
 @memoized
 def _without_out(op: OpOverload) -> OpOverload | None:
-    wanted = [(p.name, str(p.type)) for p in op._schema.arguments if not p.is_out]
-    others = (getattr(_packet(op), name) for name in _packet(op).overloads())
+    wanted = [(p.name, str(p.type)) for p in schema_of(op).arguments if not p.is_out]
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return next((other for other in others if parameters_of(other) == wanted), None)
 
 
 def _writes_first(op: OpOverload) -> bool:
-    first = op._schema.arguments[0]
+    first = schema_of(op).arguments[0]
     return bool(first.alias_info and first.alias_info.is_write and not first.is_out)
 
 
-def _deliver(op: OpOverload, args: Any, outs: dict[str, Any], results: Any, layouts: Any) -> Any:
+def _deliver(
+    op: OpOverload,
+    args: Sequence[object],
+    outs: dict[str, object],
+    results: object,
+    layouts: object,
+) -> object:
     """Host results as the op returns them: in new device tensors, or in those that it was given."""
     if outs:
         for out, result in zip(_tensors(outs), _tensors(results), strict=True):
             to_host(out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
-        returned = tuple(outs.values())[: len(op._schema.returns)]
+        returned = tuple(outs.values())[: len(schema_of(op).returns)]
         return returned[0] if len(returned) == 1 else returned or None
-    if op._schema.arguments and _writes_first(op) and any(r.alias_info for r in op._schema.returns):
+    if (
+        schema_of(op).arguments
+        and _writes_first(op)
+        and any(r.alias_info for r in schema_of(op).returns)
+    ):
         return args[0]
     likes: Iterator[torch.Tensor] = iter(_tensors(layouts))
     return pytree.tree_map_only(torch.Tensor, lambda x: to_device(x, next(likes, None)), results)

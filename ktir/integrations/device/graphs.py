@@ -1,18 +1,18 @@
 """`torch.compile` for the device: ktir takes each graph that touches it, whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import fx
 
+from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.torch_private import DefaultBackend, disable_current_modes, pytree
 from ktir.integrations.device.memory import CPU, NAME, Adopter, to_host
 from ktir.integrations.dynamo import backend
 
 
-def _is_here(value: Any) -> bool:
+def _is_here(value: object) -> bool:
     device = value.device if isinstance(value, torch.Tensor) else value
     return isinstance(device, torch.device) and device.type == NAME
 
@@ -22,11 +22,11 @@ def _touches_device(module: fx.GraphModule) -> bool:
     return any(map(_is_here, pytree.tree_leaves(values)))
 
 
-def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> Callable[..., Any]:
+def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> backend.Compiled:
     """A program takes and gives CPU tensors, so each one changes its label on the way."""
     if not _touches_device(module):
         return compile(module)
-    results: Any = module.graph.output_node().args[0]
+    results = outputs_of(module.graph)
     values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
     are_here = list(map(_is_here, values))
     for node in module.graph.nodes:
@@ -37,9 +37,9 @@ def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> Calla
                 setattr(module, node.target, to_host(constant))
     program = compile(module)
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: object) -> list[torch.Tensor]:
         given = program(*pytree.tree_map_only(torch.Tensor, to_host, args))
-        adopt = Adopter(filter(_is_here, args))
+        adopt = Adopter(x for x in args if isinstance(x, torch.Tensor) and _is_here(x))
         return [adopt(x) if here else x for x, here in zip(given, are_here, strict=True)]
 
     return run
@@ -48,7 +48,9 @@ def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> Calla
 def register() -> None:
     inductor = DefaultBackend.__call__
 
-    def choose(self: Any, module: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
+    def choose(
+        self: DefaultBackend, module: fx.GraphModule, examples: Sequence[object], **options: object
+    ) -> object:
         if _touches_device(module):
             return backend.backend(module, examples)
         return inductor(self, module, examples, **options)  # type: ignore[no-untyped-call]

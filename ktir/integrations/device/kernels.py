@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch.library import Library, fallthrough_kernel
@@ -14,6 +13,7 @@ from ktir.frontend.torch_private import (
     all_operators,
     fresh_dispatch,
     has_kernel,
+    schema_of,
 )
 from ktir.integrations.device import eager, memory
 from ktir.integrations.device.memory import is_spyre, set_storage, to_device, to_host
@@ -25,12 +25,20 @@ KEY = "PrivateUse1"
 _METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
 
 
-def _empty(op: OpOverload, *args: Any, device: Any, pin_memory: Any = None, **options: Any) -> Any:
+def _empty(
+    op: OpOverload,
+    *args: object,
+    device: torch.device,
+    pin_memory: object = None,
+    **options: object,
+) -> torch.Tensor:
     is_spyre(device)
     return memory.empty_like(op(*args, device="meta", **options))
 
 
-def _resize(tensor: torch.Tensor, shape: Sequence[int], memory_format: Any = None) -> torch.Tensor:
+def _resize(
+    tensor: torch.Tensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
     if tuple(shape) == tensor.shape and memory_format is None:
         return tensor
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
@@ -39,7 +47,9 @@ def _resize(tensor: torch.Tensor, shape: Sequence[int], memory_format: Any = Non
     )
 
 
-def _set(tensor: torch.Tensor, source: Any = None) -> torch.Tensor:
+def _set(
+    tensor: torch.Tensor, source: torch.Tensor | torch.UntypedStorage | None = None
+) -> torch.Tensor:
     source = tensor.new_empty(0) if source is None else source
     if not isinstance(source, torch.Tensor):
         return set_storage(tensor, source, 0, [source.nbytes() // tensor.itemsize])
@@ -55,7 +65,7 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     return target
 
 
-def _to_copy(tensor: torch.Tensor, **options: Any) -> Any:
+def _to_copy(tensor: torch.Tensor, **options: object) -> object:
     """Every copy blocks, and so needs no pinned memory."""
     return aten._to_copy.default.redispatch(CPU_KEYS, tensor, **options | {"non_blocking": False})
 
@@ -72,16 +82,28 @@ def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return gates if bias is None else gates + bias
 
 
-def _lstm_cell(x: Any, hidden: Any, cell: Any, x_bias: Any = None, bias: Any = None) -> Any:
+def _lstm_cell(
+    x: torch.Tensor,
+    hidden: torch.Tensor,
+    cell: torch.Tensor,
+    x_bias: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
     keep, forget, new, out = (_biased(x, x_bias) + _biased(hidden, bias)).chunk(4, 1)
     cell = forget.sigmoid() * cell + keep.sigmoid() * new.tanh()
     return out.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
-def _gru_cell(x: Any, hidden: Any, state: Any, x_bias: Any = None, bias: Any = None) -> Any:
-    x, hidden = _biased(x, x_bias).chunk(3, 1), _biased(hidden, bias).chunk(3, 1)
-    new = (x[2] + (x[0] + hidden[0]).sigmoid() * hidden[2]).tanh()
-    return new + (x[1] + hidden[1]).sigmoid() * (state - new), state.new_empty(0)
+def _gru_cell(
+    x: torch.Tensor,
+    hidden: torch.Tensor,
+    state: torch.Tensor,
+    x_bias: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
+    given, kept = _biased(x, x_bias).chunk(3, 1), _biased(hidden, bias).chunk(3, 1)
+    new = (given[2] + (given[0] + kept[0]).sigmoid() * kept[2]).tanh()
+    return new + (given[1] + kept[1]).sigmoid() * (state - new), state.new_empty(0)
 
 
 def _shares_type(tensor: torch.Tensor, other: torch.Tensor) -> bool:
@@ -89,7 +111,7 @@ def _shares_type(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return all(x.layout == torch.strided and not x.is_meta for x in (tensor, other))
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+_OWN: dict[str, Callable[..., object]] = {
     "empty.memory_format": partial(_empty, aten.empty.memory_format),
     "empty_strided": partial(_empty, aten.empty_strided.default),
     "resize_": _resize,
@@ -100,16 +122,16 @@ _OWN: dict[str, Callable[..., Any]] = {
     "native_dropout": _dropout,
     "record_stream": lambda tensor, stream: None,
 }
-_COMPOSITE: dict[str, Callable[..., Any]] = {
+_COMPOSITE: dict[str, Callable[..., object]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_has_compatible_shallow_copy_type": _shares_type,
 }
-"""Autograd sees into these. PyTorch expects any accelerator to have the recurrent cells."""
+"""Ops that autograd sees into. PyTorch expects any accelerator to have the recurrent cells."""
 
 
 def _whole_ops() -> Iterator[OpOverload]:
-    """Those that PyTorch would take apart before the fallback saw them, but that we want whole."""
+    """Yields the ops that we want whole, but PyTorch would take apart before the fallback."""
     for op in all_operators():
         if op.is_view or has_kernel(op, "CompositeImplicitAutograd"):
             continue
@@ -118,20 +140,21 @@ def _whole_ops() -> Iterator[OpOverload]:
         elif has_kernel(op, "CompositeExplicitAutogradNonFunctional") and op.name().count("_copy"):
             continue
         else:
-            pure = out_of_place(op) if op._schema.is_mutable else op
+            pure = out_of_place(op) if schema_of(op).is_mutable else op
             rule = RULES.get(str(pure).removesuffix(".default"))
             if rule and not rule.lazy and not str(op).endswith(("Scalar", "out")):
                 yield op
 
 
-def _kernel(function: Callable[..., Any]) -> Any:
+def _kernel(function: Callable[..., object]) -> Callable[..., object]:
     """Compiling needs the dispatcher in its ordinary state, and Dynamo to look away."""
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         with fresh_dispatch():
             return function(*args, **kwargs)
 
-    return torch.compiler.disable(kernel)
+    hidden: Callable[..., object] = torch.compiler.disable(kernel)
+    return hidden
 
 
 def register() -> list[Library]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import UntypedStorage
 
 from ktir.frontend.calling.places import extent
 from ktir.frontend.torch_private import CPU_KEYS, create_empty_tensor, storage_at
@@ -17,7 +18,7 @@ NAME = "spyre"
 CPU = torch.device("cpu")
 
 
-def is_spyre(device: Any) -> bool:
+def is_spyre(device: torch.device | str | int) -> bool:
     """Raises for a second card."""
     device = torch.device(device)
     if device.type == NAME and device.index not in (None, 0):
@@ -25,7 +26,7 @@ def is_spyre(device: Any) -> bool:
     return bool(device.type == NAME)
 
 
-def _relabelled(storage: Any, device: torch.device) -> Any:
+def _relabelled(storage: UntypedStorage, device: torch.device) -> Any:
     alias: Any = storage_at(storage.data_ptr(), device, storage.nbytes())
     alias.owner = storage  # which keeps the memory alive for as long as any view needs it
     return alias
@@ -84,9 +85,13 @@ class Adopter:
 
 
 def set_storage(
-    tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Any = ()
+    tensor: torch.Tensor,
+    storage: UntypedStorage,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int] = (),
 ) -> torch.Tensor:
-    """As `Tensor.set_`, which enlarges a storage that is too small."""
+    """Gives a tensor a storage, and enlarges one that is too small, as `Tensor.set_` does."""
     strides = strides or torch.empty(shape, device="meta").stride()
     if not is_spyre(storage.device):
         raise RuntimeError(f"a tensor on {NAME} cannot take a storage on {storage.device}")
@@ -98,7 +103,7 @@ def set_storage(
     return tensor
 
 
-def _resize(storage: Any, size: int) -> Any:
+def _resize(storage: Any, size: int) -> object:
     """In place, so that every view follows. Pointers swap only with an empty storage's."""
     new, kept = _allocate(size), min(size, storage.nbytes())
     new.owner[:kept].copy_(_relabelled(storage, CPU)[:kept])
@@ -113,7 +118,7 @@ def register() -> None:
     cls: Any = torch.UntypedStorage
     construct, new, resize = cls.__new__, cls.new, cls.resize_
 
-    def constructing(kind: Any, *args: Any, **options: Any) -> Any:
+    def constructing(kind: type[UntypedStorage], *args: object, **options: Any) -> object:
         if options.get("device") is None or not is_spyre(options["device"]):
             return construct(kind, *args, **options)
         return _relabelled(construct(kind, *args), torch.device(NAME, 0))

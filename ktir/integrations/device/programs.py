@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 KEPT_PROGRAMS = 1024
 
-_WITH_TENSORS: dict[OpOverload, Callable[..., Any]] = {
+_WITH_TENSORS: dict[OpOverload, Callable[..., object]] = {
     aten.add.Tensor: lambda x, y, alpha=1: x + _times(y, alpha),
     aten.sub.Tensor: lambda x, y, alpha=1: x - _times(y, alpha),
     aten.mul.Tensor: torch.mul,
@@ -25,10 +25,10 @@ _WITH_TENSORS: dict[OpOverload, Callable[..., Any]] = {
     aten.addcmul.default: lambda x, y, z, value=1: x + _times(y, value) * z,
     aten.addcdiv.default: lambda x, y, z, value=1: x + _times(y, value) / z,
 }
-"""An optimiser calls these with new numbers at each step, so in float32 the numbers are inputs."""
+"""Ops that an optimiser calls with new numbers at each step. In float32 those are inputs."""
 
 
-def _times(x: torch.Tensor, factor: Any) -> torch.Tensor:
+def _times(x: torch.Tensor, factor: torch.Tensor | float) -> torch.Tensor:
     return x if isinstance(factor, int) and factor == 1 else x * factor
 
 
@@ -36,15 +36,15 @@ def _times(x: torch.Tensor, factor: Any) -> torch.Tensor:
 class _Form:
     """A call, apart from the values in its tensors."""
 
-    function: Callable[..., Any]
-    tree: Any
+    function: Callable[..., object]
+    tree: pytree.TreeSpec
     facts: tuple[Hashable, ...]
     default_dtype: torch.dtype
     precision: str
-    constants: list[Any] = field(compare=False)
+    constants: list[object] = field(compare=False)
     """The leaves of the tree, with `torch.Tensor` in place of each tensor."""
 
-    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def call(self, tensors: Sequence[torch.Tensor]) -> object:
         given = iter(tensors)
         leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self.constants]
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
@@ -54,13 +54,13 @@ class _Form:
         return [fact for fact in self.facts if isinstance(fact, tuple)]
 
 
-def run(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def run(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> tuple[Any, object]:
     """What the op gives for CPU tensors, and the same on `meta` with the strides it should have.
 
     Raises `ktir.Error` if the device cannot run it, or if the arguments are at fault.
     """
     leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
-    function: Callable[..., Any] = op
+    function: Callable[..., object] = op
     if op in _WITH_TENSORS and all(map(_is_float32, leaves)):
         function, leaves = _WITH_TENSORS[op], list(map(_as_input, leaves))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -73,11 +73,15 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[An
     return program(*tensors), layouts
 
 
-def _is_float32(leaf: Any) -> bool:
-    return leaf.dtype == torch.float32 if torch.is_tensor(leaf) else type(leaf) in (int, float)
+def _is_float32(leaf: object) -> bool:
+    return (
+        leaf.dtype == torch.float32
+        if isinstance(leaf, torch.Tensor)
+        else type(leaf) in (int, float)
+    )
 
 
-def _as_input(leaf: Any) -> Any:
+def _as_input(leaf: object) -> object:
     return torch.tensor(leaf, dtype=torch.float32, device="cpu") if type(leaf) is float else leaf
 
 
@@ -94,7 +98,7 @@ def _program(form: _Form) -> "ktir.Program | str":
 
 
 @memoized
-def _layouts(form: _Form, strides: tuple[tuple[int, ...], ...]) -> Any:
+def _layouts(form: _Form, strides: tuple[tuple[int, ...], ...]) -> object:
     pairs = zip(form.examples(), strides, strict=True)
     try:
         return form.call(

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -29,10 +29,12 @@ from ktir.machine.options import is_within
 
 aten = torch.ops.aten
 
-Compile = Callable[[fx.GraphModule], Callable[..., Any]]
+Compiled = Callable[..., Sequence[torch.Tensor]]
+"""Takes a graph's inputs by position, and gives its outputs."""
+Compile = Callable[[fx.GraphModule], Compiled]
 
 
-def _as_it_is(module: fx.GraphModule, compile: Compile) -> Callable[..., Any]:
+def _as_it_is(module: fx.GraphModule, compile: Compile) -> Compiled:
     return compile(module)
 
 
@@ -41,8 +43,8 @@ adapt = _as_it_is
 
 
 def backend(
-    graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None
-) -> Callable[..., Any]:
+    graph: fx.GraphModule, examples: Sequence[object], options: dict[str, Any] | None = None
+) -> Compiled:
     """Compile the forward and the backward graph. `options` are those of `ktir.compile`."""
     settings = options or {}
     parameters = inspect.signature(ktir.compile).parameters.values()
@@ -52,7 +54,9 @@ def backend(
 
     require_one_precision(graph.graph)
 
-    def compile_graph(module: fx.GraphModule, _: Sequence[Any], forward: bool = False) -> Any:
+    def compile_graph(
+        module: fx.GraphModule, _: Sequence[object], forward: bool = False
+    ) -> Compiled:
         inline_regions(module)
         if forward:
             _view_the_inputs(module)
@@ -63,14 +67,14 @@ def backend(
             program = partial(_on_whole_tensors, program, addressed)
         return make_boxed_func(program)
 
-    def compile_differentiable(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+    def compile_differentiable(module: fx.GraphModule, examples: Sequence[object]) -> Compiled:
         """Autograd forbids any write to a view that one of its functions returns."""
         program = compile_graph(module, examples, forward=True)
         return make_boxed_func(
             lambda *args: [x.detach() if torch.is_tensor(x) else x for x in program([*args])]
         )
 
-    def program_for(module: fx.GraphModule, forward: bool) -> Callable[..., Any]:
+    def program_for(module: fx.GraphModule, forward: bool) -> Compiled:
         # The graph may be given a tensor with other gaps than these views were traced with.
         views_as_reshapes(module)
         cards = adopt_collectives(module)
@@ -129,19 +133,21 @@ def _view_the_inputs(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _overlap(examples: Sequence[Any]) -> bool:
+def _overlap(examples: Sequence[object]) -> bool:
     """Whether any two inputs share a storage."""
     each = [storage for example in examples for storage in storages(example)]
     return len(set(each)) < len(each)
 
 
-def _on_whole_tensors(program: Callable[..., Any], addressed: Sequence[int], *args: Any) -> Any:
+def _on_whole_tensors(
+    program: Compiled, addressed: Sequence[int], *args: torch.Tensor
+) -> Sequence[torch.Tensor]:
     for position in addressed:
         require_whole(args[position])
     return program(*args)
 
 
-def _refuse_unfold(*args: Any) -> Any:
+def _refuse_unfold(*args: object) -> NoReturn:
     """PyTorch undoes the view as it would for a gradient, which zeroes what it leaves out."""
     raise ktir.UnsupportedError("the model writes through unfold; write to a slice, or to a clone")
 
@@ -166,13 +172,14 @@ class _WithWeights:
         used = [each for each in patterns if any(is_within(path, each) for path in paths)]
         self._settings: dict[str, Any] = settings | {"quantize_exclude": used}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: torch.Tensor) -> Sequence[torch.Tensor]:
         key = tuple((args[n].data_ptr(), args[n].shape) for n in self._static)
         if key not in self._programs:
             self._programs[key] = ktir.compile(self._bound(args), **self._settings)
-        return self._programs[key](*(arg for n, arg in enumerate(args) if n not in self._static))
+        program: Compiled = self._programs[key]
+        return program(*(arg for n, arg in enumerate(args) if n not in self._static))
 
-    def _bound(self, args: Sequence[Any]) -> fx.GraphModule:
+    def _bound(self, args: Sequence[torch.Tensor]) -> fx.GraphModule:
         module = fx.GraphModule(self._module, copy.deepcopy(self._module.graph))
         placeholders = module.graph.find_nodes(op="placeholder")
         with module.graph.inserting_after(placeholders[-1] if placeholders else None):

@@ -1,10 +1,12 @@
 """The collectives in a graph of a model that the user has divided with DTensor, as ktir's own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import fx
+from torch.fx.node import Argument
 
 from ktir.errors import UnsupportedError
 from ktir.frontend import operators as operators  # which defines ktir's collectives
@@ -40,7 +42,7 @@ def _require_everyone(group: Any) -> int:
     return int(size)
 
 
-def _replacement(graph: fx.Graph, name: str, args: Any, cards: int) -> Any:
+def _replacement(graph: fx.Graph, name: str, args: Sequence[Argument], cards: int) -> Argument:
     if cards == 1:
         return args[0]
     if name == "all_gather_into_tensor":

@@ -5,7 +5,6 @@ has it read and write that through `as_strided` and `as_strided_scatter`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -138,7 +137,7 @@ def _positions(dims: Dims, start: int) -> Tensor:
     return positions
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+_REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
     aten.as_strided.default: _read,
     aten.as_strided_scatter.default: _write,
 }

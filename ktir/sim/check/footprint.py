@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ktir.machine.formats import Array
 from ktir.sim.addressing import Rows, Subscript, tabulate
-from ktir.sim.affine import Map
+from ktir.sim.affine import Map, Table
 from ktir.sim.decode import Op
 from ktir.sim.faults import Unrunnable
 from ktir.sim.grid import Grid
@@ -69,7 +68,7 @@ class Footprint:
     def _fixed(self) -> tuple[Array, Array]:
         return self._listed(0)
 
-    def _listed(self, offsets: Any) -> tuple[Array, Array]:
+    def _listed(self, offsets: Table) -> tuple[Array, Array]:
         mask = True if self.mask is None else self.mask
         cores, starts, mask = np.broadcast_arrays(self.grid.numbers, self._table + offsets, mask)
         return cores[mask], starts[mask] * self.size

@@ -16,10 +16,10 @@ class Observer:
     def __init__(self) -> None:
         self._shadows: dict[tuple[Memory, int], Memory] = {}
         self.accesses: list[Access] = []
-        """Those of the current launch."""
+        """The accesses of the current launch."""
         self.clocks: list[Array] = []
         self.trip: int | None = None
-        """That of the innermost time loop around the launch."""
+        """The current trip of the innermost time loop, or None outside one."""
 
     def shadow(self, buffer: Allocation, size: int) -> Allocation:
         """A grade for each of a buffer's elements of `size` bytes. Fresh ones are unwritten."""

@@ -59,7 +59,7 @@ class Ranges:
             seen.largest_flushed = max(seen.largest_flushed, flushed)
 
     def complaints(self) -> list[str]:
-        """One for each line of the model: the first, which the others follow from."""
+        """Gives the first complaint for each line of the model, since the rest follow from it."""
         parts, found = list(self._parts), dict[Source, str]()
         for position, part in enumerate(parts):
             if (complaint := self._parts[part].complaint()) and _source(part) not in found:

@@ -1,10 +1,9 @@
 """A tape that does to grades whatever it does to values, and reports each access."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,8 @@ from ktir.sim.check.observer import Observer
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE, DL16, Element, element_of
 from ktir.sim.grid import Grid
-from ktir.sim.memory import Constant, Workspace
+from ktir.sim.memory import Allocation, Constant, Workspace
+from ktir.sim.native.functions import Pointwise
 from ktir.sim.pointers import Binding
 from ktir.sim.tape import Site, Tape
 from ktir.sim.tensors import Shape, Strided, Value, along, as_tensor
@@ -66,9 +66,7 @@ class CheckedTape(Tape):
         grades = self._broadcast(tensor.grades or _REAL, tensor.shape)
         return self._graded(super().duplicate(tensor, element), super().duplicate(grades, BYTE))
 
-    def apply(
-        self, function: Callable[..., Any], operands: Sequence[Value], element: Element
-    ) -> Value:
+    def apply(self, function: Pointwise, operands: Sequence[Value], element: Element) -> Value:
         result, grades = super().apply(function, operands, element), list(map(_grades, operands))
         if function is np.where and (grades[1] or grades[2]):
             chosen = [operands[0], grades[1] or _REAL, grades[2] or _REAL]
@@ -185,7 +183,7 @@ class CheckedTape(Tape):
         binding, size, observer = memory.place, memory.element.size, self.observer
         assert isinstance(binding, Binding)
 
-        def aim() -> tuple[Any, int]:
+        def aim() -> tuple[Allocation, int]:
             buffer = binding.buffer
             return observer.shadow(buffer, size), (binding.offset - buffer.address) // size
 
@@ -219,7 +217,7 @@ class CheckedTape(Tape):
         return result.grades.array()
 
 
-def _grades(value: Any) -> Strided | None:
+def _grades(value: Value) -> Strided | None:
     return value.grades if isinstance(value, Strided) else None
 
 

@@ -1,12 +1,11 @@
 """Pointwise formulas: one pass that loads and widens, computes, and rounds and stores."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ktir.sim.elements import Element
 from ktir.sim.native import jit
-from ktir.sim.native.functions import Vector
+from ktir.sim.native.functions import Pointwise, Vector
 from ktir.sim.native.nests import LANES, compile_nest
 
 
@@ -15,13 +14,13 @@ class Load(NamedTuple):
 
     element: Element
     repeats: bool
-    """Whether it stands still along the innermost loop."""
+    """Whether the array stands still along the innermost loop."""
 
 
 class Apply(NamedTuple):
     """A NumPy function, or a rounding, of the earlier terms that have these positions."""
 
-    function: Callable[..., Any] | Element
+    function: Pointwise | Element
     operands: tuple[int, ...]
 
 

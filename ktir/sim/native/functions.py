@@ -11,8 +11,12 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike
 
 from ktir.sim.native.jit import Code
+
+Pointwise = Callable[..., ArrayLike]
+"""A function of the corresponding elements of arrays, such as a ufunc."""
 
 _ROUNDER = 1.5 * 2**23
 """Added to a float32, this rounds it to a whole number, which is then in the low bits."""
@@ -52,7 +56,7 @@ def tanh(x: Any) -> Any:
     return np.copysign(less_one / (less_one + 2.0), x)
 
 
-OURS: dict[Callable[..., Any], Callable[..., Any]] = {np.exp: exp, np.tanh: tanh}
+OURS: dict[Pointwise, Callable[..., Any]] = {np.exp: exp, np.tanh: tanh}
 
 
 def _comparison(predicate: str) -> str:
@@ -73,7 +77,7 @@ _AS_EXPONENT = """
     %word = arith.bitcast %a : !floats to !words
     %shifted = arith.shli %word, #23 : !words
     %r = arith.bitcast %shifted : !words to !floats"""
-TEMPLATES: dict[Callable[..., Any], str] = {
+TEMPLATES: dict[Pointwise, str] = {
     np.add: "%r = arith.addf %a, %b : !floats",
     np.subtract: "%r = arith.subf %a, %b : !floats",
     np.multiply: "%r = arith.mulf %a, %b : !floats",
@@ -104,10 +108,12 @@ class Vector(NDArrayOperatorsMixin):
     code: Code
     name: str
 
-    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **_: Any) -> "Vector":
+    def __array_ufunc__(
+        self, function: np.ufunc, method: str, *operands: "Vector | float", **_: object
+    ) -> "Vector":
         return self.apply(function, *operands)
 
-    def apply(self, function: Callable[..., Any], *operands: "Vector | float") -> "Vector":
+    def apply(self, function: Pointwise, *operands: "Vector | float") -> "Vector":
         if function in OURS:
             return OURS[function](*operands)  # type: ignore[no-any-return]
         names = (x.name if isinstance(x, Vector) else self.code.constant(x) for x in operands)

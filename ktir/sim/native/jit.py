@@ -137,7 +137,7 @@ class Code:
         return self.op(f"llvm.load {pointer} {{alignment = 1}} : !llvm.ptr -> {self.of(scalar)}")
 
     def repeat(self, pointer: str, scalar: str) -> str:
-        """One element in every lane."""
+        """Loads one element into every lane."""
         value = self.op(f"llvm.load {pointer} {{alignment = 1}} : !llvm.ptr -> {scalar}")
         blank = self.op(f"llvm.mlir.poison : {self.of(scalar)}")
         first = self.op(f"llvm.insertelement {value}, {blank}[%c0 : i64] : {self.of(scalar)}")

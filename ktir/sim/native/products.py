@@ -78,7 +78,7 @@ llvm.func @kernel(%jobs: !llvm.ptr, %shape: !llvm.ptr, %all_matrix: !llvm.ptr, %
 }}
 """
 _SHORT = (F16, DL16, FP8, WHOLE)
-"""Their products are exact in float32, so to fuse a multiply with its add changes no bit."""
+"""Types whose products are exact in float32, so fusing a multiply with its add changes no bit."""
 _FUSED = "%r = llvm.intr.fmuladd(%a, %b, %c) : (!floats, !floats, !floats) -> !floats"
 _APART = """
     %product = arith.mulf %a, %b : !floats
@@ -86,7 +86,7 @@ _APART = """
 
 
 def can_multiply(left: Strided, matrix: Strided, rows: Shape, columns: Shape) -> bool:
-    """It goes by shapes and layouts, since the order of a sum must be the same on every run."""
+    """Decides by shapes and layouts, since the order of a sum must be the same on every run."""
     return (
         _work(matrix.count, prod(left.shape[axis] for axis in rows)) >= LEAST_WORK
         and left.element.wide is matrix.element.wide is F32
@@ -106,7 +106,7 @@ def can_read(tensor: Strided, axes: Shape, lanes: int = LANES) -> bool:
 
 
 def multiply_in_numpy(left: Array, matrix: Array, out: Array) -> None:
-    """The same bits from stacks of widened matrices. Unlike BLAS, `einsum` adds terms in order."""
+    """Multiplies widened stacks to the native bits. Unlike BLAS, `einsum` adds terms in order."""
     out[...] = 0
     for first in range(0, left.shape[-1], _PANEL):
         panel = slice(first, first + _PANEL)

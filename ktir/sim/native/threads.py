@@ -17,7 +17,7 @@ def shared(kernel: Routine, parts: Sequence[bytes]) -> Routine:
 
 
 def _share(kernel: Routine, parts: Sequence[bytes], *arguments: int | bytes) -> None:
-    """This thread works too, and does not wait for a helper that has yet to start."""
+    """Shares out parts. The caller works too, and waits for no thread that has yet to start."""
     pending, helpers = iter(parts), []
 
     def work() -> None:

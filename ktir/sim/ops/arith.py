@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,11 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op
 from ktir.sim.elements import BYTE, WHOLE, Element, element_named
-from ktir.sim.interpreter import Interpreter, rule
+from ktir.sim.interpreter import Interpreter, Operand, rule
 from ktir.sim.pointers import Pointer
 from ktir.sim.tensors import Strided, Value
 
-Ufunc = Callable[..., Any]
+Ufunc = Callable[..., Array]
 
 
 def _bits(values: Array) -> Array:
@@ -103,7 +102,7 @@ _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 _ORDERED = (
     *(lambda a, b: np.zeros_like(a, bool), np.equal),
     *(np.greater, np.greater_equal, np.less, np.less_equal),
-    *(_ordered(np.not_equal), _ordered(lambda a, b: True)),
+    *(_ordered(np.not_equal), _ordered(lambda a, b: np.asarray(True))),
 )
 # In the order of MLIR's enums. Each unordered comparison is the negation of an ordered one.
 _PREDICATES: dict[str, tuple[Ufunc, ...]] = {
@@ -118,41 +117,47 @@ _DIVISIONS = {name for name in FUNCTIONS if name[-1] == "i" and ("div" in name o
 
 
 @rule(*FUNCTIONS)
-def elementwise(run: Interpreter, op: Op, *operands: Any) -> Any:
-    if any(isinstance(operand, Pointer) for operand in operands):
-        return _pointer_arithmetic(run, op, *operands)
-    divisor = operands[-1]
-    known = op.name in _DIVISIONS and not isinstance(divisor, Strided)
-    if known and not run.among_active(divisor).all():
+def elementwise(run: Interpreter, op: Op, *operands: Operand) -> Operand:
+    values = [operand for operand in operands if not isinstance(operand, Pointer)]
+    if len(values) < len(operands):
+        return _pointer_arithmetic(run, op, operands[0], operands[-1])
+    divisor = values[-1]
+    if (
+        op.name in _DIVISIONS
+        and not isinstance(divisor, Strided)
+        and not run.among_active(divisor).all()
+    ):
         raise Error("divides by zero")
-    return run.tape.apply(FUNCTIONS[op.name], operands, op.types[0].element)
+    return run.tape.apply(FUNCTIONS[op.name], values, op.types[0].element)
 
 
-def _pointer_arithmetic(run: Interpreter, op: Op, first: Any, second: Any = None) -> Any:
+def _pointer_arithmetic(run: Interpreter, op: Op, first: Operand, second: Operand) -> Operand:
     match op.name:
-        case "arith.addi":
-            pointer, other = (first, second) if isinstance(first, Pointer) else (second, first)
-            return pointer + run.known(other)
-        case "arith.subi":
+        case "arith.addi" if isinstance(first, Pointer):
+            return first + run.known(second)
+        case "arith.addi" if isinstance(second, Pointer):
+            return second + run.known(first)
+        case "arith.subi" if isinstance(first, Pointer):
             return first + -run.known(second)
         case "arith.index_cast" | "arith.index_castui":
             return first
     raise Error("uses a pointer as a number")
 
 
-def _apply(run: Interpreter, op: Op, function: Ufunc, *operands: Any) -> Value:
-    if any(isinstance(operand, Pointer) for operand in operands):
+def _apply(run: Interpreter, op: Op, function: Ufunc, *operands: Operand) -> Value:
+    values = [operand for operand in operands if not isinstance(operand, Pointer)]
+    if len(values) < len(operands):
         raise Error("uses a pointer as a number")
-    return run.tape.apply(function, operands, op.types[0].element)
+    return run.tape.apply(function, values, op.types[0].element)
 
 
 @rule(*_PREDICATES)
-def compare(run: Interpreter, op: Op, left: Any, right: Any) -> Value:
+def compare(run: Interpreter, op: Op, left: Operand, right: Operand) -> Value:
     return _apply(run, op, _PREDICATES[op.name][op.attributes["predicate"]], left, right)
 
 
 @rule("arith.select")
-def select(run: Interpreter, op: Op, condition: Any, this: Any, that: Any) -> Any:
+def select(run: Interpreter, op: Op, condition: Value, this: object, that: object) -> object:
     return run.choose(condition, this, that, op.types[0])
 
 
@@ -178,9 +183,8 @@ def convert(run: Interpreter, op: Op, value: Value) -> Value:
 
 
 @rule("arith.sitofp")
-def to_float(run: Interpreter, op: Op, value: Any) -> Value:
-    is_bytes = isinstance(value, Strided) and value.element is BYTE
-    if is_bytes and op.types[0].element is WHOLE.wide:
+def to_float(run: Interpreter, op: Op, value: Operand) -> Value:
+    if isinstance(value, Strided) and value.element is BYTE and op.types[0].element is WHOLE.wide:
         return run.tape.reinterpret(value, WHOLE)
     return _apply(run, op, _signed, value)
 
@@ -191,19 +195,19 @@ def stored_element(op: Op) -> Element:
 
 
 @rule("arith.trunci")
-def truncate(run: Interpreter, op: Op, value: Any) -> Value:
+def truncate(run: Interpreter, op: Op, value: Operand) -> Value:
     to_bit = op.types[0].element.storage == np.bool_
     return _apply(run, op, (lambda x: x & 1) if to_bit else np.asarray, value)
 
 
 @rule("arith.bitcast", "tensor.bitcast")
-def bitcast(run: Interpreter, op: Op, value: Any) -> Value:
+def bitcast(run: Interpreter, op: Op, value: Operand) -> Value:
     given, wanted = op.operand_types[0].element, op.types[0].element
     return _apply(run, op, lambda x: wanted.decode(given.encode(x).view(wanted.storage)), value)
 
 
 @rule("affine.apply", "affine.min", "affine.max")
-def affine(run: Interpreter, op: Op, *operands: Any) -> Any:
+def affine(run: Interpreter, op: Op, *operands: Operand) -> object:
     map = op.attributes["map"]
     if op.name == "affine.apply" and any(isinstance(operand, Pointer) for operand in operands):
         return map([o if isinstance(o, Pointer) else run.known(o) for o in operands])[0]

@@ -1,9 +1,9 @@
 """`ktdp`'s inter-tile ops: partial results that pass between cores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -87,7 +87,7 @@ def _from_cores(run: Interpreter, partial: Strided, cores: Array) -> Strided:
     return run.tape.take(partial, selection)
 
 
-def _deliver(run: Interpreter, op: Op, values: list[Any], sources: Array) -> list[Strided]:
+def _deliver(run: Interpreter, op: Op, values: Sequence[Strided], sources: Array) -> list[Strided]:
     consumers, delivered = _table(run, np.asarray(sources.any(1))), []
     for position, type in enumerate(op.types):
         shape = type.shape or ()

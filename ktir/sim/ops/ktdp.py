@@ -10,11 +10,11 @@ import numpy as np
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.addressing import Selection, Subscript, axis_subscripts, subscript, tabulate
-from ktir.sim.affine import Map, Set, compact
+from ktir.sim.affine import Map, Set, Table, compact
 from ktir.sim.decode import Op
-from ktir.sim.elements import DL16
+from ktir.sim.elements import DL16, Element
 from ktir.sim.faults import Fault, NeedsDF16
-from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
+from ktir.sim.interpreter import DYNAMIC, Interpreter, Operand, rule
 from ktir.sim.ops.arith import stored_element
 from ktir.sim.pointers import Pointer, highest, lowest
 from ktir.sim.tensors import Shape, Strided, along, dense_strides
@@ -30,7 +30,7 @@ class MemoryView:
 
     tensor: Strided
     shape: Shape
-    shift: Any = 0
+    shift: Table = 0
     symbols: Shape = ()
     op: Op | None = None
 
@@ -59,16 +59,16 @@ def tile_id(run: Interpreter, op: Op) -> list[Array]:
 
 
 @rule("ktdp.runtime_arg_extract")
-def runtime_arg_extract(run: Interpreter, op: Op, argument: Any) -> Any:
+def runtime_arg_extract(run: Interpreter, op: Op, argument: Operand) -> Operand:
     kind = op.attributes["kind"]
     return argument if kind == "value" else np.asarray(op.operand_types[0].detail[kind])
 
 
 @rule("ktdp.construct_memory_view")
-def memory_view(run: Interpreter, op: Op, *operands: Any) -> MemoryView:
-    (pointer,), sizes, strides = op.segments(operands)
+def memory_view(run: Interpreter, op: Op, *operands: Operand) -> MemoryView:
+    (pointer,), sizes, steps = op.segments(operands)
     shape = run.sizes(op.attributes["static_sizes"], sizes)
-    strides = run.sizes(op.attributes["static_strides"], strides)
+    strides = run.sizes(op.attributes["static_strides"], steps)
     (space, core), element = op.attributes["memory_space"], stored_element(op)
     if not isinstance(pointer, Pointer):
         pointer = Pointer(run.absolute(space == "ct_local"), run.known(pointer))
@@ -129,8 +129,8 @@ def access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
 
 @rule("ktdp.construct_indirect_access_tile")
 def indirect_access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
-    (base,), index_views, captured, symbols = op.segments(operands)
-    attributes, index_views = op.attributes, iter(index_views)
+    (base,), views, captured, symbols = op.segments(operands)
+    attributes, index_views = op.attributes, iter(views)
     points = _points(
         run, op, attributes["variables_space_set"], attributes["variables_space_order"], symbols
     )
@@ -147,16 +147,20 @@ def indirect_access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
     return Tile(_as_view(run, base), replace(points, subscripts=subscripts), op)
 
 
-def _number(run: Interpreter, value: Any) -> Any:
+def _number(run: Interpreter, value: Operand) -> Table:
     known = run.known(value)
     return known if np.ndim(known) else int(known)
 
 
-def _as_view(run: Interpreter, base: Any) -> Any:
+def _as_view(
+    run: Interpreter, base: Strided | MemoryView | DistributedView
+) -> MemoryView | DistributedView:
     return MemoryView(base, run.shape_of(base)) if isinstance(base, Strided) else base
 
 
-def _points(run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[Any]) -> Selection:
+def _points(
+    run: Interpreter, op: Op, set: Set, order: Map, operands: Sequence[Operand]
+) -> Selection:
     """For each position in a tile, the point of the set that `order` sends there."""
     symbols = tuple(map(run.uniform, operands))
     bounds, declared = set.bounds(symbols), op.types[0].shape or ()
@@ -218,7 +222,7 @@ def _union(first: Selection, second: Selection) -> Selection:
     assert first.mask is not None and second.mask is not None
     chosen = first.mask
 
-    def either(this: Any, that: Any) -> Array:
+    def either(this: Table, that: Table) -> Array:
         return compact(np.asarray(np.where(chosen, this, that)))
 
     pairs = zip(first.subscripts, second.subscripts, strict=True)
@@ -258,7 +262,7 @@ def store(run: Interpreter, op: Op, value: Strided, tile: Tile) -> None:
         run.tape.store(view.tensor, part, value, (view.op, tile.op))
 
 
-def _expect_element(element: Any, view: MemoryView) -> None:
+def _expect_element(element: Element, view: MemoryView) -> None:
     assert view.op is not None
     if element is not (held := view.op.types[0].element):
         raise Error(f"has a tensor of {element} for a view of {held}")

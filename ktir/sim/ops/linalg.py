@@ -103,7 +103,7 @@ def _is_only_sent(op: Op) -> bool:
     return user is not None and user.name == "ktdp.inter_tile_produce" and not user.blocks[0].ops
 
 
-def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Any], maps: Sequence[Map]) -> Shape:
+def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Value], maps: Sequence[Map]) -> Shape:
     sizes: dict[int, int] = {}
     for value, map in zip(operands, maps, strict=True):
         for dim, expr in enumerate(map.results):
@@ -151,7 +151,7 @@ def _reduction(
     run: Interpreter,
     body: Block,
     combiner: Op,
-    values: list[Any],
+    values: list[Strided],
     shape: Shape,
     axes: Shape,
     finish: Callable[[Value], Strided],
@@ -181,7 +181,7 @@ def _reduction(
 
 
 def _is_matrix_product(left: Strided, right: Strided, axes: Shape) -> bool:
-    """Not so if both are fastest along an axis that they share and keep, as in a depthwise sum."""
+    """A sum is no matrix product if both factors are fastest along a kept axis, as if depthwise."""
     fastest = left.order[-1:]
     return not fastest or fastest != right.order[-1:] or fastest[0] in axes
 
@@ -193,9 +193,9 @@ def _is_neutral(run: Interpreter, initial: Strided, neutral: float | None) -> bo
 
 
 def _accumulate(
-    run: Interpreter, body: Block, values: list[Any], shape: Shape, reduced: Shape
-) -> list[Any]:
-    """Any other reduction takes one term at a time, in order."""
+    run: Interpreter, body: Block, values: list[Strided], shape: Shape, reduced: Shape
+) -> list[Value]:
+    """Runs a reduction that is no monoid's, one term at a time and in order."""
     count, positions = len(body.yielded), list(run.positions)
     if any(isinstance(total.place, Blank) for total in values[-count:]):
         raise Error(
@@ -203,7 +203,7 @@ def _accumulate(
         )
     sizes = tuple(1 if loop in reduced else size for loop, size in enumerate(shape))
 
-    def term(value: Any, point: Shape) -> Any:
+    def term(value: Strided, point: Shape) -> Value:
         if len(value.shape) <= len(run.grid.shape):
             return value
         subscripts = axis_subscripts(len(shape))

@@ -10,13 +10,13 @@ import numpy as np
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Block, Op
-from ktir.sim.interpreter import Interpreter, rule
+from ktir.sim.interpreter import Interpreter, Operand, rule
 
 _MAX_CALL_DEPTH = 32
 
 
 @rule("scf.if")
-def branch(run: Interpreter, op: Op, condition: Any) -> list[Any]:
+def branch(run: Interpreter, op: Op, condition: Operand) -> list[object]:
     taken = run.known(condition)
     here = run.among_active(taken)
     if here.all() or not here.any():
@@ -29,7 +29,9 @@ def branch(run: Interpreter, op: Op, condition: Any) -> list[Any]:
 
 
 @rule("scf.for")
-def loop(run: Interpreter, op: Op, lower: Any, upper: Any, step: Any, *initial: Any) -> list[Any]:
+def loop(
+    run: Interpreter, op: Op, lower: Operand, upper: Operand, step: Operand, *initial: object
+) -> list[object]:
     lower, upper, step = map(run.known, (lower, upper, step))
     if run.among_active(step).min() < 1:
         raise Error(f"has a step of {run.among_active(step).min()}, which is not positive")
@@ -47,13 +49,13 @@ def loop(run: Interpreter, op: Op, lower: Any, upper: Any, step: Any, *initial: 
 
 
 @rule("scf.parallel")
-def parallel(run: Interpreter, op: Op, *operands: Any) -> list[Any]:
+def parallel(run: Interpreter, op: Op, *operands: Operand) -> list[object]:
     *bounds, _ = op.segments(operands)
     return _each_point(run, op, *([run.uniform(value) for value in each] for each in bounds))
 
 
 @rule("scf.forall")
-def forall(run: Interpreter, op: Op, *operands: Any) -> list[Any]:
+def forall(run: Interpreter, op: Op, *operands: Operand) -> list[object]:
     names = ("staticLowerBound", "staticUpperBound", "staticStep")
     pairs = zip(names, op.segments(operands), strict=False)
     return _each_point(run, op, *(run.sizes(op.attributes[name], own) for name, own in pairs))
@@ -61,7 +63,7 @@ def forall(run: Interpreter, op: Op, *operands: Any) -> list[Any]:
 
 def _each_point(
     run: Interpreter, op: Op, lower: Sequence[int], upper: Sequence[int], steps: Sequence[int]
-) -> list[Any]:
+) -> list[object]:
     """A core takes the points of a parallel loop in turn."""
     if op.results:
         raise Error("cannot be simulated with results; use scf.for")
@@ -75,20 +77,20 @@ def _each_point(
 
 
 @rule("scf.index_switch")
-def switch(run: Interpreter, op: Op, choice: Any) -> list[Any]:
+def switch(run: Interpreter, op: Op, choice: Operand) -> list[object]:
     default, *blocks = op.blocks
     cases = dict(zip(op.attributes["cases"], blocks, strict=True))
     return run.run(cases.get(run.uniform(choice), default))
 
 
 @rule("cf.assert")
-def assertion(run: Interpreter, op: Op, condition: Any) -> None:
+def assertion(run: Interpreter, op: Op, condition: Operand) -> None:
     if not run.among_active(run.known(condition)).all():
         raise Error(f"fails: {op.attributes['msg']}")
 
 
 @rule("scf.while")
-def while_loop(run: Interpreter, op: Op, *initial: Any) -> list[Any]:
+def while_loop(run: Interpreter, op: Op, *initial: object) -> list[object]:
     (before, after), carried = op.blocks, list(initial)
     condition, *results = run.run(before, carried)
     going = run.known(condition)
@@ -100,7 +102,7 @@ def while_loop(run: Interpreter, op: Op, *initial: Any) -> list[Any]:
 
 
 def _run_on(
-    run: Interpreter, cores: Array, block: Block, arguments: list[Any], otherwise: list[Any]
+    run: Interpreter, cores: Array, block: Block, arguments: list[object], otherwise: list[object]
 ) -> list[Any]:
     """What a block yields on some cores. The others keep what they have."""
     if run.among_active(cores).all():
@@ -111,12 +113,12 @@ def _run_on(
 
 
 @rule("scf.execute_region")
-def execute_region(run: Interpreter, op: Op) -> list[Any]:
+def execute_region(run: Interpreter, op: Op) -> list[object]:
     return run.run(op.blocks[0])
 
 
 @rule("func.call")
-def call(run: Interpreter, op: Op, *arguments: Any) -> list[Any]:
+def call(run: Interpreter, op: Op, *arguments: object) -> list[object]:
     callee = run.functions.get(op.attributes["callee"])
     if callee is None:
         raise Error(f"calls @{op.attributes['callee']}, which has no body")

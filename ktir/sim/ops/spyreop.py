@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ktir.machine.formats import Array
 from ktir.opfuncs import OPFUNCS
 from ktir.sim.decode import Block, Op
 from ktir.sim.elements import BOOL
-from ktir.sim.interpreter import Interpreter, rule
+from ktir.sim.interpreter import Interpreter, Operand, rule
 from ktir.sim.ops import arith
 from ktir.sim.tensors import Shape, Value
 
@@ -21,8 +20,8 @@ LAYER_NORM_EPSILON = 1e-5
 """`layernormscale` has no attribute for it. This is the value in IBM's reference interpreter."""
 
 
-def _scale(mean: Array, squares: Array) -> Any:
-    return 1 / np.sqrt(squares - mean * mean + LAYER_NORM_EPSILON)
+def _scale(mean: Array, squares: Array) -> Array:
+    return np.asarray(1 / np.sqrt(squares - mean * mean + LAYER_NORM_EPSILON))
 
 
 _FUNCTIONS: dict[str, arith.Ufunc] = {
@@ -53,13 +52,13 @@ def function(run: Interpreter, op: Op, *operands: Value) -> Value:
 
 
 @rule(*_INTEGER_OPS)
-def integer(run: Interpreter, op: Op, *operands: Any) -> Any:
+def integer(run: Interpreter, op: Op, *operands: Operand) -> Operand:
     return arith.elementwise(run, replace(op, name=_INTEGER_OPS[op.name]), *operands)
 
 
 @rule("spyreop.select")
-def select(run: Interpreter, op: Op, condition: Value, this: Value, that: Value) -> Any:
-    """As a choice, so that the checker sees which value is ignored."""
+def select(run: Interpreter, op: Op, condition: Value, this: Value, that: Value) -> object:
+    """Runs a select as a choice, so that the checker sees which value is ignored."""
     holds = run.tape.apply(lambda x: x != 0, [condition], BOOL)
     return run.choose(holds, this, that, op.types[0])
 
@@ -78,7 +77,7 @@ def takes_means(body: Block) -> bool:
 
 
 def means(
-    run: Interpreter, body: Block, values: Sequence[Any], shape: Shape, axes: Shape
+    run: Interpreter, body: Block, values: Sequence[Value], shape: Shape, axes: Shape
 ) -> list[Value]:
     """What such a body yields: the mean along these axes, and the mean of squares."""
     (op,), tape = body.ops, run.tape

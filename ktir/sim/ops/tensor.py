@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from ktir.errors import Error
 from ktir.sim.addressing import Selection, Subscript, axis_subscripts
 from ktir.sim.decode import Op
-from ktir.sim.interpreter import DYNAMIC, Interpreter, rule
+from ktir.sim.interpreter import DYNAMIC, Interpreter, Operand, rule
 from ktir.sim.memory import Blank, Constant
+from ktir.sim.ops.ktdp import DistributedView, MemoryView
 from ktir.sim.tensors import Shape, Strided, Value, along
 
 
-def _result_shape(run: Interpreter, op: Op, dynamic: Sequence[Any] = ()) -> Shape:
+def _result_shape(run: Interpreter, op: Op, dynamic: Sequence[Operand] = ()) -> Shape:
     return run.sizes(op.types[0].shape or (), dynamic)
 
 
@@ -25,17 +25,19 @@ def blank(run: Interpreter, op: Op, shape: Shape) -> Strided:
 
 
 @rule("tensor.empty")
-def empty(run: Interpreter, op: Op, *sizes: Any) -> Strided:
+def empty(run: Interpreter, op: Op, *sizes: Operand) -> Strided:
     return blank(run, op, _result_shape(run, op, sizes))
 
 
 @rule("tensor.splat")
-def splat(run: Interpreter, op: Op, value: Value, *sizes: Any) -> Strided:
+def splat(run: Interpreter, op: Op, value: Value, *sizes: Operand) -> Strided:
     return run.tape.spread(value, _result_shape(run, op, sizes))
 
 
 @rule("tensor.dim", "memref.dim")
-def dim(run: Interpreter, op: Op, source: Any, index: Any) -> Value:
+def dim(
+    run: Interpreter, op: Op, source: Strided | MemoryView | DistributedView, index: Operand
+) -> Value:
     shape = run.shape_of(source) if isinstance(source, Strided) else source.shape
     if (position := run.uniform(index)) not in range(len(shape)):
         raise Error(f"asks for dim {position} of a value of rank {len(shape)}")
@@ -63,7 +65,7 @@ def collapse_shape(run: Interpreter, op: Op, tensor: Strided) -> Strided:
 
 
 @rule("tensor.expand_shape")
-def expand_shape(run: Interpreter, op: Op, tensor: Strided, *sizes: Any) -> Strided:
+def expand_shape(run: Interpreter, op: Op, tensor: Strided, *sizes: Operand) -> Strided:
     return reshape(run, tensor, run.sizes(op.attributes["static_output_shape"], sizes))
 
 
@@ -97,7 +99,7 @@ def insert(run: Interpreter, op: Op, value: Value, into: Strided, *indices: Valu
 
 
 @rule("tensor.from_elements")
-def from_elements(run: Interpreter, op: Op, *elements: Any) -> Strided:
+def from_elements(run: Interpreter, op: Op, *elements: Value) -> Strided:
     if not any(isinstance(element, Strided) for element in elements):
         stacked = np.array([np.broadcast_to(run.known(e), run.grid.shape) for e in elements])
         return reshape(run, run.tape.spread(stacked, (len(elements),)), _result_shape(run, op))
@@ -122,9 +124,9 @@ def _concatenate(run: Interpreter, op: Op, pieces: Sequence[Strided], dim: int) 
     return result
 
 
-def _slice(run: Interpreter, op: Op, operands: Sequence[Any]) -> Selection:
-    *_, offsets, sizes, strides = op.segments(operands)
-    offsets, strides = iter(offsets), iter(strides)
+def _slice(run: Interpreter, op: Op, operands: Sequence[Operand]) -> Selection:
+    *_, starts_given, sizes, steps_given = op.segments(operands)
+    offsets, strides = iter(starts_given), iter(steps_given)
     starts = [
         run.known(next(offsets)) if n == DYNAMIC else n for n in op.attributes["static_offsets"]
     ]
@@ -136,22 +138,24 @@ def _slice(run: Interpreter, op: Op, operands: Sequence[Any]) -> Selection:
 
 
 @rule("tensor.extract_slice")
-def extract_slice(run: Interpreter, op: Op, *operands: Any) -> Strided:
-    selection = _slice(run, op, operands)
+def extract_slice(run: Interpreter, op: Op, source: Strided, *bounds: Operand) -> Strided:
+    selection = _slice(run, op, (source, *bounds))
     # The result's type leaves out some dims of size 1.
     wanted, shape = list(op.types[0].shape or ()), []
     for static, size in zip(op.attributes["static_sizes"], selection.shape, strict=True):
         if wanted and static == wanted[0]:
             shape.append(size)
             wanted.pop(0)
-    return reshape(run, run.tape.take(operands[0], selection), tuple(shape))
+    return reshape(run, run.tape.take(source, selection), tuple(shape))
 
 
 @rule("tensor.insert_slice")
-def insert_slice(run: Interpreter, op: Op, *operands: Any) -> Strided:
-    selection = _slice(run, op, operands)
-    result = run.tape.duplicate(operands[1], op.types[0].element)
-    run.tape.put(result, selection, reshape(run, operands[0], selection.shape))
+def insert_slice(
+    run: Interpreter, op: Op, piece: Strided, into: Strided, *bounds: Operand
+) -> Strided:
+    selection = _slice(run, op, (piece, into, *bounds))
+    result = run.tape.duplicate(into, op.types[0].element)
+    run.tape.put(result, selection, reshape(run, piece, selection.shape))
     return result
 
 
@@ -162,15 +166,15 @@ def _generate(run: Interpreter, op: Op, shape: Shape) -> Strided:
 
 
 @rule("tensor.generate")
-def generate(run: Interpreter, op: Op, *sizes: Any) -> Strided:
+def generate(run: Interpreter, op: Op, *sizes: Operand) -> Strided:
     return _generate(run, op, _result_shape(run, op, sizes))
 
 
 @rule("tensor.pad")
-def pad(run: Interpreter, op: Op, *operands: Any) -> Strided:
-    (tensor,), low, high = op.segments(operands)
-    low = run.sizes(op.attributes["static_low"], low)
-    high = run.sizes(op.attributes["static_high"], high)
+def pad(run: Interpreter, op: Op, tensor: Strided, *amounts: Operand) -> Strided:
+    _, before, after = op.segments((tensor, *amounts))
+    low = run.sizes(op.attributes["static_low"], before)
+    high = run.sizes(op.attributes["static_high"], after)
     shape = run.shape_of(tensor)
     padded = _generate(run, op, tuple(map(sum, zip(low, shape, high, strict=True))))
     result = run.tape.duplicate(padded, op.types[0].element)

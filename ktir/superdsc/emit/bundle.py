@@ -140,7 +140,7 @@ class _Function:
         return f"module {{\n  func.func @sdsc_bundle({arguments}) {{\n    {lines}\n  }}\n}}\n"
 
     def _symbols(self, argument: int, offsets: tuple[int, ...], motion: Motion | None) -> list[int]:
-        """One symbol for each distinct address, numbered on through the bundle."""
+        """Gives each distinct address a symbol, numbered on through the bundle."""
         base, known, lines, indent = f"%base{argument}", self.fixed, self.entry, ""
         if motion is not None:
             shift, moved = f"%shift{self.symbols + 1}", f"%moved{self.symbols + 1}"

@@ -45,7 +45,7 @@ def _classic_root(cores: int) -> Json:
 
 @memoized
 def _dsc(sdsc: Sdsc, classic: bool) -> Json:
-    """All but the addresses, which are the only thing that repeats of an op differ in."""
+    """Describes an op without its addresses, in which alone its repeats differ."""
     cores, labels = len(sdsc.slices), _labels(sdsc)
     classes: dict[str, Operand] = {}
     for label, operand in zip(labels, sdsc.operands, strict=True):

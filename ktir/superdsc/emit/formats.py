@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import copysign, isinf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,11 +47,11 @@ def operand_format_name(format: Format, opfunc: OpFunc, is_index: bool) -> str:
     return F32.superdsc if format is I32 and opfunc is IDENTITY else format.superdsc
 
 
-def host_format_name(dtype: np.dtype[Any]) -> str:
+def host_format_name(dtype: np.dtype[np.generic]) -> str:
     return _HOST_NAMES[dtype.name]
 
 
-def dci_dtype(dtype: np.dtype[Any], format: Format, to_device: bool) -> np.dtype[Any]:
+def dci_dtype(dtype: np.dtype[np.generic], format: Format, to_device: bool) -> np.dtype[np.generic]:
     """The host's side of a DCI: the tensor's own dtype if the runtime converts between that and
     the format, and otherwise one that the host casts it through."""
     pair = (_HOST_NAMES.get(dtype.name), format.superdsc)

@@ -47,7 +47,7 @@ class Motion(NamedTuple):
 
     digits: Digits
     steps: tuple[int, ...]
-    """One for each digit of the trip's number, in the innermost loop, which tiles the op."""
+    """A step for each digit of the trip's number, in the innermost loop, which tiles the op."""
     advances: tuple[tuple[int, int], ...]
     """(depth, step) for each loop that repeats it somewhere else."""
 
@@ -84,7 +84,7 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sdsc:
-    """Any index operand comes first, then the inputs, then the result."""
+    """One op. Its index operand, if it has one, comes first, then the inputs, then the result."""
 
     opfunc: str
     unit: str
@@ -102,7 +102,7 @@ class Sdsc:
 
     @property
     def format(self) -> str:
-        """That of the first input."""
+        """The format of the first input."""
         return self.operands[self.table is not None].format
 
     def node_name(self, operand: int) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from math import prod
 from os import PathLike
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
@@ -23,6 +23,7 @@ from ktir.superdsc.interpreter.memory import (
     STICK_BYTES,
     ByteStore,
 )
+from ktir.support.host import Index
 
 
 class Device:
@@ -67,7 +68,7 @@ class Device:
     def write(
         self,
         address: int,
-        values: Any,
+        values: ArrayLike,
         *,
         order: Sequence[int] | None = None,
         stick: int | None = -1,
@@ -106,7 +107,7 @@ class Device:
         stick: int | None,
         format: Format,
         core: int | None,
-    ) -> list[tuple[Any, Array]]:
+    ) -> list[tuple[Index, Array]]:
         """Host slices and the device views that match them: whole sticks, then a ragged one."""
         rank, lanes = len(shape), format.lanes
         order = [0, *range(rank - 1, 0, -1)][:rank] if order is None else list(order)

@@ -30,7 +30,7 @@ def by_dim(table: Field, dims: Collection[str]) -> dict[str, Field]:
 
 
 def read_work(root: Field, dsc: Field, innermost: list[str], repeats: bool) -> list[Work]:
-    """One division, or one for each copy if the op `repeats` its slices on several cores.
+    """Reads the op's division, or one for each copy if it `repeats` its slices on several cores.
 
     The stick dims are ordered last, which makes loads and stores contiguous.
     """

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ktir.errors import Error
 from ktir.machine.backend_rules import Rule
+from ktir.support.files import StrPath
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ LARGEST = 2**40
 
 _MAX_FILE_BYTES = 2**28
 _DECIMAL = re.compile(r"-?[0-9]{1,19}")
-_REQUIRED: Any = object()
+_REQUIRED = object()
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -44,11 +45,11 @@ class Field:
     def reject(self, wanted: str) -> NoReturn:
         self.fail(f"must be {wanted}, but is {reprlib.repr(self.value)}")
 
-    def expect(self, wanted: Any, reason: str = "") -> None:
+    def expect(self, wanted: object, reason: str = "") -> None:
         if self.value != wanted:
             self.reject(f"{wanted!r} ({reason})" if reason else repr(wanted))
 
-    def get(self, key: str, default: Any = None) -> "Field":
+    def get(self, key: str, default: object = None) -> "Field":
         value = self._as(dict).get(key, default)
         field = Field(value, self.file, f"{self.path}.{key}")
         if value is _REQUIRED:
@@ -115,7 +116,7 @@ class Field:
         return self.value
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: StrPath) -> Path:
     try:
         return Path(path)
     except TypeError:

@@ -6,7 +6,6 @@ stays distinct from a NaN that the model computes.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +20,7 @@ _BLOCK = 2**15  # elements whose temporaries stay in cache
 @dataclass(frozen=True)
 class Format:
     name: str
-    storage: np.dtype[Any]
+    storage: np.dtype[np.generic]
     encode: Callable[[Array], Array]
     """Rounds values to an array of `storage`."""
     decode: Callable[[Array], Array]
@@ -106,7 +105,7 @@ def _quantised(name: str, bits: int) -> Format:
     return Format(name, np.dtype(np.int8), encode, decode, is_float=False, shared=8 // bits)
 
 
-def _native(name: str, dtype: Any, is_float: bool = True) -> Format:
+def _native(name: str, dtype: type[np.generic], is_float: bool = True) -> Format:
     decoded = np.float32 if is_float else dtype
     return Format(
         name,

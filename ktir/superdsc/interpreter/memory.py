@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class ByteStore:
     def view(
         self,
         address: int,
-        dtype: np.dtype[Any],
+        dtype: np.dtype[np.generic],
         shape: Sequence[int],
         strides: Sequence[int],
         user: object,

@@ -60,7 +60,7 @@ class Operand:
     node: Field
     label: Field
     layout: Field
-    """Its label's entry in `primaryDsInfo_`."""
+    """The entry in `primaryDsInfo_` for the operand's label."""
     work: Work
     """How it is shared out, which is how the op is, except in a shuffle."""
     format: Format

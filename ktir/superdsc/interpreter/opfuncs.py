@@ -87,7 +87,7 @@ class OpFunc:
     """What the output may be, if that differs."""
     constants: tuple[str, ...] = ()
     optional_constants: tuple[str, ...] = ()
-    """These follow `constants`, and are 0 when absent."""
+    """Constants that follow `constants`, and are 0 when absent."""
     keeps_bits: bool = False
     paired: int | None = None
     """The operand that holds two values in each stick, not one."""
@@ -99,7 +99,7 @@ class OpFunc:
         return "pt" if self.kind is Kind.CONTRACTION else "sfp"
 
 
-def _pointwise(arity: int, function: Callable[..., Any], *formats: Any, **traits: Any) -> OpFunc:
+def _pointwise(arity: int, function: Callable[..., Array], *formats: Any, **traits: Any) -> OpFunc:
     return OpFunc(Kind.POINTWISE, arity, lambda _, *values: function(*values), *formats, **traits)
 
 
@@ -108,7 +108,7 @@ def _comparison(test: np.ufunc) -> OpFunc:
 
 
 def _reduce(combine: np.ufunc, term: Callable[[Array], Array] = np.asarray) -> Callable[..., Array]:
-    def meaning(space: Space, x: Array, scale: Any = 1) -> Array:
+    def meaning(space: Space, x: Array, scale: float | Array = 1) -> Array:
         return np.asarray(
             combine.reduce(space.spread(term(x)), space.reduced, keepdims=True) * scale
         )
@@ -171,7 +171,9 @@ def _regroup(x: Array, axis: int, digits: tuple[int, int]) -> Array:
 
 
 def _quantise(format: Format, stick: Stick) -> OpFunc:
-    def meaning(space: Space, x: Array, scale: Any = 1, shift: Any = 0) -> Array:
+    def meaning(
+        space: Space, x: Array, scale: float | Array = 1, shift: float | Array = 0
+    ) -> Array:
         return np.asarray((_regroup(x, -1, (2, 8)) if stick[0][0] else x) * scale + shift)
 
     constants = () if format is FP8 else ("scaleact", "shiftact")
@@ -194,24 +196,24 @@ def _to_index(x: Array) -> Array:
     return np.where(np.isfinite(x), x, -1)
 
 
-def _moments(space: Space, x: Array, scale: Any, zero_mean: Any = 1) -> Array:
+def _moments(space: Space, x: Array, scale: float | Array, zero_mean: float | Array = 1) -> Array:
     mean, squares = _sum(space, x, 0 if zero_mean else scale), _sum(space, x * x, scale)
     return np.concatenate([mean, squares], axis=-1)
 
 
-def _inverse_deviation(moments: Array, eps: Any) -> Any:
-    return 1 / np.sqrt(moments[..., 1:2] - moments[..., :1] ** 2 + eps)
+def _inverse_deviation(moments: Array, eps: float | Array) -> Array:
+    return np.asarray(1 / np.sqrt(moments[..., 1:2] - moments[..., :1] ** 2 + eps))
 
 
-def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _gelu(x: Array) -> Any:
+def _gelu(x: Array) -> Array:
     return x * _sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x * x * x))
 
 
-def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
+def _softplus(x: Array, beta: float | Array = 1, threshold: float | Array = 20) -> Array:
     return np.where(x * beta > threshold, x, np.log1p(np.exp(x * beta)) / beta)
 
 

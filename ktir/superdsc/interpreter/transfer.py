@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison, join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, ByteStore, reach
+from ktir.support.host import Index
 
 _MAX_LOOPS = 32
 
@@ -71,7 +72,7 @@ class Transfer:
         if self.format.shared > 1:
             self._memory(memory)[...] = join_bytes(buffer, 0)
 
-    def download(self, memory: ByteStore, dtype: np.dtype[Any], part: Any = ...) -> Array:
+    def download(self, memory: ByteStore, dtype: np.dtype[np.generic], part: Index = ...) -> Array:
         """The host tensor, or the `part` of it that an index selects."""
         buffer = self._buffer(memory)
         stored = np.full(prod(self.shape), self.format.poison)
@@ -87,7 +88,7 @@ class Transfer:
             return values.astype(dtype)
 
     def _buffer(self, memory: ByteStore) -> Array:
-        """One entry for each element: the memory itself, or a copy if elements share bytes."""
+        """Returns the buffer's elements: the memory itself, or a copy if elements share bytes."""
         stored = self._memory(memory)
         return split_bytes(stored, 0) if self.format.shared > 1 else stored
 

@@ -1,7 +1,6 @@
 """The runtime's rules for the DCI descriptor of a copy."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ _HOST_DTYPES = {
 }
 
 
-def check(transfer: Transfer, dtype: np.dtype[Any]) -> Iterator[str]:
+def check(transfer: Transfer, dtype: np.dtype[np.generic]) -> Iterator[str]:
     """`dtype` is that of the host's value."""
     dci = transfer.step["dci"]
     loops = [nest["size_"] for nest in dci["dcsi_"].elements()]
