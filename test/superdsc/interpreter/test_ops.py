@@ -262,9 +262,15 @@ def test_fp8_is_quantised_as_the_matmul_reads_it(device, run):
     device.write(0, x)
     run(describe("qfp8ch", {"mb": 1, "in": 128}, Tensor("mb in", "in"), row))
     device.write(0, w)
-    run(describe("qfp8wt", {"in": 128, "out": 128}, Tensor("in out", "out"), kernel))
+    run(
+        describe("qfp8wt", {"in": 128, "out": 128}, Tensor("in out", "out"), kernel),
+        Rule.FP8_WEIGHT_FOLD,
+    )
     row.node = coordinates(**{"in": [(128, 1), (128, 1), (8, 8), (64, 2), (1, 8)]})
-    run(describe("batchmatmulfp8", {"mb": 1, "in": 128, "out": 128}, row, kernel, ROWS))
+    run(
+        describe("batchmatmulfp8", {"mb": 1, "in": 128, "out": 128}, row, kernel, ROWS),
+        Rule.FP8_WEIGHT_FOLD,
+    )
     assert_rounds_to(device.read(2 * SEGMENT, (1, 128)), x @ w)
 
 
