@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -46,6 +47,11 @@ class Call(NamedTuple):
     """Whether the results come as one list, as those of `split` do."""
     bodies: tuple["AtenFunction", ...] = ()
     """The regions of a control-flow op such as `higher_order.scan`. They use no outer value."""
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the first result."""
+        return prod(self.results[0].shape) if self.results and self.results[0] else 0
 
 
 class AtenFunction(NamedTuple):

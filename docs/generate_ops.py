@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from ktir.passes.torch_to_ktir import RULES
+from ktir.passes.torch_to_ktir.table import OPS
 
 INTRODUCTION = """\
 # Supported ops
@@ -115,9 +115,9 @@ comparisons and extremes; any other op there is a graph break.
 
 def page() -> str:
     families: dict[str, set[str]] = defaultdict(set)
-    for name, rule in RULES.items():
+    for name, rule in OPS.items():
         namespace, stem, *_ = name.split(".")
-        if namespace == "aten":
+        if namespace == "aten" and rule.lower:
             families[rule.lower.__module__].add(stem)
     rows = []
     for module, stems in sorted(families.items()):

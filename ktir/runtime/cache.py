@@ -97,17 +97,15 @@ def bytecode_of(module: ir.Operation) -> bytes:
 
 
 def _foreign_rules(module: ir.Operation) -> list[object]:
-    """The tables that lower ATen ops: each rule of ours by its name, and others whole."""
+    """What plugins have changed in the tables of ATen ops. Our own source covers the rest."""
     if stage_of(module) != "torch":
         return []
-    from ktir.passes.torch_to_ktir.table import IDIOMS, RULES
+    from ktir.passes.torch_to_ktir.rules import BUILT_IN, BUILT_IN_IDIOMS
+    from ktir.passes.torch_to_ktir.table import IDIOMS, OPS
 
-    def stated(rule: object, lower: object) -> object:
-        home = getattr(lower, "__globals__", {}).get("__name__", "")
-        return f"{home}.{getattr(lower, '__qualname__', '')}" if home.startswith("ktir.") else rule
-
-    rules = [(name, stated(RULES[name], RULES[name].lower)) for name in sorted(RULES)]
-    return [*rules, *((name, [stated(f, f) for f in IDIOMS[name]]) for name in sorted(IDIOMS))]
+    changed = (name for name in sorted(OPS | BUILT_IN) if OPS.get(name) is not BUILT_IN.get(name))
+    idioms = (name for name in sorted(IDIOMS) if IDIOMS[name] != BUILT_IN_IDIOMS.get(name))
+    return [*((name, OPS.get(name)) for name in changed), *((x, IDIOMS[x]) for x in idioms)]
 
 
 @cache

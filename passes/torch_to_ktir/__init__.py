@@ -20,10 +20,9 @@ from ktir.passes.torch_to_ktir.emit import Emitter, live_steps
 from ktir.passes.torch_to_ktir.lowering import Lowering
 from ktir.passes.torch_to_ktir.quantize import check_exclusions
 from ktir.passes.torch_to_ktir.state import write_back
-from ktir.passes.torch_to_ktir.table import RULES
 from ktir.passes.torch_to_ktir.values import Host, HostWork, Invocation, Origin, Ready, Work
 
-__all__ = ["RULES", "TorchToKtir", "rules"]
+__all__ = ["TorchToKtir", "rules"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 from ktir.dialect.aten import Slot, leaves, substitute
 from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT32, INT64, DType
 from ktir.passes.torch_to_ktir.primitives import reduce
-from ktir.passes.torch_to_ktir.table import RULES
+from ktir.passes.torch_to_ktir.table import OPS
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import Host, NoLowering
 
@@ -57,8 +57,7 @@ class Arithmetic:
             return self._split(x if isinstance(x, Tensor) else like.full((), x, INT64))
 
         if stem in _TESTS:
-            order: Tensor = RULES[name].lower(_order(*map(digits, args)), 0)
-            return order
+            return OPS[name].result(_order(*map(digits, args)), 0)
         if stem in ("mul", "square"):
             columns = _product(digits(args[0]), digits(args[-1]))
         elif name == "aten.pow.Tensor_Scalar" and 0 < args[1] < 64:
@@ -71,7 +70,7 @@ class Arithmetic:
             along = [dims] if isinstance(dims, int) else dims or range(like.rank)
             best, tied = _extreme(stem[-3:], digits(like), along)
             if which or stem.startswith("arg"):
-                first = RULES["aten.argmax"].lower(tied, dims, None, out=out)
+                first = OPS["aten.argmax"].result(tied, dims, None, out=out)
                 best = self._split(first)
             columns = [x.reshape(out.shape) for x in best]
         elif signs := _CHOICES.get(stem):
@@ -79,8 +78,7 @@ class Arithmetic:
             for sign, bound in zip(signs, args[1:], strict=True):
                 columns = columns if bound is None else _chosen(columns, digits(bound), sign)
         else:
-            results = _byte_by_byte(name, args, out, digits)
-            columns = [x if isinstance(x, Tensor) else x[which] for x in results]
+            columns = [results[which] for results in _byte_by_byte(name, args, out, digits)]
         self._known[out] = _carried([x.expand(out.shape) for x in columns], out.dtype)
         return fold(lambda high, low: high * 256 + low, _signed(self._known[out])[::-1])
 
@@ -100,7 +98,7 @@ class Arithmetic:
 def _byte_by_byte(
     name: str, args: tuple[Any, ...], out: Host, digits: Callable[[Operand], Digits]
 ) -> list[Any]:
-    rule, stem = RULES[name], name.split(".")[1]
+    rule, stem = OPS[name], name.split(".")[1]
     data = _LINEAR.get(stem, (0,) if rule.family in _MOVING else ())
     if not data or _terms(stem, args, out) > _MOST_TERMS:
         raise NoLowering("it cannot work byte by byte")
@@ -110,9 +108,9 @@ def _byte_by_byte(
             return (int(arg) >> 8 * n) % 256
         return substitute((arg,), Tensor, lambda x: digits(x)[n])[0]
 
-    extras = dict.fromkeys(rule.extras, Slot(out.shape, FLOAT32))
+    like = Slot(out.shape, FLOAT32)
     return [
-        rule.lower(*(byte(x, n) if at in data else x for at, x in enumerate(args)), **extras)
+        rule.apply(*(byte(x, n) if at in data else x for at, x in enumerate(args)), out=like)
         for n in range(_COUNT)
     ]
 

@@ -16,7 +16,7 @@ from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_DTYPES, is_integral
 from ktir.passes.torch_to_ktir.layers import LayerCalls
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random, masks_drawn_ahead
-from ktir.passes.torch_to_ktir.table import IDIOMS, RULES, Rule
+from ktir.passes.torch_to_ktir.table import IDIOMS, Op, op_named
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
 from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
 
@@ -110,13 +110,13 @@ class Lowering:
         if is_random(call) and call not in self._masks:
             advice = " (model.eval() turns dropout off)" if "dropout" in call.name else ""
             raise NoLowering(f"the device has no random numbers{advice}")
-        rule, operands = RULES.get(call.name), list(leaves(args, Tensor))
+        rule, operands = op_named(call.name), list(leaves(args, Tensor))
         hosted = all(tensor.on_host for tensor in operands)
-        if rule and rule.lazy and hosted and not any(0 in tensor.shape for tensor in operands):
+        if rule.lazy and hosted and not any(0 in tensor.shape for tensor in operands):
             return self._apply(rule, call, args)
         if is_random(call) or is_host_work(call, operands):
             return self._on_host(call, args)
-        if rule is None:
+        if rule.lower is None:
             raise NoLowering("it has no lowering")
         given = [t for t in operands if not (t.on_host and (is_integral(t.dtype) or not t.rank))]
         dtypes = dict.fromkeys(slot.dtype for slot in (*given, *call.results) if slot)
@@ -153,14 +153,14 @@ class Lowering:
         self._bounds.known[view.buffer] = 1 if host.dtype == BOOL else inf
         return Tensor(self.builder, host.shape, host.dtype, view, host)
 
-    def _apply(self, rule: Rule, call: Call, args: tuple[Any, ...]) -> list[Any]:
+    def _apply(self, rule: Op, call: Call, args: tuple[Any, ...]) -> list[Any]:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
         args = (*(Body(self, function) for function in call.bodies), *args)
         try:
             shortcuts = (idiom(*args, out=extras["out"]) for idiom in IDIOMS.get(call.name, ()))
-            given = next(filter(None, shortcuts), None)
-            given = given or rule.lower(*args, **{name: extras[name] for name in rule.extras})
-            pairs = list(zip(call.results, [given] if isinstance(given, Tensor) else given))  # noqa: B905
+            shortcut = next(filter(None, shortcuts), None)
+            given = [shortcut] if shortcut else rule.apply(*args, **extras)
+            pairs = list(zip(call.results, given, strict=False))
             if len(pairs) < len(call.results):
                 raise ValueError(f"it has {len(pairs)} results")
             for slot, tensor in pairs:

@@ -1,30 +1,103 @@
-"""The table of lowering rules, by ATen op."""
+"""The table of operators: one record for each, with all that the compiler knows of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+from functools import cache
 from inspect import signature
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar, Unpack
 
-Lower = TypeVar("Lower", bound=Callable[..., Any])
+from ktir.dialect.aten import Call
+from ktir.passes.torch_to_ktir.dims import Dims
+from ktir.passes.torch_to_ktir.tensor import Tensor
+
+Lower = Callable[..., Tensor | Sequence[Tensor | None]]
+Idiom = Callable[..., Tensor | None]
+_Lower = TypeVar("_Lower", bound=Lower)
+
+
+class Place(Enum):
+    """What the host may do of an op, without a graph break, when it depends on an input."""
+
+    INTEGERS = auto()
+    """The host runs it if it takes integers and booleans to the same."""
+    POSITIONS = auto()
+    """The host also runs it on floats made of those: rotary angles, additive masks, counts."""
+    DEVICE = auto()
+    """The host never runs it, since it is the model's real work."""
+    OUTER = auto()
+    """The host runs this product only with one term in each sum, as of positions and angles."""
+    RANDOM = auto()
+    """It draws random numbers, which the device cannot."""
 
 
 @dataclass(frozen=True)
-class Rule:
-    lower: Callable[..., Any]
-    extras: tuple[str, ...]
-    lazy: bool
-    narrow: bool
+class Op:
+    lower: Lower | None = None
+    lazy: bool = False
+    """Whether it only makes views or constants, so that it also runs on weights and integers."""
+    narrow: bool = False
+    """Whether it also takes and gives int8 and float8."""
+    dims: Dims = Dims()  # noqa: RUF009
+    """How its dims relate, from which padding and sharding follow."""
+    place: Place = Place.INTEGERS
+    macs: Callable[[Call], int] | None = None
+    """Counts the multiply-adds of a call, where they do not follow from `dims`."""
 
     @property
     def family(self) -> str:
-        return self.lower.__module__.rpartition(".")[2]
+        return self.lower.__module__.rpartition(".")[2] if self.lower else ""
+
+    def result(self, *args: object, **extras: object) -> Tensor:
+        """Call the lowering from another rule, for its first result."""
+        first = self.apply(*args, **extras)[0]
+        assert first is not None
+        return first
+
+    def apply(self, *args: object, **extras: object) -> Sequence[Tensor | None]:
+        """Call the lowering, with those of the `extras` that it takes, and list its results."""
+        assert self.lower is not None
+        given = self.lower(*args, **{name: extras[name] for name in _keywords_of(self.lower)})
+        return [given] if isinstance(given, Tensor) else given
 
 
-RULES: dict[str, Rule] = {}
-IDIOMS: dict[str, list[Callable[..., Any]]] = {}
+class Facts(TypedDict, total=False):
+    """The fields of `Op` that `rule` and `declare` take as keywords."""
+
+    lazy: bool
+    narrow: bool
+    dims: Dims
+    place: Place
+    macs: Callable[[Call], int]
 
 
-def rule(*names: str, lazy: bool = False, narrow: bool = False) -> Callable[[Lower], Lower]:
+OPS: dict[str, Op] = {}
+"""The records, by a name such as `aten.add.Tensor` or a pattern such as `aten.rand*`."""
+IDIOMS: dict[str, list[Idiom]] = {}
+_PATTERNS: list[str] = []
+
+
+def op_named(name: str) -> Op:
+    """The record of an operator. It is blank if nothing is known."""
+    name = name.removesuffix(".default")
+    if name in OPS:
+        return OPS[name]
+    return next((OPS[pattern] for pattern in _PATTERNS if fnmatchcase(name, pattern)), Op())
+
+
+def declare(*names: str, **facts: Unpack[Facts]) -> None:
+    """State facts of ops that have no lowering, or add to those that `rule` has stated.
+
+    A name with a `*` stands for the ops that match it and have no record of their own.
+    """
+    for name in map(_qualified, names):
+        OPS[name] = replace(op_named(name), **facts)
+        if "*" in name:
+            _PATTERNS.append(name)
+
+
+def rule(*names: str, **facts: Unpack[Facts]) -> Callable[[_Lower], _Lower]:
     """Register a function as the lowering of ops like `add.Tensor`, `prims.neg` or `mine::op`.
 
     It takes the op's arguments in the order of its schema: `Tensor`s, constants and tuples. If it
@@ -33,32 +106,36 @@ def rule(*names: str, lazy: bool = False, narrow: bool = False) -> Callable[[Low
     op's dtypes, or it raises `NoLowering` to leave the op to the host. So does None in place of
     a result, if anything reads that one.
 
-    A `lazy` rule only makes views or constants, so it also runs on weights and integers.
-    A `narrow` rule also takes and gives int8 and float8.
+    The keywords are the other fields of `Op`.
     """
 
-    def register(lower: Lower) -> Lower:
-        parameters = signature(lower).parameters.values()
-        extras = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        for name in names:
-            is_qualified = "::" in name or name.startswith("prims.")
-            qualified = name.replace("::", ".") if is_qualified else f"aten.{name}"
-            if qualified in RULES:
-                raise ValueError(f"{qualified} already has a rule in {RULES[qualified].family}")
-            RULES[qualified] = Rule(lower, extras, lazy, narrow)
+    def register(lower: _Lower) -> _Lower:
+        for name in map(_qualified, names):
+            if (known := op_named(name)).lower:
+                raise ValueError(f"{name} already has a rule in {known.family}")
+            OPS[name] = replace(known, lower=lower, **facts)
         return lower
 
     return register
 
 
-def idiom(name: str) -> Callable[[Lower], Lower]:
+def idiom(name: str) -> Callable[[Idiom], Idiom]:
     """Register a shortcut for an op, which looks at the `producer`s of its operands.
 
     It is called as a rule with `out` is, and gives None to leave the op to its rule.
     """
 
-    def register(lower: Lower) -> Lower:
-        IDIOMS.setdefault(f"aten.{name}", []).append(lower)
+    def register(lower: Idiom) -> Idiom:
+        IDIOMS.setdefault(_qualified(name), []).append(lower)
         return lower
 
     return register
+
+
+@cache
+def _keywords_of(lower: Lower) -> list[str]:
+    return [p.name for p in signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
+
+
+def _qualified(name: str) -> str:
+    return name.replace("::", ".") if "::" in name or name.startswith("prims.") else f"aten.{name}"

@@ -107,10 +107,10 @@ def test_the_key_covers_a_pass_with_its_options_and_helpers(planned):
 
 def test_the_key_covers_registered_rules(planned, monkeypatch):
     def scaled(factor):
-        return table.Rule(lambda x: x * factor, (), False, False)
+        return table.Op(lambda x: x * factor)
 
     for factor, is_new in ((2, True), (3, True), (2, False)):
-        monkeypatch.setitem(table.RULES, "aten.exp", scaled(factor))
+        monkeypatch.setitem(table.OPS, "aten.exp", scaled(factor))
         program, ran = planned(torch.exp)
         assert ran == is_new and torch.equal(program(X), X * factor)
 

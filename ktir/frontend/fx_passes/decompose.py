@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from ktir.frontend.fx_passes import control, normalize
 from ktir.frontend.torch_private import FakeTensorMode, OpOverload, decomposition_table
-from ktir.passes.torch_to_ktir import RULES
+from ktir.passes.torch_to_ktir.table import op_named
 
 _LINEAR_INTERPOLATIONS = {
     getattr(torch.ops.aten, f"upsample_{name}").vec
@@ -22,7 +22,7 @@ _LINEAR_INTERPOLATIONS = {
 
 
 def _has_rule(op: Any) -> bool:
-    return op is operator.getitem or str(op).removesuffix(".default") in RULES
+    return op is operator.getitem or op_named(str(op)).lower is not None
 
 
 @cache

@@ -20,7 +20,7 @@ from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.importer import location_of
 from ktir.frontend.torch_private import FakeTensorMode, pytree
 from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
-from ktir.frontend.varying.rules import rule_for
+from ktir.frontend.varying.rules import make_exact
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import PLACE, Formula, Sizes, Template, value_of
 from ktir.machine.formats import Array
@@ -43,7 +43,7 @@ class Misfit(Error):
 def padding_of(template: Template) -> Padding:
     def check(padding: Padding, node: fx.Node) -> None:
         if node.target is not operator.getitem:
-            rule_for(node)(Site(padding, node), **arguments_of(node))
+            make_exact(Site(padding, node))
 
     return Padding(template, check)
 
@@ -134,10 +134,10 @@ class Bucket:
         op = aten.reshape.default if node.target in _VIEWS else node.target
         if not self.padding or op is operator.getitem or not self.padding.symbols_of(node):
             return self.emit(op, *node.args, **node.kwargs)
-        site, arguments = Site(self.padding, node, self), arguments_of(node)
-        if (result := rule_for(node)(site, **arguments)) is not None:
+        site = Site(self.padding, node, self)
+        if (result := make_exact(site)) is not None:
             return result
-        arguments |= site.changes
+        arguments = arguments_of(node) | site.changes
         keywords = {p.name: arguments.pop(p.name) for p in op._schema.arguments if p.kwarg_only}
         return self.emit(op, *arguments.values(), **keywords)
 

@@ -8,17 +8,19 @@ A reshape may merge dims, so each dim is a tuple of factors: [b, s, 8] as [b*s, 
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
-from ktir.frontend.torch_private import pytree
+from ktir.frontend.torch_private import OpOverload, pytree
 from ktir.frontend.varying.template import Form, Formula, Sizes, Template, value_of
+from ktir.passes.torch_to_ktir.dims import Dims, Pointwise, Reshape
+from ktir.passes.torch_to_ktir.table import op_named
 
-Factors = tuple[Any, ...]
+Factors = tuple[sympy.Expr, ...]
 
 
 class NoRule(Exception):
@@ -29,9 +31,10 @@ def forms_of(node: fx.Node) -> list[Form]:
     return [each for each in pytree.tree_leaves(node.meta.get("form")) if isinstance(each, Form)]
 
 
-def arguments_of(node: fx.Node) -> dict[str, Any]:
+def arguments_of(node: fx.Node) -> dict[str, fx.node.Argument]:
     """By their names in the op's schema."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    assert isinstance(node.target, OpOverload)
+    parameters = node.target._schema.arguments
     given = {each.name: value for each, value in zip(parameters, node.args, strict=False)}
     return {p.name: given.get(p.name, node.kwargs.get(p.name, p.default_value)) for p in parameters}
 
@@ -51,7 +54,7 @@ class Padding:
         sizes = (x for dims in self._factors.values() for factors in dims for x in factors)
         self._derived = {size for size in sizes if self.is_padded(size) and not size.is_Symbol}
 
-    def is_padded(self, size: Any) -> bool:
+    def is_padded(self, size: object) -> bool:
         size = size.value if isinstance(size, Formula) else size
         return not self.symbols.isdisjoint(getattr(size, "free_symbols", ()))
 
@@ -62,14 +65,14 @@ class Padding:
         """Whether no dim shrinks on the way to the bucket, as one of `100 - s` would."""
         return all(value_of(size, padded) >= value_of(size, real) for size in self._derived)
 
-    def symbols_of(self, node: fx.Node) -> set[Any]:
+    def symbols_of(self, node: fx.Node) -> set[sympy.Symbol]:
         """Those that are padded in its operands, its arguments or its results."""
         sizes = [x for n in (node, *node.all_input_nodes) for f in forms_of(n) for x in f.shape]
         leaves = pytree.tree_leaves((node.args, node.kwargs))
         sizes += [each.value for each in leaves if isinstance(each, Formula)]
         return self.symbols.intersection(s for size in sizes for s in size.free_symbols)
 
-    def _blocked(self, graph: fx.Graph, check: Callable[..., None]) -> Any:
+    def _blocked(self, graph: fx.Graph, check: Callable[..., None]) -> Iterator[set[sympy.Symbol]]:
         for node in graph.nodes:
             try:
                 if node.op == "call_function" and self.symbols_of(node):
@@ -78,21 +81,21 @@ class Padding:
             except NoRule as refusal:
                 yield set(*refusal.args) & self.symbols or self.symbols_of(node)
 
-    def _infer(self, node: Any) -> list[Factors]:
+    def _infer(self, node: fx.Node) -> list[Factors]:
         if not isinstance(form := node.meta["form"], Form):
             return []
-        if is_reshape(node) and self.symbols_of(node):
-            return self._regrouped(self._factors[node.args[0]], form.shape)
-        sources = node.args[0] if node.target is operator.getitem else node
-        known: dict[Any, Factors] = {}
+        if isinstance(dims_of(node), Reshape) and self.symbols_of(node):
+            return self._regrouped(self._factors[node.all_input_nodes[0]], form.shape)
+        sources = node.all_input_nodes[0] if node.target is operator.getitem else node
+        known: dict[sympy.Expr, Factors] = {}
         for each in (dim for x in sources.all_input_nodes for dim in self._factors[x]):
             # Dims that an op pairs up, or sums over, need their padding in the same places.
-            size: Any = prod(each)
+            size: sympy.Expr = prod(each)
             if self.is_padded(size) and known.setdefault(size, each) != each:
                 raise NoRule(size.free_symbols)
         return [known.get(size, (size,)) for size in form.shape]
 
-    def _regrouped(self, before: Iterable[Factors], shape: Iterable[Any]) -> list[Factors]:
+    def _regrouped(self, before: Iterable[Factors], shape: Iterable[sympy.Expr]) -> list[Factors]:
         """Each padded factor must stay whole, but the sizes between them may be cut anyhow."""
         pending, dims = self._merged(x for factors in before for x in factors), []
         for size in shape:
@@ -111,8 +114,8 @@ class Padding:
             raise NoRule
         return dims
 
-    def _merged(self, factors: Iterable[Any]) -> list[Any]:
-        merged: list[Any] = []
+    def _merged(self, factors: Iterable[sympy.Expr]) -> list[sympy.Expr]:
+        merged: list[sympy.Expr] = []
         for each in factors:
             if merged and not self.is_padded(each) and not self.is_padded(merged[-1]):
                 merged[-1] *= each
@@ -121,19 +124,18 @@ class Padding:
         return merged
 
 
-def _quotient(size: Any, by: Any) -> Any:
+def _quotient(size: sympy.Expr, by: sympy.Expr) -> sympy.Expr:
     if by == 0 or (quotient := sympy.cancel(size / by)).as_numer_denom()[1] != 1:
         raise NoRule
     return quotient
 
 
-_RESHAPES = "view _unsafe_view reshape flatten unflatten unsqueeze squeeze view_as reshape_as ravel"
-
-
-def stem_of(node: fx.Node) -> str:
-    name = getattr(getattr(node.target, "_schema", None), "name", "")
-    return name.removeprefix("aten::")
-
-
-def is_reshape(node: fx.Node) -> bool:
-    return stem_of(node) in _RESHAPES.split() and str(node.target) != "aten.view.dtype"
+def dims_of(node: fx.Node) -> Dims:
+    """How the op's dims relate. PyTorch's tags tell of pointwise ops that have no record."""
+    if not isinstance(op := node.target, OpOverload):
+        return Dims()
+    dims = op_named(str(op)).dims
+    is_pointwise = (
+        torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+    return Pointwise() if type(dims) is Dims and is_pointwise else dims

@@ -1,167 +1,169 @@
-"""How each op is made exact for padded sizes.
+"""How each op is made exact for padded sizes, which follows from the `dims` in its record.
 
-A rule takes a `Site` and the op's arguments. It changes those through the site, or returns a node
-to stand for the op's result, or raises `NoRule`.
+A rule takes that description, a `Site` and the op's arguments by name. It changes those through
+the site, or returns a node to stand for the op's result, or raises `NoRule`.
 """
 
-from collections.abc import Callable
+from functools import singledispatch
 from math import inf
-from typing import Any
 
 import torch
 from torch import fx
 
 from ktir.frontend.torch_private import pytree
-from ktir.frontend.varying.padding import NoRule, forms_of, is_reshape, stem_of
+from ktir.frontend.varying.padding import NoRule, arguments_of, dims_of, forms_of
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import Formula
+from ktir.passes.torch_to_ktir.dims import (
+    Along,
+    Arange,
+    Attention,
+    Concatenation,
+    Constant,
+    Convolution,
+    Dims,
+    Einsum,
+    Expand,
+    Gather,
+    Index,
+    Interleave,
+    Lookup,
+    MaxPool,
+    Mean,
+    Norm,
+    Pad,
+    Permutation,
+    Pointwise,
+    Positionwise,
+    Product,
+    Quotient,
+    Reduction,
+    Repeat,
+    Reshape,
+    Scatter,
+    Select,
+    Slice,
+    Triangle,
+    Variance,
+)
 
 aten = torch.ops.aten
 
-Rule = Callable[..., Any]
-_RULES: dict[str, Rule] = {}
+Integer = int | Formula
 
 
-def rule_for(node: fx.Node) -> Rule:
-    if (rule := _RULES.get(stem_of(node))) is not None:
-        return rule
-    if is_reshape(node) or not stem_of(node):
-        return _positionwise
-    tags: Any = getattr(node.target, "tags", ())
-    if torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags:
-        return _pointwise
+def make_exact(site: Site) -> fx.Node | None:
+    """Apply the rule of the site's op."""
+    return _rule(dims_of(site.node), site, **arguments_of(site.node))
+
+
+@singledispatch
+def _rule(kind: Dims, site: Site, /, **_: object) -> fx.Node | None:
     raise NoRule
 
 
-def _rule(stems: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(stems.split(), rule))
-        return rule
-
-    return register
+@_rule.register(Scatter)
+def _scatter(kind: Scatter, site: Site, /, **_: object) -> None:
+    raise NoRule
 
 
-@_rule("""
-    permute transpose swapaxes swapdims movedim t mT numpy_T expand expand_as broadcast_to
-    broadcast_tensors stack ones zeros empty new_ones new_zeros new_empty ones_like zeros_like
-    empty_like to _to_copy type_as copy eye outer
-""")
-def _positionwise(site: Site, **_: Any) -> None:
+@_rule.register(Positionwise | Reshape | Permutation | Expand)
+def _positionwise(kind: Dims, site: Site, /, **_: object) -> None:
     """Sizes among its arguments only give its shape."""
 
 
-@_rule("tril triu")
-def _triangle(site: Site, self: fx.Node, diagonal: Any) -> None:
+@_rule.register(Triangle)
+def _triangle(kind: Triangle, site: Site, /, self: fx.Node, diagonal: Integer) -> None:
     site.require_unpadded(diagonal)
     site.require_single(self, [-2, -1])
 
 
-@_rule("full new_full full_like fill scalar_tensor")
-def _filled(site: Site, size: Any = None, **arguments: Any) -> None:
+@_rule.register(Constant)
+def _constant(kind: Constant, site: Site, /, size: object = None, **arguments: object) -> None:
     site.require_unpadded(*arguments.values())
 
 
-@_rule("""
-    where masked_fill __and__ __or__ __xor__ rsub gelu hardswish hardsigmoid hardtanh leaky_relu
-    log_sigmoid softplus relu6 floor_divide
-""")
-def _pointwise(site: Site, **arguments: Any) -> Any:
-    name = stem_of(site.node)
-    by = arguments.get("other") if name in ("div", "floor_divide", "remainder", "fmod") else None
-    if isinstance(by, fx.Node) and not site.form(by).dtype.is_floating_point:
-        site.set(other=site.masked(by, range(site.rank(by)), 1))
-    size: Any = arguments.get("other")
-    if not site.is_padded(size):
-        return site.require_unpadded(*arguments.values())
-    if "Tensor" not in (op := getattr(aten, name)).overloads() or not size.value.is_integer:
+@_rule.register(Pointwise)
+def _pointwise(kind: Pointwise, site: Site, /, **arguments: object) -> fx.Node | None:
+    other = arguments.get("other")
+    is_divisor = isinstance(kind, Quotient)
+    if is_divisor and isinstance(other, fx.Node) and not site.form(other).dtype.is_floating_point:
+        site.set(other=site.masked(other, range(site.rank(other)), 1))
+    if not isinstance(other, Formula) or not site.is_padded(other):
+        site.require_unpadded(*arguments.values())
+        return None
+    # A size is an operand, as in `x / n`, so the real one must come in as a tensor.
+    op, x = getattr(site.node.target, "overloadpacket"), arguments.get("self")  # noqa: B009
+    if "Tensor" not in op.overloads() or not other.value.is_integer or not isinstance(x, fx.Node):
         raise NoRule
-    rest = {key: x for key, x in arguments.items() if key not in ("self", "other")}
+    rest = {key: value for key, value in arguments.items() if key not in ("self", "other")}
     site.require_unpadded(*rest.values())
     op = op.Tensor_mode if "rounding_mode" in rest else op.Tensor
-    wide = site.widened(arguments["self"])
-    return site.cast(site.emit(op, wide, site.count(size.value), **rest))
+    return site.cast(site.emit(op, site.widened(x), site.count(other.value), **rest))
 
 
-@_rule("arange")
-def _arange(site: Site, end: Any, **arguments: Any) -> None:
+@_rule.register(Arange)
+def _arange(kind: Arange, site: Site, /, end: Integer, **arguments: object) -> None:
     site.require_unpadded(*arguments.values())
     site.require_whole(site.result.shape[0])
 
 
-def _along(dims_of: Any) -> Rule:
-    """For an op that mixes positions along some dims, which then must not be padded."""
-
-    def rule(site: Site, **arguments: Any) -> None:
-        x, *rest = arguments.values()
-        site.require_unpadded(*rest, *(site.form(x).shape[dim] for dim in dims_of(**arguments)))
-
-    return rule
+def _mixed(kind: Along, site: Site) -> list[int]:
+    arguments = arguments_of(site.node).values()
+    return list(kind.mixed(*(site.form(x) if isinstance(x, fx.Node) else x for x in arguments)))
 
 
-def _dims(site: Site, x: fx.Node, dim: Any) -> list[int]:
-    return [dim] if isinstance(dim, int) else list(dim or range(site.rank(x)))
+@_rule.register(Along)
+def _along(kind: Along, site: Site, /, **arguments: object) -> None:
+    (name, x), *rest = arguments.items()
+    assert isinstance(x, fx.Node)
+    dims = _mixed(kind, site) if site.rank(x) else []
+    site.require_unpadded(rest)
+    if kind.identity is None:
+        site.require_unpadded(*(site.form(x).shape[dim] for dim in dims))
+        return
+    if isinstance(kind, Reduction) and kind.gives_positions:
+        site.require_single(x, dims[:1])  # or padding would count in the positions found
+        site.require_unpadded(site.size(x, dims[1:]))
+    site.set(**{name: site.masked(x, dims, kind.identity)})
 
 
-for _stems, _dims_of in {
-    "chunk split split_with_sizes unbind glu topk sort argsort": lambda dim, **_: [dim],
-    "flip": lambda dims, **_: dims,
-    "layer_norm native_layer_norm rms_norm": lambda **a: range(-len(a["normalized_shape"]), 0),
-}.items():
-    _rule(_stems)(_along(_dims_of))
-
-
-@_rule("batch_norm")
-def _batch_norm(site: Site, training: bool, **arguments: Any) -> None:
-    if training:
-        raise NoRule
-    site.require_unpadded(site.form(arguments["input"]).shape[1])
-
-
-def _reduction(identity: Any) -> Rule:
-    def rule(site: Site, self: fx.Node, dim: Any = None, other: Any = None, **_: Any) -> None:
-        if other is not None:  # it is pointwise, as in `max(x, y)`
-            return
-        dims = _dims(site, self, dim)
-        if stem_of(site.node).startswith("arg") or len(forms_of(site.node)) > 1:
-            site.require_single(self, dims[:1])  # or padding would count in the positions found
-            site.require_unpadded(site.size(self, dims[1:]))
-        site.set(self=site.masked(self, dims, identity))
-
-    return rule
-
-
-for _stems, _identity in {
-    "sum nansum any cumsum count_nonzero": 0,
-    "prod all cumprod": 1,
-    "amax max argmax logsumexp softmax _softmax _safe_softmax log_softmax _log_softmax": -inf,
-    "amin min argmin": inf,
-}.items():
-    _rule(_stems)(_reduction(_identity))
-
-
-@_rule("linalg_vector_norm norm")
-def _norm(site: Site, self: fx.Node, dim: Any = None, **arguments: Any) -> None:
+@_rule.register(Norm)
+def _norm(
+    kind: Norm,
+    site: Site,
+    /,
+    self: fx.Node,
+    dim: list[int] | None = None,
+    **arguments: float | None,
+) -> None:
     if (order := arguments.get("ord", arguments.get("p"))) is not None and not order > 0:
         raise NoRule
-    site.set(self=site.masked(self, _dims(site, self, dim), 0))
+    site.set(self=site.masked(self, dim or range(site.rank(self)), 0))
 
 
-def _average(site: Site, x: Any, like: fx.Node, dims: list[int], keep: bool, less: Any = 0) -> Any:
+def _average(
+    site: Site, x: fx.Node, like: fx.Node, dims: list[int], keep: bool, less: int = 0
+) -> fx.Node:
     """In float32, since a sum may overflow where a mean does not."""
     total = site.emit(aten.sum.dim_IntList, site.masked(like, dims, 0, x), dims, keep)
     return site.emit(aten.div.Tensor, total, site.count(site.size(like, dims) - less))
 
 
-@_rule("mean")
-def _mean(site: Site, self: fx.Node, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
-    if site.is_padded(site.size(self, dims := _dims(site, self, dim))):
+@_rule.register(Mean)
+def _mean(
+    kind: Mean, site: Site, /, self: fx.Node, keepdim: bool = False, **_: object
+) -> fx.Node | None:
+    if site.is_padded(site.size(self, dims := _mixed(kind, site))):
         return site.cast(_average(site, site.widened(self), self, dims, keepdim))
     return None
 
 
-@_rule("var std")
-def _variance(site: Site, self: fx.Node, dim: Any = None, keepdim: bool = False, **a: Any) -> Any:
-    if not site.is_padded(site.size(self, dims := _dims(site, self, dim))):
+@_rule.register(Variance)
+def _variance(
+    kind: Variance, site: Site, /, self: fx.Node, keepdim: bool = False, **a: float | None
+) -> fx.Node | None:
+    if not site.is_padded(site.size(self, dims := _mixed(kind, site))):
         return None
     if (less := a.get("correction", a.get("unbiased"))) not in (None, 0, 1):
         raise NoRule
@@ -169,23 +171,22 @@ def _variance(site: Site, self: fx.Node, dim: Any = None, keepdim: bool = False,
     apart = site.emit(aten.sub.Tensor, x, _average(site, x, self, dims, True))
     squares = site.emit(aten.mul.Tensor, apart, apart)
     result = _average(site, squares, self, dims, keepdim, 1 if less is None else int(less))
-    return site.cast(
-        site.emit(aten.sqrt.default, result) if stem_of(site.node) == "std" else result
-    )
+    return site.cast(site.emit(aten.sqrt.default, result) if kind.root else result)
 
 
-@_rule("matmul mm bmm addmm baddbmm linear mv dot")
-def _product(site: Site, **arguments: Any) -> None:
-    stem = stem_of(site.node)
-    left, right, *_ = list(arguments)[stem in ("addmm", "baddbmm") :]
+@_rule.register(Product)
+def _product(kind: Product, site: Site, /, **arguments: fx.Node) -> None:
+    left, right, *_ = list(arguments)[kind.left :]
     site.require_unpadded(*arguments.values())
-    inner = -1 if stem == "linear" or site.rank(arguments[right]) == 1 else -2
+    inner = -1 if kind.transposed or site.rank(arguments[right]) == 1 else -2
     site.set(**{left: site.masked(arguments[left], [-1], 0)})
     site.set(**{right: site.masked(arguments[right], [inner], 0)})
 
 
-@_rule("einsum")
-def _einsum(site: Site, equation: str, tensors: list[fx.Node], **_: Any) -> None:
+@_rule.register(Einsum)
+def _einsum(
+    kind: Einsum, site: Site, /, equation: str, tensors: list[fx.Node], **_: object
+) -> None:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if not arrow or ("..." in inputs and "..." not in output):
         raise NoRule
@@ -199,10 +200,20 @@ def _einsum(site: Site, equation: str, tensors: list[fx.Node], **_: Any) -> None
     site.set(tensors=[site.masked(x, summed(letters), 0) for x, letters in pairs])
 
 
-@_rule("scaled_dot_product_attention")
+@_rule.register(Attention)
 def _attention(
-    site: Site, query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool, **rest: Any
+    kind: Attention,
+    site: Site,
+    /,
+    query: fx.Node,
+    key: fx.Node,
+    value: fx.Node,
+    attn_mask: fx.Node | None,
+    is_causal: bool,
+    **rest: int,
 ) -> None:
+    if len(forms_of(site.node)) > 1:  # the form that also gives the log of each row's sum
+        raise NoRule
     queries, keys = site.form(query).shape, site.form(key).shape
     site.require_unpadded(*rest.values(), *queries[-1:], *keys[-3:-2] * rest["enable_gqa"])
     if rest["dropout_p"] or (is_causal and (queries[-2] != keys[-2] or attn_mask is not None)):
@@ -221,8 +232,10 @@ def _attention(
         site.set(attn_mask=real)
 
 
-@_rule("conv1d conv2d conv3d convolution")
-def _convolution(site: Site, input: fx.Node, weight: fx.Node, **rest: Any) -> None:
+@_rule.register(Convolution)
+def _convolution(
+    kind: Convolution, site: Site, /, input: fx.Node, weight: fx.Node, **rest: object
+) -> None:
     spatial = range(2 - site.rank(weight), 0)
     site.require_unpadded(*site.form(weight).shape, *rest.values())
     if rest.get("transposed"):
@@ -232,22 +245,24 @@ def _convolution(site: Site, input: fx.Node, weight: fx.Node, **rest: Any) -> No
     site.set(input=site.masked(input, spatial, 0))
 
 
-@_rule("max_pool1d max_pool2d")
-def _max_pool(site: Site, self: fx.Node, **rest: Any) -> None:
-    spatial = range(-int(stem_of(site.node)[-2]), 0)
+@_rule.register(MaxPool)
+def _max_pool(kind: MaxPool, site: Site, /, self: fx.Node, **rest: object) -> None:
+    spatial = _mixed(kind, site)
     site.require_unpadded(*rest.values())
     site.require_single(self, spatial)
     site.set(self=site.masked(self, spatial, -inf))
 
 
-@_rule("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
-def _average_pool(site: Site, self: fx.Node, **rest: Any) -> None:
-    spatial = site.form(self).shape[-int(stem_of(site.node)[-2]) :]
-    site.require_unpadded(*spatial, *rest.values())
-
-
-@_rule("pad constant_pad_nd")
-def _pad(site: Site, self: fx.Node, pad: list[int], value: Any, mode: str = "constant") -> None:
+@_rule.register(Pad)
+def _pad(
+    kind: Pad,
+    site: Site,
+    /,
+    self: fx.Node,
+    pad: list[int],
+    value: float | None,
+    mode: str = "constant",
+) -> None:
     dims = [-1 - n // 2 for n, amount in enumerate(pad) if amount != 0]
     site.require_unpadded(pad, value)
     site.require_single(self, dims)
@@ -256,15 +271,24 @@ def _pad(site: Site, self: fx.Node, pad: list[int], value: Any, mode: str = "con
     site.set(self=site.masked(self, set(dims), value or 0))
 
 
-@_rule("cat concat concatenate")
-def _cat(site: Site, tensors: list[fx.Node], dim: int) -> None:
+@_rule.register(Concatenation)
+def _cat(kind: Concatenation, site: Site, /, tensors: list[fx.Node], dim: int) -> None:
     *before, last = (x for x in tensors if site.form(x).shape != (0,))
     site.require_unpadded(*(site.size(x, [dim]) for x in before))
     site.require_single(last, [dim] * bool(before))
 
 
-@_rule("slice")
-def _slice(site: Site, self: fx.Node, dim: int, start: Any, end: Any, step: Any) -> Any:
+@_rule.register(Slice)
+def _slice(
+    kind: Slice,
+    site: Site,
+    /,
+    self: fx.Node,
+    dim: int,
+    start: Integer | None,
+    end: Integer | None,
+    step: Integer,
+) -> fx.Node | None:
     size, length = site.form(self).shape[dim], site.result.shape[dim]
     if not start and length == size:
         return None
@@ -280,8 +304,8 @@ def _slice(site: Site, self: fx.Node, dim: int, start: Any, end: Any, step: Any)
     return site.emit(aten.index_select.default, self, dim, rows)
 
 
-@_rule("select")
-def _select(site: Site, self: fx.Node, dim: int, index: Any) -> Any:
+@_rule.register(Select)
+def _select(kind: Select, site: Site, /, self: fx.Node, dim: int, index: Integer) -> fx.Node | None:
     size = site.form(self).shape[dim]
     site.require_single(self, [dim])
     if isinstance(index, Formula):
@@ -294,21 +318,23 @@ def _select(site: Site, self: fx.Node, dim: int, index: Any) -> Any:
     return None
 
 
-@_rule("repeat")
-def _repeat(site: Site, self: fx.Node, repeats: list[Any]) -> None:
+@_rule.register(Repeat)
+def _repeat(kind: Repeat, site: Site, /, self: fx.Node, repeats: list[Integer]) -> None:
     for size, count in zip(reversed(site.form(self).shape), reversed(repeats), strict=False):
         if size != 1 and count != 1:
             site.require_unpadded(size, count)
 
 
-@_rule("repeat_interleave")
-def _repeat_interleave(site: Site, self: Any = None, repeats: Any = None, **rest: Any) -> None:
-    if not isinstance(repeats, int) or rest["dim"] is None:
+@_rule.register(Interleave)
+def _repeat_interleave(
+    kind: Interleave, site: Site, /, self: fx.Node, repeats: Integer, dim: int | None, **_: object
+) -> None:
+    if not isinstance(repeats, int) or dim is None:
         raise NoRule
-    site.require_unpadded(site.size(self, [rest["dim"]]))
+    site.require_unpadded(site.size(self, [dim]))
 
 
-def _indices(site: Site, index: fx.Node, x: fx.Node, dim: int, wraps: bool = False) -> Any:
+def _indices(site: Site, index: fx.Node, x: fx.Node, dim: int, wraps: bool = False) -> fx.Node:
     """Padding picks row 0. An index past the real rows stays out of range, and so an error."""
     size, rows = site.form(x).shape[dim], index
     if site.form(index).dtype not in (torch.int32, torch.int64):
@@ -326,20 +352,22 @@ def _indices(site: Site, index: fx.Node, x: fx.Node, dim: int, wraps: bool = Fal
     return site.masked(index, range(site.rank(index)), 0, rows)
 
 
-@_rule("embedding")
-def _embedding(site: Site, weight: fx.Node, indices: fx.Node, **_: Any) -> None:
+@_rule.register(Lookup)
+def _embedding(kind: Lookup, site: Site, /, weight: fx.Node, indices: fx.Node, **_: object) -> None:
     site.set(indices=_indices(site, indices, weight, 0))
 
 
-@_rule("index_select gather")
-def _gather(site: Site, self: fx.Node, dim: int, index: fx.Node, **_: Any) -> None:
-    if stem_of(site.node) == "gather":
+@_rule.register(Gather)
+def _gather(
+    kind: Gather, site: Site, /, self: fx.Node, dim: int, index: fx.Node, **_: object
+) -> None:
+    if site.rank(index) == site.rank(self) and site.result.shape == site.form(index).shape:
         pairs = enumerate(zip(site.form(self).shape, site.form(index).shape, strict=True))
         site.require_single(self, [n for n, (a, b) in pairs if a != b])
     site.set(index=_indices(site, index, self, dim))
 
 
-@_rule("index")
-def _index(site: Site, self: fx.Node, indices: list[Any]) -> None:
+@_rule.register(Index)
+def _index(kind: Index, site: Site, /, self: fx.Node, indices: list[fx.Node | None]) -> None:
     given = enumerate(pytree.tree_leaves(indices))
     site.set(indices=[x and _indices(site, x, self, dim, wraps=True) for dim, x in given])

@@ -1,9 +1,10 @@
 """One op of a template, as its rule for padding sees it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import isinf, prod
-from typing import Any, Protocol
+from typing import Protocol
 
+import sympy
 import torch
 from torch import fx
 
@@ -17,18 +18,18 @@ aten = torch.ops.aten
 class Builder(Protocol):
     """Makes the nodes of a bucket's graph. A template's nodes and formulas stand for theirs."""
 
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def emit(self, op: Callable[..., object], *args: object, **kwargs: object) -> fx.Node: ...
 
-    def count(self, size: Any) -> Any: ...
+    def count(self, size: sympy.Expr) -> fx.Node: ...
 
-    def real(self, factors: Factors) -> Any: ...
+    def real(self, factors: Factors) -> fx.Node: ...
 
 
 class Site:
-    """Without a builder, a rule only shows whether it applies."""
+    """Without a builder, a rule only shows whether it applies, and makes no nodes."""
 
     def __init__(self, padding: Padding, node: fx.Node, builder: Builder | None = None) -> None:
-        self.node, self.changes = node, dict[str, Any]()
+        self.node, self.changes = node, dict[str, object]()
         self.is_padded, self._padding, self._builder = padding.is_padded, padding, builder
 
     @property
@@ -41,13 +42,13 @@ class Site:
     def rank(self, node: fx.Node) -> int:
         return len(self.form(node).shape)
 
-    def size(self, node: fx.Node, dims: Iterable[int]) -> Any:
+    def size(self, node: fx.Node, dims: Iterable[int]) -> sympy.Expr:
         return prod(self.form(node).shape[dim] for dim in dims)
 
-    def set(self, /, **arguments: Any) -> None:
+    def set(self, /, **arguments: object) -> None:
         self.changes |= arguments
 
-    def require_unpadded(self, *values: Any) -> None:
+    def require_unpadded(self, *values: object) -> None:
         for size in filter(self.is_padded, pytree.tree_leaves(values)):
             raise NoRule((size.value if isinstance(size, Formula) else size).free_symbols)
 
@@ -57,30 +58,32 @@ class Site:
             if len(factors := self._padding.factors(node, dim)) > 1:
                 self.require_unpadded(*factors)
 
-    def require_whole(self, size: Any) -> None:
+    def require_whole(self, size: sympy.Expr) -> None:
         """A new dim must not be taken for a merged one that happens to have its size."""
         if size.is_Mul:
             self.require_unpadded(size)
 
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._builder and self._builder.emit(op, *args, **kwargs)
+    def emit(self, op: Callable[..., object], *args: object, **kwargs: object) -> fx.Node:
+        return self._builder.emit(op, *args, **kwargs) if self._builder else self.node
 
-    def count(self, size: Any) -> Any:
+    def count(self, size: sympy.Expr) -> fx.Node:
         """The size as it is in a call, in a tensor with no dims."""
-        return self._builder and self._builder.count(size)
+        return self._builder.count(size) if self._builder else self.node
 
-    def real(self, node: fx.Node, dim: int) -> Any:
+    def real(self, node: fx.Node, dim: int) -> fx.Node:
         """A vector that is true at the real positions along a dim."""
-        return self._builder and self._builder.real(self._padding.factors(node, dim))
+        return self._builder.real(self._padding.factors(node, dim)) if self._builder else self.node
 
-    def widened(self, node: fx.Node) -> Any:
+    def widened(self, node: fx.Node) -> fx.Node:
         is_narrow = self.form(node).dtype in (torch.float16, torch.bfloat16)
         return self.emit(aten.to.dtype, node, torch.float32) if is_narrow else node
 
-    def cast(self, value: Any) -> Any:
+    def cast(self, value: fx.Node) -> fx.Node:
         return self.emit(aten.to.dtype, value, self.result.dtype)
 
-    def masked(self, node: fx.Node, dims: Iterable[int], fill: Any, value: Any = None) -> Any:
+    def masked(
+        self, node: fx.Node, dims: Iterable[int], fill: float, value: fx.Node | None = None
+    ) -> fx.Node:
         """A tensor with `fill` in its padding, or else a `value` that has the tensor's shape."""
         value, (shape, dtype) = value or node, (self.form(node).shape, self.form(node).dtype)
         if dtype == torch.bool:

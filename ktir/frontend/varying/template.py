@@ -27,7 +27,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class Form:
     """A tensor's type. A node's `meta["form"]` has one of these for each of its results."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[sympy.Expr, ...]
     dtype: torch.dtype
 
 
@@ -35,10 +35,10 @@ class Form:
 class Formula:
     """An argument of an op that depends on the sizes."""
 
-    value: Any
+    value: sympy.Basic
 
 
-def value_of(formula: Any, sizes: Sizes) -> Any:
+def value_of(formula: sympy.Basic | int, sizes: Sizes) -> Any:
     value = sympy.sympify(formula, strict=True).xreplace(
         {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
     )
@@ -54,7 +54,7 @@ class Template:
     weights: tuple[str, ...]
     written: tuple[int, ...]
     """Positions among the placeholders."""
-    conditions: tuple[Any, ...]
+    conditions: tuple[sympy.Basic, ...]
     """What the sizes must meet for the model to take the path that was traced."""
     limits: Mapping[sympy.Symbol, int]
     signature: Signature
@@ -89,7 +89,7 @@ def template_of(
     """From a graph of `torch.export`'s, with symbolic sizes."""
     if any(map(_holds_size, (signature.results, *(each.content for each in signature.effects)))):
         raise UnsupportedError("the model returns a size, or keeps one")
-    graph, copies, symbols = fx.Graph(), dict[fx.Node, Any](), set[Any]()
+    graph, copies, symbols = fx.Graph(), dict[fx.Node, Any](), set[sympy.Symbol]()
     order = [*weights, *(x for x in traced.find_nodes(op="placeholder") if x not in weights)]
     for node in [*order, *(x for x in traced.nodes if x.op != "placeholder")]:
         if isinstance(value := node.meta.get("val"), _SYMBOLIC):
@@ -126,7 +126,7 @@ def _holds_size(tree: Tree) -> bool:
     return kind in _SYMBOLIC or any(map(_holds_size, tree.children))
 
 
-def _is_plain(target: Any) -> bool:
+def _is_plain(target: object) -> bool:
     return isinstance(target, OpOverload) or target is operator.getitem
 
 
@@ -135,7 +135,9 @@ def _form(tensor: torch.Tensor) -> Form:
     return Form(tuple(map(sympy.sympify, dims)), tensor.dtype)
 
 
-def _conditions(facts: Any, symbols: set[Any]) -> tuple[list[Any], dict[Any, int]]:
+def _conditions(
+    facts: Any, symbols: set[sympy.Symbol]
+) -> tuple[list[sympy.Basic], dict[sympy.Symbol, int]]:
     """The tracer takes every size to be at least 2 without recording that as a guard."""
     asserted = (each for group in facts.deferred_runtime_asserts.values() for each in group)
     conditions = [facts.replace(each.expr) for each in (*facts.guards, *asserted)]

@@ -17,7 +17,7 @@ from ktir.frontend.torch_private import (
 )
 from ktir.integrations.device import eager, memory
 from ktir.integrations.device.memory import is_spyre, set_storage, to_device, to_host
-from ktir.passes.torch_to_ktir import RULES
+from ktir.passes.torch_to_ktir.table import op_named
 
 aten = torch.ops.aten
 
@@ -141,8 +141,8 @@ def _whole_ops() -> Iterator[OpOverload]:
             continue
         else:
             pure = out_of_place(op) if schema_of(op).is_mutable else op
-            rule = RULES.get(str(pure).removesuffix(".default"))
-            if rule and not rule.lazy and not str(op).endswith(("Scalar", "out")):
+            rule = op_named(str(pure))
+            if rule.lower and not rule.lazy and not str(op).endswith(("Scalar", "out")):
                 yield op
 
 

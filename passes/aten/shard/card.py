@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 from torch_mlir import ir
 
 from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.machine.shards import Shard
 from ktir.passes.aten.shard.division import Division, is_reshape, pieces_of, start_of
-from ktir.passes.aten.shard.labels import BIASES, stem_of
+from ktir.passes.aten.shard.labels import dims_of
+from ktir.passes.torch_to_ktir.dims import Constant, Expand, Interleave, Lookup, Product, Slice
 from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64
 
 Shape = tuple[int, ...]
@@ -63,10 +63,11 @@ class CardFunction:
 
     def _term(self, call: Call, division: Division, result: Slot) -> Slot:
         """This card's share of a sum. Only the first card adds the bias."""
-        if (rows := division.shards[0]) and stem_of(call) == "embedding":
+        if (rows := division.shards[0]) and isinstance(dims_of(call), Lookup):
             return self._lookup(call, rows, result)
-        args = list(call.args)
-        if (at := BIASES.get(stem_of(call))) is not None and (bias := args[at]) is not None:
+        args, dims = list(call.args), dims_of(call)
+        assert isinstance(dims, Product)
+        if (at := dims.bias) is not None and (bias := args[at]) is not None:
             is_later = self._op("ne.Scalar", self._scalar(), 0, like=Slot((), BOOL))
             args[at] = self._op("masked_fill.Scalar", bias, is_later, 0, like=bias)
         self._append(call._replace(args=tuple(args)))
@@ -124,17 +125,17 @@ class CardFunction:
             return True
         if (call := self._makers.get(slot)) is None:
             return False
-        if stem_of(call) == "expand":
+        if isinstance(dims_of(call), Expand):
             source, at = call.args[0], dim - len(slot.shape)
             return -at > len(source.shape) or self._is_uniform(source, at % len(source.shape))
-        if is_reshape(call) or call.name == "aten.repeat_interleave.self_int":
+        if is_reshape(call) or isinstance(dims_of(call), Interleave):
             source = call.args[0]
             if not is_reshape(call):
                 return len(source.shape) == len(slot.shape) and self._is_uniform(source, dim)
             return all(
                 self._is_uniform(source, n) for n in _covering(slot.shape, dim, source.shape)
             )
-        return stem_of(call) in ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full")
+        return isinstance(dims_of(call), Constant)
 
     def _scalar(self) -> Slot:
         return self._reshape(self.number, ())
@@ -148,7 +149,7 @@ class CardFunction:
         like = Slot((*x.shape[:dim], count, *x.shape[dim + 1 :]), x.dtype)
         return self._op("slice.Tensor", x, dim, 0, count * step, step, like=like)
 
-    def _op(self, name: str, *args: Any, like: Slot) -> Slot:
+    def _op(self, name: str, *args: object, like: Slot) -> Slot:
         name = name if name.startswith("ktir.") else f"aten.{name}"
         self._append(Call(name, args, [result := local(like, None)], self._location))
         return result
@@ -179,15 +180,15 @@ def _resized(own: Call, call: Call, division: Division) -> Call:
     """A card's call with the sizes of its own tensors, where the model's states sizes."""
     x, result, shard = own.args[0], own.results[0], division.shards[-1]
     assert result is not None
-    if is_reshape(call) or stem_of(call) == "expand":
+    if is_reshape(call) or isinstance(dims_of(call), Expand):
         name, flags = ("reshape", ()) if is_reshape(call) else ("expand", (False,))
         return own._replace(name=f"aten.{name}", args=(x, result.shape, *flags))
-    if stem_of(call) == "repeat_interleave":
+    if isinstance(dims_of(call), Interleave):
         dim = own.args[2]
         return own._replace(args=(x, result.shape[dim] // x.shape[dim], dim, None))
     if shard is None or not pieces_of(call, shard.dim):
         return own
-    if stem_of(call) != "slice":
+    if not isinstance(dims_of(call), Slice):
         return own._replace(name="aten.split.Tensor", args=(x, shard.width, shard.dim))
     start = start_of(call) // shard.parts
     return own._replace(args=(x, shard.dim, start, start + shard.width, 1))

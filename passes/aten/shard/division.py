@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from ktir.dialect.aten import Call, Slot
 from ktir.machine.shards import Shard
-from ktir.passes.aten.shard.labels import labels_of, stem_of, tensors_of
-
-_RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "squeeze"}
-_GROUPED = ("scaled_dot_product", "repeat_interleave")
+from ktir.passes.aten.shard.labels import dims_of, labels_of, tensors_of
+from ktir.passes.torch_to_ktir.dims import Attention, Interleave, Lookup, Reshape, Slice, Split
 
 
 class Division(NamedTuple):
@@ -31,9 +29,9 @@ class Unsummable(Misfit):
 
 
 def is_reshape(call: Call) -> bool:
-    if call.name == "aten.slice.Tensor":
+    if isinstance(dims_of(call), Slice):
         return len({each.shape for each in tensors_of(call)}) == 1
-    return stem_of(call) in _RESHAPES and call.name != "aten.view.dtype"
+    return isinstance(dims_of(call), Reshape) and len(tensors_of(call)) == 2
 
 
 def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | None:
@@ -53,13 +51,13 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         dim = own.index(label) if label in own else None
         shards.append(None if dim is None else shard._replace(dim=dim, size=tensor.shape[dim]))
     if any(each and each.size != shard.size for each in shards):
-        return _grouped(shards) if any(name in call.name for name in _GROUPED) else None
+        return _grouped(shards) if isinstance(dims_of(call), Attention | Interleave) else None
     is_partial = shards[-1] is None
     if is_partial and shard.parts < cards:
         raise Unsummable(f"its input has only {shard.parts} heads or other parts")
-    if is_partial and shard.is_padded and stem_of(call) != "embedding":
+    if is_partial and shard.is_padded and not isinstance(dims_of(call), Lookup):
         raise Unsummable(f"it sums over {shard.size} features")
-    if is_partial and shard.blocks > 1 and stem_of(call) == "embedding":
+    if is_partial and shard.blocks > 1 and isinstance(dims_of(call), Lookup):
         return None  # a card finds its rows by their offset
     return Division(shards, is_partial)
 
@@ -90,14 +88,13 @@ def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> 
 
 def pieces_of(call: Call, dim: int) -> int | None:
     """The number of equal pieces, if the op cuts a dim into those and gives some of them."""
-    stem = stem_of(call)
-    if stem not in ("chunk", "split", "split_with_sizes", "slice"):
+    if not isinstance(dims_of(call), Split | Slice):
         return None
     whole, *pieces = (each.shape for each in tensors_of(call))
     length = pieces[0][dim]
     if length == whole[dim] or whole[dim] % length or len(set(pieces)) > 1:
         return None
-    if stem == "slice" and (call.args[4] != 1 or start_of(call) % length):
+    if isinstance(dims_of(call), Slice) and (call.args[4] != 1 or start_of(call) % length):
         return None
     return whole[dim] // length
 

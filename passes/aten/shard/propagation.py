@@ -19,14 +19,19 @@ from ktir.passes.aten.shard.division import (
     is_reshape,
     regrouped,
 )
-from ktir.passes.aten.shard.labels import labels_of, stem_of, tensors_of
+from ktir.passes.aten.shard.labels import dims_of, labels_of, tensors_of
+from ktir.passes.torch_to_ktir.dims import (
+    Cast,
+    Gather,
+    Index,
+    Lookup,
+    Permutation,
+    Product,
+    Unbind,
+)
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
 
-_WEIGHTS = dict.fromkeys(("linear", "matmul", "mm", "_int_mm", "_scaled_mm"), 1)
-_WEIGHTS |= {"addmm": 2, "embedding": 0, "bmm": 1, "ktir.routed_product": 1}
-_WEIGHTS |= {"ktir.narrow_product": 1}
-"""For each op that a style applies to, the position of its weight among its tensors."""
-_PICKS = ("index", "index_select", "mT", "transpose", "permute", "t", "to")
+_PICKS = Index | Gather | Permutation | Cast
 """Ops whose result still counts as the parameter that it comes from."""
 
 
@@ -59,10 +64,13 @@ def seeds_of(
     seeds, origins = {}, dict(names)
     for number, call in enumerate(calls):
         tensors, labels = tensors_of(call), labels_of(call)
-        if stem_of(call) in _PICKS and tensors[0] in origins:
+        if isinstance(dims_of(call), _PICKS) and tensors[0] in origins:
             origins[tensors[-1]] = origins[tensors[0]]
-        if (usual := _WEIGHTS.get(stem_of(call))) is None or not labels:
+        if not isinstance(kind := dims_of(call), Product | Lookup) or not labels:
             continue
+        usual = (
+            len(list(leaves(call.args[: kind.left + 1], Slot))) if isinstance(kind, Product) else 0
+        )
         named = [(origins[x], n) for n, x in enumerate(tensors[:-1]) if x in origins]
         own = [(source_of(call.location).module, usual)] * (len(labels[usual]) == 2)
         for path, position in (*named, *own):
@@ -174,7 +182,7 @@ class _Forward:
         size = slot.shape[dim]
 
         def picks(call: Call) -> bool:
-            if stem_of(call) in ("select", "unbind") and call.args[1] % len(slot.shape) == dim:
+            if isinstance(dims_of(call), Unbind) and call.args[1] % len(slot.shape) == dim:
                 return True
             with suppress(Misfit):
                 _, *results = tensors_of(call)

@@ -2,6 +2,7 @@
 
 from math import pi, sqrt
 
+from ktir.passes.torch_to_ktir.dims import Along, Pointwise, argument
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.polynomials import horner
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, clamp, exp, maximum, minimum
@@ -14,22 +15,22 @@ def _takes_16_bits(x: Tensor) -> bool:
     return x.dtype in (FLOAT16, BFLOAT16) or x.builder.options.fast_math
 
 
-@rule("relu")
+@rule("relu", dims=Pointwise())
 def relu(x: Tensor) -> Tensor:
     return pointwise("relufwd", x)
 
 
-@rule("sigmoid")
+@rule("sigmoid", dims=Pointwise())
 def sigmoid(x: Tensor) -> Tensor:
     return pointwise("sigmoid", x)
 
 
-@rule("silu")
+@rule("silu", dims=Pointwise())
 def silu(x: Tensor) -> Tensor:
     return pointwise("silu", x)
 
 
-@rule("tanh", "prims.tanh")
+@rule("tanh", "prims.tanh", dims=Pointwise())
 def tanh(x: Tensor) -> Tensor:
     if _takes_16_bits(x):
         return pointwise("tanh", x)
@@ -38,7 +39,7 @@ def tanh(x: Tensor) -> Tensor:
     return where(absolute(x) < 0.2, series, sigmoid(x * 2) * 2 - 1)
 
 
-@rule("mish")
+@rule("mish", dims=Pointwise())
 def mish(x: Tensor) -> Tensor:
     """tanh(log(1 + e)) is n / (n + 2), where n is e * (e + 2)."""
     if x.builder.options.fast_math:
@@ -49,7 +50,7 @@ def mish(x: Tensor) -> Tensor:
     return x * (grown / (grown + 2))
 
 
-@rule("gelu")
+@rule("gelu", dims=Pointwise())
 def gelu(x: Tensor, approximate: str) -> Tensor:
     """The device's `gelufwd` is the tanh form, which is up to 5e-4 from the exact one."""
     if x.builder.options.fast_math or (approximate == "tanh" and _takes_16_bits(x)):
@@ -70,24 +71,24 @@ def _normal_share(x: Tensor) -> Tensor:
     return pointwise("sigmoid", logit, dtype=x.dtype)
 
 
-@rule("softplus")
+@rule("softplus", dims=Pointwise())
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     if _takes_16_bits(x):
         return pointwise("softplus", x, constants=(beta, threshold))
     return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
-@rule("log_sigmoid")
+@rule("log_sigmoid", dims=Pointwise())
 def log_sigmoid(x: Tensor) -> Tensor:
     return softplus(x, -1, 20)
 
 
-@rule("relu6")
+@rule("relu6", dims=Pointwise())
 def relu6(x: Tensor) -> Tensor:
     return clamp(x, 0, 6)
 
 
-@rule("leaky_relu")
+@rule("leaky_relu", dims=Pointwise())
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
     if not slope:  # an infinity times zero would win the maximum
         return where(x > 0, x, x * slope)
@@ -100,7 +101,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     return where(x > 0, x, x * slopes)
 
 
-@rule("elu")
+@rule("elu", dims=Pointwise())
 def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     low = minimum(x, 0) * input_scale
     # exp(x) - 1 would cancel near zero, where tanh(x / 2) * (exp(x) + 1) does not.
@@ -108,17 +109,17 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return relu(x) * scale + curve * (alpha * scale)
 
 
-@rule("hardsigmoid")
+@rule("hardsigmoid", dims=Pointwise())
 def hardsigmoid(x: Tensor) -> Tensor:
     return clamp(x + 3, 0, 6) / 6
 
 
-@rule("hardswish")
+@rule("hardswish", dims=Pointwise())
 def hardswish(x: Tensor) -> Tensor:
     return x * hardsigmoid(x)
 
 
-@rule("glu")
+@rule("glu", dims=Along(argument(1)))
 def glu(x: Tensor, dim: int) -> Tensor:
     half = x.shape[dim] // 2
     return x.slice(dim, 0, half) * sigmoid(x.slice(dim, half, half).precise())

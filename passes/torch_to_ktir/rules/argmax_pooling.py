@@ -10,7 +10,7 @@ from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.pooling import adaptive_pool
-from ktir.passes.torch_to_ktir.table import RULES, rule
+from ktir.passes.torch_to_ktir.table import OPS, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.windows import Ints, bordered, windows_of
 
@@ -54,7 +54,7 @@ def _register(rank: int) -> None:
             for w in windows
         ]
         places = bordered(numbered(x, rank), windows, inf)
-        values = RULES[f"aten.max_pool{rank}d"].lower(x, kernel, stride, *settings, out=out)
+        values = OPS[f"aten.max_pool{rank}d"].result(x, kernel, stride, *settings, out=out)
         return [values, _first_maxima(bordered(x, windows, -inf), places, members)]
 
     @rule(f"adaptive_max_pool{rank}d")

@@ -5,11 +5,12 @@ from fractions import Fraction
 from math import pi
 
 from ktir.machine.formats import DL16, F16
+from ktir.passes.torch_to_ktir.dims import Pointwise
 from ktir.passes.torch_to_ktir.polynomials import fitted
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, floor, sqrt
 from ktir.passes.torch_to_ktir.rules.rounding import copysign, in_float32, is_odd, signbit
 from ktir.passes.torch_to_ktir.rules.transcendentals import slope, unary
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
 
 _INVERSE_PI = Fraction(0x517CC1B7_27220A94_FE13ABE8_FA9A6EE0_6DB14ACC_9E21C820, 2**192)
@@ -57,12 +58,12 @@ def _sine(x: Tensor, phase: float) -> Tensor:
     return where(is_odd(whole), -sine, sine)
 
 
-@unary("sin")
+@unary("sin", place=Place.POSITIONS)
 def sin(x: Tensor) -> Tensor:
     return where(x < 0, -_sine(x, 0), _sine(x, 0))
 
 
-@rule("atan2", "prims.atan2")
+@rule("atan2", "prims.atan2", dims=Pointwise())
 def atan2(rise: Operand, run: Operand) -> Tensor:
     y, x = in_float32(rise, run)
     ratio, _ = slope(x, y)
@@ -71,7 +72,7 @@ def atan2(rise: Operand, run: Operand) -> Tensor:
     return copysign(where(signbit(x), pi - angle, angle), y)
 
 
-cos = unary("cos")(lambda x: _sine(x, 0.5))
+cos = unary("cos", place=Place.POSITIONS)(lambda x: _sine(x, 0.5))
 unary("tan")(lambda x: sin(x) / cos(x))
 unary("atan")(lambda x: atan2(x, 1))
 unary("asin")(lambda x: atan2(x, sqrt((1 - x) * (1 + x))))

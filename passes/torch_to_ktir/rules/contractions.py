@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
-from ktir.dialect.aten import Slot
+from ktir.dialect.aten import Call, Slot
+from ktir.passes.torch_to_ktir.dims import Einsum, Positionwise, Product
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.primitives import matmul
 from ktir.passes.torch_to_ktir.quantize import quantised_product, scheme_for
-from ktir.passes.torch_to_ktir.table import idiom, rule
+from ktir.passes.torch_to_ktir.table import Place, declare, idiom, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
+@rule("matmul", "mm", "bmm", dims=Product(), place=Place.OUTER)
+@rule("mv", "dot", "vdot", dims=Product(), place=Place.DEVICE)
 def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
     rows = a.unsqueeze(0) if a.rank == 1 else a
     if format := scheme_for(a, b):
@@ -21,7 +22,7 @@ def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
 
 
 @idiom("sum.dim_IntList")
-def summed_product(x: Tensor, dims: Sequence[int] | None, *_: Any, out: Slot) -> Tensor | None:
+def summed_product(x: Tensor, dims: Sequence[int] | None, *_: object, out: Slot) -> Tensor | None:
     """`(a[:, None] * b[None]).sum(-1)` is a matrix product. Written so, float32 asks for no
     rounding, whatever the precision of matmuls is."""
     name, factors = x.producer or ("", ())
@@ -44,18 +45,38 @@ def summed_product(x: Tensor, dims: Sequence[int] | None, *_: Any, out: Slot) ->
     return matmul(rows, b.reshape((*b.shape[: len(kept)], depth, 1))).reshape(out.shape)
 
 
-@rule("ktir::routed_product")
+def _routed_macs(call: Call) -> int:
+    """Each row counts only for the experts that it has chosen."""
+    rows, weights, chosen = call.args
+    return int(prod(rows.shape[1:]) * weights.shape[-1] * chosen)
+
+
+@rule("ktir::routed_product", dims=Product(), macs=_routed_macs)
 def routed_product(rows: Tensor, weights: Tensor, _: int) -> Tensor:
     return matmul(rows, weights)
 
 
-@rule("linear")
+@rule("linear", dims=Product(bias=2, transposed=True), place=Place.DEVICE)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Tensor:
     result = product(x, weight.transpose() if weight.rank == 2 else weight, out=out)
     return result if bias is None else result + bias
 
 
-@rule("addmm", "baddbmm", "addmv")
+@rule("addmm", "baddbmm", "addmv", dims=Product(left=1, bias=0), place=Place.DEVICE)
 def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, *, out: Slot) -> Tensor:
     result = product(a if alpha == 1 else a.wide(), b, out=out) * alpha
     return result + bias * beta if beta else result
+
+
+def _grouped_macs(call: Call) -> int:
+    """Each row meets one group's matrix."""
+    rows, weights, *_ = call.args
+    return int(prod(rows.shape) * weights.shape[-1])
+
+
+declare("*::*grouped_mm*", macs=_grouped_macs)
+declare("mm.dtype", "bmm.dtype", dims=Product(), place=Place.OUTER)
+declare("addmm.dtype", "baddbmm.dtype", dims=Product(left=1, bias=0), place=Place.DEVICE)
+declare("einsum", dims=Einsum(), place=Place.DEVICE)
+declare("addbmm", "inner", "tensordot", place=Place.DEVICE)
+declare("outer", dims=Positionwise(), place=Place.POSITIONS)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from math import isqrt, prod
 from typing import Any
 
-from ktir.dialect.aten import Slot
+from ktir.dialect.aten import Call, Slot
 from ktir.machine.backend_checks import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.machine.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Convolution
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce, scaled
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.windows import (
     MAX_BLOCKS,
@@ -247,7 +248,23 @@ def _batched(x: Tensor, rank: int) -> Tensor:
     return x if x.rank == rank + 2 else x.unsqueeze(0)
 
 
-@rule("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding")
+def _macs(call: Call, transposed: bool = False) -> int:
+    """One filter meets each element of the result, or of a transposed convolution's input."""
+    x, weight, *_ = call.args
+    return int((prod(x.shape) if transposed else call.size) * prod(weight.shape[1:]))
+
+
+@rule(
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv1d.padding",
+    "conv2d.padding",
+    "conv3d.padding",
+    dims=Convolution(),
+    place=Place.DEVICE,
+    macs=_macs,
+)
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Slot) -> Tensor:
     stride, padding, dilation, groups = settings
     rank = weight.rank - 2
@@ -259,7 +276,12 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Sl
     return _with_bias(result, bias, rank, out)
 
 
-@rule("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
+@rule(
+    "conv_transpose1d",
+    "conv_transpose2d.input",
+    "conv_transpose3d.input",
+    macs=lambda call: _macs(call, transposed=True),
+)
 def conv_transpose(
     x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Slot
 ) -> Tensor:
@@ -280,7 +302,12 @@ def conv_transpose(
     return _with_bias(_convolve(x, filters, windows, groups), bias, rank, out)
 
 
-@rule("convolution")
+@rule(
+    "convolution",
+    dims=Convolution(),
+    place=Place.DEVICE,
+    macs=lambda call: _macs(call, transposed=call.args[6]),
+)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, out: Slot) -> Tensor:
     stride, padding, dilation, transposed, extra, groups = args
     if transposed:

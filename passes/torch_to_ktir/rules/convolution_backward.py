@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ktir.dialect.aten import Slot
+from ktir.dialect.aten import Call, Slot
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.rules.convolution import convolution, patches
 from ktir.passes.torch_to_ktir.table import rule
@@ -21,7 +21,13 @@ def _filters(x: Tensor, grad: Tensor, windows: Sequence[Window], groups: int) ->
     return matmul(columns, rows).reshape((outputs, *kernel, inputs)).movedim(-1, 1)
 
 
-@rule("convolution_backward")
+def _macs(call: Call) -> int:
+    """The gradients of the input and of the weight each cost as much as the convolution."""
+    grad, x, weight, *_, transposed, _, _, wanted = call.args
+    return int(prod((x if transposed else grad).shape) * prod(weight.shape[1:]) * sum(wanted[:2]))
+
+
+@rule("convolution_backward", macs=_macs)
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
     """A transposed convolution is a plain one with the input and the gradient changing places."""
     _, stride, padding, dilation, transposed, extra, groups, _ = args

@@ -9,7 +9,7 @@ from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.primitives import matmul
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal
 from ktir.passes.torch_to_ktir.rules.norms import scale_and_shift
-from ktir.passes.torch_to_ktir.table import RULES, idiom
+from ktir.passes.torch_to_ktir.table import OPS, idiom
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 
 _CUBIC = ("add", "x", ("mul", ("pow", "x", 3), 0.044715), 1)
@@ -95,7 +95,4 @@ def convolution_and_batch_norm(x: Tensor, *args: Any, out: Slot) -> Tensor | Non
     scale, shift = scale_and_shift(*statistics, eps=eps)
     weight = weight.to(FLOAT32) * scale.reshape((*scale.shape, *(1,) * (weight.rank - 1)))
     bias = shift if bias is None else bias.to(FLOAT32) * scale + shift
-    folded: Tensor = RULES[name].lower(
-        image, weight.to(x.dtype), bias.to(x.dtype), *settings, out=out
-    )
-    return folded
+    return OPS[name].result(image, weight.to(x.dtype), bias.to(x.dtype), *settings, out=out)

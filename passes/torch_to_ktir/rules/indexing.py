@@ -2,18 +2,32 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves, segments
 from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dims import (
+    Along,
+    Concatenation,
+    Gather,
+    Index,
+    IndexPut,
+    Lookup,
+    Pad,
+    Reduction,
+    Scatter,
+    Stack,
+    Triangle,
+    argument,
+    last,
+)
 from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64, is_integral
 from ktir.passes.torch_to_ktir.indices import checked, on_host, same
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.segments import FEW, MAX, SUM
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
@@ -24,17 +38,17 @@ def ranked(x: Tensor) -> Tensor:
     return x if x.rank else x.reshape([1])
 
 
-@rule("embedding")
-def embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
+@rule("embedding", dims=Lookup(), place=Place.DEVICE)
+def embedding(table: Tensor, index: Tensor, *_: object) -> Tensor:
     return moves.take(table, 0, index)
 
 
-@rule("index_select")
+@rule("index_select", dims=Gather(argument(1)))
 def index_select(x: Tensor, dim: int, index: Tensor, *, out: Slot) -> Tensor:
     return moves.take(ranked(x), dim, index).reshape(out.shape)
 
 
-@rule("gather")
+@rule("gather", dims=Gather(argument(1)))
 def gather(x: Tensor, dim: int, index: Tensor, _: bool, *, out: Slot) -> Tensor:
     x, index = ranked(x), ranked(index)
     for other, size in enumerate(index.shape):
@@ -56,12 +70,12 @@ def select_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return reduce(how.many, chosen, [dim + 1]).reshape(index.shape)
 
 
-@rule("flip", "prims.rev")
+@rule("flip", "prims.rev", dims=Along(argument(1)))
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return moves.flip(x, dims)
 
 
-@rule("index_copy")
+@rule("index_copy", dims=Scatter(argument(1)))
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return moves.scatter(ranked(x), dim, index, ranked(source)).reshape(x.shape)
 
@@ -95,14 +109,14 @@ def _merge(x: Tensor, start: int, count: int) -> Tensor:
     return x.reshape((*x.shape[:start], prod(x.shape[start:stop]), *x.shape[stop:]))
 
 
-@rule("index.Tensor", "_unsafe_index.Tensor")
+@rule("index.Tensor", "_unsafe_index.Tensor", dims=Index())
 def index(x: Tensor, indices: Indices) -> Tensor:
     order, start, linear = _linear_index(x, indices)
     count = sum(index is not None for index in indices)
     return moves.take(_merge(x.permute(order), start, count), start, linear)
 
 
-@rule("index_put", "_unsafe_index_put")
+@rule("index_put", "_unsafe_index_put", dims=IndexPut())
 def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor:
     given = [index for index in indices if index is not None]
     if len(given) == 1 and given[0].dtype == BOOL and prod(value.shape) == 1:
@@ -123,7 +137,7 @@ def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> T
     return written.reshape(moved.shape).permute(np.argsort(order).tolist())
 
 
-@rule("slice_scatter")
+@rule("slice_scatter", dims=Along(argument(2)), place=Place.POSITIONS)
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int, start: int | None, stop: int | None, step: int
 ) -> Tensor:
@@ -131,18 +145,19 @@ def slice_scatter(
     return moves.update(x, moves.box(x.shape, x.dim(dim), positions), source)
 
 
-@rule("select_scatter")
+@rule("select_scatter", dims=Reduction(argument(2)), place=Place.POSITIONS)
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     at = range(x.shape[dim])[index]
     return slice_scatter(x, source.unsqueeze(x.dim(dim)), dim, at, at + 1, 1)
 
 
-@rule("cat", "concat", "concatenate", "prims.cat")
+@rule("cat", "prims.cat", dims=Concatenation(argument(1)), place=Place.POSITIONS)
+@rule("concat", "concatenate", dims=Concatenation(argument(1)))
 def cat(tensors: Sequence[Tensor], dim: int, *, out: Slot) -> Tensor:
     return moves.concatenate([x.to(out.dtype) for x in tensors if 0 not in x.shape], dim)
 
 
-@rule("stack")
+@rule("stack", dims=Stack(), place=Place.POSITIONS)
 def stack(tensors: Sequence[Tensor], dim: int, *, out: Slot) -> Tensor:
     return cat([x.unsqueeze(dim) for x in tensors], dim, out=out)
 
@@ -151,12 +166,15 @@ def _widths(pads: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(pads[::2], pads[1::2], strict=True))[::-1]
 
 
-@rule("constant_pad_nd")
+_PAD = Pad(lambda x, pads, *_: range(-(len(pads) // 2), 0))
+
+
+@rule("constant_pad_nd", dims=_PAD)
 def constant_pad(x: Tensor, pads: Sequence[int], value: float) -> Tensor:
     return moves.pad(x, _widths(pads), value)
 
 
-@rule("pad")
+@rule("pad", dims=_PAD)
 def pad(x: Tensor, pads: Sequence[int], mode: str, value: float | None) -> Tensor:
     if mode == "constant":
         return constant_pad(x, pads, value or 0)
@@ -176,7 +194,7 @@ def pad(x: Tensor, pads: Sequence[int], mode: str, value: float | None) -> Tenso
     return x
 
 
-@rule("roll")
+@rule("roll", dims=Along(argument(2)))
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     if not dims:
         return roll(x.reshape([prod(x.shape)]), shifts, [0]).reshape(x.shape)
@@ -192,11 +210,11 @@ def _diagonals(x: Tensor) -> Tensor:
     return moves.arange(x, 0, x.shape[-1]) - moves.arange(x, 0, x.shape[-2]).unsqueeze(1)
 
 
-@rule("tril")
+@rule("tril", dims=Triangle(last(2)), place=Place.POSITIONS)
 def tril(x: Tensor, diagonal: int) -> Tensor:
     return where(_diagonals(x) <= diagonal, x, x.full((), 0))
 
 
-@rule("triu")
+@rule("triu", dims=Triangle(last(2)), place=Place.POSITIONS)
 def triu(x: Tensor, diagonal: int) -> Tensor:
     return where(_diagonals(x) >= diagonal, x, x.full((), 0))

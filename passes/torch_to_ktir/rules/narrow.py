@@ -10,6 +10,7 @@ from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
 from ktir.machine.formats import FP8, I8
 from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dims import Product
 from ktir.passes.torch_to_ktir.dtypes import (
     DEVICE_FLOATS,
     FLOAT8,
@@ -24,7 +25,7 @@ from ktir.passes.torch_to_ktir.narrow import from_float8, in_dl16, narrow_matmul
 from ktir.passes.torch_to_ktir.primitives import matmul
 from ktir.passes.torch_to_ktir.rules.arithmetic import clamp
 from ktir.passes.torch_to_ktir.rules.rounding import trunc
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import NoLowering, Ready
 
@@ -52,7 +53,7 @@ def _require(dtype: DType, *operands: Tensor) -> None:
             raise _refusal(x, f"an operand of {x.dtype}")
 
 
-@rule("_int_mm", narrow=True)
+@rule("_int_mm", narrow=True, dims=Product(), place=Place.DEVICE)
 def integer_product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
     """The matrix unit rounds its sums to DL16, so it is used only where the options allow that."""
     _require(INT8, a, b)
@@ -91,7 +92,7 @@ def _exact_product(a: Tensor, b: Tensor) -> Tensor:
     return Tensor(builder, high.shape, INT32, (high + low).view, host)
 
 
-@rule("_scaled_mm", narrow=True)
+@rule("_scaled_mm", narrow=True, dims=Product(bias=4))
 def scaled_product(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
     row_scales, column_scales, bias, *_ = args  # PyTorch ignores `scale_result` too
     _require(FLOAT8, a, b)
@@ -108,7 +109,7 @@ def scaled_product(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
     return to_float8(result) if out.dtype == FLOAT8 else result
 
 
-@rule("_scaled_mm_v2", narrow=True)
+@rule("_scaled_mm_v2", narrow=True, macs=Product().macs)
 def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
     """The shapes of the scales say as much as their recipes do."""
     row_scales, _, _, column_scales, _, _, bias, _, contracted, _ = args
@@ -117,7 +118,7 @@ def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Ten
     return scaled_product(a, b, *row_scales, *column_scales, bias, out=out)
 
 
-@rule("ktir::narrow_product", narrow=True)
+@rule("ktir::narrow_product", narrow=True, dims=Product(transposed=True))
 def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
     """In DL16, whose range holds the product before it is scaled."""
     if rows is None:

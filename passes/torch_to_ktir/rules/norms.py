@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ktir.passes.torch_to_ktir.dims import Along, every_dim
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import maximum, rsqrt
@@ -81,7 +82,10 @@ def _channels(x: Tensor, vector: Optional) -> Optional:
     return vector and vector.reshape((x.shape[1], *(1,) * (x.rank - 2)))
 
 
-@rule("native_layer_norm")
+_NORMALISED = Along(lambda x, shape, *_: range(-len(shape), 0))
+
+
+@rule("native_layer_norm", dims=_NORMALISED)
 def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,12 +95,12 @@ def native_layer_norm(
     return _affine(standard, weight, bias).to(x.dtype), mean, scale
 
 
-@rule("layer_norm")
+@rule("layer_norm", dims=_NORMALISED)
 def layer_norm(x: Tensor, *args: Any) -> Tensor:
     return native_layer_norm(x, *args[:4])[0]
 
 
-@rule("rms_norm")
+@rule("rms_norm", dims=_NORMALISED)
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Optional, eps: float | None) -> Tensor:
     eps = float(np.finfo(FLOAT32).eps) if eps is None else eps
     return _affine(_standardise_rows(x, len(shape), eps, centre=False)[0], weight, None)
@@ -170,7 +174,13 @@ def batch_norm_tracking(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return result, mean, scale, new_mean, new_variance
 
 
-@rule("batch_norm")
+def _mixed_by_batch_norm(x: Tensor, *args: object) -> Sequence[int]:
+    """Each channel has its own weights. In training, its statistics come from all other dims."""
+    _weight, _bias, _mean, _variance, training, *_ = args
+    return every_dim(x) if training else [1]
+
+
+@rule("batch_norm", dims=Along(_mixed_by_batch_norm))
 def batch_norm(x: Tensor, *args: Any) -> Tensor:
     weight, bias, mean, variance, training, _, eps, _ = args
     if training:

@@ -8,6 +8,7 @@ from typing import Any
 from ktir.dialect.aten import Slot
 from ktir.machine.formats import F32
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Along, MaxPool, last
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import maximum, minimum
@@ -57,7 +58,7 @@ def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _max_pool(rank: int) -> None:
-    @rule(f"max_pool{rank}d")
+    @rule(f"max_pool{rank}d", dims=MaxPool(last(rank)))
     def lower(x: Tensor, kernel: Ints, stride: Ints, *settings: Any, out: Slot) -> Tensor:
         padding, dilation, _ = settings
         windows = windows_of(rank, out, kernel, stride or kernel, dilation, padding)
@@ -65,7 +66,7 @@ def _max_pool(rank: int) -> None:
 
 
 def _avg_pool(rank: int) -> None:
-    @rule(f"avg_pool{rank}d")
+    @rule(f"avg_pool{rank}d", dims=Along(last(rank)))
     def lower(
         x: Tensor, kernel: Ints, stride: Ints, padding: Ints, *args: Any, out: Slot
     ) -> Tensor:
@@ -107,7 +108,9 @@ def adaptive_pool(name: str, x: Tensor, sizes: Ints) -> Tensor:
     return x
 
 
-@rule("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+@rule("adaptive_avg_pool1d", dims=Along(last(1)))
+@rule("adaptive_avg_pool2d", dims=Along(last(2)))
+@rule("adaptive_avg_pool3d")
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
     return adaptive_pool("mean", x, sizes)

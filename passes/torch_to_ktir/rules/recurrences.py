@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
-from ktir.dialect.aten import Slot
+from ktir.dialect.aten import Call, Slot
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat
 from ktir.passes.torch_to_ktir.lowering import Body
+from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.rules.activations import relu, sigmoid, tanh
 from ktir.passes.torch_to_ktir.rules.contractions import linear
 from ktir.passes.torch_to_ktir.table import rule
@@ -42,7 +44,12 @@ def _scan(
     return carried
 
 
-@rule("higher_order::scan")
+def _scan_macs(call: Call) -> int:
+    (body,), (x, *_) = call.bodies, call.args[1]
+    return int(x.shape[0] * sum(map(macs_of, body.calls)))
+
+
+@rule("higher_order::scan", macs=_scan_macs)
 def scan(body: Body, init: Tensors, xs: Tensors, closed: Tensors, *, builder: Builder) -> Tensors:
     rows = body.results[len(init) :]
     if any(0 in x.shape for x in (*init, *xs)) or any(0 in row.shape for row in rows):
@@ -138,8 +145,14 @@ def _layers(kind: str, x: Tensor, given: Tensor | Tensors, weights: Tensors, *ar
     return [x.transpose(0, 1) if batch_first else x, *stacks]
 
 
+def _layer_macs(call: Call) -> int:
+    """Every weight matrix meets each step of each sequence."""
+    x, _, weights, *_ = call.args
+    return int(prod(x.shape[:2]) * sum(prod(w.shape) for w in weights if len(w.shape) == 2))
+
+
 def _recurrent_layer(kind: str) -> None:
-    rule(f"{kind}.input")(lambda *args: _layers(kind, *args))
+    rule(f"{kind}.input", macs=_layer_macs)(lambda *args: _layers(kind, *args))
 
 
 for _kind in _CELLS:

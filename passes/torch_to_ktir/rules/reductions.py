@@ -1,16 +1,18 @@
 """Reductions over any dims, and softmax."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ktir.dialect.aten import Slot
 from ktir.machine.formats import DL16
+from ktir.passes.torch_to_ktir.dims import Along, Mean, Reduction, Variance, argument, every_dim
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, limits_of
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, exp, maximum, sqrt
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, declare, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
 Dims = int | Sequence[int] | None
@@ -23,31 +25,35 @@ def dims_of(x: Tensor, dims: Dims) -> list[int]:
     return [dims] if isinstance(dims, int) else list(dims or range(x.rank))
 
 
-def _reduction(opfunc: str, whole: str, along: str) -> None:
+def _reduction(opfunc: str, whole: str, along: str, dims: Reduction) -> None:
     """Ops that reduce all dims, and ops that take the dims as their second argument."""
+    place = Place.POSITIONS if opfunc == "sum" else Place.INTEGERS
 
-    @rule(*along.split())
-    def lower(x: Tensor, dims: Dims, *_: Any, out: Slot) -> Tensor:
+    @rule(*along.split(), dims=dims, place=place)
+    def lower(x: Tensor, dims: Dims, *_: object, out: Slot) -> Tensor:
         return reduce(opfunc, x.to(out.dtype), dims_of(x, dims)).reshape(out.shape)
 
-    rule(*whole.split())(lambda x, *_, out: lower(x, None, out=out))
+    all_dims = replace(dims, mixed=every_dim)
+    rule(whole, dims=all_dims, place=place)(lambda x, *_, out: lower(x, None, out=out))
 
 
-_reduction("sum", "sum", "sum.dim_IntList prims.sum")
-_reduction("mean", "mean", "mean.dim")
-_reduction("max", "max", "amax prims.amax")
-_reduction("min", "min", "amin prims.amin")
+_reduction("sum", "sum", "sum.dim_IntList prims.sum", Reduction(argument(1), 0))
+_reduction("mean", "mean", "mean.dim", Mean(argument(1)))
+_reduction("max", "max", "amax prims.amax", Reduction(argument(1), -inf))
+_reduction("min", "min", "amin prims.amin", Reduction(argument(1), inf))
 
 
-def _quantifier(name: str, opfunc: str) -> None:
-    @rule(name, f"{name}.dim", f"{name}.dims")
-    def lower(x: Tensor, dims: Dims = None, *_: Any, out: Slot) -> Tensor:
+def _quantifier(name: str, opfunc: str, identity: bool) -> None:
+    dims = Reduction(argument(1), identity)
+
+    @rule(name, f"{name}.dim", f"{name}.dims", dims=dims, place=Place.POSITIONS)
+    def lower(x: Tensor, dims: Dims = None, *_: object, out: Slot) -> Tensor:
         reduced = () if dims == () else dims_of(x, dims)
         return reduce(opfunc, x.to(BOOL), reduced).reshape(out.shape)
 
 
-_quantifier("any", "max")
-_quantifier("all", "min")
+_quantifier("any", "max", False)
+_quantifier("all", "min", True)
 
 
 class Moments(NamedTuple):
@@ -87,19 +93,32 @@ def _spread(x: Tensor, dims: Dims, correction: float | None) -> Moments:
     return found._replace(variance=found.variance * (count / freedom if freedom > 0 else inf))
 
 
-@rule("var_mean.correction")
-def var_mean(x: Tensor, dims: Dims, correction: float | None, *_: Any, out: Slot) -> list[Tensor]:
+@rule("var_mean.correction", dims=Reduction(argument(1)))
+def var_mean(
+    x: Tensor, dims: Dims, correction: float | None, *_: object, out: Slot
+) -> list[Tensor]:
     unit, mean, _centred, variance = _spread(x, dims, correction)
     return [(variance / unit / unit).reshape(out.shape), (mean / unit).reshape(out.shape)]
 
 
-rule("var.correction", "prims.var")(lambda *args, out: var_mean(*args, out=out)[0])
+@rule("var.correction", dims=Variance(argument(1)))
+@rule("prims.var", dims=Reduction(argument(1)))
+def var(x: Tensor, dims: Dims, correction: float | None, *_: object, out: Slot) -> Tensor:
+    return var_mean(x, dims, correction, out=out)[0]
 
 
-@rule("std.correction")
+@rule("std.correction", dims=Variance(argument(1), root=True))
 def std(x: Tensor, dims: Dims, correction: float | None, _: bool, *, out: Slot) -> Tensor:
     spread = _spread(x, dims, correction)
     return (sqrt(spread.variance) / spread.unit).reshape(out.shape)
+
+
+declare("var.dim", dims=Variance(argument(1)))
+declare("var", dims=Variance(every_dim))
+declare("std.dim", dims=Variance(argument(1), root=True))
+declare("std", dims=Variance(every_dim, root=True))
+declare("var_mean.dim", dims=Reduction(argument(1)))
+declare("var_mean", dims=Reduction(every_dim))
 
 
 def lowest(x: Tensor) -> float:
@@ -122,21 +141,21 @@ def softmax_terms(x: Tensor, dim: int, floor: Operand | None = None) -> tuple[Te
     return terms, total if floor is None else maximum(total, 1)
 
 
-@rule("softmax.int", "_softmax")
-def softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
+@rule("softmax.int", "_softmax", dims=Along(argument(1), -inf))
+def softmax(x: Tensor, dim: int, _: object, *, out: Slot) -> Tensor:
     terms, total = softmax_terms(x.to(out.dtype), dim)
     return terms / total
 
 
-@rule("_safe_softmax")
-def safe_softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
+@rule("_safe_softmax", dims=Along(argument(1), -inf))
+def safe_softmax(x: Tensor, dim: int, _: object, *, out: Slot) -> Tensor:
     x = x.to(out.dtype)
     terms, total = softmax_terms(x, dim, lowest(x))
     return terms / total
 
 
-@rule("log_softmax.int", "_log_softmax")
-def log_softmax(x: Tensor, dim: int, _: Any, *, out: Slot) -> Tensor:
+@rule("log_softmax.int", "_log_softmax", dims=Along(argument(1), -inf))
+def log_softmax(x: Tensor, dim: int, _: object, *, out: Slot) -> Tensor:
     """In 16 bits a sum near 1 would round the loss of a confident guess to 0."""
     x = x.to(out.dtype).precise()
     shifted = x - reduce("max", x, [dim])

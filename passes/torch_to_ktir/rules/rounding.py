@@ -5,6 +5,7 @@ from math import frexp, inf, nan
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dims import Pointwise, Quotient
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral, limits_of
 from ktir.passes.torch_to_ktir.indices import clipped, range_of
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
@@ -17,7 +18,7 @@ from ktir.passes.torch_to_ktir.rules.arithmetic import (
     minimum,
     not_equal,
 )
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
@@ -30,34 +31,34 @@ def in_float32(*operands: Operand) -> list[Tensor]:
     return [x.to(FLOAT32) if isinstance(x, Tensor) else like.full((), x, FLOAT32) for x in operands]
 
 
-@rule("sign", "sgn", "prims.sign")
+@rule("sign", "sgn", "prims.sign", dims=Pointwise())
 def sign(x: Tensor) -> Tensor:
     return where(x > 0, 1, where(x < 0, -1, x.full((), 0)))
 
 
-@rule("signbit", "prims.signbit")
+@rule("signbit", "prims.signbit", dims=Pointwise())
 def signbit(x: Tensor) -> Tensor:
     """The reciprocal tells the two zeros apart."""
     return minimum(x, 1 / x) < 0
 
 
-@rule("copysign.Tensor", "copysign.Scalar")
+@rule("copysign.Tensor", "copysign.Scalar", dims=Pointwise())
 def copysign(x: Tensor, source: Operand) -> Tensor:
     source = source if isinstance(source, Tensor) else x.full((), source, FLOAT32)
     return where(signbit(source), -absolute(x), absolute(x))
 
 
-@rule("ceil", "prims.ceil")
+@rule("ceil", "prims.ceil", dims=Pointwise(), place=Place.POSITIONS)
 def ceil(x: Tensor) -> Tensor:
     return -floor(-x)
 
 
-@rule("trunc", "fix", "prims.trunc")
+@rule("trunc", "fix", "prims.trunc", dims=Pointwise())
 def trunc(x: Tensor) -> Tensor:
     return where(x < 0, ceil(x), floor(x))
 
 
-@rule("frac")
+@rule("frac", dims=Pointwise())
 def frac(x: Tensor) -> Tensor:
     return x - trunc(x)
 
@@ -66,20 +67,20 @@ def is_odd(x: Tensor) -> Tensor:
     return equal(x - floor(x * 0.5) * 2, 1)
 
 
-@rule("round", "prims.round")
+@rule("round", "prims.round", dims=Pointwise())
 def nearest(x: Tensor) -> Tensor:
     """Ties go to the even neighbour."""
     low = floor(x)
     return where(where(is_odd(low), x - low >= 0.5, x - low > 0.5), low + 1, low)
 
 
-@rule("round.decimals")
+@rule("round.decimals", dims=Pointwise())
 def to_decimals(x: Tensor, decimals: int) -> Tensor:
     x, scale = x.to(FLOAT32), 10.0 ** abs(decimals)
     return nearest(x * scale) / scale if decimals >= 0 else nearest(x / scale) * scale
 
 
-@rule("fmod.Tensor", "fmod.Scalar", "prims.fmod")
+@rule("fmod.Tensor", "fmod.Scalar", "prims.fmod", dims=Quotient())
 def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
     """Long division, with digits so short that float32 holds their products with the divisor."""
     if out.dtype.itemsize > 2 or is_integral(out.dtype):
@@ -101,7 +102,13 @@ def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
     return where(a < 0, -left, left)
 
 
-@rule("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", "prims.remainder")
+@rule(
+    "remainder.Tensor",
+    "remainder.Scalar",
+    "remainder.Scalar_Tensor",
+    "prims.remainder",
+    dims=Quotient(),
+)
 def remainder(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
     if isinstance(divisor, int) and (whole := _whole_quotient(dividend, divisor)):
         return clipped(dividend - whole * divisor, divisor)
@@ -139,7 +146,8 @@ def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
     return where(minimum(isinf(a), not_equal(b, 0)), nan, floored)
 
 
-@rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
+@rule("div.Tensor_mode", "div.Scalar_mode", dims=Quotient(), place=Place.POSITIONS)
+@rule("floor_divide", "floor_divide.Scalar", dims=Quotient())
 def divide(dividend: Operand, divisor: Operand, mode: str | None = "floor") -> Tensor:
     if mode and isinstance(dividend, Tensor) and (whole := _whole_quotient(dividend, divisor)):
         if mode == "floor":
@@ -151,22 +159,22 @@ def divide(dividend: Operand, divisor: Operand, mode: str | None = "floor") -> T
     return a / b if mode is None else trunc(a / b)
 
 
-@rule("prims.div")
+@rule("prims.div", dims=Quotient(), place=Place.POSITIONS)
 def true_divide(a: Operand, b: Operand, *, out: Slot) -> Tensor:
     return divide(a, b, "trunc" if out.dtype.kind in "iu" else None)
 
 
-@rule("fmax", "prims.fmax")
+@rule("fmax", "prims.fmax", dims=Pointwise())
 def fmax(a: Tensor, b: Tensor) -> Tensor:
     return where(maximum(a >= b, isnan(b)), a, b)
 
 
-@rule("fmin", "prims.fmin")
+@rule("fmin", "prims.fmin", dims=Pointwise())
 def fmin(a: Tensor, b: Tensor) -> Tensor:
     return where(maximum(a <= b, isnan(b)), a, b)
 
 
-@rule("nan_to_num")
+@rule("nan_to_num", dims=Pointwise())
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if is_integral(x.dtype):
         return x

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from operator import add, mul
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Along, Reduction, argument, every_dim
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
 from ktir.passes.torch_to_ktir.recompute import afresh
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import Dims, dims_of
 from ktir.passes.torch_to_ktir.rules.transcendentals import logaddexp
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
@@ -62,8 +62,8 @@ def _fold(combine: Combine, x: Tensor, dim: int) -> Tensor:
     return combine(total, x.slice(dim, 2 * half, 1)) if odd else total
 
 
-@rule("prod.dim_int", "prims.prod")
-def product(x: Tensor, dims: Dims, *_: Any, out: Slot) -> Tensor:
+@rule("prod.dim_int", "prims.prod", dims=Reduction(argument(1), 1))
+def product(x: Tensor, dims: Dims, *_: object, out: Slot) -> Tensor:
     if 0 in x.shape:
         return x.full(out.shape, 1, out.dtype)
     x = _factors(x, out)
@@ -72,9 +72,13 @@ def product(x: Tensor, dims: Dims, *_: Any, out: Slot) -> Tensor:
     return x.reshape(out.shape)
 
 
-rule("prod")(lambda x, _, *, out: product(x, None, out=out))
-rule("cumsum")(lambda x, dim, _, *, out: _scan(add, _accumulator(x, out), dim))
-rule("cumprod")(lambda x, dim, _, *, out: _scan(mul, _factors(x, out), dim))
+rule("prod", dims=Reduction(every_dim, 1))(lambda x, _, *, out: product(x, None, out=out))
+rule("cumsum", dims=Along(argument(1), 0), place=Place.POSITIONS)(
+    lambda x, dim, _, *, out: _scan(add, _accumulator(x, out), dim)
+)
+rule("cumprod", dims=Along(argument(1), 1))(
+    lambda x, dim, _, *, out: _scan(mul, _factors(x, out), dim)
+)
 rule("logcumsumexp")(lambda x, dim, *, out: _scan(logaddexp, _accumulator(x, out), dim))
 
 

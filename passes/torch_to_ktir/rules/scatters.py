@@ -5,6 +5,7 @@ from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Scatter, argument
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.indices import checked, clipped, same
 from ktir.passes.torch_to_ktir.primitives import reduce
@@ -73,7 +74,7 @@ def _overwritten(x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return where(last >= 0, select_along(rows, 0, clipped(last, count)), x)
 
 
-@rule("scatter.src", "scatter.value")
+@rule("scatter.src", "scatter.value", dims=Scatter(argument(1)))
 def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, out: Slot) -> Tensor:
     if not index.on_host:
         return _scatter(x, dim, index, source)
@@ -82,7 +83,9 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, out: Slot) -
 
 
 rule("scatter_add")(lambda *args: _scatter(*args, "sum"))
-rule("scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")(lambda *args: _scatter(*args))
+rule("scatter.reduce", "scatter.value_reduce", "scatter_reduce.two", dims=Scatter(argument(1)))(
+    lambda *args: _scatter(*args)
+)
 
 
 @rule("index_reduce")

@@ -4,11 +4,11 @@ Positions are computed as floats, which a download or a gather turns into intege
 """
 
 from math import inf, nan, prod
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.bounds import EXACT
+from ktir.passes.torch_to_ktir.dims import Along, Reduction, argument
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.indices import EXACT_IN_16_BITS
 from ktir.passes.torch_to_ktir.primitives import reduce
@@ -38,25 +38,27 @@ def _as_indices(positions: Tensor) -> Tensor:
     return Tensor(positions.builder, positions.shape, INT64, positions.view)
 
 
-def _extreme(name: str) -> None:
-    @rule(f"{name}.dim")
-    def with_position(x: Tensor, dim: int, _: Any, *, out: Slot) -> tuple[Tensor, Tensor]:
+def _extreme(name: str, identity: float) -> None:
+    dims = Reduction(argument(1), identity, gives_positions=True)
+
+    @rule(f"{name}.dim", dims=dims)
+    def with_position(x: Tensor, dim: int, _: object, *, out: Slot) -> tuple[Tensor, Tensor]:
         x = x if x.rank else x.reshape([1])
         best = reduce(name, x, [dim])
         position = _as_indices(_first_at(x, best, _positions(x, dim), dim))
         return best.reshape(out.shape), position.reshape(out.shape)
 
-    @rule(f"arg{name}")
-    def position(x: Tensor, dim: int | None, _: Any, *, out: Slot) -> Tensor:
+    @rule(f"arg{name}", dims=dims)
+    def position(x: Tensor, dim: int | None, _: object, *, out: Slot) -> Tensor:
         line = x.reshape([prod(x.shape)]) if dim is None else x
         return with_position(line, dim or 0, None, out=out)[1]
 
 
-_extreme("max")
-_extreme("min")
+_extreme("max", -inf)
+_extreme("min", inf)
 
 
-@rule("topk")
+@rule("topk", dims=Along(argument(2)))
 def topk(x: Tensor, k: int, dim: int, largest: bool, _: bool, *, out: Slot) -> list[Tensor]:
     """`k` rounds, each of which takes the best element that is left."""
     if k > _MAX_ROUNDS:

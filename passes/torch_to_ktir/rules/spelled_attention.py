@@ -15,7 +15,7 @@ from ktir.passes.torch_to_ktir.bands import (
 )
 from ktir.passes.torch_to_ktir.blockwise import Attention, blockwise
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, DEVICE_FLOATS, FLOAT32, DType
-from ktir.passes.torch_to_ktir.table import RULES, idiom
+from ktir.passes.torch_to_ktir.table import OPS, idiom
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Shape
 
@@ -39,11 +39,9 @@ class _Step(NamedTuple):
         return [x for x in leaves(self.args, Tensor) if x is not self.scores and x.rank]
 
     def replay(self, scores: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-        rule = RULES[self.name]
         args = substitute(self.args, Tensor, lambda x: scores if x is self.scores else part_of(x))
         extras = {"out": Slot(scores.shape, scores.dtype), "builder": scores.builder}
-        result: Tensor = rule.lower(*args, **{name: extras[name] for name in rule.extras})
-        return result
+        return OPS[self.name].result(*args, **extras)
 
 
 def _source(x: Tensor) -> tuple[Tensor, str, tuple[Any, ...]]:

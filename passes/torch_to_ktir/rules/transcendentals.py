@@ -6,6 +6,7 @@ from math import inf, nan
 from statistics import NormalDist
 
 from ktir.dialect.aten import Slot
+from ktir.passes.torch_to_ktir.dims import Pointwise
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral
 from ktir.passes.torch_to_ktir.polynomials import fitted, horner
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
@@ -21,7 +22,7 @@ from ktir.passes.torch_to_ktir.rules.arithmetic import (
     square,
 )
 from ktir.passes.torch_to_ktir.rules.rounding import copysign, in_float32, is_odd, signbit
-from ktir.passes.torch_to_ktir.table import rule
+from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
 Unary = Callable[[Tensor], Tensor]
@@ -32,11 +33,13 @@ _FEW_PRODUCTS = range(-2, 5)
 """The powers that 16 bits can multiply out without losing more than two bits."""
 
 
-def unary(*names: str) -> Callable[[Unary], Unary]:
+def unary(*names: str, place: Place = Place.INTEGERS) -> Callable[[Unary], Unary]:
     """Register a function of a float32 tensor, under ATen's name and that of its primitive."""
 
     def register(function: Unary) -> Unary:
-        rule(*names, f"prims.{names[0]}")(lambda x: function(x.to(FLOAT32)))
+        rule(*names, f"prims.{names[0]}", dims=Pointwise(), place=place)(
+            lambda x: function(x.to(FLOAT32))
+        )
         return function
 
     return register
@@ -45,7 +48,7 @@ def unary(*names: str) -> Callable[[Unary], Unary]:
 # Exponentials and logarithms
 
 
-@rule("log", "prims.log")
+@rule("log", "prims.log", dims=Pointwise(), place=Place.POSITIONS)
 def log(x: Tensor) -> Tensor:
     """The device's `log` is 16-bit, so float32 starts from a guess that a series refines."""
     if x.dtype.itemsize == 2 and not is_integral(x.dtype):
@@ -82,7 +85,7 @@ def log1p(x: Tensor) -> Tensor:
     return _near_zero(x, horner(x, (1, -1 / 2, 1 / 3, -1 / 4, 1 / 5)), log(x + 1))
 
 
-@rule("logaddexp")
+@rule("logaddexp", dims=Pointwise())
 def logaddexp(a: Tensor, b: Tensor) -> Tensor:
     a, b = in_float32(a, b)
     distance = where(equal(a, b), 0, absolute(a - b))  # infinities cannot be subtracted
@@ -92,7 +95,7 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
 # Powers
 
 
-@rule("pow.Tensor_Tensor", "pow.Scalar", "prims.pow")
+@rule("pow.Tensor_Tensor", "pow.Scalar", "prims.pow", dims=Pointwise(), place=Place.POSITIONS)
 def power(base: Operand, exponent: Operand) -> Tensor:
     x, y = in_float32(base, exponent)
     size = where(maximum(equal(y, 0), equal(absolute(x), 1)), 1, exp(log(absolute(x)) * y))
@@ -101,7 +104,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return where(is_complex, nan, signed)
 
 
-@rule("pow.Tensor_Scalar")
+@rule("pow.Tensor_Scalar", dims=Pointwise(), place=Place.POSITIONS)
 def constant_power(x: Tensor, exponent: float, *, out: Slot) -> Tensor:
     x = x.to(out.dtype)
     if exponent in (0.5, -0.5):
@@ -122,7 +125,7 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
     return even * x if exponent % 2 else even
 
 
-@rule("hypot", "prims.hypot")
+@rule("hypot", "prims.hypot", dims=Pointwise())
 def hypot(a: Operand, b: Operand) -> Tensor:
     x, y = in_float32(a, b)
     ratio, longer = slope(x, y)
@@ -185,7 +188,7 @@ def _inverse_over_argument(depth: float) -> float:
     return NormalDist().inv_cdf((1 + x) / 2) / math.sqrt(2) / x
 
 
-@rule("erf", "prims.erf")
+@rule("erf", "prims.erf", dims=Pointwise())
 def erf(x: Tensor) -> Tensor:
     if x.builder.options.fast_math:  # within 4e-4
         return pointwise("tanh", x * (x * x * 0.10091 + 2 / math.sqrt(math.pi)))
@@ -201,7 +204,7 @@ def erfc(x: Tensor) -> Tensor:
     return where(x < 0, 2 - tail, tail)
 
 
-@rule("erfinv", "prims.erf_inv")
+@rule("erfinv", "prims.erf_inv", dims=Pointwise())
 def erfinv(x: Tensor) -> Tensor:
     x = x.to(FLOAT32)
     depth = sqrt(absolute(log((1 - x) * (1 + x))))

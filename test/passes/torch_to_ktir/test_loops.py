@@ -6,7 +6,7 @@ import torch
 import ktir
 from ktir.passes.torch_to_ktir.loops import empty, repeat
 from ktir.passes.torch_to_ktir.primitives import matmul
-from ktir.passes.torch_to_ktir.table import RULES, rule
+from ktir.passes.torch_to_ktir.table import OPS, rule
 
 
 @torch.library.custom_op("loops_test::echo", mutates_args=())
@@ -43,7 +43,7 @@ def lower_echo(x, w):
 def echo_rule():
     rule("loops_test::echo")(lower_echo)
     yield
-    del RULES["loops_test.echo"]
+    del OPS["loops_test.echo"]
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 100), (1, 4, 64), (2, 1, 8)])

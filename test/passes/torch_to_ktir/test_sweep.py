@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import ktir
-from ktir.passes.torch_to_ktir import RULES
+from ktir.passes.torch_to_ktir.table import OPS
 
 pytestmark = pytest.mark.filterwarnings("error::ktir.RangeWarning")
 
@@ -173,7 +173,7 @@ def test_every_rule_of_these_families_is_swept():
     tables = (*UNARY.values(), *BINARY.values(), *ROWS.values())
     swept = {name for table in tables for name in table}
     swept |= {"fmod", "remainder", "floor_divide", "clip", "clamp_min", "clamp_max", "var_mean"}
-    stems = {name.split(".")[1] for name, rule in RULES.items() if rule.family in families}
+    stems = {name.split(".")[1] for name, rule in OPS.items() if rule.family in families}
     # Those with these in their names are spellings of others, or take booleans alone.
     public = {s for s in stems if not s.startswith(("_", "native_", "bitwise_", "erf_inv"))}
     assert public <= swept

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from ktir.frontend.evaluator import operator_named
-from ktir.passes.torch_to_ktir import RULES
+from ktir.passes.torch_to_ktir.table import OPS
 
 DOCS = Path(__file__).parents[3] / "docs"
 
 
 def test_every_rule_is_for_an_operator_that_exists():
-    for name in RULES:
+    for name in (name for name in OPS if "*" not in name):
         if name.startswith("higher_order."):
             assert attrgetter(name)(torch.ops).name() == name.partition(".")[2]
         else:
