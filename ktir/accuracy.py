@@ -70,7 +70,7 @@ class Accuracy:
         if self.trace_error is not None:
             text += (
                 " The trace is at fault, not the lowering: PyTorch itself is "
-                f"{self.trace_error:.2e} off on the graph that torch.export gave. Look for code "
+                f"{self.trace_error:.2e} off on the graph that was traced. Look for code "
                 "that acts differently when traced, as by testing torch.compiler.is_compiling()."
             )
         if self.first is None:
@@ -146,11 +146,11 @@ def verify(
 def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
     """The results of the traced graph, from the state that the model began in."""
     from ktir.frontend import evaluator, reference_models
-    from ktir.frontend.capture import model
+    from ktir.frontend.capture.model import import_model
 
     args, kwargs = reference_models.copy_of(call)
     with mlir_context():
-        imported = model.import_model(
+        imported = import_model(
             reference_models.isolated(model), args, kwargs, options.get("dtype")
         )
         module, inputs = imported.module.operation, iter(imported.signature.flatten(args, kwargs))

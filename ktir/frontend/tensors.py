@@ -124,8 +124,11 @@ class CastTensor:
         return self.original.version()
 
     def write(self, where: Index, rows: Array) -> None:
+        """An element that comes back as it was cast keeps its own value, with all of its bits."""
         with np.errstate(all="ignore"):
-            self.original.write(where, rows.astype(self.original.memory(written=False).dtype))
+            old = self.original.array()[where]
+            new = np.where(old.astype(self.dtype) == rows, old, rows.astype(old.dtype))
+        self.original.write(where, new)
 
 
 class ModelTensor:

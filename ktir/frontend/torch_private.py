@@ -154,3 +154,9 @@ def all_operators() -> Iterator[OpOverload]:
 
 def has_kernel(op: OpOverload, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def is_transforming() -> bool:
+    """Whether a transform of `torch.func`, or a level of forward-mode autograd, is open."""
+    depth = functorch.get_dynamic_layer_stack_depth()
+    return bool(depth) or torch.autograd.forward_ad._current_level >= 0

@@ -63,13 +63,14 @@ class ArrayTensor:
         self.writes += 1
 
 
-_DIGESTS = ContextVar[dict[HostTensor, tuple[Hashable, bytes]] | None]("digests", default=None)
+Digests = dict[HostTensor, tuple[Hashable, bytes]]
+_DIGESTS = ContextVar[Digests | None]("digests", default=None)
 
 
 @contextmanager
-def one_look() -> Iterator[None]:
-    """Marks one call of the user's, such as a `generate`, in which each tensor is hashed once."""
-    known = _DIGESTS.get()
+def one_look(known: Digests | None = None) -> Iterator[None]:
+    """Marks a block that runs none of the user's code, and so hashes each tensor once at most."""
+    known = _DIGESTS.get() if known is None else known
     token = _DIGESTS.set({} if known is None else known)
     try:
         yield

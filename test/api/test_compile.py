@@ -33,7 +33,7 @@ def test_tensors_in_give_tensors_out_and_arrays_give_arrays(program):
     assert_close(program(x), model, x)
     array = program(x.numpy())
     assert isinstance(array, np.ndarray)
-    assert np.array_equal(array, program.check(x).numpy())
+    assert np.array_equal(array, program.check(x).detach().numpy())
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -63,7 +63,7 @@ def test_locations_hold_the_module_path_and_the_line():
     with mlir_context():
         text = module.operation.get_asm(enable_debug_info=True)
     assert 'loc("second"(' in text
-    assert f'test_export.py":{Tied.forward.__code__.co_firstlineno + 2}:0' in text
+    assert f'test_capture.py":{Tied.forward.__code__.co_firstlineno + 2}:0' in text
 
 
 def test_every_kind_of_model():
@@ -177,9 +177,9 @@ def test_call_keys_tell_shapes_dtypes_and_constants_apart():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"test_export.py:\d+: its control flow"),
+        (lambda x: x if x.sum() > 0 else -x, r"test_capture.py:\d+: its control flow"),
         (lambda x: x @ x, "check that the model runs on these arguments"),
-        (lambda x: x[x > 0] + 1, r"aten.index.Tensor at .*test_export.py:\d+: its shape depends"),
+        (lambda x: x[x > 0] + 1, r"aten.index.Tensor at .*test_capture.py:\d+: its shape depends"),
         (lambda x: x * x.max().item(), "reads a tensor's value into Python"),
         (lambda x: x.to(torch.uint16), "uint16"),
     ],

@@ -66,3 +66,10 @@ def test_a_write_that_depends_on_the_dtype_is_refused():
 
     with pytest.raises(ktir.UnsupportedError, match="would write to"):
         ktir.compile(step, (X.float(),), dtype=torch.float16)
+
+
+def test_a_conjugate_view_is_a_view():
+    x = torch.randn(4, 8, dtype=torch.cfloat)
+    want = x + 1
+    ktir.compile(lambda x: x.mH)(x).add_(1)
+    assert torch.equal(x, want)

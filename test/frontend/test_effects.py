@@ -251,7 +251,7 @@ def test_state_of_one_shape_is_compiled_once_and_spares_the_old_tensor():
         first = program.executable
         for _ in range(3):
             program(X)
-        assert program.executable is first
+        assert program.executable.stages is first.stages
     assert torch.equal(start["h"], X * 2)
 
 

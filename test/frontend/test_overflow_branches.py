@@ -35,7 +35,9 @@ def test_a_call_that_would_take_the_other_branch_is_an_error(model, tmp_path):
     program.save(tmp_path / "saved")
     for run in (program, ktir.load(tmp_path / "saved")):
         assert error(run(X), model(X)) < 1e-3
-        with pytest.raises(ktir.Error, match=r"test_guards.py:\d+ met values that are not finite"):
+        with pytest.raises(
+            ktir.Error, match=r"test_overflow_branches.py:\d+ met values that are not finite"
+        ):
             run(X * 30000)
 
 

@@ -49,7 +49,8 @@ def test_a_static_cache_is_written_row_by_row():
     program = ktir.compile(Decoder(model), (ids[:, :2],), strict=True)
     logits = torch.cat([program(ids[:, :2]), program(ids[:, 2:])], 1)
     assert error(logits, reference(model, ids).logits) < 1e-2
-    assert len(re.findall(r"write_back.*\{dim = 2", program.ir("graph", pretty=False))) == 4
+    graph = program.ir("graph", pretty=False)  # in which the two layers are one function
+    assert len(re.findall(r"write_back.*\{dim = 2", graph)) == 2 == graph.count("call @layer")
 
 
 def test_a_model_on_the_meta_device_compiles_but_does_not_run():

@@ -4,15 +4,18 @@ A program computes no gradients. If its result were a plain tensor, `(h + progra
 would leave out one path and give a wrong answer. So such a result has a `grad_fn` that raises.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.function import FunctionCtx
 
 from ktir.errors import UnsupportedError
+from ktir.frontend.fx_passes.functional import storages
 from ktir.frontend.fx_passes.normalize import packet_of
+from ktir.support.changes import Changes
 
 aten = torch.ops.aten
 
@@ -33,14 +36,25 @@ class Dependence(NamedTuple):
     outputs: list[int]
     writes: dict[int, int]
     """For each argument that the call writes to, the sources on which its new value depends."""
+    state_writes: dict[int, int]
+    """The same for each tensor of the model that it writes to."""
+
+
+class KeepsStateOnCard:
+    """A module of ours whose buffers no user reads, so that they need no `grad_fn`."""
 
 
 def _differentiated(node: fx.Node) -> list[fx.Node]:
     """The operands to which an op passes a gradient. Only the tape can tell `no_grad`."""
     packet, value = packet_of(node), node.meta.get("val")
+    if node.meta.get("in_custom_function"):  # whose `backward` may give anything a gradient
+        return node.all_input_nodes
     is_whole = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
     if is_whole or packet in _CUTS or node.meta.get("cuts_gradient", packet is aten.detach):
         return []
+    is_later = node.target is operator.getitem and node.args[1]
+    if is_later and "batch_norm" in str(packet_of(node.all_input_nodes[0])):
+        return []  # its statistics
     return node.all_input_nodes[: 1 if packet in _LIKE_ANOTHER else None]
 
 
@@ -71,7 +85,9 @@ class _NoGradient(torch.autograd.Function):
         if values is None:
             ctx.mark_dirty(sources[0])
             return sources[0]
-        return tuple(value.detach() for value in values)
+        # Autograd would not see a write to a source through an alias, but refuses one to a view.
+        shared = storages(sources)
+        return tuple(x.view_as(x) if storages(x) & shared else x.detach() for x in values)
 
     @staticmethod
     def backward(ctx: FunctionCtx, *gradients: Tensor) -> NoReturn:
@@ -84,18 +100,23 @@ class _NoGradient(torch.autograd.Function):
 _without_gradient: Callable[..., Sequence[Tensor]] = _NoGradient.apply
 
 
+def _has_floats(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
 def refusing_backward(
     outputs: Sequence[object],
     given: Mapping[int, object],
     state: Sequence[object],
     dependence: Dependence | None,
+    changes: Changes | None = None,
 ) -> list[object]:
     """The outputs of a call, with a `grad_fn` where PyTorch would have one. So are its writes.
 
     A program that was saved has no `dependence`, so any of its arguments counts for every output.
     """
     if dependence is None:
-        dependence = Dependence([("argument", n) for n in given], [-1] * len(outputs), {})
+        dependence = Dependence([("argument", n) for n in given], [-1] * len(outputs), {}, {})
     found = (given[n] if kind == "argument" else state[n] for kind, n in dependence.sources)
     sources = {1 << n: x for n, x in enumerate(found) if isinstance(x, Tensor) and x.requires_grad}
     if not sources or not torch.is_grad_enabled():
@@ -109,14 +130,21 @@ def refusing_backward(
             and not (x.requires_grad and x.is_leaf)
         ):
             _without_gradient(None, x, *sources.values())
+
+    def mark(number: int) -> None:
+        """It runs after the call's writes, which may have put another tensor in this place."""
+        x = state[number]
+        if _has_floats(x) and not (x.requires_grad or x.is_inference()):
+            _without_gradient(None, x, *sources.values())
+
+    for number, bits in dependence.state_writes.items():
+        if bits & wanted and changes is not None:
+            changes.add(mark, number)
     arguments = set(map(id, given.values()))
     values = {
         id(x): x
         for x, bits in zip(outputs, dependence.outputs, strict=True)
-        if bits & wanted
-        and id(x) not in arguments
-        and isinstance(x, Tensor)
-        and (x.is_floating_point() or x.is_complex())
+        if bits & wanted and id(x) not in arguments and _has_floats(x)
     }
     anew = _without_gradient([*values.values()], *sources.values()) if values else ()
     replaced = dict(zip(values, anew, strict=True))

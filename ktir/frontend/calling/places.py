@@ -49,15 +49,19 @@ class Place(NamedTuple):
     """Whether the result has another dtype than its base."""
     weight: str | None = None
     """The name by which a saved program knows the base, if that is state."""
+    conjugates: bool = False
+    """Whether it is a conjugate view of its base."""
 
     def with_sizes(self, convert: Callable[[Size], Size | str]) -> "Place":
         return self._replace(offset=convert(self.offset), strides=tuple(map(convert, self.strides)))
 
     @classmethod
     def from_json(cls, described: Any, read_size: Callable[..., Size] = int) -> "Place":
-        kind, number, offset, strides, reinterprets, weight = described
+        kind, number, offset, strides, reinterprets, weight, conjugates = described
         name = None if weight is None else str(weight)
-        place = cls(str(kind), int(number), offset, strides, bool(reinterprets), name)
+        place = cls(
+            str(kind), int(number), offset, strides, bool(reinterprets), name, bool(conjugates)
+        )
         place = place.with_sizes(read_size)
         sizes = (*place.strides, place.offset) if kind == "new" else place.strides
         if kind not in ("new", "argument", "state") or any(type(x) is int and x < 0 for x in sizes):
@@ -106,14 +110,23 @@ def places_of(results: Sequence[object], bases: Mapping[int, Base]) -> list[Plac
     """The place of each traced result, given the base that each storage belongs to."""
     places, first = [], dict[int, int]()
     for n, result in enumerate(results):
-        if not isinstance(result, Tensor) or (memory := memory_of(result)) is None:
+        conjugates = isinstance(result, Tensor) and result.is_conj()
+        memory = (
+            next(iter(storages(result) & bases.keys()), None) if conjugates else memory_of(result)
+        )
+        if not isinstance(result, Tensor) or memory is None:
             places.append(Place("new", n, 0, ()))
             continue
         offset, strides = result.storage_offset(), result.stride()
         if base := bases.get(memory):
             offset -= base.tensor.storage_offset() * base.tensor.itemsize // result.itemsize
             place = Place(
-                base.kind, base.number, offset, strides, base.tensor.dtype != result.dtype
+                base.kind,
+                base.number,
+                offset,
+                strides,
+                base.tensor.dtype != result.dtype,
+                conjugates=conjugates,
             )
         else:
             place = Place("new", first.setdefault(memory, n), offset, strides)
@@ -135,7 +148,7 @@ def rebuild(
             continue
         if place.kind != "new":
             if (view := _view_of(base_of(place), place, values)) is not None:
-                moved[n] = view
+                moved[n] = view.conj() if place.conjugates else view
         elif members[place.number] > 1 or (place.offset, place.strides) != (0, values.stride()):
             groups.setdefault(place.number, {})[n] = values
     for group in groups.values():

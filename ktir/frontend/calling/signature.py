@@ -128,9 +128,12 @@ class Signature:
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
             state = self.binding.snapshot.objects if self.binding else ()
             outputs = refusing_backward(
-                outputs, given, state, self.binding.dependence if self.binding else None
+                outputs, given, state, self.binding.dependence if self.binding else None, changes
             )
             effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
+            tensors = [
+                x if torch.is_tensor(x) else y for x, y in zip(outputs, tensors, strict=True)
+            ]
             successors = {number: tensors[n] for number, n in self.joined.items()}
             effects.succeed(successors, self.binding, changes)
         return trees.unflatten(

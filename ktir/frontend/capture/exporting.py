@@ -80,9 +80,14 @@ def exported(
     if len(FakeTensorMode.cache) > _MOST_FAKE_RESULTS:  # PyTorch keeps one for each op and shape
         FakeTensorMode.cache_clear()
     try:
-        snapshot.restore({id(tensor): twin for tensor, twin in twins.items()})
         # Export would write Python for its graph six times over, and we read only the graph.
-        with global_state_kept(), _global_hooks([{}, {}]), _quietly(), lazy_graph_modules(True):
+        with (
+            snapshot.restoring({id(tensor): twin for tensor, twin in twins.items()}),
+            global_state_kept(),
+            _global_hooks([{}, {}]),
+            _quietly(),
+            lazy_graph_modules(True),
+        ):
             program = torch.export.export(
                 _Flat(owner, run),
                 tuple(examples),
@@ -97,8 +102,6 @@ def exported(
         raise
     except Exception as error:
         raise Error(refusal(error)) from error
-    finally:
-        snapshot.restore()
     return Trace(*_read_signature(program, latest), originals=closed_over, **model_run.findings)
 
 

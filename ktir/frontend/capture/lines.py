@@ -9,12 +9,12 @@ from types import CodeType, FrameType
 import torch
 from torch import fx
 
-import ktir
 from ktir.frontend.torch_private import MODULE_CALL
 from ktir.support.memo import memoized
 
 LIBRARIES = (
-    *(f"{Path(x.__file__ or '').parent}{os.sep}" for x in (torch, ktir)),
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[2]}{os.sep}",
     "<eval_with_key>",
 )
 """The code in these is not the model's own."""

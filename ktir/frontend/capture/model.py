@@ -17,7 +17,7 @@ from ktir.dialect.bindings import to_attribute
 from ktir.dialect.module import main_of, set_stage
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling import trees
-from ktir.frontend.calling.backward import Dependence, differentiable_in
+from ktir.frontend.calling.backward import Dependence, KeepsStateOnCard, differentiable_in
 from ktir.frontend.calling.calls import Call, Spec
 from ktir.frontend.calling.places import Place, dense_strides, order_of
 from ktir.frontend.calling.signature import Input, Signature
@@ -138,9 +138,15 @@ def capture(
             strides = _strides(examples) if exact or traced.strides_matter else None
             return _Attempt(traced, examples, strides, casts)
 
-        traced, examples, strides, _ = _in_dtype(attempt, dtype) if dtype else attempt(None, None)
+        floats = [x.dtype for x in own] + [x.dtype for x in call.specs]
+        floats = [each for each in floats if each.is_floating_point]
+        (traced, examples, strides, _), uncast = (
+            _in_dtype(attempt, dtype, {*floats}) if dtype else (attempt(None, None), None)
+        )
     closed_over = traced.originals
     dependence = _dependence(traced, call, snapshot)
+    if needs_export or isinstance(model, KeepsStateOnCard):
+        dependence.state_writes.clear()  # export cannot tell a write that is under `no_grad`
     _tidy(traced)
     module = None
     if not varying:
@@ -163,14 +169,14 @@ def capture(
     refuse_shared_writes(list(weights), list(weights.values()), () if is_meta else written)
 
     # Results keep the dtype that they would have had without `dtype`.
-    floats = (
-        [x.dtype for x in own] + [x.dtype for x in call.specs] + [x.dtype for x in held.values()]
-    )
-    restored = {dtype: next((each for each in floats if each.is_floating_point), dtype)}
-    returned = outputs_of(traced.graph)[len(traced.written) : -1 if traced.guards else None]
+    floats += [x.dtype for x in held.values() if x.is_floating_point()]
+    restored, returned = {dtype: next(iter(floats), dtype)}, _returned(traced)
     if varying and not all(isinstance(node.meta["val"], torch.Tensor) for node in returned):
         raise UnsupportedError("the model returns a size")
     results = [node.meta["val"].dtype for node in returned]
+    wanted = [restored.get(result) or result for result in results]
+    if uncast and len(_returned(uncast)) == len(results):
+        wanted = [node.meta["val"].dtype for node in _returned(uncast)]
     signature = Signature(
         call.parameters,
         call.tree,
@@ -179,7 +185,7 @@ def capture(
             for name, spec, example in zip(call.names, call.specs, examples, strict=True)
         ),
         traced.results,
-        tuple(_name(restored.get(result) or result) for result in results),
+        tuple(map(_name, wanted)),
         tuple(traced.guards),
         tuple(traced.effects),
         strides,
@@ -191,20 +197,29 @@ def capture(
     return Imported(module, weights, is_meta, signature, traced, held)
 
 
+def _returned(traced: Trace) -> Sequence[fx.Node]:
+    nodes: Sequence[fx.Node] = outputs_of(traced.graph)
+    return nodes[len(traced.written) : -1 if traced.guards else None]
+
+
 def _in_dtype(
-    attempt: Callable[[torch.dtype | None, Casts], _Attempt], dtype: torch.dtype
-) -> _Attempt:
-    """A trace in `dtype` whose writes and views reach what they reach in the model's own dtypes."""
+    attempt: Callable[[torch.dtype | None, Casts], _Attempt],
+    dtype: torch.dtype,
+    floats: set[torch.dtype],
+) -> tuple[_Attempt, Trace | None]:
+    """A trace in `dtype` whose writes and views reach what they reach in the model's own dtypes,
+    which are `floats`. The trace in those comes with it, if they could tell something."""
     ours = attempt(dtype, Casts({}))
     assert ours.casts is not None
-    if not ours.casts.doubts() and not any(_reach(ours.traced)):
-        return ours
+    mixes = len(floats) > 1 or (ours.casts.made and floats != {dtype})
+    if not mixes and not ours.casts.doubts() and not any(_reach(ours.traced)):
+        return ours, None
     drawn = host_rng.state()
     try:
         theirs = attempt(None, Casts({}))
     except Error:  # it runs only in `dtype`, so there is nothing else to agree with
         host_rng.restore(drawn)
-        return ours
+        return ours, None
     assert theirs.casts is not None
     copies, forced = {cast.site: cast.copies for cast in theirs.casts.made}, dict[Site, bool]()
     while ours.casts and (more := ours.casts.corrections(copies)).keys() - forced.keys():
@@ -212,10 +227,10 @@ def _in_dtype(
         ours = attempt(dtype, Casts(forced))
     if _reach(ours.traced) != _reach(theirs.traced):
         raise UnsupportedError(
-            f"in {dtype} the model would write to, or return views of, other arguments than in its "
+            f"in {dtype} the model would write to, or return views of, other tensors than in its "
             "own dtypes; convert the model and the arguments yourself, and leave out dtype"
         )
-    return ours
+    return ours, theirs.traced
 
 
 def _are_alike(apart: Trace, joined: Trace, firsts: Sequence[int]) -> bool:
@@ -244,8 +259,10 @@ def _are_alike(apart: Trace, joined: Trace, firsts: Sequence[int]) -> bool:
 
 
 def _reach(traced: Trace) -> tuple[Hashable, Hashable]:
-    """The inputs that a trace writes, and those that it gives views of."""
-    written = frozenset(n for n, node in enumerate(traced.inputs) if node in traced.written)
+    """The tensors that a trace writes, and the inputs that it gives views of."""
+    names: dict[fx.Node, object] = {node: n for n, node in enumerate(traced.inputs)}
+    names |= {node: name for node, (name, _) in traced.state.items()}
+    written = frozenset(map(names.get, traced.written))
     return written, frozenset(x.number for x in traced.places if x.kind == "argument")
 
 
@@ -261,9 +278,12 @@ def _dependence(traced: Trace, call: Call, snapshot: Snapshot) -> Dependence:
         if (number := snapshot.number_of(traced.originals.original(tensor))) is not None:
             sources[node] = "state", number
     reached, count = differentiable_in(traced.graph, list(sources)), len(traced.written)
-    writes = zip(traced.written, reached, strict=False)
-    written = {arguments[node]: bits for node, bits in writes if node in arguments}
-    return Dependence([*sources.values()], reached[count : -1 if traced.guards else None], written)
+    writes: dict[str, dict[int, int]] = {"argument": {}, "state": {}}
+    for node, bits in zip(traced.written, reached, strict=False):
+        if node in sources:
+            writes[sources[node][0]][sources[node][1]] = bits
+    outputs = reached[count : -1 if traced.guards else None]
+    return Dependence([*sources.values()], outputs, writes["argument"], writes["state"])
 
 
 def _places(
@@ -294,7 +314,7 @@ def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
     with TRACING, torch.no_grad(), traceable_libraries(Target()), quantised_layers(model):
         snapshot, device = Snapshot([model]), next(model.parameters()).device
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            with snapshot.restoring(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
                 own = (*model.parameters(), *model.buffers())
                 plain = (twin_of(each, None) if is_quantised(each) else each for each in own)
                 snapshot.restore(
@@ -307,8 +327,6 @@ def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
             raise
         except Exception as error:
             raise Error(refusal(error)) from error
-        finally:
-            snapshot.restore()
 
 
 @contextmanager

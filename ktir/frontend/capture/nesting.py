@@ -6,6 +6,7 @@ import torch
 
 from ktir.errors import UnsupportedError
 from ktir.frontend.capture.recording import is_tracing
+from ktir.frontend.torch_private import is_transforming
 
 
 @torch.compiler.disable(reason="a ktir program runs on its own")  # type: ignore[untyped-decorator]
@@ -15,5 +16,10 @@ def outside_tracers(run: Callable[[], object]) -> object:
         raise UnsupportedError(
             "a model that is being traced calls a compiled program; call the model inside it "
             "instead, and to replace a forward, use model.forward = ktir.compile(model.forward)"
+        )
+    if is_transforming():
+        raise UnsupportedError(
+            "a compiled program cannot be called under torch.func or forward-mode autograd; "
+            "compile the transformed function instead"
         )
     return run()

@@ -114,7 +114,7 @@ class Tape(TorchDispatchMode):
         place = self._lines.here()
         if self._has_gradients:
             is_cut = op is aten.detach.default or not torch.is_grad_enabled()
-            place = place | {"cuts_gradient": is_cut and not is_in_custom_function()}
+            place = place | {"cuts_gradient": is_cut, "in_custom_function": is_in_custom_function()}
         self._define(node, result, place)
         return result
 

@@ -35,7 +35,11 @@ def taped(subject: Subject, examples: Sequence[Tensor], casts: Casts | None) -> 
         return cast_dtype(tensor, subject.dtype if is_cast else None)
 
     try:
-        with global_state_kept(), torch.set_grad_enabled(subject.call.has_gradients):
+        with (
+            snapshot.restoring(),
+            global_state_kept(),
+            torch.set_grad_enabled(subject.call.has_gradients),
+        ):
             tape = Tape(Lines(_module_paths(subject)), dtype_of, is_state)
             inputs, run = [*map(tape.placeholder, examples)], Run(subject, casts)
             stand_ins = StandIns(tape, subject.device, run.watchers)
@@ -47,8 +51,6 @@ def taped(subject: Subject, examples: Sequence[Tensor], casts: Casts | None) -> 
         if isinstance(error, Error) and not tape.failure:
             raise
         raise NeedsExport(repr([*tape.failure, error][0])) from error
-    finally:
-        snapshot.restore()
     if tape.failure:
         raise NeedsExport(repr(tape.failure[0]))
 

@@ -195,7 +195,8 @@ class Recorder:
         self.lasting.update(sharing.keys())
         # An argument that is returned counts twice, since a copy of it could have been.
         distinct = {id(x): x for x in given}.values()
-        self.lasting.update(memory for x in distinct for memory in storages(x))
+        traced = ([x, as_traced(x)] if is_dense(x) else x for x in distinct)
+        self.lasting.update(memory for x in traced for memory in storages(x))
         for number, new in zip(self.replaced, successors, strict=True):
             position = next((n for n, x in enumerate(self.outputs) if x is new), None)
             if position is not None:

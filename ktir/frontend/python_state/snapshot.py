@@ -6,7 +6,8 @@ whether the trace still holds.
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
@@ -115,6 +116,20 @@ class Snapshot:
         for function, misses in self._memos:
             if function.cache_info().misses != misses:
                 function.cache_clear()
+
+    @contextmanager
+    def restoring(self, stand_ins: Mapping[int, object] = {}) -> Iterator[None]:
+        """Has the stand-ins in place for a block, and then puts everything back."""
+        try:
+            try:
+                if stand_ins:
+                    self.restore(stand_ins)
+                yield
+            finally:
+                self.restore()
+        except BaseException:
+            self.restore()  # again, in case an interrupt fell in the first
+            raise
 
     def replace(self, number: int, value: Any) -> None:
         """Put a value in place of an object that only one holder has."""

@@ -62,6 +62,8 @@ def backend(
             _view_the_inputs(module)
         addressed = replace_strided(module)
         program = adapt(module, partial(program_for, forward=forward))
+        if forward and settings.get("dtype"):
+            program = partial(_sparing_unwritten, program, _written_inputs(), settings["dtype"])
         if addressed is not None:
             guard_storage_offsets(graph.graph)  # PyTorch makes them constants, and does not check
             program = partial(_on_whole_tensors, program, addressed)
@@ -102,6 +104,31 @@ def backend(
         return compile_all(graph, examples)
 
 
+def _written_inputs() -> dict[int, int]:
+    """For each result that PyTorch copies into an input of the graph, that input's position."""
+    facts = TracingContext.get().fw_metadata
+    assert facts is not None
+    return {
+        len(facts.tokens) + n: len(facts.tokens) + position
+        for n, position in enumerate(facts.mutated_inp_runtime_indices)
+        if not facts.input_info[position].mutates_metadata
+    }
+
+
+def _sparing_unwritten(
+    program: Callable[..., Sequence[torch.Tensor]],
+    written: dict[int, int],
+    dtype: torch.dtype,
+    *args: torch.Tensor,
+) -> list[torch.Tensor]:
+    """PyTorch copies a whole input back, so what the option `dtype` only rounded is put back."""
+    results = list(program(*args))
+    for result, input in written.items():
+        if (old := args[input]).is_floating_point():
+            results[result] = torch.where(old.to(dtype) == results[result], old, results[result])
+    return results
+
+
 def _view_the_inputs(module: fx.GraphModule) -> None:
     """Where a result views an input that the graph writes, have it view the input as it was.
 
@@ -112,11 +139,7 @@ def _view_the_inputs(module: fx.GraphModule) -> None:
     assert facts is not None
     inputs, results = graph.find_nodes(op="placeholder"), list(outputs_of(graph))
     skipped, written = len(facts.tokens), facts.mutated_inp_runtime_indices
-    olds = {
-        results[skipped + n]: inputs[skipped + position]
-        for n, position in enumerate(written)
-        if not facts.input_info[position].mutates_metadata
-    }
+    olds = {results[result]: inputs[input] for result, input in _written_inputs().items()}
     for n, info in enumerate(facts.output_info, skipped + len(written)):
         if info.output_type.name != "alias_of_input" or info.base_idx not in written:
             continue

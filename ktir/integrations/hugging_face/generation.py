@@ -5,13 +5,14 @@ import os
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from ktir.errors import Error, RecompileWarning, UnsupportedError, warn
+from ktir.frontend.calling.backward import refusing_backward
 from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
 from ktir.frontend.tensors import to_numpy
@@ -27,6 +28,7 @@ from ktir.integrations.hugging_face.steps import (
     Stateful,
     Step,
     bucket_for,
+    kept,
     next_step,
 )
 from ktir.integrations.hugging_face.whole import Whole
@@ -127,12 +129,16 @@ class Engine:
         if not isinstance(cache, CardCache) or cache.read_back != self._setup.read_back:
             kind = type(cache).__name__
             raise UnsupportedError(f"pass no cache, or one that this generator gave, not a {kind}")
-        only_last = type(keep) is int and keep == 1
-        request = Request(*self._checked(tokens, mask, cache), only_last, self._padded(encoded))
+        keep = keep if isinstance(keep, int) else tuple(torch.as_tensor(keep).view(-1).tolist())
+        request = Request(*self._checked(tokens, mask, cache), keep == 1, self._padded(encoded))
         whole = {"tokens": tokens, "mask": mask, "encoded": encoded, "rows": cache.extent[:2]}
         whole |= {"count": request.mask.shape[1] - cache.get_seq_length()}
-        logits = self._run(cache, request, whole | {"only_last": only_last, "keeps_cache": is_kept})
-        logits = logits[:, -keep:] if isinstance(keep, int) else logits[:, keep]
+        logits = self._run(cache, request, whole | {"keep": keep, "keeps_cache": is_kept})
+        if logits.requires_grad:
+            cache.has_gradient = True
+        elif cache.has_gradient:  # in PyTorch, one would reach what the earlier tokens came from
+            source = {0: torch.empty(0, requires_grad=True)}
+            logits = cast(Tensor, refusing_backward([logits], source, (), None)[0])
         output: Any = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
         return output(logits=logits, cache=cache if is_kept else None)
 
@@ -167,7 +173,7 @@ class Engine:
             logits = program(**call)
             pieces.append(logits if request.only_last else logits[:, step.real])
             cache.advance(cache.extent.after(step))
-        return pieces[-1] if request.only_last else torch.cat(pieces, 1)
+        return pieces[-1] if request.only_last else kept(torch.cat(pieces, 1), whole["keep"])
 
     def _objection(
         self, needs: Needs, whole: Arguments, steps: list[tuple[Step, Arguments]]
@@ -175,11 +181,17 @@ class Engine:
         """Gives the proof's verdict. One for a step of one token serves its program's later ones.
 
         Such a step has the user's own size and no padding. It is judged anew when a sliding
-        layer of the model's own cache begins to drop rows.
+        layer of the model's own cache begins to drop rows, and at every position if the model
+        runs code of the user's.
         """
         (step, call), mask = steps[0], whole["mask"]
-        if step.size == whole["count"] == 1:
-            forms = Call(self._decoder, (), call).key, *whole["tokens"], whole["keeps_cache"]
+        if step.size == whole["count"] == 1 and not self._prover.has_own_code:
+            forms = (
+                Call(self._decoder, (), call).key,
+                *whole["tokens"],
+                whole["keeps_cache"],
+                whole["keep"],
+            )
             slides = (step.start - whole["rows"][0] >= window for window in self._windows)
             key: Hashable = *forms, *slides, mask is None or bool(mask.all()), mask is None
         else:
@@ -233,7 +245,7 @@ class Engine:
             "is_real": is_real,
             "last": torch.tensor([step.real.stop - 1]) if picks else None,
             "encoded": request.encoded,
-            "has_cross": request.encoded and step.size == 1 and step.start > 0,
+            "has_cross": request.encoded and step.start > 0,
             "bucket": bucket,
         }
 
@@ -314,6 +326,7 @@ class Engine:
         self, tokens: dict[str, Tensor], mask: Any, cache: CardCache
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The same with a row for each sequence, and with the positions that the model implies."""
+        tokens = dict(tokens)
         main = [tokens[name] for name in _PER_TOKEN[:2] if name in tokens]
         if len(main) != 1 or main[0].ndim < 2 or 0 in main[0].shape:
             raise Error("expected either input_ids or inputs_embeds, as [batch, at least 1 token]")
@@ -330,7 +343,10 @@ class Engine:
             tokens["position_ids"] = at[0]
         if any(x.ndim != 2 for name, x in tokens.items() if name != "inputs_embeds"):
             raise UnsupportedError("ids and positions must have two dims: batch and tokens")
-        return {n: x.expand(batch, *x.shape[1:]) for n, x in tokens.items()}, mask.bool()
+        for name, x in tokens.items():
+            if x.shape[0] not in (1, batch) or x.shape[1] not in (1, count):
+                raise Error(f"{name} has the shape {list(x.shape)}, for tokens of {[batch, count]}")
+        return {n: x.expand(batch, count, *x.shape[2:]) for n, x in tokens.items()}, mask.bool()
 
     def _require_room(self, length: int) -> None:
         if length > self.max_length:

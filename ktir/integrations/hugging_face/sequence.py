@@ -50,6 +50,8 @@ class CardCache(hf.Cache):
         self.key: Hashable = None
         """What decides the shapes of `state`, once it has any."""
         self.extent = Extent()
+        self.has_gradient = False
+        """Whether PyTorch's cache would have one."""
         self._lent: dict[str, Any] = {}
         """The copies of `state` that `layers` has given out since the cache last changed."""
         _COVERED.get(WeakSet()).add(self)
@@ -64,7 +66,9 @@ class CardCache(hf.Cache):
         self.settle()
         order = self.extent.order
         self.advance(
-            self.extent._replace(order=beam_idx.long() if order is None else order[beam_idx])
+            self.extent._replace(
+                order=beam_idx.long().clone() if order is None else order[beam_idx]
+            )
         )
 
     @property
@@ -84,22 +88,24 @@ class CardCache(hf.Cache):
             for name, tensor in self.state.items():
                 if name.startswith(ROWS):
                     tensor[:, :, rows:end] = 0
+            lent, length = self._lent, rows - self.extent.padding
             self.advance(self.extent._replace(rows=rows))
+            self._lent = {n: x[:, :, :length] if n.startswith(ROWS) else x for n, x in lent.items()}
 
         if rows < end:
             atomically(cut, self)
 
     def reset(self) -> None:
-        self._lent = {}
+        self._lent, self.has_gradient = {}, False
         atomically(lambda: self._restore(Extent(), {}), self)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         pass
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError("a cache on the card cannot be copied, resized or added to")
 
-    __reduce_ex__ = batch_repeat_interleave = batch_select_indices = update = _refuse  # type: ignore[assignment]
+    __reduce_ex__ = batch_repeat_interleave = batch_select_indices = update = _refuse
 
     @property
     def layers(self) -> tuple[Any, ...]:  # type: ignore[override]

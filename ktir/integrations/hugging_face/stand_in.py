@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -13,16 +14,20 @@ from transformers import GenerationMixin
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling.calls import GLOBAL_HOOKS
+from ktir.frontend.capture.nesting import outside_tracers
 from ktir.frontend.python_state.snapshot import TRACING, Key, Snapshot
 from ktir.frontend.quantised.compressed import staying_compressed
+from ktir.frontend.tensors import TorchTensor
 from ktir.integrations.hugging_face.generation import Engine, Setup
 from ktir.integrations.hugging_face.sequence import CardCache, atomically
 from ktir.support.collector import paused_collector
-from ktir.support.host import one_look
+from ktir.support.host import Digests, HostTensor, one_look
 
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "is_full" not in name]
 _SAME_AS_OURS = (None, "dynamic", "static")
 _KEPT_STATES = 4
+_WEIGHTS = ContextVar[Digests]("weights")
+"""The hashes of the weights that the running call of the user's has looked at."""
 
 
 class _StandIn:
@@ -72,8 +77,12 @@ class _Engines:
         self._known: dict[Key, Engine] = {}
 
     def run(self, method: Callable[[Engine, Any], Any], given: Any) -> Any:
-        with self._lock:
-            return method(self.current(), given)
+        """Between steps `generate` runs the user's code, so only weights are taken to stay."""
+        weights = _WEIGHTS.get({})
+        with self._lock, one_look(known := dict(weights)):
+            result = method(self.current(), given)
+        weights |= {x: seen for x, seen in known.items() if _is_weight(x)}
+        return result
 
     def current(self) -> Engine:
         roots = [self._bare, GLOBAL_HOOKS]
@@ -90,6 +99,10 @@ class _Engines:
                 if len(self._known) > _KEPT_STATES:
                     del self._known[next(iter(self._known))]
             return self._engine
+
+
+def _is_weight(source: HostTensor) -> bool:
+    return isinstance(source, TorchTensor) and isinstance(source.tensor, nn.Parameter)
 
 
 def generator_of(model: Any, setup: Setup) -> Any:
@@ -151,7 +164,8 @@ def _one_call(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = (*args, *kwargs.values())
 
     def looking() -> Any:
-        with one_look():
-            return run(*args, **kwargs)
+        _WEIGHTS.set(_WEIGHTS.get({}))  # in a context that ends with the call
+        return run(*args, **kwargs)
 
-    return atomically(looking, next((x for x in given if isinstance(x, CardCache)), None))
+    cache = next((x for x in given if isinstance(x, CardCache)), None)
+    return outside_tracers(partial(atomically, looking, cache))

@@ -11,12 +11,16 @@ from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
 from ktir.errors import UnsupportedError
+from ktir.frontend.calling.backward import KeepsStateOnCard
 from ktir.frontend.capture.model import without_computing
 from ktir.integrations.hugging_face.cache import ROWS, State, Window, cache_over, layer_kinds
 from ktir.integrations.hugging_face.rotary import fixed_frequencies
 
 Compile = Callable[..., Any]
 """`ktir.compile` with the user's options, for programs that share a card."""
+
+Keep = int | tuple[int, ...]
+"""The tokens that have logits: how many of the last, with 0 for all, or else their positions."""
 
 SHORT_CHUNK, LONG_CHUNK = 64, 512
 SMALLEST_BUCKET = 128
@@ -61,11 +65,15 @@ def next_step(start: int, count: int, capacity: int, recurs: bool) -> Step:
     return Step(start, min(count, size), size)
 
 
+def kept(logits: Tensor, keep: Keep) -> Tensor:
+    return logits[:, -keep:] if isinstance(keep, int) else logits[:, list(keep)]
+
+
 def bucket_for(rows: int, capacity: int) -> int:
     return min(max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET), capacity)
 
 
-class Stateful(nn.Module):
+class Stateful(nn.Module, KeepsStateOnCard):
     """A call of a model, whose buffers are the state of the sequence that it is working on.
 
     The model's own modules are its children, so that their paths are those that users know.

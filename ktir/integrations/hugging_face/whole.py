@@ -10,7 +10,7 @@ from transformers import cache_utils as hf
 from transformers.modeling_outputs import BaseModelOutput
 
 from ktir.integrations.hugging_face.cache import State
-from ktir.integrations.hugging_face.steps import Stateful
+from ktir.integrations.hugging_face.steps import Keep, Stateful, kept
 
 
 class Whole(Stateful):
@@ -25,7 +25,7 @@ class Whole(Stateful):
         encoded: tuple[Tensor, Tensor | None] | None,
         rows: tuple[int, int],
         count: int,
-        only_last: bool,
+        keep: Keep,
         keeps_cache: bool,
     ) -> Tensor:
         """`rows` are the first and the end of those in `state` that hold earlier tokens."""
@@ -34,15 +34,14 @@ class Whole(Stateful):
         if encoded is not None:
             arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
-        if only_last and "logits_to_keep" in self.takes:
-            arguments["logits_to_keep"] = 1
+        if picks := keep != 0 and "logits_to_keep" in self.takes:
+            arguments["logits_to_keep"] = keep if isinstance(keep, int) else list(keep)
         if not keeps_cache:
             logits = self.logits(arguments, None)
         else:
             cache = own = self._past(state, *rows)
             if encoded is not None:
-                resumes = count == 1 and rows[1] > 0  # any other call projects the text anew
-                cross = _cross(state, len(own), encoded[0].shape[1] if resumes else 0)
+                cross = _cross(state, len(own), encoded[0].shape[1] if rows[1] else 0)
                 cache = hf.EncoderDecoderCache(own, cross)
             logits = self.logits(arguments, cache)
             for name, tensor in state.items():
@@ -50,7 +49,7 @@ class Whole(Stateful):
                     kind, number, n = name.split("_")
                     new = getattr(own.layers[int(number)], f"{kind}_states")[int(n)]
                     tensor.copy_(tensor if new is None else new)
-        return logits[:, -1:] if only_last else logits
+        return logits if picks else kept(logits, keep)
 
     def _past(self, state: State, first: int, stop: int) -> hf.Cache:
         cache = hf.DynamicCache(config=self.hf_model.config)
@@ -58,8 +57,8 @@ class Whole(Stateful):
         for number, layer in enumerate(cache.layers):
             for n in range(self.kinds[number][1] if stop else 0):
                 for kind in "conv", "recurrent":
-                    if (kept := state.get(f"{kind}_{number}_{n}")) is not None:
-                        getattr(layer, f"update_{kind}_state")(kept, n)
+                    if (held := state.get(f"{kind}_{number}_{n}")) is not None:
+                        getattr(layer, f"update_{kind}_state")(held, n)
                 layer.cumulative_length_linear = torch.tensor(stop - first)
             if f"keys_{number}" in state:
                 pair = state[f"keys_{number}"], state[f"values_{number}"]
@@ -73,16 +72,16 @@ Update = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _keeping(
-    update: Update, kept: tuple[Tensor, ...], start: int, *args: Any, **kwargs: Any
+    update: Update, held: tuple[Tensor, ...], start: int, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
-    for tensor, rows in zip(kept, args[:2], strict=True):
+    for tensor, rows in zip(held, args[:2], strict=True):
         tensor.index_copy_(2, torch.arange(start, start + rows.shape[2], device=rows.device), rows)
     return update(*args, **kwargs)
 
 
 def _cross(state: State, layers: int, filled: int) -> hf.Cache:
-    def keeping(update: Update, kept: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-        for tensor, rows in zip(kept, args[:2], strict=True):
+    def keeping(update: Update, held: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        for tensor, rows in zip(held, args[:2], strict=True):
             tensor.copy_(nn.functional.pad(rows, (0, 0, 0, tensor.shape[2] - rows.shape[2])))
         return update(*args, **kwargs)
 

@@ -91,6 +91,7 @@ class Workloads:
 
     def prompt(self, length: int, max_length: int) -> Counter[Step]:
         """The steps that take in a prompt. One stands for all that run the same program."""
+        _require_few(length)
         engine, steps, first = self._engine(max_length), Counter[Step](), dict[Any, Step]()
         start = 0
         while length:
@@ -101,6 +102,7 @@ class Workloads:
         return steps
 
     def step(self, depth: int, batch: int, max_length: int, step: Step) -> ir.Module:
+        _require_few(batch * max_length)
         with self._cut_to(depth):
             engine, ids = self._engine(max_length), torch.zeros(batch, step.size, dtype=torch.long)
             tokens = {"input_ids": ids} | ({"position_ids": ids} if engine.takes_positions else {})
@@ -130,3 +132,9 @@ class Workloads:
             yield
         finally:
             self._layers.extend(layers[depth:])
+
+
+def _require_few(tokens: int) -> None:
+    """Masks are real even while a model is sized. No cards could cache so many tokens."""
+    if tokens > 2**28:
+        raise Error(f"the batch and the context make {tokens:,} tokens, which no cache can hold")

@@ -16,7 +16,7 @@ from ktir.frontend.fx_passes import normalize
 from ktir.frontend.fx_passes.functional import storages, view_chain, views_of, written_by
 from ktir.frontend.libraries import traceable_libraries
 from ktir.frontend.python_state import host_rng
-from ktir.frontend.python_state.snapshot import TRACING, Snapshot
+from ktir.frontend.python_state.snapshot import TRACING, Snapshot, is_dense
 from ktir.integrations.training.draws import draw_ahead
 from ktir.integrations.training.stand_ins import Watch, keeping_activations, standing_in
 from ktir.target import Target
@@ -92,9 +92,7 @@ def trace_gradients(
                         _WithLoss(model, loss), given, (args, kwargs)
                     )
             wanted, wide = [tensors[name] for name in trained], value.float()
-            # A large loss has large gradients, which need no help to stay clear of zero.
-            size = wide.detach().abs()
-            scale = scale / torch.where(size < torch.inf, size, 1).clamp_min(1)
+            _refuse_other_leaves(wide)
             if watch.shows_gradients(wide):
                 scale = torch.ones_like(scale)
             found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
@@ -109,7 +107,7 @@ def trace_gradients(
     ]
     device = state[0].device
     batch = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in call.specs]
-    with TRACING, torch.enable_grad(), traceable_libraries(Target()):
+    with TRACING, torch.enable_grad(), traceable_libraries(Target()), snapshot.restoring():
         try:
             tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
             examples = state, batch, torch.empty((), device=device)
@@ -127,8 +125,6 @@ def trace_gradients(
             raise
         except Exception as error:
             raise Error(refusal(error)) from error
-        finally:
-            snapshot.restore()
     _require_plain_constants(graph, own, snapshot)
     held = dict(zip(graph.graph.find_nodes(op="placeholder"), own, strict=False))
     for node in graph.graph.find_nodes(op="call_function", target=aten.native_batch_norm.default):
@@ -140,6 +136,20 @@ def trace_gradients(
     draw_ahead(graph.graph)
     normalize.views_as_reshapes(graph)
     return Gradients(graph, names, written, draws)
+
+
+def _refuse_other_leaves(loss: Tensor) -> None:
+    """The model's tensors are fakes in the trace, so a real leaf lies outside the model."""
+    pending, seen = [loss.grad_fn], set[object]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+            if is_dense(getattr(node, "variable", None)):
+                raise UnsupportedError(
+                    "the loss has a gradient for a tensor that is not the model's, which a step "
+                    "does not give; make it a parameter, detach it, or use it under no_grad"
+                )
 
 
 def _write_assigned(tensors: Mapping[str, Tensor], successors: Iterable[Tensor | None]) -> None:

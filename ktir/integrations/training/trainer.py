@@ -30,7 +30,7 @@ from ktir.machine.formats import DL16
 from ktir.support.changes import Changes
 from ktir.support.host import one_look
 
-LOSS_SCALE = 1024.0
+LOSS_SCALE, SMALLEST_SCALE = 2.0**10, 2.0**-40
 KEPT_TRACES = 16
 WIDE_STATE = "float32_state"
 """A key of each parameter group. `load_state_dict` rounds the optimiser's state to its
@@ -145,6 +145,11 @@ class Trainer:
                 if parameter not in names:
                     raise Error("the optimiser has a parameter that is not the model's")
                 if parameter.requires_grad:
+                    if parameter.is_complex() or parameter.dtype == torch.float64:
+                        raise UnsupportedError(
+                            f"{names[parameter]} is {parameter.dtype}, but a step computes in "
+                            "float32; convert the model, or freeze that parameter"
+                        )
                     groups[names[parameter]] = group
         return groups
 
@@ -162,11 +167,8 @@ class Trainer:
         known = self._traces.get(key)
         if known is None or known.gradients.draws or known.versions != versions:
             given = self._model, self._loss, call, trained, self._dtype, self._snapshot
-            try:
-                with one_precision():
-                    gradients = trace_gradients(*given)
-            finally:
-                self._snapshot.restore()  # a second time, in case an interrupt fell in the first
+            with one_precision():
+                gradients = trace_gradients(*given)
             if known is None or not gradients.is_like(known.gradients):
                 known = _Trace(gradients, versions, {})
             self._traces[key] = known._replace(versions=versions)
@@ -204,9 +206,9 @@ def _without_overflow(
         if all(verdict):
             return loss, changes
         torch.set_rng_state(dice)
-        if not loss.isfinite() or scale < 1 / LOSS_SCALE:
+        if not loss.isfinite() or scale < SMALLEST_SCALE:
             raise Error(f"the gradients are not finite, with a loss of {loss:g}; nothing changed")
-        scale /= 4
+        scale /= 16
 
 
 def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ktir.frontend.calling.backward import KeepsStateOnCard
 from ktir.integrations.training.gradients import Gradients
 from ktir.integrations.training.optimisers import Rule
 
@@ -20,7 +21,7 @@ class Cohort(NamedTuple):
     names: tuple[str, ...]
 
 
-class Update(nn.Module):
+class Update(nn.Module, KeepsStateOnCard):
     """Its buffers are the model's tensors, and the optimiser's as `name:key`."""
 
     def __init__(

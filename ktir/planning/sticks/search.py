@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from ktir.compute import Compute
-from ktir.layout import Layout
+from ktir.layout import UNIT, Layout
 from ktir.opfuncs import Kind
 from ktir.planning.dataflow import Dataflow, Node, Origin, Value
 from ktir.planning.sticks.demands import Form, forms_of, is_reshape
@@ -267,6 +267,9 @@ def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option
 @memoized
 def _upload_sticks(default: Layout, origin: Origin, free_inputs: bool) -> Sticks:
     sticks = all_sticks(default.shape, default.format)
+    if free_inputs and origin is Origin.STATE:
+        # It stays on the card, where one element to a stick would take 32 or 64 times the room.
+        return tuple(x for x in sticks if x.dim != UNIT and default.shape[x.dim] > 1) or sticks
     if free_inputs or origin not in (Origin.INPUT, Origin.STATE):
         return sticks
     return tuple(stick for stick in sticks if stick.dim == default.stick)

@@ -117,7 +117,7 @@ def test_a_mutated_input_may_not_overlap_another():
     program = ktir.compile(_whole, (x, x))
     with pytest.raises(ktir.Error, match="writes to x, which shares memory with y"):
         program(x, x)
-    with pytest.raises(ktir.Error, match="writes to x, which is not writable"):
+    with pytest.raises(ktir.Error, match="writes through an expanded tensor"):
         program(x[0].clone().expand(3, 4), x)
 
 

@@ -8,21 +8,23 @@ of them that tells the two apart changes a label.
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ktir.frontend.python_state.mutable_slots import is_library
 from ktir.frontend.python_state.snapshot import TRACING, Snapshot
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.tensors import source_of
 from ktir.frontend.torch_private import as_if_exporting
 from ktir.integrations.hugging_face.cache import ROWS, State
 from ktir.integrations.hugging_face.experts import static_experts
-from ktir.integrations.hugging_face.proof.labels import Term, Unproven, aligned
+from ktir.integrations.hugging_face.proof.labels import HIDDEN, Term, Unproven, aligned
 from ktir.integrations.hugging_face.proof.scans import Scans
 from ktir.integrations.hugging_face.proof.shadows import Labelling, Shadow, shadow_of, term_of
-from ktir.integrations.hugging_face.steps import Decoder, Step
+from ktir.integrations.hugging_face.steps import Decoder, Step, kept
 from ktir.integrations.hugging_face.tracing import eager_attention
 from ktir.integrations.hugging_face.whole import Whole
 
@@ -46,6 +48,9 @@ class Prover:
         self._read = [
             x for x in self._tensors if _is_known(x) or (x.numel() == 1 and not x.is_meta)
         ]
+        functions = (x for x in snapshot.objects if isinstance(x, FunctionType))
+        self.has_own_code = not all(is_library(each.__module__) for each in functions)
+        """Whether the model runs code of the user's, such as a hook or a subclass's method."""
 
     def premises(self) -> Hashable:
         """Gives what stands for the values in the model on which a verdict may rest."""
@@ -67,7 +72,7 @@ class Prover:
                 )
                 for name in own if whole["keeps_cache"] else ["the logits"]:
                     first, second = aligned([own[name], ours[name]])
-                    if not torch.equal(first, second):
+                    if not torch.equal(first, second) or (first == HIDDEN).any():
                         return f"padding or chunks may change {name}"
         except Exception as error:  # if the fault is the model's, tracing the whole call reports it
             return str(error) if isinstance(error, Unproven) else repr(error)
@@ -99,8 +104,8 @@ class Prover:
                 scans.is_real, done = call["is_real"], done + step.count
                 given: Arguments = call | {"tokens": call["tokens"] | tokens, "encoded": encoded}
                 logits = decoder.run(state, **given)
-                pieces.append(logits if whole["only_last"] else logits[:, step.real])
-            logits = pieces[-1] if whole["only_last"] else torch.cat(pieces, 1)
+                pieces.append(logits if whole["keep"] == 1 else logits[:, step.real])
+            logits = pieces[-1] if whole["keep"] == 1 else kept(torch.cat(pieces, 1), whole["keep"])
         return _outcome(logits, state, scans, whole, steps[-1][0].stop)
 
     @contextmanager
@@ -118,13 +123,11 @@ class Prover:
             eager_attention(),
             static_experts(None),
             quantised_layers(self._model),
+            self._snapshot.restoring(twins),
+            scans.in_place(),
+            self._labelling,
         ):
-            try:
-                self._snapshot.restore(twins)
-                with scans.in_place(), self._labelling:
-                    yield
-            finally:
-                self._snapshot.restore()
+            yield
 
 
 def _shadows(state: State) -> State:

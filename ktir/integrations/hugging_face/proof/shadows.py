@@ -5,6 +5,7 @@ What follows from integers alone, such as masks and positions, is computed as us
 
 import weakref
 from collections.abc import Hashable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -96,6 +97,7 @@ class Labelling(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._draws = count()
         self._geometries: dict[Hashable, Any] = {}
         """The results of ops on `meta`, which is slow, and which every layer repeats."""
 
@@ -130,6 +132,8 @@ class Labelling(TorchDispatchMode):
         labels = (rule or opaque)(op, **op.arguments)
         if isinstance(labels, Tensor):
             labels = [joined(n, labels) if n else labels for n in range(len(results))]
+        if is_random and rule is None:  # no two draws are alike
+            labels = [joined(number(next(self._draws)), each) for each in labels]
         if writes:
             return _written(args[0], labels[0])
         base = args[0] if func.is_view or name == "_unsafe_view" else None
