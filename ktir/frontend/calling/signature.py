@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ktir.errors import Error
 from ktir.frontend.calling import trees
