@@ -54,14 +54,46 @@ def _refuses_aliases(program, error):
     return aliased and any("_(" in line for line in program.lines) and "memory" in str(error)
 
 
+class _Layer(torch.nn.Module):
+    """Runs lines on the caller's variables. Every layer's lines have the same file and numbers."""
+
+    def __init__(self, lines, hooked):
+        super().__init__()
+        self.text = "\n".join(lines)
+        if hook := "\n".join(hooked):
+            self.register_forward_hook(lambda _, args, __: exec(hook, NAMESPACE | DTYPES, *args))
+
+    def forward(self, variables):
+        exec(self.text, NAMESPACE | DTYPES, variables)
+
+
+def _lines_calling_layers(program):
+    lines = list(program.lines)
+    for number, (own, hooked) in reversed(list(enumerate(program.layers))):
+        made = [f"v{n} = variables['v{n}']" for n in (*own, *hooked)]
+        call = ["variables = dict(locals(), variables=None)", f"self.layers[{number}](variables)"]
+        lines[own.start : hooked.stop] = [*call, *made]
+    return lines
+
+
+def module_of(program):
+    """The program as a module with fresh buffers, with its inputs and with both, by name."""
+    module = _module(program)
+    return module, *_new_tensors(program, module)
+
+
 def _module(program):
     inputs = [s.name for s in program.sources if not s.is_buffer]
     buffers = [f"{s.name} = self.{s.name}" for s in program.sources if s.is_buffer]
-    body = [*buffers, *program.lines, f"return self.last([{', '.join(program.results)}])"]
+    ending = f"return self.last([{', '.join(program.results)}])"
+    body = [*buffers, *_lines_calling_layers(program), ending]
     scope = NAMESPACE | DTYPES
     exec("\n    ".join([f"def forward(self, {', '.join(inputs)}):", *body]), scope)
     module = type("Random", (torch.nn.Module,), {"forward": scope["forward"]})()
     module.last = torch.nn.Identity() if program.change in (None, "the buffers") else Mute()
+    module.layers = torch.nn.ModuleList(
+        _Layer(*([program.lines[n] for n in part] for part in layer)) for layer in program.layers
+    )
     return module
 
 
@@ -76,8 +108,7 @@ def _new_tensors(program, module):
 
 
 def _check(program):
-    module = _module(program)
-    inputs, state = _new_tensors(program, module)
+    module, inputs, state = module_of(program)
     if program.change:
         compiled = ktir.compile(module, strict=True, **program.options)
         for buffer in module.buffers():

@@ -19,10 +19,10 @@ MAX_LINES = 10
 
 def draw_program(random):
     """`random` is a `random.Random`; small draws make a simple program, so Hypothesis shrinks."""
-    draw = _Draw(random)
+    draw = Draw(random)
     program = draw.program
     draw.source(draw.shape(), draw.dtype)
-    families = _FAMILIES + (real_arithmetic,) * 8 if program.real else (*_FAMILIES, large_integers)
+    families = FAMILIES + (real_arithmetic,) * 8 if program.real else (*FAMILIES, large_integers)
     families += (_matmul, _window, _project, _attend) * 2 * program.precise
     for _ in range(random.randint(1, MAX_LINES)):
         x = draw.value()
@@ -38,10 +38,10 @@ def draw_program(random):
     return program
 
 
-class _Draw:
-    def __init__(self, random):
+class Draw:
+    def __init__(self, random, program=None):
         self.choice, self.randint = random.choice, random.randint
-        self.program = RandomProgram(real=self.rarely(3), precise=self.rarely(5))
+        self.program = program or RandomProgram(real=self.rarely(3), precise=self.rarely(5))
         self.aliases, self.dtypes = self.rarely(4), list(self.program.dtypes.values())
         self.sample = lambda items, count: random.sample(list(items), count)
         self.dtype = self.choice([self.dtypes[0], *self.dtypes])
@@ -349,6 +349,8 @@ def _write(draw, x, shape):
     return f"{x}{subscript}.{name}({source}.clone())", rounding
 
 
-_FAMILIES = (_unary, _binary, _binary, _permute, _slice, _reshape, _reshape, _repeat, _rearrange)
-_FAMILIES += (_cat, _gather, _cast, _select, _reduce, _normalise, _matmul, _matmul, _window, _write)
-_FAMILIES += (_project, _attend)
+FAMILIES = (_unary, _binary, _binary, _permute, _slice, _reshape, _reshape, _repeat, _rearrange)
+FAMILIES += (_cat, _gather, _cast, _select, _reduce, _normalise, _matmul, _matmul, _window, _write)
+FAMILIES += (_project, _attend)
+REPEATABLE = tuple(family for family in FAMILIES if family not in (_select, _attend))
+"""Their lines are as sound on other values. A comparison is so only on exact ones."""

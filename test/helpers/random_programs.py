@@ -56,7 +56,9 @@ class RandomProgram:
         self._typed = NAMESPACE | DTYPES
         wide = NAMESPACE | dict.fromkeys(DTYPES, torch.float64)
         self._exact, *self._noisy = (dict(wide) for _ in range(1 + NOISY_WORLDS))
-        self.names = []
+        self.names, self.roundings = [], []
+        self.layers = []
+        """The numbers of the lines that each submodule runs, and of those that its hook does."""
 
     def __getitem__(self, name):
         """A value, with the shape and dtype that it has in the program."""
@@ -98,7 +100,7 @@ class RandomProgram:
     def add(self, expression, rounding=Rounding.NEVER):
         """Add a line, unless PyTorch refuses it or its result is too large. Gives its name."""
         name, code = f"v{len(self.lines)}", compile(expression, "<line>", "eval")
-        writes = "_(" in expression
+        writes, stated = "_(" in expression, rounding
         try:
             typed = eval(code, self._typed)
         except (RuntimeError, IndexError, ValueError):
@@ -125,6 +127,7 @@ class RandomProgram:
             elif self.real and typed.dtype != self._typed[operands[0]].dtype:
                 self._disturb(name, self.roundoff * exact.abs() + underflow)
         self.lines.append(f"{name} = {expression}")
+        self.roundings.append(stated)
         self._note(name)
         return name
 
@@ -186,6 +189,7 @@ class RandomProgram:
         ]
         ending = [f"return {self.results}", str(self.options), f"changed: {self.change}"]
         ending.append(f"precision: {self.matmul_precision}, roundoff: {self.roundoff}")
+        ending += [f"layer: {own}, hook: {hooked}" for own, hooked in self.layers]
         return "\n".join([*sources, *self.lines, *ending])
 
 
