@@ -129,7 +129,7 @@ def show(what: str, ours: float, peer: str, theirs: float, limit: float, unit: s
 
 def models(repeats: int) -> list[bool]:
     met = []
-    for name, limit in {"bert": 2.5, "vit": 2.5, "smollm2": 1.5}.items():
+    for name, limit in {"bert": 1.6, "vit": 2.0, "smollm2": 0.7}.items():
         row = partial(show, f"{name}, compile and first run")
         jobs = ((tool, name) for tool in (compile_and_run, export, inductor))
         ours, exported, cold = (sample.seconds for sample in measure(repeats, *jobs))
@@ -177,7 +177,7 @@ def granite(repeats: int) -> list[bool]:
     ours, peer = measure(repeats, (compile_and_export, "granite"), (export, "granite"))
     row = partial(show, "Granite 8B, module to SuperDSC")
     return [
-        row(ours.seconds, "torch.export", peer.seconds, 4),
+        row(ours.seconds, "torch.export", peer.seconds, 0.25),
         row(ours.peak_mib, "limit", 2048, 1, "MiB"),
     ]
 

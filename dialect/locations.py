@@ -22,9 +22,8 @@ class Source(NamedTuple):
 def source_of(location: ir.Location) -> Source:
     """The module path, and the innermost line that is the model's own rather than PyTorch's."""
     module = location.name_str if isinstance(location, ir.NameLoc) else ""
-    lines = list(_lines(location))
-    own = [(file, line) for file, line in lines if "/torch/" not in file.replace("\\", "/")]
-    return Source(module, *(own or lines or [("", 0)])[0])
+    own = (each for each in _lines(location) if "/torch/" not in each[0].replace("\\", "/"))
+    return Source(module, *(next(own, None) or next(_lines(location), ("", 0))))
 
 
 def join_locations(locations: Sequence[ir.Location]) -> ir.Location:

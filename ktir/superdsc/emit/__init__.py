@@ -16,6 +16,7 @@ from ktir.machine.shards import CARD
 from ktir.superdsc.emit.document import SCHEMAS
 from ktir.superdsc.emit.manifest import Manifest
 from ktir.support.arrays import write_arrays
+from ktir.support.collector import paused_collector
 from ktir.support.files import StrPath, atomic_folder
 from ktir.support.host import HostTensor
 
@@ -24,6 +25,7 @@ __all__ = ["SCHEMAS", "write_export"]
 VERSION = 4
 
 
+@paused_collector()
 def write_export(
     module: ir.Operation,
     folder: StrPath,
