@@ -160,3 +160,8 @@ def is_transforming() -> bool:
     """Whether a transform of `torch.func`, or a level of forward-mode autograd, is open."""
     depth = functorch.get_dynamic_layer_stack_depth()
     return bool(depth) or torch.autograd.forward_ad._current_level >= 0
+
+
+def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes if the tensor is swapped for another, or written to above autograd."""
+    return tensor._cdata, 0 if tensor.is_inference() else tensor._version

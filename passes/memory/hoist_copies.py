@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from ktir.dialect.bindings import body, create, foreign_attributes, ops_in
 from ktir.dialect.compute import create_compute, operands_of, read_compute
-from ktir.dialect.layers import build_call, calls_of, refresh_type
+from ktir.dialect.layers import Renaming, build_call, calls_of, refresh_type
 from ktir.dialect.module import main_of
 from ktir.dialect.ops import AssignOp, ComputeOp, EmptyOp, UploadOp, WriteBackOp
 from ktir.dialect.regions import buffer_history, is_overwritten
@@ -73,6 +73,7 @@ class _Hoisted:
     def replace(
         self, call: ir.Operation, uploads: dict[Hashable, ir.Value], writes: ir.Operation
     ) -> None:
+        renaming = Renaming.of(self._layer.location, call.location)
         given = dict(zip(self._old, call.operands, strict=True))
         operands = [value for value in given.values() if _is_device(value)]
         with ir.InsertionPoint(call), call.location:
@@ -81,7 +82,7 @@ class _Hoisted:
                 # A literal stands for itself, so the calls of one layer share its upload.
                 key = _key(op, given.get(host, host))
                 if op not in self._shared or key not in uploads:
-                    uploads[key] = _copy(op, given).result
+                    uploads[key] = _copy(op, given, renaming).result
                 operands.append(uploads[key] if op in self._shared else uploads.pop(key))
             new = build_call(self._layer, operands)
             for name, attribute in foreign_attributes(call).items():
@@ -91,7 +92,7 @@ class _Hoisted:
                 old.replace_all_uses_with(result)
         with ir.InsertionPoint(writes), call.location:
             for op, result in zip(self._writes, results, strict=True):
-                _copy(op, given | {op.operands[0]: result})
+                _copy(op, given | {op.operands[0]: result}, renaming)
         call.erase()
 
     def finish(self) -> None:
@@ -109,10 +110,11 @@ def _is_device(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType)
 
 
-def _copy(op: ir.Operation, given: dict[ir.Value, ir.Value]) -> ir.Operation:
+def _copy(op: ir.Operation, given: dict[ir.Value, ir.Value], renaming: Renaming) -> ir.Operation:
     """Builds a layer's op again in `main`, with any literal that it reads."""
     operands = [given[x] if x in given else x.owner.clone().result for x in op.operands]
-    return create(op.name, operands, list(op.results.types), dict(op.attributes.items()))
+    with renaming.location(op.location):
+        return create(op.name, operands, list(op.results.types), dict(op.attributes.items()))
 
 
 def _destinations(layer: ir.Operation) -> list[ir.Operation]:

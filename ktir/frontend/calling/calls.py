@@ -63,11 +63,14 @@ class Call:
         """For each tensor, the position at which that very object first stands."""
         self.has_gradients = torch.is_grad_enabled()
         self.requires_grad = tuple(getattr(x, "requires_grad", False) for x in tensors)
+        self.are_parameters = tuple(isinstance(x, torch.nn.Parameter) for x in tensors)
+        self._is_inference = torch.is_inference_mode_enabled()
 
     @property
     def circumstances(self) -> Hashable:
         """What few models read, but of which no tracer can tell whether this one does."""
-        return self.firsts, self.has_gradients, self.requires_grad
+        modes = self.has_gradients, self._is_inference
+        return self.firsts, *modes, self.requires_grad, self.are_parameters
 
     def apart(self) -> "Call":
         """Returns the call as it would be if no tensor were passed twice."""

@@ -41,7 +41,7 @@ from ktir.frontend.python_state.snapshot import TRACING, Snapshot
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.quantised.torchao import is_quantised
 from ktir.frontend.tensors import NUMPY_DTYPES, ModelTensor, cast_dtype, to_numpy
-from ktir.frontend.torch_private import FakeTensorMode, pytree
+from ktir.frontend.torch_private import FakeTensorMode, functorch, pytree
 from ktir.support.host import HostTensor, refuse_shared_writes
 from ktir.target import Target
 
@@ -122,6 +122,8 @@ def capture(
             dtype: torch.dtype | None, casts: Casts | None, exact: bool = False
         ) -> _Attempt:
             examples = [_example(spec, dtype, exact) for spec in call.specs]
+            pairs = zip(examples, call.are_parameters, strict=True)
+            examples = [nn.Parameter(x, False) if wraps else x for x, wraps in pairs]
             for example, requires_grad in zip(examples, call.requires_grad, strict=True):
                 example.requires_grad_(requires_grad)
             subject = Subject(model, owner, call.apart(), snapshot, dtype, device)
@@ -144,6 +146,8 @@ def capture(
             _in_dtype(attempt, dtype, {*floats}) if dtype else (attempt(None, None), None)
         )
     closed_over = traced.originals
+    if any(functorch.is_functorch_wrapped_tensor(x) for _, x in traced.state.values()):
+        raise UnsupportedError("the model takes a gradient by torch.func; use compile_training")
     dependence = _dependence(traced, call, snapshot)
     if needs_export or isinstance(model, KeepsStateOnCard):
         dependence.state_writes.clear()  # export cannot tell a write that is under `no_grad`

@@ -107,6 +107,16 @@ class Run:
             return *outputs, *self._guards.verdicts()
 
 
+class _Inlining(fx.Interpreter):
+    """Runs a nested compile region as its ops, among which `ktir-outline` finds the layers."""
+
+    def run_node(self, n: fx.Node) -> object:
+        if n.target is not torch.ops.higher_order.invoke_subgraph:
+            return super().run_node(n)
+        (region, _, *operands), _ = self.fetch_args_kwargs_from_env(n)
+        return _Inlining(region).run(*operands)
+
+
 def _interpreted(module: fx.GraphModule) -> Callable[..., object]:
     """A graph module as a function whose ops keep the source lines that they already have."""
 
@@ -114,7 +124,7 @@ def _interpreted(module: fx.GraphModule) -> Callable[..., object]:
         bound = inspect.signature(module.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         with fx.traceback.preserve_node_meta():
-            return fx.Interpreter(module).run(*bound.args)
+            return _Inlining(module).run(*bound.args)
 
     return run
 

@@ -1,6 +1,7 @@
 """What a model sees while the tape records it: tensors that act as those of its own device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,15 @@ _DEVICE: dict[object, Callable[[torch.device], object]] = {
     Tensor.is_cpu.__get__: lambda device: device == CPU,  # type: ignore[attr-defined]
     Tensor.is_meta.__get__: lambda device: device != CPU,  # type: ignore[attr-defined]
 }
-_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_PROPERTY = partial(getattr, Tensor)
+_REQUIRES_GRAD = _PROPERTY("requires_grad").__get__
 _VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _MEMORY: set[object] = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__}
 _MEMORY |= {Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.requires_grad_, Tensor.register_hook}
-_SPECIAL = {*_DEVICE, *_VALUES, *_MEMORY, _REQUIRES_GRAD, Tensor.storage_offset, Tensor.type}
+_MEMORY |= {Tensor._is_view, _PROPERTY("_base").__get__, _PROPERTY("requires_grad").__set__}
+_GRAD, _GRAD_FN, _IS_LEAF = (_PROPERTY(name).__get__ for name in ("grad", "grad_fn", "is_leaf"))
+_AUTOGRAD = {_REQUIRES_GRAD, _GRAD, _GRAD_FN, _IS_LEAF}
+_SPECIAL = {*_DEVICE, *_VALUES, *_MEMORY, *_AUTOGRAD, Tensor.storage_offset, Tensor.type}
 
 
 class StandIns(TorchFunctionMode):
@@ -43,7 +48,7 @@ class StandIns(TorchFunctionMode):
         return [(self.original(twin), twin) for twin in self._tape.held.values()]
 
     def original(self, constant: Tensor) -> Tensor:
-        return self._tape.originals.get(id(constant), constant)
+        return self._tape.original(constant)
 
     def __torch_function__(
         self,
@@ -95,17 +100,24 @@ class StandIns(TorchFunctionMode):
         """Answers the calls on which a meta tensor would differ from the one that it stands for."""
         x, *rest = args
         if func in _VALUES:
-            return func(self._tape.values_of(x), *rest, **kwargs)
+            values = func(self._tape.values_of(x), *rest, **kwargs)
+            return values if func is Tensor.tolist else self._tape.lend(x, values)
         if func in _MEMORY or (func is Tensor.type and not rest and not kwargs):
             raise NeedsExport(f"it calls {func.__name__}")
         if func is Tensor.type:
             return NotImplemented
-        if func is Tensor.storage_offset and id(x) not in self._tape.nodes:
+        if func is Tensor.storage_offset and self._tape.may_be_shifted(x):
             raise UnsupportedError("the model reads where one of its tensors begins in its memory")
+        if func == _GRAD and (x.requires_grad or x.grad is not None):
+            raise UnsupportedError("the model reads .grad; pass the gradient as an argument")
         if not x.is_meta or id(x) in self._tape.twins:
             return func(*args, **kwargs)
         if func in _DEVICE:
             return _DEVICE[func](self._device)
-        if func == _REQUIRES_GRAD and id(x) in self._tape.nodes:
-            return requires_grad(self._tape.nodes[id(x)], self.original)
+        if func in _AUTOGRAD - {_GRAD} and id(x) in self._tape.nodes:
+            has_gradient = requires_grad(self._tape.nodes[id(x)], self.original)
+            if func == _REQUIRES_GRAD:
+                return has_gradient
+            if has_gradient:
+                raise UnsupportedError("the model reads autograd's graph; call it under no_grad")
         return NotImplemented

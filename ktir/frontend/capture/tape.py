@@ -11,16 +11,21 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx, nn
 
+from ktir.errors import UnsupportedError
+from ktir.frontend.calling.backward import requires_grad
 from ktir.frontend.capture.lines import Lines
 from ktir.frontend.capture.shapes import results_of
 from ktir.frontend.fx_passes.functional import storages, written_by
+from ktir.frontend.tensors import to_numpy
 from ktir.frontend.torch_private import (
     DisableTorchFunction,
     OpOverload,
     TorchDispatchMode,
     is_in_custom_function,
     pytree,
+    stamp_of,
 )
+from ktir.machine.formats import Array
 
 aten = torch.ops.aten
 
@@ -55,6 +60,11 @@ class Tape(TorchDispatchMode):
         """The twin behind each placeholder that is not an input."""
         self._lines, self._dtype_of, self._is_state = lines, dtype_of, is_state
         self._has_gradients = torch.is_grad_enabled()
+        self._stamps: list[tuple[Tensor, Hashable]] = []
+        self._copies: list[tuple[Tensor, bytes]] = []
+        """These two tell of changes that no op of this thread has made."""
+        self._lent: set[int] = set()
+        """The storages of which Python has a NumPy array."""
 
     def placeholder(self, tensor: Tensor) -> fx.Node:
         with self.graph.inserting_before(None):
@@ -93,7 +103,9 @@ class Tape(TorchDispatchMode):
         self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         if op is aten.detach_.default:
-            return args[0]
+            return self._detach(args[0])
+        if op is aten.lift_fresh.default and isinstance(fresh := args[0], Tensor) and fresh.is_cpu:
+            self._copies.append((fresh, to_numpy(fresh).tobytes()))
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         tensors: list[Tensor] = []
         operands = [self._operand(each, tensors) for each in (*args, *kwargs.values())]
@@ -106,6 +118,8 @@ class Tape(TorchDispatchMode):
             node
         ):
             return self._read(node)
+        if self._lent and storages(written_by(node)) & self._lent:
+            raise NeedsExport("it writes to a tensor that it has a NumPy array of")
         given = metas[:count], dict(zip(kwargs, metas[count:], strict=True))
         result = results_of(op, *given, tensors, (keys, *kwargs))
         if isinstance(result, Tensor) and id(result) in self.nodes and not written_by(node):
@@ -118,10 +132,42 @@ class Tape(TorchDispatchMode):
         self._define(node, result, place)
         return result
 
+    def _detach(self, x: object) -> object:
+        assert isinstance(x, Tensor)
+        if self._has_gradients and requires_grad(self.nodes[id(x)], self.original):
+            raise NeedsExport("it detaches a tensor in place")
+        return x
+
+    def original(self, twin: Tensor) -> Tensor:
+        return self.originals.get(id(twin), twin)
+
+    def lend(self, tensor: Tensor, values: Array) -> Array:
+        """The array is a copy of the tensor's values, so a write to either spoils the trace."""
+        self._lent |= storages(self.stands_for(tensor))
+        values = values.view()
+        values.flags.writeable = False
+        return values
+
+    def may_be_shifted(self, tensor: Tensor) -> bool:
+        """Whether it lies in a tensor of the model, whose twin begins its memory whether or not."""
+        return id(tensor) not in self.nodes or bool(
+            storages(tensor) & storages([*self.held.values()])
+        )
+
+    def require_all_seen(self) -> None:
+        """Raises if a tensor has changed behind the tape's back, which export would miss too."""
+        is_swapped = any(stamp_of(tensor) != stamp for tensor, stamp in self._stamps)
+        if is_swapped or any(to_numpy(x).tobytes() != values for x, values in self._copies):
+            raise UnsupportedError(
+                "the model changes one of its tensors through NumPy, swap_tensors or another "
+                "thread, which no trace can follow; use a PyTorch op, or a copy"
+            )
+
     def _define(self, node: fx.Node, value: object, place: Mapping[str, object]) -> None:
         node.meta = {"val": value, **place}
         if isinstance(value, Tensor):
             self.nodes[id(value)] = node
+            self._stamps.append((value, stamp_of(value)))
         for n, item in enumerate(value) if isinstance(value, list | tuple) else ():
             if isinstance(item, Tensor):
                 self._define(self.graph.call_function(operator.getitem, (node, n)), item, place)

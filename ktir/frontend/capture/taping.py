@@ -53,6 +53,7 @@ def taped(subject: Subject, examples: Sequence[Tensor], casts: Casts | None) -> 
         raise NeedsExport(repr([*tape.failure, error][0])) from error
     if tape.failure:
         raise NeedsExport(repr(tape.failure[0]))
+    tape.require_all_seen()
 
     graph = tape.graph
     graph.output(tuple(tape.nodes[id(each)] for each in outputs))

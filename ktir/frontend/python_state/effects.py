@@ -205,7 +205,8 @@ class Recorder:
                 self.joined[number] = len(self.outputs)
                 self.outputs.append(new)
         firsts = {memory: next(iter(found.values())) for memory, found in sharing.items()}
-        self.places = places_of(self.outputs, firsts)
+        with untraced():  # where a view begins is not the model's to read, but is ours
+            self.places = places_of(self.outputs, firsts)
         for memory in sharing.keys() & map(memory_of, self.outputs):
             first, *others = (base.number for base in sharing[memory].values())
             self.neighbours |= {(first, n): _distance(self._snapshot, first, n) for n in others}
