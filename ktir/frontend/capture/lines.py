@@ -19,6 +19,9 @@ LIBRARIES = (
 )
 """The code in these is not the model's own."""
 
+_Sites = tuple[tuple[CodeType, int], ...]
+_Module = dict[str, tuple[str, None]] | None
+
 
 class Lines:
     """Reads the call stack, up to the frame that made it."""
@@ -26,31 +29,39 @@ class Lines:
     def __init__(self, paths: Mapping[int, str]) -> None:
         """`paths` has that of each module, by its `id`."""
         self._paths, self._outermost = paths, sys._getframe(1)
-        self._modules: dict[FrameType, dict[str, tuple[str, None]] | None] = {}
-        self._traces: dict[tuple[tuple[CodeType, int], ...], str] = {}
+        self._calls: dict[FrameType, tuple[_Sites | None, _Module]] = {}
+        self._traces: dict[_Sites, str] = {}
 
     def here(self) -> dict[str, object]:
         """Gives the fields of `node.meta` that `torch.export` would give the op now running."""
         given = fx.traceback.get_current_meta() if fx.traceback.has_preserved_node_meta() else {}
-        sites, module = [], None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._outermost:
-            if (code := frame.f_code) is MODULE_CALL:
-                module = module or self._module_of(frame)
-            elif _is_the_models(code.co_filename, code.co_name):
-                sites.append((code, frame.f_lineno))
-            frame = frame.f_back
-        if (key := tuple(sites) if frame else ()) not in self._traces:
+        sites, module = self._above(sys._getframe(1))
+        if (key := sites or ()) not in self._traces:
             lines = (f'File "{c.co_filename}", line {n}, in {c.co_name}' for c, n in reversed(key))
             self._traces[key] = "\n\n".join(lines)
         found = {"stack_trace": self._traces[key], "nn_module_stack": module}
         return {name: given.get(name) or value for name, value in found.items()}
 
-    def _module_of(self, frame: FrameType) -> dict[str, tuple[str, None]] | None:
-        if frame not in self._modules:  # reading a frame's variables is slow
-            path = self._paths.get(id(frame.f_locals["self"]))
-            self._modules[frame] = None if path is None else {path: (path, None)}
-        return self._modules[frame]
+    def _above(self, frame: FrameType | None) -> tuple[_Sites | None, _Module]:
+        """The model's lines from a frame outwards, if the trace began there, and its module.
+
+        What lies outside a module's call stays the same while that runs, so it is read once.
+        """
+        sites = []
+        while frame is not self._outermost:
+            if frame is None:
+                return None, None
+            if (code := frame.f_code) is MODULE_CALL:
+                if frame not in self._calls:
+                    outer, module = self._above(frame.f_back)
+                    path = self._paths.get(id(frame.f_locals["self"]))
+                    self._calls[frame] = outer, module if path is None else {path: (path, None)}
+                outer, module = self._calls[frame]
+                return None if outer is None else (*sites, *outer), module
+            if _is_the_models(code.co_filename, code.co_name):
+                sites.append((code, frame.f_lineno))
+            frame = frame.f_back
+        return tuple(sites), None
 
 
 @memoized
