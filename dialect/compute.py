@@ -63,7 +63,7 @@ def _counts_trips(maps: ir.Attribute) -> bool:
 
 @memoized
 def _attributes(compute: Compute, into: bool) -> dict[str, ir.Attribute]:
-    fields: dict[str, Any] = {
+    fields: dict[str, object] = {
         "opfunc": compute.opfunc.name,
         "sizes": compute.sizes,
         "maps": [access_map(access, len(compute.sizes)) for access in compute.accesses],

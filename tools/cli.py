@@ -10,7 +10,6 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from importlib.metadata import version
 from math import inf
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -197,7 +196,7 @@ def _threshold(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number that is not negative, not '{text}'")
 
 
-def _json(text: str) -> Any:
+def _json(text: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

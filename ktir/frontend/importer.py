@@ -14,7 +14,7 @@ from ktir.dialect.attributes import host_type
 from ktir.dialect.bindings import create
 from ktir.frontend.fx_passes import control
 from ktir.frontend.tensors import NUMPY_DTYPES
-from ktir.frontend.torch_private import pytree
+from ktir.frontend.torch_private import HigherOrderOperator, pytree
 from ktir.support.memo import memoized
 
 ROOT = "ktir_root"
@@ -54,7 +54,7 @@ class _Cache(fx_importer.ContextCache):  # type: ignore[misc]
     def get_node_location(self, node: fx.Node) -> ir.Location:
         return location_of(node)
 
-    def value_info_to_type(self, val: Any, **options: Any) -> ir.Type:
+    def value_info_to_type(self, val: object, **options: object) -> ir.Type:
         if isinstance(val, torch.Tensor):
             return host_type(tuple(val.shape), NUMPY_DTYPES[val.dtype])
         if isinstance(val, list | tuple) and all(isinstance(x, torch.Tensor) for x in val):
@@ -65,7 +65,7 @@ class _Cache(fx_importer.ContextCache):  # type: ignore[misc]
 class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
     """Imports every operator as its schema states it, which the host can then call as it is."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         super().__init__(*args)
         self._operand = Operands()
         self._nested: dict[fx.Node, Any] = {}
@@ -82,7 +82,7 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         for index, value in enumerate(op.results):
             self.bind_node_value(node, value, index)
 
-    def _import_hop(self, loc: ir.Location, node: fx.Node, hop: Any) -> None:
+    def _import_hop(self, loc: ir.Location, node: fx.Node, hop: HigherOrderOperator) -> None:
         if hop is control.WRITING:
             name, args = str(node.args[0]), _in_schema_order(node.args[0], (), node.kwargs)
         else:
@@ -117,10 +117,10 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         else:
             self._nested[node] = item
 
-    def _operands(self, args: Sequence[Any]) -> list[ir.Value]:
+    def _operands(self, args: Sequence[object]) -> list[ir.Value]:
         return [self._operand(self._plain(arg)) for arg in args]
 
-    def _plain(self, arg: Any) -> Any:
+    def _plain(self, arg: object) -> object:
         if isinstance(arg, fx.Node):
             return self.resolve_node_value(arg)
         if isinstance(arg, list | tuple):
@@ -130,7 +130,9 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         return _ENUMS.get(arg, arg) if not isinstance(arg, int | float | str) else arg
 
 
-def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _in_schema_order(
+    op: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Sequence[object]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest)]
 

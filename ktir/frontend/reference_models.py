@@ -19,7 +19,7 @@ from ktir.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
 from ktir.machine.formats import Array
 from ktir.support.plugins import running
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Call = tuple[tuple[object, ...], dict[str, object]]
 
 Model = TypeVar("Model")
 

@@ -21,8 +21,8 @@ from ktir.support.plugins import import_source, running
 @dataclass(frozen=True)
 class Example:
     model: Any
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = field(default_factory=dict)
 
     def with_inputs(self, arrays: Mapping[str, Array]) -> "Example":
         """Replace arguments by name or path, in their dtypes. `arr_0` and so on go by position."""

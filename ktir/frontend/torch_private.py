@@ -114,7 +114,7 @@ def has_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def fresh_dispatch() -> AbstractContextManager[Any]:
+def fresh_dispatch() -> AbstractContextManager[object]:
     """The dispatcher as a new thread finds it. Inside a kernel, it has autograd turned off."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
 
@@ -140,7 +140,7 @@ def guard_storage_offsets(graph: torch.fx.Graph) -> None:
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def as_if_exporting() -> AbstractContextManager[Any]:
+def as_if_exporting() -> AbstractContextManager[object]:
     """Has code that asks whether it is being exported take the paths that it would take then."""
     return patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
 

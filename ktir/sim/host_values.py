@@ -1,7 +1,7 @@
 """The host's tensors during a run, and which of them are as they were on the last one."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ktir.support.host import HostCall, HostTensor
 
 Stamp = tuple[object, ...]
 """A value's recipe, and then the source and the version of each argument that it depends on."""
+
+Where = tuple[slice | EllipsisType | Array, ...]
+"""The part of an array that a write goes to."""
 
 
 class HostValues:
@@ -49,7 +52,7 @@ class HostValues:
         """Those of the arguments, whose numbers as values are their positions."""
         self.arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
-        self._writes: dict[int, list[tuple[Any, Array]]] = {}
+        self._writes: dict[int, list[tuple[Where, Array]]] = {}
         """Held back until the run has succeeded."""
         self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
 
@@ -118,7 +121,7 @@ class HostValues:
         if value in self._loads and self._last_upload.get(value) is op:
             self._arrays.pop(value, None)
 
-    def write(self, argument: int, where: Any, rows: Array) -> None:
+    def write(self, argument: int, where: Where, rows: Array) -> None:
         if argument not in self.arguments:
             raise Error("@main copies back to something that is not one of its arguments")
         if not self.arguments[argument].memory(written=True).flags.writeable:

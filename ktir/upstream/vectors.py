@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch_mlir import ir
@@ -23,7 +23,7 @@ from ktir.target import STICK_BYTES
 from ktir.upstream.builders import ops_named, transfers
 from ktir.upstream.function import Parameter
 
-SimulatorOf = Callable[[ir.Operation], Any]
+SimulatorOf = Callable[[ir.Operation], Simulator]
 """Gives a `Simulator` of a module, or what runs it in the same way on several cards."""
 
 UNWRITTEN = -77

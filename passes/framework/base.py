@@ -1,7 +1,7 @@
 """What a pass is, and the registry that gives each a name."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch_mlir import ir
 
@@ -23,7 +23,7 @@ class Pass(ABC):
     produces: ClassVar[str | None] = None
     """The stage that it completes, if it does."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if "name" in vars(cls):
             known = PASSES.get(cls.name, cls)

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -77,7 +76,7 @@ class Gathered:
         self._groups: list[ir.Operation] = []
         self._kernels: dict[ir.Operation, int] = {}
         """For each op in a kernel, that kernel's position among the groups."""
-        self._stored: dict[Node, tuple[Any, ...]] = {}
+        self._stored: dict[Node, tuple[object, ...]] = {}
         self._gather(main_of(module), MAIN)
         self._order = [node.source for node in self.flow.nodes]
         self._loops = _tilings(self.flow)
@@ -251,7 +250,7 @@ def _tilings(flow: Dataflow) -> list[tuple[int, int] | None]:
     return [None if n.tiling is None else (n.tiling, n.geometry.fold.trips) for n in flow.nodes]
 
 
-def _annotations(node: Node) -> tuple[Any, ...]:
+def _annotations(node: Node) -> tuple[object, ...]:
     return node.fold, node.choice, node.result.lx_address
 
 
@@ -291,7 +290,7 @@ def _require_isolated(loop: ir.Operation) -> None:
             raise OpError(loop, "carries a value that is still wanted; run ktir-isolate-carried")
 
 
-def _upload(host: ir.Value, value: Value, attributes: dict[str, Any]) -> ir.Value:
+def _upload(host: ir.Value, value: Value, attributes: dict[str, object]) -> ir.Value:
     fill = {"fill": 0.0} if value.layout.padding else {}
     return create(UploadOp, [host], [layout_type(value.layout)], attributes | fill).result
 

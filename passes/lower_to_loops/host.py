@@ -106,7 +106,10 @@ class HostLowering:
 
     def _copy(self, step: CopyIn | CopyOut | CopyBack, copy: Copy) -> None:
         pointer = self._pointer(copy.buffer)
-        fields: dict[str, Any] = {"dci": dci_attribute(copy.nests), **foreign_attributes(copy.op)}
+        fields: dict[str, object] = {
+            "dci": dci_attribute(copy.nests),
+            **foreign_attributes(copy.op),
+        }
         match step:
             case CopyIn(_, fill, limit):
                 host = copy.op.operands[0]  # as it is now: a download may have been lowered since

@@ -1,8 +1,7 @@
 """Addressing inside one function: the core's slice, memory views and access tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any
 
 from torch_mlir import ir
 
@@ -28,7 +27,7 @@ class Addresses:
     """Builds each number and view once, so call it only at the top level of the function."""
 
     def __init__(self) -> None:
-        self._built: dict[Any, ir.Value] = {}
+        self._built: dict[Hashable, ir.Value] = {}
 
     def constant(self, number: int) -> ir.Value:
         if number not in self._built:

@@ -21,6 +21,7 @@ from ktir.frontend.tensors import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
     CastTensor,
+    TensorLike,
     as_host_tensor,
     to_numpy,
     to_torch,
@@ -68,7 +69,7 @@ class Signature:
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+    def flatten(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[HostTensor]:
         named = self._named(by_name(self.parameters, args, kwargs))
         tensors, tree = trees.flatten(named)
         specs = list(map(Spec.of, tensors))
@@ -107,7 +108,7 @@ class Signature:
         self,
         arrays: Sequence[Array],
         like_torch: bool,
-        call: Any = None,
+        call: tuple[Sequence[object], dict[str, object]] | None = None,
         changes: Changes | None = None,
         weights: Mapping[str, HostTensor] | None = None,
     ) -> Any:
@@ -117,14 +118,14 @@ class Signature:
         pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
         first = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
         cast = [np.asarray(x).astype(_DTYPES[to], copy=first[id(x)] != n) for n, (x, to) in pairs]
-        given: dict[int, Any] = {}
+        given: dict[int, object] = {}
         if call is not None:
             named = self._named(by_name(self.parameters, *call))
             given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
         moved = rebuild(cast, self.places, partial(self._base_of, given, weights or {}))
         tensors = [moved[n] if n in moved else to_torch(x) for n, x in enumerate(cast)]
         plain = (to_numpy(moved[n]) if n in moved else x for n, x in enumerate(cast))
-        outputs: list[Any] = tensors if like_torch else [*plain]
+        outputs: list[object] = [*(tensors if like_torch else plain)]
         if call is not None:
             outputs = [given.get(self.returned.get(n, -1), x) for n, x in enumerate(outputs)]
             state = self.binding.snapshot.objects if self.binding else ()
@@ -144,7 +145,7 @@ class Signature:
         )
 
     def _base_of(
-        self, arguments: Mapping[int, Any], weights: Mapping[str, HostTensor], place: Place
+        self, arguments: Mapping[int, object], weights: Mapping[str, HostTensor], place: Place
     ) -> Any:
         """The tensor or the array that a result is a view of, if this call has it at hand."""
         if place.kind == "argument":
@@ -157,7 +158,7 @@ class Signature:
         weight.private = False  # the caller can write to it from now on
         return weight.values
 
-    def _named(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _named(self, given: dict[str, object]) -> dict[str, object]:
         if given.keys() != set(names := self.arguments.keys):
             raise Error(
                 f"the program was compiled for {len(names)} arguments ({', '.join(names)}), "
@@ -165,7 +166,7 @@ class Signature:
             )
         return {name: given[name] for name in names}
 
-    def _check_targets(self, nodes: list[tuple[str, Any, Tree]]) -> None:
+    def _check_targets(self, nodes: list[tuple[str, object, Tree]]) -> None:
         """The trace had a copy of each container, so a write would not show by another name."""
         counts = Counter(id(value) for _, value, _ in nodes)
         state = self.binding.snapshot.numbers if self.binding else {}
@@ -185,7 +186,7 @@ class Signature:
                     "pass each list, dictionary or object once, and none of the model's own"
                 )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "parameters": list(self.parameters),
             "arguments": trees.to_json(self.arguments),
@@ -238,7 +239,7 @@ class Signature:
         )
 
 
-def _input(name: str, shape: list[int], dtype: str, compiled: str, mutated: Any = None) -> Input:
+def _input(name: str, shape: list[int], dtype: str, compiled: str, mutated: object = None) -> Input:
     return Input(name, tuple(shape), dtype, compiled)
 
 
@@ -294,6 +295,6 @@ def _check_tensor(input: Input, spec: Spec) -> None:
         )
 
 
-def _cast(input: Input, value: Any) -> HostTensor:
+def _cast(input: Input, value: TensorLike) -> HostTensor:
     tensor, dtype = as_host_tensor(value), _DTYPES[input.compiled]
     return tensor if torch_dtype(value) == TORCH_DTYPES[dtype] else CastTensor(tensor, dtype)

@@ -58,10 +58,10 @@ _ITSELF = Attribute("__dict__")
 """Marks a dictionary whose items are its attributes."""
 
 
-class Record(dict[str, Any]):
+class Record(dict[str, object]):
     """Stands in for an object whose class is not at hand. Its items are also its attributes."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         try:
             return self[name]
         except KeyError:

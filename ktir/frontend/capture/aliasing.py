@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,13 @@ class Aliases(Watcher):
             or func in (_DATA.__get__, _DATA.__set__)
         )
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         if func == _DATA.__get__:  # export loses track of what that gives
@@ -115,7 +121,7 @@ def _undeclared_views(node: fx.Node) -> set[int]:
     return set() if is_declared else storages(node) & storages(node.all_input_nodes)
 
 
-def _layout(node: fx.Node) -> Any:
+def _layout(node: fx.Node) -> object:
     x = node.meta["val"]
     return isinstance(x, torch.Tensor) and (x.shape, x.stride(), x.storage_offset(), x.dtype)
 

@@ -6,7 +6,7 @@ such cast is made to do as it does there.
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,13 @@ class Casts(Watcher):
     def watches(self, func: object) -> bool:
         return getattr(func, "__name__", "").partition(".")[0] in _CASTS
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         if not self.watches(func) or not args or not _is_float(source := args[0]):

@@ -1,7 +1,7 @@
 """The tensors that a model reaches without owning them, such as those a function closes over."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,7 +25,7 @@ def _place(tensor: torch.Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _is_folded(value: Any) -> bool:
+def _is_folded(value: object) -> bool:
     """The tracer works out a result of one element, if it knows the operands."""
     return isinstance(value, FakeTensor) and value.constant is not None
 
@@ -69,7 +69,13 @@ class ClosedOver(TorchFunctionMode):
         self.viewed: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Those that the trace may have views of, each with a tensor in the views' storage."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         call = args, kwargs or {}
         # Dynamo, which reads the branches of `torch.cond`, would trace into this mode too.
         if torch.compiler.is_dynamo_compiling():
@@ -109,7 +115,7 @@ class ClosedOver(TorchFunctionMode):
             self.read.add(tensor := tensors.pop())
             tensors += self._sources.pop(tensor, [])
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
         with untraced():
             while self._saved:

@@ -37,12 +37,14 @@ _MOST_FAKE_RESULTS = 1 << 10
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors."""
 
-    def __init__(self, owner: nn.Module | None, run: Callable[..., Any]) -> None:
+    def __init__(
+        self, owner: nn.Module | None, run: Callable[..., tuple[torch.Tensor, ...]]
+    ) -> None:
         super().__init__()
         setattr(self, ROOT, owner)
         self.run = run
 
-    def forward(self, *tensors: torch.Tensor) -> Any:
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.run(tensors)
 
 
@@ -112,7 +114,7 @@ def twin_of(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
 
 
-def _made_pure(module: Any) -> dict[fx.Node, fx.Node] | None:
+def _made_pure(module: fx.GraphModule) -> dict[fx.Node, fx.Node] | None:
     """As `remove_writes`, after flattening its scopes, and for the bodies of control flow too."""
     flattened = normalize.inline_scopes(module)
     for each in module.modules():
@@ -164,7 +166,7 @@ def _record_lines(lines: Lines) -> None:
         return
     create_node, tracer.record_stack_traces = tracer.create_node, False
 
-    def create_located_node(*args: Any, **kwargs: Any) -> fx.Node:
+    def create_located_node(*args: object, **kwargs: object) -> fx.Node:
         node: fx.Node = create_node(*args, **kwargs)
         if not node.meta.get("stack_trace"):
             node.meta["stack_trace"] = lines.here()["stack_trace"]
@@ -174,7 +176,7 @@ def _record_lines(lines: Lines) -> None:
 
 
 @contextmanager
-def _global_hooks(tables: Sequence[dict[int, Any]]) -> Iterator[None]:
+def _global_hooks(tables: Sequence[dict[int, Callable[..., object]]]) -> Iterator[None]:
     with ExitStack() as stack:
         for hooks, wanted in zip(GLOBAL_HOOKS, tables, strict=True):
             stack.enter_context(patch.dict(hooks, wanted, clear=True))

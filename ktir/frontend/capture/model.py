@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from io import IOBase
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
@@ -49,6 +49,8 @@ __all__ = ["Imported", "Signature", "capture", "import_model"]
 
 log = logging.getLogger("ktir")
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Imported:
@@ -73,9 +75,9 @@ class _Attempt(NamedTuple):
 
 
 def import_model(
-    model: Any,
-    args: Sequence[Any] | None = None,
-    kwargs: dict[str, Any] | None = None,
+    model: object,
+    args: Sequence[object] | None = None,
+    kwargs: dict[str, object] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Imported:
     """Import a module or a function. Call it inside `mlir_context()`."""
@@ -84,7 +86,7 @@ def import_model(
 
 
 def capture(
-    model: Any,
+    model: object,
     call: Call,
     snapshot: Snapshot,
     dtype: torch.dtype | None,
@@ -313,7 +315,7 @@ def _places(
 
 
 @contextmanager
-def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
+def without_computing(model: nn.Module, arguments: T) -> Iterator[T]:
     """Gives the arguments without their values, to call the model on. It is left as it was."""
     with TRACING, torch.no_grad(), traceable_libraries(Target()), quantised_layers(model):
         snapshot, device = Snapshot([model]), next(model.parameters()).device
@@ -334,7 +336,7 @@ def without_computing(model: nn.Module, arguments: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _spotting_keywords(parameters: Sequence[str], args: Sequence[Any]) -> Iterator[None]:
+def _spotting_keywords(parameters: Sequence[str], args: Sequence[object]) -> Iterator[None]:
     """If tracing fails on what looks like a tokenizer's output, say where that belongs."""
     try:
         yield
@@ -352,7 +354,7 @@ def _name(dtype: torch.dtype) -> str:
     return NUMPY_DTYPES[dtype].name
 
 
-def _owner(model: Any) -> nn.Module | None:
+def _owner(model: object) -> nn.Module | None:
     owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     return owner if isinstance(owner, nn.Module) else None
 

@@ -5,7 +5,7 @@ traced; the test itself still runs on the device, and a call that fails it is an
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -17,7 +17,7 @@ from ktir.frontend.capture.recording import Watcher, is_traced, node_of
 from ktir.frontend.fx_passes.normalize import packet_of
 
 _TESTS = {"isfinite": True} | dict.fromkeys(("isinf", "isnan", "isposinf", "isneginf"), False)
-_CONNECTIVES: dict[str, Callable[[list[Any]], bool]] = {
+_CONNECTIVES: dict[str, Callable[[list[bool | None]], bool]] = {
     **dict.fromkeys(("any", "all", "logical_or", "bitwise_or", "__or__"), any),
     **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), all),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda answers: not answers[0]),
@@ -51,7 +51,13 @@ class FiniteValues(Watcher):
     def watches(self, func: object) -> bool:
         return func is torch.Tensor.__bool__
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is torch.Tensor.__bool__ and is_traced(test := args[0]):
             caller = calling_frame()
             if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _HINT:

@@ -52,7 +52,7 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Any,
+        func: Callable[..., Any],
         types: object,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
@@ -96,7 +96,9 @@ class StandIns(TorchFunctionMode):
             self._tape.failure.append(reason)
             raise
 
-    def _answer(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    def _answer(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, object]
+    ) -> object:
         """Answers the calls on which a meta tensor would differ from the one that it stands for."""
         x, *rest = args
         if func in _VALUES:

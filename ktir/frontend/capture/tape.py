@@ -6,7 +6,7 @@ weights throughout. Each has a twin on the meta device, which takes its place in
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
@@ -90,7 +90,11 @@ class Tape(TorchDispatchMode):
         return self.twins[id(tensor)]
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         try:
             with DisableTorchFunction():

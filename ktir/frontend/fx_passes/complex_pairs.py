@@ -57,7 +57,7 @@ def _pair(node: fx.Node, leaf: Callable[[fx.Node], Tensor]) -> Pair:
     if not _is_followed(node):  # such as a table in a buffer, which the host splits once
         return _halves(torch.view_as_real(leaf(node)))
 
-    def value(operand: fx.Node) -> Any:
+    def value(operand: fx.Node) -> Pair | Tensor:
         return _pair(operand, leaf) if operand.meta["val"].is_complex() else leaf(operand)
 
     op: Any = node.target

@@ -1,13 +1,14 @@
 """A template's graph for one bucket of sizes, and the padding of each call to that bucket."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from math import prod
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import fx
 from torch_mlir import ir
@@ -53,10 +54,10 @@ class Bucket:
 
     def __init__(self, template: Template, padding: Padding | None, sizes: Sizes) -> None:
         self.template, self.padding, self.sizes = template, padding, sizes
-        self.counted: list[Any] = []
+        self.counted: list[sympy.Expr] = []
         """The formulas whose real values `COUNTS` holds."""
-        self._graph, self._copies = fx.Graph(), dict[Any, Any]()
-        self._place: dict[str, Any] = {}
+        self._graph, self._copies = fx.Graph(), dict[Hashable, fx.Node]()
+        self._place: dict[str, object] = {}
         with FakeTensorMode(), torch.no_grad():
             self._counts = self._graph.placeholder("counts")
             for node in template.graph.nodes:
@@ -78,7 +79,7 @@ class Bucket:
         written = [placeholders[n] for n in template.written]
         return import_function(self._graph, inputs, weights, written)
 
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def emit(self, op: Callable[..., object], *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
         kwargs = {k: torch.device("cpu") if k == "device" else x for k, x in kwargs.items()}
         node = self._graph.call_function(op, args, kwargs)
@@ -86,7 +87,7 @@ class Bucket:
         node.meta = self._place | {"val": op(*args, **kwargs)}
         return node
 
-    def count(self, size: Any) -> Any:
+    def count(self, size: sympy.Expr) -> fx.Node:
         if ("count", size) not in self._copies:
             self.counted.append(size)
             self._counts.meta["val"] = torch.empty(len(self.counted), dtype=torch.int64)
@@ -94,7 +95,7 @@ class Bucket:
             self._copies["count", size] = self.emit(aten.select.int, self._counts, 0, position)
         return self._copies["count", size]
 
-    def real(self, factors: Factors) -> Any:
+    def real(self, factors: Factors) -> fx.Node:
         if factors not in self._copies:
             if len(factors) == 1:
                 positions = self.emit(aten.arange.default, Formula(factors[0]))
@@ -106,12 +107,12 @@ class Bucket:
             self._copies[factors] = real
         return self._copies[factors]
 
-    def _resolved(self, value: Any) -> Any:
+    def _resolved(self, value: object) -> object:
         if isinstance(value, Formula):
             return value_of(value.value, self.sizes)
         return self._copies.get(value, value) if isinstance(value, fx.Node) else value
 
-    def _copy(self, node: Any) -> None:
+    def _copy(self, node: fx.Node) -> None:
         shapes = [tuple(value_of(x, self.sizes) for x in form.shape) for form in forms_of(node)]
         if node.op == "output":
             self._graph.output(pytree.tree_map(self._resolved, node.args[0]))
@@ -130,7 +131,7 @@ class Bucket:
             if [x.shape for x in found] != shapes or [x.dtype for x in found] != dtypes:
                 raise Misfit(f"{where} does not give shape {list(shapes[0])} at these sizes")
 
-    def _call(self, node: Any) -> Any:
+    def _call(self, node: Any) -> fx.Node:
         op = aten.reshape.default if node.target in _VIEWS else node.target
         if not self.padding or op is operator.getitem or not self.padding.symbols_of(node):
             return self.emit(op, *node.args, **node.kwargs)
@@ -160,7 +161,7 @@ class Padded:
         ]
         self.accept = self.template.signature.accept
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+    def flatten(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[HostTensor]:
         signature, forms = self.template.signature, self.template.inputs
         shapes = (_shape(form.shape, self.sizes) for form in forms)
         inputs = (each._replace(shape=x) for each, x in zip(signature.inputs, shapes, strict=True))
@@ -180,17 +181,17 @@ class Padded:
         self,
         arrays: Sequence[Array],
         like_torch: bool,
-        call: Any = None,
+        call: tuple[Sequence[object], dict[str, object]] | None = None,
         changes: Changes | None = None,
         weights: Mapping[str, HostTensor] | None = None,
-    ) -> Any:
+    ) -> object:
         cropped = [self._crop(*pair) for pair in zip(arrays, self._results, strict=True)]
         known = cache(partial(value_of, sizes=self.sizes))
         places = tuple(each.with_sizes(known) for each in self.template.places)
         signature = replace(self.template.signature, places=places)
         return signature.unflatten(cropped, like_torch, call, changes, weights)
 
-    def to_json(self) -> Any:
+    def to_json(self) -> None:
         return None
 
     def _crop(self, array: Array, dims: Sequence[Factors] | None) -> Array:
@@ -202,7 +203,7 @@ class Padded:
         return np.array(kept, order="C").reshape(_shape([prod(dim) for dim in dims], self.sizes))
 
 
-def _shape(formulas: Sequence[Any], sizes: Mapping[Any, int]) -> tuple[int, ...]:
+def _shape(formulas: Sequence[sympy.Expr], sizes: Sizes) -> tuple[int, ...]:
     return tuple(value_of(each, sizes) for each in formulas)
 
 

@@ -1,7 +1,7 @@
 """The user's `dynamic_shapes`, spelled as for `torch.export`: which dims vary, and how far."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.export import Dim
@@ -39,7 +39,9 @@ class Range(NamedTuple):
         return self.most < _UNBOUNDED
 
 
-def ranges_of(spec: Any, model: Any, call: Call, shapes: Shapes) -> list[Range]:
+def ranges_of(
+    spec: object, model: Callable[..., object], call: Call, shapes: Shapes
+) -> list[Range]:
     """An argument that `spec` leaves out is static.
 
     As for `torch.export`, all of `*args` has one entry, and so has all of `**kwargs`. An entry for
@@ -53,7 +55,7 @@ def ranges_of(spec: Any, model: Any, call: Call, shapes: Shapes) -> list[Range]:
     return list(_ranges(spread, call.tree, "", shapes))
 
 
-def _by_name(spec: Any, names: Sequence[str]) -> dict[str, Any]:
+def _by_name(spec: object, names: Sequence[str]) -> dict[str, object]:
     if isinstance(spec, list | tuple) and len(spec) == len(names):
         return dict(zip(names, spec, strict=True))
     if not isinstance(spec, Mapping):
@@ -62,7 +64,7 @@ def _by_name(spec: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(spec)
 
 
-def _spread(spec: Any, model: Any, call: Call) -> dict[str, Any] | None:
+def _spread(spec: object, model: Callable[..., object], call: Call) -> dict[str, object] | None:
     """The spec with an entry for each item of `*args` and `**kwargs`, if the call has any."""
     args, kwargs = call.split({name: name for name in call.tree.keys})
     try:
@@ -79,7 +81,7 @@ def _spread(spec: Any, model: Any, call: Call) -> dict[str, Any] | None:
     return spread
 
 
-def _ranges(spec: Any, tree: Tree, path: str, shapes: Shapes) -> Iterator[Range]:
+def _ranges(spec: object, tree: Tree, path: str, shapes: Shapes) -> Iterator[Range]:
     if spec is None:
         return
     where = f"dynamic_shapes for {path}" if path else "dynamic_shapes"
@@ -97,7 +99,7 @@ def _ranges(spec: Any, tree: Tree, path: str, shapes: Shapes) -> Iterator[Range]
             raise Error(f"{where} names {key!r}, but the call has {', '.join(map(str, children))}")
 
 
-def _range(input: str, dim: int, spec: Any) -> Iterator[Range]:
+def _range(input: str, dim: int, spec: object) -> Iterator[Range]:
     if spec is None or type(spec) is int:
         return
     if not isinstance(spec, Dim | type(Dim.AUTO)):

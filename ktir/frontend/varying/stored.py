@@ -1,7 +1,7 @@
 """A template as JSON. Reading it runs no code, and takes only operators that compute tensors."""
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -22,11 +22,14 @@ _FUNCTIONS = {name: getattr(sympy, name) for name in _SYMPY.split()}
 _FUNCTIONS |= {name: getattr(size_functions, name) for name in _OWN.split()}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
+Written: TypeAlias = str | float | list["Written"]
+"""A formula in JSON: a symbol's name, a constant, or a function's name and its operands."""
 
-def to_json(template: Template) -> dict[str, Any]:
+
+def to_json(template: Template) -> dict[str, object]:
     numbers = {node: n for n, node in enumerate(template.graph.nodes)}
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         match value:
             case None | bool() | int() | str():
                 return value
@@ -46,7 +49,7 @@ def to_json(template: Template) -> dict[str, Any]:
                 return {"torch": str(value).removeprefix("torch.")}
         raise Error(f"a saved program cannot hold the constant {value!r}")
 
-    def described(node: fx.Node) -> dict[str, Any]:
+    def described(node: fx.Node) -> dict[str, object]:
         stack = node.meta["nn_module_stack"]
         target = "getitem" if node.target is operator.getitem else str(node.target)
         return {
@@ -73,7 +76,7 @@ def to_json(template: Template) -> dict[str, Any]:
 def from_json(described: Any) -> Template:
     graph, nodes = fx.Graph(), list[fx.Node]()
 
-    def value(plain: Any) -> Any:
+    def value(plain: object) -> Any:
         match plain:
             case list():
                 return [value(each) for each in plain]
@@ -117,7 +120,7 @@ def from_json(described: Any) -> Template:
     )
 
 
-def _formula(formula: Any) -> Any:
+def _formula(formula: sympy.Basic) -> Written:
     if formula.is_Symbol:
         return str(formula)
     if formula in (sympy.true, sympy.false):
@@ -129,7 +132,7 @@ def _formula(formula: Any) -> Any:
     return [name, *map(_formula, formula.args)]
 
 
-def _read_formula(plain: Any) -> Any:
+def _read_formula(plain: Any) -> sympy.Basic:
     if isinstance(plain, str):
         return sympy.Symbol(plain, integer=True, positive=True)
     if isinstance(plain, list):

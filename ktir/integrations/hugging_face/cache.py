@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers import cache_utils as hf
 
 from ktir.errors import UnsupportedError
@@ -46,7 +47,7 @@ class Window:
             self.scans.append([x for x in callers if isinstance(x, nn.Module)])
 
     @property
-    def length(self) -> Any:
+    def length(self) -> int | Tensor:
         """A probe has no values, so it gives a number on which the model can branch."""
         return 0 if self.probing else self.start
 
@@ -66,7 +67,9 @@ class _Attention(hf.CacheLayerMixin):
         self.keys = self.values = None
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         window = self._window
         positions = torch.arange(key_states.shape[2], device=key_states.device) + window.start
 
@@ -85,7 +88,7 @@ class _Attention(hf.CacheLayerMixin):
         self.values = written(f"values_{self._number}", value_states)
         return self.keys, self.values
 
-    def lazy_initialization(self, *_: Any, **__: Any) -> None:
+    def lazy_initialization(self, *_: object, **__: object) -> None:
         pass
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -106,7 +109,9 @@ class _Cross(_Attention):
         self._names = f"cross_keys_{number}", f"cross_values_{number}"
         self.keys, self.values = map(window.state.get, self._names)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         for name, rows in zip(self._names, (key_states, value_states), strict=True):
             if self._window.probing:
                 self._window.state[name] = torch.zeros_like(rows)
@@ -131,7 +136,9 @@ class _Recurrent(hf.LinearAttentionLayer):
             self.conv_kernel_size[n] = None if conv is None else conv.shape[-1]
             self.has_previous_state[n] = not window.probing
 
-    def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, *_: Any, **k: Any) -> Any:
+    def update_conv_state(
+        self, conv_states: Tensor, state_idx: int = 0, *_: object, **k: Any
+    ) -> Tensor:
         self._window.note_scan()
         # A projection's bias would make padding count.
         real = torch.where(self._window.is_real, conv_states, 0)
@@ -140,7 +147,9 @@ class _Recurrent(hf.LinearAttentionLayer):
             self._window.state[f"conv_{self._number}_{state_idx}"] = kept
         return result
 
-    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **k: Any) -> Any:
+    def update_recurrent_state(
+        self, recurrent_states: Tensor | list[Tensor], state_idx: int = 0, **k: object
+    ) -> Tensor:
         self._window.note_scan()
         result = super().update_recurrent_state(recurrent_states, state_idx, **k)
         self._window.state[f"recurrent_{self._number}_{state_idx}"] = result
@@ -168,7 +177,7 @@ _HYBRID = {"hybrid": False, "hybrid_sliding": True}
 ATTENDS = {*_ATTENDING, *_HYBRID}
 
 
-def layer_kinds(config: Any) -> list[tuple[str, int]]:
+def layer_kinds(config: PreTrainedConfig) -> list[tuple[str, int]]:
     """Each layer's kind, and how many recurrent states it has."""
     kinds, options = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
     if unknown := sorted(set(kinds) - {*_ATTENDING, *_RECURRING, *_HYBRID, "dummy"}):
@@ -177,7 +186,7 @@ def layer_kinds(config: Any) -> list[tuple[str, int]]:
     return [(k, each.get("number_of_states", 0)) for k, each in zip(kinds, options, strict=True)]
 
 
-def sliding_windows(config: Any) -> list[int]:
+def sliding_windows(config: PreTrainedConfig) -> list[int]:
     """Gives the numbers of rows after which layers of the model's own cache drop old ones."""
     _, options = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
     return sorted({each["sliding_window"] for each in options if each.get("sliding_window")})
@@ -188,7 +197,9 @@ def cache_over(
 ) -> hf.Cache:
     """`has_cross` is for an encoder-decoder: whether an earlier step has filled that part."""
 
-    def layer(number: int, kind: str, states: int) -> Any:
+    def layer(
+        number: int, kind: str, states: int
+    ) -> hf.CacheLayerMixin | hf.LinearAttentionLayer | hf.DummyLayer:
         if kind in _ATTENDING:
             return _Attention(window, number, _ATTENDING[kind])
         if kind in _HYBRID:

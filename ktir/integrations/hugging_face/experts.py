@@ -5,7 +5,7 @@ token, and the results that were not chosen are left out. No token is ever dropp
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -34,16 +34,19 @@ def static_experts(target: Target | None) -> Iterator[None]:
 
     def forward(
         experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-    ) -> Any:
+    ) -> Tensor:
         arguments = experts, hidden_states, top_k_index, top_k_weights
         tokens, count = top_k_index.shape
         if target and _gathering_pays(experts.down_proj.shape[0], tokens, count, target):
-            return moe.batched_mm_experts_forward(*arguments)
+            gathered: Tensor = moe.batched_mm_experts_forward(*arguments)
+            return gathered
         return _all_on_all(*arguments)
 
-    chosen = moe.ExpertsInterface.get_interface
+    chosen: Callable[..., Callable[..., Tensor]] = moe.ExpertsInterface.get_interface
 
-    def choose(interface: Any, name: str | None, default: Any) -> Any:
+    def choose(
+        interface: object, name: str | None, default: Callable[..., Tensor]
+    ) -> Callable[..., Tensor]:
         is_own = interface is moe.ALL_EXPERTS_FUNCTIONS and name in _IMPLEMENTATIONS
         return forward if is_own else chosen(interface, name, default)
 

@@ -4,7 +4,8 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +13,9 @@ from ktir.errors import Error
 from ktir.frontend.quantised import require_known_method
 from ktir.frontend.sources import Example
 from ktir.frontend.torch_private import pytree
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _NO_WEIGHTS = "add its model.safetensors, or give --meta to plan from the config alone"
 
@@ -21,7 +25,7 @@ class MissingWeightsWarning(UserWarning):
 
 
 @contextmanager
-def loading(name: str) -> Iterator[Any]:
+def loading(name: str) -> Iterator[ModuleType]:
     """Gives transformers, made quiet, and turns whatever it raises into a `ktir.Error`."""
     try:
         import transformers
@@ -40,15 +44,17 @@ def loading(name: str) -> Iterator[Any]:
         raise Error(f"cannot load {name} with transformers: {reason}") from error
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str) -> "PreTrainedConfig":
     with loading(name) as transformers:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=False
+        )
     if scheme := getattr(config, "quantization_config", None):
         require_known_method(scheme.get("quant_method"))
     return config
 
 
-def load_model(name: str, config: Any, dtype: torch.dtype, meta: bool) -> Any:
+def load_model(name: str, config: "PreTrainedConfig", dtype: torch.dtype, meta: bool) -> Any:
     """As its own architecture. On `meta` it is quantised as its config says, but has no values."""
     with loading(name) as transformers:
         architecture = (config.architectures or ["AutoModel"])[0]
@@ -64,7 +70,7 @@ def load_model(name: str, config: Any, dtype: torch.dtype, meta: bool) -> Any:
     return model.eval()
 
 
-def on_meta(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+def on_meta(kind: Any, config: "PreTrainedConfig", dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         model = (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
     if scheme := getattr(config, "quantization_config", None):
@@ -89,7 +95,9 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
     return Example(model, (), pytree.tree_map(lambda x: x.to(model.device), inputs))
 
 
-def _random_inputs(model: Any, dtype: torch.dtype, batch: int, seq: int) -> dict[str, torch.Tensor]:
+def _random_inputs(
+    model: "PreTrainedModel", dtype: torch.dtype, batch: int, seq: int
+) -> dict[str, torch.Tensor]:
     config, generator = model.config, torch.Generator().manual_seed(0)
 
     def tokens() -> torch.Tensor:

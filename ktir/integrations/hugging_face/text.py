@@ -1,11 +1,13 @@
 """A checkpoint and a prompt, for `ktir generate`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ktir.errors import Error
 from ktir.frontend.sources import dtype_named
 from ktir.integrations.hugging_face.loading import load_config, load_model, loading
+
+_Scores = TypeVar("_Scores")
 
 
 class Prompted:
@@ -26,7 +28,11 @@ class Prompted:
         self.length: int = length
 
     def complete(
-        self, generator: Any, count: int, on_text: Callable[[str], Any], on_token: Callable[[], Any]
+        self,
+        generator: Any,
+        count: int,
+        on_text: Callable[[str], object],
+        on_token: Callable[[], object],
     ) -> str:
         """Greedily. `on_text` gets each word as soon as it is whole."""
         pieces: list[str] = []
@@ -35,7 +41,7 @@ class Prompted:
             pieces.append(text)
             on_text(text)
 
-        def note(ids: Any, scores: Any) -> Any:
+        def note(ids: object, scores: _Scores) -> _Scores:
             on_token()
             return scores
 

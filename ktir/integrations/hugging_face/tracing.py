@@ -1,7 +1,7 @@
 """What tracing needs to know of transformers."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -29,22 +29,22 @@ def eager_attention() -> Iterator[None]:
     make_mask, attend = masks["sdpa"], attentions["sdpa"]
     droppable: list[tuple[torch.Tensor, bool]] = []
 
-    def noting_mask(*args: Any, **options: Any) -> Any:
-        mask = make_mask(*args, **options)
+    def noting_mask(*args: object, **options: object) -> torch.Tensor | None:
+        mask: torch.Tensor | None = make_mask(*args, **options)
         if mask is not None:
             causal = _droppable_as(mask, options, sys._getframe(1).f_locals)
             droppable.extend([] if causal is None else [(mask, causal)])
         return mask
 
     def attending(
-        layer: Any,
-        query: Any,
-        key: Any,
-        value: Any,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
         attention_mask: Any,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
+        *args: object,
+        **options: object,
+    ) -> object:
         # Some layers pass False just because they have a mask, which eagerly they would not have.
         wanted = bool(options.get("is_causal") or getattr(layer, "is_causal", True))
         contradicted = any(m is attention_mask and causal != wanted for m, causal in droppable)
@@ -59,7 +59,9 @@ def eager_attention() -> Iterator[None]:
         yield
 
 
-def _droppable_as(mask: torch.Tensor, options: dict[str, Any], caller: Any) -> bool | None:
+def _droppable_as(
+    mask: torch.Tensor, options: dict[str, Any], caller: Mapping[str, object]
+) -> bool | None:
     """Whether the mask is causal, or None if an eager run would keep it whatever its values."""
     if (window := options.get("local_size")) is not None and mask.shape[-1] >= window:
         return None

@@ -29,7 +29,7 @@ class Whole(Stateful):
         keeps_cache: bool,
     ) -> Tensor:
         """`rows` are the first and the end of those in `state` that hold earlier tokens."""
-        arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
+        arguments: dict[str, object] = {self.prefix + name: each for name, each in tokens.items()}
         arguments |= {} if mask is None else {f"{self.prefix}attention_mask": mask}
         if encoded is not None:
             arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
@@ -72,7 +72,7 @@ Update = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _keeping(
-    update: Update, held: tuple[Tensor, ...], start: int, *args: Any, **kwargs: Any
+    update: Update, held: tuple[Tensor, ...], start: int, *args: Tensor, **kwargs: object
 ) -> tuple[Tensor, Tensor]:
     for tensor, rows in zip(held, args[:2], strict=True):
         tensor.index_copy_(2, torch.arange(start, start + rows.shape[2], device=rows.device), rows)
@@ -80,7 +80,9 @@ def _keeping(
 
 
 def _cross(state: State, layers: int, filled: int) -> hf.Cache:
-    def keeping(update: Update, held: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    def keeping(
+        update: Update, held: list[Tensor], *args: Tensor, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         for tensor, rows in zip(held, args[:2], strict=True):
             tensor.copy_(nn.functional.pad(rows, (0, 0, 0, tensor.shape[2] - rows.shape[2])))
         return update(*args, **kwargs)

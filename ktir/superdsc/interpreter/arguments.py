@@ -33,7 +33,7 @@ def as_array(value: Any, name: str) -> Array:
     return array
 
 
-def check_written(given: Mapping[str, Any], written: Collection[str]) -> None:
+def check_written(given: Mapping[str, object], written: Collection[str]) -> None:
     """On the device each argument has a buffer to itself, so a write is seen through no other."""
     arrays = {name: as_array(value, f"argument {name!r}") for name, value in given.items()}
     for name, array in arrays.items():

@@ -42,7 +42,7 @@ def _is_known(tensor: Tensor) -> bool:
 class Prover:
     """Judges the calls of a model, in the state that a snapshot has of it."""
 
-    def __init__(self, model: Any, snapshot: Snapshot) -> None:
+    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
         self._model, self._snapshot, self._labelling = model, snapshot, Labelling()
         self._tensors = [each for each in snapshot.objects if isinstance(each, Tensor)]
         self._read = [

@@ -32,7 +32,7 @@ class Op:
     """One call of an operator. Its arguments are by name, with a `Term` for each tensor."""
 
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     results: Sequence[Tensor]
     """They are on the `meta` device."""
 
@@ -48,7 +48,7 @@ class Op:
     def salt(self) -> int:
         return number(self.name, [x.dtype if type(x) is Term else x for x in self._flat()])
 
-    def _flat(self) -> Iterator[Any]:
+    def _flat(self) -> Iterator[object]:
         for value in self.arguments.values():
             yield from (len(value), *value) if type(value) is list else (value,)
 
@@ -67,18 +67,18 @@ def _rule(names: str) -> Callable[[_Registered], _Registered]:
     return register
 
 
-def opaque(op: Op, **_: Any) -> Tensor:
+def opaque(op: Op, **_: object) -> Tensor:
     return joined(op.salt, torch.tensor(1), *(term.whole() for term in op.terms))
 
 
 @_rule(
     "__and__ __or__ __xor__ rsub floor_divide gelu hardswish hardsigmoid leaky_relu softplus polar"
 )
-def pointwise(op: Op, **_: Any) -> Tensor:
+def pointwise(op: Op, **_: object) -> Tensor:
     return joined(op.salt, *aligned(op.terms))
 
 
-def _term(value: Any, like: Op) -> Term:
+def _term(value: Term | float, like: Op) -> Term:
     if type(value) is Term:
         return value
     dtype = like.results[0].dtype
@@ -86,7 +86,7 @@ def _term(value: Any, like: Op) -> Term:
 
 
 @_rule("add sub")
-def _add(op: Op, self: Term, other: Any, alpha: float = 1) -> Tensor:
+def _add(op: Op, self: Term, other: Term | float, alpha: float = 1) -> Tensor:
     if alpha != 1 or type(other) is not Term:
         return pointwise(op)
     left, right = aligned([self, other])
@@ -97,7 +97,7 @@ def _add(op: Op, self: Term, other: Any, alpha: float = 1) -> Tensor:
 
 
 @_rule("where")
-def _where(op: Op, condition: Term, self: Any, other: Any) -> Tensor:
+def _where(op: Op, condition: Term, self: Term | float, other: Term | float) -> Tensor:
     if condition.values is None:
         return pointwise(op)
     test, yes, no = aligned([condition, _term(self, op), _term(other, op)])
@@ -105,18 +105,18 @@ def _where(op: Op, condition: Term, self: Any, other: Any) -> Tensor:
 
 
 @_rule("masked_fill")
-def _masked_fill(op: Op, self: Term, mask: Term, value: Any) -> Any:
+def _masked_fill(op: Op, self: Term, mask: Term, value: Term | float) -> Tensor:
     return _where(op, mask, value, self)
 
 
 @_rule("alias detach clone lift_fresh lift_fresh_copy _to_copy widened")
-def _cast(op: Op, **_: Any) -> Tensor:
+def _cast(op: Op, **_: object) -> Tensor:
     (x,), dtype = op.terms, op.results[0].dtype
     return x.labels if x.dtype == dtype else moved(x.labels, dtype)
 
 
 @_rule("expand")
-def _expand(op: Op, self: Term, **_: Any) -> Tensor:
+def _expand(op: Op, self: Term, **_: object) -> Tensor:
     rank = len(self.shape)
     sizes = [
         1 if d >= -rank and self.is_closed(d) else op.shape[d] for d in range(-len(op.shape), 0)
@@ -125,18 +125,18 @@ def _expand(op: Op, self: Term, **_: Any) -> Tensor:
 
 
 @_rule("copy")
-def _copy(op: Op, self: Term, src: Term, **_: Any) -> Any:
+def _copy(op: Op, self: Term, src: Term, **_: object) -> Tensor:
     labels = _expand(op, src)
     return labels if src.dtype == self.dtype else moved(labels, self.dtype)
 
 
 @_rule("fill zero")
-def _fill(op: Op, self: Term, value: Any = 0) -> Tensor:
+def _fill(op: Op, self: Term, value: Term | float = 0) -> Tensor:
     return moved(_term(value, op).labels, self.dtype).expand(self.labels.shape)
 
 
 @_rule("view _unsafe_view _reshape_alias unsqueeze squeeze")
-def _reshape(op: Op, self: Term, **_: Any) -> Tensor:
+def _reshape(op: Op, self: Term, **_: object) -> Tensor:
     """Dims that merge or split form a group, which stays closed only if all of it was."""
     if 0 in op.shape or op.results[0].dtype != self.dtype:
         return opaque(op)
@@ -181,7 +181,7 @@ def _select(op: Op, self: Term, dim: int, index: int) -> Tensor:
 
 
 @_rule("split split_with_sizes unbind")
-def _split(op: Op, self: Term, dim: int, **_: Any) -> Any:
+def _split(op: Op, self: Term, dim: int, **_: object) -> list[Tensor]:
     if op.name == "unbind":
         return [_select(op, self, dim, n) for n in range(len(op.results))]
     ends = [0, *accumulate(each.shape[dim] for each in op.results)]
@@ -207,7 +207,7 @@ def _cat(op: Op, tensors: list[Term], dim: int) -> Tensor:
 
 
 @_rule("constant_pad_nd")
-def _pad(op: Op, self: Term, pad: list[int], value: float) -> Any:
+def _pad(op: Op, self: Term, pad: list[int], value: float) -> Tensor:
     dims = {-1 - n // 2 for n, amount in enumerate(pad) if amount}
     return torch.constant_pad_nd(self.spelled(dims).labels, pad, int(_term(value, op).labels))
 
@@ -232,7 +232,7 @@ def _rows(table: Term, index: Term) -> Tensor:
 
 
 @_rule("embedding")
-def _embedding(op: Op, weight: Term, indices: Term, **_: Any) -> Tensor:
+def _embedding(op: Op, weight: Term, indices: Term, **_: object) -> Tensor:
     if indices.values is not None and (indices.values >= weight.shape[0]).any():
         raise Unproven("a position lies past the end of its table")
     return _rows(weight, indices)
@@ -244,7 +244,7 @@ def _paired(op: Op, self: Term) -> Tensor:
 
 
 @_rule("one_hot view_as_real")
-def _with_new_dim(op: Op, self: Term, **_: Any) -> Tensor:
+def _with_new_dim(op: Op, self: Term, **_: object) -> Tensor:
     return joined(op.salt, self.labels)[..., None]
 
 
@@ -296,7 +296,7 @@ def _unhidden(labels: Tensor, dim: int) -> Tensor:
 
 
 @_rule("max amax maximum")
-def _max(op: Op, self: Term, **rest: Any) -> Any:
+def _max(op: Op, self: Term, **rest: object) -> Tensor | list[Tensor]:
     if "other" in rest:
         left, right = aligned(op.terms)
         return pointwise(op).masked_fill((left == HIDDEN) & (right == HIDDEN), HIDDEN)
@@ -309,7 +309,7 @@ def _max(op: Op, self: Term, **rest: Any) -> Any:
 
 
 @_rule("softmax _softmax _safe_softmax")
-def _softmax(op: Op, self: Term, dim: int, **_: Any) -> Any:
+def _softmax(op: Op, self: Term, dim: int, **_: object) -> Tensor:
     if not self.shape or self.is_closed(dim):
         return _along(op, **op.arguments)
     is_hidden = self.labels == HIDDEN
@@ -326,21 +326,21 @@ def _product(salt: int, left: Term, right: Term) -> Tensor:
 
 
 @_rule("matmul mm bmm routed_product")
-def _matmul(op: Op, **_: Any) -> Tensor:
+def _matmul(op: Op, **_: object) -> Tensor:
     left, right = op.terms
     is_plain = min(len(left.shape), len(right.shape)) > 1
     return _product(op.salt, left, right) if is_plain else opaque(op)
 
 
 @_rule("addmm baddbmm")
-def _addmm(op: Op, **_: Any) -> Tensor:
+def _addmm(op: Op, **_: object) -> Tensor:
     bias, left, right = op.terms
     product = Term(op.shape, left.dtype, _product(op.salt, left, right))
     return joined(op.salt, *aligned([product, bias]))
 
 
 @_rule("linear narrow_product")
-def _linear(op: Op, rows: Term | None = None, **_: Any) -> Tensor:
+def _linear(op: Op, rows: Term | None = None, **_: object) -> Tensor:
     x, weight, *rest = op.terms
     if len(weight.shape) != 2 or any(len(each.shape) > 1 for each in rest if each is not rows):
         return opaque(op)
@@ -356,7 +356,7 @@ def _attention(
     value: Term,
     attn_mask: Term | None,
     is_causal: bool,
-    **rest: Any,
+    **rest: object,
 ) -> Tensor:
     """Each query depends on the set of keys that it sees, each with its value and its bias."""
     if rest["dropout_p"]:

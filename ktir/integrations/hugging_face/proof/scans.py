@@ -48,7 +48,7 @@ class Scans:
                 stack.enter_context(patch.dict(vars(layer), forward=partial(self._scan, path)))
             yield
 
-    def _scan(self, path: str, *args: Any, **kwargs: Any) -> Tensor:
+    def _scan(self, path: str, *args: object, **kwargs: Any) -> Tensor:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         x, *others = (each for each in tensors if isinstance(each, Shadow))
         if others or x.ndim != 3:

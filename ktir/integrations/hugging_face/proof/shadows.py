@@ -4,9 +4,9 @@ What follows from integers alone, such as masks and positions, is computed as us
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Shadow(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
         raise Unproven("a tensor is used outside the call that it belongs to")
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -77,7 +77,7 @@ def term_of(tensor: Tensor) -> Term:
     return Term(tuple(tensor.shape), tensor.dtype, values=tensor)
 
 
-def _mapped(function: Any, value: Any) -> Any:
+def _mapped(function: Callable[[Tensor], object], value: object) -> Any:
     if isinstance(value, list | tuple):
         return [_mapped(function, each) for each in value]
     return function(value) if isinstance(value, Tensor) else value
@@ -87,7 +87,7 @@ def _geometry(tensor: Tensor) -> Tensor:
     return tensor.geometry if isinstance(tensor, Shadow) else tensor.to("meta")
 
 
-def _facts(x: Tensor) -> tuple[Any, ...]:
+def _facts(x: Tensor) -> tuple[object, ...]:
     x = x.geometry if isinstance(x, Shadow) else x
     return x.shape, x.stride(), x.storage_offset(), x.dtype
 
@@ -101,7 +101,13 @@ class Labelling(TorchDispatchMode):
         self._geometries: dict[Hashable, Any] = {}
         """The results of ops on `meta`, which is slow, and which every layer repeats."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, name = kwargs or {}, func._schema.name.partition("::")[2]
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if name in _BLANKS | _LIKES:
@@ -140,7 +146,9 @@ class Labelling(TorchDispatchMode):
         shadows = [Shadow(*pair, base) for pair in zip(results, labels, strict=True)]
         return shadows[0] if found is results[0] else type(found)(shadows)
 
-    def _made(self, func: OpOverload, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _made(
+        self, func: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, object]
+    ) -> Tensor:
         """Floats that are blank or like a shadow get labels, so that a model can write to them."""
         like = self._on_meta(func, args, kwargs | {"device": "meta"})
         if name in _BLANKS and like.is_floating_point():
@@ -151,7 +159,7 @@ class Labelling(TorchDispatchMode):
             return Shadow(like, labels.expand(args[0].labels.shape))
         return torch.full(like.shape, fill, dtype=like.dtype)
 
-    def _on_meta(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _on_meta(self, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         key = func, repr(_mapped(_facts, [*args, *kwargs.items()]))
         if key not in self._geometries:
             named = {name: "meta" if name == "device" else x for name, x in kwargs.items()}
@@ -160,7 +168,9 @@ class Labelling(TorchDispatchMode):
         return self._geometries[key]
 
 
-def _by_name(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(
+    func: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+) -> dict[str, object]:
     every = func._schema.arguments
     given = {each.name: value for each, value in zip(every, args, strict=False)} | kwargs
     return {p.name: _mapped(term_of, given.get(p.name, p.default_value)) for p in every}
