@@ -47,7 +47,7 @@ class Lines:
 
         What lies outside a module's call stays the same while that runs, so it is read once.
         """
-        sites = []
+        sites: list[tuple[CodeType, int]] = []
         while frame is not self._outermost:
             if frame is None:
                 return None, None

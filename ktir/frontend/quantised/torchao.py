@@ -1,6 +1,6 @@
 """Layers whose weight torchao has replaced by a tensor of its own, with values and scales."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,26 @@ BitNet's, quantise their inputs without saying so."""
 _READ = {"act_quant_kwargs", "act_quant_scale", "act_quant_zero_point"}
 _READ_OF_INPUTS = {"granularity", "mapping_type", "float8_dtype", "mm_config", "kernel_preference"}
 """The last two only choose a kernel."""
+
+
+class _Granularity(Protocol):
+    dim: int
+    """Only `PerRow` has it."""
+
+
+class _Inputs(Protocol):
+    """How torchao quantises a layer's inputs."""
+
+    granularity: _Granularity
+
+
+class _Weight(Protocol):
+    """What torchao's `Int8Tensor` and `Float8Tensor` have in common."""
+
+    shape: torch.Size
+    qdata: Tensor
+    scale: Tensor
+    act_quant_kwargs: _Inputs | None
 
 
 def is_quantised(tensor: Tensor) -> bool:
@@ -56,7 +76,7 @@ def _is_zero(offsets: Tensor | None) -> bool:
     return offsets is None or offsets.is_meta or not offsets.any()
 
 
-def _is_narrow(weight: Any) -> bool:
+def _is_narrow(weight: _Weight) -> bool:
     if type(weight).__name__ not in ("Int8Tensor", "Float8Tensor"):
         return False
     is_symmetric = _is_zero(getattr(weight, "zero_point", None))
@@ -64,11 +84,11 @@ def _is_narrow(weight: Any) -> bool:
     return is_symmetric and is_by_row and weight.qdata.dtype in _HALF_RANGES
 
 
-def _is_float8(weight: Any) -> bool:
-    return bool(weight.qdata.is_floating_point())
+def _is_float8(weight: _Weight) -> bool:
+    return weight.qdata.is_floating_point()
 
 
-def _suits(inputs: Any, weight: Any) -> bool:
+def _suits(inputs: _Inputs, weight: _Weight) -> bool:
     """Whether the layer's inputs are quantised symmetrically, and to the weight's own type."""
     mapping = getattr(getattr(inputs, "mapping_type", None), "name", "SYMMETRIC")
     alike = getattr(inputs, "float8_dtype", torch.int8) == weight.qdata.dtype
@@ -78,7 +98,7 @@ def _suits(inputs: Any, weight: Any) -> bool:
     return alike and is_symmetric and type(inputs.granularity).__name__ in ("PerRow", "PerTensor")
 
 
-def _narrow(name: str, weight: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+def _narrow(name: str, weight: _Weight, x: Tensor, bias: Tensor | None) -> Tensor:
     inputs, steps = weight.act_quant_kwargs, getattr(weight, "act_quant_scale", None)
     if inputs is not None and steps is None:
         by_row = type(inputs.granularity).__name__ == "PerRow"
