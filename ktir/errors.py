@@ -34,6 +34,10 @@ class RangeWarning(UserWarning):
     """A checked run met a value that the device's 16-bit format is too narrow for."""
 
 
+class BackEndWarning(UserWarning):
+    """A plan breaks a rule of IBM's back end. It runs in the simulator, but not on a card."""
+
+
 class CacheWarning(UserWarning):
     """A plan could not be written to `cache_dir`, so the next process will make it again."""
 

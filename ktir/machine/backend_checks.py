@@ -1,8 +1,11 @@
-"""The rules of `ktir.machine.backend_rules` as they bear on one planned op.
+"""One function for each rule of `backend_rules` that the plan of a single op can break.
 
-A plan that breaks one still runs in the simulator, as stored plans must. It cannot be exported.
+The planners ask these which loops cores may share and what may be in LX. The verifier of the
+`scratchpad` stage and the emitter ask them whether a finished op is lawful. The rules on shuffles
+are in `ring`, since they compare two folds.
 """
 
+from collections.abc import Callable, Iterable
 from math import prod
 
 from ktir.errors import Error
@@ -10,56 +13,34 @@ from ktir.machine.backend_rules import Rule
 from ktir.machine.formats import F32, FP8
 from ktir.machine.geometry import Geometry, Walk
 from ktir.opfuncs import RESTICKIFY, Kind
+from ktir.support.memo import memoized
 
 MAX_TAPS, MAX_DEPTHWISE_TAPS = 3, 9
 """Along each side of a window."""
-_SHAPE_RULES = {
-    "conv2d": Rule.CONV_SHAPE,
-    "depthwiseconv2dnative": Rule.DEPTHWISE_SHAPE,
-    "avgpoolfwd": Rule.POOL_SHAPE,
-}
 
 
 class BrokenRule(Error):
     """A plan has a form that IBM's back end does not take."""
 
 
+@memoized
 def broken_rule(geometry: Geometry, in_lx: tuple[bool, ...]) -> Rule | None:
     """The first rule that an op breaks, given which of its walks are in LX."""
-    compute = geometry.compute
-    for loop, rule in whole_loops(geometry).items():
-        if geometry.fold.split(loop) > 1:
-            return rule
-    if is_masked(geometry) and geometry.first.layout.format is F32:
-        return Rule.MASK_FORM
-    if geometry.index and any(geometry.index.moves.keys() & w.moves for w in _tables(geometry)):
-        return Rule.INDEX_FORM
-    if compute.opfunc is RESTICKIFY and geometry.first.moves.keys() != geometry.result.moves.keys():
-        return Rule.RESTICKIFY_SCALES
-    if compute.opfunc.name in _SHAPE_RULES and _is_misshapen(geometry):
-        return _SHAPE_RULES[compute.opfunc.name]
-    if compute.opfunc.windowed and in_lx[-1]:
-        return Rule.WINDOW_RESULT
-    return None
+    splits = (rule for n, rule in whole_loops(geometry).items() if geometry.fold.split(n) > 1)
+    forms = (rule for rule, breaks in _FORMS.items() if breaks(geometry))
+    places = (lx_rule(walk) for walk, is_in in zip(geometry.walks, in_lx, strict=True) if is_in)
+    return next(filter(None, (*splits, *forms, *places)), None)
 
 
+@memoized
 def whole_loops(geometry: Geometry) -> dict[int, Rule]:
     """The loops that cores may not share, each with the rule that says so."""
-    compute, whole = geometry.compute, {}
-    if is_masked(geometry):
-        whole[compute.reduced[0]] = Rule.MASK_UNSPLIT
-    for walk in geometry.walks:
-        if walk.layout.format is FP8:
-            rule = Rule.FP8_WEIGHT if walk is geometry.result else Rule.FP8_DEPTH
-            whole |= dict.fromkeys(walk.widths.keys() - {walk.lane}, rule)
-    for table in _tables(geometry):
-        whole |= dict.fromkeys(table.moves, Rule.TABLE_UNSPLIT)
-    positions = [position for _, position, _ in compute.windows()]
-    if is_convolution(geometry) and any(geometry.first.moves[n].step > 1 for n in positions):
-        # After the batch comes the image's other side, if no window slides along that.
-        others = [n for n in compute.parallel if n not in (*positions, geometry.result.lane)]
-        whole |= dict.fromkeys(positions + others[1:], _SHAPE_RULES[compute.opfunc.name])
-    return whole
+    return {loop: rule for rule, loops_of in _WHOLE_LOOPS.items() for loop in loops_of(geometry)}
+
+
+def lx_rule(walk: Walk) -> Rule | None:
+    """The rule that keeps an operand or a result out of LX, if one does."""
+    return next((rule for rule, applies in _NOT_IN_LX.items() if applies(walk)), None)
 
 
 def is_masked(geometry: Geometry) -> bool:
@@ -87,19 +68,138 @@ def has_gap(walk: Walk) -> bool:
     return False
 
 
-def _tables(geometry: Geometry) -> list[Walk]:
-    return [walk for walk in geometry.walks if walk.indexed is not None]
+# The loops that stay on one core
 
 
-def _is_misshapen(geometry: Geometry) -> bool:
+def tap_loops(geometry: Geometry) -> list[int]:
+    return [tap for _, _, tap in geometry.compute.windows()]
+
+
+def _masked_loop(geometry: Geometry) -> Iterable[int]:
+    return geometry.compute.reduced[:1] if is_masked(geometry) else ()
+
+
+def _several_reduced_loops(geometry: Geometry) -> Iterable[int]:
     compute = geometry.compute
-    taps = {tap: compute.sizes[tap] for _, _, tap in compute.windows()}
-    if any(geometry.first.moves[tap].step > 1 for tap in taps):
-        return True
-    if not is_convolution(geometry):
-        return len(taps) < 2 or min(taps.values()) < 2
-    if any(map(has_gap, geometry.walks)):
-        return True
-    if compute.opfunc.kind is Kind.CONTRACTION:
-        return not 1 < max(taps.values()) <= MAX_TAPS or bool(compute.roles().batch)
-    return max(taps.values()) > MAX_DEPTHWISE_TAPS
+    loops = [n for n in compute.reduced if compute.sizes[n] > 1 and n in geometry.first.moves]
+    return loops if compute.opfunc.kind is Kind.REDUCTION and len(loops) > 1 else ()
+
+
+def _fp8_depth(walks: Iterable[Walk]) -> Iterable[int]:
+    """K is the loop that has a part of an fp8 stick besides its lanes."""
+    return [n for w in walks if w.layout.format is FP8 for n in w.widths if n != w.lane]
+
+
+def _table_loops(geometry: Geometry) -> list[int]:
+    return [loop for walk in geometry.walks if walk.indexed is not None for loop in walk.moves]
+
+
+def _strided_image(geometry: Geometry, kind: Kind) -> Iterable[int]:
+    """The rows and columns of a convolution of this kind, if it has a stride."""
+    compute = geometry.compute
+    if not is_convolution(geometry) or compute.opfunc.kind is not kind:
+        return ()
+    positions = [position for _, position, _ in compute.windows()]
+    if all(geometry.first.moves[n].step == 1 for n in positions):
+        return ()
+    # After the batch comes the image's other side, if no window slides along that.
+    others = [n for n in compute.parallel if n not in (*positions, geometry.result.lane)]
+    return positions + others[1:]
+
+
+_WHOLE_LOOPS: dict[Rule, Callable[[Geometry], Iterable[int]]] = {
+    Rule.TAPS_UNSPLIT: tap_loops,
+    Rule.REDUCED_DIMS: _several_reduced_loops,
+    Rule.MASK_UNSPLIT: _masked_loop,
+    Rule.FP8_DEPTH: lambda geometry: _fp8_depth(geometry.walks[:-1]),
+    Rule.FP8_WEIGHT: lambda geometry: _fp8_depth([geometry.result]),
+    Rule.TABLE_UNSPLIT: _table_loops,
+    Rule.CONV_SHAPE: lambda geometry: _strided_image(geometry, Kind.CONTRACTION),
+    Rule.DEPTHWISE_SHAPE: lambda geometry: _strided_image(geometry, Kind.WINDOW),
+}
+
+
+# The forms that no fold mends
+
+
+def convolves_a_gap(geometry: Geometry) -> bool:
+    return is_convolution(geometry) and any(map(has_gap, geometry.walks))
+
+
+def _masks_float32(geometry: Geometry) -> bool:
+    return is_masked(geometry) and geometry.first.layout.format is F32
+
+
+def _index_moves_its_table(geometry: Geometry) -> bool:
+    return bool(geometry.index and geometry.index.moves.keys() & _table_loops(geometry))
+
+
+def _restickifies_a_broadcast(geometry: Geometry) -> bool:
+    is_restickify = geometry.compute.opfunc is RESTICKIFY
+    return is_restickify and geometry.first.moves.keys() != geometry.result.moves.keys()
+
+
+def _taps(geometry: Geometry) -> list[int]:
+    return [geometry.compute.sizes[tap] for tap in tap_loops(geometry)]
+
+
+def _is_dilated(geometry: Geometry) -> bool:
+    return any(geometry.first.moves[tap].step > 1 for tap in tap_loops(geometry))
+
+
+def _is_misshapen_convolution(geometry: Geometry) -> bool:
+    if geometry.compute.opfunc.name != "conv2d":
+        return False
+    fits = 1 < max(_taps(geometry)) <= MAX_TAPS and not geometry.compute.roles().batch
+    return not fits or _is_dilated(geometry) or convolves_a_gap(geometry)
+
+
+def _is_misshapen_depthwise(geometry: Geometry) -> bool:
+    if geometry.compute.opfunc.name != "depthwiseconv2dnative":
+        return False
+    fits = max(_taps(geometry)) <= MAX_DEPTHWISE_TAPS
+    return not fits or _is_dilated(geometry) or convolves_a_gap(geometry)
+
+
+def _is_misshapen_pool(geometry: Geometry) -> bool:
+    if geometry.compute.opfunc.name != "avgpoolfwd":
+        return False
+    return len(taps := _taps(geometry)) < 2 or min(taps) < 2 or _is_dilated(geometry)
+
+
+_FORMS: dict[Rule, Callable[[Geometry], bool]] = {
+    Rule.MASK_FORM: _masks_float32,
+    Rule.INDEX_FORM: _index_moves_its_table,
+    Rule.RESTICKIFY_SCALES: _restickifies_a_broadcast,
+    Rule.CONV_SHAPE: _is_misshapen_convolution,
+    Rule.DEPTHWISE_SHAPE: _is_misshapen_depthwise,
+    Rule.POOL_SHAPE: _is_misshapen_pool,
+}
+
+
+# What stays out of LX
+
+
+def is_split_sum(walk: Walk) -> bool:
+    return walk is walk.geometry.result and walk.geometry.partial_sums > 1
+
+
+def is_partly_visited(walk: Walk) -> bool:
+    return walk.ownership is None
+
+
+def _is_window_result(walk: Walk) -> bool:
+    return walk.geometry.compute.opfunc.windowed and walk is walk.geometry.result
+
+
+def _is_pool_input(walk: Walk) -> bool:
+    opfunc = walk.geometry.compute.opfunc
+    return opfunc.windowed and opfunc.arity == 1 and walk is walk.geometry.first
+
+
+_NOT_IN_LX: dict[Rule, Callable[[Walk], bool]] = {
+    Rule.WINDOW_RESULT: _is_window_result,
+    Rule.POOL_INPUT: _is_pool_input,
+    Rule.SPLIT_SUM_RESULT: is_split_sum,
+    Rule.LX_GAP: is_partly_visited,
+}

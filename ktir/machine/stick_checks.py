@@ -3,6 +3,7 @@
 from ktir.compute import Access, Sizes, Subscript
 from ktir.errors import Error
 from ktir.layout import INTERLEAVE_BLOCK, UNIT, Layout
+from ktir.machine.backend_checks import tap_loops
 from ktir.machine.formats import F32, I4, Format
 from ktir.machine.geometry import Geometry, Walk, is_aligned
 from ktir.machine.ring import check_shuffle
@@ -208,7 +209,7 @@ def check_fold(geometry: Geometry, target: Target) -> None:
     if fold.cores > target.cores:
         raise Error(f"uses {fold.cores} cores, but the target has {target.cores}")
     split = [loop for loop in compute.reduced if fold.slices(loop) > 1]
-    taps = {tap for _, _, tap in compute.windows()}
+    taps = tap_loops(geometry)
     if len(split) > 1 or any(fold.tiles(loop) > 1 or loop in taps for loop in split):
         raise Error("may split one reduced loop, over cores only, and not a window")
     if split and fold.core[0][0] != split[0]:

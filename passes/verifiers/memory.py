@@ -22,6 +22,7 @@ from ktir.dialect.schedule import (
     TimeLoop,
     fold_of,
 )
+from ktir.machine.backend_checks import is_partly_visited, is_split_sum
 from ktir.machine.backend_rules import Rule
 from ktir.machine.ring import can_read_shuffled
 from ktir.opfuncs import SHUFFLE, Kind
@@ -97,7 +98,7 @@ def _check_lx_use(
                 readers = "a pointwise op or a matmul, with no index and no split sum"
                 raise refusal(op.op, f"reads a shuffle's result, but is not {readers}")
     if result.memory.in_lx:
-        if geometry.partial_sums > 1 or geometry.result.ownership is None:
+        if is_split_sum(geometry.result) or is_partly_visited(geometry.result):
             raise refusal(op.op, "cannot keep a split sum, or part of a tensor, in LX")
         if writers.setdefault(result, op).geometry.result.ownership != geometry.result.ownership:
             raise refusal(op.op, "gives the cores other slices than the value that it replaces has")

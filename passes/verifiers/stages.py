@@ -21,6 +21,7 @@ from ktir.machine import stick_checks
 from ktir.machine.fold import Fold
 from ktir.machine.geometry import Geometry, Walk, geometry_of
 from ktir.opfuncs import Kind
+from ktir.passes.verifiers.backend import verify_back_end
 from ktir.passes.verifiers.memory import refusal, verify_memory
 from ktir.support.memo import memoized
 from ktir.target import Target
@@ -68,7 +69,8 @@ def verify_stage(module: ir.Operation) -> None:
         overwrites[function] = [n for n, value in arguments if value in checker.overwritten]
     arguments_of(module)
     if stage == "scratchpad":
-        verify_memory(read_schedule(module), target)
+        verify_memory(schedule := read_schedule(module), target)
+        verify_back_end(schedule)
 
 
 def _not_in_layers(stage: str) -> set[str]:

@@ -12,6 +12,7 @@ from torch import nn
 import ktir
 import ktir.superdsc
 from helpers.oracle import assert_matches, error, opfuncs, reference
+from ktir.errors import BackEndWarning
 
 
 def half(*shape):
@@ -90,6 +91,7 @@ def compiled(name, **options):
 
 @pytest.mark.parametrize("planner", ["joint", "baseline"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("error::ktir.errors.BackEndWarning")
 def test_export_keeps_the_rules(name, planner, tmp_path):
     program, model, args = compiled(name, planner=planner)
     expected = reference(model, *args)
@@ -165,8 +167,9 @@ def test_fp8_matmul_keeps_k_whole(planner, tmp_path):
 
 def test_a_pinned_split_that_breaks_a_rule_runs_but_is_not_exported(tmp_path):
     model, x = nn.Linear(512, 64).half(), half(8, 512)
-    program = ktir.compile(model, (x,), quantize="fp8", splits={"*": {"k": 2}})
-    assert error(program(x), reference(model, x)) < 0.1
+    with pytest.warns(BackEndWarning, match=r"batchmatmulfp8 at .* fp8-depth"):
+        program = ktir.compile(model, (x,), quantize="fp8", splits={"*": {"k": 2}})
+        assert error(program(x), reference(model, x)) < 0.1
     with pytest.raises(ktir.Error, match=r"batchmatmulfp8 at .* fp8-depth"):
         program.export_superdsc(tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import isqrt, prod
 
 from ktir.errors import Error
-from ktir.machine.backend_checks import has_gap, is_convolution, whole_loops
+from ktir.machine.backend_checks import convolves_a_gap, tap_loops, whole_loops
 from ktir.machine.fold import Digits, Fold
 from ktir.machine.geometry import Geometry, geometry_of
 from ktir.machine.options import SPLIT_ROLES
@@ -34,7 +34,7 @@ def remaining(geometry: Geometry, loop: int) -> int:
 
 def splittable(geometry: Geometry) -> list[int]:
     """The loops that have more than one grain left, a window's taps aside."""
-    taps = {tap for _, _, tap in geometry.compute.windows()}
+    taps = tap_loops(geometry)
     loops = range(len(geometry.compute.sizes))
     return [loop for loop in loops if loop not in taps and remaining(geometry, loop) > 1]
 
@@ -70,7 +70,7 @@ def is_legal(geometry: Geometry, target: Target) -> bool:
     except Error:
         return False
     fold = geometry.fold
-    if fold.time and is_convolution(geometry) and any(map(has_gap, geometry.walks)):
+    if fold.time and convolves_a_gap(geometry):
         return False
     return fold.trips <= MAX_TRIPS and all(may_share(geometry, loop) for loop, _ in fold.core)
 

@@ -1,5 +1,6 @@
 """Which ops can meet in LX, and the fold under which an op would own a given box of a tensor."""
 
+from ktir.machine.backend_checks import lx_rule
 from ktir.machine.fold import Digits, Fold
 from ktir.machine.geometry import Geometry, Ownership, Stride, Walk
 from ktir.planning.folds.splits import refold
@@ -9,10 +10,9 @@ from ktir.support.memo import memoized
 def lx_ownership(geometry: Geometry, position: int) -> Ownership | None:
     """The box that an operand or the result would have in LX, or None if it may not be there."""
     walk = geometry.walks[position]
-    pooled = geometry.compute.opfunc.windowed and walk is geometry.result
-    ownership = None if pooled or walk is geometry.index else walk.ownership
+    ownership = None if walk is geometry.index or lx_rule(walk) else walk.ownership
     if ownership is None or any(move is None for _, move in (*ownership.core, *ownership.time)):
-        return None  # one writer cannot put a box in several cores, or a split sum in one
+        return None  # one writer cannot put a box in several cores
     return ownership
 
 
