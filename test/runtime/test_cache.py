@@ -125,6 +125,25 @@ def test_code_that_looks_outside_has_no_fingerprint(body):
         fingerprint(defined(f"{header}\ndef f(): return {body}", "f"))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "N = {0}\ndef f(): return N",
+        "N = {0}\ndef f():\n    class Inner: n = N\n    return Inner.n",
+        "f = (lambda n: lambda: n)({0})",
+        "def f(*, n={0}): return n",
+        "import functools; f = functools.partial(max, {0})",
+        "class F: __slots__ = ('n',)\nf = F(); f.n = {0}",
+        "class F: n = {0}\nf = F()",
+        "f = [{{'n': {{{0}}}}}]; f.append(f)",
+        "import numpy; f = numpy.full(2, {0})",
+    ],
+)
+def test_a_fingerprint_follows_each_kind_of_reference(source):
+    first, again, other = (fingerprint(defined(source.format(n), "f")) for n in (1, 1, 2))
+    assert first == again != other
+
+
 def test_a_pass_without_a_fingerprint_runs_each_time(planned, tmp_path):
     class Curious(ktir.Pass):
         def run(self, module):

@@ -25,10 +25,11 @@ from ktir.frontend.calling.trees import Tree
 from ktir.frontend.capture.aliasing import last_writes
 from ktir.frontend.capture.recording import Originals, as_traced, is_traced, untraced
 from ktir.frontend.fx_passes.functional import storages
-from ktir.frontend.python_state.mutable_slots import Holder, holders_of, is_record
+from ktir.frontend.python_state.mutable_slots import holders_of, is_record
 from ktir.frontend.python_state.snapshot import TRACING, Snapshot, Watched, is_dense, same
 from ktir.frontend.tensors import to_numpy, to_torch
 from ktir.support.changes import Changes
+from ktir.support.python_objects import Holder
 
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 """A recurrent layer makes these again whenever it finds other weights, as it does in a trace."""
@@ -51,7 +52,7 @@ class Effect(NamedTuple):
     def is_on_model(self) -> bool:
         return self.target.kind == "state"
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         if not trees.survives_json(self.content):
             raise Error(f"the model puts an object in {self.name} that a saved program cannot make")
         return [self.name, trees.to_json(self.target), self.part, trees.to_json(self.content)]
@@ -83,7 +84,7 @@ class Binding:
     def get(self, number: int) -> Any:
         return self.snapshot.objects[number]
 
-    def replace(self, number: int, value: Any) -> None:
+    def replace(self, number: int, value: object) -> None:
         """Put a value wherever an object is."""
         with TRACING:
             self.snapshot.replace(number, value)
@@ -98,9 +99,9 @@ class Recorder:
     """Made inside the trace, just before the model runs on `arguments`."""
 
     def __init__(
-        self, snapshot: Snapshot, arguments: Any, tree: Tree, closed_over: Originals
+        self, snapshot: Snapshot, arguments: object, tree: Tree, closed_over: Originals
     ) -> None:
-        self.outputs: list[Any] = []
+        self.outputs: list[torch.Tensor] = []
         self.effects: list[Effect] = []
         self.replaced: list[int] = []
         """Tensors of the state whose successors the graph gives as if it wrote to them."""
@@ -123,6 +124,7 @@ class Recorder:
         for real, traced in zip(snapshot.watched, self._state, strict=True):
             for tensor, fake in zip(real.content, traced.content, strict=False):
                 if fake is not tensor and isinstance(tensor, torch.Tensor):
+                    assert isinstance(fake, torch.Tensor)
                     self._known[id(fake)] = self._known[id(tensor)]
                     self._bases.append(Base("state", self._known[id(tensor)].value, fake))
         self._nodes = list(trees.nodes(arguments, tree))
@@ -138,10 +140,10 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._undo()
 
-    def finish(self, result: Any, line_of: Callable[[torch.Tensor], str]) -> Tree:
+    def finish(self, result: object, line_of: Callable[[torch.Tensor], str]) -> Tree:
         """Note the outputs and effects, undo the latter, and give the structure of the result."""
         self.outputs, tree = trees.flatten(result, self._given)
         written = last_writes().keys()
@@ -211,7 +213,7 @@ class Recorder:
             first, *others = (base.number for base in sharing[memory].values())
             self.neighbours |= {(first, n): _distance(self._snapshot, first, n) for n in others}
 
-    def _closed_over_bases(self, results: Sequence[Any]) -> Iterable[Base]:
+    def _closed_over_bases(self, results: Sequence[torch.Tensor]) -> Iterable[Base]:
         """The tracer makes no stand-ins ahead for tensors that the model does not own."""
         real = [(self._closed_over.original(x), x) for x in results if is_dense(x)]
         real += [(original, as_traced(x)) for original, x in real]
@@ -224,13 +226,13 @@ class Recorder:
             if not same(holder.read(), content):
                 holder.write(content)
 
-    def _given(self, value: Any) -> Tree | None:
+    def _given(self, value: object) -> Tree | None:
         """A model that returns the cache that it was given returns that very object."""
         known = self._known.get(id(value))
         is_argument = known and known.kind == "argument"
         return known if is_argument and not isinstance(value, torch.Tensor | tuple) else None
 
-    def _read(self, watched: Watched) -> list[Any]:
+    def _read(self, watched: Watched) -> list[object]:
         _, _, holder, old = watched
         now = holder.read()
         if isinstance(self._snapshot.objects[watched.owner], nn.RNNBase):
@@ -239,7 +241,9 @@ class Recorder:
                     now[position] = before
         return now
 
-    def _replacements(self, changed: list[tuple[Watched, list[Any]]]) -> list[tuple[Any, Any]]:
+    def _replacements(
+        self, changed: list[tuple[Watched, list[object]]]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Take `self.h = value` for `self.h.copy_(value)` where no other name would notice.
 
         Such state stays on the device, and in a saved program.
@@ -250,7 +254,7 @@ class Recorder:
         for (_, _, holder, content), now in changed:
             for position, old in _kept_keys(holder, content, now):
                 new = now[position]
-                if new is old or not _are_alike(old, new):
+                if not isinstance(new, torch.Tensor) or new is old or not _are_alike(old, new):
                     continue
                 number = self._known[id(old)].value
                 if snapshot.uses[id(snapshot.objects[number])] == after.uses[id(new)] == 1:
@@ -263,7 +267,7 @@ class Recorder:
                     self._known[id(successor)] = self._known.pop(id(old))
         return writes
 
-    def _note(self, kind: str, watched: Watched, now: list[Any]) -> None:
+    def _note(self, kind: str, watched: Watched, now: list[object]) -> None:
         owner, part, holder, old = watched
         if same(old, now):
             return
@@ -279,12 +283,12 @@ class Recorder:
         _, content = trees.flatten(tuple(now), partial(self._leaf, name))
         self.effects.append(Effect(name, Tree(kind, owner), part, content))
 
-    def _leaf(self, name: str, value: Any) -> Tree | None:
+    def _leaf(self, name: str, value: object) -> Tree | None:
         if id(value) not in self._known and isinstance(value, torch.Tensor):
             self._known[id(value)] = Tree("output", len(self.outputs))
             self.outputs.append(value)
         if known := self._known.get(id(value)):
-            if known.kind == "output":
+            if known.kind == "output" and isinstance(value, torch.Tensor):
                 self._kept[id(value)] = name, value
             return known
         if isinstance(value, list | dict):
@@ -302,7 +306,8 @@ class Recorder:
         """The next call would write to one of two tensors that share memory, and be refused."""
         kept = [(name, x) for name, x in self._kept.values() if storages(x) & written]
         contents = (x for each in (*self._state, *self._arguments) for x in each.holder.read())
-        others = [x for x in map(as_traced, contents) if is_traced(x)] if kept else []
+        tensors = (as_traced(x) for x in contents if isinstance(x, torch.Tensor))
+        others = list(filter(is_traced, tensors)) if kept else []
         for name, view in kept:
             for whole in (*others, *(x for _, x in kept)):
                 if whole is not view and storages(whole) == storages(view) and _is_whole(whole):
@@ -311,7 +316,9 @@ class Recorder:
                         "take the view anew in each call, or keep a clone"
                     )
 
-    def _refuse_hidden_tensors(self, tree: Tree, name: str, line_of: Callable[[Any], str]) -> None:
+    def _refuse_hidden_tensors(
+        self, tree: Tree, name: str, line_of: Callable[[torch.Tensor], str]
+    ) -> None:
         """What a tree does not see into would hold the trace's tensors, which have no values."""
         for whole in (x for x in _unopened(tree) if id(x) not in self._known):
             kind = type(whole).__name__
@@ -329,7 +336,7 @@ class Recorder:
                     )
 
 
-def _unopened(tree: Tree) -> Iterator[Any]:
+def _unopened(tree: Tree) -> Iterator[object]:
     """The opaque leaves of a tree, and its keys."""
     if tree.kind == "opaque":
         yield tree.value
@@ -338,7 +345,7 @@ def _unopened(tree: Tree) -> Iterator[Any]:
         yield from _unopened(child)
 
 
-def _kept_keys(holder: Holder, old: list[Any], now: list[Any]) -> list[tuple[int, Any]]:
+def _kept_keys(holder: Holder, old: list[object], now: list[object]) -> list[tuple[int, Any]]:
     """For each key that was there before, where its value is now, and what that was."""
     if not holder.keyed:
         return []
@@ -350,31 +357,31 @@ def _is_whole(tensor: torch.Tensor) -> bool:
     return tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
 
 
-def _are_alike(old: Any, new: Any) -> bool:
-    if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
+def _are_alike(old: object, new: torch.Tensor) -> bool:
+    if not isinstance(old, torch.Tensor):
         return False
     return (old.shape, old.dtype) == (new.shape, new.dtype) and not old.requires_grad
 
 
 def apply(
     effects: Sequence[Effect],
-    arguments: list[Any],
+    arguments: Sequence[object],
     binding: Binding | None,
-    outputs: list[Any],
+    outputs: Sequence[object],
     changes: Changes | None = None,
 ) -> None:
     """Do to the caller's objects what the model did to those of the trace."""
     state = binding.snapshot.objects if binding else []
     tables = {"argument": arguments, "state": state, "output": outputs}
 
-    def resolve(for_model: bool, leaf: Tree) -> Any:
+    def resolve(for_model: bool, leaf: Tree) -> object:
         if leaf.kind == "opaque":
             return copy.copy(leaf.value) if isinstance(leaf.value, _COPIED) else leaf.value
         value = tables[leaf.kind][leaf.value]
         is_array = leaf.kind != "state" and isinstance(value, np.ndarray)
         return to_torch(value) if for_model and is_array else value
 
-    def write(holder: Holder, content: list[Any]) -> None:
+    def write(holder: Holder, content: list[object]) -> None:
         with TRACING:
             holder.write(content)
 

@@ -52,7 +52,7 @@ def _pretend_to_run(imported: Imported, call: Call) -> None:
     effects.apply(signature.effects, [value for _, value, _ in given], signature.binding, outputs)
 
 
-def _essence(imported: Imported, known: dict[Hashable, int]) -> tuple[Any, ...]:
+def _essence(imported: Imported, known: dict[Hashable, int]) -> tuple[object, ...]:
     """What the caller can see of a program. `known` numbers each distinct computation."""
     signature, traced, numbers = imported.signature, imported.traced, dict[fx.Node, int]()
     assert signature.binding is not None

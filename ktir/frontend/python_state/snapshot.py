@@ -20,14 +20,9 @@ import torch
 from torch import nn
 
 from ktir.frontend.calling.trees import SCALARS, is_value
-from ktir.frontend.python_state.mutable_slots import (
-    Holder,
-    holders_of,
-    is_library,
-    is_record,
-    parts_of,
-)
+from ktir.frontend.python_state.mutable_slots import holders_of, is_library, is_record
 from ktir.support.changes import Changes
+from ktir.support.python_objects import Holder, Walk, parts_of
 
 TRACING = threading.RLock()
 """A model that is being traced holds fake tensors, which no other thread may take for its state."""
@@ -43,22 +38,22 @@ class Watched(NamedTuple):
     part: int
     """It is `holders_of(objects[owner])[part]`."""
     holder: Holder
-    content: list[Any]
+    content: list[object]
 
 
 @dataclass(frozen=True)
 class Key:
     """Equal for states that trace alike, and whose `objects` then correspond one for one."""
 
-    tokens: tuple[Hashable, ...]
-    alive: list[Any] = field(compare=False)
+    tokens: tuple[object, ...]
+    alive: list[object] = field(compare=False)
     """The objects that are known by their `id`, which must not be used again."""
 
     def __hash__(self) -> int:
         return len(self.tokens)
 
 
-def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def same(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
@@ -73,41 +68,33 @@ def _facts(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     return tensor.data_ptr(), *layout, tensor.is_meta, tensor.requires_grad
 
 
-class Snapshot:
-    """Follows attributes, containers, classes, closures and the globals that functions name."""
+class Snapshot(Walk):
+    """The walk that remembers each place's content, and knows machinery only by its identity."""
 
-    def __init__(self, roots: Sequence[Any], skip: Collection[int] = ()) -> None:
-        self.roots = roots
-        self.objects: list[Any] = []
-        self.numbers: dict[int, int] = {}
-        """Each object's position in `objects`, by its `id`."""
+    def __init__(self, roots: Sequence[object], skip: Collection[int] = ()) -> None:
+        super().__init__()
+        self.roots, self._skip = roots, skip
         self.uses = Counter[int]()
         """How many places hold each object, by its `id`."""
         self.watched: list[Watched] = []
-        self._routes: list[tuple[int, Any]] = []
-        self._tokens: list[Any] = []
-        self._alive: list[Any] = []
+        self._alive: list[object] = []
         self._tensors: list[torch.Tensor] = []
         self._places: dict[Hashable, int] = {}
-        for root in roots:
-            self._meet(root, -1, None)
-        for number, value in enumerate(self.objects):  # which grows meanwhile
-            if id(value) not in skip:
-                self._open(number, value)
-        self.key = Key(tuple(self._tokens), self._alive)
+        self.run(roots)
+        self.key = Key(tuple(self.tokens), self._alive)
         self._views = [view for each in self.watched for view in (*each.holder.views, _END)]
         self._contents = [value for each in self.watched for value in (*each.content, *_END)]
         self._facts = self._read_facts()
         self._memos = [(f, f.cache_info().misses) for f in self.objects if type(f) is _MEMOIZED]
 
-    def is_current(self, roots: Sequence[Any]) -> bool:
+    def is_current(self, roots: Sequence[object]) -> bool:
         """Whether every place still holds the very same object."""
         if not same(roots, self.roots):
             return False
         contents = list(chain.from_iterable(self._views))
         return same(contents, self._contents) and self._read_facts() == self._facts
 
-    def restore(self, stand_ins: Mapping[int, Any] = {}) -> None:
+    def restore(self, stand_ins: Mapping[int, object] = {}) -> None:
         """Put everything back, with stand-ins for the objects that have these `id`s."""
         for _, _, holder, content in self.watched:
             wanted = [stand_ins.get(id(each), each) for each in content] if stand_ins else content
@@ -131,11 +118,11 @@ class Snapshot:
             self.restore()  # again, in case an interrupt fell in the first
             raise
 
-    def replace(self, number: int, value: Any) -> None:
+    def replace(self, number: int, value: object) -> None:
         """Put a value in place of an object that only one holder has."""
         self.roots = ()  # so that it is never taken for current, even if the old object returns
         old, changes = self.objects[number], Changes()
-        for holder in holders_of(self.objects[self._routes[number][0]]):
+        for holder in holders_of(self.objects[self.routes[number][0]]):
             if any(each is old for each in holder.read()):
                 changes.add(holder.write, [value if x is old else x for x in holder.read()])
         changes.add(self.objects.__setitem__, number, value)
@@ -148,11 +135,11 @@ class Snapshot:
             id(tensor), self._places.get(_facts(tensor)[:-1]) if has_place else None
         )
 
-    def name(self, number: int, *further: Any) -> str:
+    def name(self, number: int, *further: object) -> str:
         """A way to an object, as in `layers.0.cache`."""
         steps = list(further)
         while number >= 0:
-            number, step = self._routes[number]
+            number, step = self.routes[number]
             steps.insert(0, step)
         spoken = (step for step in steps if type(step) in SCALARS and step not in _UNSPOKEN)
         return ".".join(map(str, spoken))
@@ -169,52 +156,50 @@ class Snapshot:
         found = enumerate(self.objects)
         return {self.name(number): each.shape for number, each in found if is_dense(each)}
 
-    def _read_facts(self) -> list[Any]:
+    def _read_facts(self) -> list[object]:
         return [*map(type, self.objects), *map(_facts, self._tensors)]
 
-    def _meet(self, value: Any, parent: int, step: Any) -> None:
+    def meet(self, value: object, parent: int, step: object) -> None:
         if (cls := type(value)) in SCALARS or cls is bytes:
-            self._tokens += cls, repr(value) if cls is float else value
+            self.tokens += cls, repr(value) if cls is float else value
         elif is_value(value) or issubclass(cls, np.generic):
-            self._tokens += cls, repr(value)
+            self.tokens += cls, repr(value)
         else:
-            number = self.numbers.setdefault(id(value), len(self.objects))
-            if number == len(self.objects):
-                self.objects.append(value)
-                self._routes.append((parent, step))
             self.uses[id(value)] += 1
-            self._tokens.append(number)
+            super().meet(value, parent, step)
 
-    def _pin(self, value: Any) -> None:
-        self._tokens.append(id(value))
+    def _pin(self, value: object) -> None:
+        self.tokens.append(id(value))
         self._alive.append(value)
 
-    def _open(self, number: int, value: Any) -> None:
+    def open(self, number: int, value: Any) -> None:
+        if id(value) in self._skip:
+            return
         cls: Any = type(value)
         if is_dense(value):
             self._tensors.append(value)
             facts = _facts(value)
-            self._tokens += facts[1:], self._places.setdefault(facts[:-1], number)
+            self.tokens += facts[1:], self._places.setdefault(facts[:-1], number)
             return
         holders, parts = [] if issubclass(cls, torch.Tensor) else holders_of(value), parts_of(value)
         if issubclass(cls, type | ModuleType) or (not holders and parts is None):
             self._pin(value)
-        self._tokens.append((value.shape, value.dtype) if cls is np.ndarray else cls)
+        self.tokens.append((value.shape, value.dtype) if cls is np.ndarray else cls)
         if holders and is_record(cls) and not issubclass(cls, type):
-            self._meet(cls, number, None)
+            self.meet(cls, number, None)
         names = value.__code__.co_freevars if cls is FunctionType else ()
         for position, part in enumerate(parts or ()):
             step = names[position] if names else position if issubclass(cls, tuple) else None
-            self._meet(part, number, step)
+            self.meet(part, number, step)
         # Of the hundreds of methods that a library's class may have, a call runs one.
         is_shallow = issubclass(cls, type) and is_library(value.__module__)
         for part, holder in enumerate(holders):
             content = holder.read()
             self.watched.append(Watched(number, part, holder, content))
-            self._tokens.append(_END)
+            self.tokens.append(_END)
             for position, each in enumerate(content):
                 step = holder.label(content, position)
                 if is_shallow and step != "forward" and type(each) not in SCALARS:
                     self._pin(each)
                 else:
-                    self._meet(each, number, step)
+                    self.meet(each, number, step)
