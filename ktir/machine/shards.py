@@ -30,7 +30,7 @@ class Shard(NamedTuple):
     blocks: int = 1
 
     @classmethod
-    def read(cls, fields: Any, local: Sequence[int], cards: int) -> "Shard":
+    def read(cls, fields: object, local: Sequence[int], cards: int) -> "Shard":
         """From a dictionary that comes with a tensor whose shape on each card is `local`."""
         names = cls._fields
         if not isinstance(fields, dict) or fields.keys() != set(names):

@@ -25,16 +25,7 @@ _COUNT = 8
 _MOST_TERMS = 2**15
 """Of a sum, so that a column and its carry stay exact."""
 _MOVING = ("views", "indexing", "rearrangements")
-_LINEAR = {
-    **dict.fromkeys(("neg", "sum", "cumsum"), (0,)),
-    **dict.fromkeys(("add", "sub", "rsub", "copy", "fill"), (0, 1)),
-    **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), (0, 1)),
-    **dict.fromkeys(("masked_fill", "masked_scatter", "index_put", "constant_pad_nd"), (0, 2)),
-    **dict.fromkeys(("index_copy", "scatter", "pad", "index_add", "scatter_add"), (0, 3)),
-    "where": (1, 2),
-}
-"""The ops that can work on each byte by itself, and which of their arguments are data. For the
-other ops of the `_MOVING` families, that is the first."""
+"""The families whose ops move the elements of their first argument, unless they name others."""
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 _EXTREMES = ("max", "min", "amax", "amin", "argmax", "argmin")
 _CHOICES: dict[str, tuple[int, ...]] = {
@@ -78,7 +69,7 @@ class Arithmetic:
             for sign, bound in zip(signs, args[1:], strict=True):
                 columns = columns if bound is None else _chosen(columns, digits(bound), sign)
         else:
-            columns = [results[which] for results in _byte_by_byte(name, args, out, digits)]
+            columns = [x for each in _byte_by_byte(name, args, out, digits) if (x := each[which])]
         self._known[out] = _carried([x.expand(out.shape) for x in columns], out.dtype)
         return fold(lambda high, low: high * 256 + low, _signed(self._known[out])[::-1])
 
@@ -97,13 +88,13 @@ class Arithmetic:
 
 def _byte_by_byte(
     name: str, args: tuple[Any, ...], out: Host, digits: Callable[[Operand], Digits]
-) -> list[Any]:
+) -> list[Sequence[Tensor | None]]:
     rule, stem = OPS[name], name.split(".")[1]
-    data = _LINEAR.get(stem, (0,) if rule.family in _MOVING else ())
+    data = rule.linear or ((0,) if rule.family in _MOVING else ())
     if not data or _terms(stem, args, out) > _MOST_TERMS:
         raise NoLowering("it cannot work byte by byte")
 
-    def byte(arg: Any, n: int) -> Any:
+    def byte(arg: object, n: int) -> object:
         if isinstance(arg, int | float):
             return (int(arg) >> 8 * n) % 256
         return substitute((arg,), Tensor, lambda x: digits(x)[n])[0]
@@ -121,10 +112,8 @@ def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
         return int(prod(args[0].shape) // prod(out.shape))
     if stem in ("index_add", "scatter_add"):
         return 1 + int(prod(args[2].shape) * abs(args[4] if args[4:] else 1))
-    if stem == "index_put" and args[3]:
+    if stem.endswith("index_put") and args[3]:
         return 1 + int(prod(prod(index.shape) for index in args[1] if index))
-    if stem == "scatter" and args[4:]:
-        return _MOST_TERMS + 1  # it may multiply
     if stem == "cumsum":
         return int((out.shape or (1,))[args[1]])
     return 1 + int(abs(args[2])) if stem in ("add", "sub", "rsub") and args[2:] else 1
@@ -160,7 +149,7 @@ def _product(a: Digits, b: Digits) -> Digits:
     return [fold(Tensor.__add__, (a[n] * b[k - n] for n in range(k + 1))) for k in range(_COUNT)]
 
 
-def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> tuple[Digits, Any]:
+def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> tuple[Digits, Tensor | None]:
     """The best value, from its highest byte down, and which elements hold it."""
     best, tied = list[Tensor](), None
     for digit in reversed(_signed(digits)):

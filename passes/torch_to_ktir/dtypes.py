@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -68,7 +68,15 @@ def number_dtype(number: float) -> DType:
     return BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT32
 
 
-def result_dtype(operands: Iterable[Any]) -> DType:
+class Typed(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+def result_dtype(operands: Iterable[Typed | float]) -> DType:
     """`torch.result_type`: rank-0 tensors, and then numbers, count only by their category."""
     tiers: tuple[list[DType], ...] = ([], [], [])
     for operand in operands:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import Any
 
 from ktir.dialect.aten import LAYER_CALL, AtenFunction, Call, Slot, leaves, substitute
 from ktir.dialect.locations import source_of
@@ -19,6 +18,9 @@ from ktir.passes.torch_to_ktir.placement import is_host_work, is_random, masks_d
 from ktir.passes.torch_to_ktir.table import IDIOMS, Op, op_named
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
 from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
+
+Results = Sequence[Tensor | None]
+"""None stands for a result that is absent, empty or never read."""
 
 
 class Lowering:
@@ -74,11 +76,11 @@ class Lowering:
             loops = (*loop.outer, loop) if (loop := made[0].loop) else ()
             self.macs += macs_of(call) * prod(each.trips for each in loops)
         for slot, tensor in zip(call.results, results, strict=True):
-            if slot is None or (tensor is None and 0 not in slot.shape):
+            if slot and 0 in slot.shape:
+                self._tensors[slot] = self._zeros(slot)
+            if slot is None or tensor is None or 0 in slot.shape:
                 continue
-            if 0 in slot.shape:
-                tensor = self._zeros(slot)
-            elif tensor.host is None:
+            if tensor.host is None:
                 producer = (call.name, args) if self.readers[slot] == 1 else None
                 tensor = replace(tensor, producer=producer)
             self._tensors[slot] = tensor
@@ -102,9 +104,10 @@ class Lowering:
         if not all(x.dtype.kind not in "iu" or self._bounds.is_exact(x) for x in tensors):
             raise NoLowering("it carries integers that float32 might round")
 
-    def _place(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+    def _place(self, call: Call, args: tuple[object, ...]) -> Results:
         if call.name.startswith(LAYER_CALL):
-            return [replace(x, producer=None) for x in self._layers.lower(call, args)]
+            results = self._layers.lower(call, list(leaves(args, Tensor)))
+            return [replace(x, producer=None) for x in results]
         if all(slot is None or 0 in slot.shape for slot in call.results):
             return [None] * len(call.results)
         if is_random(call) and call not in self._masks:
@@ -124,10 +127,10 @@ class Lowering:
         for dtype in dtypes:
             if dtype not in DEVICE_DTYPES and not (takes_bytes and dtype.itemsize == 1):
                 raise NoLowering(f"the device has no {dtype}")
-        results = self._apply(rule, call, substitute(args, Tensor, _as_data))
-        return results if self._are_exact(operands, results) else self._exactly(call, args)
+        made = self._apply(rule, call, substitute(args, Tensor, _as_data))
+        return made if self._are_exact(operands, made) else self._exactly(call, args)
 
-    def _are_exact(self, operands: list[Tensor], results: list[Any]) -> bool:
+    def _are_exact(self, operands: list[Tensor], results: Results) -> bool:
         """False if the op takes integers to integers or booleans, and may have rounded them."""
         given, integers = list(filter(None, results)), [is_integral(x.dtype) for x in operands]
         self._bounds.catch_up(of_integers=all(integers))
@@ -135,12 +138,14 @@ class Lowering:
             return True
         return all(x.host or self._bounds.is_exact(x) for x in given)
 
-    def _exactly(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+    def _exactly(self, call: Call, args: tuple[object, ...]) -> Results:
         """The host finishes the integers. If the device reads them too, it works in bytes."""
         hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)))
-        return [host and self._on_both(call, args, host, n) for n, host in enumerate(hosts)]
+        return [
+            self._on_both(call, args, host, n) if host else None for n, host in enumerate(hosts)
+        ]
 
-    def _on_both(self, call: Call, args: tuple[Any, ...], host: Host, which: int) -> Tensor:
+    def _on_both(self, call: Call, args: tuple[object, ...], host: Host, which: int) -> Tensor:
         if host.ready is not Ready.LATE:
             return Tensor.of(self.builder, host)
         try:
@@ -153,7 +158,7 @@ class Lowering:
         self._bounds.known[view.buffer] = 1 if host.dtype == BOOL else inf
         return Tensor(self.builder, host.shape, host.dtype, view, host)
 
-    def _apply(self, rule: Op, call: Call, args: tuple[Any, ...]) -> list[Any]:
+    def _apply(self, rule: Op, call: Call, args: tuple[object, ...]) -> Results:
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
         args = (*(Body(self, function) for function in call.bodies), *args)
         try:
@@ -173,12 +178,12 @@ class Lowering:
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             where = source_of(call.location)
             raise Error(f"{call.name} at {where} does not fit its operands: {error}") from error
-        return [slot and tensor and tensor.to(slot.dtype) for slot, tensor in pairs]
+        return [tensor.to(slot.dtype) if slot and tensor else None for slot, tensor in pairs]
 
-    def _on_host(self, call: Call, args: tuple[Any, ...], reason: str = "") -> list[Any]:
+    def _on_host(self, call: Call, args: tuple[object, ...], reason: str = "") -> Results:
         hosted = call._replace(args=substitute(args, Tensor, self.host))
         hosts = self.builder.call(hosted, reason, is_random(call))
-        return [host and Tensor.of(self.builder, host) for host in hosts]
+        return [Tensor.of(self.builder, host) if host else None for host in hosts]
 
     def _zeros(self, slot: Slot) -> Tensor:
         return full(self.builder, slot.shape, 0, slot.dtype)

@@ -44,6 +44,9 @@ class Op:
     place: Place = Place.INTEGERS
     macs: Callable[[Call], int] | None = None
     """Counts the multiply-adds of a call, where they do not follow from `dims`."""
+    linear: tuple[int, ...] = ()
+    """The arguments whose elements it only moves, adds or negates. It can then work on large
+    integers byte by byte."""
 
     @property
     def family(self) -> str:
@@ -70,6 +73,7 @@ class Facts(TypedDict, total=False):
     dims: Dims
     place: Place
     macs: Callable[[Call], int]
+    linear: tuple[int, ...]
 
 
 OPS: dict[str, Op] = {}

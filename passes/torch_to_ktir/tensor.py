@@ -78,7 +78,7 @@ class Tensor:
         """A constant, which has this tensor's dtype by default."""
         return full(self.builder, shape, number, dtype or self.dtype)
 
-    def aten(self, name: str, *args: Any, shape: Shape, dtype: DType | None = None) -> "Tensor":
+    def aten(self, name: str, *args: object, shape: Shape, dtype: DType | None = None) -> "Tensor":
         """Have the host call an ATen op on this tensor and others that are `on_host`."""
         hosts = tuple(arg.host if isinstance(arg, Tensor) else arg for arg in (self, *args))
         return Tensor.of(self.builder, self.builder.aten(name, hosts, shape, dtype or self.dtype))
@@ -222,7 +222,7 @@ class Tensor:
         keep = [len(flat(loops[:dim])) for dim in whole]
         return split.compact(keep).dense().expand(split.shape).reshape(self.shape)
 
-    def _viewed(self, view: View | None, shape: Shape, name: str, *args: Any) -> "Tensor":
+    def _viewed(self, view: View | None, shape: Shape, name: str, *args: object) -> "Tensor":
         if not self.on_host:
             assert view is not None
             return Tensor(self.builder, shape, self.dtype, view, None, self.is_wide)
@@ -283,7 +283,7 @@ COMPARISONS = {
     "greaterthan": "gt.Tensor",
     "greaterequal": "ge.Tensor",
 }
-_HOST_FORMS: dict[str, tuple[Any, ...]] = {
+_HOST_FORMS: dict[str, tuple[str, *tuple[int, ...]]] = {
     "add": ("add.Tensor", 1),
     "sub": ("sub.Tensor", 1),
     "mul": ("mul.Tensor",),

@@ -21,12 +21,12 @@ _LINEAR_INTERPOLATIONS = {
 }
 
 
-def _has_rule(op: Any) -> bool:
+def _has_rule(op: object) -> bool:
     return op is operator.getitem or op_named(str(op)).lower is not None
 
 
 @cache
-def _table() -> dict[Any, Callable[..., Any]]:
+def _table() -> dict[Any, Callable[..., object]]:
     return {op: expand for op, expand in decomposition_table.items() if not _has_rule(op)}
 
 
@@ -57,7 +57,7 @@ def _trace(node: fx.Node) -> fx.Graph | None:
     operands, target = node.all_input_nodes, node.target
     assert isinstance(target, OpOverload)
 
-    def call(*tensors: torch.Tensor) -> Any:
+    def call(*tensors: torch.Tensor) -> object:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: tensors[operands.index(x)])
         return target(*args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -76,7 +76,7 @@ class ShardModel(Pass):
         _rewrite(main_of(module), function, mutates, sharding, options.cards)
 
 
-def workable_cards(module: ir.Operation, tp_plan: Any) -> list[int]:
+def workable_cards(module: ir.Operation, tp_plan: tuple[tuple[str, str], ...]) -> list[int]:
     """The numbers of cards for which a plan divides a module at the `torch` stage."""
     options = replace(options_of(module), tp_plan=tp_plan)
     return _workable(_read(module), options)
@@ -125,7 +125,7 @@ def _rewrite(
         for n, slot in enumerate(function.results)
     ]
     stated = attribute_of(main, "arg_attrs") or [{}] * len(arguments)
-    fields: list[dict[str, Any]] = [
+    fields: list[dict[str, object]] = [
         own | ({"ktir.shard": shards[slot]._asdict()} if slot in shards else {})
         for slot, own in zip(function.arguments, stated, strict=True)
     ]
@@ -149,7 +149,7 @@ def _fill(
     calls: Sequence[Call],
     results: Sequence[Slot],
 ) -> list[ir.Value]:
-    values: dict[Any, ir.Value] = dict(zip(arguments, body(built).arguments, strict=True))
+    values: dict[Slot | None, ir.Value] = dict(zip(arguments, body(built).arguments, strict=True))
     literals = {
         (op.result.type, read_literal(op).tobytes()): op
         for op in children(main)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
@@ -45,7 +44,9 @@ def _bins(x: Tensor, size: int, count: int) -> Tensor:
 
 def _register(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
-    def sliding(x: Tensor, kernel: Ints, stride: Ints, *settings: Any, out: Slot) -> list[Tensor]:
+    def sliding(
+        x: Tensor, kernel: Ints, stride: Ints, *settings: *tuple[Ints, Ints, bool], out: Slot
+    ) -> list[Tensor]:
         padding, dilation, _ = settings
         windows = windows_of(rank, out, kernel, stride or kernel, dilation, padding)
         members = [

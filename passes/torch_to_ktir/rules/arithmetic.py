@@ -32,6 +32,7 @@ not_equal = native("notequal", "ne.Tensor", "ne.Scalar", "prims.ne")
 native("maximum", "max.other", place=Place.INTEGERS)
 native("minimum", "min.other", place=Place.INTEGERS)
 native("neg", "neg", "prims.neg")
+declare("neg", "prims.neg", linear=(0,))
 native("reciprocal", "reciprocal", "prims.reciprocal", place=Place.INTEGERS)
 rule("mul.Tensor", "mul.Scalar", "prims.mul", dims=Pointwise(), place=Place.POSITIONS)(
     lambda a, b: a * b
@@ -49,17 +50,21 @@ def _scaled(x: Operand, alpha: float) -> Operand:
     return x.precise() * alpha if isinstance(x, Tensor) else x * alpha
 
 
-@rule("add.Tensor", "add.Scalar", "prims.add", dims=Pointwise(), place=Place.POSITIONS)
+@rule(
+    "add.Tensor", "add.Scalar", "prims.add", dims=Pointwise(), place=Place.POSITIONS, linear=(0, 1)
+)
 def add(a: Operand, b: Operand, alpha: float = 1, *, out: Slot) -> Tensor:
     return pointwise("maximum" if out.dtype == BOOL else "add", a, _scaled(b, alpha))
 
 
-@rule("sub.Tensor", "sub.Scalar", "prims.sub", dims=Pointwise(), place=Place.POSITIONS)
+@rule(
+    "sub.Tensor", "sub.Scalar", "prims.sub", dims=Pointwise(), place=Place.POSITIONS, linear=(0, 1)
+)
 def sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
     return pointwise("sub", a, _scaled(b, alpha))
 
 
-@rule("rsub.Tensor", "rsub.Scalar", dims=Pointwise(), place=Place.POSITIONS)
+@rule("rsub.Tensor", "rsub.Scalar", dims=Pointwise(), place=Place.POSITIONS, linear=(0, 1))
 def rsub(a: Operand, b: Operand, alpha: float) -> Tensor:
     return sub(b, a, alpha)
 
@@ -91,12 +96,19 @@ rule("clamp_max", "clamp_max.Tensor", dims=Pointwise())(lambda x, high: minimum(
     "prims.where",
     dims=Pointwise(),
     place=Place.POSITIONS,
+    linear=(1, 2),
 )
 def select(test: Tensor, a: Operand, b: Operand) -> Tensor:
     return where(test.to(BOOL), a, b)
 
 
-@rule("masked_fill.Scalar", "masked_fill.Tensor", dims=Pointwise(), place=Place.POSITIONS)
+@rule(
+    "masked_fill.Scalar",
+    "masked_fill.Tensor",
+    dims=Pointwise(),
+    place=Place.POSITIONS,
+    linear=(0, 2),
+)
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(mask, value.to(x.dtype) if isinstance(value, Tensor) else x.full((), value), x)
 

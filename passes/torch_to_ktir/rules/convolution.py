@@ -6,7 +6,6 @@ product of patches and filters.
 
 from collections.abc import Sequence
 from math import isqrt, prod
-from typing import Any
 
 from ktir.dialect.aten import Call, Slot
 from ktir.machine.backend_checks import MAX_DEPTHWISE_TAPS, MAX_TAPS
@@ -18,6 +17,7 @@ from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.windows import (
     MAX_BLOCKS,
+    Ints,
     Loop,
     Window,
     at_tap,
@@ -265,7 +265,13 @@ def _macs(call: Call, transposed: bool = False) -> int:
     place=Place.DEVICE,
     macs=_macs,
 )
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Slot) -> Tensor:
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *settings: *tuple[Ints, Ints | str, Ints, int],
+    out: Slot,
+) -> Tensor:
     stride, padding, dilation, groups = settings
     rank = weight.rank - 2
     windows = windows_of(rank, out, weight.shape[2:], stride, dilation, [0])
@@ -283,7 +289,11 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Sl
     macs=lambda call: _macs(call, transposed=True),
 )
 def conv_transpose(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, out: Slot
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *settings: *tuple[Ints, Ints, Ints, int, Ints],
+    out: Slot,
 ) -> Tensor:
     """A convolution of the input, spread out by the stride, with the kernel flipped."""
     stride, padding, _, groups, dilation = settings
@@ -308,7 +318,13 @@ def conv_transpose(
     place=Place.DEVICE,
     macs=lambda call: _macs(call, transposed=call.args[6]),
 )
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, out: Slot) -> Tensor:
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *args: *tuple[Ints, Ints, Ints, bool, Ints, int],
+    out: Slot,
+) -> Tensor:
     stride, padding, dilation, transposed, extra, groups = args
     if transposed:
         return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation, out=out)

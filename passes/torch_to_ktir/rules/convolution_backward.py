@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 from ktir.dialect.aten import Call, Slot
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.rules.convolution import convolution, patches
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
-from ktir.passes.torch_to_ktir.windows import Window, windows_of
+from ktir.passes.torch_to_ktir.windows import Ints, Window, windows_of
 
 
 def _filters(x: Tensor, grad: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
@@ -28,7 +27,12 @@ def _macs(call: Call) -> int:
 
 
 @rule("convolution_backward", macs=_macs)
-def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
+def convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    *args: *tuple[object, Ints, Ints, Ints, bool, Ints, int, object],
+) -> list[Tensor]:
     """A transposed convolution is a plain one with the input and the gradient changing places."""
     _, stride, padding, dilation, transposed, extra, groups, _ = args
     settings = stride, padding, dilation, not transposed, extra, groups

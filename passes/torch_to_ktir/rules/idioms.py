@@ -1,5 +1,6 @@
 """Runs of ops that models spell out, and that the device can do in fewer."""
 
+from collections.abc import Sequence
 from math import isclose, pi, sqrt
 from typing import Any
 
@@ -12,12 +13,14 @@ from ktir.passes.torch_to_ktir.rules.norms import scale_and_shift
 from ktir.passes.torch_to_ktir.table import OPS, idiom
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 
+Pattern = float | str | list["Pattern"] | tuple["Pattern", ...]
+
 _CUBIC = ("add", "x", ("mul", ("pow", "x", 3), 0.044715), 1)
 _GELU = ("mul", ("mul", "x", 0.5), ("add", ("tanh", ("mul", _CUBIC, sqrt(2 / pi))), 1, 1))
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d")
 
 
-_ROTATIONS = {
+_ROTATIONS: dict[bool, Pattern] = {
     False: ("cat", [("neg", "second"), "first"], "dim"),
     True: ("flatten", ("stack", [("neg", "second"), "first"], "dim"), -2, -1),
 }
@@ -25,13 +28,13 @@ _ROTATIONS = {
 _MAX_ROTARY_WIDTH = 256
 
 
-def _matches(pattern: Any, value: Any, bound: dict[str, Any]) -> bool:
+def _matches(pattern: Pattern, value: object, bound: dict[str, Any]) -> bool:
     """A pattern is a number, a name for a value, a list, or (op, patterns of its arguments)."""
     if isinstance(pattern, list):
         return isinstance(value, tuple) and _all_match(tuple(pattern), value, bound)
     if isinstance(pattern, str):
         return bound.setdefault(pattern, value) is value
-    if not isinstance(pattern, tuple):
+    if isinstance(pattern, int | float):
         return isinstance(value, int | float) and isclose(value, pattern, rel_tol=1e-5)
     if not isinstance(value, Tensor) or value.producer is None:
         return False
@@ -39,12 +42,14 @@ def _matches(pattern: Any, value: Any, bound: dict[str, Any]) -> bool:
     return name.split(".")[1] == pattern[0] and _all_match(pattern[1:], args, bound)
 
 
-def _all_match(patterns: tuple[Any, ...], args: tuple[Any, ...], bound: dict[str, Any]) -> bool:
+def _all_match(
+    patterns: Sequence[Pattern], args: tuple[object, ...], bound: dict[str, Any]
+) -> bool:
     return len(patterns) == len(args) and all(map(_matches, patterns, args, [bound] * len(args)))
 
 
 @idiom("mul.Tensor")
-def tanh_gelu(*args: Any, out: Slot) -> Tensor | None:
+def tanh_gelu(*args: object, out: Slot) -> Tensor | None:
     bound: dict[str, Any] = {}
     if out.dtype != FLOAT32 and _all_match(_GELU[1:], args, bound):
         return pointwise("gelufwd", bound["x"])
@@ -52,7 +57,7 @@ def tanh_gelu(*args: Any, out: Slot) -> Tensor | None:
 
 
 @idiom("mul.Tensor")
-def rotary(turned: Any, sines: Any, *, out: Slot) -> Tensor | None:
+def rotary(turned: Tensor, sines: Tensor | float, *, out: Slot) -> Tensor | None:
     """`cat(-x2, x1)` is a product with a signed permutation, which cuts no stick and is exact."""
     for adjacent, pattern in _ROTATIONS.items():
         bound: dict[str, Any] = {}
@@ -69,8 +74,7 @@ def rotary(turned: Any, sines: Any, *, out: Slot) -> Tensor | None:
         along_last = bound["dim"] in (-1, x.rank - 1 + adjacent)
         if along_last and parts == [bound["first"].view, bound["second"].view]:
             rows = x if x.rank > 1 else x.unsqueeze(0)
-            product: Tensor = matmul(rows, _quarter_turn(x, adjacent)).reshape(x.shape) * sines
-            return product
+            return matmul(rows, _quarter_turn(x, adjacent)).reshape(x.shape) * sines
     return None
 
 

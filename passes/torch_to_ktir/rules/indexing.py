@@ -75,7 +75,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return moves.flip(x, dims)
 
 
-@rule("index_copy", dims=Scatter(argument(1)))
+@rule("index_copy", dims=Scatter(argument(1)), linear=(0, 3))
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return moves.scatter(ranked(x), dim, index, ranked(source)).reshape(x.shape)
 
@@ -116,7 +116,7 @@ def index(x: Tensor, indices: Indices) -> Tensor:
     return moves.take(_merge(x.permute(order), start, count), start, linear)
 
 
-@rule("index_put", "_unsafe_index_put", dims=IndexPut())
+@rule("index_put", "_unsafe_index_put", dims=IndexPut(), linear=(0, 2))
 def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor:
     given = [index for index in indices if index is not None]
     if len(given) == 1 and given[0].dtype == BOOL and prod(value.shape) == 1:
@@ -137,7 +137,7 @@ def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> T
     return written.reshape(moved.shape).permute(np.argsort(order).tolist())
 
 
-@rule("slice_scatter", dims=Along(argument(2)), place=Place.POSITIONS)
+@rule("slice_scatter", dims=Along(argument(2)), place=Place.POSITIONS, linear=(0, 1))
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int, start: int | None, stop: int | None, step: int
 ) -> Tensor:
@@ -145,7 +145,7 @@ def slice_scatter(
     return moves.update(x, moves.box(x.shape, x.dim(dim), positions), source)
 
 
-@rule("select_scatter", dims=Reduction(argument(2)), place=Place.POSITIONS)
+@rule("select_scatter", dims=Reduction(argument(2)), place=Place.POSITIONS, linear=(0, 1))
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     at = range(x.shape[dim])[index]
     return slice_scatter(x, source.unsqueeze(x.dim(dim)), dim, at, at + 1, 1)
@@ -169,12 +169,12 @@ def _widths(pads: Sequence[int]) -> list[tuple[int, int]]:
 _PAD = Pad(lambda x, pads, *_: range(-(len(pads) // 2), 0))
 
 
-@rule("constant_pad_nd", dims=_PAD)
+@rule("constant_pad_nd", dims=_PAD, linear=(0, 2))
 def constant_pad(x: Tensor, pads: Sequence[int], value: float) -> Tensor:
     return moves.pad(x, _widths(pads), value)
 
 
-@rule("pad", dims=_PAD)
+@rule("pad", dims=_PAD, linear=(0, 3))
 def pad(x: Tensor, pads: Sequence[int], mode: str, value: float | None) -> Tensor:
     if mode == "constant":
         return constant_pad(x, pads, value or 0)

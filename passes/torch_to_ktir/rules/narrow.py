@@ -93,7 +93,12 @@ def _exact_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @rule("_scaled_mm", narrow=True, dims=Product(bias=4))
-def scaled_product(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Tensor:
+def scaled_product(
+    a: Tensor,
+    b: Tensor,
+    *args: *tuple[Tensor, Tensor, Tensor | None, *tuple[object, ...]],
+    out: Slot,
+) -> Tensor:
     row_scales, column_scales, bias, *_ = args  # PyTorch ignores `scale_result` too
     _require(FLOAT8, a, b)
     if is_float8(out.dtype) and out.dtype != FLOAT8:
@@ -115,7 +120,7 @@ def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Ten
     row_scales, _, _, column_scales, _, _, bias, _, contracted, _ = args
     if len(row_scales) != 1 or len(column_scales) != 1 or tuple(contracted) not in ((), (1, 0)):
         raise _refusal(a, "several levels of scales, or other contracted dims than (1, 0)")
-    return scaled_product(a, b, *row_scales, *column_scales, bias, out=out)
+    return scaled_product(a, b, row_scales[0], column_scales[0], bias, out=out)
 
 
 @rule("ktir::narrow_product", narrow=True, dims=Product(transposed=True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,8 @@ from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 
 Optional = Tensor | None
+Statistics = tuple[Optional, Optional, Tensor, Tensor]
+"""The weight, the bias, and the running mean and variance, which only training may lack."""
 
 _HIDES_A_FLUSH = 2.0**-21
 """Beside an `eps` this large, a square that DL16 flushes would be rounded away in any case."""
@@ -96,8 +97,10 @@ def native_layer_norm(
 
 
 @rule("layer_norm", dims=_NORMALISED)
-def layer_norm(x: Tensor, *args: Any) -> Tensor:
-    return native_layer_norm(x, *args[:4])[0]
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float, _: bool
+) -> Tensor:
+    return native_layer_norm(x, shape, weight, bias, eps)[0]
 
 
 @rule("rms_norm", dims=_NORMALISED)
@@ -108,7 +111,7 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: Optional, eps: float | Non
 
 @rule("native_group_norm")
 def native_group_norm(
-    x: Tensor, weight: Optional, bias: Optional, *sizes: Any
+    x: Tensor, weight: Optional, bias: Optional, *sizes: *tuple[*tuple[int, ...], int, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups, eps = sizes[-2:]
     batch, channels, *space = x.shape
@@ -143,7 +146,9 @@ def _with_running_statistics(
 
 
 @rule("_native_batch_norm_legit_no_training")
-def batch_norm_inference(x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def batch_norm_inference(
+    x: Tensor, *args: *tuple[*Statistics, float, float]
+) -> tuple[Tensor, Tensor, Tensor]:
     weight, bias, mean, variance, _, eps = args
     unused = x.full((0,), 0)
     return _with_running_statistics(x, weight, bias, mean, variance, eps), unused, unused
@@ -151,7 +156,7 @@ def batch_norm_inference(x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]
 
 @rule("_native_batch_norm_legit.no_stats")
 def batch_norm_training(
-    x: Tensor, weight: Optional, bias: Optional, *args: Any
+    x: Tensor, weight: Optional, bias: Optional, *args: *tuple[bool, float, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
     standard, mean, scale = _standardise(x, [0, *range(2, x.rank)], args[-1])
     result = _affine(standard, _channels(x, weight), _channels(x, bias))
@@ -159,13 +164,15 @@ def batch_norm_training(
 
 
 @rule("_native_batch_norm_legit_functional")
-def batch_norm_tracking(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def batch_norm_tracking(
+    x: Tensor, *args: *tuple[*Statistics, bool, float, float]
+) -> tuple[Tensor, ...]:
     """Also gives the new running mean and variance."""
     weight, bias, old_mean, old_variance, training, momentum, eps = args
     if not training:
         results = batch_norm_inference(x, weight, bias, old_mean, old_variance, momentum, eps)
         return *results, old_mean, old_variance
-    result, mean, scale = batch_norm_training(x, weight, bias, eps)
+    result, mean, scale = batch_norm_training(x, weight, bias, True, momentum, eps)
     count = prod(x.shape) // x.shape[1]
     unit, _, _, variance = moments(x, [0, *range(2, x.rank)], eps)
     variance = (variance / unit / unit).reshape(mean.shape)
@@ -181,15 +188,15 @@ def _mixed_by_batch_norm(x: Tensor, *args: object) -> Sequence[int]:
 
 
 @rule("batch_norm", dims=Along(_mixed_by_batch_norm))
-def batch_norm(x: Tensor, *args: Any) -> Tensor:
+def batch_norm(x: Tensor, *args: *tuple[*Statistics, bool, float, float, bool]) -> Tensor:
     weight, bias, mean, variance, training, _, eps, _ = args
     if training:
-        return batch_norm_training(x, weight, bias, eps)[0]
+        return batch_norm_training(x, weight, bias, True, 0, eps)[0]
     return _with_running_statistics(x, weight, bias, mean, variance, eps)
 
 
 @rule("instance_norm")
-def instance_norm(x: Tensor, *args: Any) -> Tensor:
+def instance_norm(x: Tensor, *args: *tuple[*Statistics, bool, float, float, bool]) -> Tensor:
     weight, bias, mean, variance, use_input, _, eps, _ = args
     if not use_input:
         return _with_running_statistics(x, weight, bias, mean, variance, eps)

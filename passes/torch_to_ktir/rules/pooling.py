@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.machine.formats import F32
@@ -59,7 +58,9 @@ def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 def _max_pool(rank: int) -> None:
     @rule(f"max_pool{rank}d", dims=MaxPool(last(rank)))
-    def lower(x: Tensor, kernel: Ints, stride: Ints, *settings: Any, out: Slot) -> Tensor:
+    def lower(
+        x: Tensor, kernel: Ints, stride: Ints, *settings: *tuple[Ints, Ints, bool], out: Slot
+    ) -> Tensor:
         padding, dilation, _ = settings
         windows = windows_of(rank, out, kernel, stride or kernel, dilation, padding)
         return _pool("max", bordered(x, windows, -inf), windows).reshape(out.shape)
@@ -68,7 +69,7 @@ def _max_pool(rank: int) -> None:
 def _avg_pool(rank: int) -> None:
     @rule(f"avg_pool{rank}d", dims=Along(last(rank)))
     def lower(
-        x: Tensor, kernel: Ints, stride: Ints, padding: Ints, *args: Any, out: Slot
+        x: Tensor, kernel: Ints, stride: Ints, padding: Ints, *args: int | None, out: Slot
     ) -> Tensor:
         count_padding, divisor = args[1], args[2] if rank > 1 else None
         windows = windows_of(rank, out, kernel, stride or kernel, [1], padding)
@@ -76,7 +77,7 @@ def _avg_pool(rank: int) -> None:
         if divisor is not None:
             return mean * (prod(w.taps for w in windows) / float(divisor))
         # The mean is over the whole window, so correct those that are cut short.
-        correction: Any = 1
+        correction: Tensor | float = 1
         for dim, w in enumerate(windows, -rank):
             margin = w.before if count_padding else 0
             low, high = -margin, x.shape[dim] + margin

@@ -1,7 +1,7 @@
 """The gradients of pooling. Each element gathers from the few windows that cover it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
@@ -77,7 +77,9 @@ def _register(rank: int) -> None:
         return [Cover.adaptive(x, x.shape[dim], grad.shape[dim]) for dim in range(-rank, 0)]
 
     @rule(f"max_pool{rank}d_with_indices_backward")
-    def of_max(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, *args: Any) -> Tensor:
+    def of_max(
+        grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, *args: *tuple[Ints, Ints, bool, Tensor]
+    ) -> Tensor:
         padding, dilation, _, indices = args
         _, covers = sliding(grad, x, kernel, stride or kernel, dilation, padding)
         return _of_maxima(grad, x, indices, covers)
@@ -87,7 +89,13 @@ def _register(rank: int) -> None:
         return _of_maxima(grad, x, indices, adaptive(grad, x))
 
     @rule(f"avg_pool{rank}d_backward")
-    def of_average(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, *args: Any) -> Tensor:
+    def of_average(
+        grad: Tensor,
+        x: Tensor,
+        kernel: Ints,
+        stride: Ints,
+        *args: *tuple[Ints, bool, bool, int | None],
+    ) -> Tensor:
         padding, _, count_padding, divisor = args
         windows, covers = sliding(grad, x, kernel, stride or kernel, [1], padding)
         lengths = []

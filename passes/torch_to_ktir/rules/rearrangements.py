@@ -5,7 +5,6 @@ The host runs the op on the *positions* of the elements, which gives the index o
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
@@ -23,7 +22,7 @@ def _line(x: Tensor) -> Tensor:
     return x.reshape([prod(x.shape)])
 
 
-def _hosted(args: Sequence[Any]) -> list[Any]:
+def _hosted(args: Sequence[object]) -> list[object]:
     return [on_host(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
@@ -31,13 +30,18 @@ def _picking(name: str) -> None:
     """An op whose result has elements of its first argument."""
 
     @rule(name)
-    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
+    def lower(x: Tensor, *args: object, out: Slot) -> Tensor:
         positions = _numbered(x).aten(name, *_hosted(args), shape=out.shape)
         return moves.take(_line(x), 0, positions)
 
 
 def placed(
-    name: str, x: Tensor, before: Sequence[Any], source: Tensor, after: Sequence[Any], out: Slot
+    name: str,
+    x: Tensor,
+    before: Sequence[object],
+    source: Tensor,
+    after: Sequence[object],
+    out: Slot,
 ) -> Tensor:
     """An op that replaces some elements of `x`. Its other arguments stand around the source."""
     if 0 in source.shape:
@@ -56,12 +60,12 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return moves.take(_line(x), 0, checked(index, prod(x.shape), wraps=True))
 
 
-@rule("diagonal_scatter")
+@rule("diagonal_scatter", linear=(0, 1))
 def diagonal_scatter(x: Tensor, source: Tensor, *where: int, out: Slot) -> Tensor:
     return placed("diagonal_scatter", x, (), source, where, out)
 
 
-@rule("masked_scatter")
+@rule("masked_scatter", linear=(0, 2))
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, out: Slot) -> Tensor:
     return placed("masked_scatter", x, (mask,), source, (), out)
 
@@ -76,7 +80,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int, *, out: Slot) -> Tensor:
 
 def _nearest(name: str) -> None:
     @rule(name)
-    def lower(x: Tensor, *args: Any, out: Slot) -> Tensor:
+    def lower(x: Tensor, *args: object, out: Slot) -> Tensor:
         """Dim by dim, so that whole rows move at once.
 
         PyTorch picks its kernel, and with it the rounding of positions, by the whole shape.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 from ktir.dialect.aten import Call, Slot
 from ktir.passes.torch_to_ktir import moves
@@ -127,7 +126,13 @@ def _direction(kind: str, x: Tensor, states: Tensors, weights: Tensors, backward
     return [y.to(dtype) for y in _scan(step, starts, [inputs], [outputs], backwards)]
 
 
-def _layers(kind: str, x: Tensor, given: Tensor | Tensors, weights: Tensors, *args: Any) -> Tensors:
+def _layers(
+    kind: str,
+    x: Tensor,
+    given: Tensor | Tensors,
+    weights: Tensors,
+    *args: *tuple[bool, int, float, bool, bool, bool],
+) -> Tensors:
     _, layers, dropout, train, bidirectional, batch_first = args
     if dropout and train and layers > 1:
         raise NoLowering("the device has no random numbers (model.eval() turns dropout off)")

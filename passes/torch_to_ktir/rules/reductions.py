@@ -38,6 +38,7 @@ def _reduction(opfunc: str, whole: str, along: str, dims: Reduction) -> None:
 
 
 _reduction("sum", "sum", "sum.dim_IntList prims.sum", Reduction(argument(1), 0))
+declare("sum", "sum.dim_IntList", "prims.sum", linear=(0,))
 _reduction("mean", "mean", "mean.dim", Mean(argument(1)))
 _reduction("max", "max", "amax prims.amax", Reduction(argument(1), -inf))
 _reduction("min", "min", "amin prims.amin", Reduction(argument(1), inf))

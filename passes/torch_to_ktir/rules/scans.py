@@ -73,7 +73,7 @@ def product(x: Tensor, dims: Dims, *_: object, out: Slot) -> Tensor:
 
 
 rule("prod", dims=Reduction(every_dim, 1))(lambda x, _, *, out: product(x, None, out=out))
-rule("cumsum", dims=Along(argument(1), 0), place=Place.POSITIONS)(
+rule("cumsum", dims=Along(argument(1), 0), place=Place.POSITIONS, linear=(0,))(
     lambda x, dim, _, *, out: _scan(add, _accumulator(x, out), dim)
 )
 rule("cumprod", dims=Along(argument(1), 1))(

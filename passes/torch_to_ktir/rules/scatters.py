@@ -43,7 +43,9 @@ def _reduced(x: Tensor, index: Tensor, rows: Tensor, name: str, with_own: bool =
     return total / pointwise("maximum", counts + int(with_own), 1) if name == "mean" else total
 
 
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *how: Any) -> Tensor:
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Operand, name: str = "", with_own: bool = True
+) -> Tensor:
     """Only the corner of each tensor that the index covers takes part."""
     if 0 in index.shape:
         return x
@@ -54,7 +56,9 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *how: Any) -> 
         rows, part = rows.slice(n, 0, size), part if n == dim else part.slice(n, 0, size)
     corner[dim] = range(base.shape[dim])
     part, index, rows = (each.movedim(dim, 0) for each in (part, index, rows.to(x.dtype)))
-    written = _reduced(part, index, rows, *how) if how else _overwritten(part, index, rows)
+    written = (
+        _reduced(part, index, rows, name, with_own) if name else _overwritten(part, index, rows)
+    )
     return moves.update(base, corner, written.movedim(0, dim)).reshape(x.shape)
 
 
@@ -74,7 +78,7 @@ def _overwritten(x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return where(last >= 0, select_along(rows, 0, clipped(last, count)), x)
 
 
-@rule("scatter.src", "scatter.value", dims=Scatter(argument(1)))
+@rule("scatter.src", "scatter.value", dims=Scatter(argument(1)), linear=(0, 3))
 def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, out: Slot) -> Tensor:
     if not index.on_host:
         return _scatter(x, dim, index, source)
@@ -82,21 +86,25 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, out: Slot) -
     return placed("scatter.src", x, (dim, index), source, (), out)
 
 
-rule("scatter_add")(lambda *args: _scatter(*args, "sum"))
+rule("scatter_add", linear=(0, 3))(
+    lambda x, dim, index, source: _scatter(x, dim, index, source, "sum")
+)
 rule("scatter.reduce", "scatter.value_reduce", "scatter_reduce.two", dims=Scatter(argument(1)))(
     lambda *args: _scatter(*args)
 )
 
 
 @rule("index_reduce")
-def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any) -> Tensor:
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, name: str, with_own: bool = True
+) -> Tensor:
     if 0 in source.shape:
         return x
     base, rows = (ranked(each).movedim(dim, 0) for each in (x, source))
-    return _reduced(base, ranked(index), rows, *how).movedim(0, dim).reshape(x.shape)
+    return _reduced(base, ranked(index), rows, name, with_own).movedim(0, dim).reshape(x.shape)
 
 
-@rule("index_add")
+@rule("index_add", linear=(0, 3))
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     return index_reduce(x, dim, index, source if alpha == 1 else source * alpha, "sum")
 

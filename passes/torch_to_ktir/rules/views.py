@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.builder import Builder
@@ -179,7 +178,7 @@ def _filled(names: str, dims: Dims, position: int | None = None, number: float =
     """Ops that give a constant: `number`, or their argument at `position`."""
 
     @rule(*names.split(), lazy=True, dims=dims)
-    def constant(*args: Any, out: Slot, builder: Builder) -> Tensor:
+    def constant(*args: float, out: Slot, builder: Builder) -> Tensor:
         return full(builder, out.shape, number if position is None else args[position], out.dtype)
 
 
@@ -191,11 +190,12 @@ _filled("ones_like", Pointwise(), number=1)
 _filled("scalar_tensor", Constant(), position=0)
 _filled("full", Constant(), position=1)
 _filled("full_like fill.Scalar", Pointwise(), position=1)
+declare("fill.Scalar", linear=(0, 1))
 _filled("new_full", Constant(), position=2)
 
 
-@rule("copy", lazy=True, dims=Pointwise(), place=Place.POSITIONS)
-@rule("fill.Tensor", lazy=True, dims=Pointwise())
+@rule("copy", lazy=True, dims=Pointwise(), place=Place.POSITIONS, linear=(0, 1))
+@rule("fill.Tensor", lazy=True, dims=Pointwise(), linear=(0, 1))
 def copy(x: Tensor, source: Tensor | float, *_: object) -> Tensor:
     if not isinstance(source, Tensor):
         return x.full(x.shape, source)
