@@ -262,3 +262,18 @@ def test_scaling_by_recipe():
 def test_other_types_get_an_error_that_lists_ours(model, cause):
     with pytest.raises(ktir.UnsupportedError, match=f"{cause}.*_int_mm.*float8_e4m3fn.*int4"):
         ktir.compile(model, (torch.ones(128, 256).half(),))
+
+
+class Int8Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", integers(1088, 1088))
+
+    def forward(self, x):
+        sums = torch._int_mm(x.round().clamp(-127, 127).to(torch.int8), self.weight)
+        return sums.float() / 2048
+
+
+def test_long_int8_sums_are_exact_in_repeated_layers():
+    model, x = nn.Sequential(*(Int8Layer() for _ in range(3))), torch.randn(2, 1088) * 50
+    assert torch.equal(ktir.compile(model, strict=True)(x), model(x))

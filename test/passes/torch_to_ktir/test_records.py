@@ -92,3 +92,23 @@ def test_a_rule_keeps_the_facts_that_were_declared(monkeypatch):
     assert record.lower and record.dims is before.dims and record.place is Place.DEVICE
     with pytest.raises(ValueError, match="already has a rule"):
         rule("logsumexp")(lambda x, *_: x)
+
+
+WEIGHT = torch.arange(-64, 64, dtype=torch.int8).reshape(16, 8)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: (x.roll(3, 1), x.narrow(1, 2, 5), torch.var_mean(x, 1)[0]),
+        lambda x: (x.roll(3, 0), torch.var_mean(x, 0)[0]),
+        lambda x: x.slice_scatter(x[:, :4] * 2, 1, 4, 8).select_scatter(x.sum(1), 1, 0).sum(0),
+        lambda x: torch._int_mm((x * 50).to(torch.int8), WEIGHT).float().amax(0),
+    ],
+)
+def test_padding_that_follows_from_a_description_is_exact(model):
+    rows = torch.export.Dim("rows", min=8, max=64)
+    program = ktir.compile(model, (torch.rand(20, 16),), dynamic_shapes=({0: rows},))
+    for count in 19, 23:
+        x = torch.rand(count, 16)
+        assert error(program(x), model(x)) < 1e-5
