@@ -218,8 +218,10 @@ def test_a_bad_index_names_its_own_layer():
     model[2].rows[0] = 99
     program = ktir.compile(model, X)
     assert calls(program) == [3]
-    with pytest.raises(ktir.Error, match=r"\(2\): index 99 is out of range"):
+    with pytest.raises(ktir.Error, match=r"\(2\): index 99 is out of range") as caught:
         program(X)
+    line = test_a_bad_index_names_its_own_layer.__code__.co_firstlineno + 1
+    assert f"test_layers.py:{line} " in str(caught.value)
 
 
 def test_training_moves_each_layers_own_weights():

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import cycle
 from math import inf, prod
 
 from ktir.dialect.aten import Slot
@@ -66,13 +67,22 @@ def _max_pool(rank: int) -> None:
         return _pool("max", bordered(x, windows, -inf), windows).reshape(out.shape)
 
 
+MOST_NARROW_TAPS = 1024
+"""A larger window that is cut short has a mean, and a correction, beyond the range of 16 bits."""
+
+
 def _avg_pool(rank: int) -> None:
     @rule(f"avg_pool{rank}d", dims=Along(last(rank)))
     def lower(
         x: Tensor, kernel: Ints, stride: Ints, padding: Ints, *args: int | None, out: Slot
     ) -> Tensor:
         count_padding, divisor = args[1], args[2] if rank > 1 else None
-        windows = windows_of(rank, out, kernel, stride or kernel, [1], padding)
+        # Under `ceil_mode` a lone window may be far larger than the input and its padding.
+        sides = zip(x.shape[-rank:], cycle(kernel), cycle(padding or [0]))
+        taps = [min(each, size + 2 * margin) for size, each, margin in sides]
+        windows = windows_of(rank, out, taps, stride or kernel, [1], padding)
+        if args[0] and prod(taps) > MOST_NARROW_TAPS:
+            x = x.to(FLOAT32)
         mean = _window_means(bordered(x, windows, 0), windows).reshape(out.shape)
         if divisor is not None:
             return mean * (prod(w.taps for w in windows) / float(divisor))
