@@ -92,7 +92,7 @@ def trace_gradients(
                         _WithLoss(model, loss), given, (args, kwargs)
                     )
             wanted, wide = [tensors[name] for name in trained], value.float()
-            _refuse_other_leaves(wide)
+            _refuse_other_leaves(wide, own.values())
             if watch.shows_gradients(wide):
                 scale = torch.ones_like(scale)
             found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
@@ -138,14 +138,14 @@ def trace_gradients(
     return Gradients(graph, names, written, draws)
 
 
-def _refuse_other_leaves(loss: Tensor) -> None:
+def _refuse_other_leaves(loss: Tensor, own: Iterable[Tensor]) -> None:
     """The model's tensors are fakes in the trace, so a real leaf lies outside the model."""
-    pending, seen = [loss.grad_fn], set[object]()
+    pending, seen, known = [loss.grad_fn], set[object](), set(map(id, own))
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [each for each, _ in node.next_functions]
-            if is_dense(getattr(node, "variable", None)):
+            if is_dense(leaf := getattr(node, "variable", None)) and id(leaf) not in known:
                 raise UnsupportedError(
                     "the loss has a gradient for a tensor that is not the model's, which a step "
                     "does not give; make it a parameter, detach it, or use it under no_grad"
