@@ -64,6 +64,37 @@ class ComputeOp(Ktir.Operation, name="compute", traits=[ext.Pure]):
 
 
 @mixed_types
+class AttentionOp(Ktir.Operation, name="attention", traits=[ext.Pure]):
+    """`softmax(steps(query @ key.T * scale)) @ value`, until `ktir-tile-attention` spells it out.
+
+    `sizes` are the loops over heads, and then those over queries, keys, a key's width and a value's
+    width. The inputs are the query, the key, the value and the operands of the steps. `maps` has an
+    affine map for each, and one for the first result. A second result, if there is one, is the
+    logarithm of each query's sum of exponentials. `dtype` is the model's type for the operands.
+
+    Each of the `steps` is a name and some numbers. It changes the scores by its arguments, which
+    are the next inputs and then those numbers: `add`, `sub`, `mul` and `div` have one, and `clip`
+    two numbers. `keep` has a mask and what replaces the scores where that is false, and `hide`
+    where it is true. `bias`, which comes last, adds a mask as float32 would. `tanh` has no
+    argument, nor has `widen`, which goes on in float32.
+
+    With `band = [low, high]`, query `i` sees key `j` only if `low <= j - i <= high`. With `safe`, a
+    query that sees no key gives zeros, and not NaN.
+    """
+
+    inputs: Sequence[Operand[DeviceTensor]]
+    sizes: ir.ArrayAttr
+    maps: ir.ArrayAttr
+    dtype: ir.StringAttr
+    scale: ir.FloatAttr
+    outputs: Sequence[Result[DeviceTensor]]
+
+    verify_region_invariants = checked(
+        verifiers.attention, band=ir.ArrayAttr, steps=ir.ArrayAttr, safe=ir.UnitAttr
+    )
+
+
+@mixed_types
 class KernelOp(Ktir.Operation, name="kernel"):
     """The device ops of one bundle. LX keeps its contents from each to the next, and no longer."""
 

@@ -5,7 +5,8 @@ from math import prod
 
 from torch_mlir import ir
 
-from ktir.compute import Access, Compute, loops_of, plain_access
+from ktir.compute import Access, Compute, Sizes, loops_of, plain_access
+from ktir.dialect.attention import read_attention
 from ktir.dialect.attributes import (
     TensorInfo,
     host_info,
@@ -53,7 +54,7 @@ def _verify_compute(compute: Compute, tensors: tuple[TensorInfo, ...], into: boo
     _verify_formats(compute, tensors)
     windows = {dim for dim, _, _ in compute.windows()}
     for position, (access, tensor) in enumerate(zip(compute.accesses, tensors, strict=True)):
-        _verify_access(access, tensor, compute, windows if position == 0 else set())
+        _verify_access(access, tensor, sizes, windows if position == 0 else set())
     result = tensors[-1]
     if (opfunc.kind is Kind.SHUFFLE) != (compute.source is not None):
         raise Error("expects a source fold on a shuffle, and on nothing else")
@@ -131,7 +132,7 @@ def _verify_formats(compute: Compute, tensors: tuple[TensorInfo, ...]) -> None:
         raise Error(f"has no form of {opfunc} from {formats[:-1]} to {formats[-1]}")
 
 
-def _verify_access(access: Access, tensor: TensorInfo, compute: Compute, windows: set[int]) -> None:
+def _verify_access(access: Access, tensor: TensorInfo, sizes: Sizes, windows: set[int]) -> None:
     if len(access) != len(tensor.shape):
         raise Error(
             f"has a map with {len(access)} results for a tensor of rank {len(tensor.shape)}"
@@ -141,10 +142,31 @@ def _verify_access(access: Access, tensor: TensorInfo, compute: Compute, windows
     for dim, subscript in enumerate(access):
         # Once a tensor has padding, an op may reach into it on purpose.
         limit = tensor.layout.extent(dim) if tensor.layout else tensor.shape[dim]
-        if (last := subscript.last(compute.sizes)) >= limit:
+        if (last := subscript.last(sizes)) >= limit:
             raise Error(f"reaches position {last} of a dim of size {limit}")
-        if dim not in windows and not subscript.nests(compute.sizes):
+        if dim not in windows and not subscript.nests(sizes):
             raise Error(f"has loops in dim {dim} whose steps do not nest")
+
+
+def attention(op: ir.Operation) -> None:
+    attention, accesses = read_attention(op)
+    count, sizes = len(attention.loops) - 1, attention.sizes
+    if (len(op.operands), len(accesses) - 1) != (count, count) or len(op.results) not in (1, 2):
+        found = f"{len(op.operands)}, {len(accesses)} and {len(op.results)}"
+        raise Error(f"expects {count} inputs, {count + 1} maps and 1 or 2 results, but has {found}")
+    tensors = [tensor_info(value.type) for value in (*op.operands, *op.results)]
+    if any(each.layout or each.format.is_narrow or each.format is I32 for each in tensors):
+        raise Error("expects tensors of 16-bit or 32-bit floats, with no layout")
+    for position in range(count):
+        access, loops = accesses[position], attention.loops[position]
+        if any(subscript.indirect for subscript in access) or not {*loops_of(access)} <= {*loops}:
+            raise Error(f"expects input {position} to vary only along the loops {list(loops)}")
+        _verify_access(access, tensors[position], sizes, set())
+    for tensor, loops in zip(tensors[count:], attention.result_loops, strict=False):
+        if (shape := [sizes[loop] for loop in loops]) != list(tensor.shape):
+            raise Error(f"expects a result of shape {shape}, but has {list(tensor.shape)}")
+    if accesses[-1] != plain_access(loops := attention.result_loops[0]):
+        raise Error(f"expects the result's map to be the loops {list(loops)}")
 
 
 def kernel(op: ir.Operation) -> None:
@@ -169,7 +191,8 @@ def _verify_body(op: ir.Operation, arguments: list[ir.Type]) -> None:
     yielded = [value.type for value in end.operands] if end.name == "ktir.yield" else None
     if yielded != [value.type for value in op.results]:
         raise Error("expects to end by yielding a value of the type of each result")
-    if not ops or any(inner.name not in ("ktir.compute", "ktir.time_loop") for inner in ops):
+    allowed = ("ktir.compute", "ktir.attention", "ktir.time_loop")
+    if not ops or any(inner.name not in allowed for inner in ops):
         raise Error("expects to hold device ops and time loops, at least one, and nothing else")
 
 

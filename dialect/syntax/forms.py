@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from math import prod
+from math import isinf, prod
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from ktir.compute import Choice
 from ktir.dialect import attributes
+from ktir.dialect.attention import FAR
 from ktir.dialect.bindings import from_attribute
 from ktir.dialect.syntax.lexer import Lexer, TextError
 from ktir.layout import Layout
@@ -34,6 +35,7 @@ class Form(NamedTuple):
 
 FORMS = {
     "ktir.compute": Form("", "mask spread source plan fold memory", "?"),  # its head is its own
+    "ktir.attention": Form("$dtype $scale", "steps band safe", "?"),  # after a head like that one
     "ktir.kernel": Form(""),
     "ktir.time_loop": Form("$trips"),
     "ktir.yield": Form("%*"),
@@ -158,6 +160,34 @@ def _show_dci(attribute: ir.Attribute, _: Loops) -> str:
     return f"({listed(nests)})"
 
 
+def _read_band(lexer: Lexer, _: Loops) -> list[int]:
+    def limit() -> int:
+        start, value = lexer.peek().start, number(lexer)
+        if not (value.is_integer() or isinf(value)):
+            raise TextError(start, "expected an integer, -inf or inf")
+        return int(min(max(value, -FAR), FAR))
+
+    return lexer.enclosed("(", limit)
+
+
+def _show_band(attribute: ir.Attribute, _: Loops) -> str:
+    return f"({listed({-FAR: '-inf', FAR: 'inf'}.get(n, n) for n in from_attribute(attribute))})"
+
+
+def _read_steps(lexer: Lexer, _: Loops) -> list[list[str | float]]:
+    def step() -> list[str | float]:
+        fields: list[str | float] = [word(lexer)]
+        while not lexer.at(",", ")"):
+            fields.append(number(lexer))
+        return fields
+
+    return lexer.enclosed("(", step)
+
+
+def _show_steps(attribute: ir.Attribute, _: Loops) -> str:
+    return f"({listed(' '.join(map(str, step)) for step in from_attribute(attribute))})"
+
+
 def _show_plain(attribute: ir.Attribute, _: Loops) -> str:
     value = from_attribute(attribute)
     return f" {list(value) if isinstance(value, tuple) else value}"
@@ -179,12 +209,15 @@ CLAUSES = {
     **dict.fromkeys(("trips", "size", "address", "elements", "cards"), _plain("", Lexer.integer)),
     **dict.fromkeys(("format", "space", "collective"), _plain("", word)),
     **{name: _plain(name, Lexer.integer) for name in ("limit", "dim", "kernel")},
-    **{name: _plain(name, number) for name in ("mask", "fill")},
+    **{name: _plain(name, number) for name in ("mask", "fill", "scale")},
     "range": _plain("range", _integers),
     **{
         name: Clause(name, lambda *_: ir.UnitAttr.get(), lambda *_: "")
-        for name in ("resident", "spread")
+        for name in ("resident", "spread", "safe")
     },
+    "dtype": _plain("dtype", word),
+    "band": Clause("band", _read_band, _show_band),
+    "steps": Clause("steps", _read_steps, _show_steps),
     "memory": Clause("in", _read_memory, _show_memory),
     "plan": Clause("plan", _read_plan, _show_plan),
     "fold": Clause("cores", _read_fold, _show_fold),

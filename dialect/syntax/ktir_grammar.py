@@ -41,7 +41,10 @@ class _Op:
     def generic(self) -> Text:
         parser = self.parser
         if parser.name == "ktir.compute":
-            self.compute()
+            self.attributes["opfunc"] = f'"{word(parser)}"'
+            self.attributes |= segments(self.formula(), int(bool(self.index)), int(bool(self.into)))
+        elif parser.name == "ktir.attention":
+            self.formula()
         for part in self.form.head.split():
             self.part(part)
         if parser.name in REGIONS:
@@ -129,8 +132,8 @@ class _Op:
         region = ["{ ^bb0(", block, "): ", Span(start + 1, end)]
         return parser.op(self.operands, types, [results], self.attributes, region)
 
-    def compute(self) -> None:
-        """`opfunc(%x[i, j], constant = 1.0) -> [i] for (i: 8, reduce j: 64)`"""
+    def formula(self) -> int:
+        """Reads `(%x[i, j], c = 1.0) -> [i] for (i: 8, reduce j: 64)`, and counts its inputs."""
         parser = self.parser
         accesses: list[Subscripts] = []
         constants: dict[str, float] = {}
@@ -145,11 +148,9 @@ class _Op:
                 parser.expect(token.text, "=")
                 constants[token.text] = number(parser)
 
-        self.attributes["opfunc"] = f'"{word(parser)}"'
         parser.enclosed("(", argument)
         self.into = parser.value() if parser.one_of("->", "into") == "into" else None
-        result = self.subscripts()
-        self.attributes |= segments(len(accesses), int(bool(self.index)), int(bool(self.into)))
+        inputs, result = len(accesses), self.subscripts()
         if self.index:
             self.operands.append(self.index[0])
             accesses.append(self.index[1])
@@ -158,6 +159,7 @@ class _Op:
         self.attributes["maps"] = ["[", commas(map(self.map, [*accesses, result])), "]"]
         if constants:
             self.attributes["constants"] = str(to_attribute(constants))
+        return inputs
 
     def subscripts(self, indirect: bool = True) -> Subscripts:
         parser = self.parser

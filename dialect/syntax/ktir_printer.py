@@ -8,7 +8,6 @@ as it is, such as a fold with an unusual map, stays in the generic form.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from torch_mlir import ir
 
@@ -24,11 +23,13 @@ from ktir.layout import UNIT
 from ktir.support.memo import memoized
 
 LOOP_NAMES = "ijklmnpq"
+ATTENTION_LOOP_NAMES = "fgbhijde"
+"""An attention takes the last of these: its heads, queries, keys and two widths."""
 
 _OP = re.compile(r'( *)((?:%[^"=]*= )?)"ktir\.\w+"\(([^)]*)\)')
 _LAID_OUT = re.compile(rf'{STRING}|(tensor<[\w!.]*, #ktir\.layout<\{{[^{{}}"]*\}}>>)')
 _VARIABLE = re.compile(r"\b([ds])(\d+)")
-_COMPUTE = ("opfunc", "sizes", "maps", "reduced", "constants", "operandSegmentSizes")
+_FORMULA = ("sizes", "maps", "reduced", "constants")
 
 
 def print_pretty(module: ir.Operation, locations: bool = False, aliases: bool = True) -> str:
@@ -128,7 +129,8 @@ class _Printer:
             yield from filled(parts, indent + found[2], indent + "    ")
 
     def signature(self, op: ir.Operation) -> str:
-        sides = [str(op.result.type)] if FORMS[op.name].result == "?" else []
+        sides = [listed(op.results.types)] if FORMS[op.name].result == "?" else []
+        sides = [f"({side})" for side in sides] if len(op.results) > 1 else sides
         if not self.known.issuperset(op.operands):
             types = listed(operand.type for operand in op.operands)
             sides.insert(0, f"({types})" if sides and len(op.operands) > 1 else types)
@@ -149,11 +151,16 @@ def _parts(op: ir.Operation, operands: list[str]) -> list[str] | None:
     form, found = FORMS[op.name], op.attributes
     attributes = {name: found[name] for name in found}
     parts, loops = [op.name], ""
-    if op.name == "ktir.compute":
-        if not (head := _compute(*(attributes.pop(name, None) for name in _COMPUTE))):
+    if op.name in ("ktir.compute", "ktir.attention"):
+        count, segments = len(found["sizes"]), (len(operands), 0, 0)
+        loops = ATTENTION_LOOP_NAMES[-count:]
+        if op.name == "ktir.compute":
+            loops, segments = LOOP_NAMES[:count], tuple(attributes.pop("operandSegmentSizes"))
+            parts.append(attributes.pop("opfunc").value)
+        if not (head := _formula(loops, segments, *(attributes.pop(n, None) for n in _FORMULA))):
             return None
-        parts += [head[0].format(*operands), head[1]]
-        loops = LOOP_NAMES[: len(found["sizes"])]
+        parts[-1] += head[0].format(*operands)
+        parts.append(head[1])
     for part in form.head.split():
         if part == "%":
             parts.append(operands.pop(0))
@@ -188,13 +195,16 @@ def _clause(name: str, attribute: ir.Attribute, loops: Loops) -> str | None:
 
 
 @memoized
-def _compute(*fields: ir.Attribute | None) -> tuple[str, str] | None:
-    """The formula, with `{0}`, `{1}`... for the operands, and the loops."""
-    plain: list[Any] = [None if field is None else from_attribute(field) for field in fields]
-    opfunc, sizes, maps, reduced, constants, (inputs, indices, into) = plain
+def _formula(
+    names: Loops, segments: tuple[int, ...], *fields: ir.Attribute | None
+) -> tuple[str, str] | None:
+    """Spells the arguments and the result, with `{0}`, `{1}`... for the operands, and the loops."""
+    inputs, indices, into = segments
+    sizes, maps, reduced, constants = (f if f is None else from_attribute(f) for f in fields)
+    assert sizes is not None and maps is not None
     reduced, constants = sorted(reduced or ()), constants or {}
     written = (sizes, maps, reduced, {name: float(str(value)) for name, value in constants.items()})
-    for field, each in zip(fields[1:5], written, strict=True):
+    for field, each in zip(fields, written, strict=True):
         if field is not None and (field != to_attribute(each) or not (each or each is sizes)):
             return None
     if any(map.n_symbols and f"s{map.n_symbols - 1}" not in _results(map) for map in maps):
@@ -203,7 +213,7 @@ def _compute(*fields: ir.Attribute | None) -> tuple[str, str] | None:
     def variable(found: re.Match[str]) -> str:
         position = int(found[2])
         if found[1] == "d":
-            return LOOP_NAMES[position]
+            return names[position]
         return f"t{position - 1}" if position else f"{{{inputs}}}{subscripts(maps[inputs])}"
 
     def subscripts(map: ir.AffineMap) -> str:
@@ -212,8 +222,8 @@ def _compute(*fields: ir.Attribute | None) -> tuple[str, str] | None:
     arguments = [f"{{{position}}}{subscripts(maps[position])}" for position in range(inputs)]
     arguments += [f"{name} = {value}" for name, value in constants.items()]
     result = f"into {{{inputs + indices}}}" if into else "-> "
-    loops = (f"{'reduce ' * (n in reduced)}{LOOP_NAMES[n]}: {size}" for n, size in enumerate(sizes))
-    return f"{opfunc}({listed(arguments)}) {result}{subscripts(maps[-1])}", f"for ({listed(loops)})"
+    loops = (f"{'reduce ' * (n in reduced)}{names[n]}: {size}" for n, size in enumerate(sizes))
+    return f"({listed(arguments)}) {result}{subscripts(maps[-1])}", f"for ({listed(loops)})"
 
 
 def _results(map: ir.AffineMap) -> str:

@@ -77,6 +77,9 @@ class Gathered:
         self._kernels: dict[ir.Operation, int] = {}
         """For each op in a kernel, that kernel's position among the groups."""
         self._stored: dict[Node, tuple[object, ...]] = {}
+        for op in children(main_of(module)):
+            if op.name == "ktir.attention":
+                raise OpError(op, "must be tiled first, by ktir-tile-attention")
         self._gather(main_of(module), MAIN)
         self._order = [node.source for node in self.flow.nodes]
         self._loops = _tilings(self.flow)

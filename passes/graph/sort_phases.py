@@ -7,6 +7,7 @@ from ktir.dialect.layers import calls_of, device_functions
 from ktir.dialect.ops import (
     COLLECTIVES,
     AssignOp,
+    AttentionOp,
     ComputeOp,
     DownloadOp,
     EmptyOp,
@@ -17,7 +18,8 @@ from ktir.dialect.ops import (
 from ktir.passes.framework.base import Pass
 
 _ENDS = (DownloadOp, *COLLECTIVES)
-_RANKS = {UploadOp: 1, EmptyOp: 1, ComputeOp: 2, TimeLoopOp: 2} | dict.fromkeys(_ENDS, 3)
+_WORK = (ComputeOp, AttentionOp, TimeLoopOp)
+_RANKS = {UploadOp: 1, EmptyOp: 1} | dict.fromkeys(_WORK, 2) | dict.fromkeys(_ENDS, 3)
 
 
 class SortPhases(Pass):

@@ -76,8 +76,8 @@ class TorchToKtir(Pass):
             with ir.InsertionPoint(main):
                 types = list(body(main).arguments.types)
                 lowered = build_function("main", types, arg_attrs=main.attributes.get("arg_attrs"))
-            given = dict(zip(arguments, body(lowered).arguments, strict=True))
-            emitter = Emitter(module, given, builder.choices)
+            given = zip(arguments, body(lowered).arguments, strict=True)
+            emitter = Emitter(module, dict(given), builder.choices)
             with ir.InsertionPoint(body(lowered)):
                 emitter.emit(steps, live, roots)
                 values = [emitter.value(result) for result in results]

@@ -1,35 +1,12 @@
-"""Masks that are diagonal bands, and the blocks of attention's scores that they leave."""
+"""Finding the masks that are diagonal bands, among the constants that the host makes."""
 
-from collections.abc import Iterator
-from itertools import groupby
 from math import inf
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ktir.layout import round_up
-from ktir.machine.formats import F16
+from ktir.dialect.attention import Band
 from ktir.passes.torch_to_ktir.dtypes import BOOL, DType, limits_of
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Host, HostWork, Shape
-
-LANES = F16.lanes
-_FAR = 1 << 40
-
-
-class Band(NamedTuple):
-    """Query `i` sees key `j` if `low <= j - i <= high`. `Band(high=0)` is causal."""
-
-    low: int = -_FAR
-    high: int = _FAR
-
-    def __and__(self, other: "Band") -> "Band":
-        return Band(max(self.low, other.low), min(self.high, other.high))
-
-    def seen(self, queries: int, keys: int) -> np.ndarray[Any, Any]:
-        """How many keys each query sees."""
-        rows = np.arange(queries)
-        return (np.minimum(rows + self.high + 1, keys) - np.maximum(rows + self.low, 0)).clip(0)
 
 
 class Stripe(NamedTuple):
@@ -118,65 +95,3 @@ def split_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Band, list[Tensor]
         return Band(), [mask]
     (left, these), (right, those) = (split_mask(Tensor.of(mask.builder, x), shape) for x in args)
     return (Band(), [mask]) if left & right == Band() else (left & right, these + those)
-
-
-class Blocks(NamedTuple):
-    """`trips` blocks of `size` keys from `start`."""
-
-    start: int
-    size: int
-    trips: int
-    band: Band
-    """Counted from the tile's first query and from `start`. A limit that cuts no block is far."""
-
-
-class Tiles(NamedTuple):
-    """`trips` tiles of `size` queries from `start`, whose keys move on by `shift` each time."""
-
-    start: int
-    size: int
-    trips: int
-    blocks: tuple[Blocks, ...]
-    shift: int
-
-
-def tiles_of(band: Band, queries: int, keys: int, height: int, width: int) -> Iterator[Tiles]:
-    """Runs of tiles that are alike, so that one time loop can serve each run.
-
-    Under a causal mask no two are. Under a sliding window all but the first few are.
-    """
-    shift = 0 if band == Band() else height
-
-    def alike(start: int) -> tuple[int, tuple[Blocks, ...]]:
-        size, moved = min(height, queries - start), start // height * shift
-        blocks = _blocks(band, start, size, keys, width)
-        return size, tuple(each._replace(start=each.start - moved) for each in blocks)
-
-    for (size, _), run in groupby(range(0, queries, height), alike):
-        first, *others = run
-        yield Tiles(first, size, 1 + len(others), _blocks(band, first, size, keys, width), shift)
-
-
-def _blocks(band: Band, first: int, size: int, keys: int, width: int) -> tuple[Blocks, ...]:
-    """Those that a tile of queries sees, in whole sticks. The first is a lone one."""
-    last = first + size - 1
-    start = min(max(first + band.low, 0), keys - 1) // LANES * LANES
-    stop = min(round_up(max(last + band.high + 1, start + 1), LANES), keys)
-    # Every query of the tile sees the keys between these two.
-    begin = min(round_up(max(last + band.low, start), LANES), stop)
-    end = stop if first + band.high + 1 >= stop else (first + band.high + 1) // LANES * LANES
-    spans = [(start, begin), (begin, end), (end, stop)] if begin < end else [(start, stop)]
-    runs = []
-    for low, high in ((low, high) for low, high in spans if low < high):
-        even = min(round_up(-(-(high - low) // -(-(high - low) // width)), LANES), high - low)
-        count, rest = divmod(high - low, even)
-        runs += [(low, even, count), *([(high - rest, rest, 1)] if rest else [])]
-    (at, length, count), *others = sorted(runs, key=lambda run: run[2] > 1)
-    runs = [(at, length, 1), *others, *([(at + length, length, count - 1)] if count > 1 else [])]
-    runs.sort(key=lambda run: run[2] > 1)  # or a lone block's scores would wait out a time loop
-
-    def seen_from(at: int, span: int) -> Band:
-        low, high = band.low + first - at, band.high + first - at
-        return Band(low if low + size > 1 else -_FAR, high if high < span - 1 else _FAR)
-
-    return tuple(Blocks(at, n, count, seen_from(at, n * count)) for at, n, count in runs)

@@ -2,19 +2,21 @@
 
 from collections.abc import Hashable, Sequence
 from math import isfinite, prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch_mlir import ir
 
-from ktir.compute import Choice, Compute, plain_access
+from ktir.compute import Access, Choice, Compute, plain_access
 from ktir.dialect.aten import Call, Slot, leaves, substitute
+from ktir.dialect.attention import Attention
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.machine.formats import BF16, DL16, F16, F32, Format
 from ktir.machine.options import Options
 from ktir.opfuncs import IDENTITY, OPFUNCS, OpFunc
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from ktir.passes.torch_to_ktir.values import (
+    Attending,
     Computed,
     DeviceValue,
     Host,
@@ -23,6 +25,7 @@ from ktir.passes.torch_to_ktir.values import (
     Origin,
     Ready,
     Repeat,
+    Returned,
     Shape,
     Upload,
     Work,
@@ -46,7 +49,7 @@ class Builder:
         self.options, self.target, self.origin = options, target, Origin("", location)
         self.unrounded: dict[DeviceValue, DeviceValue] = {}
         """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
-        self.ranges: dict[Any, tuple[float, float]] = {}
+        self.ranges: dict[DeviceValue | Host | float, tuple[float, float]] = {}
         self.checks: list[Host] = []
         """Results that nothing reads, of host work that fails if an index is out of range."""
         self.steps: list[Work] = []
@@ -58,7 +61,8 @@ class Builder:
         self.open_loops: list[Repeat] = []
         self.hoists = True
         """Whether an op is made once, and before the open time loops if it depends on no trip."""
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[Hashable, object] = {}
+        self._called: dict[Hashable, list[Host | None]] = {}
         ieee = options.numerics == "ieee"
         self._formats = {FLOAT16: F16 if ieee else DL16, BFLOAT16: BF16 if ieee else DL16}
         self._formats[BOOL] = self._formats[FLOAT16]
@@ -80,22 +84,22 @@ class Builder:
         """
         args = repr(substitute(call.args, Host, id))  # in which 1 is not 1.0
         key = (call.name, args, *map(id, call.bodies))
-        results: list[Any] | None = None if reason or draws else self._known.get(key)
+        results = None if reason or draws else self._called.get(key)
         if results is None:
             operands = list(leaves(call.args, Host))
             latest = max((host.ready for host in operands), default=Ready.LOAD)
             ready = Ready.HOST if reason else max(latest, Ready.PREP) if draws else latest
             learned = any(host.learned for host in operands)
             work = HostWork(call, ready, self.origin, reason)
-            results = self._known[key] = [
-                slot and Host(slot.shape, slot.dtype, None, ready, work, learned=learned)
+            results = self._called[key] = [
+                Host(slot.shape, slot.dtype, None, ready, work, learned=learned) if slot else None
                 for slot in call.results
             ]
             work.call = call._replace(results=results)
             self.steps.append(work)
         return results
 
-    def aten(self, name: str, args: tuple[Any, ...], shape: Shape, dtype: DType) -> Host:
+    def aten(self, name: str, args: tuple[object, ...], shape: Shape, dtype: DType) -> Host:
         """Record a call with one result."""
         call = Call(f"aten.{name}", args, [Slot(shape, dtype)], self.origin.location)
         result: Host = self.call(call)[0]
@@ -142,7 +146,7 @@ class Builder:
         format: Format,
         into: DeviceValue | None = None,
     ) -> DeviceValue:
-        loop = self._loop_for(compute, [*operands, into]) if self.open_loops else None
+        loop = self._loop_for(compute.accesses, [*operands, into]) if self.open_loops else None
         key = (compute, *operands, shape, format, into, loop)
         if 0 in compute.sizes or any(0 in operand.shape for operand in operands):
             raise NoLowering("an operand is empty")
@@ -151,10 +155,31 @@ class Builder:
             self.steps.append(step)
         return known
 
-    def _loop_for(self, compute: Compute, reads: Sequence[DeviceValue | None]) -> Repeat | None:
+    def attend(self, attention: Attention, views: Sequence[View], format: Format) -> list[Returned]:
+        """Records a `ktir.attention` of views that have a dim for each of their loops in it.
+
+        It gives the result, which has this format, and the logsumexp.
+        """
+        count, results = len(attention.sizes), attention.result_loops
+        pairs = zip(views, attention.loops[:-1], strict=True)
+        accesses = [view.along(loops, count).access() for view, loops in pairs]
+        accesses.append(plain_access(results[0]))
+        operands = [view.buffer for view in views]
+        loop = self._loop_for(accesses, operands) if self.open_loops else None
+        step = Attending(attention, operands, accesses, self.origin, loop)
+        for position, (loops, own) in enumerate(zip(results, (format, F32), strict=True)):
+            shape = tuple(attention.sizes[n] for n in loops)
+            step.results.append(Returned(shape, own, step, position))
+        if (known := self._once((attention, *operands, *accesses, loop), step)) is step:
+            self.steps.append(step)
+        return known.results
+
+    def _loop_for(
+        self, accesses: Sequence[Access], reads: Sequence[DeviceValue | None]
+    ) -> Repeat | None:
         """An op goes in the innermost time loop on whose trip it depends."""
         depths = [len(value.loop.outer) for value in reads if value and value.loop]
-        depths += (a.depth for access in compute.accesses for s in access for a in s.advances)
+        depths += (a.depth for access in accesses for s in access for a in s.advances)
         if not self.hoists:
             return self.open_loops[-1]
         return self.open_loops[max(depths)] if depths else None
@@ -243,5 +268,4 @@ class Builder:
         return isinstance(buffer, Computed) and buffer.origin is self.origin and not buffer.into
 
     def _once(self, key: Hashable, value: Known) -> Known:
-        known: Known = self._known.setdefault(key, value)
-        return known
+        return cast(Known, self._known.setdefault(key, value))

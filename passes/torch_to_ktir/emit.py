@@ -1,16 +1,16 @@
 """Builds `@main` and its host functions from the recorded work that the results need."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
-from typing import Any
 
 from torch_mlir import ir
 
 from ktir.compute import Choice, Compute, plain_access
 from ktir.dialect.aten import AtenFunction, build_calls, build_literal, leaves
+from ktir.dialect.attention import build_attention
 from ktir.dialect.attributes import host_type, plan_attribute, tensor_type
-from ktir.dialect.bindings import body, create, region_of
+from ktir.dialect.bindings import body, create, functions, region_of
 from ktir.dialect.compute import build_compute
 from ktir.dialect.layers import build_call, build_function, build_layer, finish_function
 from ktir.dialect.ops import (
@@ -26,6 +26,7 @@ from ktir.dialect.ops import (
 )
 from ktir.opfuncs import IDENTITY
 from ktir.passes.torch_to_ktir.values import (
+    Attending,
     Carried,
     Collected,
     Computed,
@@ -35,6 +36,7 @@ from ktir.passes.torch_to_ktir.values import (
     HostWork,
     Invocation,
     Layer,
+    Origin,
     Ready,
     Repeat,
     Returned,
@@ -44,7 +46,7 @@ from ktir.passes.torch_to_ktir.values import (
 )
 
 
-def needs(item: Any) -> Iterable[Any]:
+def needs(item: object) -> Iterable[object]:
     match item:
         case Computed():
             return (*item.operands, item.into)
@@ -56,10 +58,10 @@ def needs(item: Any) -> Iterable[Any]:
             return (item.host,)
         case Host() | Collected():
             return (item.source,)
-        case Invocation():
+        case Invocation() | Attending():
             return item.operands
         case Returned():
-            return (item.invocation,)
+            return (item.step,)
         case HostWork():
             return leaves(item.call.args, Host)
     return ()
@@ -80,34 +82,56 @@ def live_steps(
     return [step for step in steps if step in live], live
 
 
+def type_of(item: Host | DeviceValue) -> ir.Type:
+    if isinstance(item, Host):
+        return host_type(item.shape, item.dtype)
+    return tensor_type(item.shape, item.format)
+
+
+def argument_attributes(parameter: Host | DeviceValue) -> dict[str, str]:
+    """Gives the attributes of an argument of a layer."""
+    return {"ktir.kind": parameter.kind or "prep"} if isinstance(parameter, Host) else {}
+
+
 class Emitter:
     """Builds steps at the insertion point, and copies and time loops where they are first used."""
 
     def __init__(
         self,
         module: ir.Operation,
-        arguments: Mapping[Any, ir.Value],
+        arguments: Mapping[Host | DeviceValue, ir.Value],
         choices: dict[Computed, Choice],
     ) -> None:
         self._module, self._choices = module, choices
-        self._values: dict[Any, ir.Value] = dict(arguments.items())
+        self._values = dict(arguments)
         self._breaks = 0
-        self._bodies: dict[Repeat, list[Computed]] = {}
+        self._bodies: dict[Repeat, list[Computed | Attending]] = {}
         self._built: dict[Repeat, dict[Carried, ir.Value]] = {}
         self._live: Collection[object] = ()
         self._layers: dict[Layer, ir.Operation] = {}
-        self._invoked: dict[Invocation, ir.Operation] = {}
+        self._ops: dict[Invocation | Attending, ir.Operation] = {}
         self._open: list[ir.Operation] = []
         """The time loops that are being built."""
 
-    def emit(self, steps: Sequence[Work], live: Collection[object], roots: Sequence[Any]) -> None:
+    @contextmanager
+    def before(self, op: ir.Operation, loops: Mapping[Repeat, ir.Operation]) -> Iterator[None]:
+        """Builds ahead of an op that exists already, as do these time loops around it."""
+        self._built.update({loop: {} for loop in loops})
+        self._open = list(loops.values())
+        with ir.InsertionPoint(op), op.location:
+            yield
+        self._open = []
+
+    def emit(
+        self, steps: Sequence[Work], live: Collection[object], roots: Iterable[object]
+    ) -> None:
         # Late work that a graph break reads becomes part of the break.
         breaks = [s for s in steps if isinstance(s, HostWork) and s.ready is Ready.HOST]
         for step in live_steps(steps, breaks)[0]:
             if isinstance(step, HostWork) and step.ready is Ready.LATE:
                 step.ready = Ready.HOST
 
-        def function_of(step: Work) -> Any:
+        def function_of(step: Work) -> Origin | Ready | None:
             if not isinstance(step, HostWork):
                 return None
             return step.origin if step.ready is Ready.HOST else step.ready
@@ -134,10 +158,10 @@ class Emitter:
                     assert not isinstance(step, HostWork)
                     if isinstance(step, Invocation):
                         self._invoke(step)
-                    elif step.loop:
+                    elif step.loop and step.loop not in self._built:
                         self._bodies.setdefault(step.loop, []).append(step)
                     else:
-                        self._compute(step)
+                        self._perform(step)
             else:
                 self._call([step for step in group if isinstance(step, HostWork)], wanted)
 
@@ -150,25 +174,30 @@ class Emitter:
 
     def value(self, item: Host | DeviceValue) -> ir.Value:
         if item not in self._values:
-            loop = item.loop if isinstance(item, DeviceValue) else None
-            inner = self._open[len(loop.outer) + 1 if loop else 0 :]  # which it must precede
-            with ir.InsertionPoint(inner[0]) if inner else nullcontext():
-                around, self._open = self._open, self._open[: len(self._open) - len(inner)]
-                self._values[item], self._open = self._build(item), around
+            with self._directly_in(item.loop if isinstance(item, DeviceValue) else None):
+                self._values[item] = self._build(item)
         return self._values[item]
+
+    @contextmanager
+    def _directly_in(self, loop: Repeat | None) -> Iterator[None]:
+        """Builds in one of the open time loops, or in none, ahead of those that lie inside it."""
+        around, depth = self._open, len(loop.outer) + 1 if loop else 0
+        self._open = around[:depth]
+        with ir.InsertionPoint(around[depth]) if around[depth:] else nullcontext():
+            yield
+        self._open = around
 
     def _build(self, item: Host | DeviceValue) -> ir.Value:
         if isinstance(item, Host):
             if item.literal is not None:
                 return build_literal(item.literal)
             assert isinstance(item.source, DeviceValue)
-            type = host_type(item.shape, item.dtype)
-            return create(DownloadOp, [self.value(item.source)], [type]).result
+            return create(DownloadOp, [self.value(item.source)], [type_of(item)]).result
         if isinstance(item, Returned):
-            return self._invoked[item.invocation].results[item.position]
+            return self._ops[item.step].results[item.position]
         if isinstance(item, Final):
             return self._results(item.carried.loop)[item.carried]
-        type = tensor_type(item.shape, item.format)
+        type = type_of(item)
         if isinstance(item, Collected):
             kind = AllReduceOp if item.shape == item.source.shape else AllGatherOp
             with item.origin.location:
@@ -190,7 +219,7 @@ class Emitter:
                 with region_of(op, types) as arguments:
                     self._values.update(zip(carried, arguments, strict=True))
                     for step in self._bodies.get(loop, ()):
-                        self._compute(step)
+                        self._perform(step)
                     create(YieldOp, [self._next(loop, each) for each in carried])
             self._open.pop()
             self._built[loop] = dict(zip(carried, op.results, strict=True))
@@ -204,12 +233,16 @@ class Emitter:
         access = plain_access(range(len(item.shape)))
         return build_compute(Compute(IDENTITY, item.shape, (access,), access), [value], value.type)
 
-    def _compute(self, step: Computed) -> None:
-        with step.origin.location:
+    def _perform(self, step: Computed | Attending) -> None:
+        with step.origin.location, self._directly_in(step.loop) if self._open else nullcontext():
             operands = [self.value(operand) for operand in step.operands]
+            if isinstance(step, Attending):
+                results = step.results[: 1 + (step.results[1] in self._live)]
+                types = list(map(type_of, results))
+                self._ops[step] = build_attention(step.attention, operands, step.accesses, types)
+                return
             into = step.into and self.value(step.into)
-            type = tensor_type(step.shape, step.format)
-            self._values[step] = build_compute(step.compute, operands, type, into)
+            self._values[step] = build_compute(step.compute, operands, type_of(step), into)
             if choice := self._choices.get(step):
                 self._values[step].owner.attributes["plan"] = plan_attribute(choice)
 
@@ -218,16 +251,11 @@ class Emitter:
             self._layers[step.layer] = self._layer(step.layer)
         with step.origin.location:
             operands = [self.value(operand) for operand in step.operands]
-            self._invoked[step] = build_call(self._layers[step.layer], operands)
+            self._ops[step] = build_call(self._layers[step.layer], operands)
 
     def _layer(self, layer: Layer) -> ir.Operation:
-        types = [
-            host_type(x.shape, x.dtype) if isinstance(x, Host) else tensor_type(x.shape, x.format)
-            for x in layer.parameters
-        ]
-        kinds = [
-            {"ktir.kind": x.kind or "prep"} if isinstance(x, Host) else {} for x in layer.parameters
-        ]
+        types = list(map(type_of, layer.parameters))
+        kinds = list(map(argument_attributes, layer.parameters))
         with ir.InsertionPoint(body(self._module)), layer.location:
             function = build_layer(f"layer_{len(self._layers)}", types, arg_attrs=kinds or None)
             given = dict(zip(layer.parameters, body(function).arguments, strict=True))
@@ -239,17 +267,19 @@ class Emitter:
             finish_function(function, results)
         return function
 
-    def _call(self, works: list[HostWork], wanted: set[Any]) -> None:
+    def _call(self, works: list[HostWork], wanted: set[object]) -> None:
         made = dict.fromkeys(host for work in works for host in work.call.results if host)
         read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
         inputs = [host for host in read if host not in made and host.literal is None]
-        outputs: list[Any] = [host for host in made if host in wanted]
+        outputs = [host for host in made if isinstance(host, Host) and host in wanted]
         name = works[0].ready.name.lower()
         kind = "prep" if works[0].ready is Ready.LATE else name
         ops = [work.call.name for work in works]
         if works[0].ready is Ready.HOST:
             name, ops = f"host_{self._breaks}", [works[0].origin.name]
             self._breaks += 1
+        while name in functions(self._module):  # a later pass adds to the host's work
+            name += "_more"
         with works[0].origin.location:
             operands = [self.value(host) for host in inputs]
             reason = next((work.reason for work in works if work.reason), None)
@@ -260,7 +290,7 @@ class Emitter:
                 types = [operand.type for operand in operands]
                 function = build_function(name, types, sym_visibility="private", **attributes)
             with ir.InsertionPoint(block := function.regions[0].blocks[0]):
-                stated = AtenFunction([*inputs], [work.call for work in works], outputs)
+                stated = AtenFunction([*inputs], [work.call for work in works], [*outputs])
                 results = build_calls(stated, block.arguments)
             finish_function(function, results)
             call = build_call(function, operands)

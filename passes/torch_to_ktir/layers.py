@@ -1,26 +1,25 @@
 """Lowering a call of a layer, whose ops are lowered once for all the calls that are alike.
 
-The layer is lowered on stand-ins for its operands. Its device work becomes a function. Its host
-work, such as transposing a weight, is recorded again in `main` for each call, and the function
-takes the results and uploads them. So is device work that every call would do alike, such as
-finding the largest value in a mask, which `main` then does once.
+The layer is lowered on stand-ins for its operands. Its device work becomes a function. What
+`SharedWork` leaves to `main` is recorded again there for each call, and the function takes the
+results.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch_mlir import ir
 
-from ktir.dialect.aten import AtenFunction, Call, Slot, substitute
+from ktir.dialect.aten import AtenFunction, Call, Slot
 from ktir.dialect.layers import Renaming
 from ktir.passes.torch_to_ktir.builder import Builder, storage_shape
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
-from ktir.passes.torch_to_ktir.emit import live_steps, needs
+from ktir.passes.torch_to_ktir.emit import live_steps
+from ktir.passes.torch_to_ktir.shared_work import SharedWork
 from ktir.passes.torch_to_ktir.state import write_back
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import (
-    Carried,
     Computed,
     DeviceValue,
     Final,
@@ -32,7 +31,6 @@ from ktir.passes.torch_to_ktir.values import (
     Ready,
     Returned,
     Upload,
-    Work,
     WriteBack,
 )
 from ktir.passes.torch_to_ktir.view import View
@@ -152,21 +150,21 @@ class _Lowered:
         roots = [*self._returned.values(), *(x for w in backs for x in (w.source, w.rows))]
         hosted = [*self._checks, *(each.host for each in self._results if each.host)]
         steps, _ = live_steps(builder.steps, [*roots, *hosted])
-        self._host_work = [step for step in steps if isinstance(step, HostWork)]
-        is_late = any(host.ready > Ready.DATA for host in hosted)
-        if is_late or any(work.ready > Ready.PREP for work in self._host_work):
-            raise _Unsuited  # the host would have to stop the layer half way
-
         pairs = zip(self._stand_ins, operands, strict=True)
         differing = [x.host for x, operand in pairs if x.host and x.host is not operand.host]
-        self._common = common = _common_work(steps, differing, roots)
-        steps, live = live_steps(builder.steps, roots, lambda x: isinstance(x, Host) or x in common)
+        self._shared = SharedWork(builder, steps, roots, differing)
+        is_late = any(host.ready > Ready.DATA for host in hosted)
+        if is_late or any(work.ready > Ready.PREP for work in self._shared.on_host):
+            raise _Unsuited  # the host would have to stop the layer half way
+
+        common = self._shared.on_device
+        steps, live = live_steps(builder.steps, roots, self._shared.is_passed)
         passed = [x.view.buffer for x in self._stand_ins if x.host is None]
         passed += [step for step in common if step in live]
         hosts = [*(x for x in live if isinstance(x, Host)), *(each.argument for each in backs)]
         self._layer = Layer(
             [*passed, *(host for host in dict.fromkeys(hosts) if host.literal is None)],
-            [step for step in steps if isinstance(step, Computed) and step not in common],
+            [step for step in steps if not isinstance(step, HostWork) and step not in common],
             live,
             list(self._returned.values()),
             backs,
@@ -189,28 +187,12 @@ class _Lowered:
         def actual(host: Host) -> Host:
             return hosts.get(host, host)
 
-        origin = builder.origin
-        for work in self._host_work:
-            builder.origin = replace(work.origin, location=relocated(work.origin.location))
-            args = substitute(work.call.args, Host, actual)
-            made = builder.call(
-                work.call._replace(args=args, location=relocated(work.call.location))
-            )
-            pairs = zip(work.call.results, made, strict=True)
-            hosts.update((old, new) for old, new in pairs if isinstance(old, Host))
-        for step in self._common:
-            for old in (x for x in step.operands if isinstance(x, Upload)):
-                passed[old] = builder.upload(actual(old.host), old.shape, old.format, old.limit)
-            builder.origin, reads = step.origin, [passed[operand] for operand in step.operands]
-            passed[step] = value = builder.compute(step.compute, reads, step.shape, step.format)
-            if isinstance(value, Computed) and step in self._layer.choices:
-                builder.choices[value] = self._layer.choices[step]
-        builder.origin = origin
+        self._shared.record(builder, hosts, passed, relocated)
         builder.checks += map(actual, self._checks)
         self._outer.macs += self._macs
 
         given = [actual(x) if isinstance(x, Host) else passed[x] for x in self._layer.parameters]
-        builder.steps.append(invocation := Invocation(self._layer, given, origin))
+        builder.steps.append(invocation := Invocation(self._layer, given, builder.origin))
         results = []
         for position, result in enumerate(self._results):
             if position in self._written:  # the layer writes it back, so `main` sees no change
@@ -228,31 +210,13 @@ class _Lowered:
         return results
 
 
-def _common_work(
-    steps: Sequence[Work], differing: Iterable[Host], roots: Iterable[object]
-) -> dict[Computed, None]:
-    """The device ops that owe nothing to the operands which differ from call to call."""
-    own, common = set[object](differing), dict[Computed, None]()
-    # A buffer that the layer returns, writes into or carries must be its own.
-    kept = {*roots, *(step.into for step in steps if isinstance(step, Computed))}
-    kept |= {x.initial for step in steps for x in needs(step) if isinstance(x, Carried)}
-    for step in steps:
-        if isinstance(step, HostWork) and not own.isdisjoint(needs(step)):
-            own.update(step.call.results)
-        elif isinstance(step, Computed) and not (step.loop or step.into or step in kept):
-            reads = step.operands
-            if all(x.host not in own if isinstance(x, Upload) else x in common for x in reads):
-                common[step] = None
-    return common
-
-
 def _own_buffer(result: Tensor) -> DeviceValue:
     """A result in row-major order, in a buffer that one of the layer's ops has written."""
     if result.dtype not in DEVICE_FLOATS:
         raise _Unsuited
     builder = result.builder
     view = builder.dense(result.view)
-    if isinstance(view.buffer, Computed | Final):
+    if isinstance(view.buffer, Computed | Final | Returned):
         return view.buffer
     return builder.copy(
         view, view._replace(buffer=DeviceValue(view.buffer.shape, view.buffer.format))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.compute import Choice, Compute
+from ktir.compute import Access, Choice, Compute
 from ktir.dialect.aten import Call, Slot
+from ktir.dialect.attention import Attention
 from ktir.machine.formats import Format
 
 Shape = tuple[int, ...]
@@ -160,7 +161,13 @@ class WriteBack(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Parameter(DeviceValue):
-    """A device tensor that a layer is called with."""
+    """A device tensor that a layer is called with, or that the IR has already."""
+
+    within: Repeat | None = None
+
+    @property
+    def loop(self) -> Repeat | None:
+        return self.within
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +175,7 @@ class Layer:
     """The device work of a layer. It takes device tensors, and the host tensors that it uploads."""
 
     parameters: list[DeviceValue | Host]
-    steps: list[Computed]
+    steps: list["Work"]
     live: dict[object, None]
     results: list[DeviceValue]
     writes: list[WriteBack]
@@ -183,15 +190,34 @@ class Invocation:
     layer: Layer
     operands: list[DeviceValue | Host]
     origin: Origin
+    loop: None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attending:
+    """One `ktir.attention`."""
+
+    attention: Attention
+    operands: list[DeviceValue]
+    accesses: list[Access]
+    origin: Origin
+    loop: Repeat | None
+    results: list["Returned"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
 class Returned(DeviceValue):
-    invocation: Invocation
+    """One of the results of a step that has several."""
+
+    step: Invocation | Attending
     position: int
 
+    @property
+    def loop(self) -> Repeat | None:
+        return self.step.loop
 
-Work = Computed | HostWork | Invocation
+
+Work = Computed | HostWork | Invocation | Attending
 
 
 def writes_to(buffer: DeviceValue) -> tuple[list[Computed], DeviceValue]:

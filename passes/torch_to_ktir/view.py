@@ -46,6 +46,14 @@ class View(NamedTuple):
         view = cls(buffer, dims, (0,) * len(dims))
         return view if shape is None or shape == buffer.shape else view.regroup(shape)
 
+    @classmethod
+    def through(cls, buffer: DeviceValue, access: Access, sizes: Shape) -> "View":
+        """The elements that an indexing map reads, with a dim for each of the op's loops."""
+        moves = {loop: (dim, step) for dim, s in enumerate(access) for loop, step in s.terms}
+        dims = tuple(_axes(size, *moves.get(loop, (None, 0))) for loop, size in enumerate(sizes))
+        advances = tuple((dim, each) for dim, s in enumerate(access) for each in s.advances)
+        return cls(buffer, dims, tuple(s.offset for s in access), advances)
+
     @property
     def shape(self) -> Shape:
         return tuple(prod(axis.size for axis in axes) for axes in self.dims)
@@ -92,6 +100,11 @@ class View(NamedTuple):
 
     def permute(self, order: Sequence[int]) -> "View":
         return self._replace(dims=tuple(self.dims[dim] for dim in order))
+
+    def along(self, loops: Sequence[int], count: int) -> "View":
+        """The view with its dims at these places among `count`, the others being of size 1."""
+        placed = dict(zip(loops, self.dims, strict=True))
+        return self._replace(dims=tuple(placed.get(loop, ()) for loop in range(count)))
 
     def expand(self, shape: Shape) -> "View":
         dims = ((),) * (len(shape) - len(self.dims)) + self.dims

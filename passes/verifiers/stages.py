@@ -37,7 +37,7 @@ _UNFOLDED = _HOST_OPS | _BUFFER_OPS | _names(ops.DownloadOp, ops.WriteBackOp, op
 _LAUNCHING = _names(ops.BufferOp, ops.LaunchOp, ops.CopyInOp, ops.CopyOutOp, ops.CopyBackOp)
 _LAUNCHING |= _names(ops.ExchangeOp)
 _IN_MAIN = {
-    "graph": _UNFOLDED,
+    "graph": _UNFOLDED | _names(ops.AttentionOp),
     "sticks": _UNFOLDED,
     "spmd": _UNFOLDED | _names(ops.KernelOp),
     "scratchpad": _UNFOLDED | _names(ops.KernelOp),
@@ -124,6 +124,8 @@ class _Checker:
                 if list(op.operands).count(value) > 1:
                     raise Error("passes a tensor twice to a layer that overwrites it")
                 self.overwritten.add(value)
+        if isinstance(op.opview, ops.AttentionOp):
+            self.device.update(op.results)
         if name in _BUFFER_OPS:
             self.device.add(op.result)
             layout = tensor_info(op.result.type).layout

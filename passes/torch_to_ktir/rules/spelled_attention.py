@@ -1,22 +1,19 @@
 """Attention that a model spells out as a product, a softmax and a product."""
 
-from collections.abc import Callable
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktir.dialect.aten import Slot, leaves, substitute
-from ktir.passes.torch_to_ktir.bands import (
-    Band,
-    band_added_by,
-    band_hidden_by,
-    number_in,
-    stripe_of,
-)
-from ktir.passes.torch_to_ktir.blockwise import Attention, blockwise
-from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, DEVICE_FLOATS, FLOAT32, DType
-from ktir.passes.torch_to_ktir.table import OPS, idiom
-from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.dialect.aten import Slot, leaves
+from ktir.dialect.attention import Band
+from ktir.passes.torch_to_ktir.bands import band_added_by, band_hidden_by, number_in, stripe_of
+from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_FLOATS, FLOAT32
+from ktir.passes.torch_to_ktir.quantize import scheme_for
+from ktir.passes.torch_to_ktir.rules.attention import attend
+from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
+from ktir.passes.torch_to_ktir.table import idiom
+from ktir.passes.torch_to_ktir.tensor import Operand, Tensor
 from ktir.passes.torch_to_ktir.values import Shape
 
 _PRODUCTS = ("matmul", "bmm", "mm")
@@ -29,96 +26,111 @@ _POINTWISE = {"add", "sub", "mul", "div", "tanh", "clamp", "where", "masked_fill
 class _Step(NamedTuple):
     """A pointwise op on the scores, such as a scale, a cap, a bias or a mask."""
 
-    name: str
-    args: tuple[Any, ...]
-    scores: Tensor
+    change: Change
     result: Tensor
-
-    @property
-    def others(self) -> list[Tensor]:
-        return [x for x in leaves(self.args, Tensor) if x is not self.scores and x.rank]
-
-    def replay(self, scores: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-        args = substitute(self.args, Tensor, lambda x: scores if x is self.scores else part_of(x))
-        extras = {"out": Slot(scores.shape, scores.dtype), "builder": scores.builder}
-        return OPS[self.name].result(*args, **extras)
 
 
 def _source(x: Tensor) -> tuple[Tensor, str, tuple[Any, ...]]:
     """A tensor and the op that makes it, looking through casts and through merged batch dims."""
     name, args = x.producer or ("aten.", ())
     stem, first = name.split(".")[1], next(leaves(args, Tensor), x)
-    is_alike = first.shape[-2:] == x.shape[-2:] and np.prod(first.shape) == np.prod(x.shape)
+    is_alike = first.shape[-2:] == x.shape[-2:] and prod(first.shape) == prod(x.shape)
     if stem in _CARRIERS and is_alike and first.dtype in DEVICE_FLOATS:
         return _source(first)
     return x, stem, args
 
 
+def _change(stem: str, args: tuple[Any, ...], scores: Tensor) -> Change | None:
+    """States an op on the scores as a step of `ktir.attention`, if there is such a step."""
+    marked: list[Any] = [stem, *("scores" if arg is scores else arg for arg in args)]
+    match marked:
+        case ("add", "scores", other, 1) | ("add", other, "scores", 1):
+            return Change("add", (other,))
+        case ("mul", "scores", other) | ("mul", other, "scores"):
+            return Change("mul", (other,))
+        case ("sub", "scores", other, 1) | ("div", "scores", other):
+            return Change(stem, (other,))
+        case "tanh", "scores":
+            return Change("tanh")
+        case "clamp", "scores", int() | float() | None as low, int() | float() | None as high:
+            return Change("clip", (-inf if low is None else low, inf if high is None else high))
+        case "where", test, "scores", fill:
+            return Change("keep", (test, fill))
+        case ("where", test, fill, "scores") | ("masked_fill", "scores", test, fill):
+            return Change("hide", (test, fill))
+    return None
+
+
 def _steps(scores: Tensor) -> tuple[list[_Step], Tensor] | None:
-    """The ops that lead from a product to the scores, and that product."""
+    """Finds the ops that lead from a product to the scores, and that product."""
     x, stem, args = _source(scores)
     if stem in _PRODUCTS:
         return ([], x) if min(arg.rank for arg in args) > 1 else None
-    for operand in leaves(args, Tensor) if stem in _POINTWISE and x.producer else ():
-        if operand.shape == x.shape and x.producer and (found := _steps(operand)):
-            return [*found[0], _Step(x.producer[0], args, operand, x)], found[1]
+    for operand in leaves(args, Tensor) if stem in _POINTWISE else ():
+        change = _change(stem, args, operand) if operand.shape == x.shape else None
+        if change and (found := _steps(operand)):
+            return [*found[0], _Step(change, x)], found[1]
     return None
 
 
 def _band(steps: list[_Step], shape: Shape) -> Band | None:
-    """That outside which the last step hides the scores, if it does nothing else."""
-    *earlier, step = steps
-    stem, args = step.name.split(".")[1], step.args
-    is_masked = any(each.others for each in earlier)
-    if stem == "add" and args[2] == 1 and step.others:
-        return band_added_by(step.others[0], shape, is_masked)
-    if stem not in ("where", "masked_fill"):
-        return None
-    test, if_true, if_false = args if stem == "where" else (args[1], args[2], args[0])
-    keeps = if_true is step.scores
-    band = (stripe := stripe_of(test.host, shape)) and stripe.where(keeps, shape)
-    fill = number_in(if_false if keeps else if_true)
-    return band_hidden_by(band, fill, shape, step.result.dtype, is_masked)
+    """Finds the band outside which the last step hides the scores, if it does nothing else."""
+    *earlier, (change, result) = steps
+    is_masked = any(x.rank for step in earlier for x in step.change.operands)
+    match change:
+        case "add", (Tensor() as mask,):
+            return band_added_by(mask, shape, is_masked)
+        case "keep" | "hide", (Tensor() as test, fill):
+            stripe = stripe_of(test.host, shape)
+            band = stripe and stripe.where(change.name == "keep", shape)
+            return band_hidden_by(band, number_in(fill), shape, result.dtype, is_masked)
+    return None
 
 
-def _dtype(steps: list[_Step], product: Tensor) -> DType:
-    """Exports hold bfloat16 as DL16, which cannot tell its lowest values from -inf."""
-    dtypes = {product.dtype, *(step.result.dtype for step in steps)}
-    is_masked = any(step.others for step in steps)
-    return FLOAT32 if len(dtypes) > 1 or (BFLOAT16 in dtypes and is_masked) else product.dtype
+def _stated(step: _Step, shape: Shape) -> Change:
+    """Gives a step's arguments the dtype of its result, and the batch dims of the softmax."""
+    change, result = step
+
+    def stated(position: int, x: Operand) -> Operand:
+        is_test = change.step.tests and not position
+        if not is_test and (number := number_in(x)) is not None:
+            if not change.step.tests:
+                return number
+            with np.errstate(over="ignore"):  # a fill takes the scores' dtype
+                return float(np.asarray(number).astype(result.dtype))
+        assert isinstance(x, Tensor)
+        whole = x.to(BOOL if is_test else result.dtype).expand(result.shape)
+        return whole.reshape(shape)
+
+    return change._replace(arguments=tuple(stated(*each) for each in enumerate(change.arguments)))
 
 
 def spelled_out(weights: Tensor, value: Tensor, *, out: Slot) -> Tensor | None:
-    _, stem, args = _source(weights)
+    softmax, stem, args = _source(weights)
     if stem not in _SOFTMAXES or args[1] not in (-1, args[0].rank - 1):
         return None
-    if min(weights.rank, value.rank) < 2 or not (found := _steps(args[0])):
+    if min(weights.rank, value.rank) < 2 or 0 in weights.shape or not (found := _steps(args[0])):
         return None
     (steps, product), shape = found, weights.shape
     if out.shape[:-1] != shape[:-1] or product.dtype != out.dtype or product.producer is None:
         return None
+    query, key = product.producer[1]
+    if not query.shape[-1] or scheme_for(query, key) or scheme_for(weights, value):
+        return None
     band = _band(steps, shape) if steps else None
-    steps = steps[:-1] if band else steps
-
-    def spread(x: Tensor, like: Tensor) -> Tensor:
-        """With the batch dims of the weights, given a tensor that has those of `x`."""
-        rows = x.shape[-2:] if like is product and x.rank > 1 else shape[-2:]
-        return x.expand((*like.shape[:-2], *rows)).reshape((*shape[:-2], *rows))
-
-    query, key = (spread(x, product) for x in product.producer[1])
-    others = {x: spread(x, step.result) for step in steps for x in step.others}
-
-    def adjust(scores: Tensor, *parts: Tensor) -> Tensor:
-        part_of = dict(zip(others, parts, strict=True))
-        for step in steps:
-            scores = step.replay(scores, lambda x: part_of.get(x, x))
-        return scores
-
-    described = (shape, _dtype(steps, product), 1, band or Band(), [*others.values()], adjust)
-    whole = Attention(query, key.transpose(), value, *described, stem == "_safe_softmax")
-    result = blockwise(whole)[0] if whole.is_long else None
-    value.builder.hidden_macs += whole.hidden_macs
-    return result
+    changes: list[Change] = []
+    for step in steps[:-1] if band else steps:
+        if step.result.dtype != out.dtype and WIDEN not in changes:
+            changes.append(WIDEN)
+        changes.append(_stated(step, shape))
+    if softmax.dtype == FLOAT32 != out.dtype and WIDEN not in changes:
+        changes.append(WIDEN)
+    query, key = (
+        x.expand((*product.shape[:-2], *x.shape[-2:])).reshape((*shape[:-2], *x.shape[-2:]))
+        for x in (query, key)
+    )
+    described = shape, 1, band or Band(), tuple(changes), stem == "_safe_softmax"
+    return attend(Scores(query, key.transpose(), value, *described))[0]
 
 
 for _name in _PRODUCTS:

@@ -11,6 +11,7 @@ import ktir
 from helpers.oracle import assert_matches, opfuncs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the host")
+from ktir.passes.graph.tile_attention import TileAttention
 
 X = torch.linspace(-2, 2, 24).view(4, 6).half()
 IDS = torch.tensor([3, 0, 2, 1])
@@ -146,5 +147,6 @@ def test_a_constant_mask_costs_only_what_it_must(diagonal, masks, guards):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, torch.ones(4, 4).bool().tril(diagonal))
 
-    counts = opfuncs(assert_matches(attend, X[None, None]))
+    graph = assert_matches(attend, X[None, None]).ir("graph")
+    counts = opfuncs(ktir.compile(graph, passes=[TileAttention()]))
     assert (counts["where3"], counts["maximum"]) == (masks, guards)

@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._higher_order_ops import scan
 
 import ktir
 from helpers.oracle import error, reference
 from helpers.runs import assert_runs_match
 from helpers.workloads import meta
-from ktir.passes.torch_to_ktir.bands import Band, tiles_of
+from ktir.dialect.attention import Band
+from ktir.passes.graph.band_blocks import tiles_of
+from ktir.passes.graph.tile_attention import TileAttention
 
 SMALL = ktir.Target(cores=4, lx_bytes=1 << 15)
 
@@ -85,7 +88,7 @@ def arguments(dtype, queries, keys, heads=(4, 2)):
 def assert_right(function, args, folder, tolerance=1e-2, target=SMALL, **options):
     program = ktir.compile(function, args, target=target, strict=True, **options)
     assert_runs_match(program, function, args, folder, tolerance)
-    assert "ktir.time_loop" in program.ir("graph")
+    assert "ktir.attention" in program.ir("graph") and "ktir.time_loop" in program.ir("sticks")
     return program
 
 
@@ -136,7 +139,7 @@ def test_grouped_heads_under_the_baseline_planner(tmp_path):
 def test_all_rows_at_once_with_queries_along_the_sticks(name, tmp_path):
     args, target = arguments(torch.half, 64, 700, (2, 2)), replace(SMALL, lx_bytes=98_304)
     program = assert_right(OTHERS[name], args, tmp_path, target=target)
-    assert "swap" in program.ir("graph", pretty=True)
+    assert "swap" in ktir.compile(program.ir("graph"), passes=[TileAttention()]).ir("graph")
 
 
 def test_ragged_keys_need_no_pass_over_the_scores(tmp_path):
@@ -182,3 +185,21 @@ def test_blocks_cover_a_band_once(queries, keys, low, high, width):
                 at = tiles.start + trip * tiles.size + i, start + trip * tiles.shift + j
                 seen[at] += (least <= j - i) & (j - i <= most)
     assert (seen == ((band.low <= columns - rows) & (columns - rows <= band.high))).all()
+
+
+@pytest.mark.parametrize("length", [20, 260])
+def test_attention_in_the_body_of_a_scan(length):
+    def function(first, keys):
+        def step(x, k):
+            x = F.scaled_dot_product_attention(x, k, k, is_causal=True).contiguous()
+            return x, x.clone()
+
+        return scan(step, first, keys)[0]
+
+    torch.manual_seed(0)
+    args = torch.randn(2, length, 24).half(), torch.randn(3, 2, length, 24).half()
+    program = ktir.compile(function, args, target=SMALL, strict=True)
+    expected = args[0].float()
+    for k in args[1].float():
+        expected = F.scaled_dot_product_attention(expected, k, k, is_causal=True)
+    assert error(program(*args), expected) <= 1e-2

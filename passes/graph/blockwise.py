@@ -8,13 +8,14 @@ row carries its greatest score so far, and two sums that are scaled down wheneve
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import inf, isqrt, prod
 
 from ktir.compute import Choice
+from ktir.dialect.attention import Band
 from ktir.opfuncs import Kind
-from ktir.passes.torch_to_ktir.bands import LANES, Band, Blocks, Tiles, tiles_of
+from ktir.passes.graph.band_blocks import LANES, Blocks, Tiles, tiles_of
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
@@ -24,9 +25,9 @@ from ktir.passes.torch_to_ktir.primitives import compensated_add, matmul, reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import exp, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import lowest
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
+from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import Computed
-from ktir.passes.torch_to_ktir.view import common_loops, flat
 
 MAX_WIDTH = 1024
 """DL16 holds each integer up to this, so the device can compare positions within a block."""
@@ -41,78 +42,62 @@ SHORT_SUM = 8
 Narrow = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Attention:
-    """`softmax(adjust(query @ key.T * scale, *others)) @ value` over the keys in a band."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    shape: tuple[int, ...]
-    """That of the scores, to which `others` broadcast."""
-    dtype: DType
-    """That in which the scores are adjusted."""
-    scale: float
-    band: Band
-    others: Sequence[Tensor]
-    adjust: Callable[..., Tensor]
-    is_safe: bool
-    """Whether a query that sees no key gives zeros, and not NaN."""
-
-    @property
-    def hidden_macs(self) -> int:
-        *heads, queries, keys = self.shape
-        hidden = queries * keys - int(self.band.seen(queries, keys).sum())
-        return prod(heads) * hidden * (self.key.shape[-1] + self.value.shape[-1])
-
-    @property
-    def block(self) -> tuple[int, int]:
-        """The most rows and keys of scores at a time, on all the cores together."""
-        target = self.query.builder.target
-        room = target.lx_bytes // (LX_SHARE * (2 if self.dtype.itemsize == 2 else 6))
-        width = min(max(2 * isqrt(room) // LANES, 1) * LANES, MAX_WIDTH)
-        return (1 << max((room // width).bit_length() - 1, 0)) * target.cores, width
-
-    @property
-    def is_narrowly_long(self) -> bool:
-        """Whether the scores overflow LX, although a narrow block of all their rows fits.
-
-        With no loop over rows, the queries and the result need not pass through LPDDR5. So that
-        each row's numbers leave room for that, queries and not keys then lie along the sticks.
-        """
-        (*heads, queries, keys), (rows, width) = self.shape, self.block
-        has_own_keys = self.key.view.distinct == prod(heads) * prod(self.key.shape[-2:])
-        sees_all = self.band.seen(queries, keys).min() == keys
-        fits = prod(heads) * queries * max(NARROW, 2 * self.value.shape[-1]) <= rows * width
-        overflows = prod(self.shape) > (LX_SHARE - 0.5) * rows * width
-        is_even = queries % LANES == 0 and keys <= SHORT_SUM * NARROW
-        return bool(has_own_keys and sees_all and fits and overflows and is_even)
-
-    @property
-    def is_long(self) -> bool:
-        """Whether blocks pay. With few queries, the scores are smaller than the keys anyway."""
-        (*_, queries, keys), (rows, width) = self.shape, self.block
-        if 0 in self.value.shape or not 0 < self.key.view.distinct < 2 * prod(self.shape):
-            return False
-        if self.is_narrowly_long:
-            return True
-        is_sparse = 4 * self.band.seen(queries, keys).sum() < 3 * queries * keys
-        return bool(prod(self.shape) > 2 * rows * width and (keys > 4 * width or is_sparse))
+def pays(a: Scores) -> bool:
+    """Whether blocks pay. With few queries, the scores are smaller than the keys anyway."""
+    (*_, queries, keys), (rows, width) = a.shape, _block(a)
+    if a.key.view.distinct >= 2 * prod(a.shape):
+        return False
+    if _is_narrowly_long(a):
+        return True
+    is_sparse = 4 * a.band.seen(queries, keys).sum() < 3 * queries * keys
+    return bool(prod(a.shape) > 2 * rows * width and (keys > 4 * width or is_sparse))
 
 
-def blockwise(attention: Attention) -> list[Tensor]:
-    """The result, and the logarithm of each row's sum of exponentials."""
-    if attention.query.dtype == FLOAT32 and attention.query.builder.options.rounds_products:
-        return _with_scaled_scores(attention)
-    if attention.value.dtype == BFLOAT16:
-        return _with_scaled_values(attention)
-    a, (*batch, queries, keys) = _with_plain_heads(attention), attention.shape
-    heads, (rows, width) = a.shape[:-2], a.block
-    if a.is_narrowly_long:
+def _dtype(a: Scores) -> DType:
+    """Gives the dtype in which a block's scores are changed.
+
+    A `widen` that comes last would gain nothing, since the terms are rounded to weigh the values.
+    Exports hold bfloat16 as DL16, which cannot tell a mask's lowest values from -inf.
+    """
+    is_masked = any(change.operands and not change.only_hides for change in a.changes)
+    widens = WIDEN in a.changes[:-1] or (a.query.dtype == BFLOAT16 and is_masked)
+    return FLOAT32 if widens else a.query.dtype
+
+
+def _block(a: Scores) -> tuple[int, int]:
+    """Gives the most rows and keys of scores at a time, on all the cores together."""
+    target = a.query.builder.target
+    room = target.lx_bytes // (LX_SHARE * (2 if _dtype(a).itemsize == 2 else 6))
+    width = min(max(2 * isqrt(room) // LANES, 1) * LANES, MAX_WIDTH)
+    return (1 << max((room // width).bit_length() - 1, 0)) * target.cores, width
+
+
+def _is_narrowly_long(a: Scores) -> bool:
+    """Whether the scores overflow LX, although a narrow block of all their rows fits.
+
+    With no loop over rows, the queries and the result need not pass through LPDDR5. So that
+    each row's numbers leave room for that, queries and not keys then lie along the sticks.
+    """
+    (*heads, queries, keys), (rows, width) = a.shape, _block(a)
+    has_own_keys = a.key.view.distinct == prod(heads) * prod(a.key.shape[-2:])
+    sees_all = a.band.seen(queries, keys).min() == keys
+    fits = prod(heads) * queries * max(NARROW, 2 * a.value.shape[-1]) <= rows * width
+    overflows = prod(a.shape) > (LX_SHARE - 0.5) * rows * width
+    is_even = queries % LANES == 0 and keys <= SHORT_SUM * NARROW
+    return bool(has_own_keys and sees_all and fits and overflows and is_even)
+
+
+def blockwise(a: Scores) -> list[Tensor]:
+    """Gives the result, and the logarithm of each row's sum of exponentials."""
+    if a.query.dtype == FLOAT32 and a.query.builder.options.rounds_products:
+        return _with_scaled_scores(a)
+    if a.value.dtype == BFLOAT16:
+        return _with_scaled_values(a)
+    a, (*heads, queries, keys), (rows, width) = _on_device(a), a.shape, _block(a)
+    if _is_narrowly_long(a):
         rows, width = LANES * prod(a.shape[:-1]), NARROW
     reach = int(a.band.seen(queries, keys).max())
     is_banded = int(a.band.seen(queries, keys).min()) < keys
-    a = a if is_banded else replace(a, band=Band())
     height = max(reach // BANDS, width // 4, LANES) if is_banded else queries + LANES
     # Heads that share their keys come first, since they then read them once.
     shared = [n for n in range(len(heads)) if not (a.key.view.moves(n) or a.value.view.moves(n))]
@@ -136,23 +121,18 @@ def blockwise(attention: Attention) -> list[Tensor]:
 
     result = empty(a.value, (*heads, queries, a.value.shape[-1]))
     logs = empty(a.value.to(FLOAT32), (*heads, queries, 1))
-    result, logs = over_heads(0, lambda x: x, result, logs)
-    return [result.reshape((*batch, *result.shape[-2:])), logs.reshape((*batch, queries))]
+    return list(over_heads(0, lambda x: x, result, logs))
 
 
-def _with_scaled_scores(a: Attention) -> list[Tensor]:
+def _with_scaled_scores(a: Scores) -> list[Tensor]:
     """Float32 attention on the matrix unit. Its operands are scaled once, ahead of the loops."""
     (query, of_queries), (key, of_keys) = _in_range(a.query, -1), _in_range(a.key, -1)
-
-    def adjust(scores: Tensor, of_rows: Tensor, of_columns: Tensor, *others: Tensor) -> Tensor:
-        return a.adjust(scores * of_rows * of_columns, *others)
-
-    others = of_queries * a.scale, of_keys.transpose(), *a.others
-    scores = replace(a, query=query, key=key, scale=1, others=others, adjust=adjust)
-    return _with_scaled_values(scores)
+    scales = (Change("mul", (x,)) for x in (of_queries * a.scale, of_keys.transpose()))
+    changes = (WIDEN, *scales, *a.changes)
+    return _with_scaled_values(replace(a, query=query, key=key, scale=1, changes=changes))
 
 
-def _with_scaled_values(a: Attention) -> list[Tensor]:
+def _with_scaled_values(a: Scores) -> list[Tensor]:
     """The sums are carried in DL16, which has less range than bfloat16 and float32."""
     value, scales = _in_range(a.value, -2)
     result, logs = blockwise(replace(a, value=value))
@@ -168,33 +148,32 @@ def _divisor(number: int, limit: int) -> int:
     return max(n for n in range(1, max(min(number, limit), 1) + 1) if number % n == 0)
 
 
-def _with_plain_heads(a: Attention) -> Attention:
-    """With every tensor on the device, and leading dims along which each is plain or broadcast."""
-    batch = a.shape[:-2]
-    matrices = [x.expand((*batch, *x.shape[-2:])) for x in (a.query, a.key, a.value)]
-    tensors = [x.with_view(x.view) for x in (*matrices, *(x.expand(a.shape) for x in a.others))]
-    loops = common_loops([x.view._replace(dims=x.view.dims[:-2]) for x in tensors])
-    heads = batch if loops is None else flat(loops)
-    query, key, value, *others = (x.reshape((*heads, *x.shape[-2:])) for x in tensors)
-    shape = (*heads, *a.shape[-2:])
-    return replace(a, query=query, key=key, value=value, others=others, shape=shape)
+def _on_device(a: Scores) -> Scores:
+    """Keeps the host from cutting any tensor, and widens the scores first if at all."""
+    query, key, value = (x.with_view(x.view) for x in (a.query, a.key, a.value))
+    changes = [WIDEN] if _dtype(a) == FLOAT32 else []
+    for change in (change for change in a.changes if change != WIDEN):
+        changes.append(change.of(lambda x: x.with_view(x.view.expand(a.shape))))
+    return replace(a, query=query, key=key, value=value, changes=tuple(changes))
 
 
-def _tile(a: Attention, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) -> list[Tensor]:
+def _tile(a: Scores, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) -> list[Tensor]:
     def rows(x: Tensor) -> Tensor:
         return trip.slice(heads(x), -2, tiles.size, tiles.start)
 
     query = rows(a.query).dense() if a.scale == 1 else rows(a.query) * a.scale
     key, recorded = _copy_single_head(heads(a.key), a.key), len(query.builder.steps)
-    value = a.value.dense() if a.is_narrowly_long else _copy_single_head(heads(a.value), a.value)
+    crosswise = _is_narrowly_long(a)
+    value = a.value.dense() if crosswise else _copy_single_head(heads(a.value), a.value)
 
     def absorb(blocks: Blocks, inner: Trip, *before: Tensor) -> list[Tensor]:
         def columns(x: Tensor, dim: int) -> Tensor:
             run = trip.slice(x, dim, blocks.size * blocks.trips, blocks.start, tiles.shift)
             return inner.slice(run, dim, blocks.size)
 
-        scores = matmul(query, columns(key, -2).transpose()).to(a.dtype)
-        scores = a.adjust(scores, *(columns(rows(x), -1) for x in a.others))
+        scores = matmul(query, columns(key, -2).transpose())
+        for change in a.changes:
+            scores = change.of(lambda x: columns(rows(x), -1)).apply(scores)
         scores = _within_band(scores, blocks, inner)
         return _absorbed(scores, columns(value, -2), *before)
 
@@ -207,7 +186,7 @@ def _tile(a: Attention, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tenso
     top, total, sums, *_ = state
     total = maximum(total, 1) if a.is_safe else total
     parts = sums / total, top + log(total.to(FLOAT32))
-    _settle_sticks(query.builder, recorded, prod(query.shape[:-1]), a.is_narrowly_long)
+    _settle_sticks(query.builder, recorded, prod(query.shape[:-1]), crosswise)
     return [written(whole, rows(whole), part) for whole, part in zip(results, parts, strict=True)]
 
 
