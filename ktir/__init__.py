@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ktir import superdsc
     from ktir.accuracy import verify
     from ktir.api import compile, compile_generator, load
+    from ktir.card import Card
     from ktir.passes.framework.base import Pass
     from ktir.passes.framework.patterns import Pattern
     from ktir.profiling import profile
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibration",
+    "Card",
     "CheckError",
     "Error",
     "HostOpWarning",
@@ -49,6 +51,7 @@ __all__ = [
 # Imported on first use, so that a tool pays only for what it needs.
 _HOMES = {
     "Calibration": "ktir.target",
+    "Card": "ktir.card",
     "Pass": "ktir.passes.framework.base",
     "Pattern": "ktir.passes.framework.patterns",
     "Program": "ktir.program",

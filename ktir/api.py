@@ -1,4 +1,4 @@
-"""The two ways to get a `Program`: compile a model, or load a saved one."""
+"""The ways to get a `Program`: compile a model or a generator, or load a saved one."""
 
 import inspect
 import os
@@ -9,34 +9,40 @@ from typing import TYPE_CHECKING, Any
 
 from torch_mlir import ir
 
+from ktir.card import Card
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import model_arguments_of
 from ktir.dialect.syntax import read_text, read_upstream
 from ktir.errors import Error
 from ktir.passes.framework.base import Pass
 from ktir.passes.framework.pipeline import verify_input
-from ktir.program import Program, as_call
-from ktir.runtime.executable import Executable, MainSignature
-from ktir.runtime.planning import plan
+from ktir.program import Program, as_call, loaded
+from ktir.runtime.cards import Cards
+from ktir.runtime.entry import Entry
+from ktir.runtime.planning import Planner
 from ktir.runtime.saved import read_saved
-from ktir.runtime.settings import Settings, Splits, settings_for
+from ktir.runtime.settings import Splits, settings_for
+from ktir.runtime.variant import MainSignature, Variant
+from ktir.sim.device import Writes
 from ktir.support.files import StrPath
 from ktir.target import Target
 
 if TYPE_CHECKING:
-    from ktir.sim.device import Card
+    from ktir.frontend.tensors import Dtype
+
+_MLIR = str | os.PathLike | ir.Module | ir.Operation | ir.OpView
 
 
 def compile(
-    module: Any,
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
+    module: object,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     cores: int | None = None,
     lx_planning: bool | None = None,
     planner: str | None = None,
     splits: Splits | None = None,
-    dtype: Any = None,
+    dtype: "Dtype | None" = None,
     numerics: str | None = None,
     fast_math: bool | None = None,
     quantize: str | None = None,
@@ -44,10 +50,11 @@ def compile(
     strict: bool | None = None,
     target: Target | None = None,
     passes: Sequence[Pass] = (),
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
     cache_dir: StrPath | None = None,
     cards: int | None = None,
-    tp_plan: Mapping[str, Any] | None = None,
+    tp_plan: Mapping[str, object] | None = None,
+    card: Card | None = None,
 ) -> Program:
     """Compile a model for Spyre. The model itself is left as it is.
 
@@ -80,97 +87,119 @@ def compile(
         cards: How many cards share the model, from 1 (the default) to 8.
         tp_plan: How they divide it: patterns of module paths, each with `"colwise"` or
             `"rowwise"`. The default is the model's own.
+        card: A `ktir.Card` to share with other programs. One that does not fit is refused.
     """
-    return _compile(**locals())
-
-
-def _compile(
-    module: Any,
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    *,
-    dtype: Any = None,
-    passes: Sequence[Pass] = (),
-    dynamic_shapes: Any = None,
-    **options: Any,
-) -> Program:
-    settings = settings_for(module, **options)
-    if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
-        raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
-    if isinstance(module, str | os.PathLike | ir.Module | ir.Operation | ir.OpView):
+    options = {name: value for name, value in locals().items() if name in _OPTIONS}
+    if isinstance(module, _MLIR):
         if dtype is not None or dynamic_shapes is not None:
             name = "dynamic_shapes" if dtype is None else "dtype"
             raise Error(f"{name} applies to a PyTorch model; MLIR states its own types")
-        return Program(_resume(module, settings, passes))
-
-    if not callable(module):
-        name = type(module).__name__
-        raise Error(f"cannot compile a {name}: expected a module, a function, an export or MLIR")
-    from ktir.runtime.buckets import Bucketed
-    from ktir.runtime.specialise import Specialiser
+        variant = _resume(module, _planner(module, options))
+        if card:
+            card.admit(variant)
+        # MLIR may have been edited, so alone on a card it runs at the addresses that it states.
+        return _program(module, {"main": Entry.of([variant])}, card, shared=False)
 
     call = None if args is None and kwargs is None else as_call(args, kwargs)
-    if _is_exported(module):
+    if (export := sys.modules.get("torch.export")) and isinstance(module, export.ExportedProgram):
         call, module = call or as_call(*module.example_inputs or (None, None)), module.module()
-    kind: Any = (
-        Specialiser if dynamic_shapes is None else partial(Bucketed, dynamic_shapes, bool(passes))
-    )
-    planned = partial(plan, settings=settings, passes=passes, model=module)
-    specialise = kind(module, dtype, settings.target_for(None), planned, fixed=call is not None)
-    return Program(specialise(*call) if call else None, specialise)
+    entry = _entry(options, module, fixed=call is not None)
+    if call:
+        entry.select(*call)
+    return _program(module, {"main": entry}, card)
 
 
-def compile_generator(model: Any, max_length: int = 2048, **options: Any) -> Any:
-    """A stand-in for a Hugging Face model, whose `generate` runs compiled programs.
+_OPTIONS = {
+    p.name for p in inspect.signature(compile).parameters.values() if p.kind is p.KEYWORD_ONLY
+}
+
+
+def compile_generator(model: object, max_length: int = 2048, **options: Any) -> Any:
+    """A stand-in for a Hugging Face model, whose `generate` runs its `program`.
 
     Args:
         model: A decoder or an encoder-decoder. The generator shares all of its state.
         max_length: The most tokens that a sequence may have, with its prompt.
         options: Those of `ktir.compile`.
     """
-    compile_shared, card = sharing_a_card(model, options)
+    program, new_entry = empty_program(model, options, Writes.CARD)
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
     from ktir.integrations.hugging_face.generation import Setup
     from ktir.integrations.hugging_face.stand_in import generator_of
 
-    memory = (options.get("target") or Target()).ddr_bytes * (options.get("cards") or 1)
-    return generator_of(model, Setup(max_length, compile_shared, card.read_back, memory))
+    target = _planner(model, options).settings.target_for(None)
+    memory = target.ddr_bytes * (options.get("cards") or 1)
+    return generator_of(model, Setup(max_length, program, new_entry, memory))
 
 
 def load(folder: StrPath) -> Program:
     """Read what `program.save` wrote. No code from the folder is run and nothing is unpickled."""
-    return Program(*read_saved(folder))
+    return loaded(read_saved(folder))
 
 
-def sharing_a_card(
-    model: Any, options: dict[str, Any], mirrored: bool = False
-) -> tuple[Callable[..., Program], "Card"]:
-    """A `compile` whose programs hold their weights once, and leave their state on the card."""
-    from ktir.sim.device import Card
+def empty_program(
+    model: object, options: Mapping[str, Any], writes: Writes
+) -> tuple[Program, Callable[..., Entry]]:
+    """Gives a program for an integration to fill, and a function that makes its entry points.
 
-    known = [
-        p.name for p in inspect.signature(compile).parameters.values() if p.kind is p.KEYWORD_ONLY
-    ]
-    if unknown := sorted(options.keys() - set(known) | options.keys() & {"dynamic_shapes"}):
+    Their plans agree on the layouts of the weights, and leave their state on the card.
+    """
+    if unknown := sorted(options.keys() - (_OPTIONS - {"dynamic_shapes"})):
         raise Error(f"{unknown[0]!r} is not one of the options that apply here")
-    _compile(model, **options)  # which compiles nothing yet, but refuses a bad option
-    card = Card(mirrored=mirrored)
-
-    def compile_shared(part: Any, args: Any = None, kwargs: Any = None, **more: Any) -> Program:
-        program = _compile(part, args, kwargs, **options | more, shares_weights=True)
-        program.card = card
-        return program
-
-    return compile_shared, card
+    _entry(options, model)  # which compiles nothing, but refuses a bad option
+    program = _program(model, {}, options.get("card"), writes)
+    return program, partial(_entry, {**options, "shares_weights": True}, warns=False)
 
 
-def _is_exported(module: Any) -> bool:
-    export = sys.modules.get("torch.export")
-    return export is not None and isinstance(module, export.ExportedProgram)
+def _program(
+    model: object,
+    entries: dict[str, Entry],
+    card: Card | None,
+    writes: Writes = Writes.HOST,
+    shared: bool = True,
+) -> Program:
+    program = Program(entries, Cards(writes, shared, card.simulated if card else None))
+    if card:
+        card.enrol(program, getattr(model, "__name__", type(model).__name__))
+    return program
 
 
-def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executable:
+def _entry(
+    options: Mapping[str, Any],
+    model: object,
+    dynamic_shapes: object = None,
+    fixed: bool = False,
+    warns: bool = True,
+) -> Entry:
+    planner, card = _planner(model, options), options.get("card")
+    if not callable(model):
+        name = type(model).__name__
+        raise Error(f"cannot compile a {name}: expected a module, a function, an export or MLIR")
+    from ktir.runtime.tracer import Tracer
+
+    varying, spec = None, options.get("dynamic_shapes", dynamic_shapes)
+    tracer = Tracer(model, options.get("dtype"), planner, warns and not (fixed and spec is None))
+    if spec is not None:
+        from ktir.runtime.buckets import Varying
+
+        varying = Varying(tracer, spec, fixed)
+    return Entry(planner, tracer, varying, fixed=fixed, admit=card.admit if card else None)
+
+
+def _planner(model: object, options: Mapping[str, Any]) -> Planner:
+    given = {name: x for name, x in options.items() if name not in ("dtype", "dynamic_shapes")}
+    passes, card = given.pop("passes", ()), given.pop("card", None)
+    settings = settings_for(model, **given)
+    if not isinstance(passes, list | tuple) or not all(isinstance(p, Pass) for p in passes):
+        raise Error(f"passes must be a list of ktir.Pass instances, but is {passes!r}")
+    if not isinstance(card, Card | None):
+        raise Error(f"card must be a ktir.Card, but is {card!r}")
+    settings = card.settings_from(settings) if card else settings
+    return Planner(settings, passes, model if callable(model) else None)
+
+
+def _resume(source: StrPath | ir.Module | ir.Operation | ir.OpView, planner: Planner) -> Variant:
     filename = "<text>"
     if not isinstance(source, str | os.PathLike):
         # By way of text, since the module may belong to another context.
@@ -186,4 +215,4 @@ def _resume(source: Any, settings: Settings, passes: Sequence[Pass]) -> Executab
         module = read_upstream(text, filename).operation
         verify_input(module)
         signature = MainSignature(model_arguments_of(module))
-        return Executable(plan(module, settings, passes), signature, {})
+        return Variant(planner.plan(module), signature, {})

@@ -8,7 +8,7 @@ from typing import Any
 
 from ktir.errors import NothingRanWarning, warn
 from ktir.program import Program
-from ktir.runtime.executable import Executable
+from ktir.runtime.variant import Variant
 from ktir.support.activity import LISTENERS
 from ktir.support.files import StrPath, atomic_file
 
@@ -21,15 +21,15 @@ class Profile:
     """A context manager. Its times are modelled."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Program, Executable]] = []
+        self._calls: list[tuple[Program, Variant]] = []
         self._counts, self._lock = Counter[str](), threading.Lock()
-        self._figures = cache(lambda executable: executable.report().to_dict())
+        self._figures = cache(lambda variant: variant.report().to_dict())
 
     def __enter__(self) -> "Profile":
         LISTENERS.append(self._hear)
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         LISTENERS.remove(self._hear)
         if kind is None and not any(each.launches for _, each in self._calls):
             advice = "under torch.compile, Dynamo may have captured no graph"
@@ -40,21 +40,21 @@ class Profile:
         """Each distinct one that ran, in the order of their first calls."""
         return list(dict.fromkeys(program for program, _ in self._calls))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, float]:
         """Totals over the calls."""
-        figures = [self._figures(executable) for _, executable in self._calls]
+        figures = [self._figures(variant) for _, variant in self._calls]
         times = {name: sum(each[name] for each in figures) for name in _TIMES}
         return times | {"calls": len(figures)} | {name: self._counts[name] for name in _COUNTS}
 
     def write_trace(self, path: StrPath) -> None:
         """Write JSON for Perfetto, with the calls end to end in modelled time."""
-        events: list[dict[str, Any]] = [
+        events: list[dict[str, object]] = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": n, "args": {"name": name}}
             for n, name in enumerate(_TRACKS)
         ]
         numbers, now = {program: n for n, program in enumerate(self.programs)}, 0.0
-        for program, executable in self._calls:
-            figures = self._figures(executable)
+        for program, variant in self._calls:
+            figures = self._figures(variant)
             events.append(_slice(f"program {numbers[program]}", 0, now, figures))
             for op in figures["ops"]:
                 events.append(_slice(op["opfunc"], 1, now, op, "module", "source", "sizes", "why"))
@@ -76,7 +76,9 @@ class Profile:
                 self._counts[kind] += value
 
 
-def _slice(name: str, track: int, start: float, figures: Any, *shown: str) -> dict[str, Any]:
+def _slice(
+    name: str, track: int, start: float, figures: dict[str, object], *shown: str
+) -> dict[str, object]:
     place = {"ph": "X", "pid": 0, "tid": track, "ts": start, "dur": figures["time_us"]}
     return {"name": name, **place, "args": {key: figures[key] for key in shown}}
 

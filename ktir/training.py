@@ -1,58 +1,27 @@
 """`ktir.compile_training`: one optimiser step as one program."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from ktir.api import sharing_a_card
-from ktir.errors import Error
+from ktir.api import empty_program
 from ktir.program import Program, as_call
-from ktir.runtime.executable import Executable
-from ktir.support.activity import announce
-from ktir.support.changes import Changes
-from ktir.support.files import StrPath
+from ktir.sim.device import Writes
 
-
-class TrainingStep(Program):
-    """Calling it takes a step. Its other methods describe the latest one."""
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(None)
-        self._trainer = trainer
-
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._latest = self._trainer.program_for(args, kwargs).executable
-
-    def save(self, folder: StrPath) -> None:
-        raise Error("a training step needs its optimiser; save both state dictionaries instead")
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], check: bool) -> Any:
-        return self._trainer.step(args, kwargs, partial(self._attempt, check))
-
-    def _attempt(
-        self, check: bool, program: Program, arguments: dict[str, Any], changes: Changes
-    ) -> Any:
-        self._latest = executable = program._select((), arguments)
-        if executable.weights is None:
-            return None
-        results = executable((), arguments, check, changes)
-        announce("call", (self, executable))
-        return results
-
-    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
-        raise Error("a training step has no test vectors; export it without arguments")
+if TYPE_CHECKING:
+    from ktir.frontend.tensors import Dtype
+    from ktir.integrations.training.gradients import Loss
 
 
 def compile_training(
-    model: Any,
-    optimizer: Any,
-    loss: Callable[[Any], Any] | None = None,
+    model: object,
+    optimizer: object,
+    loss: "Loss | None" = None,
     *,
     max_grad_norm: float | None = None,
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    dtype: Any = None,
-    **options: Any,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
+    dtype: "Dtype | None" = None,
+    **options: object,
 ) -> Program:
     """A program that takes one step on the batch that it is called with, and returns the loss.
 
@@ -68,9 +37,8 @@ def compile_training(
     """
     from ktir.integrations.training.trainer import Trainer
 
-    compile, card = sharing_a_card(model, options, mirrored=True)
-    step = TrainingStep(Trainer(model, optimizer, loss, max_grad_norm, dtype, compile))
-    step.card = card
+    program, new_entry = empty_program(model, options, Writes.MIRRORED)
+    program.driver = trainer = Trainer(model, optimizer, loss, max_grad_norm, dtype, new_entry)
     if args is not None or kwargs is not None:
-        step.prepare(*as_call(args, kwargs))
-    return step
+        trainer.prepare(program, *as_call(args, kwargs))
+    return program

@@ -40,7 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--ktir", metavar="FOLDER", help="export upstream KTIR")
     add("--intrinsics", choices=INTRINSICS, default="math", help="KTIR's dialect for exp and such")
     add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")
-    add("--pretty", action="store_true", help="print that MLIR in the dialects' own syntax")
+    add("--pretty", action="store_true", help="print it in the custom syntax, as is the default")
+    add("--mlir-print-op-generic", action="store_true", help="print it in the generic form")
     add = run.add_argument
     add("-o", "--output", metavar="FILE", help="write the results as .npz or .safetensors")
     add("--check", action="store_true", help="run under the checker")

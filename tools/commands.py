@@ -36,9 +36,9 @@ def compile(flags: argparse.Namespace) -> Outcome:
         program.export_ktir(flags.ktir, intrinsics=flags.intrinsics)
     written = [folder for folder in (flags.output, flags.superdsc, flags.ktir) if folder]
     if flags.print_ir:
-        text = program.ir(flags.print_ir, pretty=flags.pretty)
+        text = program.ir(flags.print_ir, pretty=not flags.mlir_print_op_generic)
         return Outcome({"written": written, "ir": text}, text)
-    if program.executable.stages.planned != "scratchpad":
+    if program.variant.stages.planned != "scratchpad":
         return Outcome({"written": written}, _wrote(written))
     report = program.report().to_dict()
     fields = {name: value for name, value in report.items() if name != "ops"}

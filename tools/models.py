@@ -59,14 +59,19 @@ class Model:
             given = (self.inputs or {}).items()
             arrays = {name: converted(x, kernel.dtype_for(name, x), name) for name, x in given}
             return (kernel.check if check else kernel.run)(**arrays)
-        executable = self.compile().executable
+        program = self.compile()
+        variant = program.variant
+        if program.driver:
+            raise Error(f"{self.name} is a training step; load it with ktir.load to take steps")
         if self.example is not None:
             call = self.example.args, self.example.kwargs
-            tensors = executable.signature.flatten(*call)
+            tensors = variant.signature.flatten(*call)
         else:
             call = None
-            tensors = [ArrayTensor(array) for array in self._arrays_for(executable.inputs)]
-        return _by_name(executable.signature.unflatten(executable.run(tensors, check), False, call))
+            tensors = [ArrayTensor(array) for array in self._arrays_for(variant.inputs)]
+        return _by_name(
+            variant.signature.unflatten(variant.run(tensors, program.cards, check), False, call)
+        )
 
     def is_kernel(self) -> bool:
         if self.example is not None or Path(self.name).is_dir():

@@ -21,6 +21,7 @@ _NATIVE = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 c
 NUMPY_DTYPES = _EXTENDED | {getattr(torch, name): np.dtype(name) for name in _NATIVE.split()}
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
+Dtype = torch.dtype
 TensorLike = torch.Tensor | np.ndarray | np.generic
 
 

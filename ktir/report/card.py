@@ -1,7 +1,8 @@
 """What a plan asks of the card besides its ops: room in LPDDR5, copies and collectives."""
 
+from collections.abc import Collection
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -11,6 +12,7 @@ from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of
 from ktir.dialect.schedule import Exchange, LayerCall, Schedule, read_schedule
+from ktir.layout import Layout
 from ktir.report import regions
 from ktir.report.minimum import copied_out
 from ktir.target import Target
@@ -53,14 +55,24 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
     return CardUse(schedule.end, weight_bytes, state_bytes, *copies, len(links), sum(links))
 
 
-def resident_weights(module: ir.Operation) -> dict[Any, int]:
-    """The bytes of each, by a key that is equal in any program that could share it."""
+class ResidentKey(NamedTuple):
+    """What a resident buffer holds. It is equal in any plan that could share the buffer."""
+
+    recipe: str
+    layout: Layout
+    names: tuple[str, ...]
+    """The arguments that the value is computed from."""
+
+
+def resident_buffers(module: ir.Operation, kinds: Collection[str]) -> dict[ResidentKey, int]:
+    """Gives the bytes of each resident buffer that depends only on arguments of these kinds."""
     derivations, arguments, sizes = derivations_of(module), arguments_of(module), {}
     for step in host_program(read_schedule(module)):
         if isinstance(step, CopyIn) and step.copy.buffer.resident and step.copy.host in derivations:
             (recipe, positions), buffer = derivations[step.copy.host], step.copy.buffer
-            if positions and all(arguments[n].kind == "weight" for n in positions):
-                sizes[recipe, buffer.layout, *(arguments[n].name for n in positions)] = buffer.size
+            if all(arguments[n].kind in kinds for n in positions):
+                names = tuple(arguments[n].name for n in positions)
+                sizes[ResidentKey(recipe, buffer.layout, names)] = buffer.size
     return sizes
 
 

@@ -91,6 +91,10 @@ class Report:
     lx: list[LxRange]
     stages: tuple[str, ...]
     ir_of: Callable[[str], str]
+    entries: tuple[dict[str, object], ...] = ()
+    """The main figures of each entry point, if the program has several."""
+    program_bytes: int | None = None
+    """The LPDDR5 that those entry points take together."""
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, in types that `json` can write."""
@@ -118,6 +122,8 @@ class Report:
             "macs": self.macs,
             "wasted_macs": self._wasted_macs(),
             **self.card._asdict(),
+            "program_bytes": self.program_bytes or self.card.memory_bytes,
+            "entries": [dict(entry) for entry in self.entries],
             "card_bytes": self.target.ddr_bytes,
             "latency_us": busy_us + copy_us,
             "calls_per_s": 1e6 / period_us if period_us else None,

@@ -15,6 +15,8 @@ ROWS = 20
 
 def tables(report: dict[str, Any]) -> RenderableType:
     parts: list[RenderableType] = [summary(report)]
+    if report["entries"]:
+        parts.append(calls("Entry point", report["entries"]))
     if report["ops"]:
         parts.append(_ops(report))
     if host := [work for work in report["host_work"] if work["kind"] == "host"]:
@@ -23,6 +25,15 @@ def tables(report: dict[str, Any]) -> RenderableType:
     if report["unconfirmed"]:
         parts.append(_unconfirmed(report))
     return Group(*parts, *(Text(note, style="dim") for note in report["notes"]))
+
+
+def calls(title: str, listed: Iterable[dict[str, Any]]) -> Table:
+    """Lists entry points or programs, each with the modelled figures of one call."""
+    rows = (
+        (x["name"], f"{x['time_us']:,.1f}", f"{x['latency_us']:,.1f}", _size(x["memory_bytes"]))
+        for x in listed
+    )
+    return table([title, ">Modelled us", ">Latency us", ">LPDDR5"], rows)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -1,4 +1,4 @@
-"""Running one plan on several cards, each with its own part of the weights and the state."""
+"""A program's simulated cards, each with its own part of the weights and the state."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.machine.shards import CARD, Shard
 from ktir.runtime.parts import OwnShard, Part, Whole
-from ktir.sim.device import Card
+from ktir.sim.device import Card, Writes
 from ktir.sim.links import Link, LockStep, SharedError, run_together
 from ktir.sim.simulator import LaunchHook, Simulator
 from ktir.support.changes import Changes
@@ -39,16 +39,30 @@ def link_of(cards: int) -> Link:
     return Ranks(cards, card)
 
 
-class Group:
-    """The cards that this process runs, and which part of each host tensor they hold."""
+class Cards:
+    """The cards that this process runs for a program, and which part of each tensor they hold."""
 
-    def __init__(self, cards: int, shared: bool, mirrored: bool = False) -> None:
-        self.link, self.lock = link_of(cards), threading.RLock()
-        self.cards = [Card(shared, mirrored) for _ in self.link.own]
+    def __init__(
+        self, writes: Writes = Writes.HOST, shared: bool = True, card: Card | None = None
+    ) -> None:
+        """`card` is one that other programs use too. Otherwise the first run makes the cards."""
+        self.writes, self._shared, self.lock = writes, shared, threading.RLock()
+        self.cards = [card] if card else []
+        self.link: Link = LockStep(1)
         self._wholes: WeakValueDictionary[int, Whole] = WeakValueDictionary()
 
+    def __getitem__(self, number: int) -> Card:
+        return self.cards[number]
+
+    def connect(self, link: Link) -> "Cards":
+        if not self.cards:
+            self.link, self.cards = link, [Card(self._shared) for _ in link.own]
+        if self.link != link:
+            raise Error("all of a program must run on the same cards, in the same processes")
+        return self
+
     def parts(self, tensor: HostTensor, shard: Shard | None, writes: bool) -> Sequence[HostTensor]:
-        """One for each card."""
+        """Gives each card's part of a tensor."""
         if isinstance(tensor, OwnShard):
             return [tensor.part]
         whole = self._whole(tensor.source())
@@ -62,6 +76,11 @@ class Group:
         return [Part(tensor, shard, n, self.link, self._whole, whole) for n in self.link.own]
 
     def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
+        """Brings these host tensors up to date, or else all of them."""
+        if self.link.cards == 1:
+            for card in self.cards:
+                card.read_back(tensors)
+            return
         with self.lock:
             sources = None if tensors is None else [id(tensor.source()) for tensor in tensors]
             for key in [*self._wholes] if sources is None else sources:
@@ -76,13 +95,12 @@ class Group:
         return whole
 
 
-class Cards:
-    """Is used as a `Simulator` is, on the model's whole tensors. Build it in `mlir_context()`."""
+class Team:
+    """Runs a plan for several cards on whole tensors. Build it in `mlir_context()`."""
 
     def __init__(self, module: ir.Operation, host_call: HostCall) -> None:
         self._count, self._arguments = options_of(module).cards, arguments_of(module)
-        self._own = Group(self._count, shared=False)
-        link = self._own.link
+        self._own = Cards(shared=False).connect(link := link_of(self._count))
         self._simulators = [Simulator(module, host_call) for _ in link.own]
         self.written = self._simulators[0].written
         self._numbers = ArrayTensor(np.arange(self._count, dtype=np.int64), private=True)
@@ -100,11 +118,11 @@ class Cards:
         check: bool = False,
         before_launch: LaunchHook | None = None,
         accept: Callable[[list[Array]], None] = lambda results: None,
-        card: Card | None = None,
+        cards: Cards | None = None,
         changes: Changes | None = None,
     ) -> list[Array]:
-        """A `card` that programs share stands for a group of cards that they share."""
-        group, own = self._group_for(card), Changes()
+        """Runs as a `Simulator` does. Without `cards`, the plan has cards of its own."""
+        group, own = (cards or self._own).connect(self._own.link), Changes()
         numbers = [self._numbers] * sum(each.name == CARD for each in self._arguments)
         with group.lock:
             try:
@@ -114,7 +132,9 @@ class Cards:
                 self._held = [group.parts(x, a.shard, n in self.written) for n, (x, a) in given]
                 hooks = check, before_launch, accept
                 runs = [
-                    simulator.steps([x[n] for x in self._held], *hooks, each, changes or own)
+                    simulator.steps(
+                        [x[n] for x in self._held], *hooks, each, changes or own, group.writes
+                    )
                     for n, (simulator, each) in enumerate(
                         zip(self._simulators, group.cards, strict=True)
                     )
@@ -125,15 +145,6 @@ class Cards:
             except BaseException as error:
                 group.link.abandon(error)
                 raise
-
-    def _group_for(self, card: Card | None) -> Group:
-        if card is None:
-            return self._own
-        if card.group is None:
-            card.group = Group(self._count, shared=True, mirrored=card.mirrored)
-        if not isinstance(card.group, Group) or card.group.link != self._own.link:
-            raise Error("programs that share cards must be compiled for the same number of them")
-        return card.group
 
     def _agree(self, link: Link, program: Array, arguments: Sequence[HostTensor]) -> None:
         """Sums over ranks that run different things would be wrong without a sign."""

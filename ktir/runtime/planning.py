@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -19,23 +19,26 @@ from ktir.support.activity import announce
 from ktir.support.memo import make_room
 
 
-def plan(
-    module: ir.Operation,
-    settings: Settings,
-    passes: Sequence[Pass],
-    model: Any = None,
-    in_sweep: bool = False,
-    precision: str | None = None,
-) -> Stages:
-    """The `model` serves only to say how many cards would hold one that is too large.
+class Planner(NamedTuple):
+    """All that decides how an entry point's graphs are planned."""
 
-    The programs of a sweep are much alike, so each keeps what the others have worked out.
-    `precision` is that of float32 products, if the module comes from a call.
-    """
-    announce("compilations")
-    if not in_sweep:
+    settings: Settings
+    passes: Sequence[Pass] = ()
+    model: object = None
+    """It serves only to say how many cards would hold one that is too large."""
+
+    def plan(self, module: ir.Operation, precision: str | None = None) -> Stages:
+        """`precision` is that of float32 products, if the module comes from a call."""
         make_room()
-    settings.with_precision(precision).apply(module)
+        return plan(module, self.settings.with_precision(precision), self.passes, self.model)
+
+
+def plan(
+    module: ir.Operation, settings: Settings, passes: Sequence[Pass] = (), model: object = None
+) -> Stages:
+    """Runs the passes up to the stage at which every decision has been made."""
+    announce("compilations")
+    settings.apply(module)
     cached = cached_in(settings.cache, module, passes) if settings.cache else None
     stages = Stages.starting_at(module, passes, cached)
     try:
@@ -53,7 +56,7 @@ def plan(
     return stages
 
 
-def _advice(module: ir.Operation, model: Any, least: int) -> str:
+def _advice(module: ir.Operation, model: object, least: int) -> str:
     counts, tp_plan = range(1, MAX_CARDS + 1), options_of(module).tp_plan
     with suppress(Error):
         tp_plan = tp_plan or settings_for(model, cards=2).options.get("tp_plan", ())

@@ -1,19 +1,24 @@
-"""A saved program: MLIR for each stage, the weights, the signature, and their checksums."""
+"""A saved program: the stages and the signature of each variant, the weights, and checksums.
+
+The files of the latest variant have plain names, and those of the others begin with a number.
+"""
 
 import hashlib
 import json
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.context import mlir_context
-from ktir.dialect.interface import model_arguments_of
+from ktir.dialect.interface import Argument, model_arguments_of
 from ktir.dialect.module import STAGES, options_of, stage_of, target_of
 from ktir.dialect.schedule import read_schedule
 from ktir.dialect.syntax import read_text, read_upstream
@@ -21,43 +26,108 @@ from ktir.errors import Error
 from ktir.machine.backend_checks import BrokenRule, broken_rule
 from ktir.passes.framework.pipeline import verify_input
 from ktir.runtime.compilation import Stages, log
-from ktir.runtime.executable import Executable, MainSignature, Portable, Selector, Signature
-from ktir.runtime.planning import plan
+from ktir.runtime.entry import Entry
+from ktir.runtime.planning import Planner
 from ktir.runtime.saved_weights import ALL_SHARDS, WEIGHTS, read_weights, write_weights
 from ktir.runtime.settings import Settings, cache_folder
-from ktir.support.arrays import read_arrays
+from ktir.runtime.variant import MainSignature, Signature, Variant, Weights
 from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
-from ktir.support.host import ArrayTensor
+from ktir.support.pool import Pool
 
 FORMAT = "ktir-program"
 VERSION = 2
-"""Version 1 does not say where results lie in memory, and gives each memory of its own."""
+"""Version 1 has one variant and no list of entry points, and gives each result its own memory."""
 
 MANIFEST = "program.json"
 SIGNATURE = "signature.json"
+ENTRIES = "entries.json"
+_OF_A_VARIANT = re.compile(rf"(\d+-)?(signature\.json|({'|'.join(STAGES)})\.mlir)")
 
-Saved = tuple[Executable | None, Selector | None]
+
+class Saved(NamedTuple):
+    entries: dict[str, Entry]
+    training: object
+    """What the host does in a training step, as JSON, or None for any other program."""
+    holds_weights: bool
+    """This is false for a program that came as MLIR, whose caller passes them."""
 
 
 class StoredStages(Stages):
     """Stages that an earlier release may have planned."""
 
 
-def write_saved(executable: Executable, folder: StrPath, varying: Portable | None) -> None:
-    """If the sizes vary, the stages are those of the latest bucket, and state the options."""
-    described, weights = varying or (executable.signature.to_json(), executable.weights)
+class _Record(NamedTuple):
+    """One variant in a folder. If sizes vary it is the latest bucket, which states the options."""
+
+    entry: str
+    stages: Stages
+    described: object
+    """The signature, or else the templates, as JSON."""
+    keys: Mapping[str, str] | None
+    """Where each weight is stored, if not under its name. Templates say that themselves."""
+
+    @property
+    def varies(self) -> bool:
+        return isinstance(self.described, dict) and "templates" in self.described
+
+    def held(self) -> dict[str, Argument]:
+        """Gives the arguments that the program supplies, each under its stored key."""
+        with mlir_context():
+            arguments = model_arguments_of(self.stages[self.stages.planned])
+        own = (a for a in arguments if a.kind != "input" and self.described is not None)
+        return {a.name: a._replace(name=(self.keys or {}).get(a.name, a.name)) for a in own}
+
+
+def write_saved(
+    folder: StrPath, entries: Sequence[tuple[str, Entry, list[Variant]]], training: object
+) -> None:
+    """Writes each entry point with the variants given, of which the last is its latest."""
+    pool = Pool()
+    records = [record for each in entries for record in _records(*each, pool)]
+    listed = [{"entry": record.entry, "keys": record.keys} for record in records]
     with atomic_folder(folder, "a saved program") as fresh:
-        for stage in executable.stages.names:
-            text = executable.stages.text(stage, locations=True)
-            (fresh / f"{stage}.mlir").write_text(text, encoding="utf-8")
+        for number, record in enumerate(records):
+            for stage in record.stages.names:
+                text = record.stages.text(stage, locations=True, pretty=False)
+                (fresh / f"{_prefix(number)}{stage}.mlir").write_text(text, encoding="utf-8")
+            _write_json(fresh / f"{_prefix(number)}{SIGNATURE}", record.described)
         log.info("Saving")
-        (fresh / SIGNATURE).write_text(json.dumps(described), encoding="utf-8")
-        cards = _cards_of(executable.stages)
-        if weights is not None:
-            write_weights(fresh, weights, () if varying else executable.arguments, cards)
+        _write_json(fresh / ENTRIES, {"variants": listed, "training": training})
+        if not any(variant.is_meta for *_, variants in entries for variant in variants):
+            write_weights(fresh, pool.tensors, _held(records), _cards_of(records[0].stages))
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
         manifest = {"format": FORMAT, "version": VERSION, "sha256": checksums}
         (fresh / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+def _records(name: str, entry: Entry, variants: list[Variant], pool: Pool) -> Iterator[_Record]:
+    def store(weights: Weights) -> dict[str, str]:
+        return {name: pool.add(name, tensor) for name, tensor in weights.items()}
+
+    latest = variants[-1]
+    buckets = (
+        entry.varying.completed(latest.call) if entry.varying and latest.call else entry.buckets
+    )
+    if buckets:
+        yield _Record(name, latest.stages, buckets.to_json(store), None)
+        return
+    for variant in reversed(variants):
+        if entry.tracer:
+            entry.tracer.require_saveable(variant)
+        yield _Record(name, variant.stages, variant.signature.to_json(), store(variant.weights))
+
+
+def _held(records: Sequence[_Record]) -> list[Argument]:
+    """Lists the stored weights. One is stored in shards only if every plan divides it alike."""
+    held, varies = dict[str, Argument](), any(record.varies for record in records)
+    for argument in (x for record in records if not record.varies for x in record.held().values()):
+        if held.setdefault(argument.name, argument).shard != argument.shard or varies:
+            held[argument.name] = argument._replace(shard=None)
+    return list(held.values())
+
+
+def _prefix(number: int) -> str:
+    return f"{number}-" if number else ""
 
 
 def packed(save: Callable[[StrPath], None]) -> dict[str, bytes]:
@@ -94,35 +164,56 @@ def _read(folder: Path) -> Saved:
     names = _listed_files(folder)
     verify = partial(_verify, folder, names)
     verify(name for name in names if name not in ALL_SHARDS)
-    # Read now, in case the folder changes, but parse a stage only if it is needed.
-    paths = {stage: folder / f"{stage}.mlir" for stage in STAGES if f"{stage}.mlir" in names}
-    stages = StoredStages(
-        {s: partial(_parse, s, path, read_text(path)) for s, path in paths.items()}
-    )
-    with mlir_context():
-        arguments = model_arguments_of(stages[stages.planned])
-    described = _read_json(folder / SIGNATURE)
-    if isinstance(described, dict) and "templates" in described:
-        return None, _buckets(described, stages, folder / WEIGHTS if WEIGHTS in names else None)
-    signature = MainSignature(arguments) if described is None else _signature(described)
-    if WEIGHTS not in names:
-        return Executable(stages, signature, None), None
-    held = [a for a in arguments if a.kind != "input" and described is not None]
-    return Executable(
-        stages, signature, read_weights(folder, held, _cards_of(stages), verify)
-    ), None
-
-
-def _buckets(described: Any, stages: Stages, file: Path | None) -> Selector:
-    from ktir.runtime.buckets import LoadedBuckets
-
-    with mlir_context():
-        module = stages[stages.planned]
-        settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
+    listed, training = _listed_variants(folder) if ENTRIES in names else ([("main", None)], None)
+    records = []
+    for number, (entry, keys) in enumerate(listed):
+        prefix = _prefix(number)
+        if not {prefix + SIGNATURE, f"{prefix}loops.mlir"} <= names.keys():
+            raise Error(f"{MANIFEST} lists the wrong files")
+        # Read now, in case the folder changes, but parse a stage only if it is needed.
+        paths = {s: folder / f"{prefix}{s}.mlir" for s in STAGES if f"{prefix}{s}.mlir" in names}
+        stages = StoredStages({s: partial(_parse, s, x, read_text(x)) for s, x in paths.items()})
+        records.append(_Record(entry, stages, _read_json(folder / (prefix + SIGNATURE)), keys))
     weights = None
-    if file is not None:
-        weights = {name: ArrayTensor(x, private=True) for name, x in read_arrays(file).items()}
-    return LoadedBuckets(described, weights, partial(plan, settings=settings, passes=()))
+    if WEIGHTS in names:
+        weights = read_weights(folder, _held(records), _cards_of(records[0].stages), verify)
+    entries = {
+        name: _entry([record for record in reversed(records) if record.entry == name], weights)
+        for name in dict(listed)
+    }
+    return Saved(entries, training, holds_weights=records[0].described is not None)
+
+
+def _listed_variants(folder: Path) -> tuple[list[tuple[str, dict[str, str] | None]], object]:
+    """Gives the entry point and the weights' keys of each variant, and what training needs."""
+    match _read_json(folder / ENTRIES):
+        case {"variants": [_, *_] as variants, "training": training}:
+            with suppress(TypeError, LookupError, AttributeError):
+                return [
+                    (str(x["entry"]), x["keys"] and {n: str(k) for n, k in x["keys"].items()})
+                    for x in variants
+                ], training
+    raise Error(f"{ENTRIES} does not list the program's variants")
+
+
+def _entry(records: Sequence[_Record], weights: Weights | None) -> Entry:
+    if not records[0].varies:
+        return Entry.of(_variant(record, weights) for record in records)
+    from ktir.runtime.buckets import Buckets
+
+    with mlir_context():
+        module = records[0].stages[records[0].stages.planned]
+        settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
+    return Entry(Planner(settings), buckets=Buckets.from_json(records[0].described, weights))
+
+
+def _variant(record: _Record, weights: Weights | None) -> Variant:
+    with mlir_context():
+        arguments = model_arguments_of(record.stages[record.stages.planned])
+    described = record.described
+    signature = MainSignature(arguments) if described is None else _signature(described)
+    own = {} if weights is None else {name: weights[a.name] for name, a in record.held().items()}
+    return Variant(record.stages, signature, own, is_meta=weights is None)
 
 
 def _cards_of(stages: Stages) -> int:
@@ -134,8 +225,9 @@ class PlannedAgainWarning(UserWarning):
     """An export does not follow the plan that was saved."""
 
 
-def planned_again(stages: Stages, fault: BrokenRule) -> ir.Operation:
-    """A plan that the back end takes, for a stored program whose own has this fault."""
+def planned_again(variant: Variant, fault: BrokenRule) -> ir.Operation:
+    """Gives a plan that the back end takes, for a stored variant whose own may have this fault."""
+    stages = variant.stages
     for start in ("graph", "torch") if isinstance(stages, StoredStages) else ():
         if start in stages.names:
             module = Stages.starting_at(stages[start])["scratchpad"]
@@ -159,8 +251,7 @@ def _listed_files(folder: Path) -> dict[str, str]:
             names = set(checksums)
         case _:
             raise Error(f"{MANIFEST} does not describe a saved program")
-    known = {SIGNATURE, WEIGHTS, *ALL_SHARDS, *(f"{stage}.mlir" for stage in STAGES)}
-    if not {SIGNATURE, "loops.mlir"} <= names <= known:
+    if not all(_OF_A_VARIANT.fullmatch(name) for name in names - {ENTRIES, WEIGHTS, *ALL_SHARDS}):
         raise Error(f"{MANIFEST} lists the wrong files")
     # Some ways of copying a folder leave out hidden files, so the ledger may be absent.
     if (folder / LEDGER).exists() and set(read_ledger(folder)[1]) != {MANIFEST, *names}:
@@ -182,13 +273,17 @@ def _parse(stage: str, path: Path, text: str) -> ir.Operation:
     return module
 
 
-def _signature(described: Any) -> Signature:
+def _signature(described: object) -> Signature:
     from ktir.frontend.calling import signature
 
     return signature.Signature.from_json(described)
 
 
-def _read_json(path: Path) -> Any:
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def _read_json(path: Path) -> object:
     try:
         return json.loads(_regular(path).read_bytes())
     except (ValueError, RecursionError):

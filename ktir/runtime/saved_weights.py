@@ -51,4 +51,4 @@ def _read(path: Path, expected: dict[str, HostInfo]) -> dict[str, Array]:
     for name, info in expected.items():
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != info:
             raise Error(f"{path.name} has no {name} of {info.dtype}{list(info.shape)}")
-    return {name: arrays[name] for name in expected}
+    return arrays

@@ -4,8 +4,9 @@ import gc
 import threading
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -56,30 +57,35 @@ class Deferred:
     """The version of the host's tensor. If that changes, the host has written it anew."""
 
 
-class Holder(Protocol):
-    def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None: ...
+class Writes(Enum):
+    """Where a run leaves what it writes to a model's state."""
+
+    HOST = auto()
+    """Each call copies the rows that it changed to the host, as its plan says."""
+    CARD = auto()
+    """The state stays on the card until `read_back`."""
+    MIRRORED = auto()
+    """The state stays on the card, and the simulator keeps the host's tensors equal to it.
+
+    That is the simulator's doing, not the plan's, so it does not count as traffic.
+    """
 
 
 @dataclass(eq=False)
 class Card:
-    """LPDDR5 and LX. Programs that are loaded on one take turns.
+    """LPDDR5 and LX. Plans that are loaded on one take turns.
 
     On a `shared` card, they have one arena for their transient buffers, and one copy of each
-    resident buffer that they agree on. What they write to state stays here until `read_back`.
-    The other kind is one program's own: its addresses stand, and each call writes to the host.
+    resident buffer that they agree on. The other kind holds one plan, at the plan's own addresses.
     """
 
     shared: bool = True
-    mirrored: bool = False
-    """Whether the host's tensors follow the state here after each call.
-
-    That is the simulator's doing, not the plan's, so it does not count as traffic.
-    """
     lock: threading.RLock = field(default_factory=threading.RLock)
-    group: "Holder | None" = None
-    """The cards that it stands for, once a program for several has run on it."""
 
     def __post_init__(self) -> None:
+        self._empty()
+
+    def _empty(self) -> None:
         self.arena, self.lx = Memory.ddr(0), Memory.lx(0, 1)
         self._residents: WeakValueDictionary[Holding, Resident] = WeakValueDictionary()
         self._arenas: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -95,6 +101,8 @@ class Card:
         """Room for a program. It is freed when the tenant and the buffers are dropped."""
         if self._needed(holdings, arena) > target.ddr_bytes:
             gc.collect()
+        if self._needed(holdings, arena) > target.ddr_bytes and not self._deferred:
+            self._empty()  # the host has every value, so other plans can load theirs again
         if (needed := self._needed(holdings, arena)) > target.ddr_bytes:
             raise Error(
                 f"the programs that share the card need {needed:,} bytes of LPDDR5, "
@@ -142,11 +150,14 @@ class Card:
     def defer(
         self, source: HostTensor, buffer: Resident, dci: Sequence[Nest], type: Type, recipe: str
     ) -> None:
-        """From now on, this buffer has the tensor's values."""
+        """Notes that from now on this buffer has the tensor's values."""
         deferred = self._deferred[source] = Deferred(buffer, dci, type, recipe, source.version())
         buffer.stamp = recipe, (source, deferred)
-        if self.mirrored:
-            self._read_back(source, deferred)
+
+    def mirror(self, source: HostTensor) -> None:
+        """Brings a host tensor up to date, without counting that as traffic."""
+        if source in self._deferred:
+            self._read_back(source, self._deferred[source], is_traffic=False)
 
     def note_copy(self, tensor: HostTensor, buffer: Resident, recipe: str) -> None:
         """Notes that a buffer has the values which the host's tensor has now."""
@@ -155,20 +166,17 @@ class Card:
 
     def read_back(self, tensors: Iterable[HostTensor] | None = None) -> None:
         """Bring these host tensors up to date, or else all of them."""
-        if self.group is not None:
-            self.group.read_back(tensors)
-            return
         with self.lock:
             for source in [*self._deferred] if tensors is None else [t.source() for t in tensors]:
                 if source in self._deferred and type(newest := self.version(source)) is Deferred:
                     self._read_back(source, newest)
 
-    def _read_back(self, source: HostTensor, newest: Deferred) -> None:
+    def _read_back(self, source: HostTensor, newest: Deferred, is_traffic: bool = True) -> None:
         if newest.buffer.stamp != (newest.recipe, (source, newest)):
             raise Error("a call that failed has spoiled state on the card; write that state anew")
         buffer, dci, type = newest.buffer, newest.dci, newest.type
         with np.errstate(all="ignore"):
-            if self.mirrored:
+            if not is_traffic:
                 source.write((...,), copy_out(buffer, dci, type.shape or (), type.element))
             else:
                 source.write((...,), self.download(buffer, dci, type))

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from itertools import accumulate
-from typing import Any
 
 from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp
 from ktir.errors import Error
@@ -11,6 +10,7 @@ from ktir.sim.decode import Op
 from ktir.sim.device import Card, Holding, Resident
 from ktir.sim.elements import element_named
 from ktir.sim.faults import Fault
+from ktir.sim.function import Launch
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
 from ktir.target import STICK_BYTES, Target
@@ -22,11 +22,13 @@ Identify = Callable[[int], Hashable | None]
 class Loaded:
     """A program on a card. On a shared one, resident buffers move, and the others close up."""
 
-    def __init__(self, card: Card, main: Op, target: Target, identify: Identify) -> None:
+    def __init__(
+        self, card: Card, main: Op, target: Target, identify: Identify, defers: bool
+    ) -> None:
         declared = {op.results[0]: op for op in main.walk() if op.name == BufferOp.OPERATION_NAME}
         for op in declared.values():
             _check_capacity(op, target)
-        holdings = _holdings(main, declared, identify) if card.shared else {}
+        holdings = _holdings(main, declared, identify, defers) if card.shared else {}
         ddr, lx = (
             [op for op in declared.values() if op.attributes["space"] == in_ and op not in holdings]
             for in_ in ("ddr", "lx")
@@ -34,8 +36,8 @@ class Loaded:
         first = min((op.attributes["address"] for op in ddr), default=0) if card.shared else 0
         first -= first % STICK_BYTES
         arena = max(map(_end, ddr), default=0) - first
-        # Traces assume the pitch of LX, so on a shared card it must not grow.
-        per_core = target.lx_bytes if card.shared else max(map(_end, lx), default=0)
+        # Kernels are traced again when the pitch of LX grows, which a generator's steps would feel.
+        per_core = target.lx_bytes if defers else max(map(_end, lx), default=0)
         residents = card.allocate(self, set(holdings.values()), arena, per_core, target)
         self.card, self._memories = card, (card.arena, card.lx)
         buffers: dict[Op, Allocation] = {op: residents[held] for op, held in holdings.items()}
@@ -48,7 +50,7 @@ class Loaded:
                 element = element_named(stated["format"])
                 buffers[op] = kind(memory, stated["address"] - base, stated["size"], element)
         self.pointers = {op: Pointer(buffers[op]) for op in declared.values()}
-        self.launches: dict[Op, Any] = {}
+        self.launches: dict[Op, tuple[list[Pointer[Allocation]], Launch]] = {}
         """For those outside loops, whose pointers never change."""
         self.homes = {op: residents[held] for op, held in holdings.items() if not op.results}
         """Where each `ktir.copy_back` that can be deferred leaves its value."""
@@ -73,7 +75,9 @@ def _check_capacity(op: Op, target: Target) -> None:
         raise Fault(message, range(cores), op).explain()
 
 
-def _holdings(main: Op, declared: dict[int, Op], identify: Identify) -> dict[Op, Holding]:
+def _holdings(
+    main: Op, declared: dict[int, Op], identify: Identify, defers: bool
+) -> dict[Op, Holding]:
     """For each resident buffer, and for each `ktir.copy_back` that can be deferred."""
     _require_movable([op for op in declared.values() if op.attributes["space"] == "ddr"])
     users: defaultdict[int, list[Op]] = defaultdict(list)
@@ -95,7 +99,7 @@ def _holdings(main: Op, declared: dict[int, Op], identify: Identify) -> dict[Op,
             # A program with two equal copies may write to one and still read the other.
             repeats[held := holding(held_value, buffer, upload)] += 1
             holdings[buffer] = held._replace(value=(held_value, repeats[held]))
-    for argument in main.blocks[0].arguments:
+    for argument in main.blocks[0].arguments if defers else ():
         # State that the host reads, or that is uploaded twice, must be written back at once.
         *reads, write = users[argument] or [main]
         if write.name == CopyBackOp.OPERATION_NAME and write.operands[1] == argument:

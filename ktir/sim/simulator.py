@@ -31,7 +31,7 @@ from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, ProgramObserver
 from ktir.sim.copies import copy_in, copy_out
 from ktir.sim.decode import Block, Op, Type, decode_function
-from ktir.sim.device import Card, Resident
+from ktir.sim.device import Card, Resident, Writes
 from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, Launch, NewTape
@@ -95,6 +95,7 @@ class Simulator:
         accept: Callable[[list[Array]], None] = lambda results: None,
         card: Card | None = None,
         changes: Changes | None = None,
+        writes: Writes = Writes.HOST,
     ) -> list[Array]:
         """Takes all of `main`'s arguments in order. With `check`, a fault raises `CheckError`.
 
@@ -102,7 +103,7 @@ class Simulator:
         `changes`, the writes wait there. Without a `card` to share, the program has one of its own.
         """
         own = Changes()
-        steps = self.steps(arguments, check, before_launch, accept, card, changes or own)
+        steps = self.steps(arguments, check, before_launch, accept, card, changes or own, writes)
         results = run_together([steps], LockStep(1))
         own.apply()
         return results
@@ -115,6 +116,7 @@ class Simulator:
         accept: Callable[[list[Array]], None],
         card: Card | None,
         changes: Changes,
+        writes: Writes,
     ) -> Steps:
         """Runs as one of several cards, which wait for each other at collectives and at the end."""
         card = card or self._own
@@ -124,7 +126,8 @@ class Simulator:
                 self._observer.begin()
                 tape = self._checked_tape if check else self._plain_tape
                 observer = self._observer if check else None
-                run = _Run(self._load(card), self._functions, self._host, tape, observer)
+                loaded = self._load(card, defers=writes is not Writes.HOST)
+                run = _Run(loaded, self._functions, self._host, tape, observer, writes)
                 run.before_launch = before_launch
                 run.begin(self.written)
                 results = yield from run.main(self._main.blocks[0])
@@ -137,11 +140,12 @@ class Simulator:
             finally:
                 self._host.end()
 
-    def _load(self, card: Card) -> Loaded:
+    def _load(self, card: Card, defers: bool) -> Loaded:
         """Resident buffers are found by their host tensors, so they follow one that is replaced."""
-        sources = [self._host.sources[n] for n in self._kept] if card.shared else []
+        kept = [*self._kept, *(self.written if defers else ())] if card.shared else []
+        sources = [self._host.sources[n] for n in kept]
         if self._loaded is None or sources != self._loaded_for or not self._loaded.is_on(card):
-            self._loaded = Loaded(card, self._main, self._target, self._host.identify)
+            self._loaded = Loaded(card, self._main, self._target, self._host.identify, defers)
             self._loaded_for = sources
         return self._loaded
 
@@ -159,7 +163,6 @@ def _arguments_behind_residents(ops: list[Op], derivations: Mapping[int, Derivat
     resident = {op.results[0] for op in ops if "resident" in op.attributes and op.results}
     copies = (op for op in ops if op.name == CopyInOp.OPERATION_NAME and op.operands[1] in resident)
     values = [op.operands[0] for op in copies]
-    values += [op.operands[1] for op in ops if op.name == CopyBackOp.OPERATION_NAME]
     return {n for value in values if value in derivations for n in derivations[value].arguments}
 
 
@@ -170,6 +173,7 @@ class _Run:
     host: HostValues
     new_tape: NewTape
     observer: ProgramObserver | None
+    writes: Writes
     before_launch: LaunchHook | None = None
     values: dict[int, Any] = field(default_factory=lambda: defaultdict(_not_a_number))
     """Pointers and integers."""
@@ -213,6 +217,8 @@ class _Run:
                 changes.add(home.take, moved)
             source, recipe = self.host.sources[argument], derivations[argument].recipe
             changes.add(card.defer, source, home, op.attributes["dci"], op.operand_types[1], recipe)
+            if self.writes is Writes.MIRRORED:
+                changes.add(card.mirror, source)
 
     def block(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -268,7 +274,7 @@ class _Run:
         try:
             trace = launch(self.new_tape, _no_buffer)
         except BaseException:
-            for pointer in () if self.loaded.card.shared else pointers:
+            for pointer in pointers if self.writes is Writes.HOST else ():
                 self.overwrite(pointer.base)
             raise
         for binding in trace.bindings:

@@ -14,7 +14,7 @@ from torch_mlir import ir
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error, UnsupportedError
 from ktir.report import build_report
-from ktir.report.card import resident_weights
+from ktir.report.card import ResidentKey, resident_buffers
 from ktir.report.report import BUSY
 from ktir.runtime.compilation import log
 from ktir.runtime.planning import plan
@@ -133,7 +133,9 @@ class _Sweep:
             chunk = self._whole(cards, quantize, trace, 1, self._longest, step)
             prompt.update({name: count * value for name, value in chunk.items()})
             # The card also holds the weights that prefill wants in a layout of its own.
-            more = {key: x for key, x in chunk.items() if type(key) is tuple and key not in last}
+            more = {
+                key: x for key, x in chunk.items() if type(key) is ResidentKey and key not in last
+            }
             last.update(more, weight_bytes=sum(more.values()))
             last["scratch_bytes"] = max(last["scratch_bytes"], chunk["scratch_bytes"])
         times = _times("first_token", prompt) | _times("next_token", last)
@@ -170,7 +172,7 @@ class _Sweep:
         from ktir.frontend.capture.precision import matmul_precision
 
         module = traced.operation.clone(ip=False).operation
-        stages = plan(module, settings, (), in_sweep=True, precision=matmul_precision())
+        stages = plan(module, settings.with_precision(matmul_precision()))
         report = build_report(stages["scratchpad"], (), str).to_dict()
         if report["left_out"]:
             raise UnsupportedError(report["left_out"])
@@ -179,7 +181,9 @@ class _Sweep:
             figures[max(_BOUNDS[:2], key=lambda bound: op[f"{bound}_us"])] += op["time_us"]
         held = report["weight_bytes"] + report["state_bytes"]
         scratch = {"scratch_bytes": report["memory_bytes"] - held}
-        return {**figures, **scratch, **resident_weights(stages["scratchpad"])}
+        residents = resident_buffers(stages["scratchpad"], kinds=("weight",))
+        weights = {key: size for key, size in residents.items() if key.names}
+        return {**figures, **scratch, **weights}
 
 
 def _times(name: str, figures: Figures) -> dict[str, Any]:

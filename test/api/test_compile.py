@@ -85,7 +85,7 @@ def test_without_args_each_new_shape_is_compiled_once():
     seen = []
     for count in (4, 8, 4):
         assert_close(lazy(rows(count)), model, rows(count))
-        seen.append(lazy.executable)
+        seen.append(lazy.variant)
     assert seen[0] is seen[2] is not seen[1]
 
 

@@ -25,9 +25,9 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
     model = decoder(name, **changes)
     (row,) = ktir.size(model.config, cards=cards, context=128).rows
     generator = ktir.compile_generator(model, 128, cards=cards)
-    with ktir.profile() as profile:
-        generator.generate(**prompts(127), max_new_tokens=2)
-    prefill, decode = (each.report().to_dict() for each in profile.programs)
+    generator.generate(**prompts(127), max_new_tokens=2)
+    program = generator.program
+    prefill, decode = (program.entry(x).report().to_dict() for x in ("prefill", "decode"))
     assert row["first_token_ms"] == pytest.approx(
         2e-3 * (prefill["time_us"] + prefill["collective_us"]), rel=0.05
     )
@@ -35,8 +35,7 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
         1e-3 * (decode["time_us"] + decode["collective_us"]), rel=0.05
     )
     assert row["state_bytes"] == pytest.approx(decode["state_bytes"], rel=0.02)
-    card = profile.programs[0].card
-    held = (card.group.cards[0] if card.group else card).resident_bytes
+    held = program.cards[0].resident_bytes
     assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.05)
 
 

@@ -248,10 +248,10 @@ def test_state_of_one_shape_is_compiled_once_and_spares_the_old_tensor():
     for name in ("tuple", "shift"):
         model = MODELS[name]()
         program, start = ktir.compile(model, (X,)), copy.copy(model._buffers)
-        first = program.executable
+        first = program.variant
         for _ in range(3):
             program(X)
-        assert program.executable.stages is first.stages
+        assert program.variant.stages is first.stages
     assert torch.equal(start["h"], X * 2)
 
 

@@ -139,7 +139,7 @@ def test_state_that_is_assigned_shares_memory(step):
 
 def test_a_signature_without_places_still_gives_values():
     described = json.loads(
-        json.dumps(ktir.compile(lambda x: -x.t(), (X,)).executable.signature.to_json())
+        json.dumps(ktir.compile(lambda x: -x.t(), (X,)).variant.signature.to_json())
     )
     del described["places"]
     assert torch.equal(Signature.from_json(described).unflatten([X.numpy().T], True), X.t())

@@ -88,7 +88,7 @@ def test_a_state_that_was_seen_before_is_not_compiled_again(route):
     for training in (True, False, True):
         model.train(training).layers[0] = nn.Linear(6, 6).half()
         assert error(program(X), model(X)) < 1e-2
-        seen.append(program.executable)
+        seen.append(program.variant)
     assert seen[0] is seen[2] is not seen[1]
 
 
@@ -144,8 +144,8 @@ def test_hooks_on_every_module_and_autocast():
 
 def test_a_recurrent_layer_is_compiled_once_and_saved(tmp_path):
     program = ktir.compile(model := nn.LSTM(6, 4), (x := X.float(),), dtype=torch.float16)
-    first = program.executable
-    assert error(program(x), model(x)) < 1e-2 and program(x) and program.executable is first
+    first = program.variant
+    assert error(program(x), model(x)) < 1e-2 and program(x) and program.variant is first
     program.save(tmp_path)
 
 

@@ -50,14 +50,15 @@ def test_a_model_that_cannot_resume_takes_its_prompt_whole():
     assert profile.to_dict()["calls"] == 2
 
 
-def test_any_prompt_takes_two_programs_that_share_weights_and_cache(llama):
+def test_any_prompt_takes_two_plans_that_share_weights_and_cache(llama):
     generator, model = llama
     with ktir.profile() as profile:
         for length in 1, 2, 63, 64, 65, 124:
             assert_generates_as_pytorch(generator, model, prompts(length))
-    assert len(profile.programs) == 2
+    assert profile.programs == [generator.program]
+    assert [len(generator.program.entries[x].variants) for x in ("prefill", "decode")] == [1, 1]
     report = profile.programs[-1].report().to_dict()
-    assert profile.programs[0].card.resident_bytes < 1.05 * (
+    assert profile.programs[0].cards[0].resident_bytes < 1.05 * (
         report["weight_bytes"] + 2 * report["state_bytes"]
     )
 
@@ -208,8 +209,8 @@ def test_checkpoints(name, kind):
             assert_generates_as_pytorch(generator, model, tokenizer(text, return_tensors="pt"), 12)
     assert profile.to_dict()["compilations"] <= 5
     if kind is hf.AutoModelForCausalLM:
-        weights = max(each.report().to_dict()["memory_bytes"] for each in profile.programs)
-        assert profile.programs[0].card.resident_bytes <= 1.05 * weights
+        weights = max(x["memory_bytes"] for x in profile.programs[0].report().to_dict()["entries"])
+        assert profile.programs[0].cards[0].resident_bytes <= 1.05 * weights
         ours, theirs = (
             hf.pipeline("text-generation", model=m, tokenizer=tokenizer)(
                 text[:40], max_new_tokens=6, do_sample=False

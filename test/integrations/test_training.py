@@ -98,7 +98,7 @@ def test_it_follows_pytorch_and_copies_little(case):
     figures = profile.to_dict()
     assert figures["compilations"] == 0 and figures["downloaded_bytes"] <= 49 * 4
     uploads = re.findall(r"ktir.upload (%\w+)\S* (?!resident)", step.ir("scratchpad", pretty=True))
-    first_input = len(step.executable.arguments) - len(step.executable.inputs)
+    first_input = len(step.variant.arguments) - len(step.variant.inputs)
     assert all(int(name[4:]) >= first_input for name in uploads if name.startswith("%arg"))
 
 

@@ -49,7 +49,7 @@ def test_ir_resumes(stored, stage):
     weights, given = read_arrays(stored / "saved" / "weights.safetensors"), iter(inputs(stored))
     arguments = [
         next(given) if each.kind == "input" else weights[each.name].copy()
-        for each in program.executable.arguments
+        for each in program.variant.arguments
     ]
     assert_as_before(program.check(*arguments), stored, "simulated", 1e-2)
 

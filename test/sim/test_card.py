@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import ktir
-from ktir.sim.device import Card
+from ktir.runtime.cards import Cards
+from ktir.sim.device import Card, Writes
 
 
 class CountingCard(Card):
@@ -46,7 +47,7 @@ def call(*rows):
 
 def on(card, model, *example, **options):
     program = ktir.compile(model, example, strict=True, **options)
-    program.card = card
+    program.cards = Cards(Writes.CARD, card=card)
     return program
 
 
@@ -95,29 +96,34 @@ def test_a_saved_program_has_the_state_that_the_card_had():
 
 def test_a_call_that_fails_after_writing_spoils_the_state_until_it_is_written_anew():
     card, model = Card(), Stateful()
-    executable = on(card, model, *call(0)).executable
-    executable(call(0), {})
+    program = on(card, model, *call(0))
+    program(*call(0))
 
     def refuse(results):
         raise ktir.Error("refused")
 
-    arguments = executable.bind(executable.signature.flatten(call(1), {}))
+    arguments = program.variant.bind(program.variant.signature.flatten(call(1), {}))
     with pytest.raises(ktir.Error, match="refused"):
-        executable._simulator.run(arguments, accept=refuse, card=card)
+        program.variant._simulator.run(arguments, accept=refuse, card=card, writes=Writes.CARD)
     with pytest.raises(ktir.Error, match="spoiled state"):
-        executable(call(2), {})
+        program(*call(2))
     model.rows.zero_(), model.total.zero_()
-    torch.testing.assert_close(executable(call(2), {}), Stateful()(*call(2)))
+    torch.testing.assert_close(program(*call(2)), Stateful()(*call(2)))
 
 
-def test_a_full_card_is_an_error_until_a_program_is_dropped():
+def test_a_full_card_unloads_other_plans_unless_it_holds_the_only_copy_of_some_state():
     card, x, target = Card(), torch.ones(1, 256).half(), ktir.Target(ddr_bytes=200_000)
-    first, second = (on(card, nn.Linear(256, 256).half(), x, target=target) for _ in range(2))
-    first(x)
+    models = [nn.Linear(256, 256).half().requires_grad_(False) for _ in range(2)]
+    first, second = (on(card, model, x, target=target) for model in models)
+    for program, model in zip((first, second, first), models * 2, strict=False):
+        torch.testing.assert_close(program(x), model(x), atol=1e-2, rtol=0)
+        assert card.resident_bytes < 200_000
+    on(card, Stateful(), *call(0), target=target)(*call(0))
     with pytest.raises(ktir.Error, match=r"share the card need 26\d,\d+ bytes .* has 200,000"):
         second(x)
-    del first
+    del first, program
     second(x)
     del second
+    card.read_back()
     gc.collect()
     assert card.resident_bytes == 0

@@ -97,7 +97,7 @@ class Export:
 
     def planned_outputs(self):
         """What each function's first launch leaves behind when the program itself runs."""
-        executable, left, running = self.program.executable, {}, []
+        variant, left, running = self.program.variant, {}, []
 
         def collect(name=None, pointers=()):
             if running and (last := running.pop())[0] not in left:
@@ -105,10 +105,10 @@ class Export:
             running.append((name, pointers))
 
         with mlir_context():
-            module = executable.stages["loops"]
+            module = variant.stages["loops"]
             grids = {name: attribute_of(op, "grid") for name, op in functions(module).items()}
-            arguments = executable.bind(executable.signature.flatten(self.args, {}))
-            simulator = Simulator(without_reuse(module), executable.host_call)
+            arguments = variant.bind(variant.signature.flatten(self.args, {}))
+            simulator = Simulator(without_reuse(module), variant.host_call)
         simulator.run(arguments, before_launch=collect)
         collect()
         return left

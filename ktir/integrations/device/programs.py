@@ -94,7 +94,7 @@ def _program(form: _Form) -> "ktir.Program | str":
     except Error as error:
         first, *rest = str(error).splitlines()
         return rest[0].partition(": ")[2] if rest and first.endswith(":") else first
-    return ktir.Program(program.executable)  # it has no model to look over at each call
+    return program.frozen()  # it has no model to look over at each call
 
 
 @memoized

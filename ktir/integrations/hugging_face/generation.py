@@ -1,9 +1,9 @@
-"""The programs behind a generator, and which of them each call runs."""
+"""The entry points of a generator's program, and which of them each call runs."""
 
 import logging
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -16,22 +16,26 @@ from ktir.frontend.calling.backward import refusing_backward
 from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
 from ktir.frontend.tensors import to_numpy
+from ktir.frontend.varying.family import bucket_for
 from ktir.integrations.hugging_face.cache import ATTENDS, RECURRENT, State, sliding_windows
 from ktir.integrations.hugging_face.proof import Arguments, Prover
 from ktir.integrations.hugging_face.rotary import require_fixed_frequencies
-from ktir.integrations.hugging_face.sequence import CardCache, Extent, ReadBack
+from ktir.integrations.hugging_face.sequence import CardCache, Extent
 from ktir.integrations.hugging_face.steps import (
     SHORT_CHUNK,
-    Compile,
+    SMALLEST_BUCKET,
     Decoder,
     Needs,
     Stateful,
     Step,
-    bucket_for,
     kept,
     next_step,
 )
 from ktir.integrations.hugging_face.whole import Whole
+from ktir.program import Program
+from ktir.runtime.entry import Entry
+from ktir.runtime.tracer import traced
+from ktir.runtime.variant import Variant
 from ktir.support.host import digest_of
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -46,8 +50,9 @@ class Setup:
     """What all the engines of a generator share."""
 
     max_length: int
-    compile: Compile
-    read_back: ReadBack
+    program: Program
+    new_entry: Callable[..., Entry]
+    """Makes an entry point for a module, with the user's options."""
     memory_bytes: int
     """That of all its cards together."""
     spare: dict[Hashable, list[State]] = field(default_factory=dict)
@@ -68,8 +73,8 @@ class Request:
 class Engine:
     """Runs a model while it stays in one state, and lends state to its sequences.
 
-    A call runs as padded steps, whose programs serve any length, if those are proven to do what
-    the call would. Otherwise it runs whole, by a program for its exact size.
+    A call runs as padded steps, whose variants serve any length, if those are proven to do what
+    the call would. Otherwise it runs whole, by a variant for its exact size.
     """
 
     def __init__(self, model: Any, setup: Setup) -> None:
@@ -81,7 +86,7 @@ class Engine:
             raise UnsupportedError(f"{type(model).__name__} has a cache of a kind of its own")
         require_fixed_frequencies(model, max_length)
         self.model, self.max_length, self._setup = model, max_length, setup
-        self._decoder = Decoder(model)
+        self._decoder, self._read_back = Decoder(model), setup.program.cards.read_back
         self.recurs, self.takes_positions = self._decoder.recurs, self._decoder.takes_positions
         self._attends = any(kind in ATTENDS for kind, _ in self._decoder.kinds)
         self.capacity = (-(-max_length // SHORT_CHUNK) + self.recurs) * SHORT_CHUNK
@@ -90,16 +95,20 @@ class Engine:
         """Some models begin anew, whatever their state, if they are given several tokens."""
         self._needs: dict[Hashable, Needs] = {}
         self._callers: dict[tuple[type[Stateful], Hashable], Stateful] = {}
-        self._programs: dict[Hashable, Any] = {}
-        self._whole_programs: dict[Hashable, Any] = {}
+        self.entries: dict[str, Entry] = {}
+        """Those of the program, for as long as the model is in this engine's state."""
+        self._vetted = weakref.WeakSet[Variant]()
         self._objections: dict[Hashable, str | None] = {}
 
     def follow(self, snapshot: Snapshot) -> None:
         """Takes the model's latest snapshot. All that one engine is given have equal keys."""
         self.snapshot, self._prover = snapshot, Prover(self.model, snapshot)
 
+    def bucket_for(self, rows: int) -> int:
+        return bucket_for(rows, SMALLEST_BUCKET, self.capacity)
+
     def new_cache(self) -> CardCache:
-        return CardCache(self._setup.read_back, self.recurs, len(self._decoder.kinds))
+        return CardCache(self._read_back, self.recurs, len(self._decoder.kinds))
 
     def encode(self, given: dict[str, Any]) -> BaseModelOutput:
         _refuse_others({name: x for name, x in given.items() if not isinstance(x, Tensor)})
@@ -109,10 +118,17 @@ class Engine:
             self._require_room(tensors["input_ids"].shape[1])
             length = torch.export.Dim("length", max=self.capacity)
             sizes = {name: {1: length} for name in tensors}
-        encoder = self.model.get_encoder()
-        if (key := (encoder, *sorted(tensors))) not in self._programs:
-            self._programs[key] = self._setup.compile(encoder, dynamic_shapes=sizes)
-        return BaseModelOutput(self._programs[key](**tensors)[0])
+        # Each set of arguments has sizes of its own to vary, and so is an entry point of its own.
+        others = sorted(tensors.keys() - {self.model.main_input_name, "attention_mask"})
+        name = "_".join(["encoder", *["unmasked"] * ("attention_mask" not in tensors), *others])
+        if self.model.main_input_name not in tensors:
+            name += "_only"
+        if name not in self.entries:
+            self.entries[name] = self._setup.new_entry(self.model.get_encoder(), sizes)
+        program, call = self._setup.program, dict[str, object](tensors)
+        return BaseModelOutput(
+            program.run(program.select(self.entries[name], (), call), (), call)[0]
+        )
 
     def forward(self, given: dict[str, Any]) -> Any:
         prefix, keep = self._decoder.prefix, given.pop("logits_to_keep", 0)
@@ -126,7 +142,7 @@ class Engine:
         encoded = self._encoded(given) if prefix else None
         _refuse_others(given)
         cache = caches[0] if caches else self.new_cache()
-        if not isinstance(cache, CardCache) or cache.read_back != self._setup.read_back:
+        if not isinstance(cache, CardCache) or cache.read_back != self._read_back:
             kind = type(cache).__name__
             raise UnsupportedError(f"pass no cache, or one that this generator gave, not a {kind}")
         keep = keep if isinstance(keep, int) else tuple(torch.as_tensor(keep).view(-1).tolist())
@@ -163,14 +179,15 @@ class Engine:
         for step, call in steps:
             call = call | {"order": cache.extent.order}
             try:
-                program = self._program_for(self.caller(Decoder, cache), call, self._programs)
+                name = "decode" if step.size == 1 else "prefill"
+                variant = self._variant(self._entry(name, Decoder, cache), call)
             except UnsupportedError:
                 if pieces or step.size == 1:
                     raise
                 return self._run_whole(cache, whole, "a chunk of it cannot be compiled")
             if took_chunks and not self._takes_chunks and not pieces:
                 return self._run(cache, request, whole)  # its program has shown that it takes none
-            logits = program(**call)
+            logits = self._setup.program.run(variant, (), call)
             pieces.append(logits if request.only_last else logits[:, step.real])
             cache.advance(cache.extent.after(step))
         return pieces[-1] if request.only_last else kept(torch.cat(pieces, 1), whole["keep"])
@@ -201,16 +218,18 @@ class Engine:
             key = Call(self._decoder, (), whole).key, *values, self._takes_chunks
         if (key := (key, self._prover.premises())) not in self._objections:
             self._objections[key] = self._prover.objection(*needs, whole, steps)
-            _drop_oldest(self._objections, _KEPT_VERDICTS)
+            if len(self._objections) > _KEPT_VERDICTS:
+                del self._objections[next(iter(self._objections))]
         return self._objections[key]
 
     def _run_whole(self, cache: CardCache, whole: Arguments, objection: str) -> Tensor:
         log.info("Running the call at its exact size, since %s", objection)
         call, (padding, rows, _) = whole | {"order": cache.extent.order}, cache.extent
-        program = self._program_for(self.caller(Whole, cache), call, self._whole_programs)
-        if _drop_oldest(self._whole_programs, _KEPT_WHOLE_CALLS):
+        entry = self._entry("whole", Whole, cache)
+        entry.most, known = _KEPT_WHOLE_CALLS, list(entry.variants.values())
+        if (variant := self._variant(entry, call)) not in known and len(known) == entry.most:
             warn(f"a generator compiles for each new length, since {objection}", RecompileWarning)
-        logits: Tensor = program(**call)
+        logits: Tensor = self._setup.program.run(variant, (), call)
         cache.advance(Extent(padding, rows + whole["count"]))
         return logits
 
@@ -223,7 +242,7 @@ class Engine:
     def call_for(self, extent: Extent, step: Step, request: Request) -> Arguments:
         """Gives the arguments of a `Decoder` for a step, but for the order of the beams."""
         mask = request.mask
-        bucket = bucket_for(step.start + step.size, self.capacity)
+        bucket = self.bucket_for(step.start + step.size)
         if self.recurs and bucket >= self.capacity - SHORT_CHUNK:
             bucket = self.capacity
         first, before = step.start + step.real.start, extent.rows - extent.padding
@@ -272,7 +291,9 @@ class Engine:
         """Gives the module of this kind whose buffers are the cache's tensors."""
         if (key := (kind, cache.key)) not in self._callers:
             self._callers[key] = kind(self.model)
-        self._callers[key]._buffers.update(cache.state)
+        for (_, size), caller in self._callers.items():
+            if size == cache.key:
+                caller._buffers.update(cache.state)
         return self._callers[key]
 
     def _allocate(self, shapes: State) -> State:
@@ -294,15 +315,26 @@ class Engine:
                 f"this machine has too little memory for a cache of {size:,} bytes"
             ) from None
 
-    def _program_for(self, caller: Stateful, call: Arguments, known: dict[Hashable, Any]) -> Any:
-        if (key := (caller, Call(caller, (), call).key)) not in known:
-            program = self._setup.compile(caller, kwargs=call)
-            _require_own_state(program, caller)
+    def _entry(self, name: str, kind: type[Stateful], cache: CardCache) -> Entry:
+        """Gives the entry point for a cache. Each size of cache is other state, and has its own."""
+        caller, (batch, encoded) = self.caller(kind, cache), cache.key or (1, None)
+        name += f"_batch{batch}" * (batch > 1)
+        name += f"_over{'x'.join(map(str, encoded))}" if encoded else ""
+        if name not in self.entries:
+            self.entries[name] = self._setup.new_entry(caller)
+        return self.entries[name]
+
+    def _variant(self, entry: Entry, call: Arguments) -> Variant:
+        variant = self._setup.program.select(entry, (), call)
+        if variant not in self._vetted:
+            caller = entry.tracer and entry.tracer.model
+            assert isinstance(caller, Stateful)
+            _require_own_state(variant, caller)
             if isinstance(caller, Decoder):
                 recurrent = (name for name in caller._buffers if name.startswith(RECURRENT))
-                self._takes_chunks &= all(map(program.executable.reads, recurrent))
-            known[key] = program
-        return known[key]
+                self._takes_chunks &= all(map(variant.reads, recurrent))
+            self._vetted.add(variant)
+        return variant
 
     def _encoded(self, given: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
         """The encoder's output and its mask."""
@@ -318,7 +350,7 @@ class Engine:
         if encoded is None or self.model.main_input_name != "input_ids":
             return encoded
         (states, mask), length = encoded, encoded[0].shape[1]
-        missing = max(bucket_for(length, self.capacity) - length, 0)
+        missing = max(self.bucket_for(length) - length, 0)
         mask = torch.ones(states.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         return nn.functional.pad(states, (0, 0, 0, missing)), nn.functional.pad(mask, (0, missing))
 
@@ -360,12 +392,6 @@ def _forms(state: State) -> Hashable:
     return tuple((name, each.shape, each.dtype) for name, each in state.items())
 
 
-def _drop_oldest(table: dict[Hashable, Any], most: int) -> bool:
-    if is_full := len(table) > most:
-        del table[next(iter(table))]
-    return is_full
-
-
 def _refuse_others(given: dict[str, Any]) -> None:
     for name, value in given.items():
         is_empty = isinstance(value, dict) and all(each is None for each in value.values())
@@ -373,9 +399,8 @@ def _refuse_others(given: dict[str, Any]) -> None:
             raise UnsupportedError(f"a generator gives only logits for tokens, and takes no {name}")
 
 
-def _require_own_state(program: Any, decoder: Stateful) -> None:
-    executable = program.executable
-    written = [a.name for a in executable.arguments if a.kind == "buffer"]
-    changed = [effect.name for effect in executable.signature.effects if effect.is_on_model]
+def _require_own_state(variant: Variant, decoder: Stateful) -> None:
+    written = [a.name for a in variant.arguments if a.kind == "buffer"]
+    changed = [effect.name for effect in traced(variant.signature).effects if effect.is_on_model]
     if others := [name for name in written + changed if name not in decoder._buffers]:
         raise UnsupportedError(f"the model keeps state outside its cache, in {others[0]}")

@@ -1,6 +1,6 @@
 """What `generate` and its caller hold for a cache that is on the card."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
@@ -47,8 +47,8 @@ class CardCache(hf.Cache):
         self.read_back, self.offloading = read_back, False
         self._recurs, self._count = recurs, layers
         self.state: State = {}
-        self.key: Hashable = None
-        """What decides the shapes of `state`, once it has any."""
+        self.key: tuple[int, torch.Size | None] | None = None
+        """The batch and the shape of the encoder's output, once `state` has tensors for those."""
         self.extent = Extent()
         self.has_gradient = False
         """Whether PyTorch's cache would have one."""

@@ -95,6 +95,7 @@ class _Engines:
                 snapshot = Snapshot(roots)
                 engine = self._known.pop(snapshot.key, None) or Engine(self._bare, self._setup)
                 engine.follow(snapshot)
+                self._setup.program.entries = engine.entries
                 self._engine = self._known[snapshot.key] = engine
                 if len(self._known) > _KEPT_STATES:
                     del self._known[next(iter(self._known))]
@@ -154,6 +155,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
         __call__=call,
         forward=property(lambda _: forward),
         generate=property(generate),
+        program=property(lambda _: setup.program),
         get_encoder=get_encoder,
         _prepare_cache_for_generation=prepare_cache,
     )

@@ -16,9 +16,6 @@ from ktir.frontend.capture.model import without_computing
 from ktir.integrations.hugging_face.cache import ROWS, State, Window, cache_over, layer_kinds
 from ktir.integrations.hugging_face.rotary import fixed_frequencies
 
-Compile = Callable[..., Any]
-"""`ktir.compile` with the user's options, for programs that share a card."""
-
 Keep = int | tuple[int, ...]
 """The tokens that have logits: how many of the last, with 0 for all, or else their positions."""
 
@@ -67,10 +64,6 @@ def next_step(start: int, count: int, capacity: int, recurs: bool) -> Step:
 
 def kept(logits: Tensor, keep: Keep) -> Tensor:
     return logits[:, -keep:] if isinstance(keep, int) else logits[:, list(keep)]
-
-
-def bucket_for(rows: int, capacity: int) -> int:
-    return min(max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET), capacity)
 
 
 class Stateful(nn.Module, KeepsStateOnCard):

@@ -16,7 +16,10 @@ from ktir.frontend.capture.model import import_model
 from ktir.integrations.hugging_face.generation import Engine, Request, Setup
 from ktir.integrations.hugging_face.loading import load_config, loading, on_meta
 from ktir.integrations.hugging_face.sequence import Extent
-from ktir.integrations.hugging_face.steps import Decoder, Step, bucket_for
+from ktir.integrations.hugging_face.steps import Decoder, Step
+from ktir.program import Program
+from ktir.runtime.cards import Cards
+from ktir.runtime.entry import Entry
 
 
 def _generating(hf: Any, config: Any, classes: list[Any]) -> Any:
@@ -96,7 +99,7 @@ class Workloads:
         start = 0
         while length:
             step = engine.next_step(start, length)
-            program = step.size, bucket_for(step.start + step.size, engine.capacity)
+            program = step.size, engine.bucket_for(step.start + step.size)
             steps[first.setdefault(program, replace(step, count=step.size, pads_left=False))] += 1
             start, length = step.stop, length - step.count
         return steps
@@ -121,7 +124,7 @@ class Workloads:
             return import_model(self.model, (), {"input_ids": ids, "attention_mask": ids}).module
 
     def _engine(self, max_length: int) -> Engine:
-        setup = Setup(max_length, lambda: None, lambda _: None, memory_bytes=1 << 50)
+        setup = Setup(max_length, Program({}, Cards()), Entry, memory_bytes=1 << 50)
         return Engine(self.model, setup)
 
     @contextmanager

@@ -1,6 +1,6 @@
 """PyTorch's optimisers in tensor ops. Every number that a scheduler may change is an input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +24,17 @@ class Rule(NamedTuple):
     """Whether weight decay is added to the gradient."""
     nesterov: bool = False
 
-    def __call__(self, p: Tensor, g: Tensor, old: Moments, rates: Any) -> tuple[Tensor, Moments]:
+    def __call__(
+        self, p: Tensor, g: Tensor, old: Moments, rates: Sequence[Tensor]
+    ) -> tuple[Tensor, Moments]:
         decay, *rest = rates
         g = -g if self.maximizes else g
         return self.update(self, p, g + decay * p if self.decays else g, old, *rest)
 
 
-def require_known(optimizer: Any) -> None:
-    if type(optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
+def require_known(optimizer: object) -> optim.Optimizer:
+    kinds = optim.SGD, optim.Adam, optim.AdamW
+    if not isinstance(optimizer, kinds) or type(optimizer) not in kinds:
         known = "torch.optim.SGD, Adam and AdamW"
         raise UnsupportedError(f"the optimisers are {known}, not {type(optimizer).__name__}")
     own_hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
@@ -45,6 +48,7 @@ def require_known(optimizer: Any) -> None:
             "the update runs on the card, so the optimiser's step cannot be replaced or wrapped; "
             "do that work before or after each step"
         )
+    return optimizer
 
 
 def _is_pytorchs(function: object) -> bool:
@@ -63,7 +67,7 @@ def rule_of(group: Group) -> Rule:
     return Rule(_adam, moments, group["maximize"], decays)
 
 
-def rates_of(group: Group, state: dict[str, Any]) -> tuple[float, ...]:
+def rates_of(group: Group, state: Group) -> tuple[float, ...]:
     """For a parameter's next step: the weight decay, and then the last arguments of its update."""
     lr, decay = float(group["lr"]), float(group["weight_decay"])
     if "betas" not in group:

@@ -3,21 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import count
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ktir.errors import Error, UnsupportedError
+from ktir.errors import Error
 from ktir.frontend.calling import trees
 from ktir.frontend.calling.calls import Call, by_name
 from ktir.frontend.capture.precision import one_precision
 from ktir.frontend.python_state.snapshot import Snapshot, is_dense
 from ktir.frontend.tensors import source_of, to_numpy, to_torch
 from ktir.frontend.torch_private import GLOBAL_BACKWARD_HOOKS
-from ktir.integrations.training import optimisers
+from ktir.integrations.training import optimisers, saved_step
 from ktir.integrations.training.gradients import (
     Gradients,
     Loss,
@@ -25,34 +26,51 @@ from ktir.integrations.training.gradients import (
     tensors_of,
     trace_gradients,
 )
+from ktir.integrations.training.saved_step import Batch
+from ktir.integrations.training.stepping import arguments_for, without_overflow
 from ktir.integrations.training.update import MASTER, Cohort, Update
 from ktir.machine.formats import DL16
-from ktir.support.changes import Changes
+from ktir.program import Program
+from ktir.runtime.entry import Entry
+from ktir.runtime.variant import Args, Kwargs, Variant
 from ktir.support.host import one_look
 
-LOSS_SCALE, SMALLEST_SCALE = 2.0**10, 2.0**-40
 KEPT_TRACES = 16
 WIDE_STATE = "float32_state"
 """A key of each parameter group. `load_state_dict` rounds the optimiser's state to its
 parameter's dtype, but keeps what a group holds."""
 
 
+States = dict[Tensor, optimisers.Group]
+"""The optimiser's state for each parameter, as it will be once a step has been taken."""
+
+
 class _Trace(NamedTuple):
     gradients: Gradients
     versions: list[Hashable]
     """Those of the tensors that the trace had real values of, which Python may have read."""
-    programs: dict[Hashable, Any]
+    entries: dict[Hashable, tuple[Update, Entry]]
+    """One for each division of the parameters into cohorts."""
+
+
+class _Step(NamedTuple):
+    variant: Variant
+    arguments: Kwargs
+    scale: Tensor
+    states: States
 
 
 class Trainer:
+    """Drives a program that takes steps. Each kind of batch is an entry point of that program."""
+
     def __init__(
         self,
-        model: Any,
-        optimizer: Any,
+        model: object,
+        optimizer: object,
         loss: Loss | None,
         limit: float | None,
         dtype: torch.dtype | None,
-        compile: Callable[..., Any],
+        new_entry: Callable[..., Entry],
     ) -> None:
         if not isinstance(model, nn.Module):
             raise Error(f"expected a module to train, but got a {type(model).__name__}")
@@ -60,28 +78,24 @@ class Trainer:
             raise Error(f"loss must be a function of the model's result, but is {loss!r}")
         if limit is not None and not (type(limit) in (int, float) and 0 < limit < inf):
             raise Error(f"max_grad_norm must be a positive number, but is {limit!r}")
-        self._model, self._optimizer, self._loss = model, optimizer, loss
-        self._limit, self._dtype, self._compile = limit, dtype, compile
+        self._model, self._optimizer, self._loss = model, optimisers.require_known(optimizer), loss
+        self._limit, self._dtype, self._new_entry = limit, dtype, new_entry
         self._snapshot: Snapshot | None = None
         self._traces: dict[Hashable, _Trace] = {}
+        self._batches: dict[Hashable, Batch] = {}
+        self._names = (f"step_{n}" if n > 1 else "step" for n in count(1))
         self._trained()
 
-    def program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The one that takes a step on this batch."""
-        return self._prepare(args, kwargs)[0]
-
     @one_look()
-    def step(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """`run` takes a program, its arguments, and the `Changes` in which to leave its writes."""
-        program, arguments, states = self._prepare(args, kwargs)
-        if program.executable.weights is None:
-            run(program, arguments, Changes())
+    def call(self, program: Program, args: Args, kwargs: Kwargs, check: bool) -> Tensor:
+        variant, arguments, scale, states = self.prepare(program, args, kwargs)
+        if variant.is_meta:
             return torch.empty((), device="meta")
-        loss, changes = _without_overflow(partial(run, program, arguments), arguments["scale"])
+        loss, changes = without_overflow(partial(program.run, variant, (), arguments, check), scale)
         for parameter, state in states.items():
             if "exp_avg" in state:
-                count = state["step"] = torch.as_tensor(state.get("step", 0.0))
-                changes.add(count.fill_, float(count) + 1)
+                taken = state["step"] = torch.as_tensor(state.get("step", 0.0))
+                changes.add(taken.fill_, float(taken) + 1)
             if state:
                 changes.add(self._keep, parameter, state)
         # Without this, a scheduler warns that no step was taken.
@@ -89,23 +103,36 @@ class Trainer:
         changes.apply()
         return loss
 
-    def _keep(self, parameter: Tensor, state: dict[str, Any]) -> None:
+    def settle(self, program: Program) -> None:
+        # Before its first step a parameter's moments are new tensors, which all batches must share.
+        states: States = {}
+        for batch in list(self._batches.values()):
+            self.prepare(program, *batch.example(), states)
+
+    def to_json(self) -> object:
+        groups, own = self._trained(), tensors_of(self._model)
+        states = {name: self._optimizer.state.get(own[name], {}) for name in groups}
+        return saved_step.to_json(self._batches.values(), groups, states)
+
+    def _keep(self, parameter: Tensor, state: optimisers.Group) -> None:
         self._optimizer.state[parameter].update(state)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        call, own, groups = (
-            Call(self._model, args, kwargs),
-            tensors_of(self._model),
-            self._trained(),
-        )
-        gradients, _, programs = self._traced(call, list(groups))
-        cohorts, states, held = defaultdict[Any, list[str]](list), {}, dict(own)
+    def prepare(
+        self, program: Program, args: Args, kwargs: Kwargs, states: States | None = None
+    ) -> _Step:
+        """Compiles the step for a batch if need be, and works out its arguments."""
+        call, states = Call(self._model, args, kwargs), {} if states is None else states
+        own, groups = tensors_of(self._model), self._trained()
+        gradients, _, entries = self._traced(call, list(groups))
+        cohorts = defaultdict[tuple[int, optimisers.Rule, tuple[float, ...]], list[str]](list)
+        held = dict(own)
         for name in gradients.names:
             group, parameter = groups[name], own[name]
             rule = optimisers.rule_of(group)
             rates = optimisers.rates_of(group, self._optimizer.state.get(parameter, {}))
             cohorts[id(group), rule, rates].append(name)
-            states[parameter] = self._state_of(parameter, group, rule.moments)
+            if parameter not in states:
+                states[parameter] = self._state_of(parameter, group, rule.moments)
             held |= {
                 f"{name}:{k}": x
                 for k, x in states[parameter].items()
@@ -113,23 +140,24 @@ class Trainer:
             }
         key = tuple(Cohort(rule, tuple(names)) for (_, rule, _), names in cohorts.items())
         batch, _ = trees.flatten(_ordered(by_name(call.parameters, args, kwargs), call))
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in batch):
-            raise UnsupportedError(
-                "the batch requires a gradient, which a step does not give; detach it, or make "
-                "what computes it a part of the model"
-            )
-        arguments = {
-            "batch": [x if isinstance(x, Tensor) else to_torch(x) for x in batch],
-            "scale": torch.tensor(LOSS_SCALE, dtype=torch.float32),
-            "rates": [torch.tensor(rates, dtype=torch.float32) for _, _, rates in cohorts],
-        }
-        if key not in programs:
+        arguments, scale = arguments_for(batch, [rates for _, _, rates in cohorts])
+        if key not in entries:
             overflows = torch.float16 in (self._dtype, *(x.dtype for x in own.values()))
-            (update := Update(gradients, key, self._limit, overflows)).hold(held)
-            programs[key] = update, self._compile(update, kwargs=arguments)
-        update, program = programs[key]
+            update = Update(gradients, key, self._limit, overflows)
+            entries[key] = update, self._new_entry(update, fixed=True)
+        update, entry = entries[key]
         update.hold(held)
-        return program, arguments, states
+        variant = program.select(entry, (), arguments)
+        known = self._batches.pop(call.key, None)
+        name = known.entry if known else next(self._names)
+        self._batches[call.key] = Batch(name, call, [x.names for x in key], gradients.draws)
+        if len(self._batches) > KEPT_TRACES:
+            del self._batches[next(iter(self._batches))]
+        listed = program.entries | {name: entry}
+        program.entries = {
+            x.entry: listed[x.entry] for x in self._batches.values() if x.entry in listed
+        }
+        return _Step(variant, arguments, scale, states)
 
     def _trained(self) -> dict[str, optimisers.Group]:
         """The group of each parameter that is not frozen."""
@@ -176,7 +204,9 @@ class Trainer:
                 del self._traces[next(iter(self._traces))]
         return self._traces[key]
 
-    def _state_of(self, parameter: Tensor, group: Any, moments: tuple[str, ...]) -> dict[str, Any]:
+    def _state_of(
+        self, parameter: Tensor, group: optimisers.Group, moments: tuple[str, ...]
+    ) -> optimisers.Group:
         """Its state in the optimiser, or what that will be after its first step, in float32."""
         state, wide = dict(self._optimizer.state.get(parameter, {})), {}
         is_narrow = parameter.dtype != torch.float32
@@ -193,24 +223,6 @@ class Trainer:
         return state
 
 
-def _without_overflow(
-    run: Callable[[Changes], list[Tensor]], scale: Tensor
-) -> tuple[Tensor, Changes]:
-    """Takes a step with the largest loss scale that does not overflow, and the same dropout.
-
-    Each step begins at the full scale, so that one outlier costs later steps no precision.
-    """
-    dice = torch.get_rng_state()
-    while True:
-        loss, *verdict = run(changes := Changes())
-        if all(verdict):
-            return loss, changes
-        torch.set_rng_state(dice)
-        if not loss.isfinite() or scale < SMALLEST_SCALE:
-            raise Error(f"the gradients are not finite, with a loss of {loss:g}; nothing changed")
-        scale /= 16
-
-
 def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
     """The float32 values that `narrow` was rounded from, except where the user has changed it."""
     if wide is None or wide.shape != narrow.shape:
@@ -223,5 +235,5 @@ def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
     return wide if is_same.all() else torch.where(is_same, wide, narrow.float())
 
 
-def _ordered(named: dict[str, Any], call: Call) -> dict[str, Any]:
+def _ordered(named: Kwargs, call: Call) -> Kwargs:
     return {name: named[name] for name in call.tree.keys}

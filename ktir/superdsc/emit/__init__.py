@@ -1,8 +1,9 @@
 """Exporting a planned module as SuperDSC bundles, with a manifest that says how to run them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch_mlir import ir
@@ -13,19 +14,28 @@ from ktir.dialect.module import stage_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.machine.shards import CARD
+from ktir.superdsc.emit.bundle import Bundle
 from ktir.superdsc.emit.document import SCHEMAS
 from ktir.superdsc.emit.manifest import Manifest
 from ktir.support.arrays import write_arrays
 from ktir.support.collector import paused_collector
 from ktir.support.files import StrPath, atomic_folder
 from ktir.support.host import HostTensor
+from ktir.support.pool import Pool
 
-__all__ = ["SCHEMAS", "write_export"]
+__all__ = ["SCHEMAS", "Plan", "write_export", "write_plans"]
 
 VERSION = 4
 
 
-@paused_collector()
+class Plan(NamedTuple):
+    """One variant of an entry point."""
+
+    entry: str
+    module: ir.Operation
+    weights: Mapping[str, HostTensor] | None
+
+
 def write_export(
     module: ir.Operation,
     folder: StrPath,
@@ -36,50 +46,95 @@ def write_export(
 
     Without `weights`, whoever runs the export passes them after the inputs.
     """
+    write_plans([Plan("main", module, weights)], folder, schema)
+
+
+@paused_collector()
+def write_plans(plans: Sequence[Plan], folder: StrPath, schema: str) -> None:
+    """Writes a manifest for each plan, over one set of bundles and one copy of the weights.
+
+    That of the first plan is `manifest.json`, which lists them all.
+    """
     if schema not in SCHEMAS:
         raise Error(f"schema must be one of {SCHEMAS}, but is {schema!r}")
-    if (stage := stage_of(module)) != "scratchpad":
+    for stage in {stage_of(plan.module) for plan in plans} - {"scratchpad"}:
         raise Error(f"SuperDSC is written from the scratchpad stage, but the module is at {stage}")
-    program = Manifest(module)
-    own = [name for name in program.parameters if name != CARD]
-    divided = [name for name in own if name in program.shards]
-    whole = [name for name in own if name not in program.shards]
-    parameters = {} if weights is None else _parameters(program, weights, whole)
+    bundles: dict[Bundle, str] = {}
+    programs = [Manifest(plan.module, bundles) for plan in plans]
+    weights, suffixes = _Weights(), ["", *(f"_{n}" for n in range(1, len(plans)))]
+    keys = [
+        weights.add(program, plan.weights) for program, plan in zip(programs, plans, strict=True)
+    ]
+    entries = [
+        {"name": plan.entry, "manifest": f"manifest{suffix}.json"}
+        for plan, suffix in zip(plans, suffixes, strict=True)
+    ]
     with atomic_folder(folder, "SuperDSC bundles") as fresh:
-        for bundle, name in program.bundles.items():
+        for bundle, name in bundles.items():
             bundle.write(fresh / name, schema)
+        stored = weights.write(fresh, programs[0].cards)
+        for plan, program, own, suffix in zip(plans, programs, keys, suffixes, strict=True):
+            manifest = {
+                "format": "ktir-superdsc",
+                "version": VERSION,
+                "schema": schema,
+                **({} if suffix else {"entries": entries}),
+                **(stored if own else {"weights": None}),
+                "stored_as": {name: key for name, key in own.items() if key != name},
+                "literals": _write_tensors(
+                    fresh / f"literals{suffix}.safetensors", program.literals
+                ),
+                "host": _write_host_functions(fresh / f"host{suffix}.mlir", plan.module),
+            }
+            text = _format_manifest(manifest | program.fields())
+            (fresh / f"manifest{suffix}.json").write_text(text)
+
+
+class _Weights:
+    """The parameters of all the plans. One that two plans divide differently is stored twice."""
+
+    def __init__(self) -> None:
+        self._pool = Pool()
+        self._users: dict[str, tuple[Manifest, str]] = {}
+
+    def add(self, program: Manifest, weights: Mapping[str, HostTensor] | None) -> dict[str, str]:
+        """Gives the key under which each of a plan's parameters is stored."""
+        if weights is None:
+            return {}
+        keys = {}
+        for name in (name for name in program.parameters if name != CARD):
+            if name not in weights:
+                raise Error(f"there is no value for the weight {name}")
+            keys[name] = self._pool.add(name, weights[name], program.shards.get(name))
+            self._users[keys[name]] = program, name
+        return keys
+
+    def write(self, folder: Path, cards: int) -> dict[str, object]:
+        """Gives the fields by which a manifest names the files."""
+        divided = [key for key, (program, name) in self._users.items() if name in program.shards]
+        whole = {key: self._array(key) for key in self._users if key not in divided}
         files: dict[str, object] = {
-            "weights": _write_tensors(fresh / "weights.safetensors", parameters),
-            "literals": _write_tensors(fresh / "literals.safetensors", program.literals),
-            "host": _write_host_functions(fresh / "host.mlir", module),
+            "weights": _write_tensors(folder / "weights.safetensors", whole)
         }
-        if weights is not None and divided:
+        if divided:
             files["card_weights"] = [
                 _write_tensors(
-                    fresh / f"shards-{card}.safetensors",
-                    _parameters(program, weights, divided, card),
+                    folder / f"shards-{card}.safetensors",
+                    {key: self._array(key, card) for key in divided},
                 )
-                for card in range(program.cards)
+                for card in range(cards)
             ]
-        manifest = {"format": "ktir-superdsc", "version": VERSION, "schema": schema, **files}
-        (fresh / "manifest.json").write_text(_format_manifest(manifest | program.fields()))
+        return files
 
-
-def _parameters(
-    program: Manifest, weights: Mapping[str, HostTensor], names: list[str], card: int = 0
-) -> dict[str, Array]:
-    arrays = {}
-    for name in names:
-        if name not in weights:
-            raise Error(f"there is no value for the weight {name}")
-        array, (shape, dtype) = weights[name].array(), program.values[name]
+    def _array(self, key: str, card: int = 0) -> Array:
+        program, name = self._users[key]
+        array, (shape, dtype) = self._pool.tensors[key].array(), program.values[name]
         if (shard := program.shards.get(name)) and array.shape == shard.whole(shape):
             array = shard.take(array, card, program.cards)
         if (array.shape, array.dtype) != (shape, dtype):
             found = f"{array.dtype}{list(array.shape)}"
             raise Error(f"the weight {name} must be {dtype}{list(shape)}, but is {found}")
-        arrays[name] = array
-    return arrays
+        return array
 
 
 def _write_tensors(path: Path, arrays: Mapping[str, Array]) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import isnan
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -33,13 +32,14 @@ from ktir.target import REGION_BYTES, TENSOR_BYTES
 class Manifest:
     """The host program of a planned module, with a name for each host value."""
 
-    def __init__(self, module: ir.Operation) -> None:
+    def __init__(self, module: ir.Operation, bundles: dict[Bundle, str]) -> None:
+        """Each bundle that it launches is added to `bundles`, with the name of its folder."""
         planned = read_schedule(module)
         schedule = planned.as_run()
         self.values: dict[str, HostInfo] = {}
         self.parameters: list[str] = []
         self.literals: dict[str, Array] = {}
-        self.bundles: dict[Bundle, str] = {}
+        self.bundles = bundles
         self.cards = options_of(module).cards
         self.shards: dict[str, Shard] = {}
         target = target_of(module)
@@ -209,7 +209,7 @@ class Manifest:
         dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
         return {"value": name, "address": buffer.memory.address, "size": buffer.size, "dci": dci}
 
-    def _add(self, op: str, **fields: Any) -> None:
+    def _add(self, op: str, **fields: object) -> None:
         self._steps.append({"op": op, **fields})
 
 

@@ -29,7 +29,7 @@ _MAX_RANK = 32
 
 class _Type(NamedTuple):
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
@@ -38,9 +38,9 @@ class _Type(NamedTuple):
 class Export:
     """Decodes every step before it runs any, and writes to arguments only when all have run."""
 
-    def __init__(self, folder: Path, card: int = 0) -> None:
-        self.folder = folder
-        self.manifest = manifest = read_json(folder / MANIFEST)
+    def __init__(self, path: Path, card: int = 0) -> None:
+        self.path = path
+        self.manifest = manifest = read_json(path)
         manifest["format"].expect("ktir-superdsc")
         self.version = manifest["version"].integer(1, 4)
         self.cards = 1 if manifest.get("cards").value is None else manifest["cards"].integer(1, 8)
@@ -60,18 +60,20 @@ class Export:
         ]
         own = manifest.get("card_weights")
         shards = [] if own.value is None else own.elements()[card : card + 1]
-        self.stored = {
-            name: file
-            for file in (manifest["weights"], manifest["literals"], *shards)
-            if file.value is not None
-            for name in _read_tensors(file, lambda tensors: list(tensors.keys()))
+        weights, renamed = _stored(manifest["weights"], *shards), manifest.get("stored_as", {})
+        keys = {
+            x.value: renamed.get(x.value, x.value).text()
+            for x in self._names(manifest["parameters"])
         }
+        self.stored = {name: weights[key] for name, key in keys.items() if key in weights}
+        """The file and the key of each parameter and literal."""
+        self.stored |= _stored(manifest["literals"])
         self.arguments = self._names(manifest["inputs"])
         if manifest["weights"].value is None and not shards:
             self.arguments += (x for x in self._names(manifest["parameters"]) if x.value != CARD)
         self.values |= {CARD: np.array([card], np.int64)} if CARD in self.types else {}
         self.outputs = self._names(manifest["outputs"])
-        readers: dict[str, Callable[[Field], Callable[[], Any]]] = {
+        readers: dict[str, Callable[[Field], Callable[[], Callable[[], None] | None]]] = {
             "copy_in": self._copy_in,
             "launch": self._launch,
             "call": self._call,
@@ -86,12 +88,27 @@ class Export:
             step["op"].lookup(readers, "step")(step) for step in manifest["steps"].elements()
         ]
 
-    def run(self, args: Sequence[Any]) -> list[Array]:
+    def entries(self) -> list[tuple[str, Path]]:
+        """Gives the entry point and the manifest of each plan in the folder, this one first."""
+        if (listed := self.manifest.get("entries")).value is None:
+            return [("main", self.path)]
+        return [(each["name"].text(), each["manifest"].neighbour()) for each in listed.elements()]
+
+    def takes(self, args: Sequence[object]) -> bool:
+        """Whether these arguments have the shapes and the dtypes that this plan was made for."""
+        for name, arg in zip(self.arguments, args, strict=False):
+            (shape, dtype), shard = self.type_of(name), self._shard(name)
+            array = as_array(arg, f"argument {name.value!r}")
+            if (array.shape, array.dtype) != (shard.whole(shape) if shard else shape, dtype):
+                return False
+        return len(args) == len(self.arguments)
+
+    def run(self, args: Sequence[object]) -> list[Array]:
         """Run every card, a step at a time, on arguments that are whole."""
         names = [name.value for name in self.arguments]
         if len(args) != len(names):
             self.manifest["inputs"].fail(f"takes the arguments {names}, but got {len(args)}")
-        self.peers += [Export(self.folder, card) for card in range(1, self.cards)]
+        self.peers += [Export(self.path, card) for card in range(1, self.cards)]
         given = {n: as_array(arg, f"argument {n!r}") for n, arg in zip(names, args, strict=True)}
         for card, peer in enumerate(self.peers):
             peer.peers = self.peers
@@ -269,8 +286,8 @@ class Export:
             return self.values[name.value]
         if name.value not in self.stored:
             name.fail(f"nothing has given {name.value!r} a value")
-        file = self.stored[name.value]
-        value: Array = _read_tensors(file, lambda tensors: tensors.get_tensor(name.value))
+        file, key = self.stored[name.value]
+        value: Array = _read_tensors(file, lambda tensors: tensors.get_tensor(key))
         if value.dtype not in (dtype, np.uint8) or value.nbytes != prod(shape) * dtype.itemsize:
             file.fail(f"{name.value!r} in {file.value} is not {self.type_of(name)}")
         return value.reshape(-1).view(dtype).reshape(shape)
@@ -286,6 +303,15 @@ def _type(entry: Field) -> _Type:
     return _Type(shape, np.dtype(kind))
 
 
+def _stored(*files: Field) -> dict[str, tuple[Field, str]]:
+    return {
+        key: (file, key)
+        for file in files
+        if file.value is not None
+        for key in _read_tensors(file, lambda tensors: list(tensors.keys()))
+    }
+
+
 def _read_tensors(file: Field, read: Callable[[Any], Any]) -> Any:
     path = file.neighbour()
     if not path.is_file():
@@ -298,7 +324,7 @@ def _read_tensors(file: Field, read: Callable[[Any], Any]) -> Any:
 
 
 @np.errstate(all="ignore")
-def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
+def _converted(values: Array, dtype: np.dtype[np.generic]) -> Array:
     return values.astype(dtype)
 
 

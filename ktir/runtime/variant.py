@@ -1,11 +1,10 @@
-"""A program for one set of shapes: its stages, its weights, and the simulator that runs it."""
+"""A variant: one static plan, with the signature and the weights by which it serves a call."""
 
-import copy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import numpy as np
 from torch_mlir import ir
@@ -17,19 +16,27 @@ from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.report import Report, build_report
+from ktir.runtime.cards import Cards, Team
 from ktir.runtime.compilation import Stages, log
+from ktir.sim.links import LockStep
+from ktir.sim.simulator import Simulator
 from ktir.support.changes import Changes
 from ktir.support.collector import paused_collector
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, one_look, refuse_shared_writes
 
 if TYPE_CHECKING:
-    from ktir.sim.device import Card
+    from ktir.frontend.calling.calls import Call
+    from ktir.frontend.tensors import TensorLike
+
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Weights = Mapping[str, HostTensor]
 
 
 class Signature(Protocol):
     """How a Python call maps to the tensors of `main`, and back."""
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]: ...
+    def flatten(self, args: Args, kwargs: Kwargs) -> list[HostTensor]: ...
 
     def accept(self, arrays: Sequence[Array]) -> None:
         """Raise if these results show that the call is not one that the program can serve."""
@@ -38,33 +45,12 @@ class Signature(Protocol):
         self,
         arrays: Sequence[Array],
         like_torch: bool,
-        call: Any = None,
+        call: tuple[Args, Kwargs] | None = None,
         changes: Changes | None = None,
-        weights: "Weights" = None,
-    ) -> Any: ...
+        weights: Weights | None = None,
+    ) -> object: ...
 
-    def to_json(self) -> Any: ...
-
-
-Weights = Mapping[str, HostTensor] | None
-Portable = tuple[Any, Weights]
-"""For a program whose sizes vary: its graphs as JSON, and all their weights."""
-
-
-class Selector(Protocol):
-    """Gives the executable for each call."""
-
-    @property
-    def fixed(self) -> bool:
-        """Whether every call must be like the first."""
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Executable": ...
-
-    def again(self) -> "Executable | None":
-        """The executable for a call like the latest one."""
-
-    def portable(self) -> Portable | None:
-        """What a saved program needs besides that executable. Raises if nothing would do."""
+    def to_json(self) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,7 @@ class MainSignature:
 
     arguments: list[Argument]
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[HostTensor]:
+    def flatten(self, args: Args, kwargs: Kwargs) -> list[HostTensor]:
         names = [argument.name for argument in self.arguments]
         if len(args) > len(names) or sorted(kwargs) != sorted(names[len(args) :]):
             raise Error(
@@ -90,11 +76,11 @@ class MainSignature:
         self,
         arrays: Sequence[Array],
         like_torch: bool,
-        call: Any = None,
+        call: tuple[Args, Kwargs] | None = None,
         changes: Changes | None = None,
-        weights: "Weights" = None,
-    ) -> Any:
-        results: list[Any] = list(arrays)
+        weights: Weights | None = None,
+    ) -> object:
+        results: Sequence[object] = arrays
         if like_torch:
             from ktir.frontend.calling.backward import refusing_backward
             from ktir.frontend.tensors import to_torch
@@ -108,28 +94,31 @@ class MainSignature:
 
 
 @dataclass(eq=False)
-class Executable:
-    """Not thread-safe: `Program` holds the lock."""
+class Variant:
+    """A plan with its signature. It is not thread-safe: its `Program` holds the lock."""
 
     stages: Stages
     signature: Signature
     weights: Weights
-    """The arguments that the program supplies itself; None for a model on the `meta` device."""
-    card: "Card | None" = None
-    """One that it shares with other programs. Without it, it has a card of its own."""
-    _built: list[Any] = field(default_factory=list)
+    """The arguments that the program supplies itself."""
+    is_meta: bool = False
+    """Whether the model is on the `meta` device, so that its weights have no values."""
+    call: "Call | None" = None
+    """The latest call that a model's entry point chose this variant for."""
+    _built: list[Simulator | Team] = field(default_factory=list)
     """The simulator, once there is one. Copies share the list."""
 
     def __call__(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
+        cards: Cards,
         check: bool = False,
         changes: Changes | None = None,
-    ) -> Any:
+    ) -> object:
         """Given `changes`, this leaves there what the call does to tensors and Python objects."""
         own, call = Changes(), (args, kwargs)
-        results = self.run(self.signature.flatten(args, kwargs), check, changes or own)
+        results = self.run(self.signature.flatten(args, kwargs), cards, check, changes or own)
         result = self.signature.unflatten(
             results, _holds_torch(call), call, changes or own, self.weights
         )
@@ -139,21 +128,22 @@ class Executable:
     @paused_collector()
     @one_look()
     def run(
-        self, inputs: Sequence[HostTensor], check: bool = False, changes: Changes | None = None
+        self,
+        inputs: Sequence[HostTensor],
+        cards: Cards,
+        check: bool = False,
+        changes: Changes | None = None,
     ) -> list[Array]:
         arguments, simulator = self.bind(inputs), self._simulator
         refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
         if check:
-            self.read_back()
+            cards.read_back(self.weights.values())
         log.info("Running under the checker" if check else "Running")
         accept = self.signature.accept
-        return list(simulator.run(arguments, check, None, accept, self.card, changes))
-
-    def bound_to(self, signature: Signature, weights: Weights) -> "Executable":
-        """The same plan on the same simulator, for another trace that gave the same graph."""
-        other = copy.copy(self)
-        other.signature, other.weights = signature, weights
-        return other
+        if isinstance(simulator, Team):
+            return simulator.run(arguments, check, None, accept, cards, changes)
+        card = cards.connect(LockStep(1))[0]
+        return simulator.run(arguments, check, None, accept, card, changes, cards.writes)
 
     def report(self) -> Report:
         with mlir_context():
@@ -173,19 +163,18 @@ class Executable:
             value = body(main_of(self.stages[self.stages.planned])).arguments[position]
             return any(user.name != "ktir.write_back" for user in users(value))
 
-    def read_back(self) -> None:
-        """Bring the host's copy of the weights and the state up to date."""
-        if self.card is not None and self.weights:
-            self.card.read_back(self.weights.values())
-
     def bind(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`."""
-        weights, given = self._real_weights(), iter(inputs)
+        if self.is_meta:
+            raise Error(
+                "the model is on the meta device, so it has no values to run with; "
+                "it can still be reported and exported"
+            )
+        weights, given = self.weights, iter(inputs)
         return [weights[a.name] if self._supplies(a) else next(given) for a in self.arguments]
 
     def rehearsal(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`, with copies in place of those that a run would change."""
-        self.read_back()
         arguments = self.bind(inputs)
         for n in self._simulator.written:
             arguments[n] = ArrayTensor(arguments[n].array().copy())
@@ -212,36 +201,25 @@ class Executable:
             return Evaluator(module)
 
     @property
-    def _simulator(self) -> Any:
+    def _simulator(self) -> Simulator | Team:
         if not self._built:
             with mlir_context():
                 self._built.append(self.simulator_of(self.stages["loops"]))
         return self._built[0]
 
-    def simulator_of(self, module: ir.Operation) -> Any:
-        """For this program's `loops` stage, or an edited copy of it."""
-        from ktir.runtime.cards import Cards
-        from ktir.sim import Simulator
-
-        return (Cards if options_of(module).cards > 1 else Simulator)(module, self.host_call)
+    def simulator_of(self, module: ir.Operation) -> Simulator | Team:
+        """Builds a simulator for this plan's `loops` stage, or for an edited copy of it."""
+        return (Team if options_of(module).cards > 1 else Simulator)(module, self.host_call)
 
     def _supplies(self, argument: Argument) -> bool:
-        return argument.kind != "input" and (self.weights is None or argument.name in self.weights)
-
-    def _real_weights(self) -> Mapping[str, HostTensor]:
-        if self.weights is None:
-            raise Error(
-                "the model is on the meta device, so it has no values to run with; "
-                "it can still be reported and exported"
-            )
-        return self.weights
+        return argument.kind != "input" and (self.is_meta or argument.name in self.weights)
 
 
 def _no_host_call(name: str, arguments: Sequence[Array]) -> Sequence[Array]:
     raise Error(f"@{name} is called as a host function, but has no ktir.kind")
 
 
-def _checked(argument: Argument, value: Any) -> HostTensor:
+def _checked(argument: Argument, value: object) -> HostTensor:
     tensor: HostTensor
     if isinstance(value, np.ndarray | np.generic):
         tensor = ArrayTensor(np.asarray(value))
@@ -258,11 +236,11 @@ def _checked(argument: Argument, value: Any) -> HostTensor:
     return tensor
 
 
-def _is_torch(value: Any) -> bool:
+def _is_torch(value: object) -> "TypeGuard[TensorLike]":
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _holds_torch(tree: Any) -> bool:
+def _holds_torch(tree: object) -> bool:
     """Results are torch tensors unless the call has NumPy arrays and no tensors."""
     leaves = _leaves(tree)
     if any(map(_is_torch, leaves)):
@@ -272,7 +250,7 @@ def _holds_torch(tree: Any) -> bool:
     )
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: object) -> list[object]:
     if isinstance(tree, Mapping):
         tree = list(tree.values())
     if isinstance(tree, list | tuple):
