@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling import trees
 from ktir.frontend.calling.calls import Call, by_name
 from ktir.frontend.capture.precision import one_precision
