@@ -137,6 +137,28 @@ def models(repeats: int) -> list[bool]:
     return met
 
 
+def second_bucket() -> float:
+    import torch
+
+    import ktir
+
+    model, _, inputs = load("bert")
+    sizes = {name: {1: torch.export.Dim("length", max=512)} for name in inputs}
+    short, long = ({n: x[:, :1].repeat(1, k) for n, x in inputs.items()} for k in (40, 100))
+    program = ktir.compile(model, kwargs=short, dynamic_shapes=sizes, strict=True)
+    program.ir("loops", pretty=False)
+    start = time.perf_counter()
+    program.select(program.entries["main"], (), long).stages["loops"]
+    return time.perf_counter() - start
+
+
+def bucket(repeats: int) -> list[bool]:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        ours = median(pool.apply(second_bucket) for _ in range(repeats))
+    (peer,) = measure(repeats, (export, "bert"))
+    return [show("bert, a second bucket", ours, "torch.export", peer.seconds, 0.6)]
+
+
 def cache(repeats: int) -> list[bool]:
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, KTIR_CACHE_DIR=folder):
         measure(1, (compile_only, "bert"))
@@ -213,7 +235,9 @@ def opt(repeats: int) -> list[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (models, cache, granite, chain, growth, memory, opt)}
+    parts = {
+        part.__name__: part for part in (models, bucket, cache, granite, chain, growth, memory, opt)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--repeats", type=int, default=3)

@@ -1,6 +1,6 @@
 """Plan whole large models on `meta`. Compile times are set against a peer in the same run.
 
-python benchmarks/sizing.py [sweep] [listed] [llama] [published] [lora] [--page FILE]
+python benchmarks/sizing.py [sweep] [lone] [listed] [llama] [published] [lora] [--page FILE]
 """
 
 import argparse
@@ -38,6 +38,16 @@ def sweep(options):
     print(f"{len(sizing.rows)} configurations: {seconds:.0f} s, {seconds / export:.1f} exports")
     if options.page:
         sizing.write_html(options.page, "Granite 3 8B")
+
+
+def lone(_):
+    """One configuration, when both tools have run once on something small."""
+    model, inputs = granite_8b()
+    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    ktir.compile(torch.nn.Linear(64, 64).half(), torch.ones(2, 64).half())
+    _, export = timed(lambda: torch.export.export(model, (), inputs | {"use_cache": False}))
+    _, seconds = timed(lambda: ktir.size(model, 1, 1, 2048))
+    print(f"One configuration: {seconds:.2f} s, {seconds / export:.2f} exports (<= 0.5)")
 
 
 def listed(_):
@@ -95,7 +105,7 @@ def lora(_):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parts = {part.__name__: part for part in (sweep, listed, llama, published, lora)}
+    parts = {part.__name__: part for part in (sweep, lone, listed, llama, published, lora)}
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--page", help="where to write the sweep's page")
     options = parser.parse_args()

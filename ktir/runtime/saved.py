@@ -63,7 +63,7 @@ class _Record(NamedTuple):
     stages: Stages
     described: object
     """The signature, or else the templates, as JSON."""
-    keys: Mapping[str, str] | None
+    keys: Mapping[str, str]
     """Where each weight is stored, if not under its name. Templates say that themselves."""
 
     @property
@@ -75,7 +75,7 @@ class _Record(NamedTuple):
         with mlir_context():
             arguments = model_arguments_of(self.stages[self.stages.planned])
         own = (a for a in arguments if a.kind != "input" and self.described is not None)
-        return {a.name: a._replace(name=(self.keys or {}).get(a.name, a.name)) for a in own}
+        return {a.name: a._replace(name=self.keys.get(a.name, a.name)) for a in own}
 
 
 def write_saved(
@@ -92,7 +92,8 @@ def write_saved(
                 (fresh / f"{_prefix(number)}{stage}.mlir").write_text(text, encoding="utf-8")
             _write_json(fresh / f"{_prefix(number)}{SIGNATURE}", record.described)
         log.info("Saving")
-        _write_json(fresh / ENTRIES, {"variants": listed, "training": training})
+        if listed != [{"entry": "main", "keys": {}}] or training is not None:
+            _write_json(fresh / ENTRIES, {"variants": listed, "training": training})
         if not any(variant.is_meta for *_, variants in entries for variant in variants):
             write_weights(fresh, pool.tensors, _held(records), _cards_of(records[0].stages))
         checksums = {file.name: _checksum(file) for file in sorted(fresh.iterdir())}
@@ -109,12 +110,13 @@ def _records(name: str, entry: Entry, variants: list[Variant], pool: Pool) -> It
         entry.varying.completed(latest.call) if entry.varying and latest.call else entry.buckets
     )
     if buckets:
-        yield _Record(name, latest.stages, buckets.to_json(store), None)
+        yield _Record(name, latest.stages, buckets.to_json(store), {})
         return
     for variant in reversed(variants):
         if entry.tracer:
             entry.tracer.require_saveable(variant)
-        yield _Record(name, variant.stages, variant.signature.to_json(), store(variant.weights))
+        keys = {own: key for own, key in store(variant.weights).items() if key != own}
+        yield _Record(name, variant.stages, variant.signature.to_json(), keys)
 
 
 def _held(records: Sequence[_Record]) -> list[Argument]:
@@ -164,7 +166,7 @@ def _read(folder: Path) -> Saved:
     names = _listed_files(folder)
     verify = partial(_verify, folder, names)
     verify(name for name in names if name not in ALL_SHARDS)
-    listed, training = _listed_variants(folder) if ENTRIES in names else ([("main", None)], None)
+    listed, training = _listed_variants(folder) if ENTRIES in names else ([("main", {})], None)
     records = []
     for number, (entry, keys) in enumerate(listed):
         prefix = _prefix(number)
@@ -184,14 +186,13 @@ def _read(folder: Path) -> Saved:
     return Saved(entries, training, holds_weights=records[0].described is not None)
 
 
-def _listed_variants(folder: Path) -> tuple[list[tuple[str, dict[str, str] | None]], object]:
+def _listed_variants(folder: Path) -> tuple[list[tuple[str, dict[str, str]]], object]:
     """Gives the entry point and the weights' keys of each variant, and what training needs."""
     match _read_json(folder / ENTRIES):
         case {"variants": [_, *_] as variants, "training": training}:
             with suppress(TypeError, LookupError, AttributeError):
                 return [
-                    (str(x["entry"]), x["keys"] and {n: str(k) for n, k in x["keys"].items()})
-                    for x in variants
+                    (str(x["entry"]), {n: str(k) for n, k in x["keys"].items()}) for x in variants
                 ], training
     raise Error(f"{ENTRIES} does not list the program's variants")
 

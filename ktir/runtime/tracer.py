@@ -1,7 +1,7 @@
 """A PyTorch model behind an entry point: the states that it has been in, and their traces."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -53,7 +53,9 @@ class State:
 class Tracer:
     """Looks over a model at each call, and traces it when its entry point has no variant."""
 
-    def __init__(self, model: object, dtype: Dtype | None, planner: Planner, warns: bool) -> None:
+    def __init__(
+        self, model: Callable[..., object], dtype: Dtype | None, planner: Planner, warns: bool
+    ) -> None:
         """With `warns`, many compilations draw the advice to use `dynamic_shapes`."""
         self.model, self.planner, self._dtype, self._warns = model, planner, dtype, warns
         self._target = planner.settings.target_for(None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch_mlir import ir
@@ -18,12 +18,18 @@ from ktir.sim.elements import FP8
 from ktir.sim.kernel import load_kernel
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
+from ktir.sim.simulator import LaunchHook
 from ktir.support.host import HostTensor
 from ktir.target import STICK_BYTES
 from ktir.upstream.builders import ops_named, transfers
 from ktir.upstream.function import Parameter
 
-SimulatorOf = Callable[[ir.Operation], Simulator]
+
+class Runner(Protocol):
+    def run(self, arguments: Sequence[HostTensor], *, before_launch: LaunchHook) -> object: ...
+
+
+SimulatorOf = Callable[[ir.Operation], Runner]
 """Gives a `Simulator` of a module, or what runs it in the same way on several cards."""
 
 UNWRITTEN = -77

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import ktir
 from ktir.dialect.module import STAGES
@@ -88,3 +89,33 @@ def test_a_saved_program_is_exported_and_saved_over_the_old_files(stored, tmp_pa
 def test_the_command_says_that_it_planned_again(stored, tmp_path, capsys):
     assert cli.main(["compile", str(stored / "saved"), "--superdsc", str(tmp_path)]) == 0
     assert "planned again" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def later(tmp_path_factory):
+    """Written by commit 3a6ed2a, with `Inputs/store_whole.py`. Never write it again either."""
+    root = tmp_path_factory.mktemp("later")
+    with tarfile.open(ARCHIVE.with_name("3a6ed2a.tar.xz")) as archive:
+        archive.extractall(root, filter="data")
+    return root
+
+
+@pytest.mark.parametrize(("name", "rows"), [("shards", 5), ("traces", 3)])
+def test_shards_and_traces_run_and_are_saved_again(later, name, rows, tmp_path):
+    call, program = read_arrays(later / "call.npz"), ktir.load(later / name)
+    program.save(tmp_path)
+    for each in program, ktir.load(tmp_path):
+        np.testing.assert_allclose(each(call["x"][:rows]), call["y"][:rows], rtol=0, atol=2e-3)
+
+
+def test_training_goes_on_from_the_float32_state_of_a_checkpoint(later):
+    model = torch.nn.Linear(16, 8).half()
+    optimizer = torch.optim.Adam(model.parameters())
+    for each, state in zip((model, optimizer), torch.load(later / "checkpoint.pt"), strict=True):
+        each.load_state_dict(state)
+    step = ktir.compile_training(model, optimizer, lambda y: y.float().square().mean())
+    step(torch.from_numpy(read_arrays(later / "call.npz")["x"]))
+    (found,), (before,) = optimizer.param_groups, torch.load(later / "next.pt")["param_groups"]
+    torch.testing.assert_close(
+        found["float32_state"], before["float32_state"], rtol=1e-3, atol=1e-5
+    )
