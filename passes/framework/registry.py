@@ -14,6 +14,7 @@ PipelineStep = Pass | str
 
 STICKIFY = (
     "ktir-tile-attention",
+    "ktir-tile-reductions",
     "ktir-sort-phases",
     "ktir-isolate-carried",
     "ktir-assign-sticks",
@@ -36,8 +37,8 @@ GROUPS = {
 _FOLDERS = {
     "aten": ("ktir-shard", "ktir-outline"),
     "": ("torch-to-ktir", "ktir-lower-to-loops"),
-    "graph": ("ktir-canonicalize", "ktir-plan", *STICKIFY[:3], "ktir-hoist-invariants"),
-    "sticks": (*(n for n in STICKIFY[3:] if n != "ktir-hoist-invariants"), "ktir-order-ops"),
+    "graph": ("ktir-canonicalize", "ktir-plan", *STICKIFY[:4], "ktir-hoist-invariants"),
+    "sticks": (*(n for n in STICKIFY[4:] if n != "ktir-hoist-invariants"), "ktir-order-ops"),
     "folds": ("ktir-search-folds", "ktir-tile", "ktir-span-reduction", "ktir-distribute-work"),
     "memory": ("ktir-plan-lx", "ktir-form-kernels", "ktir-hoist-copies", "ktir-allocate"),
 }

@@ -18,10 +18,11 @@ from ktir.opfuncs import Kind
 from ktir.passes.graph.band_blocks import LANES, Blocks, Tiles, tiles_of
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ktir.passes.torch_to_ktir.long_dims import compensated_add
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
 from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.narrow import in_dl16
-from ktir.passes.torch_to_ktir.primitives import compensated_add, matmul, reduce, scaled
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce, scaled
 from ktir.passes.torch_to_ktir.rules.arithmetic import exp, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import lowest
 from ktir.passes.torch_to_ktir.rules.transcendentals import log

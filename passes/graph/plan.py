@@ -15,6 +15,7 @@ from ktir.passes.framework.registry import parse_pipeline
 from ktir.passes.graph.isolate_carried import IsolateCarried
 from ktir.passes.graph.sort_phases import SortPhases
 from ktir.passes.graph.tile_attention import TileAttention
+from ktir.passes.graph.tile_reductions import TileReductions
 from ktir.passes.pipelines import PIPELINES
 from ktir.passes.sticks.assign_sticks import drop_stale_plans
 from ktir.planning.dataflow import Dataflow
@@ -43,7 +44,7 @@ class Plan(Pass):
     def run(self, module: ir.Operation) -> None:
         if options_of(module).planner != "joint":
             return
-        for step in TileAttention(), SortPhases(), IsolateCarried():
+        for step in TileAttention(), TileReductions(), SortPhases(), IsolateCarried():
             step.run(module)
         graph, target = Gathered(module).flow, target_of(module)
         drop_stale_plans(graph)

@@ -12,6 +12,7 @@ from torch_mlir import ir
 from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import host_info, tensor_info
 from ktir.dialect.bindings import OpError, attribute_of, body, ops_in, to_attribute, users
+from ktir.dialect.compute import operands_of, read_compute
 from ktir.dialect.layers import Renaming, build_call, calls_of, refresh_type
 from ktir.dialect.module import main_of, options_of, target_of
 from ktir.dialect.ops import ComputeOp, TimeLoopOp, UploadOp, WriteBackOp
@@ -21,6 +22,7 @@ from ktir.passes.torch_to_ktir.emit import Emitter, argument_attributes, live_st
 from ktir.passes.torch_to_ktir.shared_work import SharedWork
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import (
+    Computed,
     DeviceValue,
     Host,
     HostWork,
@@ -48,7 +50,7 @@ class Reader:
         """The value in the IR that each leaf stands for."""
         self._ready, self._fields = ready, attribute_of(function, "arg_attrs", ())
         self._hosts: dict[ir.Value, Host] = {}
-        self._buffers: dict[ir.Value, DeviceValue] = {}
+        self._buffers: dict[tuple[ir.Value, int], DeviceValue] = {}
         self._loops: dict[ir.Operation, Repeat] = {}
 
     def host(self, value: ir.Value) -> Host:
@@ -65,19 +67,25 @@ class Reader:
             self._hosts[value] = host
         return self._hosts[value]
 
-    def buffer(self, value: ir.Value) -> DeviceValue:
-        """Wraps a device tensor. An upload stays one, so it can be made in another form instead."""
-        if value not in self._buffers:
-            (shape, format, _), maker = tensor_info(value.type), _maker(value)
-            if isinstance(maker.opview, UploadOp) and "limit" not in maker.attributes:
-                host = self.host(maker.operands[0])
-                buffer: DeviceValue = self.builder.upload(host, shape, format)
-            else:
-                holder = maker if isinstance(value, ir.BlockArgument) else maker.parent
-                buffer = Parameter(shape, format, next(reversed(self.loops_at(holder)), None))
+    def buffer(self, value: ir.Value, depth: int = 0) -> DeviceValue:
+        """Wraps a device tensor, and with it so many of the ops that lead to it."""
+        if (value, depth) not in self._buffers:
+            self._buffers[value, depth] = buffer = self._wrapped(value, depth)
             self.values.setdefault(buffer, value)
-            self._buffers[value] = buffer
-        return self._buffers[value]
+        return self._buffers[value, depth]
+
+    def _wrapped(self, value: ir.Value, depth: int) -> DeviceValue:
+        (shape, format, _), maker = tensor_info(value.type), _maker(value)
+        if isinstance(maker.opview, UploadOp) and "limit" not in maker.attributes:
+            # It stays an upload, so that it can be made in another form instead.
+            return self.builder.upload(self.host(maker.operands[0]), shape, format)
+        holder = maker if isinstance(value, ir.BlockArgument) else maker.parent
+        loop = next(reversed(self.loops_at(holder)), None)
+        if not (depth and isinstance(maker.opview, ComputeOp)) or operands_of(maker)[1] is not None:
+            return Parameter(shape, format, loop)
+        operands = tuple(self.buffer(operand, depth - 1) for operand in maker.operands)
+        origin = Origin(maker.name, maker.location)
+        return Computed(shape, format, read_compute(maker), operands, None, origin, loop)
 
     def tensor(self, view: View, dtype: DType) -> Tensor:
         """Wraps a view. The host may go on working on a mask or a weight that it uploads whole."""
@@ -116,20 +124,25 @@ class _Site(NamedTuple):
 
 
 def replace_ops(module: ir.Operation, kind: type[ir.OpView], lower: Lower) -> None:
-    """Replaces each op of a kind by the tensors that `lower` gives for it."""
+    """Replaces each op of a kind by the tensors that `lower` gives for it, if it gives any."""
     main, calls = main_of(module), calls_of(module)
     ready, start = _early_values(main)
     reader, sites = Reader(main, ready), list[_Site]()
     layers: dict[ir.Operation, _Layer] = {}
     for layer in dict.fromkeys(calls.values()):
-        if ops := [op for op in _nested_ops(layer) if isinstance(op.opview, kind)]:
-            own = [call for call in calls if calls[call] == layer]
-            layers[layer] = _Layer(layer, own, ready, ops, lower)
+        own = [call for call in calls if calls[call] == layer]
+        columns = zip(*(call.operands for call in own), strict=True)
+        passed = dict(zip(body(layer).arguments, columns, strict=True))
+        latest = {x: max(ready.get(each, Ready.DATA) for each in passed[x]) for x in passed}
+        inner = Reader(layer, latest)
+        ops = (op for op in _nested_ops(layer) if isinstance(op.opview, kind))
+        if found := [site for op in ops if (site := _lowered(op, inner, lower))]:
+            layers[layer] = _Layer(layer, passed, inner, found)
     for op in _nested_ops(main):
         if calls.get(op) in layers:
             sites.append(layers[calls[op]].operands_for(op, reader))
-        elif isinstance(op.opview, kind):
-            sites.append(_lowered(op, reader, lower))
+        elif isinstance(op.opview, kind) and (site := _lowered(op, reader, lower)):
+            sites.append(site)
     if not sites:
         return
 
@@ -150,17 +163,12 @@ class _Layer:
     def __init__(
         self,
         function: ir.Operation,
-        calls: Sequence[ir.Operation],
-        ready: dict[ir.Value, Ready],
-        ops: Sequence[ir.Operation],
-        lower: Lower,
+        passed: dict[ir.Value, tuple[ir.Value, ...]],
+        reader: Reader,
+        sites: Sequence[_Site],
     ) -> None:
+        """`passed` has, for each argument, the operand of each call."""
         block = body(function)
-        columns = zip(*(call.operands for call in calls), strict=True)
-        passed = dict(zip(block.arguments, columns, strict=True))
-        latest = {x: max(ready.get(each, Ready.DATA) for each in passed[x]) for x in passed}
-        reader = Reader(function, latest)
-        sites = [_lowered(op, reader, lower) for op in ops]
         builder, roots = reader.builder, [item for site in sites for item in site.items]
 
         self._function = function
@@ -224,18 +232,18 @@ def _nested_ops(op: ir.Operation) -> list[ir.Operation]:
     return [x for each in ops_in(op) for x in (_nested_ops(each) if each.regions else [each])]
 
 
-def _lowered(op: ir.Operation, reader: Reader, lower: Lower) -> _Site:
+def _lowered(op: ir.Operation, reader: Reader, lower: Lower) -> _Site | None:
     builder, first = reader.builder, len(reader.builder.steps)
     builder.origin, builder.open_loops = Origin(op.name, op.location), [*reader.loops_at(op.parent)]
     results: list[Item] = []
     try:
-        for tensor, old in zip(lower(op, reader), op.results, strict=True):
+        for tensor, old in zip(lower(op, reader), op.results, strict=False):
             shape, format, _ = tensor_info(old.type)
             results.append(builder.dense(builder.convert(tensor.view, format), shape).buffer)
     except NoLowering as refusal:
         raise OpError(op, f"cannot be tiled: {refusal}") from None
     builder.open_loops = []
-    return _Site(op, builder.steps[first:], results)
+    return _Site(op, builder.steps[first:], results) if results else None
 
 
 def _build(

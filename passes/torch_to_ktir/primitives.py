@@ -1,6 +1,6 @@
 """The device ops beyond pointwise ones, on tensors of any shape: reductions and products."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -11,18 +11,12 @@ from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.machine.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, result_dtype
-from ktir.passes.torch_to_ktir.loops import Trip, repeat
-from ktir.passes.torch_to_ktir.recompute import afresh, is_cheap
+from ktir.passes.torch_to_ktir.long_dims import in_blocks
 from ktir.passes.torch_to_ktir.scaling import peak_at_load, scale_for
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import NoLowering
 from ktir.passes.torch_to_ktir.vector_products import in_runs, longest_sum, sum_of_products
 from ktir.passes.torch_to_ktir.view import common_loops, flat
-from ktir.target import MAX_TRIPS, STICK_BYTES
-
-LX_SHARE = 4
-"""A block takes this part of LX."""
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
@@ -33,10 +27,6 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
         kept = [dim for dim in range(x.rank) if dim not in reduced]
         rows = x.permute([*kept, *reduced]).reshape((prod(shape), prod(x.shape) // prod(shape)))
         return reduce(name, rows.dense(), [1]).reshape(shape)
-
-    for dim in reduced if name in _COMBINE else ():
-        if total := _in_blocks(name, lambda part: reduce(name, part, reduced), (x, dim)):
-            return total
 
     axes = [(dim, axis) for dim, axes in enumerate(x.view.dims) for axis in axes]
     loops = [n for n, (dim, axis) in enumerate(axes) if dim in reduced and axis.dim is not None]
@@ -52,48 +42,6 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     if name == "sum" and repeats:
         return result * prod(axes[loop][1].size for loop in repeats)
     return pointwise("abs", result) if name == "absmax" and not loops else result
-
-
-def _in_blocks(
-    name: str, work: Callable[..., Tensor], *operands: tuple[Tensor, int]
-) -> Tensor | None:
-    """A reduction as a time loop, if its dim is too long for LX and need not be stored at all.
-
-    Each trip makes one block of the operands afresh, and adds what it gives to the total.
-    """
-    x, dim = operands[0]
-    size, target = x.shape[dim], x.builder.target
-    sticks = max(target.lx_bytes * target.cores // (LX_SHARE * STICK_BYTES), F16.lanes)
-    avoidable = [each.view.buffer for each, _ in operands if is_cheap(each.view.buffer)]
-    if size <= 2 * sticks or not avoidable or is_integral(x.dtype):
-        return None
-    rows = max(prod(buffer.shape) for buffer in avoidable) // size or 1
-    block = max(sticks // max(rows, F16.lanes), -(-size // (MAX_TRIPS * F16.lanes))) * F16.lanes
-    count, first = divmod(size - 1, block)
-
-    def part(trip: Trip, start: int, length: int) -> Tensor:
-        parts = [afresh(trip.slice(each, at, length, start)) for each, at in operands]
-        return work(*(each.wide() for each in parts)).to(FLOAT32)
-
-    def step(trip: Trip, total: Tensor, *lost: Tensor) -> Sequence[Tensor]:
-        term = part(trip, 0, block)
-        return (
-            compensated_add(total, lost[0], term)
-            if lost
-            else [pointwise(_COMBINE[name], total, term)]
-        )
-
-    total = part(Trip(0, 1), count * block, first + 1)
-    lost = [total.full(total.shape, 0)] if name == "sum" else []
-    return repeat(count, step, total, *lost)[0].to(result_dtype([each for each, _ in operands]))
-
-
-def compensated_add(total: Tensor, lost: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
-    """One step of Kahan's summation: the new total, and what rounding has lost from it."""
-    term = term + lost
-    after = total + term
-    lost = term - (after - total)
-    return after, pointwise("where3", pointwise("equal", lost, lost), lost, 0)  # not inf - inf
 
 
 def narrow_format(*operands: Tensor) -> Format:
@@ -119,7 +67,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if k <= 1:
         return a * b if k else a.full((*batch, m, n), 0)
 
-    if total := _in_blocks("sum", matmul, (a, -1), (b, -2)):
+    # Float32 products are scaled or cut up below, after which no pass could take them in blocks.
+    if dtype == FLOAT32 and (total := in_blocks("sum", matmul, (a, -1), (b, -2))):
         return total
 
     b = b.transpose()

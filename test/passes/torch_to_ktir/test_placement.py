@@ -9,9 +9,9 @@ from torch import nn
 
 import ktir
 from helpers.oracle import assert_matches, opfuncs
+from ktir.passes.graph.tile_attention import TileAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the host")
-from ktir.passes.graph.tile_attention import TileAttention
 
 X = torch.linspace(-2, 2, 24).view(4, 6).half()
 IDS = torch.tensor([3, 0, 2, 1])

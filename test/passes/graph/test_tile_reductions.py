@@ -26,7 +26,7 @@ def test_a_time_loop_carries_the_total(name, dtype, tmp_path):
     (function, shapes), noise = LOOPED[name], torch.Generator().manual_seed(0)
     args = tuple(torch.randn(shape, generator=noise).to(dtype) for shape in shapes)
     program = ktir.compile(function, args, target=SMALL, strict=True)
-    assert "ktir.time_loop" in program.ir("graph")
+    assert "ktir.time_loop" in program.ir("sticks")
     assert_runs_match(program, function, args, tmp_path, tolerance=1e-2)
 
 
