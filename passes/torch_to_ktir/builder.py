@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from math import isfinite, prod
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 from torch_mlir import ir
@@ -77,7 +77,7 @@ class Builder:
             value = np.asarray(number).astype(dtype)
         return self._once((value.tobytes(), dtype), Host((), dtype, value))
 
-    def call(self, call: Call, reason: str = "", draws: bool = False) -> Sequence[Any]:
+    def call(self, call: Call, reason: str = "", draws: bool = False) -> Sequence[Host | None]:
         """Record host work on `Host` tensors. With a `reason` it is a graph break.
 
         One that `draws` random numbers is like no other, and is made anew on each call.
@@ -102,7 +102,12 @@ class Builder:
     def aten(self, name: str, args: tuple[object, ...], shape: Shape, dtype: DType) -> Host:
         """Record a call with one result."""
         call = Call(f"aten.{name}", args, [Slot(shape, dtype)], self.origin.location)
-        result: Host = self.call(call)[0]
+        return self.result_of(call)
+
+    def result_of(self, call: Call, reason: str = "") -> Host:
+        """Records a call, and gives its one result."""
+        (result,) = self.call(call, reason)
+        assert result is not None
         return result
 
     # Copies between the host and the device

@@ -123,7 +123,7 @@ def on_host(index: Tensor) -> Tensor:
     download = index.host or builder.download(index.view, index.dtype)
     results = [Slot(index.shape, index.dtype)]
     call = Call("aten.clone", (download, None), results, builder.origin.location)
-    return Tensor.of(builder, builder.call(call, "its indices are computed on the device")[0])
+    return Tensor.of(builder, builder.result_of(call, "its indices are computed on the device"))
 
 
 def clipped(index: Tensor, size: int) -> Tensor:

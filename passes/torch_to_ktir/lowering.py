@@ -153,7 +153,7 @@ class Lowering:
         except NoLowering:
             copy = Call("aten.clone", (host, None), [host], call.location)
             reason = "the device goes on to use integers that it cannot compute exactly"
-            view = Tensor.of(self.builder, self.builder.call(copy, reason)[0]).view
+            view = Tensor.of(self.builder, self.builder.result_of(copy, reason)).view
         self._bounds.catch_up(of_integers=False)
         self._bounds.known[view.buffer] = 1 if host.dtype == BOOL else inf
         return Tensor(self.builder, host.shape, host.dtype, view, host)

@@ -5,11 +5,11 @@ could, and to evaluate it there.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, fx
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 MAX_ELEMENTS = 2**26
 """Of a tensor that is evaluated whole."""
@@ -99,10 +99,10 @@ class Matrices:
         is_shift = stem_of(node) in {"add", "sub", "rsub", "neg", *_VIEWS}
         return is_shift and len(varying) == 1 and self._is_monotonic(varying[0])
 
-    def _crossings(self, ramp: fx.Node, other: Any) -> list[Tensor]:
+    def _crossings(self, ramp: fx.Node, other: Argument) -> list[Tensor]:
         """By bisection, where each row reaches and passes the other operand, and its negative."""
         start = torch.zeros_like(self.rows)
-        level = self.at(other, start) if isinstance(other, fx.Node) else other
+        level = self.at(other, start) if isinstance(other, fx.Node) else cast(float, other)
         levels = (start + level) * torch.tensor([1, 1, -1, -1], device="cpu")
         strict = torch.tensor([True, False] * 2, device="cpu")
 
@@ -118,8 +118,8 @@ class Matrices:
         return list(torch.split(last + 1, 1, 1))
 
     def _diagonal(self, node: fx.Node) -> Tensor:
-        offset: Any = (*node.args, node.kwargs.get("diagonal", 0))[1]
-        return self.rows + int(offset)
+        offset = (*node.args, node.kwargs.get("diagonal", 0))[1]
+        return self.rows + cast(int, offset)
 
     def _matrix(self, node: fx.Node) -> Tensor:
         stack = self._value(node).reshape(-1, *last_two(node))
@@ -146,14 +146,14 @@ def _is_followed(node: fx.Node) -> bool:
     return is_pointwise or stem in _ELEMENTWISE or stem in _TRIANGLES
 
 
-def _fill(node: fx.Node) -> Any:
+def _fill(node: fx.Node) -> float | None:
     """The one value of a tensor that an op such as `ones` makes."""
     name = stem_of(node).removeprefix("new_").removesuffix("_like")
-    return node.args[-1] if name == "full" else {"ones": 1, "zeros": 0}.get(name)
+    return cast(float, node.args[-1]) if name == "full" else {"ones": 1, "zeros": 0}.get(name)
 
 
 def _call(node: fx.Node, value: Callable[[fx.Node], Tensor]) -> Tensor:
-    args: Any = map_arg(node.args, value)
+    args = map_arg(node.args, value)
     kwargs = map_arg(node.kwargs, value)
     on_cpu = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
     result: Tensor = node.target(*args, **on_cpu)  # type: ignore[operator]

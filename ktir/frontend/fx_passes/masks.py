@@ -4,12 +4,14 @@ A causal or sliding-window mask, however a model builds it, becomes
 `where(ones.tril(high).triu(low), inside, outside)`. Attention loses a mask that hides nothing.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from ktir.frontend.fx_passes.constants import Matrices, Opaque, constant_nodes, last_two, stem_of
 from ktir.target import LARGEST_MATRIX
@@ -26,8 +28,8 @@ class _Band(NamedTuple):
 
     low: int
     high: int
-    inside: Any
-    outside: Any
+    inside: float
+    outside: float
 
 
 def simplify_masks(graph: fx.Graph) -> None:
@@ -70,8 +72,9 @@ def _band(mask: fx.Node) -> _Band | None:
 
 
 def _drop_if_implied(attention: fx.Node, mask: fx.Node, band: _Band) -> None:
-    args: Any = (*attention.args, *(None, 0.0, False)[len(attention.args) - 3 :])
+    args = (*attention.args, *(None, 0.0, False)[len(attention.args) - 3 :])
     query, key, value, _, dropout, causal = args
+    assert isinstance(query, fx.Node) and isinstance(key, fx.Node)
     height, width = last_two(query)[0], last_two(key)[0]
     is_causal = last_two(mask) == (height, width) and (band.low, band.high) == (1 - height, 0)
     if band.inside is True and not causal and (band.outside or is_causal):
@@ -81,7 +84,14 @@ def _drop_if_implied(attention: fx.Node, mask: fx.Node, band: _Band) -> None:
 def _spelled(mask: fx.Node, band: _Band) -> fx.Node:
     like: Tensor = mask.meta["val"]
 
-    def call(target: Any, shape: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> fx.Node:
+    def call(
+        target: Callable[..., Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        /,
+        *args: Argument,
+        **kwargs: Argument,
+    ) -> fx.Node:
         node = mask.graph.call_function(target, args, kwargs)
         node.meta = mask.meta | {"val": torch.empty(shape, dtype=dtype, device="meta")}
         return node
