@@ -58,6 +58,9 @@ class Bucket:
         """The formulas whose real values `COUNTS` holds."""
         self._graph, self._copies = fx.Graph(), dict[Hashable, fx.Node]()
         self._place: dict[str, object] = {}
+        self._value_of = cache(partial(value_of, sizes=sizes))
+        self._results: dict[Hashable, object] = {}
+        """What each op gives for each kind of operands. Equal layers ask the same again."""
         with FakeTensorMode(), torch.no_grad():
             self._counts = self._graph.placeholder("counts")
             for node in template.graph.nodes:
@@ -83,8 +86,10 @@ class Bucket:
         args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
         kwargs = {k: torch.device("cpu") if k == "device" else x for k, x in kwargs.items()}
         node = self._graph.call_function(op, args, kwargs)
-        args, kwargs = fx.node.map_arg((args, kwargs), lambda x: x.meta["val"])
-        node.meta = self._place | {"val": op(*args, **kwargs)}
+        if (key := (op, repr(fx.node.map_arg((args, kwargs), _kind_of)))) not in self._results:
+            args, kwargs = fx.node.map_arg((args, kwargs), lambda x: x.meta["val"])
+            self._results[key] = op(*args, **kwargs)
+        node.meta = self._place | {"val": self._results[key]}
         return node
 
     def count(self, size: sympy.Expr) -> fx.Node:
@@ -109,11 +114,11 @@ class Bucket:
 
     def _resolved(self, value: object) -> object:
         if isinstance(value, Formula):
-            return value_of(value.value, self.sizes)
+            return self._value_of(value.value)
         return self._copies.get(value, value) if isinstance(value, fx.Node) else value
 
     def _copy(self, node: fx.Node) -> None:
-        shapes = [tuple(value_of(x, self.sizes) for x in form.shape) for form in forms_of(node)]
+        shapes = [tuple(map(self._value_of, form.shape)) for form in forms_of(node)]
         if node.op == "output":
             self._graph.output(pytree.tree_map(self._resolved, node.args[0]))
         elif node.op == "placeholder":
@@ -121,15 +126,14 @@ class Bucket:
                 self._copies[node] = copy = self._graph.placeholder(node.name)
             copy.meta["val"] = torch.empty(shapes[0], dtype=node.meta["form"].dtype)
         else:
-            where = f"{node.target} at {source_of(location_of(node))}"
             try:
                 self._copies[node] = copy = self._call(node)
             except (RuntimeError, IndexError, ValueError) as error:
-                raise Misfit(f"{where} fails at these sizes: {error}") from None
+                raise Misfit(f"{_where(node)} fails at these sizes: {error}") from None
             found = [x for x in pytree.tree_leaves(copy.meta["val"]) if x is not None]
             dtypes = [form.dtype for form in forms_of(node)]
             if [x.shape for x in found] != shapes or [x.dtype for x in found] != dtypes:
-                raise Misfit(f"{where} does not give shape {list(shapes[0])} at these sizes")
+                raise Misfit(f"{_where(node)} does not give shape {list(shapes[0])} at these sizes")
 
     def _call(self, node: Any) -> fx.Node:
         op = aten.reshape.default if node.target in _VIEWS else node.target
@@ -144,6 +148,18 @@ class Bucket:
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def _where(node: fx.Node) -> str:
+    return f"{node.target} at {source_of(location_of(node))}"
+
+
+def _kind_of(node: fx.Node) -> list[object]:
+    """Gives all of a node's value that the shape of an op's result can depend on."""
+    return [
+        (x.shape, x.dtype, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
+        for x in pytree.tree_leaves(node.meta["val"])
+    ]
 
 
 class Padded:

@@ -57,6 +57,7 @@ class Workloads:
             if kind is None:
                 config.use_cache = False
             self.model = on_meta(kind or hf.AutoModel, config, torch.float16)
+        self._engines: dict[tuple[int, int | None], Engine] = {}
         self.decodes = kind is not None
         text = config.get_text_config()
         parts = {name: getattr(config, name, None) for name in config.sub_configs}
@@ -107,7 +108,10 @@ class Workloads:
     def step(self, depth: int, batch: int, max_length: int, step: Step) -> ir.Module:
         _require_few(batch * max_length)
         with self._cut_to(depth):
-            engine, ids = self._engine(max_length), torch.zeros(batch, step.size, dtype=torch.long)
+            engine, ids = (
+                self._engine(max_length, depth),
+                torch.zeros(batch, step.size, dtype=torch.long),
+            )
             tokens = {"input_ids": ids} | ({"position_ids": ids} if engine.takes_positions else {})
             mask = torch.ones(batch, step.stop, dtype=torch.bool)
             call = engine.call_for(Extent(0, step.start), step, Request(tokens, mask))
@@ -123,9 +127,12 @@ class Workloads:
         with self._cut_to(depth):
             return import_model(self.model, (), {"input_ids": ids, "attention_mask": ids}).module
 
-    def _engine(self, max_length: int) -> Engine:
-        setup = Setup(max_length, Program({}, Cards()), Entry, memory_bytes=1 << 50)
-        return Engine(self.model, setup)
+    def _engine(self, max_length: int, depth: int | None = None) -> Engine:
+        """An engine remembers the state that the model needs, which depends on the depth."""
+        if (key := (max_length, depth)) not in self._engines:
+            setup = Setup(max_length, Program({}, Cards()), Entry, memory_bytes=1 << 50)
+            self._engines[key] = Engine(self.model, setup)
+        return self._engines[key]
 
     @contextmanager
     def _cut_to(self, depth: int) -> Iterator[None]:
