@@ -156,7 +156,7 @@ def _converted(array: Array, argument: Argument) -> Array:
     return converted(array, dtype, argument.name)
 
 
-def _by_name(result: Any) -> dict[str, Array]:
+def _by_name(result: object) -> dict[str, Array]:
     """A lone result is `output`; others are named by their keys, fields and positions."""
     arrays: dict[str, Array] = {}
     for name, value in _leaves(result, ""):
@@ -166,7 +166,7 @@ def _by_name(result: Any) -> dict[str, Array]:
     return arrays
 
 
-def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _leaves(result: object, name: str) -> Iterator[tuple[str, Any]]:
     prefix = f"{name}." if name else ""
     if isinstance(result, np.ndarray | np.generic | bool | int | float):
         yield name or "output", result

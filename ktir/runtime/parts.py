@@ -103,5 +103,5 @@ class OwnShard:
     def version(self) -> Hashable | None:
         return self.part.version()
 
-    def write(self, where: Any, rows: Array) -> NoReturn:
+    def write(self, where: object, rows: Array) -> NoReturn:
         self.array()

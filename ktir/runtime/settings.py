@@ -105,7 +105,7 @@ def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:
     )
 
 
-def cache_folder(given: Any) -> Path | None:
+def cache_folder(given: object) -> Path | None:
     """An empty path turns the cache off, whatever the environment says."""
     path = os.environ.get("KTIR_CACHE_DIR", "") if given is None else given
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):

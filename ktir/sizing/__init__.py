@@ -32,7 +32,7 @@ sequences_per_s first_token_bound next_token_bound joules_per_token reason"""
 
 
 def size(
-    model: Any,
+    model: object,
     cards: int | Sequence[int] = (1, 2, 4, 8),
     batch: int | Sequence[int] = 1,
     context: int | Sequence[int] = 2048,
@@ -40,7 +40,7 @@ def size(
     *,
     first_token_ms: float | None = None,
     next_token_ms: float | None = None,
-    tp_plan: Any = None,
+    tp_plan: object = None,
     target: Target | None = None,
 ) -> Sizing:
     """Model each combination of the values given. No weights are loaded.
@@ -85,12 +85,12 @@ def size(
     return Sizing(rows, limits, tuple(workloads.left_out))
 
 
-def _listed(values: Any) -> list[Any]:
+def _listed(values: object) -> list[Any]:
     given = values if isinstance(values, list | tuple | range) else [values]
     return list({repr(each): each for each in given}.values())  # a wrong one may have no hash
 
 
-def _counts(name: str, values: Any) -> list[int]:
+def _counts(name: str, values: object) -> list[int]:
     if not (counts := _listed(values)) or not all(type(n) is int and n > 0 for n in counts):
         raise Error(f"{name} must be positive whole numbers, but is {values!r}")
     return counts
@@ -148,7 +148,7 @@ class _Sweep:
         return figures, times | {"sequences_per_s": rate, "tokens_per_s": rate * context}
 
     def _extrapolated(
-        self, cards: int, quantize: str, trace: Callable[..., ir.Module], *args: Any
+        self, cards: int, quantize: str, trace: Callable[..., ir.Module], *args: object
     ) -> Figures:
         total, scratch = Figures(), 0
         for depth, factor in self._depths.items():

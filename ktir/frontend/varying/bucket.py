@@ -154,12 +154,13 @@ def _where(node: fx.Node) -> str:
     return f"{node.target} at {source_of(location_of(node))}"
 
 
-def _kind_of(node: fx.Node) -> list[object]:
-    """Gives all of a node's value that the shape of an op's result can depend on."""
-    return [
+def _kind_of(node: fx.Node) -> str:
+    """Spells all of a node's value that the shape of an op's result can depend on."""
+    kinds = [
         (x.shape, x.dtype, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
         for x in pytree.tree_leaves(node.meta["val"])
     ]
+    return repr(kinds)
 
 
 class Padded:

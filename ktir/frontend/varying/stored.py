@@ -132,7 +132,7 @@ def _formula(formula: sympy.Basic) -> Written:
     return [name, *map(_formula, formula.args)]
 
 
-def _read_formula(plain: Any) -> sympy.Basic:
+def _read_formula(plain: object) -> sympy.Basic:
     if isinstance(plain, str):
         return sympy.Symbol(plain, integer=True, positive=True)
     if isinstance(plain, list):

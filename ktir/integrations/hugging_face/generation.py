@@ -355,7 +355,7 @@ class Engine:
         return nn.functional.pad(states, (0, 0, 0, missing)), nn.functional.pad(mask, (0, missing))
 
     def _checked(
-        self, tokens: dict[str, Tensor], mask: Any, cache: CardCache
+        self, tokens: dict[str, Tensor], mask: object, cache: CardCache
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The same with a row for each sequence, and with the positions that the model implies."""
         tokens = dict(tokens)

@@ -99,7 +99,7 @@ class CardCache(hf.Cache):
         self._lent, self.has_gradient = {}, False
         atomically(lambda: self._restore(Extent(), {}), self)
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
+    def activate_past_recording(self, **kwargs: object) -> None:
         pass
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -131,7 +131,7 @@ class CardCache(hf.Cache):
             self._lent[name] = self._shown(name)[slice(None) if order is None else order].clone()
         return self._lent[name]
 
-    def take(self, name: str, value: Any) -> None:
+    def take(self, name: str, value: object) -> None:
         """Puts another tensor in place of one that was lent."""
         if not isinstance(value, Tensor) or value.shape != self.lend(name).shape:
             self._refuse()
@@ -201,7 +201,7 @@ class _Layer(hf.DynamicLayer):
             return self._cache.lend(self._name.format(name))
         raise AttributeError(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._cache.take(self._name.format(name), value)
 
 

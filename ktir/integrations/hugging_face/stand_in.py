@@ -33,7 +33,7 @@ _WEIGHTS = ContextVar[Digests]("weights")
 class _StandIn:
     """It shares its `__dict__` with the module that it stands for, so the two cannot drift."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "forward":
             raise Error(
                 "a generator's forward cannot be replaced; replace the model's, or add a hook"
@@ -44,7 +44,7 @@ class _StandIn:
         raise Error("a generator cannot be copied or pickled; copy its model, and compile the copy")
 
 
-def _stand_in(module: nn.Module, **members: Any) -> Any:
+def _stand_in(module: nn.Module, **members: object) -> Any:
     kind = type(module)
     members |= {"__module__": kind.__module__, "__doc__": kind.__doc__}
     stand_in: Any = object.__new__(type(kind.__name__, (_StandIn, kind), members))
@@ -56,7 +56,7 @@ def _in_place_of(module: nn.Module, run: Callable[[dict[str, Any]], Any]) -> Cal
     """Gives a function with the signature of a `forward`, which `generate` reads."""
     names = list(inspect.signature(module.forward).parameters)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         as_dict = given.pop("return_dict", None) is not False
         result = run({name: value for name, value in given.items() if value is not None})
@@ -68,7 +68,7 @@ def _in_place_of(module: nn.Module, run: Callable[[dict[str, Any]], Any]) -> Cal
 class _Engines:
     """Keeps an engine that fits the model as it is now."""
 
-    def __init__(self, model: Any, setup: Setup) -> None:
+    def __init__(self, model: object, setup: Setup) -> None:
         self._model, self._setup, self._lock = model, setup, threading.RLock()
         self._bare: Any = object.__new__(type(model))
         """The model without what only Python uses, so that changing that compiles nothing."""
@@ -76,7 +76,7 @@ class _Engines:
         self._engine: Engine | None = None
         self._known: dict[Key, Engine] = {}
 
-    def run(self, method: Callable[[Engine, Any], Any], given: Any) -> Any:
+    def run(self, method: Callable[[Engine, Any], Any], given: object) -> Any:
         """Between steps `generate` runs the user's code, so only weights are taken to stay."""
         weights = _WEIGHTS.get({})
         with self._lock, one_look(known := dict(weights)):
@@ -116,12 +116,12 @@ def generator_of(model: Any, setup: Setup) -> Any:
     engines.current()  # which refuses a model that no call would work for
     forward = _in_place_of(model, partial(engines.run, Engine.forward))
 
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
         # compressed-tensors has a hook on the model that would widen all of its weights.
         with staying_compressed() if self._forward_pre_hooks else nullcontext():
             return _one_call(self._call_impl, *args, **kwargs)
 
-    def generate(self: Any) -> Callable[..., Any]:
+    def generate(self: object) -> Callable[..., Any]:
         own = vars(self).get("generate", kind.generate)
         if isinstance(own, partial) and own.keywords.get("model") is model:
             own = partial(own, model=self)  # a checkpoint's own way of generating
@@ -161,7 +161,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
     )
 
 
-def _one_call(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _one_call(run: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Makes a call of the user's, which looks at each weight once, and is whole or absent."""
     given = (*args, *kwargs.values())
 

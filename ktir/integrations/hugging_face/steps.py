@@ -81,7 +81,7 @@ class Stateful(nn.Module, KeepsStateOnCard):
         self.takes = set(inspect.signature(model.forward).parameters)
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
 
-    def forward(self, order: Tensor | None, **given: Any) -> Tensor:
+    def forward(self, order: Tensor | None, **given: object) -> Tensor:
         """`order` is that of the beams, if it has changed since the last step."""
         state: State = dict(self.named_buffers(recurse=False))
         if order is not None:

@@ -192,7 +192,7 @@ def _source(node: Any) -> Any:
     return _source(node.args[0]) if is_alias else node
 
 
-def _scalar(result: Any, loss: Loss | None) -> Tensor:
+def _scalar(result: object, loss: Loss | None) -> Tensor:
     if loss is not None:
         result = loss(result)
     elif isinstance(result, Mapping):
