@@ -57,7 +57,7 @@ def main() -> int:
     ours = program(x).float()
     with torch.no_grad():
         reference = copy.deepcopy(model).float()(x.float())
-    error = float((ours - reference).abs().max() / reference.abs().max())
+    error = ((ours - reference).abs().max() / reference.abs().max()).item()
     print(f"\nError of the simulated run against PyTorch in float32: {error:.1e}")
 
     report.write_html(out / "report.html", title="Transformer block")

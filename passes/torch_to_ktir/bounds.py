@@ -11,6 +11,7 @@ from ktir.passes.torch_to_ktir.dtypes import BOOL, INT8, is_integral
 from ktir.passes.torch_to_ktir.tensor import COMPARISONS, Tensor
 from ktir.passes.torch_to_ktir.values import (
     Carried,
+    Collected,
     Computed,
     DeviceValue,
     Final,
@@ -61,6 +62,8 @@ class Bounds:
             return abs(value)
         if isinstance(value, Upload):
             return self._of(value.host)
+        if isinstance(value, Collected):  # integers are only ever gathered
+            return self._of(value.source)
         if isinstance(value, Carried | Final | Parameter | Returned):
             return self.known.get(value, inf)
         if isinstance(value, DeviceValue):

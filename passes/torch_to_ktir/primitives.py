@@ -11,7 +11,7 @@ from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.machine.formats import BF16, DL16, F16, F32, Format
 from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, is_integral, result_dtype
-from ktir.passes.torch_to_ktir.long_dims import in_blocks
+from ktir.passes.torch_to_ktir.long_dims import in_blocks, is_long
 from ktir.passes.torch_to_ktir.scaling import peak_at_load, scale_for
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.passes.torch_to_ktir.values import NoLowering
@@ -34,8 +34,9 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     if name == "sum" and len(loops) > 1 and x.format in (F16, BF16):
         return reduce(name, x.to(FLOAT32), reduced).to(x.dtype)  # a partial sum may not fit
     view = x.operand(x.format).regroup(tuple(axis.size for _, axis in axes)).first(repeats)
-    # One op reduces one loop. The outer ones go first, since they leave the sticks dense.
-    for loop in loops:
+    # One op reduces one loop. The outer ones go first, since they leave the sticks dense. But a
+    # long one goes before those, so that `ktir-tile-reductions` need not store what it reads.
+    for loop in sorted(loops, key=lambda n: not is_long(axes[n][1].size, x.builder.target)):
         scale = [1 / axes[loop][1].size] if name == "mean" else []
         view = x.builder.apply(OPFUNCS[name], [view], x.format, [loop], scale)
     result = x.with_view(view.regroup(shape))

@@ -122,6 +122,8 @@ def _along(kind: Along, site: Site, /, **arguments: object) -> None:
     if kind.identity is None:
         site.require_unpadded(*(site.form(x).shape[dim] for dim in dims))
         return
+    if any(isinstance(each, fx.Node) for each in pytree.tree_leaves(rest)):
+        site.require_unpadded(*(site.form(x).shape[dim] for dim in dims))  # only `x` is masked
     if isinstance(kind, Reduction) and kind.gives_positions:
         site.require_single(x, dims[:1])  # or padding would count in the positions found
         site.require_unpadded(site.size(x, dims[1:]))
@@ -163,6 +165,7 @@ def _mean(
 def _variance(
     kind: Variance, site: Site, /, self: fx.Node, keepdim: bool = False, **a: float | None
 ) -> fx.Node | None:
+    site.require_unpadded(*a.values())
     if not site.is_padded(site.size(self, dims := _mixed(kind, site))):
         return None
     if (less := a.get("correction", a.get("unbiased"))) not in (None, 0, 1):
