@@ -147,6 +147,7 @@ class _Sweep:
         rate = 1000 * batch / times["first_token_ms"]
         return figures, times | {"sequences_per_s": rate, "tokens_per_s": rate * context}
 
+    @paused_collector()
     def _extrapolated(
         self, cards: int, quantize: str, trace: Callable[..., ir.Module], *args: object
     ) -> Figures:
@@ -158,7 +159,6 @@ class _Sweep:
         total["scratch_bytes"] = scratch
         return total
 
-    @paused_collector()
     def _planned(self, traced: ir.Module, cards: int, quantize: str) -> dict[Any, Any]:
         """On a card that is large enough, so that there is a figure for what does not fit."""
         settings = settings_for(

@@ -51,7 +51,8 @@ class Plan(Pass):
         size = sum(node.function.calls for node in graph.nodes)
         add_handovers(graph)
         best: list[Choice] | None = _choices(graph, target, joint=True)
-        if size <= SHORT_PROGRAM:
+        # Sizing compiles a generator cut to a layer or two, which must be planned as the whole is.
+        if size <= SHORT_PROGRAM and not options_of(module).shares_weights:
             plain = _choices(graph, target, joint=False)
             contenders = [None, best, *([plain] if plain != best else [])]
             best = min(contenders, key=lambda choices: _time(module, choices))
