@@ -4,14 +4,13 @@ Many models set something up on their first call, or keep a result only for othe
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import fx
 
 from ktir.errors import Error
 from ktir.frontend.calling import trees
-from ktir.frontend.calling.calls import Call
+from ktir.frontend.calling.calls import Call, Spec
 from ktir.frontend.capture.model import Imported, capture
 from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.python_state import effects
@@ -20,7 +19,7 @@ from ktir.frontend.tensors import to_numpy
 from ktir.target import Target
 
 
-def require_settled(model: Any, call: Call, dtype: torch.dtype | None) -> None:
+def require_settled(model: object, call: Call, dtype: torch.dtype | None) -> None:
     """Raise unless a second call would compute as the first does, and leave the same state."""
     with TRACING:
         snapshots, imports = [Snapshot(call.roots)], list[Imported]()
@@ -43,7 +42,7 @@ def require_settled(model: Any, call: Call, dtype: torch.dtype | None) -> None:
 
 
 def _pretend_to_run(imported: Imported, call: Call) -> None:
-    def blank(like: Any) -> torch.Tensor:
+    def blank(like: Spec | torch.Tensor) -> torch.Tensor:
         return torch.zeros(like.shape, dtype=like.dtype)
 
     signature, traced = imported.signature, imported.traced
