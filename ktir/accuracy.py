@@ -82,9 +82,9 @@ class Accuracy:
 
 
 def verify(
-    module: Any,
+    module: object,
     args: Any = None,
-    kwargs: dict[str, Any] | None = None,
+    kwargs: dict[str, object] | None = None,
     *,
     threshold: float = THRESHOLD,
     modules: bool = True,
@@ -143,7 +143,9 @@ def verify(
     return Accuracy(threshold, error, [deviation(*row) for row in rows], trace_error)
 
 
-def _traced(model: Any, call: Any, options: dict[str, Any]) -> list[Array]:
+def _traced(
+    model: object, call: tuple[tuple[object, ...], dict[str, object]], options: dict[str, Any]
+) -> list[Array]:
     """The results of the traced graph, from the state that the model began in."""
     from ktir.frontend import evaluator, reference_models
     from ktir.frontend.capture.model import import_model

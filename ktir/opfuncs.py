@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from math import inf, pi, sqrt
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from ktir.layout import Parts
 from ktir.machine.formats import FP8, I4, I8, Format
@@ -100,27 +100,48 @@ class OpFunc:
         return self.name
 
 
-def _same(m: Any, x: Any, *constants: Any) -> Any:
+class _Element(Protocol):
+    """What a meaning computes with: an array, or a scalar of the IR."""
+
+    def __add__(self, other: Self | float, /) -> Self: ...
+    def __radd__(self, other: float, /) -> Self: ...
+    def __mul__(self, other: Self | float, /) -> Self: ...
+    def __rmul__(self, other: float, /) -> Self: ...
+    def __truediv__(self, other: Self | float, /) -> Self: ...
+
+
+_E = TypeVar("_E", bound=_Element)
+
+
+class _Math(Protocol[_E]):
+    def exp(self, x: _E, /) -> _E: ...
+    def log1p(self, x: _E, /) -> _E: ...
+    def tanh(self, x: _E, /) -> _E: ...
+    def greater(self, a: _E, b: float, /) -> _E: ...
+    def where(self, test: _E, yes: _E, no: _E, /) -> _E: ...
+
+
+def _same(m: object, x: _E, *constants: float) -> _E:
     return x
 
 
-def _product(m: Any, a: Any, b: Any) -> Any:
+def _product(m: object, a: _E, b: _E) -> _E:
     return a * b
 
 
-def _affine(m: Any, x: Any, scale: Any, shift: Any) -> Any:
+def _affine(m: object, x: _E, scale: float, shift: float) -> _E:
     return x * scale + shift
 
 
-def _gelu(m: Any, x: Any) -> Any:
+def _gelu(m: _Math[_E], x: _E) -> _E:
     return 0.5 * x * (1.0 + m.tanh(x * (sqrt(2 / pi) + 0.044715 * sqrt(2 / pi) * x * x)))
 
 
-def _softplus(m: Any, x: Any, beta: Any, threshold: Any) -> Any:
+def _softplus(m: _Math[_E], x: _E, beta: float, threshold: float) -> _E:
     return m.where(m.greater(x * beta, threshold), x, m.log1p(m.exp(x * beta)) / beta)
 
 
-def _pointwise(name: str, arity: int, meaning: Callable[..., Any], **traits: Any) -> OpFunc:
+def _pointwise(name: str, arity: int, meaning: Callable[..., object], **traits: Any) -> OpFunc:
     return OpFunc(name, Kind.POINTWISE, arity, meaning, **traits)
 
 
@@ -128,7 +149,9 @@ def _comparison(name: str, test: str) -> OpFunc:
     return _pointwise(name, 2, lambda m, a, b: m.where(getattr(m, test)(a, b), 1.0, 0.0))
 
 
-def _reduction(name: str, monoid: Monoid, term: Any = _same, scale: str | None = None) -> OpFunc:
+def _reduction(
+    name: str, monoid: Monoid, term: Callable[..., object] = _same, scale: str | None = None
+) -> OpFunc:
     constants = (scale,) if scale else ()
     return OpFunc(name, Kind.REDUCTION, 1, term, True, constants, monoid, scale)
 

@@ -35,7 +35,7 @@ from ktir.sim.device import Card, Resident, Writes
 from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, Launch, NewTape
-from ktir.sim.host_values import HostValues
+from ktir.sim.host_values import HostValues, Where
 from ktir.sim.interpreter import MAX_OPS
 from ktir.sim.layers import with_layers_inlined
 from ktir.sim.links import LockStep, Steps, run_together
@@ -251,7 +251,7 @@ class _Run:
     def buffer(self, op: Op) -> None:
         self.values[op.results[0]] = self.loaded.pointers[op]
 
-    def _prepared(self, op: Op) -> tuple[list[Any], Launch]:
+    def _prepared(self, op: Op) -> tuple[list[Pointer[Allocation]], Launch]:
         function = self.functions[op.attributes["callee"]]
         pointers = [self.values[n] for n in op.operands if type(self.values[n]) is Pointer]
         if not len(pointers) == len(op.operands) == len(function.op.blocks[0].arguments):
@@ -336,7 +336,7 @@ class _Run:
     def copy_back(self, op: Op) -> None:
         pointer, argument, *listed = op.operands
         buffer, type = self.values[pointer].base, op.operand_types[1]
-        where: tuple[Any, ...] = (...,)
+        where: Where = (...,)
         if (dim := op.attributes.get("dim")) is not None:
             rows = self.host.array(*listed) if listed else np.arange(*op.attributes["range"])
             _check_indices(op, rows, (type.shape or ())[dim])

@@ -99,7 +99,7 @@ def _counts(name: str, values: object) -> list[int]:
 class _Sweep:
     """A trace serves every number of cards and every format, and a plan every row that runs it."""
 
-    def __init__(self, workloads: Any, longest: int, tp_plan: Any, target: Target) -> None:
+    def __init__(self, workloads: Any, longest: int, tp_plan: object, target: Target) -> None:
         self._workloads, self._longest, self._tp_plan = workloads, longest, tp_plan
         self._target, self._depths = target, workloads.depths()
         self._trace = cache(lambda trace, *args: trace(*args))
@@ -124,7 +124,9 @@ class _Sweep:
         joules = WATTS * cards / times["tokens_per_s"]
         return row | (times | {"joules_per_token": joules} if row["fits"] else {"reason": "memory"})
 
-    def _decode(self, cards: int, quantize: str, batch: int, context: int) -> tuple[Any, Any]:
+    def _decode(
+        self, cards: int, quantize: str, batch: int, context: int
+    ) -> tuple[Figures, dict[str, Any]]:
         from ktir.integrations.hugging_face.steps import Step
 
         trace, prompt = self._workloads.step, Figures()
@@ -141,7 +143,9 @@ class _Sweep:
         times = _times("first_token", prompt) | _times("next_token", last)
         return last, times | {"tokens_per_s": 1000 * batch / times["next_token_ms"]}
 
-    def _encode(self, cards: int, quantize: str, batch: int, context: int) -> tuple[Any, Any]:
+    def _encode(
+        self, cards: int, quantize: str, batch: int, context: int
+    ) -> tuple[Figures, dict[str, Any]]:
         figures = self._whole(cards, quantize, self._workloads.encoding, batch, context)
         times = _times("first_token", figures)
         rate = 1000 * batch / times["first_token_ms"]

@@ -110,7 +110,7 @@ class Engine:
     def new_cache(self) -> CardCache:
         return CardCache(self._read_back, self.recurs, len(self._decoder.kinds))
 
-    def encode(self, given: dict[str, Any]) -> BaseModelOutput:
+    def encode(self, given: dict[str, object]) -> BaseModelOutput:
         _refuse_others({name: x for name, x in given.items() if not isinstance(x, Tensor)})
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         sizes = None
@@ -392,7 +392,7 @@ def _forms(state: State) -> Hashable:
     return tuple((name, each.shape, each.dtype) for name, each in state.items())
 
 
-def _refuse_others(given: dict[str, Any]) -> None:
+def _refuse_others(given: dict[str, object]) -> None:
     for name, value in given.items():
         is_empty = isinstance(value, dict) and all(each is None for each in value.values())
         if value is not None and value is not False and not is_empty:

@@ -182,7 +182,7 @@ class CardCache(hf.Cache):
             else tensor
         )
 
-    def _layers(self, prefix: str) -> tuple[Any, ...]:
+    def _layers(self, prefix: str) -> tuple["_Layer", ...]:
         return tuple(
             _Layer(self, prefix, number) for number in range(self._count * bool(self.state))
         )

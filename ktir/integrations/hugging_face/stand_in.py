@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from torch import nn
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling.calls import GLOBAL_HOOKS
@@ -28,6 +28,8 @@ _SAME_AS_OURS = (None, "dynamic", "static")
 _KEPT_STATES = 4
 _WEIGHTS = ContextVar[Digests]("weights")
 """The hashes of the weights that the running call of the user's has looked at."""
+
+_T = TypeVar("_T")
 
 
 class _StandIn:
@@ -52,11 +54,13 @@ def _stand_in(module: nn.Module, **members: object) -> Any:
     return stand_in
 
 
-def _in_place_of(module: nn.Module, run: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+def _in_place_of(
+    module: nn.Module, run: Callable[[dict[str, object]], Any]
+) -> Callable[..., object]:
     """Gives a function with the signature of a `forward`, which `generate` reads."""
     names = list(inspect.signature(module.forward).parameters)
 
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
         as_dict = given.pop("return_dict", None) is not False
         result = run({name: value for name, value in given.items() if value is not None})
@@ -72,11 +76,11 @@ class _Engines:
         self._model, self._setup, self._lock = model, setup, threading.RLock()
         self._bare: Any = object.__new__(type(model))
         """The model without what only Python uses, so that changing that compiles nothing."""
-        self._left_out = {name: OrderedDict[int, Any]() for name in _HOOKS}
+        self._left_out = {name: OrderedDict[int, Callable[..., object]]() for name in _HOOKS}
         self._engine: Engine | None = None
         self._known: dict[Key, Engine] = {}
 
-    def run(self, method: Callable[[Engine, Any], Any], given: object) -> Any:
+    def run(self, method: Callable[[Engine, Any], _T], given: object) -> _T:
         """Between steps `generate` runs the user's code, so only weights are taken to stay."""
         weights = _WEIGHTS.get({})
         with self._lock, one_look(known := dict(weights)):
@@ -116,12 +120,12 @@ def generator_of(model: Any, setup: Setup) -> Any:
     engines.current()  # which refuses a model that no call would work for
     forward = _in_place_of(model, partial(engines.run, Engine.forward))
 
-    def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
+    def call(self: nn.Module, *args: object, **kwargs: object) -> object:
         # compressed-tensors has a hook on the model that would widen all of its weights.
         with staying_compressed() if self._forward_pre_hooks else nullcontext():
             return _one_call(self._call_impl, *args, **kwargs)
 
-    def generate(self: object) -> Callable[..., Any]:
+    def generate(self: object) -> Callable[..., object]:
         own = vars(self).get("generate", kind.generate)
         if isinstance(own, partial) and own.keywords.get("model") is model:
             own = partial(own, model=self)  # a checkpoint's own way of generating
@@ -133,7 +137,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
         return wraps(own)(partial(_one_call, own))
 
     def prepare_cache(
-        self: Any, config: Any, arguments: dict[str, Any], *_: Any, **__: Any
+        self: Any, config: GenerationConfig, arguments: dict[str, object], *_: object, **__: object
     ) -> None:
         wanted = config.cache_implementation
         is_default = wanted == self.generation_config.cache_implementation != "quantized"
@@ -142,7 +146,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
         if arguments.get("cache") is None and config.use_cache is not False:
             arguments["cache"] = engines.current().new_cache()
 
-    def get_encoder(self: Any, modality: str | None = None) -> Any:
+    def get_encoder(self: Any, modality: str | None = None) -> object:
         if modality is not None or not self.config.is_encoder_decoder:
             return kind.get_encoder(self, modality)
         encoder = model.get_encoder()
@@ -161,11 +165,11 @@ def generator_of(model: Any, setup: Setup) -> Any:
     )
 
 
-def _one_call(run: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+def _one_call(run: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Makes a call of the user's, which looks at each weight once, and is whole or absent."""
     given = (*args, *kwargs.values())
 
-    def looking() -> Any:
+    def looking() -> object:
         _WEIGHTS.set(_WEIGHTS.get({}))  # in a context that ends with the call
         return run(*args, **kwargs)
 

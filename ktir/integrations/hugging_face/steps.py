@@ -92,7 +92,7 @@ class Stateful(nn.Module, KeepsStateOnCard):
 
     run: Callable[..., Tensor]
 
-    def logits(self, arguments: dict[str, Any], cache: Cache | None) -> Tensor:
+    def logits(self, arguments: dict[str, object], cache: Cache | None) -> Tensor:
         options = {"use_cache": False} if cache is None else {"cache": cache, "use_cache": True}
         with fixed_frequencies(self.hf_model):
             logits: Tensor = self.hf_model.forward(**arguments, **options).logits

@@ -2,9 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from ktir.runtime.cards import Cards
 from ktir.runtime.entry import Entry
 
 
-def _generating(hf: Any, config: Any, classes: list[Any]) -> Any:
+def _generating(hf: ModuleType, config: object, classes: list[Any]) -> Any:
     """Gives the auto class that generates with a config, unless the model is known not to."""
     known = [each for each in classes if hasattr(each, "can_generate")]
     if known and not any(each.can_generate() for each in known):
@@ -86,7 +87,7 @@ class Workloads:
 
         With 40 equal layers, that is f(1) + 39 * (f(2) - f(1)), or {1: -38, 2: 39}.
         """
-        factors, first = Counter({1: 1}), dict[Any, int]()
+        factors, first = Counter({1: 1}), dict[Hashable, int]()
         for number, layer in list(enumerate(self._layers))[1:]:
             shapes = [(name, each.shape) for name, each in layer.named_parameters()]
             alike = first.setdefault((self._kinds[number], *shapes), number)
@@ -96,7 +97,7 @@ class Workloads:
     def prompt(self, length: int, max_length: int) -> Counter[Step]:
         """The steps that take in a prompt. One stands for all that run the same program."""
         _require_few(length)
-        engine, steps, first = self._engine(max_length), Counter[Step](), dict[Any, Step]()
+        engine, steps, first = self._engine(max_length), Counter[Step](), dict[Hashable, Step]()
         start = 0
         while length:
             step = engine.next_step(start, length)

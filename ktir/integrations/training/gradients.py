@@ -1,6 +1,6 @@
 """A model's loss and its gradients, traced by autograd into one graph."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class _WithLoss(nn.Module):
         super().__init__()
         self.model, self._loss = model, (loss,)
 
-    def forward(self, args: Any, kwargs: Any) -> Tensor:
+    def forward(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor:
         return _scalar(self.model(*args, **kwargs), *self._loss)
 
 
@@ -57,7 +57,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def hooks_of(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
+def hooks_of(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     if parameter._post_accumulate_grad_hooks:
         raise UnsupportedError("a step sets no .grad, so it cannot run a post-accumulate hook")
     return list((parameter._backward_hooks or {}).values())

@@ -1,6 +1,6 @@
 """Running a model, forward and backward, on the tracer's tensors in place of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -50,7 +50,7 @@ def _substitute(snapshot: Snapshot, values: Mapping[int, Tensor]) -> None:
 def keeping_activations() -> Iterator[None]:
     """Checkpointing is turned off, since a trace of it would draw each mask a second time."""
 
-    def run(function: Any, preserve: bool, *args: Any) -> Any:
+    def run(function: Callable[..., object], preserve: bool, *args: object) -> object:
         is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
         with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked):
             return function(*args)
@@ -68,7 +68,13 @@ class Watch(TorchFunctionMode):
 
     _has_hooks = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func == _SET_DATA:
             raise UnsupportedError("an assignment to .data cannot be traced, but copy_ can")
         if func is torch.ops.ktir.routed_product.default:  # which has no gradient
