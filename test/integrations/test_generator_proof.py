@@ -57,15 +57,15 @@ class Chosen(Exception):
 def runs_whole(monkeypatch):
     """Tells which way a call would run, without compiling it."""
 
-    def stop(engine, caller, *_):
-        raise Chosen(type(caller).__name__)
+    def stop(engine, entry, *_):
+        raise Chosen(type(entry.tracer.model).__name__)
 
     def ask(model, **inputs):
         with pytest.raises(Chosen) as chosen:
             ktir.compile_generator(model, 128)(**inputs)
         return str(chosen.value) == "Whole"
 
-    monkeypatch.setattr("ktir.integrations.hugging_face.generation.Engine._program_for", stop)
+    monkeypatch.setattr("ktir.integrations.hugging_face.generation.Engine._variant", stop)
     return ask
 
 
