@@ -63,12 +63,14 @@ class Program:
             raise Error(
                 f"there is no entry point {name!r}, only {', '.join(self.entries) or 'none'}"
             )
-        program = Program({name: self.entries[name]}, self.cards)
+        program = Program({name: self.entries[name]}, self.cards, self.driver)
         program._lock = self._lock
         return program
 
     def frozen(self) -> "Program":
         """Gives the latest variant as a program that does not look over its model at each call."""
+        if self.driver or any(each.varying or each.buckets for each in self.entries.values()):
+            raise Error("a training step, or a program whose sizes vary, cannot be frozen")
         return Program({"main": Entry.of([self.variant])}, self.cards)
 
     def ir(

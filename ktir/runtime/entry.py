@@ -74,6 +74,7 @@ class Entry:
         origins = _origins(self.tracer.look(latest.call))
         rows = [x for (origin, _), x in self.variants.items() if origin in origins or x is latest]
         calls = [each.call.apart() for each in rows if each.call]
+        calls = [each for each in calls if each.precision == calls[-1].precision]
         chosen = [self._for_call(self.tracer, call) for call in calls]
         return list(dict.fromkeys(reversed(chosen)))[::-1]
 
@@ -121,7 +122,11 @@ class Entry:
     def _add(self, key: Key, variant: Variant) -> Variant:
         """Drops the variants that can never be chosen again, which frees their buffers."""
         if self.admit:
-            self.admit(variant)
+            try:
+                self.admit(variant)
+            except Error:  # the others may hold weights that the model no longer has
+                self.variants.clear()
+                self.admit(variant)
         self.variants[key] = variant
         self._chosen(key)
         if self.tracer:

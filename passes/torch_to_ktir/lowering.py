@@ -128,7 +128,13 @@ class Lowering:
             if dtype not in DEVICE_DTYPES and not (takes_bytes and dtype.itemsize == 1):
                 raise NoLowering(f"the device has no {dtype}")
         made = self._apply(rule, call, substitute(args, Tensor, _as_data))
-        return made if self._are_exact(operands, made) else self._exactly(call, args)
+        if self._are_exact(operands, made):
+            return made
+        if call.name == "ktir.all_reduce" and (total := made[0]):
+            # The nearest float32 serves a cast. Whatever wants the integers will be refused.
+            (host,) = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)))
+            return [replace(total, host=host)]
+        return self._exactly(call, args)
 
     def _are_exact(self, operands: list[Tensor], results: Results) -> bool:
         """False if the op takes integers to integers or booleans, and may have rounded them."""

@@ -63,3 +63,14 @@ def test_a_long_dim_is_taken_in_blocks_wherever_it_stands():
     x = torch.empty(8, 64, 2**20, dtype=torch.half, device="meta")
     report = ktir.compile(lambda x: x.sum((0, 2)), (x,)).report().to_dict()
     assert report["ddr_bytes"] < 1.5 * x.nbytes
+
+
+@pytest.mark.parametrize("style", ["colwise", "rowwise"])
+def test_long_integer_sums_on_cards_can_be_cast(style):
+    class Scaled(IntegerProduct):
+        def forward(self, x):
+            return super().forward(x).float() * 1e-6
+
+    model, x = nn.Sequential(Scaled(2000)), torch.randint(100, 128, (5, 2000), dtype=torch.int8)
+    program = ktir.compile(model, cards=2, tp_plan={"0": style}, strict=True)
+    torch.testing.assert_close(program(x), model(x))
