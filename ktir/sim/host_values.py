@@ -59,6 +59,7 @@ class HostValues:
     def begin(self, arguments: Sequence[HostTensor], card: Card) -> None:
         if len(arguments) != len(self._types):
             raise Error(f"@main takes {len(self._types)} arguments, but got {len(arguments)}")
+        self.end()  # in case an interrupt kept the last run from dropping its writes
         self.arguments, self._card = dict(zip(self._types, arguments, strict=True)), card
         self.sources = [tensor.source() for tensor in arguments]
 

@@ -103,3 +103,19 @@ def test_an_interrupted_call_is_whole_or_absent(name):
         assert are_equal(state(), twin_state()), f"at line {at} of {lines}"
         call(), twin_call()  # so that the card holds the state again
     assert outcomes == {True, False}
+
+
+def test_an_interrupted_clean_up_leaves_no_write_behind():
+    def interrupt(frame, *_):
+        if frame.f_code.co_qualname == "HostValues.end" and frame.f_back.f_code.co_name == "steps":
+            raise KeyboardInterrupt
+
+    call, state = training(torch.float32)
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    finally:
+        sys.settrace(None)
+    call()
+    assert state()[0]["1.num_batches_tracked"] == 1
