@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from torch_mlir import ir as mlir
 
 from ktir.dialect.context import mlir_context
+from ktir.dialect.layers import layers_of
 from ktir.dialect.module import options_of
 from ktir.errors import Error
 from ktir.machine.backend_checks import BrokenRule
@@ -78,16 +79,17 @@ class Program:
     ) -> str:
         """The MLIR text of a stage, from which `ktir.compile` and `ktir-opt` can resume.
 
-        Locations are left out unless asked for, or needed to match module paths later on.
+        Locations are left out unless asked for, or needed later on for their module paths.
         Ops are in their own syntax, or with `pretty=False` in MLIR's generic form.
         """
         stages = self.variant.stages
         if locations is None:
             with mlir_context():
                 options = options_of(stages[stage])
+                has_layers = stage == "torch" and bool(layers_of(stages["graph"]))
             pinned = bool(options.splits) and stage not in ("scratchpad", "loops")
             locations = pinned or (
-                stage == "torch" and any((options.quantize_exclude, options.tp_plan))
+                stage == "torch" and any((options.quantize_exclude, options.tp_plan, has_layers))
             )
         return stages.text(stage, locations, pretty)
 

@@ -51,5 +51,6 @@ def test_each_stage_resumes_to_the_same_loop_nest(minilm, tmp_path):
     program, path = ktir.compile(model, kwargs=inputs, strict=True), tmp_path / "stage.mlir"
     for stage in STAGES:
         path.write_text(program.ir(stage))
-        assert opt.main([str(path), "-o", str(path)]) == 0
+        flags = ["--mlir-print-debuginfo"] * (stage == "torch")  # layers are found by their paths
+        assert opt.main([str(path), *flags, "-o", str(path)]) == 0
         assert ktir.compile(path).ir("loops") == program.ir("loops"), stage

@@ -264,3 +264,8 @@ def test_nested_compile_regions_become_calls():
         result = torch.compile(model, backend="ktir", fullgraph=True)(*args)
     assert error(result, reference(model, *args)) <= TOLERANCE
     assert list(map(calls, programs)) == [[3]]
+
+
+def test_the_text_of_the_torch_stage_gives_the_same_layers():
+    program = ktir.compile(stack(3), X)
+    assert calls(ktir.compile(program.ir("torch"))) == calls(program) == [3]
