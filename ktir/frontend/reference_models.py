@@ -53,9 +53,9 @@ def undone(model: object, call: Call) -> Iterator[None]:
         (x, x.detach().clone()) for x in snapshot.objects if is_dense(x) and type(x) is torch.Tensor
     ]
     try:
-        yield
+        with snapshot.restoring():
+            yield
     finally:
-        snapshot.restore()
         for tensor, values in tensors:
             if not tensor.is_meta and not torch.equal(tensor, values):
                 tensor.data.copy_(values)

@@ -4,6 +4,7 @@ Many models set something up on their first call, or keep a result only for othe
 """
 
 from collections.abc import Hashable
+from contextlib import ExitStack
 
 import torch
 from torch import fx
@@ -21,16 +22,13 @@ from ktir.target import Target
 
 def require_settled(model: object, call: Call, dtype: torch.dtype | None) -> None:
     """Raise unless a second call would compute as the first does, and leave the same state."""
-    with TRACING:
+    with TRACING, ExitStack() as undoing:
         snapshots, imports = [Snapshot(call.roots)], list[Imported]()
-        try:
-            for _ in range(2):
-                imports.append(capture(model, call, snapshots[-1], dtype, Target()))
-                _pretend_to_run(imports[-1], call)
-                snapshots.append(Snapshot(call.roots))
-        finally:
-            for snapshot in reversed(snapshots):
-                snapshot.restore()
+        for _ in range(2):
+            undoing.enter_context(snapshots[-1].restoring())
+            imports.append(capture(model, call, snapshots[-1], dtype, Target()))
+            _pretend_to_run(imports[-1], call)
+            snapshots.append(Snapshot(call.roots))
     first, second = imports
     known: dict[Hashable, int] = {}
     if snapshots[1].key != snapshots[2].key or _essence(first, known) != _essence(second, known):
