@@ -11,10 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
-from torch_mlir import ir
 
-from ktir.dialect.bindings import to_attribute
-from ktir.dialect.module import main_of, set_stage
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling import trees
 from ktir.frontend.calling.backward import Dependence, KeepsStateOnCard, differentiable_in
@@ -23,16 +20,10 @@ from ktir.frontend.calling.places import Place, dense_strides, order_of
 from ktir.frontend.calling.signature import Input, Signature
 from ktir.frontend.capture.casts import Casts, Site
 from ktir.frontend.capture.exporting import exported, refusal, twin_of
+from ktir.frontend.capture.finishing import import_function, tidy
 from ktir.frontend.capture.running import Subject, Trace, outputs_of
 from ktir.frontend.capture.tape import NeedsExport
 from ktir.frontend.capture.taping import taped
-from ktir.frontend.fx_passes import normalize
-from ktir.frontend.fx_passes.complex_pairs import split_complex
-from ktir.frontend.fx_passes.control import graphs_in, lift_constants
-from ktir.frontend.fx_passes.decompose import decompose
-from ktir.frontend.fx_passes.masks import simplify_masks
-from ktir.frontend.fx_passes.scalar_indices import keep_indices_in_tensors
-from ktir.frontend.importer import import_graph
 from ktir.frontend.libraries import traceable_libraries
 from ktir.frontend.python_state import host_rng
 from ktir.frontend.python_state.effects import Binding
@@ -153,7 +144,7 @@ def capture(
     dependence = _dependence(traced, call, snapshot)
     if needs_export or isinstance(model, KeepsStateOnCard):
         dependence.state_writes.clear()  # export cannot tell a write that is under `no_grad`
-    _tidy(traced)
+    tidy(traced)
     module = None
     if not varying:
         inputs = dict(zip(traced.inputs, call.names, strict=True))
@@ -403,58 +394,3 @@ def _weight(
         return ModelTensor(lambda: tensor, dtype)
     replace = partial(binding.replace, number) if number in replaced else None
     return ModelTensor(partial(binding.get, number), dtype, replace)
-
-
-def _prune_state(traced: Trace) -> None:
-    """Keep one placeholder for tensors that are tied, and none for those that are not used."""
-    first: dict[int, fx.Node] = {}
-    for node, (_, tensor) in traced.state.items():
-        if node not in traced.written and first.setdefault(id(tensor), node) is not node:
-            node.replace_all_uses_with(first[id(tensor)])
-    for node in list(traced.state):
-        if not node.users and node not in traced.written:
-            del traced.state[node]
-            traced.graph.erase_node(node)
-
-
-def _tidy(traced: Trace) -> None:
-    graph = traced.graph
-    for n, (node, constant) in enumerate(lift_constants(graph).items()):
-        traced.state[node] = f"lifted_from_body_{n}", constant
-    for each in list(graphs_in(graph)):
-        keep_indices_in_tensors(each)
-        normalize.drop_no_ops(each)
-        normalize.drop_unused(each)
-    _prune_state(traced)
-
-
-def import_function(
-    graph: fx.Graph,
-    inputs: dict[fx.Node, str],
-    weights: dict[fx.Node, str],
-    written: Sequence[fx.Node],
-) -> ir.Module:
-    """The `torch` stage of a graph with static shapes, given the names of its placeholders."""
-    for each in list(graphs_in(graph)):
-        normalize.drop_no_ops(each)
-        split_complex(each)
-        simplify_masks(each)
-        normalize.drop_unused(each)
-    for node in [x for x in weights if not x.users and x not in written]:
-        graph.erase_node(node)
-    normalize.refuse_inexpressible(graph)
-    decompose(graph, {*inputs, *written})
-    module = import_graph(graph)
-
-    labels = {node: (name, "input") for node, name in inputs.items()}
-    for node, name in weights.items():
-        labels[node] = name, "buffer" if node in written else "weight"
-    main, order = main_of(module.operation), graph.find_nodes(op="placeholder")
-    fields = [dict(zip(("ktir.name", "ktir.kind"), labels[node], strict=True)) for node in order]
-    main.attributes["arg_attrs"] = to_attribute(fields)
-    if written:
-        mutates = [{"ktir.mutates": order.index(node)} for node in written]
-        mutates += [{}] * (len(outputs_of(graph)) - len(written))
-        main.attributes["res_attrs"] = to_attribute(mutates)
-    set_stage(module.operation, "torch")
-    return module

@@ -16,7 +16,7 @@ from torch_mlir import ir
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
 from ktir.frontend.calling.places import dense_steps
-from ktir.frontend.capture.model import import_function
+from ktir.frontend.capture.finishing import import_function
 from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.importer import location_of
 from ktir.frontend.torch_private import FakeTensorMode, pytree
