@@ -1,6 +1,7 @@
 """What `main` asks of the host: its arguments, and the functions that it calls."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -8,11 +9,12 @@ from torch_mlir import ir
 
 from ktir.dialect.aten import Slot, leaves, read_function
 from ktir.dialect.attributes import HostInfo, host_info
-from ktir.dialect.bindings import LAYER, attribute_of, body, functions, ops_in
+from ktir.dialect.bindings import LAYER, attribute_of, body, from_attribute, functions, ops_in
 from ktir.dialect.locations import Source, source_of
 from ktir.dialect.module import main_of, options_of
 from ktir.errors import Error
 from ktir.machine.shards import CARD, Shard
+from ktir.support.memo import memoized
 
 _REASONS = {
     "load": "it depends on no input",
@@ -55,7 +57,7 @@ class WeightBytes(NamedTuple):
 def arguments_of(module: ir.Operation) -> list[Argument]:
     main = main_of(module)
     infos, cards = list(map(host_info, body(main).arguments.types)), options_of(module).cards
-    attributes = attribute_of(main, "arg_attrs") or [{}] * len(infos)
+    attributes = _stated(main.attributes.get("arg_attrs")) or [{}] * len(infos)
     arguments = [
         Argument(
             str(stated.get("ktir.name", f"arg{position}")),
@@ -73,6 +75,11 @@ def arguments_of(module: ir.Operation) -> list[Argument]:
             raise Error(f"@main has two arguments named {name}")
         names.add((name, kind == "input"))
     return arguments
+
+
+@memoized
+def _stated(attributes: ir.Attribute | None) -> Sequence[Mapping[str, object]]:
+    return () if attributes is None else from_attribute(attributes)
 
 
 def model_arguments_of(module: ir.Operation) -> list[Argument]:

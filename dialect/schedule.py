@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import count
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+from propcache.api import cached_property
 from torch_mlir import ir
 
 from ktir.compute import is_product

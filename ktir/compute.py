@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
+
+from propcache.api import cached_property
 
 from ktir.machine.fold import Fold
 from ktir.opfuncs import OpFunc
@@ -107,6 +108,13 @@ class Compute:
     spread: bool = False
     """Whether cores may share a gather's indices, which only later back ends allow."""
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.opfunc, self.sizes, self.accesses, self.constants, self.source))
+
     @cached_property
     def accesses(self) -> tuple[Access, ...]:
         """The map of each operand in order, then that of the result."""
@@ -117,7 +125,7 @@ class Compute:
         """Whether what it reads or writes depends on the trip of a time loop."""
         return any(subscript.advances for access in self.accesses for subscript in access)
 
-    @property
+    @cached_property
     def parallel(self) -> tuple[int, ...]:
         return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reduced)
 

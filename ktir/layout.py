@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
+
+from propcache.api import cached_property
 
 from ktir.errors import Error
 from ktir.machine.formats import F32, Format
@@ -119,6 +120,13 @@ class Layout:
         outer = [(dim, -(-lengths[dim] // widths.get(dim, 1))) for dim in order]
         dims, sizes = zip(*outer, *parts, strict=True)
         return cls(tuple(shape), format, dims, sizes, staggered)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.format, self.dims, self.device_size))
 
     @cached_property
     def order(self) -> tuple[int, ...]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
+from propcache.api import cached_property
+
 Digits = tuple[tuple[int, int], ...]
 """(loop, factor) pairs that decompose a counter in mixed radix, fastest first."""
 
@@ -29,21 +31,26 @@ class Fold:
     core: Digits = ()
     time: Digits = ()
 
-    @property
+    @cached_property
     def cores(self) -> int:
         return prod(factor for _, factor in self.core)
 
-    @property
+    @cached_property
     def trips(self) -> int:
         return prod(factor for _, factor in self.time)
 
+    @cached_property
+    def _factors(self) -> tuple[dict[int, int], dict[int, int]]:
+        return dict(self.core), dict(self.time)
+
     def split(self, loop: int) -> int:
         """How many cores share a loop."""
-        return dict(self.core).get(loop, 1)
+        return self._factors[0].get(loop, 1)
 
     def tiles(self, loop: int) -> int:
         """How many trips share a loop."""
-        return dict(self.time).get(loop, 1)
+        return self._factors[1].get(loop, 1)
 
     def slices(self, loop: int) -> int:
-        return self.split(loop) * self.tiles(loop)
+        core, time = self._factors
+        return core.get(loop, 1) * time.get(loop, 1)

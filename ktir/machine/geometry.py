@@ -4,10 +4,11 @@ Planning, the cost model and both back ends take their addresses from here.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import lcm, prod
 from typing import NamedTuple
 from weakref import WeakValueDictionary
+
+from propcache.api import cached_property
 
 from ktir.compute import Access, Compute, Subscript
 from ktir.layout import STAGGER_BLOCK, UNIT, Layout, round_up
@@ -56,7 +57,7 @@ class Ownership(NamedTuple):
         return prod(self.tile) * STICK_BYTES
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Walk:
     """One operand's path through its buffer. In a stick's dims, positions are whole sticks."""
 
@@ -67,20 +68,17 @@ class Walk:
     """The loop along the stick; None where lane 0 is broadcast, or is a reduction's result."""
     widths: dict[int, int]
     """How many iterations of each loop share a stick: the lane loop, and any across it."""
+    moves: dict[int, Stride]
+    """The loops that move this operand."""
+    indexed: int | None
+    """The dim that an index operand selects along."""
+    ddr_strides: dict[int, int]
+    """Sticks in one step of each loop; for a loop in the stick, in a step of a whole stick."""
 
-    @cached_property
-    def moves(self) -> dict[int, Stride]:
-        """The loops that move this operand."""
-        return {
-            loop: Stride(dim, 1 if loop in self.widths else step // self._width(dim))
-            for dim, subscript in self.subscripts.items()
-            for loop, step in subscript.terms
-        }
-
-    @cached_property
-    def indexed(self) -> int | None:
-        """The dim that an index operand selects along."""
-        return next((dim for dim, s in self.subscripts.items() if s.indirect), None)
+    def under(self, geometry: "Geometry") -> "Walk":
+        """The same path, for another fold of its op."""
+        path = self.layout, self.subscripts, self.lane, self.widths, self.moves
+        return Walk(geometry, *path, self.indexed, self.ddr_strides)
 
     def count(self, loop: int, extent: int) -> int:
         """Positions that this many iterations of a loop visit."""
@@ -88,9 +86,9 @@ class Walk:
 
     def reach(self, extents: tuple[int, ...]) -> dict[int, int]:
         """For each dim, the positions from the first that these loops visit to the last."""
-        reach = dict.fromkeys(self.layout.order, 1)
+        reach, widths = dict.fromkeys(self.layout.order, 1), self.widths
         for loop, (dim, step) in self.moves.items():
-            reach[dim] += step * (self.count(loop, extents[loop]) - 1)
+            reach[dim] += step * ((extents[loop] - 1) // widths.get(loop, 1))
         return reach
 
     def dim_strides(self, in_lx: bool) -> dict[int, int]:
@@ -106,7 +104,9 @@ class Walk:
         return prod(self.reach(self.geometry.tile).values()) * STICK_BYTES
 
     def strides(self, in_lx: bool = False) -> dict[int, int]:
-        """Sticks in one step of each loop; for a loop in the stick, in a step of a whole stick."""
+        """The `ddr_strides`, or the same for a core's tile in LX."""
+        if not in_lx:
+            return self.ddr_strides
         dims = self.dim_strides(in_lx)
         return {loop: dims[dim] * step for loop, (dim, step) in self.moves.items()}
 
@@ -244,29 +244,45 @@ class Geometry:
     Where a stick holds a single element, a *spare* loop of size 1 is added to walk along it.
     """
 
+    spare: int | None
+    sizes: tuple[int, ...]
+    grains: tuple[int, ...]
+    """The units in which each loop is split: whole sticks if it walks along any."""
+
     def __init__(self, compute: Compute, layouts: tuple[Layout, ...], fold: Fold) -> None:
         self.compute, self.layouts, self.fold = compute, layouts, fold
-        lanes = [lane_loop(*pair) for pair in zip(compute.accesses, layouts, strict=True)]
-        sparse = self._operands_on_spare_loop(lanes)
-        self.spare = len(compute.sizes) if sparse else None
-        self.sizes = (*compute.sizes, 1) if sparse else compute.sizes
-        self.walks: tuple[Walk, ...] = tuple(
-            self._walk(access, layout, self.spare if n in sparse else lanes[n])
-            for n, (access, layout) in enumerate(zip(compute.accesses, layouts, strict=True))
-        )
-        if compute.source is not None:
-            before = geometry_of(replace(compute, source=None), layouts, compute.source)
-            self.walks = (before.walks[0], *self.walks[1:])
-        self.first, self.result = self.walks[0], self.walks[-1]
-        self.index = None if compute.index is None else self.walks[-2]
-        self.grains = tuple(self._grain(loop) for loop in range(len(self.sizes)))
-        """The units in which each loop is split: whole sticks if it walks along any."""
-        self.extents = tuple(
+        if fold.core or fold.time:  # A search tries many folds, and these parts are alike in all.
+            whole = geometry_of(compute, layouts, _WHOLE)
+            self.spare, self.sizes, self.grains = whole.spare, whole.sizes, whole.grains
+            self._set_walks([walk.under(self) for walk in whole.walks])
+        else:
+            lanes = [lane_loop(*pair) for pair in zip(compute.accesses, layouts, strict=True)]
+            sparse = self._operands_on_spare_loop(lanes)
+            self.spare = len(compute.sizes) if sparse else None
+            self.sizes = (*compute.sizes, 1) if sparse else compute.sizes
+            lanes = [self.spare if n in sparse else lane for n, lane in enumerate(lanes)]
+            self._set_walks(list(map(self._walk, compute.accesses, layouts, lanes)))
+            self.grains = tuple(self._grain(loop) for loop in range(len(self.sizes)))
+        extents = [
             round_up(size, grain * fold.slices(loop))
             for loop, (size, grain) in enumerate(zip(self.sizes, self.grains, strict=True))
-        )
-        self.per_trip = tuple(size // fold.tiles(loop) for loop, size in enumerate(self.extents))
-        self.tile = tuple(size // fold.split(loop) for loop, size in enumerate(self.per_trip))
+        ]
+        self.extents = tuple(extents)
+        for loop, factor in fold.time:
+            extents[loop] //= factor
+        self.per_trip = tuple(extents)
+        for loop, factor in fold.core:
+            extents[loop] //= factor
+        self.tile = tuple(extents)
+
+    def _set_walks(self, walks: list[Walk]) -> None:
+        compute = self.compute
+        if compute.source is not None:
+            before = geometry_of(replace(compute, source=None), self.layouts, compute.source)
+            walks[0] = before.first
+        self.walks = tuple(walks)
+        self.first: Walk = walks[0]
+        self.result, self.index = walks[-1], None if compute.index is None else walks[-2]
 
     def units(self, loop: int) -> int:
         """A loop's size in grains."""
@@ -304,7 +320,14 @@ class Geometry:
             for dim, width in layout.widths.items()
         }
         widths = {loop: width for loop, width in loops.items() if loop is not None}
-        return Walk(self, layout, subscripts, lane, widths)
+        moves = {
+            loop: Stride(dim, 1 if loop in widths else step // layout.widths.get(dim, 1))
+            for dim, subscript in subscripts.items()
+            for loop, step in subscript.terms
+        }
+        indexed = next((dim for dim, each in subscripts.items() if each.indirect), None)
+        strides = {loop: layout.stride(dim) * step for loop, (dim, step) in moves.items()}
+        return Walk(self, layout, subscripts, lane, widths, moves, indexed, strides)
 
     def _grain(self, loop: int) -> int:
         grains = [
@@ -317,10 +340,11 @@ class Geometry:
         return max(grains, default=1)
 
 
+_WHOLE = Fold()
 _LIVE = WeakValueDictionary[tuple[Compute, tuple[Layout, ...], Fold], Geometry]()
 
 
 @memoized
-def geometry_of(compute: Compute, layouts: tuple[Layout, ...], fold: Fold = Fold()) -> Geometry:  # noqa: B008
+def geometry_of(compute: Compute, layouts: tuple[Layout, ...], fold: Fold = _WHOLE) -> Geometry:
     """Geometries compare by identity, so one that is still in use is never made a second time."""
     return _LIVE.setdefault((compute, layouts, fold), Geometry(compute, layouts, fold))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
 from typing import Any
 
 import numpy as np
+from propcache.api import cached_property
 
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.machine.formats import DL16, F16, F32, Format

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 from torch import fx
@@ -19,7 +19,7 @@ LIBRARIES = (
 )
 """The code in these is not the model's own."""
 
-_Sites = tuple[tuple[CodeType, int], ...]
+_Sites = tuple[tuple[str, int, str], ...]
 _Module = dict[str, tuple[str, None]] | None
 
 
@@ -37,7 +37,7 @@ class Lines:
         given = fx.traceback.get_current_meta() if fx.traceback.has_preserved_node_meta() else {}
         sites, module = self._above(sys._getframe(1))
         if (key := sites or ()) not in self._traces:
-            lines = (f'File "{c.co_filename}", line {n}, in {c.co_name}' for c, n in reversed(key))
+            lines = ('File "{}", line {}, in {}'.format(*site) for site in reversed(key))
             self._traces[key] = "\n\n".join(lines)
         found = {"stack_trace": self._traces[key], "nn_module_stack": module}
         return {name: given.get(name) or value for name, value in found.items()}
@@ -47,7 +47,7 @@ class Lines:
 
         What lies outside a module's call stays the same while that runs, so it is read once.
         """
-        sites: list[tuple[CodeType, int]] = []
+        sites: list[tuple[str, int, str]] = []
         while frame is not self._outermost:
             if frame is None:
                 return None, None
@@ -59,7 +59,7 @@ class Lines:
                 outer, module = self._calls[frame]
                 return None if outer is None else (*sites, *outer), module
             if _is_the_models(code.co_filename, code.co_name):
-                sites.append((code, frame.f_lineno))
+                sites.append((code.co_filename, frame.f_lineno, code.co_name))
             frame = frame.f_back
         return tuple(sites), None
 

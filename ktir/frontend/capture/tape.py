@@ -26,6 +26,7 @@ from ktir.frontend.torch_private import (
     stamp_of,
 )
 from ktir.machine.formats import Array
+from ktir.support.memo import memoized
 
 aten = torch.ops.aten
 
@@ -115,12 +116,11 @@ class Tape(TorchDispatchMode):
         operands = [self._operand(each, tensors) for each in (*args, *kwargs.values())]
         metas, nodes, keys = zip(*operands, strict=True) if operands else ((), (), ())
         count = len(args)
-        node = self.graph.call_function(
-            op, nodes[:count], dict(zip(kwargs, nodes[count:], strict=True))
-        )
-        if not any("Tensor" in str(each.type) for each in op._schema.returns) and not written_by(
-            node
-        ):
+        node = self.graph.call_function(op)  # which would search any arguments for symbolic sizes
+        node.args = nodes[:count]
+        if kwargs:
+            node.kwargs = dict(zip(kwargs, nodes[count:], strict=True))
+        if not _gives_tensors(op) and not written_by(node):
             return self._read(node)
         if self._lent and storages(written_by(node)) & self._lent:
             raise NeedsExport("it writes to a tensor that it has a NumPy array of")
@@ -227,3 +227,8 @@ class Tape(TorchDispatchMode):
 
 
 _UNKNOWN = object()
+
+
+@memoized
+def _gives_tensors(op: OpOverload) -> bool:
+    return any("Tensor" in str(each.type) for each in op._schema.returns)

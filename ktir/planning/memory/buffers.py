@@ -122,6 +122,7 @@ def fit_padding(flow: Dataflow) -> None:
             value.layout = replace(grown, padding=value.layout.padding)
 
 
+@memoized
 def fitted(geometry: Geometry) -> Geometry:
     """An op as it will be once its buffers hold its own padding."""
     if fits(geometry):
