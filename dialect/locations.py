@@ -21,9 +21,10 @@ class Source(NamedTuple):
 @memoized
 def source_of(location: ir.Location) -> Source:
     """The module path, and the innermost line that is the model's own rather than PyTorch's."""
-    module = location.name_str if isinstance(location, ir.NameLoc) else ""
+    if isinstance(location, ir.NameLoc):  # Equal layers share their lines.
+        return Source(location.name_str, *source_of(location.child_loc)[1:])
     own = (each for each in _lines(location) if "/torch/" not in each[0].replace("\\", "/"))
-    return Source(module, *(next(own, None) or next(_lines(location), ("", 0))))
+    return Source("", *(next(own, None) or next(_lines(location), ("", 0))))
 
 
 def join_locations(locations: Sequence[ir.Location]) -> ir.Location:

@@ -41,11 +41,13 @@ class Subscript(NamedTuple):
 
     @property
     def loops(self) -> tuple[int, ...]:
-        return tuple(loop for loop, _ in self.terms)
+        return tuple([loop for loop, _ in self.terms])
 
     @property
     def starts(self) -> tuple[int, int]:
         """The least and the greatest offset on any trip."""
+        if not self.advances:
+            return self.offset, self.offset
         ends = [step * (trips - 1) for _, step, trips in self.advances]
         return self.offset + sum(min(n, 0) for n in ends), self.offset + sum(
             max(n, 0) for n in ends

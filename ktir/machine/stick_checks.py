@@ -183,6 +183,8 @@ def _check_tails(geometry: Geometry) -> None:
 def check_overrun(geometry: Geometry) -> None:
     """Loops padded to whole sticks, or to equal slices, must stay off real elements."""
     compute = geometry.compute
+    if geometry.extents == geometry.sizes:
+        return
     for access, walk in zip(compute.accesses, geometry.walks, strict=True):
         writes, sliding = (
             walk is geometry.result,

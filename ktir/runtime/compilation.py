@@ -43,12 +43,15 @@ class Stages:
         """Each extra pass runs at the end of the first stage that it accepts."""
         names = STAGES[STAGES.index(stage_of(module)) :]
         places = [_place_of(step, names) for step in extra]
+        checked: set[ir.Operation] = set()
 
         def make(stage: str) -> ir.Operation:
             before = names[max(names.index(stage) - 1, 0)]
             own = [step for step, place in zip(extra, places, strict=True) if place == stage]
             source = module if before == stage else stages[before]
-            require_room(source)
+            if source not in checked:
+                require_room(source)
+                checked.add(source)
             log.info("Compiling to stage %s", stage)
             return _transform(source, stage, own) if own or before != stage else source
 

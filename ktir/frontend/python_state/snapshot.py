@@ -182,7 +182,7 @@ class Snapshot(Walk):
             self.tokens += facts[1:], self._places.setdefault(facts[:-1], number)
             return
         holders, parts = [] if issubclass(cls, torch.Tensor) else holders_of(value), parts_of(value)
-        if issubclass(cls, type | ModuleType) or (not holders and parts is None):
+        if issubclass(cls, (type, ModuleType)) or (not holders and parts is None):
             self._pin(value)
         self.tokens.append((value.shape, value.dtype) if cls is np.ndarray else cls)
         if holders and is_record(cls) and not issubclass(cls, type):

@@ -85,7 +85,8 @@ class Bucket:
     def emit(self, op: Callable[..., object], *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
         kwargs = {k: torch.device("cpu") if k == "device" else x for k, x in kwargs.items()}
-        node = self._graph.call_function(op, args, kwargs)
+        node = self._graph.call_function(op)
+        node.args, node.kwargs = args, kwargs
         if (key := (op, repr(fx.node.map_arg((args, kwargs), _kind_of)))) not in self._results:
             args, kwargs = fx.node.map_arg((args, kwargs), lambda x: x.meta["val"])
             self._results[key] = op(*args, **kwargs)

@@ -26,7 +26,7 @@ from ktir.planning.folds.steps import SectionOp, section_steps
 from ktir.planning.memory.buffers import fits
 from ktir.planning.memory.ownership import fold_owning, lx_ownership
 from ktir.planning.memory.scratchpad import HORIZON, overwrites_safely
-from ktir.planning.memory.transfers import lx_saving, transfer
+from ktir.planning.memory.transfers import Transfer, lx_saving, transfer
 from ktir.target import Target
 
 BEAM_WIDTH = 5
@@ -67,20 +67,27 @@ class _Candidate:
     def __init__(self, geometry: Geometry, search: "_Search") -> None:
         self.fold, self.trips = geometry.fold, geometry.fold.trips
         self.fits = fits(geometry)
-        walks, calibration = range(len(geometry.walks)), search.target.calibration
+        self._geometry, self._calibration = geometry, search.target.calibration
+        walks, rate = range(len(geometry.walks)), self._calibration.ddr_bytes_per_ns
         self.boxes = [walk.ownership and search.box(walk.ownership) for walk in geometry.walks]
         self.room = [own.bytes if (own := lx_ownership(geometry, n)) else 0 for n in walks]
         """What each operand would take in LX, or 0 if it cannot be there."""
         self.takes_shuffled = can_read_shuffled(geometry) and self.trips == 1
-        self.transfer = cache(
-            lambda n, held: transfer(
-                geometry.layouts[n], held.ownership, geometry.walks[n].ownership, calibration
-            )
-        )
-        self.saving = cache(lambda n: lx_saving(geometry, n, calibration))
         self.in_place = [overwrites_safely(geometry, n) for n in walks]
-        self.copy_time = [x.bytes / calibration.ddr_bytes_per_ns / 1000 for x in geometry.layouts]
-        self.time = cache(lambda in_lx: op_cost(geometry, in_lx, calibration).time_us)
+        self.copy_time = [x.bytes / rate / 1000 for x in geometry.layouts]
+        self._times: dict[tuple[bool, ...], float] = {}
+
+    def time(self, in_lx: tuple[bool, ...]) -> float:
+        if in_lx not in self._times:
+            self._times[in_lx] = op_cost(self._geometry, in_lx, self._calibration).time_us
+        return self._times[in_lx]
+
+    def transfer(self, operand: int, held: _Box) -> Transfer:
+        walk = self._geometry.walks[operand]
+        return transfer(walk.layout, held.ownership, walk.ownership, self._calibration)
+
+    def saving(self, operand: int) -> float:
+        return lx_saving(self._geometry, operand, self._calibration)
 
 
 class _Held(NamedTuple):
@@ -261,7 +268,9 @@ def _shuffle(
         return None
     if copy is not None and copy.bytes and copy.box is box:
         return 0.0
-    if old is None or not (old.is_source and old.bytes) or old.bytes + box.bytes > capacity:
+    if old is None or old.box is None or not (old.is_source and old.bytes):
+        return None
+    if old.bytes + box.bytes > capacity:
         return None
     if (way := op.transfer(operand, old.box)).shuffle is None:
         return None

@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import lcm
 
 from ktir.layout import UNIT, Layout, round_up
-from ktir.machine.geometry import Geometry
+from ktir.machine.geometry import Geometry, geometry_of
 from ktir.opfuncs import Kind
-from ktir.planning.dataflow import Dataflow, Node, Origin, Value
+from ktir.planning.dataflow import WHOLE, Dataflow, Node, Origin, Value
 from ktir.planning.ties import tied
 from ktir.support.memo import memoized
 from ktir.target import Target
@@ -144,6 +144,9 @@ def _needs(geometry: Geometry) -> tuple[Needs, ...]:
 @memoized
 def fits(geometry: Geometry) -> bool:
     """Whether an op's buffers hold its padding already."""
+    whole = geometry_of(geometry.compute, geometry.layouts, WHOLE)
+    if geometry is not whole and geometry.extents == whole.extents and not geometry.compute.source:
+        return fits(whole)  # The fold has added no padding.
     pairs = zip(geometry.layouts, _needs(geometry), strict=True)
     return all(_grown(layout, [need]) is layout for layout, need in pairs)
 

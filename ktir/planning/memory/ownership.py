@@ -7,6 +7,7 @@ from ktir.planning.folds.splits import refold
 from ktir.support.memo import memoized
 
 
+@memoized
 def lx_ownership(geometry: Geometry, position: int) -> Ownership | None:
     """The box that an operand or the result would have in LX, or None if it may not be there."""
     walk = geometry.walks[position]
