@@ -1,11 +1,13 @@
-"""A device function, traced on its first launch and replayed on the others."""
+"""A device function, traced by the time of its first launch and replayed on each one."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import ktir.sim.ops  # noqa: F401
+from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op
 from ktir.sim.faults import Fault
@@ -13,7 +15,7 @@ from ktir.sim.grid import Grid, grids
 from ktir.sim.interpreter import Interpreter, Operand
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Binding, Pointer
-from ktir.sim.tape import Tape
+from ktir.sim.tape import Tape, TooEarly
 
 _MOST_ORDERS = 6
 _MOST_TRACES = 8
@@ -47,6 +49,24 @@ class CoreFunction:
         """A launch that can be made many times, with all worked out that will be the same."""
         aims = [(each.base, _byte_offset(each)) for each in arguments if type(each) is Pointer]
         return partial(self._launch, arguments, aims, tuple(map(_signature, arguments)))
+
+    def trace_ahead(
+        self, arguments: Sequence[Argument], new_tape: NewTape, absolute: Absolute
+    ) -> None:
+        """Traces a launch that is yet to come, and runs nothing.
+
+        If that takes data or meets an error, it is left to the launch, which traces in its turn.
+        """
+
+        def early_tape(grid: Grid, op: Op) -> Tape:
+            tape = new_tape(grid, op)
+            tape.is_early = True
+            return tape
+
+        if not self._traces:
+            with suppress(TooEarly, Error):
+                trace = self._best_trace(arguments, early_tape, absolute)
+                self._traces[new_tape, tuple(map(_signature, arguments))] = trace
 
     def _launch(
         self,

@@ -18,7 +18,7 @@ from ktir.sim.native import jit
 from ktir.sim.native.formulas import Apply, Load, Store, compile_formula
 from ktir.sim.native.functions import OURS, TEMPLATES, Pointwise
 from ktir.sim.native.nests import LANES, nests
-from ktir.sim.native.threads import shared
+from ktir.sim.native.threads import Job
 from ktir.sim.pointers import Binding
 from ktir.sim.tensors import Shape, Strided, coalesce, dense_strides, is_injective
 from ktir.sim.transfer import Action, transfer
@@ -158,18 +158,18 @@ def _is_same(term: Strided | Apply, tensor: Strided) -> bool:
 
 
 def _step(
-    kernel: jit.Routine, inputs: Sequence[Strided], outputs: Sequence[Strided], threads: int
+    kernel: jit.Kernel, inputs: Sequence[Strided], outputs: Sequence[Strided], threads: int
 ) -> Action:
     arrays, lead = [*inputs, *outputs], outputs[0]
     shape, _, *strides = coalesce(lead.shape, lead.strides, *(each.strides for each in arrays))
     parts = nests(shape, tuple(strides), tuple(each.element.size for each in arrays), threads)
     starts = [(each.place, each.offset * each.element.size) for each in arrays]
-    run = shared(kernel, parts)
-    return lambda: run(*[place.address + skip for place, skip in starts])
+    job = Job(kernel, parts)
+    return lambda: job.run(*[place.address + skip for place, skip in starts])
 
 
 def _guarded(
-    kernel: jit.Routine, inputs: Sequence[Strided], outputs: Sequence[Strided], threads: int
+    kernel: jit.Kernel, inputs: Sequence[Strided], outputs: Sequence[Strided], threads: int
 ) -> Action:
     """A store must not change what has yet to be read, wherever a launch aims the pointers."""
     direct, (target, *others) = _step(kernel, inputs, outputs, threads), outputs

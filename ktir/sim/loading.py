@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from itertools import accumulate
+from math import prod
 
 from ktir.dialect.ops import BufferOp, CopyBackOp, CopyInOp
 from ktir.errors import Error
@@ -49,17 +50,31 @@ class Loaded:
                 )
                 element = element_named(stated["format"])
                 buffers[op] = kind(memory, stated["address"] - base, stated["size"], element)
-        self.pointers = {op: Pointer(buffers[op]) for op in declared.values()}
+        self.pointers = {value: Pointer(buffers[op]) for value, op in declared.items()}
         self.launches: dict[Op, tuple[list[Pointer[Allocation]], Launch]] = {}
         """For those outside loops, whose pointers never change."""
         self.homes = {op: residents[held] for op, held in holdings.items() if not op.results}
         """Where each `ktir.copy_back` that can be deferred leaves its value."""
         backs = (op.operands[0] for op in main.walk() if op.name == CopyBackOp.OPERATION_NAME)
         self.updated = {buffers[declared[pointer]] for pointer in backs if pointer in declared}
+        uploads = (op for op in main.walk() if op.name == CopyInOp.OPERATION_NAME)
+        self.unfilled = [
+            buffer.bytes[: _uploaded_bytes(op, buffer)]
+            for op in uploads
+            if (declaration := declared.get(op.operands[1]))
+            and type(buffer := buffers[declaration]) is Resident
+            and buffer.stamp is None
+        ]
+        """The memory that the first run is going to upload weights to, in that order."""
 
     def is_on(self, card: Card) -> bool:
         """A card replaces its arena when a later program needs a larger one."""
         return self._memories == (card.arena, card.lx)
+
+
+def _uploaded_bytes(upload: Op, buffer: Allocation) -> int:
+    assert buffer.element is not None
+    return sum(prod(nest.sizes) for nest in upload.attributes["dci"]) * buffer.element.size
 
 
 def _end(op: Op) -> int:

@@ -41,6 +41,7 @@ from ktir.sim.layers import with_layers_inlined
 from ktir.sim.links import LockStep, Steps, run_together
 from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
+from ktir.sim.native.pages import committing
 from ktir.sim.pointers import Pointer
 from ktir.sim.tape import Tape
 from ktir.support.changes import Changes
@@ -70,6 +71,11 @@ class Simulator:
         self._functions = {
             name: CoreFunction(op, decoded, self._target.cores) for name, op in decoded.items()
         }
+        launches = (
+            op for op in reversed(self._main.blocks[0].ops) if op.name == LaunchOp.OPERATION_NAME
+        )
+        self._untraced = list({op.attributes["callee"]: op for op in launches}.values())
+        """The first launch of each function, leaving out those in loops."""
         self._host = HostValues(self._main, _derivations(module, main), host_call)
         targets = {
             op.operands[1]
@@ -130,7 +136,11 @@ class Simulator:
                 run = _Run(loaded, self._functions, self._host, tape, observer, writes)
                 run.before_launch = before_launch
                 run.begin(self.written)
-                results = yield from run.main(self._main.blocks[0])
+                unfilled, loaded.unfilled = loaded.unfilled, []
+                with committing(unfilled):
+                    if not check:  # the checker follows each op as it is traced
+                        self._trace_ahead(loaded)
+                    results = yield from run.main(self._main.blocks[0])
                 accept(results)
                 yield np.empty(0)
                 run.commit(changes)
@@ -139,6 +149,15 @@ class Simulator:
                 raise Error("this machine has too little memory to simulate the program") from None
             finally:
                 self._host.end()
+
+    def _trace_ahead(self, loaded: Loaded) -> None:
+        """Traces the functions before any runs, so that their kernels are compiled in one batch."""
+        while self._untraced:
+            op = self._untraced.pop()
+            function = self._functions[op.attributes["callee"]]
+            pointers = [loaded.pointers[n] for n in op.operands if n in loaded.pointers]
+            if len(pointers) == len(op.operands) == len(function.op.blocks[0].arguments):
+                function.trace_ahead(pointers, self._plain_tape, _no_buffer)
 
     def _load(self, card: Card, defers: bool) -> Loaded:
         """Resident buffers are found by their host tensors, so they follow one that is replaced."""
@@ -249,7 +268,7 @@ class _Run:
         self.trip = outer
 
     def buffer(self, op: Op) -> None:
-        self.values[op.results[0]] = self.loaded.pointers[op]
+        self.values[op.results[0]] = self.loaded.pointers[op.results[0]]
 
     def _prepared(self, op: Op) -> tuple[list[Pointer[Allocation]], Launch]:
         function = self.functions[op.attributes["callee"]]

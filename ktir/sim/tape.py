@@ -44,6 +44,10 @@ _LONGEST = 1 << 17
 _MOST_TERMS = 1 << 33
 
 
+class TooEarly(Exception):
+    """A tape that is traced ahead of its launch has to run its steps in order to go on."""
+
+
 class Tape:
     def __init__(self, workspace: Workspace, grid: Grid, op: Op) -> None:
         self.workspace, self.grid = workspace, grid
@@ -52,6 +56,8 @@ class Tape:
         self.steps: list[Action] = []
         self.is_whole = True
         """False once steps have been run and dropped, after which the tape cannot be replayed."""
+        self.is_early = False
+        """True while the launches before this one have yet to run."""
         self.irregular = 0
         """Elements whose known addresses were not linear."""
         self._unread: WeakSet[Strided] = WeakSet()
@@ -73,6 +79,8 @@ class Tape:
             step()
 
     def catch_up(self) -> None:
+        if self.is_early:
+            raise TooEarly
         self._end_chain()
         self.play()
         self.steps, self.is_whole = [], False

@@ -5,10 +5,10 @@ from math import prod
 
 from ktir.machine.formats import Array
 from ktir.sim.elements import Element
-from ktir.sim.native.copies import kernel_for
+from ktir.sim.native.copies import foresee, kernel_for
 from ktir.sim.native.jit import Routine
 from ktir.sim.native.nests import nests
-from ktir.sim.native.threads import shared
+from ktir.sim.native.threads import Job
 from ktir.sim.tensors import Shape, Strided, coalesce, is_injective
 from ktir.support.memo import memoized
 
@@ -34,15 +34,16 @@ def transfer(source: Strided, target: Strided) -> Action:
     )
     from_place, from_offset, from_bytes = source.place, source.offset, source.offset * given.size
     to_place, to_offset, to_bytes = target.place, target.offset, target.offset * wanted.size
-    run = None
+    run, work = None, prod(shape) + _CALL_ELEMENTS
+    foresee(given, via, wanted, work)
 
     def compiled() -> Routine | None:
-        if not (kernel := kernel_for(given, via, wanted, prod(shape) + _CALL_ELEMENTS)):
+        if not (kernel := kernel_for(given, via, wanted, work)):
             return None
         # Threads must not race for an element that a hand-written store covers twice.
         threads = prod(shape) // _WORTH_A_THREAD if is_injective(shape, to_strides) else 1
         strides, sizes = (from_strides, to_strides), (given.size, wanted.size)
-        return shared(kernel, nests(shape, strides, sizes, threads))
+        return Job(kernel, nests(shape, strides, sizes, threads)).run
 
     def step() -> None:
         nonlocal run

@@ -8,6 +8,7 @@ from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES, compile_nest
 
 WORTH_COMPILING = 1 << 21
+_FORESEEN = 16
 _work: Counter[tuple[Element, Element | None, Element]] = Counter()
 
 _INNERMOST = """
@@ -30,7 +31,7 @@ scf.for %i = %vectors_end to %count step %c1 : i64 {{
 
 def kernel_for(
     source: Element, via: Element | None, target: Element, work: int
-) -> jit.Routine | None:
+) -> jit.Kernel | None:
     """The copy from `source` to `target` that rounds to `via` on its way, or None to use NumPy.
 
     `work` is in elements. Until they add up to `WORTH_COMPILING`, NumPy is done sooner.
@@ -45,10 +46,19 @@ def kernel_for(
     return None
 
 
+def foresee(source: Element, via: Element | None, target: Element, work: int) -> None:
+    """Counts a copy that is yet to run, if its kernel could join others that wait to be compiled.
+
+    It counts several times, since a kernel costs less in a batch, and a traced step runs often.
+    """
+    if jit.is_waiting():
+        kernel_for(source, via, target, work * _FORESEEN)
+
+
 @cache
 def _compile(
     sizes: tuple[int, int], conversion: tuple[Element, Element | None, Element] | None
-) -> jit.Routine:
+) -> jit.Kernel:
     def body(lanes: int, stride: str) -> jit.Code:
         code = jit.Code(lanes)
         skips = (code.op(f"arith.muli %i, %{stride}{n} : i64") for n in range(2))

@@ -32,7 +32,7 @@ class Store(NamedTuple):
 
 
 @cache
-def compile_formula(terms: tuple[Load | Apply, ...], stores: tuple[Store, ...]) -> jit.Routine:
+def compile_formula(terms: tuple[Load | Apply, ...], stores: tuple[Store, ...]) -> jit.Kernel:
     """The innermost loop must be dense, and it runs on to a multiple of `LANES`."""
     code, values, arrays = jit.Code(LANES), list[str](), 0
     for term in terms:

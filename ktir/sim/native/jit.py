@@ -16,26 +16,33 @@ from ktir.sim.elements import Element
 Routine = Callable[..., None]
 
 _LOWERING = "builtin.module(convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts)"
-_LOCATE = """
-llvm.func @locate(%answer: !llvm.ptr) {
+# An engine looks up only names with this prefix. It gives them to wrappers of the public functions,
+# which are slow to compile and to call, so a kernel is internal and a constant holds its address.
+_ADDRESS = """
+llvm.mlir.global constant @_mlir_address() : !llvm.ptr {
   %kernel = llvm.mlir.addressof @kernel : !llvm.ptr
-  llvm.store %kernel, %answer : !llvm.ptr, !llvm.ptr
-  llvm.return
+  llvm.return %kernel : !llvm.ptr
 }
 """
 _ALIASES = {"floats": "f32", "halves": "f16", "words": "i32", "shorts": "i16", "flags": "i1"}
 _engines: list[object] = []  # a kernel's code lives as long as its engine
-_lock = threading.Lock()
+_waiting: list["Kernel"] = []
+_lock = threading.RLock()
 
 
 def is_on() -> bool:
     return os.environ.get("KTIR_NATIVE") != "0" and _has_jit()
 
 
+def is_waiting() -> bool:
+    """Whether any kernel has yet to be compiled."""
+    return bool(_waiting)
+
+
 @cache
 def _has_jit() -> bool:
     try:
-        compiled("llvm.func @kernel() { llvm.return }", pointers=0)
+        Kernel("llvm.func internal @kernel() { llvm.return }", pointers=0).routine()
     except (ImportError, RuntimeError):
         return False
     return True
@@ -49,22 +56,48 @@ def _context() -> ir.Context:
     return context
 
 
-def compiled(text: str, pointers: int) -> Routine:
-    """The function `@kernel`. It runs without the GIL."""
+class Kernel:
+    """The internal function `@kernel` of some text, which is compiled when it is first needed.
+
+    All the kernels that are waiting by then are compiled with it, since to set up an engine takes
+    as long as to compile a kernel.
+    """
+
+    def __init__(self, text: str, pointers: int) -> None:
+        self._text, self._pointers, self._address = text, pointers, 0
+        with _lock:
+            _waiting.append(self)
+
+    def routine(self) -> Routine:
+        """The compiled function. It runs without the GIL."""
+        if not self._address:
+            self._compile_batch()
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * self._pointers)(self._address)
+
+    def _compile_batch(self) -> None:
+        with _lock:
+            if not self._address:  # another thread may have compiled it by now
+                batch = dict.fromkeys([self, *_waiting])
+                _waiting.clear()
+                addresses = _compile([kernel._text for kernel in batch])
+                for kernel, address in zip(batch, addresses, strict=True):
+                    kernel._address = address
+
+
+def _compile(texts: Sequence[str]) -> list[int]:
+    """Gives the address of each text's `@kernel`. A suffix keeps the texts' symbols apart."""
     from torch_mlir.execution_engine import ExecutionEngine
 
-    with _lock, _context(), ir.Location.unknown():
-        module = ir.Module.parse(text + _LOCATE)
+    numbered = (re.sub(r"@\w+", rf"\g<0>_{n}", text + _ADDRESS) for n, text in enumerate(texts))
+    with _context(), ir.Location.unknown():
+        module = ir.Module.parse("".join(numbered))
         PassManager.parse(_LOWERING).run(module.operation)
         engine = ExecutionEngine(module, opt_level=0)
-    if not (locate := engine.raw_lookup("locate")):
+    constants = [engine.raw_lookup(f"address_{n}") for n in range(len(texts))]
+    if not all(constants):
         raise RuntimeError("the engine has no code")
     _engines.append(engine)
-    # The engine exports only wrappers that take packed arguments, which are slow to call.
-    address = ctypes.c_void_p()
-    packed = ctypes.pointer(ctypes.pointer(ctypes.pointer(address)))
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(locate)(packed)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers)(address.value or 0)
+    return [ctypes.c_size_t.from_address(constant).value for constant in constants]
 
 
 class Code:

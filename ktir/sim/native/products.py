@@ -13,7 +13,7 @@ from ktir.machine.formats import Array
 from ktir.sim.elements import DL16, F16, F32, FP8, WHOLE, Element
 from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES
-from ktir.sim.native.threads import THREADS, shared
+from ktir.sim.native.threads import THREADS, Job
 from ktir.sim.tensors import Shape, Strided
 
 LEAST_WORK = 1 << 17
@@ -31,8 +31,8 @@ _WORTH_A_THREAD = 1 << 20
 # each `LANES` terms, and its offset for each row. `%jobs` holds their number, and then for each a
 # block of rows and a run of columns: three offsets, and the range of the rows.
 _KERNEL = """
-llvm.func @kernel(%jobs: !llvm.ptr, %shape: !llvm.ptr, %all_matrix: !llvm.ptr, %all_left: !llvm.ptr,
-                  %all_out: !llvm.ptr) {{
+llvm.func internal @kernel(%jobs: !llvm.ptr, %shape: !llvm.ptr, %all_matrix: !llvm.ptr,
+                           %all_left: !llvm.ptr, %all_out: !llvm.ptr) {{
   %c0 = arith.constant 0 : i64
   %c1 = arith.constant 1 : i64
   %lanes = arith.constant {lanes} : i64
@@ -142,9 +142,9 @@ def multiply(
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
     tile = (1, _COLUMNS) if height <= _FEW_ROWS else (_STRIP, strip_width())
-    kernel = shared(_compile(left.element, matrix.element, *tile), parts)
+    job = Job(_compile(left.element, matrix.element, *tile), parts)
     a, b, c = (each.place for each in tensors)
-    return lambda: kernel(shape, a.address, b.address, c.address)
+    return lambda: job.run(shape, a.address, b.address, c.address)
 
 
 @cache
@@ -155,7 +155,7 @@ def strip_width() -> int:
 
 
 @cache
-def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Routine:
+def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Kernel:
     """A strip of one row widens the matrix in registers, and taller ones share a widened panel.
 
     A strip that overhangs its block repeats the last row.
@@ -224,4 +224,4 @@ def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Routi
         sums=", ".join(sums),
         add_up=add_up,
     )
-    return jit.compiled(text, pointers=5)
+    return jit.Kernel(text, pointers=5)
