@@ -126,11 +126,11 @@ def compile_generator(model: object, max_length: int = 2048, **options: Any) -> 
     if "transformers" not in sys.modules:
         raise Error(f"expected a Hugging Face model, but got a {type(model).__name__}")
     from ktir.integrations.hugging_face.generation import Setup
+    from ktir.integrations.hugging_face.lending import Lender
     from ktir.integrations.hugging_face.stand_in import generator_of
 
-    target = _planner(model, options).settings.target_for(None)
-    memory = target.ddr_bytes * (options.get("cards") or 1)
-    return generator_of(model, Setup(max_length, program, new_entry, memory))
+    lender = Lender(max_length, memory_of_cards(model, options))
+    return generator_of(model, Setup(program, new_entry, lender))
 
 
 def load(folder: StrPath) -> Program:
@@ -150,6 +150,12 @@ def empty_program(
     _entry(options, model)  # which compiles nothing, but refuses a bad option
     program = _program(model, {}, options.get("card"), writes)
     return program, partial(_entry, {**options, "shares_weights": True}, warns=False)
+
+
+def memory_of_cards(model: object, options: Mapping[str, Any]) -> int:
+    """Gives the bytes of LPDDR5 that all of a program's cards have together."""
+    cards: int = options.get("cards") or 1
+    return _planner(model, options).settings.target_for(None).ddr_bytes * cards
 
 
 def _program(

@@ -41,6 +41,29 @@ def widened(weight: Tensor) -> Tensor:
 widened.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("ktir::paged_read", mutates_args=())
+def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
+    """Takes rows from a pool of `[heads, slots, ...]`, and gives `[batch, heads, rows, ...]`.
+
+    `slots` is `[batch, rows]`. Unlike those of `index_select`, they are shared among the cores.
+    """
+    return pool[:, slots].transpose(0, 1).contiguous()
+
+
+paged_read.register_fake(
+    lambda pool, slots: pool.new_empty(len(slots), len(pool), slots.shape[1], *pool.shape[2:])
+)
+
+
+@torch.library.custom_op("ktir::paged_write", mutates_args=())
+def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -> Tensor:
+    """Gives the pool with `rows` in its `slots`. Cores can share only distinct slots."""
+    return pool.index_copy(1, slots.flatten(), rows.transpose(0, 1).flatten(1, 2))
+
+
+paged_write.register_fake(lambda pool, *_: torch.empty_like(pool))
+
+
 @torch.library.custom_op("ktir::all_reduce", mutates_args=())
 def all_reduce(x: Tensor) -> Tensor:
     """The sum of every card's tensor."""

@@ -88,7 +88,7 @@ class TorchTensor:
         x = self.tensor
         writes = self._writes, None if x.is_inference() else x._version
         counted = writes, x.data_ptr(), x.shape, x.stride(), x.dtype
-        return counted, digest_in_this_call(self, counted)
+        return counted, id(x) in _PRIVATE or digest_in_this_call(self, counted)
 
     def write(self, where: Index, rows: Array) -> None:
         self.array()[where] = rows
@@ -97,6 +97,15 @@ class TorchTensor:
 
 
 _SOURCES: WeakValueDictionary[int, TorchTensor] = WeakValueDictionary()
+
+
+_PRIVATE: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+
+def private(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks a tensor that no user can reach, so that calls need not hash it to see a change."""
+    _PRIVATE[id(tensor)] = tensor
+    return tensor
 
 
 def source_of(tensor: torch.Tensor) -> HostTensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeGuard
 import numpy as np
 from torch_mlir import ir
 
-from ktir.dialect.bindings import body, children, users
+from ktir.dialect.bindings import attribute_of, body, children, users
 from ktir.dialect.context import mlir_context
 from ktir.dialect.interface import Argument, host_functions, model_arguments_of
 from ktir.dialect.module import main_of, options_of
@@ -156,12 +156,15 @@ class Variant:
         with mlir_context():
             return any(op.name == "ktir.launch" for op in children(main_of(self.stages["loops"])))
 
-    def reads(self, name: str) -> bool:
-        """Whether an argument's values are used, and not just replaced."""
+    def reads(self, name: str, by: str | None = None) -> bool:
+        """Whether an argument's values are used, and not just replaced; or used `by` some op."""
         position = [argument.name for argument in self.arguments].index(name)
         with mlir_context():
-            value = body(main_of(self.stages[self.stages.planned])).arguments[position]
-            return any(user.name != "ktir.write_back" for user in users(value))
+            module = self.stages["torch" if by else self.stages.planned]
+            readers = users(body(main_of(module)).arguments[position])
+            if by:
+                return any(attribute_of(user, "name", user.name).endswith(by) for user in readers)
+            return any(user.name != "ktir.write_back" for user in readers)
 
     def bind(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`."""

@@ -127,7 +127,7 @@ class _Sweep:
     def _decode(
         self, cards: int, quantize: str, batch: int, context: int
     ) -> tuple[Figures, dict[str, Any]]:
-        from ktir.integrations.hugging_face.steps import Step
+        from ktir.integrations.hugging_face.pages import Step
 
         trace, prompt = self._workloads.step, Figures()
         last = self._whole(cards, quantize, trace, batch, context, Step(context - 1, 1, 1)).copy()

@@ -203,6 +203,10 @@ class Lookup(Dims):
     """The rows of a `weight` at some `indices`."""
 
 
+class Paged(Dims):
+    """Rows of `[batch, heads, rows, ...]` to or from the `slots` of `[heads, slots, ...]`."""
+
+
 class Einsum(Dims):
     """A contraction of `tensors` that an `equation` states."""
 

@@ -29,6 +29,10 @@ def is_bulky(like: Tensor, sticks: int) -> bool:
     return 8 * sticks * STICK_BYTES > like.builder.target.ddr_bytes
 
 
+def _is_worth_spreading(sizes: Shape, format: Format) -> bool:
+    return prod(sizes) * format.bits >= 8 * WORTH_SPREADING
+
+
 def _are_constant(*tensors: Tensor) -> bool:
     return all(x.host is not None and x.host.ready is Ready.LOAD for x in tensors)
 
@@ -219,8 +223,7 @@ def gather(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tens
     sizes = _loops([rest, picks])
     source = _indirect(rest.regroup(sizes).access(), own)
     result, at = plain_access(range(len(sizes))), picks.regroup(sizes).access()
-    is_large = prod(sizes) * view.buffer.format.bits >= 8 * WORTH_SPREADING
-    spread = is_large and (spread or not index.on_host)
+    spread = _is_worth_spreading(sizes, view.buffer.format) and (spread or not index.on_host)
     compute = Compute(IDENTITY, sizes, (source,), result, index=at, spread=spread)
     buffer = table.builder.compute(compute, [view.buffer, picks.buffer], sizes, view.buffer.format)
     return table.with_view(View.of(buffer, shape))
@@ -292,15 +295,18 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
-def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
-    """`base` with `base[i, index[j], k] = value[i, j, k]` for dim 1."""
+def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor, spread: bool = False) -> Tensor:
+    """`base` with `base[i, index[j], k] = value[i, j, k]` for dim 1.
+
+    With `spread`, no two indices are equal, so cores may share a large one.
+    """
     dim, count = base.dim(dim), prod(index.shape)
     if count == 0:
         return base
     shape = (*base.shape[:dim], count, *base.shape[dim + 1 :])
     if len(base.view.axes) >= MAX_LOOPS:
         rows = _around(value.expand(shape), dim)
-        return scatter(_around(base, dim), 1, index, rows).reshape(base.shape)
+        return scatter(_around(base, dim), 1, index, rows, spread).reshape(base.shape)
     view, own = _indexable(base.with_view(_writable(base)), dim)
     line = index.reshape([count if n == dim else 1 for n in range(base.rank)])
     picks = _index_view(line, shape, base.shape[dim], keep=[dim])
@@ -311,7 +317,9 @@ def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     sizes = _loops([rest, picks, source])
     result = _indirect(rest.regroup(sizes).access(), own)
     inputs, at = (source.regroup(sizes).access(),), picks.regroup(sizes).access()
-    compute, into = Compute(IDENTITY, sizes, inputs, result, index=at), view.buffer
+    into = view.buffer
+    spread &= _is_worth_spreading(sizes, into.format)
+    compute = Compute(IDENTITY, sizes, inputs, result, index=at, spread=spread)
     operands = [source.buffer, picks.buffer]
     buffer = base.builder.compute(compute, operands, into.shape, into.format, into)
     return base.with_view(view._replace(buffer=buffer))

@@ -165,12 +165,14 @@ def test_an_encoder_under_a_head_looks_both_ways_unless_it_is_a_decoder(name):
     ],
     ids=lambda rope: rope["rope_type"],
 )
-def test_rotary_frequencies_that_change_limit_the_length(rope):
-    model = decoder("llama", max_position_embeddings=64, rope_parameters=rope)
-    with pytest.raises(ktir.UnsupportedError, match="changes after 64 tokens"):
-        ktir.compile_generator(model, 128)
-    model(prompts(100)["input_ids"])  # leaves the long frequencies in the model
-    assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(40))
+def test_rotary_frequencies_change_with_the_length(rope, caplog):
+    """The first prompt is past the switch, and the second passes it while generating."""
+    model = decoder("llama", max_position_embeddings=64, rope_parameters=rope, num_hidden_layers=1)
+    generator = ktir.compile_generator(model, 128, strict=True)
+    with caplog.at_level("INFO", "ktir"), ktir.profile() as profile:
+        for length in 100, 62:
+            assert_generates_as_pytorch(generator, model, prompts(length), count=5)
+    assert "at its exact size" not in caplog.text and profile.to_dict()["compilations"] == 2
 
 
 def test_a_profile_sees_torch_compile_and_writes_a_trace(tmp_path):

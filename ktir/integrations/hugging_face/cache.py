@@ -1,7 +1,8 @@
-"""What a model takes for its cache while one step is traced: layers over tensors of fixed size."""
+"""What a model takes for its cache while one step is traced: layers over pools of fixed size."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from traceback import walk_stack
 from typing import Any
 
@@ -11,13 +12,37 @@ from transformers import PreTrainedConfig
 from transformers import cache_utils as hf
 
 from ktir.errors import UnsupportedError
+from ktir.frontend.operators import paged_read, paged_write
+from ktir.integrations.hugging_face.pages import Group, Tables
 
 State = dict[str, Tensor]
-"""A sequence's tensors, by names such as `keys_3`, `cross_values_0` and `conv_2_0`."""
+"""The tensors of a cache, by names such as `keys_3`, `cross_values_0` and `conv_2_0`."""
 
 ROWS = ("keys_", "values_")
-"""The tensors that have a row for each token, along dim 2."""
+"""The pools that have a slot for each token."""
 RECURRENT = ("conv_", "recurrent_")
+
+
+def layer_of(name: str) -> int:
+    """Gives the number of the layer that a tensor of the state belongs to."""
+    return next(int(part) for part in name.split("_") if part.isdigit())
+
+
+def read_rows(state: State, name: str, slots: Tensor) -> Tensor:
+    rows: Tensor = paged_read(state[name], slots)
+    return rows
+
+
+def write_rows(state: State, name: str, slots: Tensor, rows: Tensor) -> None:
+    # Recurrent states are too large to write on one core, so theirs have a waste slot each.
+    state[name].copy_(paged_write(state[name], slots, rows, name.startswith(RECURRENT)))
+
+
+def tables_by_layer(
+    groups: Sequence[Group], tables: Sequence[Tables], recurs: bool = False
+) -> dict[int, Tables]:
+    pairs = zip(groups, tables, strict=True)
+    return {n: own for group, own in pairs if group.recurs == recurs for n in group.layers}
 
 
 @dataclass
@@ -25,15 +50,23 @@ class Window:
     """Where a step's tokens go."""
 
     state: State
+    groups: Sequence[Group]
+    tables: Sequence[Tables]
     start: Tensor
     bucket: int
-    """How many rows attention reads."""
+    """How many rows the mask covers."""
     is_real: Tensor
     """For each of the step's tokens, whether it is the user's, and not padding that ktir adds."""
-    ends_with_step: bool = False
+    ends_with_step: bool
     """Whether attention gets the unused rows first, like the padding of a left-padded batch."""
     scans: list[list[nn.Module]] | None = None
     """A probe lists here the modules that are running, inmost first, at each recurrent update."""
+    unwritten: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The recurrent states that were read from a pool, with the slots that they go back to."""
+
+    def __post_init__(self) -> None:
+        self.of_rows = tables_by_layer(self.groups, self.tables)
+        self.of_states = tables_by_layer(self.groups, self.tables, recurs=True)
 
     @property
     def probing(self) -> bool:
@@ -56,10 +89,13 @@ class Window:
         """Where attention finds the step's first row."""
         return self.bucket - len(self.is_real) if self.ends_with_step else self.length
 
+    def finish(self) -> None:
+        """Puts back the recurrent states that the model has changed in place."""
+        for name, (slots, value) in self.unwritten.items():
+            write_rows(self.state, name, slots, value.unsqueeze(2))
+
 
 class _Attention(hf.CacheLayerMixin):
-    """A sliding layer keeps every row too. Its mask hides the old ones."""
-
     is_compileable = True
 
     def __init__(self, window: Window, number: int, is_sliding: bool = False) -> None:
@@ -70,19 +106,13 @@ class _Attention(hf.CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
-        window = self._window
-        positions = torch.arange(key_states.shape[2], device=key_states.device) + window.start
+        state, (reads, writes) = self._window.state, self._window.of_rows[self._number]
 
         def written(name: str, rows: Tensor) -> Tensor:
-            if window.probing:
-                window.state[name] = rows.new_zeros(*rows.shape[:2], window.bucket, rows.shape[3])
-            if len(window.is_real) > 1:  # a mask would not hide a NaN that padding left here
-                rows = torch.where(window.is_real[:, None], rows, 0)
-            used = window.state[name].index_copy_(2, positions, rows)[:, :, : window.bucket]
-            if not window.ends_with_step:
-                return used
-            order = torch.arange(window.bucket, device=rows.device) + window.start - window.offset
-            return used.index_select(2, order.clamp(min=0))
+            if self._window.probing:
+                state[name] = rows.new_zeros(rows.shape[1], 1, rows.shape[3])
+            write_rows(state, name, writes, rows)
+            return read_rows(state, name, reads)
 
         self.keys = written(f"keys_{self._number}", key_states)
         self.values = written(f"values_{self._number}", value_states)
@@ -92,7 +122,8 @@ class _Attention(hf.CacheLayerMixin):
         pass
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._window.bucket, 0
+        width = self._window.of_rows[self._number].reads.shape[1]
+        return width, self._window.bucket - width
 
     def get_seq_length(self) -> Any:
         return self._window.length
@@ -122,19 +153,38 @@ class _Cross(_Attention):
         return 0
 
 
+class _OnDemand(dict[int, Tensor | None]):
+    """Reads a state when the model asks for it, so that the read is one of its layer's ops."""
+
+    def __init__(self, read: Callable[[int], Tensor | None]) -> None:
+        self._read = read
+
+    def __missing__(self, number: int) -> Tensor | None:
+        return self.setdefault(number, self._read(number))
+
+
 class _Recurrent(hf.LinearAttentionLayer):
     """A sequence begins with a state of zeros, so its first step is like any other."""
 
     def __init__(self, window: Window, number: int, states: int) -> None:
         hf.LinearAttentionLayer.__init__(self, states)
-        self._window, self._number = window, number
+        self._window, self._number, self._tables = window, number, window.of_states.get(number)
+        self.conv_states = _OnDemand(lambda n: self._held(f"conv_{number}_{n}"))
+        self.recurrent_states = _OnDemand(lambda n: self._held(f"recurrent_{number}_{n}"))
         for n in range(states):
-            conv, recurrent = (window.state.get(f"{k}_{number}_{n}") for k in ("conv", "recurrent"))
-            self.conv_states[n], self.recurrent_states[n] = conv, recurrent
+            conv, recurrent = (window.state.get(f"{k}{number}_{n}") for k in RECURRENT)
             self.is_conv_states_initialized[n] = conv is not None
             self.is_recurrent_states_initialized[n] = recurrent is not None
             self.conv_kernel_size[n] = None if conv is None else conv.shape[-1]
             self.has_previous_state[n] = not window.probing
+
+    def _held(self, name: str) -> Tensor | None:
+        window = self._window
+        if self._tables is None or name not in window.state:
+            return window.state.get(name)
+        value = read_rows(window.state, name, self._tables.reads).squeeze(2).clone()
+        window.unwritten[name] = self._tables.writes, value
+        return value
 
     def update_conv_state(
         self, conv_states: Tensor, state_idx: int = 0, *_: object, **k: Any
@@ -143,16 +193,23 @@ class _Recurrent(hf.LinearAttentionLayer):
         # A projection's bias would make padding count.
         real = torch.where(self._window.is_real, conv_states, 0)
         result = super().update_conv_state(real, state_idx, **k)
-        if (kept := self.conv_states[state_idx]) is not None:
+        if self._window.probing and (kept := self.conv_states[state_idx]) is not None:
             self._window.state[f"conv_{self._number}_{state_idx}"] = kept
         return result
 
     def update_recurrent_state(
         self, recurrent_states: Tensor | list[Tensor], state_idx: int = 0, **k: object
     ) -> Tensor:
-        self._window.note_scan()
+        window, name = self._window, f"recurrent_{self._number}_{state_idx}"
+        window.note_scan()
+        if self._tables and isinstance(recurrent_states, Tensor):
+            window.unwritten.pop(name, None)
+            new = self.recurrent_states[state_idx] = recurrent_states.to(window.state[name].dtype)
+            write_rows(window.state, name, self._tables.writes, new.unsqueeze(2))
+            return new
         result = super().update_recurrent_state(recurrent_states, state_idx, **k)
-        self._window.state[f"recurrent_{self._number}_{state_idx}"] = result
+        if window.probing:
+            window.state[name] = result
         return result
 
     def get_seq_length(self) -> Any:
@@ -186,10 +243,23 @@ def layer_kinds(config: PreTrainedConfig) -> list[tuple[str, int]]:
     return [(k, each.get("number_of_states", 0)) for k, each in zip(kinds, options, strict=True)]
 
 
-def sliding_windows(config: PreTrainedConfig) -> list[int]:
-    """Gives the numbers of rows after which layers of the model's own cache drop old ones."""
+def windows_of(config: PreTrainedConfig) -> list[int | None]:
+    """Gives, for each layer, the rows after which the model's own cache drops old ones."""
     _, options = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
-    return sorted({each["sliding_window"] for each in options if each.get("sliding_window")})
+    return [each.get("sliding_window") or None for each in options]
+
+
+def attention_groups(config: PreTrainedConfig) -> tuple[Group, ...]:
+    """Gives one group of the layers that see every token, and one of those that slide.
+
+    A model makes one mask for all of its sliding layers, so they read as many rows as each other.
+    """
+    kinds, windows = layer_kinds(config), windows_of(config)
+    attending = [n for n, (kind, _) in enumerate(kinds) if kind in ATTENDS]
+    sliding = tuple(n for n in attending if windows[n] and not config.is_encoder_decoder)
+    widest = max((windows[n] or 0 for n in sliding), default=None)
+    groups = Group(tuple(n for n in attending if n not in sliding)), Group(sliding, widest)
+    return tuple(group for group in groups if group.layers)
 
 
 def cache_over(

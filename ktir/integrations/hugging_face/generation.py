@@ -1,10 +1,9 @@
 """The entry points of a generator's program, and which of them each call runs."""
 
 import logging
-import os
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -17,21 +16,15 @@ from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
 from ktir.frontend.tensors import to_numpy
 from ktir.frontend.varying.family import bucket_for
-from ktir.integrations.hugging_face.cache import ATTENDS, RECURRENT, State, sliding_windows
-from ktir.integrations.hugging_face.proof import Arguments, Prover
-from ktir.integrations.hugging_face.rotary import require_fixed_frequencies
-from ktir.integrations.hugging_face.sequence import CardCache, Extent
-from ktir.integrations.hugging_face.steps import (
-    SHORT_CHUNK,
-    SMALLEST_BUCKET,
-    Decoder,
-    Needs,
-    Stateful,
-    Step,
-    kept,
-    next_step,
-)
+from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, State, windows_of
+from ktir.integrations.hugging_face.lending import Lender, forms_of
+from ktir.integrations.hugging_face.pages import SHORT_CHUNK, SMALLEST_BUCKET, Step, next_step
+from ktir.integrations.hugging_face.proof import Prover
+from ktir.integrations.hugging_face.rotary import Frequencies
+from ktir.integrations.hugging_face.sequence import CardCache, Extent, Home
+from ktir.integrations.hugging_face.steps import Arguments, Decoder, Needs, Stateful, kept
 from ktir.integrations.hugging_face.whole import Whole
+from ktir.layout import round_up
 from ktir.program import Program
 from ktir.runtime.entry import Entry
 from ktir.runtime.tracer import traced
@@ -49,14 +42,10 @@ log = logging.getLogger("ktir")
 class Setup:
     """What all the engines of a generator share."""
 
-    max_length: int
     program: Program
     new_entry: Callable[..., Entry]
     """Makes an entry point for a module, with the user's options."""
-    memory_bytes: int
-    """That of all its cards together."""
-    spare: dict[Hashable, list[State]] = field(default_factory=dict)
-    """The tensors of caches that were dropped, by their forms."""
+    lender: Lender
 
 
 @dataclass(frozen=True)
@@ -68,6 +57,7 @@ class Request:
     """It covers the earlier tokens too."""
     only_last: bool = True
     encoded: tuple[Tensor, Tensor | None] | None = None
+    frequencies: Sequence[Tensor] = ()
 
 
 class Engine:
@@ -78,19 +68,28 @@ class Engine:
     """
 
     def __init__(self, model: Any, setup: Setup) -> None:
-        if type(max_length := setup.max_length) is not int or max_length < 1:
+        if type(max_length := setup.lender.max_length) is not int or max_length < 1:
             raise Error(f"max_length must be a positive whole number, but is {max_length!r}")
-        if max_length > setup.memory_bytes:
+        if max_length > setup.lender.memory_bytes:
             raise Error(f"no cache for a max_length of {max_length:,} could fit on the card")
         if not model._supports_default_dynamic_cache():
             raise UnsupportedError(f"{type(model).__name__} has a cache of a kind of its own")
-        require_fixed_frequencies(model, max_length)
         self.model, self.max_length, self._setup = model, max_length, setup
-        self._decoder, self._read_back = Decoder(model), setup.program.cards.read_back
-        self.recurs, self.takes_positions = self._decoder.recurs, self._decoder.takes_positions
-        self._attends = any(kind in ATTENDS for kind, _ in self._decoder.kinds)
-        self.capacity = (-(-max_length // SHORT_CHUNK) + self.recurs) * SHORT_CHUNK
-        self._windows = sliding_windows(model.config)
+        self._decoder = decoder = Decoder(model)
+        self.recurs, self.takes_positions = decoder.recurs, decoder.takes_positions
+        self.capacity = round_up(max_length, SHORT_CHUNK)
+        self._windows = sorted(filter(None, set(windows_of(model.config))))
+        self.groups = decoder.paging.groups
+        self._frequencies = Frequencies(model)
+        self._home = Home(
+            setup.program.cards.read_back,
+            setup.lender,
+            model.device,
+            self.groups,
+            self.capacity,
+            len(decoder.kinds),
+            self.recurs,
+        )
         self._takes_chunks = True
         """Some models begin anew, whatever their state, if they are given several tokens."""
         self._needs: dict[Hashable, Needs] = {}
@@ -103,12 +102,13 @@ class Engine:
     def follow(self, snapshot: Snapshot) -> None:
         """Takes the model's latest snapshot. All that one engine is given have equal keys."""
         self.snapshot, self._prover = snapshot, Prover(self.model, snapshot)
+        self.has_own_code = self._prover.has_own_code
 
     def bucket_for(self, rows: int) -> int:
         return bucket_for(rows, SMALLEST_BUCKET, self.capacity)
 
     def new_cache(self) -> CardCache:
-        return CardCache(self._read_back, self.recurs, len(self._decoder.kinds))
+        return CardCache(self._home)
 
     def encode(self, given: dict[str, object]) -> BaseModelOutput:
         _refuse_others({name: x for name, x in given.items() if not isinstance(x, Tensor)})
@@ -142,13 +142,13 @@ class Engine:
         encoded = self._encoded(given) if prefix else None
         _refuse_others(given)
         cache = caches[0] if caches else self.new_cache()
-        if not isinstance(cache, CardCache) or cache.read_back != self._read_back:
+        if not isinstance(cache, CardCache) or cache.home.lender is not self._home.lender:
             kind = type(cache).__name__
             raise UnsupportedError(f"pass no cache, or one that this generator gave, not a {kind}")
         keep = keep if isinstance(keep, int) else tuple(torch.as_tensor(keep).view(-1).tolist())
-        request = Request(*self._checked(tokens, mask, cache), keep == 1, self._padded(encoded))
-        whole = {"tokens": tokens, "mask": mask, "encoded": encoded, "rows": cache.extent[:2]}
-        whole |= {"count": request.mask.shape[1] - cache.get_seq_length()}
+        cache.settle()
+        request = self.request(tokens, mask, cache, keep == 1, encoded)
+        whole = self._whole(cache, request) | {"tokens": tokens, "mask": mask, "encoded": encoded}
         logits = self._run(cache, request, whole | {"keep": keep, "keeps_cache": is_kept})
         if logits.requires_grad:
             cache.has_gradient = True
@@ -158,26 +158,57 @@ class Engine:
         output: Any = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
         return output(logits=logits, cache=cache if is_kept else None)
 
+    def _whole(self, cache: CardCache, request: Request) -> Arguments:
+        """Gives those arguments of a `Whole` that are not the user's own."""
+        (batch, stop), rows = request.mask.shape, cache.get_seq_length()
+        tables = [cache.tables(group, batch, stop - rows) for group in self.groups]
+        sizes = {"rows": rows, "count": stop - rows}
+        return {**sizes, "tables": tables, "frequencies": request.frequencies}
+
+    def _steps(self, cache: CardCache, request: Request) -> list[tuple[Step, Arguments]]:
+        steps, first, stop = [], cache.get_seq_length(), request.mask.shape[1]
+        start = first
+        while start < stop:
+            step = self.next_step(start, stop - start)
+            tokens = {name: x[:, start - first :] for name, x in request.tokens.items()}
+            steps.append((step, self.call_for(cache, step, replace(request, tokens=tokens))))
+            start = step.stop
+        return steps
+
+    def _example(self, start: int, count: int) -> tuple[CardCache, Request]:
+        """Gives a call for one sequence, as `generate` would make it, and a cache with no tensors."""
+        cache, tokens = self.new_cache(), {"input_ids": torch.zeros(1, count, dtype=torch.long)}
+        cache.advance(Extent().after(start))
+        if self.takes_positions:
+            tokens["position_ids"] = torch.arange(start, start + count)[None]
+        return cache, self.request(tokens, None, cache)
+
+    def needs_of_one(self) -> State:
+        """Gives the tensors of a cache for one sequence, on `meta`."""
+        return self._needs_for(self._steps(*self._example(0, 2))[0][1]).state
+
+    def objection_to(self, start: int, count: int) -> str | None:
+        """Gives the proof's verdict on `count` tokens after `start` others, and runs nothing."""
+        cache, request = self._example(start, count)
+        given = {"tokens": request.tokens, "mask": request.mask, "encoded": None}
+        whole = self._whole(cache, request) | given | {"keep": 1, "keeps_cache": True}
+        steps = self._steps(cache, request)
+        return self._prover.objection(*self._needs_for(steps[0][1]), whole, steps)
+
     def _run(self, cache: CardCache, request: Request, whole: Arguments) -> Tensor:
-        cache.settle()
-        steps, extent = [], cache.extent
-        while (done := extent.rows - extent.padding - cache.get_seq_length()) < whole["count"]:
-            step = self.next_step(extent.rows, whole["count"] - done)
-            rest = replace(request, tokens={n: x[:, done:] for n, x in request.tokens.items()})
-            steps.append((step, self.call_for(extent, step, rest)))
-            extent = extent.after(step)
+        steps = self._steps(cache, request)
         needs = self.lend_state(cache, steps[0][1])
         objection = self._objection(needs, whole, steps)
         if objection and whole["count"] == 1 < steps[0][0].size:
             # One token needs no padding, but that takes a program which no other prompt could use.
             step = Step(cache.extent.rows, 1, 1)
-            steps = [(step, self.call_for(cache.extent, step, request))]
+            steps = [(step, self.call_for(cache, step, request))]
             objection = self._objection(needs, whole, steps)
         if objection:
             return self._run_whole(cache, whole, objection)
         pieces, took_chunks = list[Tensor](), self._takes_chunks
         for step, call in steps:
-            call = call | {"order": cache.extent.order}
+            call = call | {"order": _order_of(cache)}
             try:
                 name = "decode" if step.size == 1 else "prefill"
                 variant = self._variant(self._entry(name, Decoder, cache), call)
@@ -189,7 +220,7 @@ class Engine:
                 return self._run(cache, request, whole)  # its program has shown that it takes none
             logits = self._setup.program.run(variant, (), call)
             pieces.append(logits if request.only_last else logits[:, step.real])
-            cache.advance(cache.extent.after(step))
+            cache.advance(cache.extent.after(step.count))
         return pieces[-1] if request.only_last else kept(torch.cat(pieces, 1), whole["keep"])
 
     def _objection(
@@ -202,14 +233,14 @@ class Engine:
         runs code of the user's.
         """
         (step, call), mask = steps[0], whole["mask"]
-        if step.size == whole["count"] == 1 and not self._prover.has_own_code:
+        if step.size == whole["count"] == 1 and not self.has_own_code:
             forms = (
                 Call(self._decoder, (), call).key,
                 *whole["tokens"],
                 whole["keeps_cache"],
                 whole["keep"],
             )
-            slides = (step.start - whole["rows"][0] >= window for window in self._windows)
+            slides = (step.start >= window for window in self._windows)
             key: Hashable = *forms, *slides, mask is None or bool(mask.all()), mask is None
         else:
             known = [whole["tokens"].get(name) for name in _PER_TOKEN[2:]]
@@ -224,66 +255,47 @@ class Engine:
 
     def _run_whole(self, cache: CardCache, whole: Arguments, objection: str) -> Tensor:
         log.info("Running the call at its exact size, since %s", objection)
-        call, (padding, rows, _) = whole | {"order": cache.extent.order}, cache.extent
+        call = whole | {"order": _order_of(cache)}
         entry = self._entry("whole", Whole, cache)
         entry.most, known = _KEPT_WHOLE_CALLS, list(entry.variants.values())
         if (variant := self._variant(entry, call)) not in known and len(known) == entry.most:
             warn(f"a generator compiles for each new length, since {objection}", RecompileWarning)
         logits: Tensor = self._setup.program.run(variant, (), call)
-        cache.advance(Extent(padding, rows + whole["count"]))
+        cache.advance(cache.extent.after(whole["count"]))
         return logits
 
     def next_step(self, start: int, count: int) -> Step:
         if self._takes_chunks:
             return next_step(start, count, self.capacity, self.recurs)
-        whole = Step(0, count, -(-count // SHORT_CHUNK) * SHORT_CHUNK, pads_left=True)
+        whole = Step(0, count, round_up(count, SHORT_CHUNK), pads_left=True)
         return Step(start, 1, 1) if start else whole
 
-    def call_for(self, extent: Extent, step: Step, request: Request) -> Arguments:
+    def call_for(self, cache: CardCache, step: Step, request: Request) -> Arguments:
         """Gives the arguments of a `Decoder` for a step, but for the order of the beams."""
-        mask = request.mask
-        bucket = self.bucket_for(step.start + step.size)
-        if self.recurs and bucket >= self.capacity - SHORT_CHUNK:
-            bucket = self.capacity
-        first, before = step.start + step.real.start, extent.rows - extent.padding
-        visible = torch.zeros(len(mask), bucket, dtype=torch.bool)
-        visible[:, first - before : first + step.count] = mask[:, : before + step.count]
-        is_real = torch.zeros(step.size, dtype=torch.bool)
-        is_real[step.real] = True
-        if self.recurs and step.size == 1 and not visible[:, first].all():
-            raise UnsupportedError("a recurrent model takes padding only at a sequence's start")
-        own = visible[:, step.start : step.start + step.size]
-        if self._decoder.ends_with_step:
-            visible = visible.roll(-step.start - step.size, 1)
-        bucket *= self._attends
-        picks = request.only_last and step.size > 1
-        return {
-            "tokens": {name: step.padded(x) for name, x in request.tokens.items()},
-            "start": torch.tensor(step.start),
-            "mask": torch.cat([visible[:, :bucket], own], 1) if self.recurs else visible,
-            "is_real": is_real,
-            "last": torch.tensor([step.real.stop - 1]) if picks else None,
+        decoder, (tokens, mask) = self._decoder, (request.tokens, request.mask)
+        slots = [cache.slots(group, len(mask), step.stop) for group in self.groups]
+        bucket = decoder.bucket_for(step, self.capacity)
+        return decoder.arguments(step, bucket, tokens, mask, slots, request.only_last) | {
+            "frequencies": request.frequencies,
             "encoded": request.encoded,
             "has_cross": request.encoded and step.start > 0,
-            "bucket": bucket,
         }
 
+    def _needs_for(self, call: Arguments) -> Needs:
+        if (key := _size_of(call)) not in self._needs:
+            state, scans = self._decoder.needs(**call)
+            self._needs[key] = Needs(self.new_cache().shapes_for(state, key[0]), scans)
+        return self._needs[key]
+
     def lend_state(self, cache: CardCache, call: Arguments) -> Needs:
-        """Gives a cache its tensors, if it has none. They serve another once it is dropped."""
-        key = len(call["mask"]), call["encoded"] and call["encoded"][0].shape
-        if cache.key not in (None, key):
+        """Gives a cache its tensors, if it has none."""
+        if cache.key not in (None, key := _size_of(call)):
             raise Error("this cache belongs to a batch, or an encoder's output, of another size")
-        if key not in self._needs:
-            self._needs[key] = self._decoder.needs(self.capacity, **call)
-        needs = self._needs[key]
+        needs = self._needs_for(call)
         if cache.key is None:
-            spare = self._setup.spare.setdefault(_forms(needs.state), [])
-            state = spare.pop() if spare else self._allocate(needs.state)
-            for tensor in state.values():
-                tensor.zero_()
-            weakref.finalize(cache, spare.append, state)
-            cache.state, cache.key = state, key
-        if _forms(cache.state) != _forms(needs.state):
+            cache.home = self._home
+            cache.borrow(needs.state, key)
+        if forms_of(cache.state) != forms_of(needs.state) or cache.home.groups != self.groups:
             raise Error("the model has changed since this cache was made, and no longer fits it")
         return needs
 
@@ -295,25 +307,6 @@ class Engine:
             if size == cache.key:
                 caller._buffers.update(cache.state)
         return self._callers[key]
-
-    def _allocate(self, shapes: State) -> State:
-        size = sum(each.nbytes for each in shapes.values())
-        # The simulator holds the cache twice: once for the host, and once for the card.
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        limits = {"the card has": self._setup.memory_bytes, "this machine can simulate": host}
-        for name, limit in limits.items():
-            if size > limit and self.model.device.type != "meta":
-                raise Error(
-                    f"with a max_length of {self.max_length:,}, the cache for this batch takes "
-                    f"{size:,} bytes, but {name} {limit:,}"
-                )
-        try:
-            with torch.inference_mode(False):
-                return {n: torch.empty_like(x, device=self.model.device) for n, x in shapes.items()}
-        except RuntimeError:
-            raise Error(
-                f"this machine has too little memory for a cache of {size:,} bytes"
-            ) from None
 
     def _entry(self, name: str, kind: type[Stateful], cache: CardCache) -> Entry:
         """Gives the entry point for a cache. Each size of cache is other state, and has its own."""
@@ -329,7 +322,7 @@ class Engine:
         if variant not in self._vetted:
             caller = entry.tracer and entry.tracer.model
             assert isinstance(caller, Stateful)
-            _require_own_state(variant, caller)
+            require_own_state(variant, caller)
             if isinstance(caller, Decoder):
                 recurrent = (name for name in caller._buffers if name.startswith(RECURRENT))
                 self._takes_chunks &= all(map(variant.reads, recurrent))
@@ -354,10 +347,15 @@ class Engine:
         mask = torch.ones(states.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         return nn.functional.pad(states, (0, 0, 0, missing)), nn.functional.pad(mask, (0, missing))
 
-    def _checked(
-        self, tokens: dict[str, Tensor], mask: object, cache: CardCache
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """The same with a row for each sequence, and with the positions that the model implies."""
+    def request(
+        self,
+        tokens: dict[str, Tensor],
+        mask: object,
+        cache: CardCache,
+        only_last: bool = True,
+        encoded: tuple[Tensor, Tensor | None] | None = None,
+    ) -> Request:
+        """Gives a call a row for each sequence, and the positions that the model implies."""
         tokens = dict(tokens)
         main = [tokens[name] for name in _PER_TOKEN[:2] if name in tokens]
         if len(main) != 1 or main[0].ndim < 2 or 0 in main[0].shape:
@@ -367,8 +365,12 @@ class Engine:
         mask = torch.ones(batch, before + count) if mask is None else mask
         if not isinstance(mask, Tensor) or mask.shape != (batch, before + count):
             raise Error(f"the attention mask must be a tensor of shape {[batch, before + count]}")
-        counts_from_zero = self.takes_positions and not self._decoder.ends_with_step
-        if counts_from_zero and (self.recurs or mask.all()):
+        if cache.key and cache.key[0] != batch:
+            raise Error(f"this cache belongs to a batch of {cache.key[0]}, not of {batch}")
+        # A model that was not written for a cache of fixed size may count from another number.
+        if self.takes_positions and (
+            self.recurs or (self.model._can_compile_fullgraph and mask.all())
+        ):
             tokens.setdefault("position_ids", torch.arange(before, before + count)[None])
         at = tokens.get("position_ids")
         if at is not None and at.ndim == 3 and (at == at[0]).all():  # one for each axis of an image
@@ -378,7 +380,9 @@ class Engine:
         for name, x in tokens.items():
             if x.shape[0] not in (1, batch) or x.shape[1] not in (1, count):
                 raise Error(f"{name} has the shape {list(x.shape)}, for tokens of {[batch, count]}")
-        return {n: x.expand(batch, count, *x.shape[2:]) for n, x in tokens.items()}, mask.bool()
+        tokens = {name: x.expand(batch, count, *x.shape[2:]) for name, x in tokens.items()}
+        frequencies = self._frequencies.up_to(before + count - 1 if at is None else int(at.max()))
+        return Request(tokens, mask.bool(), only_last, self._padded(encoded), frequencies)
 
     def _require_room(self, length: int) -> None:
         if length > self.max_length:
@@ -388,8 +392,13 @@ class Engine:
             )
 
 
-def _forms(state: State) -> Hashable:
-    return tuple((name, each.shape, each.dtype) for name, each in state.items())
+def _size_of(call: Arguments) -> tuple[int, torch.Size | None]:
+    return len(call["mask"]), call["encoded"] and call["encoded"][0].shape
+
+
+def _order_of(cache: CardCache) -> Tensor | None:
+    """Gives the beams' new order, if some of the state is not paged and so must be moved."""
+    return None if all(name.startswith(ROWS) for name in cache.state) else cache.extent.order
 
 
 def _refuse_others(given: dict[str, object]) -> None:
@@ -399,7 +408,7 @@ def _refuse_others(given: dict[str, object]) -> None:
             raise UnsupportedError(f"a generator gives only logits for tokens, and takes no {name}")
 
 
-def _require_own_state(variant: Variant, decoder: Stateful) -> None:
+def require_own_state(variant: Variant, decoder: Stateful) -> None:
     written = [a.name for a in variant.arguments if a.kind == "buffer"]
     changed = [effect.name for effect in traced(variant.signature).effects if effect.is_on_model]
     if others := [name for name in written + changed if name not in decoder._buffers]:

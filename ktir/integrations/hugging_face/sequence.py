@@ -1,6 +1,6 @@
 """What `generate` and its caller hold for a cache that is on the card."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as hf
 
-from ktir.errors import UnsupportedError
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend.tensors import source_of
-from ktir.integrations.hugging_face.cache import ROWS, State
-from ktir.integrations.hugging_face.steps import Step
+from ktir.integrations.hugging_face.cache import ROWS, State, layer_of
+from ktir.integrations.hugging_face.lending import Lender, Loan
+from ktir.integrations.hugging_face.pages import (
+    BLANK,
+    FIRST_SLOT,
+    LONG_CHUNK,
+    WASTE,
+    Group,
+    Tables,
+)
 from ktir.support.activity import unannounced
 from ktir.support.host import HostTensor
 
@@ -22,31 +30,51 @@ _COVERED = ContextVar[WeakSet["CardCache"]]("covered")
 """The caches that the running call of the user's would put back, or drop, if it failed."""
 
 
+class Home(NamedTuple):
+    """What all the caches of a model have in common."""
+
+    read_back: ReadBack
+    lender: Lender
+    device: torch.device
+    groups: Sequence[Group]
+    capacity: int
+    layers: int
+    recurs: bool
+
+    def span(self, group: Group) -> int:
+        """Gives a sequence's number of slots. A sliding layer uses its own round and round."""
+        return min(self.capacity, group.width(LONG_CHUNK, self.capacity))
+
+    def group_of(self, name: str) -> Group:
+        return next(group for group in self.groups if layer_of(name) in group.layers)
+
+
 class Extent(NamedTuple):
-    """How much of its state a sequence uses."""
+    """How much of its state a batch of sequences uses."""
 
-    padding: int = 0
-    """The rows before the first token."""
     rows: int = 0
+    furthest: int = 0
+    """The most rows that it has had, which is more if it was cropped."""
+    writers: Tensor | None = None
+    """For each beam and each of its first rows, the beam that wrote that row, in its own slot."""
     order: Tensor | None = None
-    """That of the beams, which the next step puts into effect."""
+    """That of the beams, which the next step puts into effect for what is not paged."""
 
-    def after(self, step: Step) -> "Extent":
-        return Extent(self.padding + step.real.start, step.stop)
+    def after(self, count: int) -> "Extent":
+        return Extent(self.rows + count, max(self.furthest, self.rows + count), self.writers)
 
 
 class CardCache(hf.Cache):
     """Pass it back to its generator to go on. Reading its `layers` copies them from the card.
 
-    The rows after those in use are always zeros, since a mask would not hide a NaN in them.
+    Each sequence of the batch writes to a range of slots of its own. A beam that takes over from
+    another reads that one's slots, so reordering moves no rows.
     """
 
     is_compileable = False
 
-    def __init__(self, read_back: ReadBack, recurs: bool, layers: int) -> None:
-        self.read_back, self.offloading = read_back, False
-        self._recurs, self._count = recurs, layers
-        self.state: State = {}
+    def __init__(self, home: Home) -> None:
+        self.home, self.offloading, self._loan = home, False, Loan()
         self.key: tuple[int, torch.Size | None] | None = None
         """The batch and the shape of the encoder's output, once `state` has tensors for those."""
         self.extent = Extent()
@@ -56,56 +84,140 @@ class CardCache(hf.Cache):
         """The copies of `state` that `layers` has given out since the cache last changed."""
         _COVERED.get(WeakSet()).add(self)
 
+    @property
+    def state(self) -> State:
+        return self._loan.state
+
+    def shapes_for(self, like: State, batch: int) -> State:
+        """Gives the tensors of a batch, on `meta`, from those of any other."""
+        shapes = State()
+        for name, x in like.items():
+            shape = (batch, *x.shape[1:])
+            if name.startswith(ROWS):
+                slots = FIRST_SLOT + batch * self.home.span(self.home.group_of(name))
+                shape = (x.shape[0], slots, *x.shape[2:])
+            shapes[name] = torch.empty(shape, dtype=x.dtype, device="meta")
+        return shapes
+
+    def borrow(self, like: State, key: tuple[int, torch.Size | None]) -> None:
+        loan = self.home.lender.lend(self.shapes_for(like, key[0]), self.home.device)
+        self._loan, self.key = loan, key
+
+    def slots(self, group: Group, batch: int, stop: int) -> Tensor:
+        """Gives the slot of each of the first rows, whether or not it is there."""
+        span = self.home.span(group)
+        return FIRST_SLOT + self._writers(batch, stop) * span + torch.arange(stop) % span
+
+    def tables(self, group: Group, batch: int, count: int) -> Tables:
+        """Gives those of a call that reads all the earlier rows first, and then writes its own."""
+        rows = self.extent.rows
+        reads, writes = self.slots(group, batch, rows + count).split([rows, count], 1)
+        reads[:, : group.first_seen(rows)] = BLANK
+        writes[:, : -self.home.span(group)] = WASTE
+        return Tables(reads.contiguous(), writes.contiguous())
+
+    def _writers(self, batch: int, stop: int) -> Tensor:
+        writers = torch.arange(batch)[:, None].repeat(1, stop)
+        if (known := self.extent.writers) is not None:
+            writers[:, : known.shape[1]] = known[:, :stop]
+        return writers
+
     def advance(self, extent: Extent) -> None:
         self.extent, self._lent = extent, {}
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.extent.rows - self.extent.padding
+        return self.extent.rows
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.key is None or len(beam_idx) != self.key[0]:
+            self.batch_select_indices(beam_idx)
+            return
         self.settle()
-        order = self.extent.order
+        beams, extent = self._chosen(beam_idx), self.extent
+        order = beams if extent.order is None else extent.order[beams]
         self.advance(
-            self.extent._replace(
-                order=beam_idx.long().clone() if order is None else order[beam_idx]
-            )
+            extent._replace(writers=self._writers(len(beams), extent.rows)[beams], order=order)
         )
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.key:
+            self.settle()
+            vars(self).update(vars(self._copy(self._chosen(indices))))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.key:
+            self.batch_select_indices(torch.arange(self.key[0]).repeat_interleave(repeats))
+
+    def __deepcopy__(self, memo: object) -> "CardCache":
+        self.settle()
+        return self._copy(self._chosen(slice(None))) if self.key else CardCache(self.home)
+
+    def _chosen(self, indices: Tensor | slice) -> Tensor:
+        assert self.key is not None
+        try:
+            chosen = torch.arange(self.key[0])[indices]
+        except IndexError as error:
+            raise Error(f"the cache has {self.key[0]} sequences: {error}") from None
+        if chosen.ndim != 1 or not len(chosen):
+            raise Error("a cache must keep a list of at least one sequence")
+        return chosen
+
+    def _copy(self, chosen: Tensor) -> "CardCache":
+        """Gives a cache in which these sequences have rows of their own. It goes by the host."""
+        assert self.key is not None
+        (batch, encoded), (rows, furthest, _, order) = self.key, self.extent
+        copy = CardCache(self.home)
+        copy.borrow(self.state, (len(chosen), encoded and torch.Size([len(chosen), *encoded[1:]])))
+        copy.extent, copy.has_gradient = Extent(rows, furthest), self.has_gradient
+        self._fetch()
+        for name, tensor in self.state.items():
+            if name.startswith(ROWS):
+                group = self.home.group_of(name)
+                old, new = (
+                    self.slots(group, batch, rows)[chosen],
+                    copy.slots(group, len(chosen), rows),
+                )
+                held = slice(-self.home.span(group), None)
+                copy.state[name][:, new[:, held]] = tensor[:, old[:, held]]
+            else:
+                copy.state[name].copy_(tensor[chosen if order is None else order[chosen]])
+        return copy
 
     @property
     def is_croppable(self) -> bool:
-        return not self._recurs
+        return not self.home.recurs
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative count is removed, and a positive one is kept."""
-        end = self.extent.rows
+        end, furthest, writers, order = self.extent
         rows = max(int(tokens_to_remove if tokens_to_remove > 0 else end + tokens_to_remove), 0)
-        if rows < end and self._recurs:
+        if rows >= end:
+            return
+        if self.home.recurs:
             raise UnsupportedError("a recurrent state cannot be wound back")
-
-        def cut() -> None:
-            self.settle()
-            self._fetch()
-            for name, tensor in self.state.items():
-                if name.startswith(ROWS):
-                    tensor[:, :, rows:end] = 0
-            lent, length = self._lent, rows - self.extent.padding
-            self.advance(self.extent._replace(rows=rows))
-            self._lent = {n: x[:, :, :length] if n.startswith(ROWS) else x for n, x in lent.items()}
-
-        if rows < end:
-            atomically(cut, self)
+        if rows and any(
+            furthest - self.home.span(g) > g.first_seen(rows) for g in self.home.groups
+        ):
+            raise UnsupportedError(f"a sliding layer no longer has its window at token {rows}")
+        self.settle()
+        lent, writers = self._lent, None if writers is None else writers[:, :rows]
+        self.advance(Extent(rows, furthest if rows else 0, writers, order))
+        self._lent = {
+            name: x[:, :, :rows] if name.startswith(ROWS) else x
+            for name, x in lent.items()
+            if not (name.startswith(ROWS) and self.home.group_of(name).first_seen(end))
+        }
 
     def reset(self) -> None:
-        self._lent, self.has_gradient = {}, False
-        atomically(lambda: self._restore(Extent(), {}), self)
+        vars(self).update(vars(CardCache(self.home)))
 
     def activate_past_recording(self, **kwargs: object) -> None:
         pass
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise UnsupportedError("a cache on the card cannot be copied, resized or added to")
+        raise UnsupportedError("a cache on the card cannot be pickled, resized or added to")
 
-    __reduce_ex__ = batch_repeat_interleave = batch_select_indices = update = _refuse
+    __reduce_ex__ = update = _refuse
 
     @property
     def layers(self) -> tuple[Any, ...]:  # type: ignore[override]
@@ -127,8 +239,7 @@ class CardCache(hf.Cache):
             )
         if name not in self._lent:
             self._fetch()
-            order = self.extent.order
-            self._lent[name] = self._shown(name)[slice(None) if order is None else order].clone()
+            self._lent[name] = self._shown(name)
         return self._lent[name]
 
     def take(self, name: str, value: object) -> None:
@@ -139,52 +250,51 @@ class CardCache(hf.Cache):
 
     def settle(self) -> None:
         """Carries over what the caller has written to the tensors that were lent."""
-        order = self.extent.order
-        beams = slice(None) if order is None else order
-        changed = {n: x for n, x in self._lent.items() if not torch.equal(x, self._shown(n)[beams])}
-        if changed and order is not None:
-            raise UnsupportedError("a cache cannot be written to between a reordering and a step")
-        for name, tensor in changed.items():
-            if tensor.shape != self._shown(name).shape:
-                self._refuse()
-            self._shown(name).copy_(tensor.detach())
+        changed = {n: x for n, x in self._lent.items() if not torch.equal(x, self._shown(n))}
+        if any(x.shape != self._shown(name).shape for name, x in changed.items()):
+            self._refuse()
+        if changed and self.extent.writers is not None:  # Beams must not share what is written.
+            vars(self).update(vars(self._copy(self._chosen(slice(None)))), _lent=self._lent)
+        for name, x in changed.items():
+            if name.startswith(ROWS):
+                self.state[name][:, self._shown_slots(name)] = x.detach().transpose(0, 1)
+            else:
+                self.state[name].copy_(x.detach())
 
     def checkpoint(self) -> Callable[[], None]:
         """Gives a function that puts the cache back as it is now."""
-        extent, lent, saved = self.extent, self._lent, State()
-        if extent.rows:
+        fields, saved = dict(vars(self)), State()
+        if self.extent.rows:
             with unannounced():  # the copy is the simulator's safeguard, and no traffic of a card's
                 self._fetch()
-            saved = {name: self._shown(name).clone() for name in self.state}
+            saved = {name: tensor.clone() for name, tensor in self.state.items()}
 
         def restore() -> None:
-            self._restore(extent, saved)
-            self._lent = lent
+            vars(self).update(fields)
+            for name, tensor in self.state.items():
+                tensor.copy_(saved[name]) if saved else tensor.zero_()
 
         return restore
 
     def _fetch(self) -> None:
         """It leaves other sequences alone, since a failed call may have spoiled one of them."""
-        self.read_back([source_of(each) for each in self.state.values()])
+        self.home.read_back([source_of(each) for each in self.state.values()])
 
-    def _restore(self, extent: Extent, saved: State) -> None:
-        self.advance(extent)
-        for name, tensor in self.state.items():
-            tensor.zero_()
-            if saved:
-                self._shown(name).copy_(saved[name])
+    def _shown_slots(self, name: str) -> Tensor:
+        """Gives those of the rows that PyTorch's own layer would still have."""
+        assert self.key is not None
+        group, rows = self.home.group_of(name), self.extent.rows
+        return self.slots(group, self.key[0], rows)[:, group.first_seen(rows) :]
 
     def _shown(self, name: str) -> Tensor:
-        tensor = self.state[name]
-        return (
-            tensor[:, :, self.extent.padding : self.extent.rows]
-            if name.startswith(ROWS)
-            else tensor
-        )
+        tensor, order = self.state[name], self.extent.order
+        if name.startswith(ROWS):
+            return tensor[:, self._shown_slots(name)].transpose(0, 1).contiguous()
+        return tensor.clone() if order is None else tensor[order]
 
     def _layers(self, prefix: str) -> tuple["_Layer", ...]:
         return tuple(
-            _Layer(self, prefix, number) for number in range(self._count * bool(self.state))
+            _Layer(self, prefix, number) for number in range(self.home.layers * bool(self.state))
         )
 
 

@@ -1,8 +1,7 @@
-"""The programs of a generator, and how tokens are cut into the steps that they take."""
+"""One step of a model over a paged cache, as a module that can be compiled."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,53 +12,22 @@ from transformers.modeling_outputs import BaseModelOutput
 from ktir.errors import UnsupportedError
 from ktir.frontend.calling.backward import KeepsStateOnCard
 from ktir.frontend.capture.model import without_computing
-from ktir.integrations.hugging_face.cache import ROWS, State, Window, cache_over, layer_kinds
-from ktir.integrations.hugging_face.rotary import fixed_frequencies
+from ktir.frontend.varying.family import bucket_for
+from ktir.integrations.hugging_face.cache import (
+    ATTENDS,
+    ROWS,
+    State,
+    Window,
+    attention_groups,
+    cache_over,
+    layer_kinds,
+)
+from ktir.integrations.hugging_face.pages import SMALLEST_BUCKET, Paging, Step, Tables, tables_for
+from ktir.integrations.hugging_face.rotary import with_frequencies
 
+Arguments = dict[str, Any]
 Keep = int | tuple[int, ...]
 """The tokens that have logits: how many of the last, with 0 for all, or else their positions."""
-
-SHORT_CHUNK, LONG_CHUNK = 64, 512
-SMALLEST_BUCKET = 128
-
-
-@dataclass(frozen=True)
-class Step:
-    """`count` tokens after `start` rows of the cache, with padding that brings them to `size`."""
-
-    start: int
-    count: int
-    size: int
-    pads_left: bool = False
-
-    @property
-    def stop(self) -> int:
-        """Padding on the right takes no rows, since later tokens overwrite it."""
-        return self.start + (self.size if self.pads_left else self.count)
-
-    @property
-    def real(self) -> slice:
-        first = self.size - self.count if self.pads_left else 0
-        return slice(first, first + self.count)
-
-    def padded(self, tokens: Tensor) -> Tensor:
-        """Padding repeats the nearest token, which is sure to be a valid one."""
-        return tokens[:, (torch.arange(self.size) - self.real.start).clamp(0, self.count - 1)]
-
-
-def next_step(start: int, count: int, capacity: int, recurs: bool) -> Step:
-    """A recurrent state would take in padding, except at the start, while it is still zeros.
-
-    So 70 tokens are 64 and then 6 with 58 of padding, or else 58 of padding with 6 and then 64.
-    """
-    if not recurs:
-        wanted = {LONG_CHUNK: count > 2 * SHORT_CHUNK, SHORT_CHUNK: count > 1 or not start}
-        size = next((n for n, wants in wanted.items() if wants and start + n <= capacity), 1)
-    elif not start and count % SHORT_CHUNK:
-        return Step(0, count % SHORT_CHUNK, SHORT_CHUNK, pads_left=True)
-    else:
-        size = next(n for n in (LONG_CHUNK, SHORT_CHUNK, 1) if n <= count)
-    return Step(start, min(count, size), size)
 
 
 def kept(logits: Tensor, keep: Keep) -> Tensor:
@@ -67,34 +35,37 @@ def kept(logits: Tensor, keep: Keep) -> Tensor:
 
 
 class Stateful(nn.Module, KeepsStateOnCard):
-    """A call of a model, whose buffers are the state of the sequence that it is working on.
+    """A call of a model, whose buffers are the tensors of the cache that it is working on.
 
     The model's own modules are its children, so that their paths are those that users know.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, paging: Paging | None = None) -> None:
         super().__init__()
         vars(self).update(_modules=model._modules, _parameters=model._parameters, hf_model=model)
         self.hf_model: Any
         self.kinds = layer_kinds(model.config)
+        self.paging = paging or Paging(attention_groups(model.config))
         self.tp_plan = getattr(model, "tp_plan", None)
         self.takes = set(inspect.signature(model.forward).parameters)
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
 
-    def forward(self, order: Tensor | None, **given: object) -> Tensor:
-        """`order` is that of the beams, if it has changed since the last step."""
+    def forward(self, order: Tensor | None = None, **given: object) -> Tensor:
+        """`order` is that of the beams, if it has changed and some of the state is not paged."""
         state: State = dict(self.named_buffers(recurse=False))
         if order is not None:
             for name, tensor in state.items():
-                used = tensor[:, :, : given.get("bucket")] if name.startswith(ROWS) else tensor
-                used.copy_(used.index_select(0, order))
-        return self.run(state, **given)
+                if not name.startswith(ROWS):
+                    tensor.copy_(tensor.index_select(0, order))
+        return self.run(state | {name: state[x] for name, x in self.paging.shared.items()}, **given)
 
     run: Callable[..., Tensor]
 
-    def logits(self, arguments: dict[str, object], cache: Cache | None) -> Tensor:
+    def logits(
+        self, arguments: dict[str, object], cache: Cache | None, frequencies: Sequence[Tensor]
+    ) -> Tensor:
         options = {"use_cache": False} if cache is None else {"cache": cache, "use_cache": True}
-        with fixed_frequencies(self.hf_model):
+        with with_frequencies(self.hf_model, frequencies):
             logits: Tensor = self.hf_model.forward(**arguments, **options).logits
         if cache is not None and len(cache) != len(self.kinds):
             # What it wrote to those would not reach the next step.
@@ -106,7 +77,7 @@ class Needs(NamedTuple):
     """What a model keeps for a sequence."""
 
     state: State
-    """Its tensors are on the `meta` device."""
+    """Its tensors are on the `meta` device, and each pool has one slot."""
     scans: list[str]
     """The paths of the layers whose state is recurrent."""
 
@@ -114,16 +85,51 @@ class Needs(NamedTuple):
 class Decoder(Stateful):
     """One step of a model, of a fixed size and over a cache of a fixed size."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, paging: Paging | None = None) -> None:
+        super().__init__(model, paging)
         self.recurs = any(states for _, states in self.kinds)
+        self.attends = any(kind in ATTENDS for kind, _ in self.kinds)
         self.takes_positions = f"{self.prefix}position_ids" in self.takes
-        self.ends_with_step = self.takes_positions and not (
-            self.recurs or model._can_compile_fullgraph
-        )
-        """A model not written for a cache of fixed size may take its last keys for the step's."""
+        self.ends_with_step = not self.prefix
+        """The decoder of T5 takes a key's row for its position, so it gets the unused rows last."""
 
-    def needs(self, capacity: int, **given: Any) -> Needs:
+    def bucket_for(self, step: Step, capacity: int) -> int:
+        """Gives how many rows the program for a step covers."""
+        rows = step.start + step.size
+        return bucket_for(rows, SMALLEST_BUCKET, capacity) if self.attends else step.size
+
+    def arguments(
+        self,
+        step: Step,
+        bucket: int,
+        tokens: dict[str, Tensor],
+        mask: Tensor,
+        slots: Sequence[Tensor | Tables],
+        only_last: bool = True,
+    ) -> Arguments:
+        """Gives those of `run` for sequences that are all at the same step.
+
+        `tokens` begin with the step's own. `mask` and each group's `slots` begin with the
+        sequences' first tokens, but a recurrent group has its tables already.
+        """
+        first = bucket - step.size + step.real.start - step.start if self.ends_with_step else 0
+        visible = torch.zeros(len(mask), bucket, dtype=torch.bool)
+        visible[:, max(first, 0) : first + step.stop] = mask[:, max(-first, 0) : step.stop]
+        is_real = torch.zeros(step.size, dtype=torch.bool)
+        is_real[step.real] = True
+        return {
+            "tokens": {name: step.padded(x) for name, x in tokens.items()},
+            "tables": [
+                own if isinstance(own, Tables) else tables_for(group, step, bucket, first, own)
+                for group, own in zip(self.paging.groups, slots, strict=True)
+            ],
+            "start": torch.tensor(step.start),
+            "mask": visible,
+            "is_real": is_real,
+            "last": torch.tensor([step.real.stop - 1]) if only_last and step.size > 1 else None,
+        }
+
+    def needs(self, **given: Any) -> Needs:
         """Finds them from a step that computes nothing."""
         shapes, scans = State(), list[list[nn.Module]]()
         with without_computing(self.hf_model, given) as given:
@@ -131,14 +137,7 @@ class Decoder(Stateful):
         if not shapes:
             kind = type(self.hf_model).__name__
             raise UnsupportedError(f"{kind} keeps nothing in a cache that ktir knows")
-        state = {
-            name: torch.empty(
-                (*x.shape[:2], capacity, x.shape[3]) if name.startswith(ROWS) else x.shape,
-                dtype=x.dtype,
-                device="meta",
-            )
-            for name, x in shapes.items()
-        }
+        state = {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in shapes.items()}
         paths = {each: path for path, each in self.hf_model.named_modules()}
         inmost = (next((paths[x] for x in running if x in paths), None) for running in scans)
         return Needs(state, [path for path in dict.fromkeys(inmost) if path])
@@ -147,22 +146,20 @@ class Decoder(Stateful):
         self,
         state: State,
         *,
-        bucket: int,
         tokens: dict[str, Tensor],
+        tables: Sequence[Tables],
         start: Tensor,
         mask: Tensor,
         is_real: Tensor,
         last: Tensor | None,
-        encoded: tuple[Tensor, Tensor | None] | None,
-        has_cross: bool | None,
+        frequencies: Sequence[Tensor] = (),
+        encoded: tuple[Tensor, Tensor | None] | None = None,
+        has_cross: bool | None = None,
         scans: list[list[nn.Module]] | None = None,
     ) -> Tensor:
-        """`mask` covers the bucket, and then the step again if recurrent layers read its end.
-
-        Given `scans`, it is a probe, which fills that and `state`.
-        """
-        probing = scans is not None
-        window = Window(state, start, bucket, is_real, self.ends_with_step, scans)
+        """Runs the step. Given `scans`, it is a probe, which fills that and `state`."""
+        probing, groups, bucket = scans is not None, self.paging.groups, mask.shape[1]
+        window = Window(state, groups, tables, start, bucket, is_real, self.ends_with_step, scans)
         arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:
@@ -171,5 +168,6 @@ class Decoder(Stateful):
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
         if picks := last is not None and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = last
-        logits = self.logits(arguments, cache_over(window, self.kinds, has_cross))
+        logits = self.logits(arguments, cache_over(window, self.kinds, has_cross), frequencies)
+        window.finish()
         return logits if picks or last is None else logits.index_select(1, last)

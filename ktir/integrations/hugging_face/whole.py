@@ -1,6 +1,6 @@
 """A call as the user made it: at its exact size, over the cache that transformers would give it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import cache_utils as hf
 from transformers.modeling_outputs import BaseModelOutput
 
-from ktir.integrations.hugging_face.cache import State
+from ktir.integrations.hugging_face.cache import State, read_rows, tables_by_layer, write_rows
+from ktir.integrations.hugging_face.pages import Tables
 from ktir.integrations.hugging_face.steps import Keep, Stateful, kept
 
 
@@ -23,12 +24,14 @@ class Whole(Stateful):
         tokens: dict[str, Tensor],
         mask: Tensor | None,
         encoded: tuple[Tensor, Tensor | None] | None,
-        rows: tuple[int, int],
+        tables: Sequence[Tables],
+        frequencies: Sequence[Tensor],
+        rows: int,
         count: int,
         keep: Keep,
         keeps_cache: bool,
     ) -> Tensor:
-        """`rows` are the first and the end of those in `state` that hold earlier tokens."""
+        """The `tables` read the `rows` of earlier tokens, and write the `count` new ones."""
         arguments: dict[str, object] = {self.prefix + name: each for name, each in tokens.items()}
         arguments |= {} if mask is None else {f"{self.prefix}attention_mask": mask}
         if encoded is not None:
@@ -37,13 +40,13 @@ class Whole(Stateful):
         if picks := keep != 0 and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = keep if isinstance(keep, int) else list(keep)
         if not keeps_cache:
-            logits = self.logits(arguments, None)
+            logits = self.logits(arguments, None, frequencies)
         else:
-            cache = own = self._past(state, *rows)
+            cache = own = self._past(state, tables, rows)
             if encoded is not None:
-                cross = _cross(state, len(own), encoded[0].shape[1] if rows[1] else 0)
+                cross = _cross(state, len(own), encoded[0].shape[1] if rows else 0)
                 cache = hf.EncoderDecoderCache(own, cross)
-            logits = self.logits(arguments, cache)
+            logits = self.logits(arguments, cache, frequencies)
             for name, tensor in state.items():
                 if name.startswith(("conv_", "recurrent_")):
                     kind, number, n = name.split("_")
@@ -51,20 +54,21 @@ class Whole(Stateful):
                     tensor.copy_(tensor if new is None else new)
         return logits if picks else kept(logits, keep)
 
-    def _past(self, state: State, first: int, stop: int) -> hf.Cache:
+    def _past(self, state: State, tables: Sequence[Tables], rows: int) -> hf.Cache:
         cache = hf.DynamicCache(config=self.hf_model.config)
+        own = tables_by_layer(self.paging.groups, tables)
         layer: Any
         for number, layer in enumerate(cache.layers):
-            for n in range(self.kinds[number][1] if stop else 0):
+            for n in range(self.kinds[number][1] if rows else 0):
                 for kind in "conv", "recurrent":
                     if (held := state.get(f"{kind}_{number}_{n}")) is not None:
                         getattr(layer, f"update_{kind}_state")(held, n)
-                layer.cumulative_length_linear = torch.tensor(stop - first)
+                layer.cumulative_length_linear = torch.tensor(rows)
             if f"keys_{number}" in state:
-                pair = state[f"keys_{number}"], state[f"values_{number}"]
-                if stop:
-                    layer.update(*(each[:, :, first:stop] for each in pair))
-                layer.update = partial(_keeping, layer.update, pair, stop)
+                names, (reads, writes) = (f"keys_{number}", f"values_{number}"), own[number]
+                if rows:
+                    layer.update(*(read_rows(state, name, reads) for name in names))
+                layer.update = partial(_keeping, layer.update, state, names, writes)
         return cache
 
 
@@ -72,10 +76,15 @@ Update = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _keeping(
-    update: Update, held: tuple[Tensor, ...], start: int, *args: Tensor, **kwargs: object
+    update: Update,
+    state: State,
+    names: Sequence[str],
+    slots: Tensor,
+    *args: Tensor,
+    **kwargs: object,
 ) -> tuple[Tensor, Tensor]:
-    for tensor, rows in zip(held, args[:2], strict=True):
-        tensor.index_copy_(2, torch.arange(start, start + rows.shape[2], device=rows.device), rows)
+    for name, rows in zip(names, args[:2], strict=True):
+        write_rows(state, name, slots, rows)
     return update(*args, **kwargs)
 
 

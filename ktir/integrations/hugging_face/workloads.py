@@ -15,9 +15,10 @@ from torch_mlir import ir
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.capture.model import import_model
 from ktir.integrations.hugging_face.generation import Engine, Request, Setup
+from ktir.integrations.hugging_face.lending import Lender
 from ktir.integrations.hugging_face.loading import load_config, loading, on_meta
-from ktir.integrations.hugging_face.sequence import Extent
-from ktir.integrations.hugging_face.steps import Decoder, Step
+from ktir.integrations.hugging_face.pages import Step
+from ktir.integrations.hugging_face.steps import Decoder
 from ktir.program import Program
 from ktir.runtime.cards import Cards
 from ktir.runtime.entry import Entry
@@ -115,8 +116,8 @@ class Workloads:
             )
             tokens = {"input_ids": ids} | ({"position_ids": ids} if engine.takes_positions else {})
             mask = torch.ones(batch, step.stop, dtype=torch.bool)
-            call = engine.call_for(Extent(0, step.start), step, Request(tokens, mask))
-            engine.lend_state(cache := engine.new_cache(), call)
+            call = engine.call_for(cache := engine.new_cache(), step, Request(tokens, mask))
+            engine.lend_state(cache, call)
             return import_model(engine.caller(Decoder, cache), (), call | {"order": None}).module
 
     def require_positions(self, length: int) -> None:
@@ -131,7 +132,7 @@ class Workloads:
     def _engine(self, max_length: int, depth: int | None = None) -> Engine:
         """An engine remembers the state that the model needs, which depends on the depth."""
         if (key := (max_length, depth)) not in self._engines:
-            setup = Setup(max_length, Program({}, Cards()), Entry, memory_bytes=1 << 50)
+            setup = Setup(Program({}, Cards()), Entry, Lender(max_length, memory_bytes=1 << 50))
             self._engines[key] = Engine(self.model, setup)
         return self._engines[key]
 

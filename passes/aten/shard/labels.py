@@ -18,6 +18,7 @@ from ktir.passes.torch_to_ktir.dims import (
     IndexPut,
     Interleave,
     Lookup,
+    Paged,
     Permutation,
     Pointwise,
     Product,
@@ -127,6 +128,13 @@ def _lookup(dims: Lookup, call: Call, tensors: list[Slot]) -> list[Labels]:
     """The rows count as summed over: each card gives zeros for those that it does not hold."""
     positions = [None] * len(tensors[1].shape)
     return [["k", "n"], [*positions], [*positions, "n"]]
+
+
+@_labels.register
+def _paged(dims: Paged, call: Call, tensors: list[Slot]) -> list[Labels]:
+    pool = _all_but(tensors[0], [1])
+    labelled: list[Labels] = [pool, [None, None], [None, *pool], pool]
+    return labelled[: len(tensors)]
 
 
 @_labels.register

@@ -9,7 +9,6 @@ of them that tells the two apart changes a label.
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,16 +18,16 @@ from ktir.frontend.python_state.snapshot import TRACING, Snapshot
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.tensors import source_of
 from ktir.frontend.torch_private import as_if_exporting
-from ktir.integrations.hugging_face.cache import ROWS, State
+from ktir.integrations.hugging_face.cache import ROWS, State, layer_of, tables_by_layer
 from ktir.integrations.hugging_face.experts import static_experts
+from ktir.integrations.hugging_face.pages import WASTE, Step
 from ktir.integrations.hugging_face.proof.labels import HIDDEN, Term, Unproven, aligned
 from ktir.integrations.hugging_face.proof.scans import Scans
 from ktir.integrations.hugging_face.proof.shadows import Labelling, Shadow, shadow_of, term_of
-from ktir.integrations.hugging_face.steps import Decoder, Step, kept
+from ktir.integrations.hugging_face.steps import Arguments, Decoder, Stateful, kept
 from ktir.integrations.hugging_face.tracing import eager_attention
 from ktir.integrations.hugging_face.whole import Whole
 
-Arguments = dict[str, Any]
 _UNKNOWN = ("input_ids", "inputs_embeds")
 """A proof holds for any values of these."""
 
@@ -83,10 +82,11 @@ class Prover:
         given: Arguments = call | {
             "tokens": _tokens(call["tokens"]),
             "encoded": _encoded(call["encoded"]),
+            "frequencies": _frequencies(call["frequencies"]),
         }
         with self._running(scans):
             logits = decoder.run(state, **given)
-        return _outcome(logits, state, scans, call)
+        return _outcome(decoder, logits, state, scans, call)
 
     def _steps(
         self,
@@ -103,10 +103,11 @@ class Prover:
                 tokens = {name: step.padded(x[:, done:]) for name, x in unknown.items()}
                 scans.is_real, done = call["is_real"], done + step.count
                 given: Arguments = call | {"tokens": call["tokens"] | tokens, "encoded": encoded}
+                given["frequencies"] = _frequencies(call["frequencies"])
                 logits = decoder.run(state, **given)
                 pieces.append(logits if whole["keep"] == 1 else logits[:, step.real])
             logits = pieces[-1] if whole["keep"] == 1 else kept(torch.cat(pieces, 1), whole["keep"])
-        return _outcome(logits, state, scans, whole, steps[-1][0].stop)
+        return _outcome(decoder, logits, state, scans, whole)
 
     @contextmanager
     def _running(self, scans: Scans) -> Iterator[None]:
@@ -131,10 +132,14 @@ class Prover:
 
 
 def _shadows(state: State) -> State:
-    return {
-        name: shadow_of(x, name, [0, 2] if name.startswith((*ROWS, "cross_")) else [0])
-        for name, x in state.items()
-    }
+    def spelled(name: str) -> list[int]:
+        return [1] if name.startswith(ROWS) else [0, 2] if name.startswith("cross_") else [0]
+
+    return {name: shadow_of(x, name, spelled(name)) for name, x in state.items()}
+
+
+def _frequencies(frequencies: Sequence[Tensor]) -> list[Shadow]:
+    return [shadow_of(x, ("frequencies", n)) for n, x in enumerate(frequencies)]
 
 
 def _tokens(tokens: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -148,23 +153,23 @@ def _encoded(encoded: tuple[Tensor, Tensor | None] | None) -> tuple[Shadow, Tens
 
 
 def _outcome(
-    logits: Tensor, state: State, scans: Scans, call: Arguments, stop: int | None = None
+    decoder: Stateful, logits: Tensor, state: State, scans: Scans, call: Arguments
 ) -> dict[str, Term]:
     """Gives all that the caller or a later call can see. The rows of a masked token are not."""
     found = {"the logits": term_of(logits)}
-    stop, length = stop or call["rows"][1] + call["count"], call["count"] - call["rows"][0]
-    length += call["rows"][1]
+    tables = tables_by_layer(decoder.paging.groups, call["tables"])
     for name, tensor in state.items():
         term = term_of(tensor)
         if name.startswith(ROWS):
-            labels = term.spelled([0, 2]).labels[:, :, stop - length : stop]
+            is_kept = (slots := tables[layer_of(name)].writes) != WASTE
             if call["mask"] is not None:
-                labels = labels * call["mask"].bool()[:, None, :, None]
+                is_kept &= call["mask"].bool()[:, call["rows"] :]
+            labels = term.spelled([1]).labels[:, slots.flatten()] * is_kept.view(-1, 1)
         elif name.startswith("cross_"):
             labels = term.spelled([2]).labels[:, :, : call["encoded"][0].shape[1]]
         else:
             continue
-        found[name] = Term((*term.shape[:2], labels.shape[2], term.shape[3]), term.dtype, labels)
+        found[name] = Term((*term.shape[:-2], labels.shape[-2], term.shape[-1]), term.dtype, labels)
     for path, labels in scans.states.items():
         found[f"the state of {path}"] = Term(tuple(labels.shape), labels.dtype, labels)
     return found

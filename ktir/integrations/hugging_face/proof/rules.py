@@ -226,6 +226,18 @@ def _index_copy(op: Op, self: Term, dim: int, index: Term, source: Term) -> Tens
     return old.index_copy(dim, index.values, new)
 
 
+@_rule("paged_read")
+def _paged_read(op: Op, pool: Term, slots: Term) -> Tensor:
+    return pool.spelled([1]).labels[:, slots.values].transpose(0, 1)
+
+
+@_rule("paged_write")
+def _paged_write(op: Op, pool: Term, slots: Term, rows: Term, **_: object) -> Tensor:
+    assert slots.values is not None
+    old, new = aligned([pool.spelled([1]), rows.spelled([0, 2])], skip=[-4, -2])
+    return old.index_copy(1, slots.values.flatten(), new.transpose(0, 1).flatten(1, 2))
+
+
 def _rows(table: Term, index: Term) -> Tensor:
     """Gives the labels of `table[index]`, for indices whose values are not known."""
     return joined(1, index.labels, table.whole())[(..., *[None] * (len(table.shape) - 1))]

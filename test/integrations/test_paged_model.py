@@ -1,0 +1,121 @@
+"""Sequences that share steps and pages each get the logits that they would get alone."""
+
+import copy
+import random
+from itertools import count
+
+import pytest
+import torch
+
+import ktir
+from helpers.decoders import decoder
+from helpers.oracle import error
+from ktir.integrations.hugging_face.batching import Batching, Shape
+from ktir.integrations.hugging_face.paged_model import PagedModel, Work
+
+PAGE = 16
+IDS = torch.randint(2, 300, (3, 100), generator=torch.manual_seed(1))
+IDS[1, : 2 * PAGE] = IDS[0, : 2 * PAGE]
+
+
+def paged(model, pages=64, length=128, **options):
+    """Gives each layer a group of its own, so that all of one kind share a pool."""
+    served = PagedModel(model, length, 4, {"strict": True, **options})
+    groups = [group._replace(layers=(n,)) for group in served.groups for n in group.layers]
+    served.allocate(groups, pages, PAGE)
+    return served, groups
+
+
+@pytest.mark.parametrize(
+    ("name", "cards"),
+    [("llama", 2), ("gemma2", 1), ("granitemoehybrid", 1), ("bloom", 1), ("llama4_text", 1)],
+)
+def test_ragged_steps_and_a_shared_prefix(name, cards):
+    changes = {"attention_chunk_size": 24, "floor_scale": 8, "no_rope_layer_interval": 2}
+    changes |= {"intermediate_size_mlp": 128, "moe_layers": []}
+    model = decoder(name, **changes if name == "llama4_text" else {})
+    expected = copy.deepcopy(model).float()(IDS).logits
+    served, groups = paged(model, cards=cards)
+    served.prove()
+    assert served.batching.is_ragged == (name != "llama4_text")  # which scales by the position
+    free = count(1)
+    pages = [[[next(free) for _ in range(2 if g.recurs else 7)] for g in groups] for _ in IDS]
+    for group, first, second in zip(groups, *pages[:2], strict=True):
+        second[: 1 if group.recurs else 2] = first[: 1 if group.recurs else 2]
+
+    def work(row, start, stop):
+        own = []
+        for group, listed in zip(groups, pages[row], strict=True):
+            if group.recurs:  # The state after the prefix stays in the first page.
+                own.append([0 if not start else listed[start > 32], listed[stop > 32]])
+            else:
+                gone = group.first_seen(start) // PAGE
+                own.append([0] * gone + listed[gone:])
+        return Work(IDS[row, start:stop].tolist(), start, own)
+
+    for step in (
+        [(0, 0, 32), (1, 32, 34), (2, 0, 70)],
+        [(0, 32, 33), (1, 34, 35), (2, 70, 71)],
+        [(2, 71, 72), (1, 35, 99), (0, 33, 34)],
+    ):
+        logits = served.run([work(*each) for each in step])
+        for ours, (row, _, stop) in zip(logits, step, strict=True):
+            assert error(ours, expected[row, stop - 1]) <= 2e-2
+
+
+def test_a_step_neither_moves_the_pool_nor_takes_longer_with_a_larger_one():
+    times = []
+    for pages in 16, 4096:
+        served, groups = paged(decoder("llama"), pages)
+        served.run([Work([5] * 9, 0, [[1], [2]])])
+        served.run([Work([5], 9, [[1], [2]])])
+        with ktir.profile() as profile:
+            served.run([Work([5] * 9, 0, [[3], [4]]), Work([5], 10, [[1], [2]])])
+        figures = profile.to_dict()
+        assert figures["uploaded_bytes"] + figures["downloaded_bytes"] < 64 << 10
+        times.append(served.variant(Shape(1, 1, 128)).report().to_dict()["time_us"])
+    assert times[1] == pytest.approx(times[0], rel=1e-6)
+
+
+def test_a_large_read_is_shared_among_the_cores_and_says_so():
+    with torch.device("meta"):
+        model = decoder("llama", head_dim=128)
+    served, _ = paged(model, length=2048)
+    report = served.variant(Shape(4, 1, 2048)).report().to_dict()
+    assert "split-gather" in str(report["unconfirmed"])
+
+
+def test_models_that_steps_would_change_are_refused():
+    hooked = decoder("llama")
+    hooked.model.norm.register_forward_hook(lambda module, args, h: h - h.mean(1, keepdim=True))
+    with pytest.raises(ktir.UnsupportedError, match="has hooks"):
+        PagedModel(hooked, 128, 4).prove()
+    with pytest.raises(ktir.UnsupportedError, match="padded steps"):
+        PagedModel(decoder("llama", is_causal=False), 128, 4).prove()
+    served, _ = paged(decoder("mamba", num_hidden_layers=1, state_size=4, hidden_size=32))
+    with pytest.raises(ktir.UnsupportedError, match="cannot resume"):
+        served.variant(Shape(1, 64, 64))
+
+
+def test_a_missing_page_is_refused():
+    served, _ = paged(decoder("llama"))
+    with pytest.raises(ktir.Error, match="no page"):
+        served.run([Work([5], 20, [[0, 1], [2, 3]])])
+
+
+@pytest.mark.parametrize("recurs", [False, True])
+def test_every_launch_has_a_listed_shape_and_each_token_is_taken_once(recurs):
+    dice = random.Random(0)
+    for _ in range(300):
+        batching = Batching(dice.choice([1, 60, 128, 700, 2048]), dice.randint(1, 7), recurs)
+        most, work = dice.choice([1, 100, 600]), []
+        for _ in range(dice.randint(1, 9)):
+            start = dice.choice([0, dice.randrange(batching.max_length)])
+            work.append((start, min(dice.choice([1, most]), batching.max_length - start)))
+        reached = [start for start, _ in work]
+        for shape, steps in batching.launches(work):
+            assert shape in batching.shapes(most) and len(steps) <= shape.batch
+            for number, step in steps:
+                assert step.start == reached[number] and step.start + step.size <= shape.bucket
+                reached[number] = step.stop
+        assert reached == [start + count for start, count in work]
