@@ -66,11 +66,12 @@ def test_ragged_steps_and_a_shared_prefix(name, cards):
 def test_a_step_neither_moves_the_pool_nor_takes_longer_with_a_larger_one():
     times = []
     for pages in 16, 4096:
-        served, groups = paged(decoder("llama"), pages)
-        served.run([Work([5] * 9, 0, [[1], [2]])])
-        served.run([Work([5], 9, [[1], [2]])])
+        served = PagedModel(decoder("llama"), 128, 4)
+        served.allocate(served.groups, pages, PAGE)
+        served.run([Work([5] * 9, 0, [[1]])])
+        served.run([Work([5], 9, [[1]])])
         with ktir.profile() as profile:
-            served.run([Work([5] * 9, 0, [[3], [4]]), Work([5], 10, [[1], [2]])])
+            served.run([Work([5] * 9, 0, [[3]]), Work([5], 10, [[1]])])
         figures = profile.to_dict()
         assert figures["uploaded_bytes"] + figures["downloaded_bytes"] < 64 << 10
         times.append(served.variant(Shape(1, 1, 128)).report().to_dict()["time_us"])

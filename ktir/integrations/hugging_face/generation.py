@@ -176,7 +176,7 @@ class Engine:
         return steps
 
     def _example(self, start: int, count: int) -> tuple[CardCache, Request]:
-        """Gives a call for one sequence, as `generate` would make it, and a cache with no tensors."""
+        """Gives a cache with no tensors, and a call for one sequence as `generate` makes it."""
         cache, tokens = self.new_cache(), {"input_ids": torch.zeros(1, count, dtype=torch.long)}
         cache.advance(Extent().after(start))
         if self.takes_positions:

@@ -169,7 +169,7 @@ class PagedModel:
         return torch.stack([logits[number] for number in range(len(work))])
 
     def arguments(self, launch: Launch, work: Sequence[Work]) -> Arguments:
-        """Gives those of a `Decoder`. Rows that only fill the batch read and write nobody's slots."""
+        """Gives those of a `Decoder`. Rows that only fill the batch use nobody's slots."""
         (batch, size, bucket), groups = launch.shape, self._decoder.paging.groups
         calls = [self._row(work[number], step, bucket) for number, step in launch.steps]
         for row in range(len(calls), batch):

@@ -98,13 +98,13 @@ class Prover:
         state, scans, decoder = _shadows(state), Scans(self._model, paths), Decoder(self._model)
         unknown = {name: x for name, x in _tokens(whole["tokens"]).items() if name in _UNKNOWN}
         pieces, done, encoded = [], 0, _encoded(steps[0][1]["encoded"])
+        frequencies = _frequencies(whole["frequencies"])
         with self._running(scans):
             for step, call in steps:
                 tokens = {name: step.padded(x[:, done:]) for name, x in unknown.items()}
                 scans.is_real, done = call["is_real"], done + step.count
                 given: Arguments = call | {"tokens": call["tokens"] | tokens, "encoded": encoded}
-                given["frequencies"] = _frequencies(call["frequencies"])
-                logits = decoder.run(state, **given)
+                logits = decoder.run(state, **given | {"frequencies": frequencies})
                 pieces.append(logits if whole["keep"] == 1 else logits[:, step.real])
             logits = pieces[-1] if whole["keep"] == 1 else kept(torch.cat(pieces, 1), whole["keep"])
         return _outcome(decoder, logits, state, scans, whole)
