@@ -30,6 +30,8 @@ from ktir.target import Target
 BEAM_WIDTH = 8
 FORESEEN_BYTES = 1 << 23
 """The search looks ahead only where this much is at stake."""
+LX_GAIN = 8
+"""About how many times faster a relayout is within LX than by way of LPDDR5."""
 REPEATABLE = (Origin.CONSTANT, Origin.PREPARED)
 
 Sticks = tuple[Stick, ...]
@@ -54,7 +56,8 @@ class _Problem(NamedTuple):
     aliases: tuple[int, ...]
     """For each value read, its first position among them."""
     reuses: tuple[int, ...]
-    """For each value read, on how many trips of time loops it is the same."""
+    """For each value read, by how much its relayout is cheaper than its bytes say: the number of
+    trips of time loops on which it is the same, and more if it arrives in LX anyway."""
     forms: tuple[Form, ...]
     free_inputs: bool
 
@@ -144,10 +147,14 @@ def _solvers(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list
         return cache(lambda before: [_option(problem, form, before) for form in problem.forms])
 
     varying, shared, solvers = flow.varying(), cache(solver), []
+    # The cores gather a tile at a time into LX, and can pass it on from there.
+    gains = {n.result: LX_GAIN for n in flow.nodes if joint and n.compute.spread and not n.into}
     for node, forms in zip(flow.nodes, _forms(flow, target, joint, settled), strict=True):
         reads = node.reads
         origins, aliases = tuple(v.origin for v in reads), tuple(map(reads.index, reads))
-        reuses = tuple(prod(r.trips for r in node.nest if r not in varying[v]) for v in reads)
+        reuses = tuple(
+            prod(r.trips for r in node.nest if r not in varying[v]) * gains.get(v, 1) for v in reads
+        )
         problem = _Problem(node.compute, node.layouts, origins, aliases, reuses, forms, joint)
         solvers.append(shared(problem))
     return solvers
