@@ -20,7 +20,8 @@ class HoistCopies(Pass):
     After:   @layer(%x, %w, %out) { return batchmatmul(%x, %w) into %out }
 
     `@main` then makes every buffer that differs from call to call, so that a layer needs addresses
-    only for what it uses in passing. An upload that several calls only read is made once.
+    only for what it uses in passing. An upload that several calls only read is made once. State
+    that several calls update in turn is uploaded for the first, and written back after the last.
     """
 
     name = "ktir-hoist-copies"
@@ -36,8 +37,9 @@ class HoistCopies(Pass):
                     {} if is_overwritten(op.result) else {_key(op, op.operands[0]): op.result}
                 )
         layers = {layer: _Hoisted(layer) for layer in dict.fromkeys(calls.values())}
+        pending: dict[ir.Value, ir.Operation] = {}
         for call, layer in calls.items():
-            layers[layer].replace(call, uploads, writes)
+            layers[layer].replace(call, uploads, writes, pending)
         for hoisted in layers.values():
             hoisted.finish()
 
@@ -71,14 +73,27 @@ class _Hoisted:
         refresh_type(layer)
 
     def replace(
-        self, call: ir.Operation, uploads: dict[Hashable, ir.Value], writes: ir.Operation
+        self,
+        call: ir.Operation,
+        uploads: dict[Hashable, ir.Value],
+        writes: ir.Operation,
+        pending: dict[ir.Value, ir.Operation],
     ) -> None:
+        """`pending` has the write of each argument of `main` that an earlier call has changed."""
         renaming = Renaming.of(self._layer.location, call.location)
         given = dict(zip(self._old, call.operands, strict=True))
         operands = [value for value in given.values() if _is_device(value)]
+        resumed = set()
         with ir.InsertionPoint(call), call.location:
             for op in self._makers:
                 host = op.operands[0] if op.operands else None
+                if write := pending.pop(given.get(host), None):
+                    if self._resumes(op, write):
+                        resumed.add(host)
+                        operands.append(write.operands[0])
+                        write.erase()
+                        continue
+                    write.move_before(call)
                 # A literal stands for itself, so the calls of one layer share its upload.
                 key = _key(op, given.get(host, host))
                 if op not in self._shared or key not in uploads:
@@ -92,8 +107,20 @@ class _Hoisted:
                 old.replace_all_uses_with(result)
         with ir.InsertionPoint(writes), call.location:
             for op, result in zip(self._writes, results, strict=True):
-                _copy(op, given | {op.operands[0]: result}, renaming)
+                host = op.operands[1]
+                if host in resumed:  # Earlier calls have changed other rows.
+                    with renaming.location(op.location):
+                        pending[given[host]] = create(WriteBackOp, [result, given[host]])
+                else:
+                    pending[given[host]] = _copy(op, given | {op.operands[0]: result}, renaming)
         call.erase()
+
+    def _resumes(self, upload: ir.Operation, write: ir.Operation) -> bool:
+        """Whether the layer can go on with the tensor that an earlier call would write back."""
+        host = upload.operands[0]
+        is_only = sum(host in list(op.operands) for op in self._makers) == 1
+        is_alike = write.operands[0].type == upload.result.type and "fill" not in upload.attributes
+        return is_only and is_alike and any(op.operands[1] == host for op in self._writes)
 
     def finish(self) -> None:
         for op in (*self._writes, *self._makers, *self._literals):

@@ -17,6 +17,7 @@ from ktir.passes.torch_to_ktir import rules
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import is_integral
 from ktir.passes.torch_to_ktir.emit import Emitter, live_steps
+from ktir.passes.torch_to_ktir.layers import StateOutOfTurn
 from ktir.passes.torch_to_ktir.lowering import Lowering
 from ktir.passes.torch_to_ktir.quantize import check_exclusions
 from ktir.passes.torch_to_ktir.state import write_back
@@ -39,6 +40,12 @@ class TorchToKtir(Pass):
     produces = "graph"
 
     def run(self, module: ir.Operation) -> None:
+        try:
+            self._convert(module, in_turn=True)
+        except StateOutOfTurn:  # which comes before the module has changed
+            self._convert(module, in_turn=False)
+
+    def _convert(self, module: ir.Operation, in_turn: bool) -> None:
         main, options = main_of(module), options_of(module)
         function = read_function(main)
         mutates = _mutations(main, function)
@@ -47,7 +54,7 @@ class TorchToKtir(Pass):
         builder = Builder(options, target_of(module), main.location)
         pairs = zip(function.results, mutates, strict=True)
         mutated = {slot: function.arguments[n] for slot, n in pairs if n is not None}
-        lowering = Lowering(builder, function, mutated)
+        lowering = Lowering(builder, function, mutated, in_turn)
         for slot, argument in zip(function.arguments, arguments, strict=True):
             lowering.bind(slot, argument)
         for call in function.calls:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torch_mlir import ir
 
-from ktir.dialect.aten import AtenFunction, Call, Slot
+from ktir.dialect.aten import LAYER_CALL, AtenFunction, Call, Slot
 from ktir.dialect.layers import Renaming
 from ktir.passes.torch_to_ktir.builder import Builder, storage_shape
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
@@ -43,13 +43,31 @@ class _Unsuited(Exception):
     """A call cannot stay one, so the layer's ops are lowered in its place."""
 
 
+class StateOutOfTurn(Exception):
+    """A call that cannot stay one has state that an earlier call has updated where it lies."""
+
+
 class LayerCalls:
     """The calls of one `main`."""
 
-    def __init__(self, lowering: "Lowering", mutated: Mapping[Slot, Slot]) -> None:
-        """`mutated` has the argument of `main` that each of some results replaces."""
+    def __init__(
+        self,
+        lowering: "Lowering",
+        function: AtenFunction,
+        mutated: Mapping[Slot, Slot],
+        in_turn: bool,
+    ) -> None:
+        """`mutated` has the argument of `main` that each of some results replaces.
+
+        With `in_turn`, several calls may update one of those.
+        """
         self._lowering, self._mutated = lowering, mutated
         self._lowered: dict[Hashable, _Lowered | None] = {}
+        self._earlier = _updates_in_turn(function, mutated, lowering.readers)
+        if not in_turn:
+            self._earlier = {new: x for new, x in self._earlier.items() if mutated.get(new) is x}
+        self._begun: set[Host] = set()
+        """The state that calls have updated so far."""
 
     def lower(self, call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
         (function,) = call.bodies
@@ -61,9 +79,12 @@ class LayerCalls:
                 self._lowered[key] = None  # which it stays, if the layer is unsuited
                 self._lowered[key] = _Lowered(self._lowering, function, operands, writes)
             if lowered := self._lowered[key]:
+                self._begun.update(filter(None, (operands[n].host for n in writes.values())))
                 return lowered.call(operands, renaming.location)
         except _Unsuited:
             pass
+        if any(each.host in self._begun for each in operands):
+            raise StateOutOfTurn
         for slot, tensor in zip(function.arguments, operands, strict=True):
             self._lowering.define(slot, replace(tensor, producer=None))
         for inner in function.calls:
@@ -73,16 +94,51 @@ class LayerCalls:
     def _writes(self, call: Call, operands: Sequence[Tensor]) -> dict[int, int]:
         """For each result that is the new value of some state, the operand that is its old one.
 
-        Such state is updated where it lies only if one function does all the work on it.
+        Such state is updated where it lies only if calls alone do all the work on it.
         """
-        writes, readers = {}, self._lowering.readers
+        writes = {}
         for position, result in enumerate(call.results):
-            if result and result in self._mutated and result.dtype.kind not in "iu":
-                state = self._mutated[result]
-                if state not in call.args or readers[state] > 1 or readers[result] > 1:
+            if result in self._earlier:
+                writes[position] = call.args.index(self._earlier[result])
+                if not _is_argument(operands[writes[position]]):
                     raise _Unsuited
-                writes[position] = call.args.index(state)
+            elif result and result in self._mutated and result.dtype.kind not in "iu":
+                raise _Unsuited
         return writes
+
+
+def _updates_in_turn(
+    function: AtenFunction, mutated: Mapping[Slot, Slot], readers: Mapping[Slot, int]
+) -> dict[Slot, Slot]:
+    """Finds the state that is passed from call to call, and that nothing else reads.
+
+    For `s1 = layer(s0)` and `s2 = layer(s1)`, where `s2` replaces `s0`, it gives {s2: s1, s1: s0}.
+    """
+    calls = (call for call in function.calls if call.name.startswith(LAYER_CALL))
+    makers = {slot: call for call in calls for slot in call.results}
+    found: dict[Slot, Slot] = {}
+    for result, state in mutated.items():
+        chain: dict[Slot, Slot] = {}
+        slot: Slot | None = result
+        while slot and slot in makers and readers[slot] == 1 and slot.dtype.kind not in "iu":
+            call = makers[slot]
+            if before := state if state in call.args else _written_into(call, slot):
+                chain[slot] = before
+            slot = before
+        if slot is state and readers[state] == 1:
+            found |= chain
+    return found
+
+
+def _written_into(call: Call, result: Slot) -> Slot | None:
+    """Gives the operand of a layer that a result is a changed copy of, by way of first operands."""
+    (layer,) = call.bodies
+    makers = {each.results[0]: each.args[0] for each in layer.calls if each.results and each.args}
+    slot = layer.results[call.results.index(result)]
+    while isinstance(before := makers.get(slot), Slot):
+        slot = before
+    is_alike = slot in layer.arguments and (slot.shape, slot.dtype) == (result.shape, result.dtype)
+    return call.args[layer.arguments.index(slot)] if is_alike else None
 
 
 def _is_argument(tensor: Tensor) -> bool:

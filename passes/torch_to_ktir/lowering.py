@@ -25,13 +25,18 @@ Results = Sequence[Tensor | None]
 
 class Lowering:
     def __init__(
-        self, builder: Builder, function: AtenFunction, mutated: Mapping[Slot, Slot] = {}
+        self,
+        builder: Builder,
+        function: AtenFunction,
+        mutated: Mapping[Slot, Slot] = {},
+        in_turn: bool = True,
     ) -> None:
-        """`mutated` has the argument that each of some results replaces."""
-        self.builder, self._layers = builder, LayerCalls(self, mutated)
+        """`mutated` and `in_turn` are as for `LayerCalls`."""
+        self.builder = builder
         self.macs = 0
         """The model's multiply-adds that have gone to the device."""
         self.readers = _readers_in(function)
+        self._layers = LayerCalls(self, function, mutated, in_turn)
         self._tensors: dict[Slot, Tensor] = {}
         self._masks = masks_drawn_ahead(function)
         self._depth = 0

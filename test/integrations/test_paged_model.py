@@ -63,19 +63,34 @@ def test_ragged_steps_and_a_shared_prefix(name, cards):
             assert error(ours, expected[row, stop - 1]) <= 2e-2
 
 
-def test_a_step_neither_moves_the_pool_nor_takes_longer_with_a_larger_one():
-    times = []
-    for pages in 16, 4096:
-        served = PagedModel(decoder("llama"), 128, 4)
-        served.allocate(served.groups, pages, PAGE)
-        served.run([Work([5] * 9, 0, [[1]])])
-        served.run([Work([5], 9, [[1]])])
-        with ktir.profile() as profile:
-            served.run([Work([5] * 9, 0, [[3]]), Work([5], 10, [[1]])])
-        figures = profile.to_dict()
-        assert figures["uploaded_bytes"] + figures["downloaded_bytes"] < 64 << 10
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("llama", None),
+        ("gemma2", None),
+        ("granitemoehybrid", ["mamba", "mamba", "attention", "mamba"]),
+    ],
+)
+def test_a_step_neither_moves_the_pools_nor_takes_longer_with_larger_ones(name, kinds):
+    """Layers take turns in shared pools, both as calls of one function and as calls of two."""
+    model = decoder(name, num_hidden_layers=4, **{"layer_types": kinds} if kinds else {})
+    expected, times = copy.deepcopy(model).float()(IDS[:1, :11]).logits[0], []
+    for pages in 512, 16:
+        served, groups = paged(model, pages)
         times.append(served.variant(Shape(1, 1, 128)).report().to_dict()["time_us"])
-    assert times[1] == pytest.approx(times[0], rel=1e-6)
+    assert times[0] == pytest.approx(times[1], rel=1e-6)
+
+    def work(start, stop, first):
+        numbered = enumerate(groups, first)
+        pages = [[n * bool(start), n] if group.recurs else [n] for n, group in numbered]
+        return Work(IDS[0, start:stop].tolist(), start, pages)
+
+    served.run([work(0, 9, 1), work(9, 10, 1)])
+    with ktir.profile() as profile:
+        logits = served.run([work(0, 9, 8), work(10, 11, 1)])
+    assert error(logits, expected[[8, 10]]) <= 2e-2
+    assert profile.to_dict()["downloaded_bytes"] == logits.nbytes
+    assert "@layer_0" in served.program.ir("graph")
 
 
 def test_a_large_read_is_shared_among_the_cores_and_says_so():

@@ -91,7 +91,8 @@ class Window:
 
     def finish(self) -> None:
         """Puts back the recurrent states that the model has changed in place."""
-        for name, (slots, value) in self.unwritten.items():
+        while self.unwritten:
+            name, (slots, value) = self.unwritten.popitem()
             write_rows(self.state, name, slots, value.unsqueeze(2))
 
 

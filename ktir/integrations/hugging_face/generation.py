@@ -16,7 +16,7 @@ from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
 from ktir.frontend.tensors import to_numpy
 from ktir.frontend.varying.family import bucket_for
-from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, State, windows_of
+from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, windows_of
 from ktir.integrations.hugging_face.lending import Lender, forms_of
 from ktir.integrations.hugging_face.pages import SHORT_CHUNK, SMALLEST_BUCKET, Step, next_step
 from ktir.integrations.hugging_face.proof import Prover
@@ -183,9 +183,9 @@ class Engine:
             tokens["position_ids"] = torch.arange(start, start + count)[None]
         return cache, self.request(tokens, None, cache)
 
-    def needs_of_one(self) -> State:
-        """Gives the tensors of a cache for one sequence, on `meta`."""
-        return self._needs_for(self._steps(*self._example(0, 2))[0][1]).state
+    def needs_of_one(self) -> Needs:
+        """Gives what the model keeps for one sequence."""
+        return self._needs_for(self._steps(*self._example(0, 2))[0][1])
 
     def objection_to(self, start: int, count: int) -> str | None:
         """Gives the proof's verdict on `count` tokens after `start` others, and runs nothing."""

@@ -74,7 +74,7 @@ class PagedModel:
         self._lender = Lender(max_length, memory_of_cards(model, options))
         self._engine = Engine(model, Setup(self.program, self._new_entry, self._lender))
         self._decoder, self._loan, self._page = Decoder(model), Loan(), SHORT_CHUNK
-        self._needs = self._engine.needs_of_one()
+        self._needs, self._scans = self._engine.needs_of_one()
         self.batching = Batching(max_length, max_batch, self._decoder.recurs, self._decoder.attends)
         self._variants: dict[Shape, Variant] = {}
         for weight in model.parameters():
@@ -112,7 +112,7 @@ class PagedModel:
             for name, x in pools.items()
         }
         self._loan, self._page = self._lender.lend(shapes, self.model.device), page
-        self._decoder = Decoder(self.model, Paging(tuple(groups), shared))
+        self._decoder = Decoder(self.model, Paging(tuple(groups), shared, tuple(self._scans)))
         self._decoder._buffers.update(self._loan.state)
         self.program.entries = {x: self._new_entry(self._decoder) for x in ("prefill", "decode")}
         self._variants.clear()

@@ -97,6 +97,8 @@ class Paging:
     groups: tuple[Group, ...]
     shared: Mapping[str, str] = field(default_factory=dict)
     """For a layer's tensor that lies in the pool of another group's layer, that pool's name."""
+    scans: tuple[str, ...] = ()
+    """The paths of the modules whose recurrent states are paged."""
 
 
 class Tables(NamedTuple):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -168,6 +169,9 @@ class Decoder(Stateful):
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
         if picks := last is not None and "logits_to_keep" in self.takes:
             arguments["logits_to_keep"] = last
-        logits = self.logits(arguments, cache_over(window, self.kinds, has_cross), frequencies)
+        with ExitStack() as hooks:  # A state is written by its layer, so that layers stay alike.
+            for scan in map(self.get_submodule, self.paging.scans):
+                hooks.enter_context(scan.register_forward_hook(lambda *_: window.finish()))
+            logits = self.logits(arguments, cache_over(window, self.kinds, has_cross), frequencies)
         window.finish()
         return logits if picks or last is None else logits.index_select(1, last)

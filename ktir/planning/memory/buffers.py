@@ -24,6 +24,11 @@ def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
     """
     buffers = laid_out_as(flow)
     batched = _batch_dims(flow, buffers)
+    pools = {buffers[each] for each in flow.indexed() if each.origin is Origin.STATE}
+    gathered = set[Value]()
+    for node in flow.nodes:
+        is_relayout = node.compute.opfunc.kind is Kind.RESTICKIFY and node.operands[0] in gathered
+        gathered.update([node.result] if is_relayout or node.compute.spread else ())
     for node in (node for node in flow.nodes if node.compute.advances):
         for value, access in zip(_touched(node), node.compute.accesses, strict=True):
             picked = (dim for dim, s in enumerate(access) if s.advances and not s.terms)
@@ -33,7 +38,11 @@ def order_dims(flow: Dataflow, target: Target, joint: bool) -> None:
         if not joint and buffer.origin is not Origin.CONSTANT:
             return value.layout.order
         layout = value.layout.trimmed
+        if flow.shares_weights and buffer in pools:  # Other programs must find it as they expect.
+            return tuple(sorted(layout.order, key=lambda dim: (dim == layout.stick, dim)))
         is_huge = joint and layout.bytes > target.span_bytes
+        if is_huge and buffer in gathered:  # Cores share its rows, so these must cut its span.
+            return tuple(sorted(layout.order, key=lambda dim: -layout.size(dim)))
         return for_bursts(layout, batched.get(buffer, frozenset()), is_huge)
 
     reorder(flow, order_of)

@@ -2,18 +2,41 @@
 
 from math import prod
 
+from ktir.compute import Choice
+from ktir.layout import STAGGER_BLOCK, round_up
+from ktir.machine.formats import F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dims import Paged
 from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Computed
 
 
 @rule("ktir::paged_read", dims=Paged(), place=Place.DEVICE)
 def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
-    return moves.take(pool, 1, slots, spread=True).movedim(0, 1)
+    return _with_fixed_stick(moves.take(pool, 1, slots, spread=True), 0).movedim(0, 1)
 
 
 @rule("ktir::paged_write", dims=Paged(), place=Place.DEVICE)
 def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -> Tensor:
     rows = rows.movedim(0, 1).reshape((pool.shape[0], prod(slots.shape), *pool.shape[2:]))
-    return moves.scatter(pool, 1, slots, rows, spread=are_distinct)
+    return _with_fixed_stick(moves.scatter(pool, 1, slots, rows, spread=are_distinct), -1)
+
+
+def _with_fixed_stick(result: Tensor, pool_at: int) -> Tensor:
+    """Has a gather or a scatter take the pool's sticks along the dim that pads them least.
+
+    That follows from the pool's shape alone. So all the programs that use a pool lay it out alike,
+    and it stays on the card between them. `pool_at` is its place among the op's tensors.
+    """
+    step = result.view.buffer
+    if isinstance(step, Computed):
+        shape, access = (*step.operands, step)[pool_at].shape, step.compute.accesses[pool_at]
+        dims = [dim for dim, subscript in enumerate(access) if subscript.loops]
+        if dims:
+            staggered = step.format is F32  # as data that was widened arrives
+            lanes = STAGGER_BLOCK if staggered else step.format.lanes
+            dim = min(reversed(dims), key=lambda dim: round_up(shape[dim], lanes) / shape[dim])
+            lane, _ = min(access[dim].terms, key=lambda term: term[1])
+            result.builder.choices[step] = Choice(lane, staggered)
+    return result
