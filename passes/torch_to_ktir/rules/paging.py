@@ -20,6 +20,8 @@ def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
 @rule("ktir::paged_write", dims=Paged(), place=Place.DEVICE)
 def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -> Tensor:
     rows = rows.movedim(0, 1).reshape((pool.shape[0], prod(slots.shape), *pool.shape[2:]))
+    for dim in (dim for dim in range(rows.rank) if dim != 1 and len(rows.view.dims[dim]) > 1):
+        rows = rows.merged(dim)  # so that one loop walks along any stick of the pool
     return _with_fixed_stick(moves.scatter(pool, 1, slots, rows, spread=are_distinct), -1)
 
 
