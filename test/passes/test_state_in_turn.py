@@ -47,5 +47,5 @@ def test_each_call_sees_what_the_earlier_ones_wrote(kinds, tmp_path):
         assert error(model.memory, reference.memory) <= 1e-2
     assert "@layer_0" in program.ir("graph")
     program.export_superdsc(tmp_path)
-    exported = torch.as_tensor(ktir.superdsc.run(tmp_path, x, *rows))
+    exported = torch.as_tensor(ktir.superdsc.run(tmp_path, x, *rows)[0])
     assert error(exported, reference(x.float(), *rows)) <= 2e-2

@@ -104,7 +104,8 @@ class Prover:
                 tokens = {name: step.padded(x[:, done:]) for name, x in unknown.items()}
                 scans.is_real, done = call["is_real"], done + step.count
                 given: Arguments = call | {"tokens": call["tokens"] | tokens, "encoded": encoded}
-                logits = decoder.run(state, **given | {"frequencies": frequencies})
+                given["frequencies"] = frequencies
+                logits = decoder.run(state, **given)
                 pieces.append(logits if whole["keep"] == 1 else logits[:, step.real])
             logits = pieces[-1] if whole["keep"] == 1 else kept(torch.cat(pieces, 1), whole["keep"])
         return _outcome(decoder, logits, state, scans, whole)
