@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
+VLLM := .venv-vllm
 TYPED := build/typed/ktir
 REV ?= HEAD
 QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_geometry.py \
@@ -8,7 +9,7 @@ QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_g
 	planning/test_small_target.py planning/test_steps_pay.py sim/test_faults.py \
 	superdsc/emit/test_programs.py)
 
-.PHONY: demo quick test goldens models replay lint typecheck
+.PHONY: demo quick test goldens models replay lint typecheck vllm test-vllm
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
@@ -27,6 +28,11 @@ goldens: $(INSTALLED)
 models: $(INSTALLED)
 	$(BIN)/pytest -q -m models $(ARGS)
 
+vllm: $(VLLM)/.installed
+
+test-vllm: vllm
+	$(VLLM)/bin/pytest -q test/integrations/vllm $(ARGS)
+
 replay: $(INSTALLED)
 	$(BIN)/python -m benchmarks.replay $(REV) $(ARGS)
 
@@ -43,4 +49,11 @@ typecheck: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[hf,dev]'
+	touch $@
+
+# vLLM needs an older NumPy than the one that is pinned, so it has an environment of its own.
+$(VLLM)/.installed: pyproject.toml constraints.txt ktir/integrations/vllm/install.py
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --editable '.[hf,dev]'
+	$(VLLM)/bin/python -m ktir.integrations.vllm.install
 	touch $@

@@ -44,29 +44,42 @@ def loading(name: str) -> Iterator[ModuleType]:
         raise Error(f"cannot load {name} with transformers: {reason}") from error
 
 
-def load_config(name: str) -> "PreTrainedConfig":
+def load_config(name: str, **source: Any) -> "PreTrainedConfig":
+    """`source` says where on the hub to look, with `revision` and the like."""
     with loading(name) as transformers:
         config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False
+            name, trust_remote_code=False, **source
         )
     if scheme := getattr(config, "quantization_config", None):
         require_known_method(scheme.get("quant_method"))
     return config
 
 
-def load_model(name: str, config: "PreTrainedConfig", dtype: torch.dtype, meta: bool) -> Any:
-    """As its own architecture. On `meta` it is quantised as its config says, but has no values."""
+def load_model(
+    name: str,
+    config: "PreTrainedConfig",
+    dtype: torch.dtype,
+    meta: bool,
+    may_lack: tuple[str, ...] | None = None,
+    **source: Any,
+) -> Any:
+    """As its own architecture. On `meta` it is quantised as its config says, but has no values.
+
+    A missing weight gets a warning. With `may_lack` it is an error, unless its name begins so.
+    """
     with loading(name) as transformers:
         architecture = (config.architectures or ["AutoModel"])[0]
         kind = getattr(transformers, architecture, transformers.AutoModel)
         if meta:
             return on_meta(kind, config, dtype)
         model, found = kind.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True
+            name, config=config, dtype=dtype, output_loading_info=True, **source
         )
-    if missing := sorted(found["missing_keys"]):
-        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}, so they are random"
-        warnings.warn(message, MissingWeightsWarning, stacklevel=2)
+    if missing := sorted(x for x in found["missing_keys"] if not x.startswith(may_lack or ())):
+        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}"
+        if may_lack is not None:
+            raise Error(message)
+        warnings.warn(f"{message}, so they are random", MissingWeightsWarning, stacklevel=2)
     return model.eval()
 
 

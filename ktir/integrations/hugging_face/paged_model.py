@@ -6,6 +6,7 @@ prefix, or dropping a sequence, is nothing that this module needs to know of.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -71,7 +72,8 @@ class PagedModel:
             )
         self.model = model
         self.program, self._new_entry = empty_program(model, options, Writes.CARD)
-        self._lender = Lender(max_length, memory_of_cards(model, options))
+        self.memory_bytes = memory_of_cards(model, options)
+        self._lender = Lender(max_length, self.memory_bytes)
         self._engine = Engine(model, Setup(self.program, self._new_entry, self._lender))
         self._decoder, self._loan, self._page = Decoder(model), Loan(), SHORT_CHUNK
         self._needs, self._scans = self._engine.needs_of_one()
@@ -90,10 +92,10 @@ class PagedModel:
         ]
         return [x for x in (*groups, Group(tuple(sorted(states)), recurs=True)) if x.layers]
 
-    def forms(self, layer: int, recurs: bool) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """Gives the tensors that a layer keeps for one token, or for one sequence if it recurs."""
+    def layer_bytes(self, layer: int, recurs: bool) -> int:
+        """Gives what a layer keeps for one token, or for one sequence if it recurs."""
         names = [x for x in self._names(RECURRENT if recurs else ROWS) if layer_of(x) == layer]
-        return [(_slot_shape(name, self._needs[name]), self._needs[name].dtype) for name in names]
+        return sum(prod(_slot_shape(x, self._needs[x])) * self._needs[x].itemsize for x in names)
 
     def page_bytes(self, groups: Sequence[Group], page: int) -> int:
         """Gives what one more page adds to the pools, without the padding of sticks."""

@@ -1,0 +1,25 @@
+"""The checkpoint that vLLM's flags name, loaded as transformers' own model."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from ktir.integrations.hugging_face.loading import load_config, load_model
+
+
+def load_checkpoint(config: VllmConfig, unused: tuple[str, ...] = ()) -> Any:
+    """Refuses one that lacks a weight, unless its name begins with one of `unused`.
+
+    The config is read afresh, since vLLM rewrites its copy for its own implementations.
+    """
+    model = config.model_config
+    source = {"revision": model.revision, "token": model.hf_token}
+    source["cache_dir"] = config.load_config.download_dir
+    stated, changes = load_config(model.hf_config_path or model.model, **source), model.hf_overrides
+    if callable(changes):
+        stated = changes(stated)
+    else:
+        plain = {name: x for name, x in changes.items() if not isinstance(x, dict)}
+        stated.update(plain)
+        model._apply_dict_overrides(stated, {n: x for n, x in changes.items() if n not in plain})
+    return load_model(model.model, stated, model.dtype, meta=False, may_lack=unused, **source)

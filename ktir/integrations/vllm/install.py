@@ -1,0 +1,44 @@
+"""`python -m ktir.integrations.vllm.install` adds vLLM to this environment, without CUDA.
+
+A pip extra cannot do that, since vLLM's wheel asks for CUDA's libraries and a torch of its own.
+"""
+
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, requires, version
+from itertools import takewhile
+
+from ktir.errors import Error
+from ktir.integrations.vllm import VERSION
+
+ALONE = f"vllm=={VERSION}", "xgrammar==0.2.9", "apache-tvm-ffi==0.1.11"
+"""These are installed without what they ask for, which for xgrammar includes Triton."""
+
+
+def install() -> int:
+    """Gives pip's exit status."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+    if status := subprocess.call([*pip, "--no-deps", *ALONE]):
+        return status
+    # vLLM lists what every platform needs, and then, from torch on, what CUDA does.
+    common = takewhile(lambda line: not line.startswith("torch=="), requires("vllm") or ())
+    wanted = [line for line in common if not line.startswith(("xgrammar", "compressed-tensors"))]
+    return subprocess.call([*pip, *wanted, "compressed-tensors", f"torch=={version('torch')}"])
+
+
+def require_vllm() -> None:
+    """Raises, with the steps to take, unless the release that the plugin fits is installed."""
+    try:
+        if (found := version("vllm")).partition("+")[0] == VERSION:
+            return
+    except PackageNotFoundError:
+        found = "none"
+    raise Error(
+        f"this needs vLLM {VERSION}, and found {found}. In a checkout, run `make vllm` and use "
+        ".venv-vllm/bin/ktir. Otherwise install ktir's wheel in a new environment, since vLLM "
+        "needs an older NumPy, and there run `python -m ktir.integrations.vllm.install`"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(install())
