@@ -1,6 +1,6 @@
 """What a module says about itself: its stage, target and options, and its `main` function."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TypeVar
 
 from torch_mlir import ir
@@ -8,7 +8,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import attribute_of, functions, to_attribute
 from ktir.errors import Error
 from ktir.machine.options import Options
-from ktir.target import Calibration, Target
+from ktir.target import Calibration, Target, from_fields
 
 STAGES = ("torch", "graph", "sticks", "spmd", "scratchpad", "loops")
 
@@ -48,6 +48,7 @@ def options_of(module: ir.Operation) -> Options:
 
 _OPTIONAL = {"fast_math", "float32_matmul_precision", "cards", "tp_plan", "shares_weights"}
 _OPTIONAL |= {"pcie_bytes_per_ns", "pcie_latency_ns", "link_bytes_per_ns", "link_latency_ns"}
+_OPTIONAL |= {"launch_gap_ns"}
 """The optional fields are written only if they differ from their defaults."""
 
 
@@ -77,13 +78,4 @@ def _name(kind: type) -> str:
 
 
 def _read(module: ir.Operation, kind: type[Settings]) -> Settings:
-    return _build(kind, attribute_of(module, _name(kind), {}), _name(kind))
-
-
-def _build(kind: type[Settings], values: object, name: str) -> Settings:
-    known = [field.name for field in fields(kind)]
-    if not isinstance(values, dict) or not values.keys() <= set(known):
-        raise Error(f"{name} must be a dictionary with keys among {', '.join(known)}")
-    if "calibration" in values:
-        values = values | {"calibration": _build(Calibration, values["calibration"], "calibration")}
-    return kind(**values)
+    return from_fields(kind, attribute_of(module, _name(kind), {}), _name(kind))

@@ -12,7 +12,7 @@ from ktir.runtime.variant import Variant
 from ktir.support.activity import LISTENERS
 from ktir.support.files import StrPath, atomic_file
 
-_TIMES = ("time_us", "copy_us", "collective_us")
+_TIMES = ("time_us", "gap_us", "copy_us", "collective_us")
 _COUNTS = ("compilations", "uploaded_bytes", "downloaded_bytes")
 _TRACKS = ("calls", "device ops")
 

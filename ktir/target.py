@@ -1,9 +1,18 @@
 """The machine that a program is planned for."""
 
-from dataclasses import dataclass, field
+import json
+import os
+from dataclasses import dataclass, field, fields
 from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from ktir.errors import Error
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Settings = TypeVar("Settings", bound="DataclassInstance")
 
 STICK_BYTES = 128
 MAX_CORES = 32
@@ -16,6 +25,8 @@ TENSOR_BYTES = 6 * REGION_BYTES
 LARGEST_MATRIX = 2**42
 """The most elements in a model's last two dims, even if lowering never stores them. These are the
 scores of 2**21 tokens, whose 4,096 features in 16 bits would fill a region."""
+TORCH_SPYRE_GAP_NS = 366_000
+"""Torch-Spyre's contributors published gaps of 161.1 ms in all, over 440 launches."""
 
 
 def _require_positive(name: str, value: float) -> None:
@@ -69,6 +80,7 @@ class Target:
     pcie_latency_ns: float = 10_000  # assumed, for each copy
     link_bytes_per_ns: float = 64  # assumed: cards reach each other through PCIe switches
     link_latency_ns: float = 10_000  # assumed, for each collective
+    launch_gap_ns: float = 0  # the card waits for each launch; this depends on the runtime
 
     def __post_init__(self) -> None:
         if not isinstance(self.calibration, Calibration):
@@ -76,9 +88,36 @@ class Target:
         for name, value in vars(self).items():
             if name.startswith(("pcie_", "link_")):
                 _require_positive(name, value)
+            elif name == "launch_gap_ns":
+                if type(value) not in (int, float) or not 0 <= value < 2**63:
+                    raise Error(f"{name} must be a number that is not negative, but is {value!r}")
             elif name != "calibration" and (type(value) is not int or value < 1):
                 raise Error(f"{name} must be a positive integer, but is {value!r}")
             elif name != "calibration" and value >= 2**63:
                 raise Error(f"{name} must be less than 2**63, but is {value}")
         if self.cores > MAX_CORES:
             raise Error(f"cores must be between 1 and {MAX_CORES}, but is {self.cores}")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], **defaults: object) -> "Target":
+        """Reads a JSON object of these fields, with those of `calibration` in an object inside.
+
+        A field that the file leaves out has its value from `defaults`, or else the usual one.
+        """
+        try:
+            stated = json.loads(Path(path).read_bytes())
+            values = defaults | stated if isinstance(stated, dict) else stated
+            return from_fields(Target, values, "a target")
+        except (OSError, ValueError, RecursionError, Error) as error:
+            raise Error(f"cannot read the target {path}: {error}") from None
+
+
+def from_fields(kind: type[Settings], values: object, name: str) -> Settings:
+    """Builds a target, or other settings, from a dictionary that a file holds as `name`."""
+    known = [field.name for field in fields(kind)]
+    if not isinstance(values, dict) or not values.keys() <= set(known):
+        raise Error(f"{name} must be a dictionary with keys among {', '.join(known)}")
+    if "calibration" in values:
+        calibration = from_fields(Calibration, values["calibration"], "calibration")
+        values = values | {"calibration": calibration}
+    return kind(**values)

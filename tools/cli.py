@@ -23,6 +23,7 @@ _COMMANDS = {
     "verify": "run a model under the checker, and compare it with PyTorch",
     "report": "print a model's modelled cost, and write it as a page",
 }
+_TARGET_HELP = "a JSON file of ktir.Target's fields, or torch-spyre for its gaps between launches"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -67,6 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
     add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
     add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")
+    add("--target", metavar="FILE", help=_TARGET_HELP)
     add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
     add("-o", "--output", metavar="FILE", help="write a page that plots throughput against latency")
     add("--json", action="store_true", help="print one JSON object")
@@ -93,6 +95,7 @@ def _shared_flags() -> shell.Parser:
 def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("compiling").add_argument
+    add("--target", metavar="FILE", help=_TARGET_HELP)
     add("--cache-dir", metavar="FOLDER", help="keep plans there ($KTIR_CACHE_DIR)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
     add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")

@@ -13,7 +13,7 @@ from ktir.machine.formats import Array
 from ktir.report.report import BUSY, FLOAT32_ADVICE
 from ktir.report.table import summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
-from ktir.tools.models import Model, open_model, options_from
+from ktir.tools.models import Model, open_model, options_from, target_from
 from ktir.tools.shell import Status
 
 
@@ -110,7 +110,8 @@ def generate(flags: argparse.Namespace) -> Outcome:
 def size(flags: argparse.Namespace) -> Outcome:
     swept = {name: getattr(flags, name) for name in ("cards", "batch", "context", "quantize")}
     limits = {"first_token_ms": flags.first_token_ms, "next_token_ms": flags.next_token_ms}
-    sizing = ktir.size(flags.model.removeprefix("hf:"), **swept, **limits, tp_plan=flags.tp_plan)
+    name, target = flags.model.removeprefix("hf:"), target_from(flags)
+    sizing = ktir.size(name, **swept, **limits, tp_plan=flags.tp_plan, target=target)
     if flags.output:
         sizing.write_html(flags.output, title=flags.model)
     return Outcome(

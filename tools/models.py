@@ -17,9 +17,11 @@ from ktir.machine.formats import Array
 from ktir.machine.options import Options
 from ktir.runtime.compilation import log
 from ktir.runtime.saved import is_saved
+from ktir.runtime.settings import Settings
 from ktir.support.arrays import converted, read_arrays
 from ktir.support.host import ArrayTensor
 from ktir.support.plugins import import_source
+from ktir.target import TORCH_SPYRE_GAP_NS, Target
 
 if TYPE_CHECKING:
     from ktir.frontend.sources import Example
@@ -95,11 +97,23 @@ class Model:
 def options_from(flags: argparse.Namespace) -> dict[str, Any]:
     """Those of `ktir.compile`, but for `dtype`."""
     options = {key: value for key in _OPTIONS if (value := getattr(flags, key, None)) is not None}
+    if target := target_from(flags):
+        options["target"] = target
     for plugin in flags.load_pass_plugin:
         import_source(plugin)
     if flags.passes:
         options["passes"] = _passes(flags.passes)
     return options
+
+
+def target_from(flags: argparse.Namespace) -> Target | None:
+    """Gives the target that `--target` names. Unless it states its cores, `SENCORES` applies."""
+    if flags.target is None:
+        return None
+    cores = Settings().target_for(None).cores
+    if flags.target == "torch-spyre":
+        return Target(cores=cores, launch_gap_ns=TORCH_SPYRE_GAP_NS)
+    return Target.load(flags.target, cores=cores)
 
 
 def open_model(flags: argparse.Namespace) -> Model:

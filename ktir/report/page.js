@@ -81,7 +81,11 @@ function drawHeader() {
     html("section", {}, quiet(name), html("b", {}, value), quiet(remark));
   const { time_us, floor_us, ddr_bytes, min_ddr_bytes } = report;
   show("figures", [
-    figure("Modelled time", time(time_us), `${times(time_us, floor_us)} the floor`),
+    figure(
+      "Modelled time",
+      time(time_us),
+      `${times(time_us, floor_us)} the floor; launch gaps add ${time(report.gap_us)}`,
+    ),
     figure("LPDDR5 traffic", bytes(ddr_bytes), `${times(ddr_bytes, min_ddr_bytes)} the minimum`),
     figure(
       "Latency",

@@ -16,8 +16,8 @@ from ktir.target import Target
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-BUSY = ("time_us", "collective_us")
-"""The figures that add up to the time for which a card is at work on a call."""
+BUSY = ("time_us", "gap_us", "collective_us")
+"""The figures that add up to the time for which a call occupies a card."""
 
 FLOAT32_ADVICE = (
     "The model is float32, which doubles the size of its activations although its matmuls run in "
@@ -103,7 +103,8 @@ class Report:
         time_us, copy_us = sum(op.time_us for op in self.ops), self.card.copy_us
         host_ops = [work.op for work in self.host_work if work.kind == "host"]
         # A host op stands between one call's kernels, so its copies hide behind none of them.
-        busy_us = time_us + self.card.collective_us
+        gap_us = self.kernels * self.target.launch_gap_ns / 1000
+        busy_us = time_us + gap_us + self.card.collective_us
         period_us = busy_us + copy_us if host_ops else max(busy_us, copy_us)
         weight_share = self.weights.in_host_ops / (self.weights.total or 1)
         macs_share = self.host_macs / (self.host_macs + self.macs or 1)
@@ -115,6 +116,7 @@ class Report:
             "left_out": omission if weight_share or macs_share else None,
             "advice": self._advice(time_us),
             "time_us": time_us,
+            "gap_us": gap_us,
             "float32_products_us": self.float32_products_us,
             "floor_us": self.floor_us,
             "ddr_bytes": sum(op.ddr_bytes for op in self.ops),
@@ -187,8 +189,9 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = [
-            "Times are modelled, not measured on a card, and leave out host work and the gaps "
-            f"between launches. Copies are assumed to take {self.target.pcie_latency_ns / 1000:g} "
+            "Times are modelled, not measured on a card, and leave out host work. The gap before "
+            f"each launch is taken to be {self.target.launch_gap_ns / 1000:g} us. "
+            f"Copies are assumed to take {self.target.pcie_latency_ns / 1000:g} "
             f"us each, and to cross PCIe at {self.target.pcie_bytes_per_ns:g} GB/s."
         ]
         if self.card.collectives:

@@ -67,6 +67,7 @@ def summary(report: dict[str, Any]) -> RenderableType:
     lines = {
         "Modelled time": f"{report['time_us']:,.1f} us{against('time_us', 'floor_us')} "
         f"the floor of {report['floor_us']:,.1f} us",
+        "Launch gaps": f"{report['gap_us']:,.1f} us more (assumed)",
         "LPDDR5 traffic": f"{_size(report['ddr_bytes'])}{against('ddr_bytes', 'min_ddr_bytes')} "
         f"the minimum of {_size(report['min_ddr_bytes'])}",
         "LX peak": f"{_size(report['lx_peak_bytes'])} of {_size(report['lx_bytes'])} per core",

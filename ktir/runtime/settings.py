@@ -85,7 +85,7 @@ def settings_for(
 
 
 def _is_settled(name: str, stage: str) -> bool:
-    if name in ("strict", "calibration") or stage == "torch":
+    if name in ("strict", "calibration", "launch_gap_ns") or stage == "torch":
         return False
     lowered = ("numerics", "fast_math", "quantize", "quantize_exclude", "cards", "tp_plan")
     return stage != "graph" or name in (*lowered, "float32_matmul_precision")

@@ -25,8 +25,8 @@ from ktir.target import WATTS, Target
 
 Figures = Counter[Any]
 """Sums by their names, and the bytes of each weight in each layout by a tuple."""
-_SUMMED = ("time_us", "collective_us", "weight_bytes", "state_bytes")
-_BOUNDS = ("memory", "compute", "collective_us")
+_SUMMED = (*BUSY, "weight_bytes", "state_bytes")
+_BOUNDS = ("memory", "compute", "collective_us", "gap_us")
 _UNKNOWN = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms tokens_per_s
 sequences_per_s first_token_bound next_token_bound joules_per_token reason"""
 
@@ -192,4 +192,5 @@ class _Sweep:
 
 def _times(name: str, figures: Figures) -> dict[str, Any]:
     bound = max(_BOUNDS, key=figures.__getitem__).replace("collective_us", "collectives")
+    bound = bound.replace("gap_us", "launch gaps")
     return {f"{name}_ms": sum(figures[each] for each in BUSY) / 1000, f"{name}_bound": bound}

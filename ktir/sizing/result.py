@@ -14,8 +14,9 @@ from ktir.target import WATTS
 NOTE = (
     "All of this is modelled; nothing ran on a card. Memory is one card's. The first token is that "
     "of one prompt as long as the context, and the next is with every sequence at that length. "
-    "Times include collectives, whose cost is assumed, but not copies or host work. Energy is an "
-    f"upper bound, at {WATTS} W a card."
+    "Times include collectives and the target's gaps between launches, whose costs are assumed, "
+    "but not copies or host work. "
+    f"Energy is an upper bound, at {WATTS} W a card."
 )
 _COLUMNS = {
     ">Cards": "{cards}",

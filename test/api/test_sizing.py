@@ -39,6 +39,16 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
     assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.05)
 
 
+def test_the_gaps_between_launches_count(tmp_path, capsys):
+    decoder("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
+    rows = []
+    for target in [], ["--target", "torch-spyre"]:
+        cli.main(["size", str(tmp_path), "--cards", "1", "--context", "64", "--json", *target])
+        rows += json.loads(capsys.readouterr().out)["rows"]
+    assert rows[1]["next_token_ms"] - rows[0]["next_token_ms"] == pytest.approx(0.366)
+    assert rows[1]["next_token_bound"] == "launch gaps"
+
+
 @pytest.fixture(scope="module")
 def sizing():
     config = decoder("llama", intermediate_size=4096, num_hidden_layers=1).config

@@ -120,3 +120,15 @@ def test_what_host_ops_hold_heads_the_report_and_has_to_fit():
     assert figures["memory_bytes"] < 2**20
     with pytest.raises(ktir.Error, match=r"1,572,864 for the weights of host ops.*1,048,576"):
         ktir.compile(HalfOnTheHost(), torch.ones(4, 256), target=ktir.Target(ddr_bytes=2**20))
+
+
+@pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")
+def test_gaps_stand_beside_the_time_and_count_in_the_latency():
+    x, target = torch.ones(8, 64).half(), ktir.Target(launch_gap_ns=250_000)
+    plain, gapped = (
+        ktir.compile(lambda x: (x + 1).sort().values * 2, (x,), target=each).report().to_dict()
+        for each in (None, target)
+    )
+    assert (plain["gap_us"], gapped["launches"], gapped["gap_us"]) == (0, 2, 500)
+    assert gapped["time_us"] == plain["time_us"]
+    assert gapped["latency_us"] == pytest.approx(plain["latency_us"] + 500)

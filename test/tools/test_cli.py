@@ -285,3 +285,22 @@ def test_real_checkpoints(command):
     assert (status, json.loads(out)["first_module"]) == (0, None), err
     status, out, err = command("report", "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "--meta")
     assert status == 0 and "lm_head" in out and "lm_head" in Path("report.html").read_text(), err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_target_is_read_from_a_file(command, encoding, monkeypatch):
+    monkeypatch.setenv("SENCORES", "4")
+    fields = {"launch_gap_ns": 7000, "calibration": {"trip_ns": 1e6}}
+    Path("card.json").write_text(json.dumps(fields), encoding)
+    report = json.loads(command("compile", MLP, "--target", "card.json", "--json")[1])
+    assert (report["gap_us"], report["cores"]) == (7 * report["launches"], 4)
+    assert report["time_us"] > 1000
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"gap": 1}', '{"launch_gap_ns": -1}', '{"calibration": {"overlap": "4"}}']
+)
+def test_a_wrong_target_is_named(command, text):
+    Path("card.json").write_text(text)
+    status, _, err = command("compile", MLP, "--target", "card.json")
+    assert status == 1 and "cannot read the target card.json: " in err
