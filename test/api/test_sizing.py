@@ -40,12 +40,15 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
 
 
 def test_the_gaps_between_launches_count(tmp_path, capsys):
-    decoder("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
+    (model := decoder("llama", num_hidden_layers=1)).config.save_pretrained(tmp_path)
+    generator = ktir.compile_generator(model, 64)
+    generator.generate(**prompts(9), max_new_tokens=2)
+    gaps_ms = 0.366 * generator.program.entry("decode").report().to_dict()["launches"]
     rows = []
     for target in [], ["--target", "torch-spyre"]:
         cli.main(["size", str(tmp_path), "--cards", "1", "--context", "64", "--json", *target])
         rows += json.loads(capsys.readouterr().out)["rows"]
-    assert rows[1]["next_token_ms"] - rows[0]["next_token_ms"] == pytest.approx(0.366)
+    assert rows[1]["next_token_ms"] - rows[0]["next_token_ms"] == pytest.approx(gaps_ms)
     assert rows[1]["next_token_bound"] == "launch gaps"
 
 
