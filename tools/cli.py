@@ -49,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = verify.add_argument
     add("--threshold", type=_threshold, default=1e-2, help="the largest error to pass (0.01)")
     add("--expect", metavar="FILE", help="compare with these results, not with PyTorch")
+    add("--text", metavar="FILE", help="compare a language model's perplexity on this text")
     add("--no-modules", dest="modules", action="store_false", help="skip the per-module errors")
     add = report.add_argument
     add("-o", "--output", metavar="FILE", help="the page (report.html, or none with --json)")

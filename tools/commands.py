@@ -1,6 +1,7 @@
 """What each of the `ktir` command's subcommands does."""
 
 import argparse
+from math import isfinite
 from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
@@ -8,12 +9,20 @@ from rich.text import Text
 
 import ktir
 from ktir.accuracy import Accuracy, deviation
+from ktir.dialect.syntax import read_text
 from ktir.errors import CheckError, Error
 from ktir.machine.formats import Array
 from ktir.report.report import BUSY, FLOAT32_ADVICE
 from ktir.report.table import summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
-from ktir.tools.models import Model, open_model, options_from, target_from
+from ktir.tools.models import (
+    SEQUENCE_LENGTH,
+    Model,
+    is_hugging_face,
+    open_model,
+    options_from,
+    target_from,
+)
 from ktir.tools.shell import Status
 
 
@@ -58,9 +67,10 @@ def run(flags: argparse.Namespace) -> Outcome:
 
 
 def verify(flags: argparse.Namespace) -> Outcome:
-    model = open_model(flags)
     try:
-        accuracy = _accuracy(model, flags)
+        if flags.text:
+            return _perplexity(flags)
+        accuracy = _accuracy(open_model(flags), flags)
     except CheckError as fault:
         shown = Text(f"The checker found a fault: {fault}")
         return Outcome({"ok": False, "fault": str(fault)}, shown, Status.WRONG)
@@ -116,6 +126,33 @@ def size(flags: argparse.Namespace) -> Outcome:
         sizing.write_html(flags.output, title=flags.model)
     return Outcome(
         sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.output] * bool(flags.output)))
+    )
+
+
+def _perplexity(flags: argparse.Namespace) -> Outcome:
+    if not is_hugging_face(flags.model):
+        raise Error(f"--text needs hf:NAME or a Hugging Face folder, which {flags.model} is not")
+    if given := [name for name in ("inputs", "expect", "batch", "meta") if getattr(flags, name)]:
+        raise Error(f"--text cannot be combined with --{given[0]}")
+    text = read_text(flags.text)
+    from ktir.integrations.hugging_face.perplexity import compare_perplexity
+
+    name, dtype = flags.model.removeprefix("hf:"), flags.dtype or "float16"
+    ours, theirs, tokens = compare_perplexity(
+        name, text, flags.seq or SEQUENCE_LENGTH, dtype, options_from(flags)
+    )
+    ok = ours / theirs <= 1 + flags.threshold
+    figures = {"perplexity": ours, "pytorch_perplexity": theirs, "ratio": ours / theirs}
+    fields = {name: x if isfinite(x) else None for name, x in figures.items()}
+    shown = (
+        f"The checker found no fault.\nThe perplexity on {tokens:,} tokens is {ours:,.2f}, and "
+        f"PyTorch's in float32 is {theirs:,.2f}. The ratio is {ours / theirs:.3f}, "
+        f"{'within' if ok else 'over'} the limit of {1 + flags.threshold:g}.\n"
+    )
+    return Outcome(
+        {"ok": ok, "fault": None, "threshold": flags.threshold, "tokens": tokens} | fields,
+        shown,
+        Status.OK if ok else Status.WRONG,
     )
 
 

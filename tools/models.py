@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ktir.frontend.sources import Example
 
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
+SEQUENCE_LENGTH = 128
 
 _SUFFIXES = (".py", ".pt2", ".mlir", ".ktir")
 _OPTIONS = ("cores", "cache_dir", *(option.name for option in fields(Options)))
@@ -116,19 +117,23 @@ def target_from(flags: argparse.Namespace) -> Target | None:
     return Target.load(flags.target, cores=cores)
 
 
+def is_hugging_face(name: str) -> bool:
+    return name.startswith("hf:") or (Path(name) / "config.json").is_file()
+
+
 def open_model(flags: argparse.Namespace) -> Model:
     name, path, suffix = flags.model, Path(flags.model), Path(flags.model).suffix.lower()
     options = options_from(flags)
     inputs = read_arrays(flags.inputs) if flags.inputs else None
-    is_hugging_face = name.startswith("hf:") or (path / "config.json").is_file()
+    is_checkpoint = is_hugging_face(name)
     factory = re.fullmatch(r"(.+\.py):(\w+)", name)
-    if not is_hugging_face and (flags.meta or flags.batch or flags.seq):
+    if not is_checkpoint and (flags.meta or flags.batch or flags.seq):
         raise Error("--batch, --seq and --meta apply only to Hugging Face models")
-    if not (is_hugging_face or factory or path.exists()):
+    if not (is_checkpoint or factory or path.exists()):
         on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and suffix not in _SUFFIXES
         advice = f"; for a Hugging Face model, write hf:{name}" if on_hub else ""
         raise Error(f"cannot read {name}: there is no such file or folder{advice}")
-    if not (is_hugging_face or factory or suffix == ".pt2"):
+    if not (is_checkpoint or factory or suffix == ".pt2"):
         if not (is_saved(path) if path.is_dir() else suffix in (".mlir", ".ktir")):
             raise Error(f"cannot tell what {name} is: expected {KINDS}")
         return Model(name, options | ({"dtype": flags.dtype} if flags.dtype else {}), inputs)
@@ -137,10 +142,10 @@ def open_model(flags: argparse.Namespace) -> Model:
     from ktir.frontend import sources
     from ktir.integrations.hugging_face.loading import from_hugging_face
 
-    if is_hugging_face:
+    if is_checkpoint:
         dtype, sizes = (
             sources.dtype_named(flags.dtype or "float16"),
-            (flags.batch or 1, flags.seq or 128),
+            (flags.batch or 1, flags.seq or SEQUENCE_LENGTH),
         )
         example = from_hugging_face(name.removeprefix("hf:"), dtype, *sizes, flags.meta)
     else:

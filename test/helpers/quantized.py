@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ktir.integrations.hugging_face import perplexity as scoring
+
 FLOAT8 = torch.float8_e4m3fn
 TOPS = {"int8": 127, "fp8": 448, "int4": 7}
 
@@ -79,4 +81,4 @@ def embeddings(model, inputs):
 
 
 def perplexity(logits, ids):
-    return float(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp())
+    return scoring.perplexity(lambda _: logits[:, :-1], ids[0], ids.shape[1])
