@@ -18,7 +18,7 @@ from ktir.dialect.attributes import (
 from ktir.dialect.bindings import attribute_of, body, ops_in
 from ktir.dialect.compute import operands_of, read_compute
 from ktir.errors import Error
-from ktir.machine.formats import DL16, F32, FORMATS, I32
+from ktir.machine.formats import DL16, F32, FORMATS, FP8, I32
 from ktir.opfuncs import IDENTITY, Kind
 from ktir.support.memo import memoized
 from ktir.target import MAX_TRIPS
@@ -118,7 +118,8 @@ def _verify_formats(compute: Compute, tensors: tuple[TensorInfo, ...]) -> None:
             for format, packing in zip(formats, opfunc.packings, strict=True)
         ) and (opfunc.kind is not Kind.CONTRACTION or formats[-1] is DL16)
     elif any(format.is_narrow for format in formats):
-        legal = len(names) == 1 and opfunc is IDENTITY and compute.index is None
+        may_move = compute.index is None or formats[0] is FP8
+        legal = len(names) == 1 and opfunc is IDENTITY and may_move
     elif opfunc.kind is Kind.CONVERSION:
         wide, narrow = formats[::-1] if opfunc.name == "dl16tofp32" else formats
         legal = wide is F32 and narrow.bits == 16

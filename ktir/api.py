@@ -114,12 +114,16 @@ _OPTIONS = {
 }
 
 
-def compile_generator(model: object, max_length: int = 2048, **options: Any) -> Any:
+def compile_generator(
+    model: object, max_length: int = 2048, cache_dtype: str | None = None, **options: Any
+) -> Any:
     """A stand-in for a Hugging Face model, whose `generate` runs its `program`.
 
     Args:
         model: A decoder or an encoder-decoder. The generator shares all of its state.
         max_length: The most tokens that a sequence may have, with its prompt.
+        cache_dtype: `"fp8"` keeps keys and values in 8 bits, with the checkpoint's scales if it
+            has them.
         options: Those of `ktir.compile`.
     """
     program, new_entry = empty_program(model, options, Writes.CARD)
@@ -130,7 +134,7 @@ def compile_generator(model: object, max_length: int = 2048, **options: Any) -> 
     from ktir.integrations.hugging_face.stand_in import generator_of
 
     lender = Lender(max_length, memory_of_cards(model, options))
-    return generator_of(model, Setup(program, new_entry, lender))
+    return generator_of(model, Setup(program, new_entry, lender, cache_dtype))
 
 
 def load(folder: StrPath) -> Program:

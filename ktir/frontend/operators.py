@@ -58,7 +58,9 @@ paged_read.register_fake(
 @torch.library.custom_op("ktir::paged_write", mutates_args=())
 def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -> Tensor:
     """Gives the pool with `rows` in its `slots`. Cores can share only distinct slots."""
-    return pool.index_copy(1, slots.flatten(), rows.transpose(0, 1).flatten(1, 2))
+    pool = pool.clone()
+    pool[:, slots] = rows.transpose(0, 1)  # `index_copy` takes no float8
+    return pool
 
 
 paged_write.register_fake(lambda pool, *_: torch.empty_like(pool))

@@ -5,7 +5,7 @@ A form that real bundles use in the same way is not here, even where its details
 
 from enum import Enum
 
-from ktir.machine.formats import F32, I4, I8
+from ktir.machine.formats import F32, FP8, I4, I8
 from ktir.machine.geometry import Geometry
 from ktir.machine.ring import is_late_form
 from ktir.opfuncs import RESTICKIFY, SHUFFLE, Kind
@@ -22,6 +22,7 @@ class Reading(Enum):
     GELU_FORM = "gelufwd is taken to be the tanh form"
     UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
     INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
+    FP8_GATHER = "gathers and scatters are taken to move fp8, which Torch-Spyre does not yet allow"
     NIBBLE_ORDER = "the first int4 of a byte is taken to be in its low bits"
     NARROW_RATE = "the rate of a narrow matmul is derived from its sticks"
 
@@ -48,6 +49,7 @@ def readings_of(geometry: Geometry, in_lx: tuple[bool, ...], unrolled: int) -> l
         Reading.GELU_FORM: opfunc.name == "gelufwd",
         Reading.UNUSED_OPFUNC: opfunc.name in ("maxpoolfwd", "mish"),
         Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,
+        Reading.FP8_GATHER: geometry.index is not None and formats[0] is FP8,
         Reading.NIBBLE_ORDER: I4 in formats,
         Reading.NARROW_RATE: opfunc.kind is Kind.CONTRACTION and formats[0].is_narrow,
     }

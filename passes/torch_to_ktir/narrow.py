@@ -3,6 +3,7 @@
 No device op moves narrow data to another stick, so no `Tensor` holds any. One of dtype int8 or
 float8 is floats with those values. Whatever wants the narrow bits uploads them, or quantises
 the floats, straight into the stick that it needs; floats that nothing reads are never computed.
+The one exception is `as_bytes`, for a rule that moves whole sticks and then calls `as_floats`.
 """
 
 from math import prod
@@ -11,12 +12,13 @@ from ktir.compute import Access, Compute, loops_of, plain_access
 from ktir.machine.formats import DL16, F32, FP8, Format
 from ktir.opfuncs import BY_PACKINGS, IDENTITY, LEFT, RIGHT, Packing
 from ktir.passes.torch_to_ktir.builder import Builder
-from ktir.passes.torch_to_ktir.dtypes import FLOAT8, FLOAT16, DType
+from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT8, FLOAT16, DType
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
-from ktir.passes.torch_to_ktir.values import DeviceValue, Host, Shape, Upload
+from ktir.passes.torch_to_ktir.values import Computed, DeviceValue, Host, Shape, Upload
 from ktir.passes.torch_to_ktir.view import View
 
 _UNSCALED = (1.0, 0.0)
+_WIDEN = BY_PACKINGS[LEFT[FP8], None]
 _LARGEST_FLOAT8, _LEAST_NORMAL_FLOAT8 = 448.0, 2.0**-6
 
 
@@ -76,7 +78,44 @@ def from_float8(x: Tensor, dtype: DType) -> Tensor:
     if (host := _narrow_host(x)) and view.buffer.shape:
         upload = x.builder.upload(host, view.buffer.shape, FP8)
         view = view._replace(buffer=_widened(x.builder, upload))
+    elif dtype == BFLOAT16 and (narrow := before_widening(view.buffer)):
+        view = view._replace(buffer=_widened(x.builder, narrow, dtype))
+        return Tensor(x.builder, x.shape, dtype, view)
     return Tensor(x.builder, x.shape, FLOAT16, view, is_wide=True).to(dtype)
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Puts a float8 tensor in a buffer of that format, with its last dim along the sticks.
+
+    A tensor of any other dtype stays as it is.
+    """
+    if x.dtype != FLOAT8:
+        return x
+    builder, view = x.builder, x.view
+    if isinstance(buffer := view.buffer, Upload) and buffer.host.dtype == FLOAT8:
+        return x.with_view(view._replace(buffer=builder.upload(buffer.host, buffer.shape, FP8)))
+    if view.is_row_major and (narrow := before_widening(buffer)) and narrow.shape == x.shape:
+        return x.with_view(view._replace(buffer=narrow))
+    view = view._replace(buffer=builder.unrounded.get(buffer, buffer))
+    view = x.with_view(view).operand(DL16)
+    if len(view.dims[-1]) > 1 or view.broadcasts:
+        view = builder.dense(view)
+    sizes = (*(axis.size for axes in view.dims[:-1] for axis in axes), x.shape[-1])
+    return x.with_view(View.of(_quantised(builder, view.regroup(sizes), LEFT[FP8]), x.shape))
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """Undoes `as_bytes`."""
+    if x.view.buffer.format is not FP8:
+        return x
+    return x.with_view(x.view._replace(buffer=_widened(x.builder, x.view.buffer)))
+
+
+def before_widening(buffer: DeviceValue) -> DeviceValue | None:
+    """Gives the float8 buffer that this one is a copy of in 16 bits, if there is one."""
+    if isinstance(buffer, Computed) and buffer.compute.opfunc is _WIDEN:
+        return buffer.operands[0]
+    return None
 
 
 def _narrow_host(x: Tensor) -> Host | None:
@@ -119,10 +158,10 @@ def _quantised(builder: Builder, view: View, packing: Packing) -> DeviceValue:
     return builder.compute(compute, [source], sizes, packing.format)
 
 
-def _widened(builder: Builder, narrow: DeviceValue) -> DeviceValue:
+def _widened(builder: Builder, narrow: DeviceValue, dtype: DType = FLOAT16) -> DeviceValue:
     plain = plain_access(range(len(narrow.shape)))
-    compute = Compute(BY_PACKINGS[LEFT[FP8], None], narrow.shape, (plain,), plain)
-    return builder.compute(compute, [narrow], narrow.shape, builder.format_of(FLOAT16))
+    compute = Compute(_WIDEN, narrow.shape, (plain,), plain)
+    return builder.compute(compute, [narrow], narrow.shape, builder.format_of(dtype))
 
 
 def _access(loops: Shape, dims: Shape) -> Access:

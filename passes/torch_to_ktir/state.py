@@ -1,5 +1,7 @@
 """Writing a mutated argument back to the host, and only the rows of it that changed."""
 
+from ktir.passes.torch_to_ktir.dtypes import FLOAT8
+from ktir.passes.torch_to_ktir.narrow import before_widening
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import (
     Computed,
@@ -19,6 +21,8 @@ def write_back(value: Tensor, argument: Host) -> WriteBack:
     if value.host is not None:
         return WriteBack(builder.upload(value.host, argument.shape), argument)
     source = builder.dense(value.view, argument.shape).buffer
+    if value.dtype == FLOAT8 and (narrow := before_widening(source)) and writes_to(narrow)[0]:
+        source = narrow  # it was updated where it lies, in 8 bits
     whole, (writes, base) = WriteBack(source, argument), writes_to(source)
     if not (writes and isinstance(base, Upload) and base.host is argument):
         return whole

@@ -63,6 +63,8 @@ class Tensor:
     @property
     def format(self) -> Format:
         """The format of results that are computed from it."""
+        if self.view.buffer.format.is_narrow:  # such data is only ever gathered or scattered
+            return self.view.buffer.format
         format = self.builder.format_of(self.dtype)
         return DL16 if self.is_wide and format is F16 else format
 

@@ -20,10 +20,11 @@ _METHODS = ("compressed-tensors", "torchao")
 @contextmanager
 def quantised_layers(model: nn.Module | None) -> Iterator[None]:
     """Each such layer has a `forward` of ours, but only while it is being called."""
-    forwards = {}
+    forwards, rounds_cache = {}, False
     for name, layer in model.named_modules() if model else ():
         if getattr(layer, "is_quantized", False) is True and hasattr(layer, "quantization_method"):
             require_known_method(layer.quantization_method)
+        rounds_cache |= compressed.has_cache_scales(layer)
         if forward := compressed.forward_for(name, layer) or torchao.forward_for(name, layer):
             forwards[id(layer)] = partial(forward, layer)
     call = nn.Module._call_impl
@@ -42,6 +43,7 @@ def quantised_layers(model: nn.Module | None) -> Iterator[None]:
     with ExitStack() as stack:
         if forwards:
             stack.enter_context(patch.object(nn.Module, "_call_impl", calling))
+        if forwards or rounds_cache:
             stack.enter_context(compressed.staying_compressed())
         yield
 

@@ -32,10 +32,42 @@ def staying_compressed() -> Iterator[None]:
         yield
 
 
-def forward_for(name: str, layer: nn.Module) -> Forward | None:
-    scheme = getattr(layer, "quantization_scheme", None)
+def _scheme_of(layer: nn.Module) -> "QuantizationScheme | None":
     is_applied = getattr(layer, "quantization_status", None) is not None
-    if scheme is None or not is_applied or not getattr(layer, "quantization_enabled", True):
+    is_enabled = is_applied and getattr(layer, "quantization_enabled", True)
+    return getattr(layer, "quantization_scheme", None) if is_enabled else None
+
+
+def has_cache_scales(layer: nn.Module) -> bool:
+    """Whether this is attention that rounds its keys and values to fp8, and nothing else.
+
+    The library gives such a layer a `kv_cache`, and one that rounds its queries too an `impl`.
+    """
+    if (
+        not (scheme := _scheme_of(layer))
+        or not hasattr(layer, "kv_cache")
+        or hasattr(layer, "impl")
+    ):
+        return False
+    args = scheme.input_activations
+    is_fp8 = args.type == "float" and args.num_bits == 8 and args.symmetric
+    return is_fp8 and not args.dynamic and args.strategy in ("tensor", "attn_head")
+
+
+def layers_with_cache_scales(model: nn.Module) -> dict[int, str]:
+    """Gives the paths of the layers with a `k_scale` and a `v_scale`, by their place in a cache."""
+    paths: dict[int, str] = {}
+    for path, layer in model.named_modules():
+        if has_cache_scales(layer):
+            number = getattr(layer, "layer_idx", None)
+            if number is None or paths.setdefault(number, path) != path:
+                raise refusal(path, "attention with cache scales but no cache layer of its own")
+    return paths
+
+
+def forward_for(name: str, layer: nn.Module) -> Forward | None:
+    # The library's own rounding of keys and values is traced as it is.
+    if not (scheme := _scheme_of(layer)) or has_cache_scales(layer):
         return None
     weights, inputs = scheme.weights, scheme.input_activations
     if type(layer).forward is not nn.Linear.forward or weights is None:

@@ -14,6 +14,7 @@ from transformers import cache_utils as hf
 from ktir.errors import UnsupportedError
 from ktir.frontend.operators import paged_read, paged_write
 from ktir.integrations.hugging_face.pages import Group, Tables
+from ktir.integrations.hugging_face.storage import Storage, in_dtypes_of
 
 State = dict[str, Tensor]
 """The tensors of a cache, by names such as `keys_3`, `cross_values_0` and `conv_2_0`."""
@@ -50,6 +51,7 @@ class Window:
     """Where a step's tokens go."""
 
     state: State
+    storage: Storage
     groups: Sequence[Group]
     tables: Sequence[Tables]
     start: Tensor
@@ -115,8 +117,9 @@ class _Attention(hf.CacheLayerMixin):
             write_rows(state, name, writes, rows)
             return read_rows(state, name, reads)
 
-        self.keys = written(f"keys_{self._number}", key_states)
-        self.values = written(f"values_{self._number}", value_states)
+        storage, given = self._window.storage, (key_states, value_states)
+        rows = [written(*each) for each in storage.stored(self._number, *given).items()]
+        self.keys, self.values = in_dtypes_of(given, storage.restored(self._number, rows))
         return self.keys, self.values
 
     def lazy_initialization(self, *_: object, **__: object) -> None:

@@ -16,9 +16,15 @@ from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
 from ktir.frontend.tensors import to_numpy
 from ktir.frontend.varying.family import bucket_for
-from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, windows_of
+from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, attention_groups, windows_of
 from ktir.integrations.hugging_face.lending import Lender, forms_of
-from ktir.integrations.hugging_face.pages import SHORT_CHUNK, SMALLEST_BUCKET, Step, next_step
+from ktir.integrations.hugging_face.pages import (
+    SHORT_CHUNK,
+    SMALLEST_BUCKET,
+    Paging,
+    Step,
+    next_step,
+)
 from ktir.integrations.hugging_face.proof import Prover
 from ktir.integrations.hugging_face.rotary import Frequencies
 from ktir.integrations.hugging_face.sequence import CardCache, Extent, Home
@@ -46,6 +52,7 @@ class Setup:
     new_entry: Callable[..., Entry]
     """Makes an entry point for a module, with the user's options."""
     lender: Lender
+    cache_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,8 @@ class Engine:
         if not model._supports_default_dynamic_cache():
             raise UnsupportedError(f"{type(model).__name__} has a cache of a kind of its own")
         self.model, self.max_length, self._setup = model, max_length, setup
-        self._decoder = decoder = Decoder(model)
+        self._paging = Paging(attention_groups(model.config), cache_dtype=setup.cache_dtype)
+        self._decoder = decoder = Decoder(model, self._paging)
         self.recurs, self.takes_positions = decoder.recurs, decoder.takes_positions
         self.capacity = round_up(max_length, SHORT_CHUNK)
         self._windows = sorted(filter(None, set(windows_of(model.config))))
@@ -89,6 +97,7 @@ class Engine:
             self.capacity,
             len(decoder.kinds),
             self.recurs,
+            decoder.storage,
         )
         self._takes_chunks = True
         """Some models begin anew, whatever their state, if they are given several tokens."""
@@ -101,7 +110,7 @@ class Engine:
 
     def follow(self, snapshot: Snapshot) -> None:
         """Takes the model's latest snapshot. All that one engine is given have equal keys."""
-        self.snapshot, self._prover = snapshot, Prover(self.model, snapshot)
+        self.snapshot, self._prover = snapshot, Prover(self.model, snapshot, self._paging)
         self.has_own_code = self._prover.has_own_code
 
     def bucket_for(self, rows: int) -> int:
@@ -302,7 +311,7 @@ class Engine:
     def caller(self, kind: type[Stateful], cache: CardCache) -> Stateful:
         """Gives the module of this kind whose buffers are the cache's tensors."""
         if (key := (kind, cache.key)) not in self._callers:
-            self._callers[key] = kind(self.model)
+            self._callers[key] = kind(self.model, self._paging)
         for (_, size), caller in self._callers.items():
             if size == cache.key:
                 caller._buffers.update(cache.state)

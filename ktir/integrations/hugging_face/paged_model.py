@@ -7,7 +7,7 @@ prefix, or dropping a sequence, is nothing that this module needs to know of.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -71,10 +71,13 @@ class PagedModel:
                 f"share steps can have at most that many, but the limit is {max_length}"
             )
         self.model = model
+        options = dict(options)
+        self.cache_dtype = cast(str | None, options.pop("cache_dtype", None))
         self.program, self._new_entry = empty_program(model, options, Writes.CARD)
         self.memory_bytes = memory_of_cards(model, options)
         self._lender = Lender(max_length, self.memory_bytes)
-        self._engine = Engine(model, Setup(self.program, self._new_entry, self._lender))
+        setup = Setup(self.program, self._new_entry, self._lender, self.cache_dtype)
+        self._engine = Engine(model, setup)
         self._decoder, self._loan, self._page = Decoder(model), Loan(), SHORT_CHUNK
         self._needs, self._scans = self._engine.needs_of_one()
         self.batching = Batching(max_length, max_batch, self._decoder.recurs, self._decoder.attends)
@@ -114,7 +117,8 @@ class PagedModel:
             for name, x in pools.items()
         }
         self._loan, self._page = self._lender.lend(shapes, self.model.device), page
-        self._decoder = Decoder(self.model, Paging(tuple(groups), shared, tuple(self._scans)))
+        paging = Paging(tuple(groups), shared, tuple(self._scans), self.cache_dtype)
+        self._decoder = Decoder(self.model, paging)
         self._decoder._buffers.update(self._loan.state)
         self.program.entries = {x: self._new_entry(self._decoder) for x in ("prefill", "decode")}
         self._variants.clear()

@@ -99,6 +99,8 @@ class Paging:
     """For a layer's tensor that lies in the pool of another group's layer, that pool's name."""
     scans: tuple[str, ...] = ()
     """The paths of the modules whose recurrent states are paged."""
+    cache_dtype: str | None = None
+    """The format of keys and values, if it is not the model's own."""
 
 
 class Tables(NamedTuple):

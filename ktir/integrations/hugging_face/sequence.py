@@ -21,6 +21,7 @@ from ktir.integrations.hugging_face.pages import (
     Group,
     Tables,
 )
+from ktir.integrations.hugging_face.storage import Storage, pools_of
 from ktir.support.activity import unannounced
 from ktir.support.host import HostTensor
 
@@ -40,6 +41,7 @@ class Home(NamedTuple):
     capacity: int
     layers: int
     recurs: bool
+    storage: Storage
 
     def span(self, group: Group) -> int:
         """Gives a sequence's number of slots. A sliding layer uses its own round and round."""
@@ -233,7 +235,9 @@ class CardCache(hf.Cache):
         return hf.Cache(self._layers("cross_"))  # type: ignore[arg-type]
 
     def lend(self, name: str) -> Any:
-        if name not in self.state:
+        if not (
+            pools_of(self.state, layer_of(name)) if name.startswith(ROWS) else name in self.state
+        ):
             raise UnsupportedError(
                 "this layer keeps no keys and values, and its state is not shown"
             )
@@ -257,7 +261,9 @@ class CardCache(hf.Cache):
             vars(self).update(vars(self._copy(self._chosen(slice(None)))), _lent=self._lent)
         for name, x in changed.items():
             if name.startswith(ROWS):
-                self.state[name][:, self._shown_slots(name)] = x.detach().transpose(0, 1)
+                pair = (self._lent.get(n, old) for n, old in self._shown_rows(name).items())
+                for pool, rows in self.home.storage.stored(layer_of(name), *pair).items():
+                    self.state[pool][:, self._shown_slots(name)] = rows.detach().transpose(0, 1)
             else:
                 self.state[name].copy_(x.detach())
 
@@ -286,10 +292,17 @@ class CardCache(hf.Cache):
         group, rows = self.home.group_of(name), self.extent.rows
         return self.slots(group, self.key[0], rows)[:, group.first_seen(rows) :]
 
+    def _shown_rows(self, name: str) -> State:
+        """Gives both the keys and the values of the layer that a name belongs to."""
+        layer, slots = layer_of(name), self._shown_slots(name)
+        rows = [self.state[pool][:, slots].transpose(0, 1) for pool in pools_of(self.state, layer)]
+        keys, values = self.home.storage.restored(layer, rows)
+        return {f"keys_{layer}": keys, f"values_{layer}": values}
+
     def _shown(self, name: str) -> Tensor:
-        tensor, order = self.state[name], self.extent.order
         if name.startswith(ROWS):
-            return tensor[:, self._shown_slots(name)].transpose(0, 1).contiguous()
+            return self._shown_rows(name)[name].detach().contiguous()
+        tensor, order = self.state[name], self.extent.order
         return tensor.clone() if order is None else tensor[order]
 
     def _layers(self, prefix: str) -> tuple["_Layer", ...]:

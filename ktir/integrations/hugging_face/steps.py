@@ -25,6 +25,7 @@ from ktir.integrations.hugging_face.cache import (
 )
 from ktir.integrations.hugging_face.pages import SMALLEST_BUCKET, Paging, Step, Tables, tables_for
 from ktir.integrations.hugging_face.rotary import with_frequencies
+from ktir.integrations.hugging_face.storage import Storage
 
 Arguments = dict[str, Any]
 Keep = int | tuple[int, ...]
@@ -47,6 +48,7 @@ class Stateful(nn.Module, KeepsStateOnCard):
         self.hf_model: Any
         self.kinds = layer_kinds(model.config)
         self.paging = paging or Paging(attention_groups(model.config))
+        self.storage = Storage(model, self.paging.cache_dtype)
         self.tp_plan = getattr(model, "tp_plan", None)
         self.takes = set(inspect.signature(model.forward).parameters)
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
@@ -160,7 +162,9 @@ class Decoder(Stateful):
     ) -> Tensor:
         """Runs the step. Given `scans`, it is a probe, which fills that and `state`."""
         probing, groups, bucket = scans is not None, self.paging.groups, mask.shape[1]
-        window = Window(state, groups, tables, start, bucket, is_real, self.ends_with_step, scans)
+        window = Window(
+            state, self.storage, groups, tables, start, bucket, is_real, self.ends_with_step, scans
+        )
         arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:

@@ -12,6 +12,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from ktir.integrations.hugging_face.cache import State, read_rows, tables_by_layer, write_rows
 from ktir.integrations.hugging_face.pages import Tables
 from ktir.integrations.hugging_face.steps import Keep, Stateful, kept
+from ktir.integrations.hugging_face.storage import Pair, in_dtypes_of, pools_of
+
+Update = Callable[..., Pair]
 
 
 class Whole(Stateful):
@@ -64,28 +67,29 @@ class Whole(Stateful):
                     if (held := state.get(f"{kind}_{number}_{n}")) is not None:
                         getattr(layer, f"update_{kind}_state")(held, n)
                 layer.cumulative_length_linear = torch.tensor(rows)
-            if f"keys_{number}" in state:
-                names, (reads, writes) = (f"keys_{number}", f"values_{number}"), own[number]
+            if names := pools_of(state, number):
+                reads, writes = own[number]
                 if rows:
-                    layer.update(*(read_rows(state, name, reads) for name in names))
-                layer.update = partial(_keeping, layer.update, state, names, writes)
+                    earlier = [read_rows(state, name, reads) for name in names]
+                    layer.update(*self.storage.restored(number, earlier))
+                layer.update = partial(self._keeping, layer.update, state, number, writes)
         return cache
 
-
-Update = Callable[..., tuple[Tensor, Tensor]]
-
-
-def _keeping(
-    update: Update,
-    state: State,
-    names: Sequence[str],
-    slots: Tensor,
-    *args: Tensor,
-    **kwargs: object,
-) -> tuple[Tensor, Tensor]:
-    for name, rows in zip(names, args[:2], strict=True):
-        write_rows(state, name, slots, rows)
-    return update(*args, **kwargs)
+    def _keeping(
+        self,
+        update: Update,
+        state: State,
+        layer: int,
+        slots: Tensor,
+        *args: Tensor,
+        **kwargs: object,
+    ) -> Pair:
+        """The model attends to its new rows as the pools hold them, just as it does in a step."""
+        stored = self.storage.stored(layer, *args[:2])
+        for name, rows in stored.items():
+            write_rows(state, name, slots, rows)
+        held = self.storage.restored(layer, [*stored.values()])
+        return in_dtypes_of(args, update(*held, *args[2:], **kwargs))
 
 
 def _cross(state: State, layers: int, filled: int) -> hf.Cache:

@@ -7,22 +7,25 @@ from ktir.layout import STAGGER_BLOCK, round_up
 from ktir.machine.formats import F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dims import Paged
+from ktir.passes.torch_to_ktir.narrow import as_bytes, as_floats
 from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Computed
 
 
-@rule("ktir::paged_read", dims=Paged(), place=Place.DEVICE)
+@rule("ktir::paged_read", narrow=True, dims=Paged(), place=Place.DEVICE)
 def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
-    return _with_fixed_stick(moves.take(pool, 1, slots, spread=True), 0).movedim(0, 1)
+    rows = moves.take(as_bytes(pool), 1, slots, spread=True)
+    return as_floats(_with_fixed_stick(rows, 0)).movedim(0, 1)
 
 
-@rule("ktir::paged_write", dims=Paged(), place=Place.DEVICE)
+@rule("ktir::paged_write", narrow=True, dims=Paged(), place=Place.DEVICE)
 def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -> Tensor:
     rows = rows.movedim(0, 1).reshape((pool.shape[0], prod(slots.shape), *pool.shape[2:]))
     for dim in (dim for dim in range(rows.rank) if dim != 1 and len(rows.view.dims[dim]) > 1):
         rows = rows.merged(dim)  # so that one loop walks along any stick of the pool
-    return _with_fixed_stick(moves.scatter(pool, 1, slots, rows, spread=are_distinct), -1)
+    pool = moves.scatter(as_bytes(pool), 1, slots, as_bytes(rows), spread=are_distinct)
+    return as_floats(_with_fixed_stick(pool, -1))
 
 
 def _with_fixed_stick(result: Tensor, pool_at: int) -> Tensor:
@@ -35,7 +38,7 @@ def _with_fixed_stick(result: Tensor, pool_at: int) -> Tensor:
     if isinstance(step, Computed):
         shape, access = (*step.operands, step)[pool_at].shape, step.compute.accesses[pool_at]
         dims = [dim for dim, subscript in enumerate(access) if subscript.loops]
-        if dims:
+        if dims := dims[-1:] if step.format.is_narrow else dims:  # quantising packs the last
             staggered = step.format is F32  # as data that was widened arrives
             lanes = STAGGER_BLOCK if staggered else step.format.lanes
             dim = min(reversed(dims), key=lambda dim: round_up(shape[dim], lanes) / shape[dim])

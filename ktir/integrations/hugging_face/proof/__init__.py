@@ -20,7 +20,7 @@ from ktir.frontend.tensors import source_of
 from ktir.frontend.torch_private import as_if_exporting
 from ktir.integrations.hugging_face.cache import ROWS, State, layer_of, tables_by_layer
 from ktir.integrations.hugging_face.experts import static_experts
-from ktir.integrations.hugging_face.pages import WASTE, Step
+from ktir.integrations.hugging_face.pages import WASTE, Paging, Step
 from ktir.integrations.hugging_face.proof.labels import HIDDEN, Term, Unproven, aligned
 from ktir.integrations.hugging_face.proof.scans import Scans
 from ktir.integrations.hugging_face.proof.shadows import Labelling, Shadow, shadow_of, term_of
@@ -41,8 +41,9 @@ def _is_known(tensor: Tensor) -> bool:
 class Prover:
     """Judges the calls of a model, in the state that a snapshot has of it."""
 
-    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
+    def __init__(self, model: nn.Module, snapshot: Snapshot, paging: Paging) -> None:
         self._model, self._snapshot, self._labelling = model, snapshot, Labelling()
+        self._paging = paging
         self._tensors = [each for each in snapshot.objects if isinstance(each, Tensor)]
         self._read = [
             x for x in self._tensors if _is_known(x) or (x.numel() == 1 and not x.is_meta)
@@ -78,7 +79,8 @@ class Prover:
         return None
 
     def _whole(self, state: State, paths: Sequence[str], call: Arguments) -> dict[str, Term]:
-        state, scans, decoder = _shadows(state), Scans(self._model, paths), Whole(self._model)
+        state, scans = _shadows(state), Scans(self._model, paths)
+        decoder = Whole(self._model, self._paging)
         given: Arguments = call | {
             "tokens": _tokens(call["tokens"]),
             "encoded": _encoded(call["encoded"]),
@@ -95,7 +97,8 @@ class Prover:
         whole: Arguments,
         steps: Sequence[tuple[Step, Arguments]],
     ) -> dict[str, Term]:
-        state, scans, decoder = _shadows(state), Scans(self._model, paths), Decoder(self._model)
+        state, scans = _shadows(state), Scans(self._model, paths)
+        decoder = Decoder(self._model, self._paging)
         unknown = {name: x for name, x in _tokens(whole["tokens"]).items() if name in _UNKNOWN}
         pieces, done, encoded = [], 0, _encoded(steps[0][1]["encoded"])
         frequencies = _frequencies(whole["frequencies"])
