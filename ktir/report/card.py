@@ -50,7 +50,7 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
     copy_ns = len(sizes) * target.pcie_latency_ns + sum(sizes) / target.pcie_bytes_per_ns
     cards = options_of(module).cards
     steps += [x for step in steps if isinstance(step, LayerCall) for x in step.layer.steps]
-    links = [_collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
+    links = [collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
     copies = len(sizes), sum(sizes), copy_ns / 1000
     return CardUse(schedule.end, weight_bytes, state_bytes, *copies, len(links), sum(links))
 
@@ -76,7 +76,7 @@ def resident_buffers(module: ir.Operation, kinds: Collection[str]) -> dict[Resid
     return sizes
 
 
-def _collective_us(step: Exchange, cards: int, target: Target) -> float:
+def collective_us(step: Exchange, cards: int, target: Target) -> float:
     """Round a ring, each card sends every other's part of a gather, and of a sum twice."""
     own = step.elements * step.source.layout.format.bits / 8
     sent = own * (cards - 1) * (2 / cards if step.collective == "all_reduce" else 1)

@@ -11,6 +11,9 @@ from ktir.sizing.page import render_page
 from ktir.support.files import StrPath, atomic_file
 from ktir.target import WATTS
 
+Row = dict[str, Any]
+"""Figures by their names, in types that `json` can write."""
+
 NOTE = (
     "All of this is modelled; nothing ran on a card. Memory is one card's. The first token is that "
     "of one prompt as long as the context, and the next is with every sequence at that length. "

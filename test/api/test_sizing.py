@@ -110,16 +110,77 @@ def test_bad_values(bad):
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "vocab_size": 99}
 
 
-def test_a_vision_language_model_is_sized_by_its_decoder():
-    text, vision = hf.LlamaConfig(**SMALL, num_hidden_layers=3), hf.CLIPVisionConfig(**SMALL)
-    vision.num_hidden_layers = 3
-    whole = ktir.size(hf.LlavaConfig(text_config=text, vision_config=vision), 1, 2, 64)
-    (alone,) = ktir.size(text, 1, 2, 64).rows
-    for name in "state_bytes", "weight_bytes", "tokens_per_s":
-        assert whole.rows[0][name] == pytest.approx(alone[name], rel=0.02)
-    assert whole.to_dict()["left_out"] == ["vision"] and str(whole).startswith("Only the decoder")
-    with pytest.raises(ktir.UnsupportedError, match="only a decoder or an encoder of text"):
+@pytest.mark.parametrize(
+    ("kind", "tower", "more"),
+    [
+        (hf.LlavaConfig, hf.CLIPVisionConfig, {}),
+        (hf.LlavaNextConfig, hf.SiglipVisionConfig, {"image_grid_pinpoints": [[32, 32], [64, 32]]}),
+        (hf.Gemma3Config, hf.SiglipVisionConfig, {"mm_tokens_per_image": 4}),
+    ],
+)
+def test_a_vision_language_model_is_sized_with_an_image(kind, tower, more):
+    text = hf.Gemma3TextConfig if kind is hf.Gemma3Config else hf.LlamaConfig
+    text = text(**SMALL, num_hidden_layers=1, num_key_value_heads=1, head_dim=64)
+    vision = tower(**SMALL, num_hidden_layers=2, image_size=32, patch_size=8)
+    if kind is hf.LlavaNextConfig:
+        more = more | {"vision_feature_select_strategy": "full"}
+    sizing = ktir.size(kind(text_config=text, vision_config=vision, **more), 1, 2, 64)
+    (whole,), (alone,) = sizing.rows, ktir.size(text, 1, 2, 64).rows
+    assert sizing.to_dict()["left_out"] == []
+    for name in "state_bytes", "tokens_per_s":
+        assert whole[name] == pytest.approx(alone[name], rel=0.02)
+    assert whole["weight_bytes"] > alone["weight_bytes"] + 2 * 6 * 64 * 64  # a layer of the tower
+    assert whole["first_token_ms"] > alone["first_token_ms"]
+
+
+def test_a_part_that_is_not_sized_is_named():
+    text = hf.Qwen2Config(**SMALL, num_hidden_layers=1, num_key_value_heads=1)
+    audio = {"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 1}
+    sizing = ktir.size(hf.Qwen2AudioConfig(text_config=text, audio_config=audio), 1, 1, 64)
+    assert sizing.to_dict()["left_out"] == ["audio"] and str(sizing).startswith("Only the decoder")
+    with pytest.raises(ktir.UnsupportedError, match="only a model that generates text"):
         ktir.size(hf.CLIPConfig(text_config=SMALL, vision_config=SMALL))
+
+
+def test_an_adapter_is_sized_with_its_base_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = decoder("llama", num_hidden_layers=3)
+    base.config.save_pretrained(tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=64, target_modules=["o_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    sources = base.config, model, tmp_path / "adapter"
+    plain, adapted, saved = (ktir.size(each, 1, 1, 64).rows[0] for each in sources)
+    assert adapted == saved and adapted["next_token_ms"] > plain["next_token_ms"]
+    assert adapted["weight_bytes"] - plain["weight_bytes"] == pytest.approx(
+        3 * 2 * 64 * 128 * 4, rel=0.01
+    )
+    model.merge_adapter()
+    assert ktir.size(model, 1, 1, 64).rows == [plain]
+
+
+def test_a_context_past_a_change_of_rotary_frequencies():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    changing = decoder("llama", max_position_embeddings=32, rope_parameters=rope).config
+    ours, plain = (ktir.size(x, 1, 1, 64).rows[0] for x in (changing, decoder("llama").config))
+    assert ours["next_token_ms"] == pytest.approx(plain["next_token_ms"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("t5", {"num_layers": 4}), ("bart", {"decoder_layers": 3})]
+)
+def test_an_encoder_decoder_agrees_with_its_generator(name, changes):
+    model = decoder(name, **changes)
+    (row,) = ktir.size(model.config, 1, 1, 128).rows
+    generator = ktir.compile_generator(model, 128)
+    with ktir.profile() as profile:
+        generator.generate(**prompts(128), max_new_tokens=1)
+    assert row["first_token_ms"] == pytest.approx(profile.to_dict()["time_us"] / 1000, rel=0.02)
+    generator.generate(**prompts(128), max_new_tokens=2)
+    name = next(name for name in generator.program.entries if name.startswith("decode"))
+    decode = generator.program.entry(name).report().to_dict()
+    assert row["next_token_ms"] == pytest.approx(decode["time_us"] / 1000, rel=0.02)
+    assert row["state_bytes"] == decode["state_bytes"]
 
 
 @pytest.mark.parametrize(

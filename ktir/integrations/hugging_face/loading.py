@@ -104,11 +104,11 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
     config = load_config(name)
     config.use_cache = False
     model = load_model(name, config, dtype, meta)
-    inputs = _random_inputs(model, dtype, batch, seq)
+    inputs = random_inputs(model, dtype, batch, seq)
     return Example(model, (), pytree.tree_map(lambda x: x.to(model.device), inputs))
 
 
-def _random_inputs(
+def random_inputs(
     model: "PreTrainedModel", dtype: torch.dtype, batch: int, seq: int
 ) -> dict[str, torch.Tensor]:
     config, generator = model.config, torch.Generator().manual_seed(0)

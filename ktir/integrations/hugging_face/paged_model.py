@@ -110,6 +110,15 @@ class PagedModel:
 
         No page may be in use by two groups at once, since their layers take turns in the pools.
         """
+        self.make_pools(groups, pages, page)
+        self.program.entries = {x: self._new_entry(self._decoder) for x in ("prefill", "decode")}
+        self._variants.clear()
+        # A model that asks its cache for one length cannot have sequences of several in a batch.
+        probe = self.variant(self.batching.shape_of([Step(0, 1, 1)]))
+        self.batching = replace(self.batching, is_ragged=not probe.reads("start"))
+
+    def make_pools(self, groups: Sequence[Group], pages: int, page: int = SHORT_CHUNK) -> None:
+        """Does enough of `allocate` for `decoder` to be traced, and compiles nothing."""
         pools, shared = self._pools(groups)
         slots = {True: FIRST_SLOT + (pages - 1) * page, False: self._first_state + pages - 1}
         shapes = {
@@ -120,11 +129,11 @@ class PagedModel:
         paging = Paging(tuple(groups), shared, tuple(self._scans), self.cache_dtype)
         self._decoder = Decoder(self.model, paging)
         self._decoder._buffers.update(self._loan.state)
-        self.program.entries = {x: self._new_entry(self._decoder) for x in ("prefill", "decode")}
-        self._variants.clear()
-        # A model that asks its cache for one length cannot have sequences of several in a batch.
-        probe = self.variant(self.batching.shape_of([Step(0, 1, 1)]))
-        self.batching = replace(self.batching, is_ragged=not probe.reads("start"))
+
+    @property
+    def decoder(self) -> Decoder:
+        """The module that each program is a trace of."""
+        return self._decoder
 
     def prove(self) -> None:
         """Raises unless steps do what whole calls would, for each way of cutting and padding.

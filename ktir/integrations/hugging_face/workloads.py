@@ -1,152 +1,225 @@
 """The calls by which a model serves requests, traced from its config alone."""
 
-import copy
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
+from functools import cache, cached_property
+from math import prod
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch_mlir import ir
 
+from ktir.api import empty_program
+from ktir.dialect.attributes import host_info
+from ktir.dialect.context import mlir_context
+from ktir.dialect.module import main_of
+from ktir.dialect.regions import yielded_by
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.capture.model import import_model
-from ktir.integrations.hugging_face.generation import Engine, Request, Setup
+from ktir.integrations.hugging_face.batching import Launch, Shape
+from ktir.integrations.hugging_face.cache import ROWS, layer_of
+from ktir.integrations.hugging_face.generation import Setup
 from ktir.integrations.hugging_face.lending import Lender
-from ktir.integrations.hugging_face.loading import load_config, loading, on_meta
-from ktir.integrations.hugging_face.pages import Step
-from ktir.integrations.hugging_face.steps import Decoder
+from ktir.integrations.hugging_face.loading import random_inputs
+from ktir.integrations.hugging_face.paged_model import PagedModel
+from ktir.integrations.hugging_face.pages import SHORT_CHUNK, Step
+from ktir.integrations.hugging_face.rotary import fixed_length
+from ktir.integrations.hugging_face.skeleton import Skeleton
+from ktir.integrations.hugging_face.stand_in import generator_of
+from ktir.layout import round_up
 from ktir.program import Program
 from ktir.runtime.cards import Cards
 from ktir.runtime.entry import Entry
+from ktir.runtime.variant import Variant
+from ktir.sim.device import Writes
+from ktir.support.collector import paused_collector
+from ktir.target import Target
+
+Traced = ir.Operation
+"""A program as a module at the `torch` stage, which can be planned for any number of cards."""
+
+_ROOMY = Target(ddr_bytes=1 << 50)
 
 
-def _generating(hf: ModuleType, config: object, classes: list[Any]) -> Any:
-    """Gives the auto class that generates with a config, unless the model is known not to."""
-    known = [each for each in classes if hasattr(each, "can_generate")]
-    if known and not any(each.can_generate() for each in known):
-        return None
-    if type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        return None
-    kinds = hf.AutoModelForCausalLM, hf.AutoModelForImageTextToText, hf.AutoModelForSeq2SeqLM
-    kind = next((each for each in kinds if type(config) in each._model_mapping), None)
-    return kind or next(iter(known), None)
+class Workload(NamedTuple):
+    """The programs that serve a batch of sequences."""
 
-
-def _format_of(model: nn.Module) -> str | None:
-    """Names the formats of the layers that a checkpoint has quantised, as the card holds them."""
-    formats = set()
-    for layer in model.modules():
-        if (scheme := getattr(layer, "quantization_scheme", None)) and (weights := scheme.weights):
-            name = f"{'fp' if weights.type == 'float' else 'int'}{weights.num_bits}"
-            is_widened = weights.type == "int" and scheme.input_activations is None
-            formats.add(f"{name} widened to float16" if is_widened else name)
-    return " and ".join(sorted(formats)) or None
+    first: Mapping[Traced, int]
+    """Those that lead to one sequence's first token, with how often each runs."""
+    next: Traced | None = None
+    """The one that gives every sequence its next token."""
+    state: Mapping[str, float] = {}
+    """For each of that one's caches, how many times its size the whole model needs."""
 
 
 class Workloads:
-    """A model on `meta`. Each method traces it cut down to its first `depth` layers."""
+    """Traces a model's programs, each of them once."""
 
-    def __init__(self, model: Any) -> None:
-        config = getattr(model, "config", model)
-        config = copy.deepcopy(config) if hasattr(config, "model_type") else load_config(str(model))
-        with loading(config.model_type) as hf:
-            named = [getattr(hf, name, None) for name in config.architectures or ()]
-            kind = _generating(hf, config, [type(model)] if isinstance(model, nn.Module) else named)
-            if kind is None:
-                config.use_cache = False
-            self.model = on_meta(kind or hf.AutoModel, config, torch.float16)
-        self._engines: dict[tuple[int, int | None], Engine] = {}
-        self.decodes = kind is not None
+    def __init__(self, source: object, options: Mapping[str, object]) -> None:
+        """`options` are those of `PagedModel` that change a trace."""
+        self.skeleton, self._options = Skeleton(source), {**options, "target": _ROOMY}
+        self.model = model = self.skeleton.model
+        self.decodes, config = self.skeleton.generates, model.config
         text = config.get_text_config()
-        parts = {name: getattr(config, name, None) for name in config.sub_configs}
-        self.left_out = [
-            name.removesuffix("_config").replace("_", " ")
-            for name, part in parts.items()
-            if text is not config and part is not None and part is not text
-        ]
-        """The parts of the model that are not sized, such as "vision"."""
-        is_text = self.model.main_input_name == "input_ids" and (self.decodes or text is config)
-        if config.is_encoder_decoder or not is_text:
-            raise UnsupportedError("only a decoder or an encoder of text can be sized")
-        self.format = _format_of(self.model)
+        is_text = model.main_input_name == "input_ids" and (self.decodes or text is config)
+        if not (self.decodes if config.is_encoder_decoder else is_text):
+            raise UnsupportedError("only a model that generates text, or encodes it, can be sized")
         self._positions = getattr(text, "max_position_embeddings", None)
-        core = self.model.get_decoder() if self.decodes else self.model
-        tables = (x for x in core.modules() if isinstance(x, nn.Embedding))
-        if self.decodes and all(x is self.model.get_input_embeddings() for x in tables):
+        self._positions = self._positions or getattr(text, "max_target_positions", None)
+        tables = (x for x in self.skeleton.core.modules() if isinstance(x, nn.Embedding))
+        if self.decodes and all(x is model.get_input_embeddings() for x in tables):
             self._positions = None  # it computes its positions, and so can go past those it knows
-        count = config.get_text_config().num_hidden_layers
-        stacks = [x for x in core.modules() if isinstance(x, nn.ModuleList)]
-        self._layers = next((stack for stack in stacks if len(stack) == count), nn.ModuleList())
-        self._kinds = getattr(config.get_text_config(), "layer_types", None) or [None] * count
+        self._encoding, self._decoding = cache(self._encode), cache(self._decode)
 
-    def depths(self) -> dict[int, int]:
-        """The whole model's figures are the sum of those at each depth, times its factor.
-
-        With 40 equal layers, that is f(1) + 39 * (f(2) - f(1)), or {1: -38, 2: 39}.
-        """
-        factors, first = Counter({1: 1}), dict[Hashable, int]()
-        for number, layer in list(enumerate(self._layers))[1:]:
-            shapes = [(name, each.shape) for name, each in layer.named_parameters()]
-            alike = first.setdefault((self._kinds[number], *shapes), number)
-            factors.update({alike + 1: 1, alike: -1})
-        return {depth: factor for depth, factor in factors.items() if factor}
-
-    def prompt(self, length: int, max_length: int) -> Counter[Step]:
-        """The steps that take in a prompt. One stands for all that run the same program."""
-        _require_few(length)
-        engine, steps, first = self._engine(max_length), Counter[Step](), dict[Hashable, Step]()
-        start = 0
-        while length:
-            step = engine.next_step(start, length)
-            program = step.size, engine.bucket_for(step.start + step.size)
-            steps[first.setdefault(program, replace(step, count=step.size, pads_left=False))] += 1
-            start, length = step.stop, length - step.count
-        return steps
-
-    def step(self, depth: int, batch: int, max_length: int, step: Step) -> ir.Module:
-        _require_few(batch * max_length)
-        with self._cut_to(depth):
-            engine, ids = (
-                self._engine(max_length, depth),
-                torch.zeros(batch, step.size, dtype=torch.long),
-            )
-            tokens = {"input_ids": ids} | ({"position_ids": ids} if engine.takes_positions else {})
-            mask = torch.ones(batch, step.stop, dtype=torch.bool)
-            call = engine.call_for(cache := engine.new_cache(), step, Request(tokens, mask))
-            engine.lend_state(cache, call)
-            return import_model(engine.caller(Decoder, cache), (), call | {"order": None}).module
+    def serving(self, batch: int, context: int) -> Workload:
+        self.require_positions(context)
+        if (tokens := batch * context) > 2**28:  # masks are real, even while a model is sized
+            raise Error(f"the batch and the context make {tokens:,} tokens, which no cache holds")
+        if not self.decodes:
+            return Workload({self._encoding(batch, context): 1})
+        if self.model.config.is_encoder_decoder:
+            return self._translating(batch, context)
+        steps = self._steps
+        batching = replace(steps.paged.batching, max_length=context, max_batch=batch)
+        chunks = Counter(steps.of(each.shape) for each in batching.launches([(0, context)]))
+        chunks.update([] if self._image is None else [self._image])
+        last = steps.of(batching.shape_of([Step(context - 1, 1, 1)] * batch))
+        return Workload(chunks, last, self._state(batch, context))
 
     def require_positions(self, length: int) -> None:
         if self._positions and length > self._positions:
             raise Error(f"the context is {length}, but the model has {self._positions} positions")
 
-    def encoding(self, depth: int, batch: int, length: int) -> ir.Module:
-        ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
-        with self._cut_to(depth):
-            return import_model(self.model, (), {"input_ids": ids, "attention_mask": ids}).module
+    @property
+    def left_out(self) -> list[str]:
+        """The parts of the model that are not sized, such as "audio"."""
+        config = self.model.config
+        if config.is_encoder_decoder or (text := config.get_text_config()) is config:
+            return []
+        sized = [None, text, None if self._image is None else config.vision_config]
+        parts = (x for x in config.sub_configs if all(getattr(config, x) is not y for y in sized))
+        return [name.removesuffix("_config").replace("_", " ") for name in parts]
 
-    def _engine(self, max_length: int, depth: int | None = None) -> Engine:
-        """An engine remembers the state that the model needs, which depends on the depth."""
-        if (key := (max_length, depth)) not in self._engines:
-            setup = Setup(Program({}, Cards()), Entry, Lender(max_length, memory_bytes=1 << 50))
-            self._engines[key] = Engine(self.model, setup)
-        return self._engines[key]
+    def paged(self, max_length: int, max_batch: int) -> PagedModel:
+        return PagedModel(self.model, max_length, max_batch, self._options)
 
-    @contextmanager
-    def _cut_to(self, depth: int) -> Iterator[None]:
-        layers = list(self._layers)
-        del self._layers[depth:]
+    @cached_property
+    def _steps(self) -> "PagedSteps":
+        """A step takes as long under any rotary frequencies, and over pools of any size."""
+        paged = self.paged(fixed_length(self.model) or SHORT_CHUNK, 1)
+        paged.make_pools(paged.groups, pages=128)
+        return PagedSteps(paged)
+
+    def _state(self, batch: int, context: int) -> dict[str, float]:
+        """A sequence has whole pages, and in a sliding layer only those that its window meets."""
+        decoder, state = self._steps.paged.decoder, dict[str, float]()
+        pools, rows = dict(decoder.named_buffers(recurse=False)), round_up(context, SHORT_CHUNK)
+        for name in *pools, *decoder.paging.shared:
+            layer, pool = layer_of(name), decoder.paging.shared.get(name, name)
+            groups = (x for x in decoder.paging.groups if layer in x.layers and not x.recurs)
+            slots = next(groups).width(SHORT_CHUNK, rows) if name.startswith(ROWS) else 1
+            needed = self.skeleton.layers_like(layer) * batch * slots
+            state[pool] = state.get(pool, 0) + needed / pools[pool].shape[1]
+        return state
+
+    @cached_property
+    def _image(self) -> Traced | None:
+        """Turns the largest image into features, if the config says what the processor makes."""
+        config, model = self.model.config, self.model
+        size = getattr(getattr(config, "vision_config", None), "image_size", None)
+        if not isinstance(size, int) or not hasattr(model, "get_image_features"):
+            return None
+        tiles, more = 1, {}
+        if grids := getattr(config, "image_grid_pinpoints", None):
+            largest = max(grids, key=prod)
+            tiles, more = 1 + prod(largest) // size**2, {"image_sizes": [largest]}
+        shape = tiles, getattr(config.vision_config, "num_channels", 3), size, size
+        pixels = torch.empty(shape, dtype=torch.float16, device="meta")
+        part = _Part(model, lambda **x: model.get_image_features(**x, **more).pooler_output)
         try:
-            yield
-        finally:
-            self._layers.extend(layers[depth:])
+            return _traced(part, {"pixel_values": pixels})
+        except Error:  # it needs more of its processor's output, and `left_out` says so
+            return None
+
+    def _encode(self, batch: int, length: int) -> Traced:
+        model, name = self.model, self.model.main_input_name
+        if name == "input_ids":
+            ids = torch.ones(batch, length, dtype=torch.long, device="meta")
+            inputs = {"input_ids": ids, "attention_mask": ids.clone()}
+        elif example := random_inputs(model, torch.float16, batch, 1):
+            inputs = {name: example[name]}
+        else:
+            raise UnsupportedError(f"the config does not give the size of {name}")
+        if not self.decodes:
+            return _traced(model, inputs)
+        # A generator lets the length of a text vary, so nothing that follows from it is a constant.
+        varies = {1: torch.export.Dim("length", max=round_up(length, SHORT_CHUNK))}
+        sizes = dict.fromkeys(inputs, varies) if name == "input_ids" else None
+        entry = self._new_entry(_Part(model, model.get_encoder()), sizes)
+        return entry.select((), dict(inputs)).stages["torch"]
+
+    def _translating(self, batch: int, context: int) -> Workload:
+        """No server pages an encoder-decoder, so these are the programs of its generator."""
+        encoder = self._encoding(1, context)
+        first, _, _ = self._decoding(1, context)
+        _, last, names = self._decoding(batch, context)
+        state = {name: self.skeleton.layers_like(layer_of(name)) for name in names}
+        return Workload({encoder: 1, first: 1}, last, state)
+
+    def _decode(self, batch: int, context: int) -> tuple[Traced, Traced, list[str]]:
+        """Gives the first step after the encoder, the last one, and the names of their caches."""
+        with mlir_context():
+            result = yielded_by(main_of(self._encoding(1, context)))[0]
+            _, length, width = host_info(result.type).shape
+        states = torch.zeros(batch, length, width, dtype=torch.float16)
+        given = {"encoder_outputs": (states,), "decoder_input_ids": torch.zeros(batch, 1).long()}
+        program, lender = _Rehearsal(), Lender(context, _ROOMY.ddr_bytes)
+        generator = generator_of(self.model, Setup(program, self._new_entry, lender))
+        cache = generator(**given, use_cache=True).cache
+        if context > 1:
+            cache.advance(cache.extent.after(context - 2))
+            generator(**given, cache=cache)
+        return program.traces[0], program.traces[-1], list(cache.state)
+
+    def _new_entry(self, *args: object) -> Entry:
+        return empty_program(self.model, self._options, Writes.CARD)[1](*args)
 
 
-def _require_few(tokens: int) -> None:
-    """Masks are real even while a model is sized. No cards could cache so many tokens."""
-    if tokens > 2**28:
-        raise Error(f"the batch and the context make {tokens:,} tokens, which no cache can hold")
+class PagedSteps:
+    """Traces the programs of a `PagedModel` that has its pools, each of them once."""
+
+    def __init__(self, paged: PagedModel) -> None:
+        self.paged, self.of = paged, cache(self._trace)
+
+    def _trace(self, shape: Shape) -> Traced:
+        return _traced(self.paged.decoder, self.paged.arguments(Launch(shape, []), []))
+
+
+@paused_collector()
+def _traced(model: nn.Module, inputs: Mapping[str, object]) -> Traced:
+    return import_model(model, (), dict(inputs)).module.operation
+
+
+class _Rehearsal(Program):
+    """Notes the steps that a generator would run, and runs none."""
+
+    def __init__(self) -> None:
+        super().__init__({}, Cards())
+        self.traces: list[Traced] = []
+
+    def run(self, variant: Variant, *_: object, **__: object) -> Tensor:
+        self.traces.append(variant.stages["torch"])
+        return torch.zeros(1, 1, 1)
+
+
+class _Part(nn.Module):
+    """A call of part of a model, in which modules and weights have the paths of the whole."""
+
+    def __init__(self, model: nn.Module, call: Callable[..., object]) -> None:
+        super().__init__()
+        vars(self).update(_modules=model._modules, _parameters=model._parameters, _call=call)
+
+    def forward(self, **inputs: Tensor) -> object:
+        return vars(self)["_call"](**inputs)

@@ -1,0 +1,163 @@
+"""A model without its weights and without most of its layers, from its config alone."""
+
+import copy
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import suppress
+from itertools import product
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ktir.errors import Error
+from ktir.integrations.hugging_face.loading import load_config, loading, on_meta
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedConfig
+
+
+class Adapter(NamedTuple):
+    config: "PeftConfig"
+    dtype: torch.dtype = torch.float32
+    """That of its weights. PEFT widens them as it loads them, unless it is told not to."""
+
+
+class Skeleton:
+    """A model on `meta`, in float16, which ends as soon as it has two layers of each kind.
+
+    Two equal layers are compiled as one function, just as forty are. So the second stands for all
+    the later ones: of 40 equal layers, the first counts once and the second 39 times.
+    """
+
+    def __init__(self, source: object) -> None:
+        """`source` is a name, a folder, a config or a model. It may be a PEFT adapter."""
+        config, self.adapters = _configs_of(source)
+        with loading(config.model_type) as hf:
+            classes = [getattr(hf, name, None) for name in config.architectures or ()]
+            if isinstance(source, nn.Module):
+                classes = [type(getattr(source, "get_base_model", lambda: source)())]
+            kind = _generating(hf, config, classes)
+            self._config, self._kind = config, kind or hf.AutoModel
+        if kind is None:
+            config.use_cache = False
+        self.model, self.generates = self.whole(), kind is not None
+        self.format = _format_of(self.model)
+        self.core = self.model.get_decoder() if self.generates else self.model
+        """The part that has the layers."""
+        text = copy.deepcopy(config).get_text_config(decoder=self.generates or None)
+        count = getattr(text, "num_decoder_layers", None) or getattr(text, "num_hidden_layers", 0)
+        stacks = (x for x in self.core.modules() if isinstance(x, nn.ModuleList))
+        layers = next((stack for stack in stacks if len(stack) == count), nn.ModuleList())
+        self._counts = Counter(_stand_ins(layers, getattr(text, "layer_types", None)))
+        del layers[max(self._counts, default=0) + 1 :]
+        paths = {module: path for path, module in self.model.named_modules()}
+        self._numbers = {f"{paths[layer]}.": number for number, layer in enumerate(layers)}
+
+    def whole(self) -> Any:
+        """Builds the model with all of its layers."""
+        with loading(self._config.model_type):
+            model = on_meta(self._kind, self._config, torch.float16)
+            for name, adapter in self.adapters.items():
+                _add_adapter(model, name, adapter, list(self.adapters))
+        return model
+
+    def layers_like(self, number: int) -> int:
+        """Gives how many of the whole model's layers this one stands for."""
+        return self._counts[number] if self._counts else 1
+
+    def repeats(self, path: str) -> int:
+        """Gives how many of the whole model's modules or weights the one at a path stands for."""
+        return next(
+            (self._counts[n] for x, n in self._numbers.items() if f"{path}.".startswith(x)), 1
+        )
+
+
+def _stand_ins(layers: nn.ModuleList, types: list[str] | None) -> list[int]:
+    """Gives, for each layer, the number of the one that stands for it."""
+    alike, numbers = dict[Hashable, list[int]](), []
+    for number, layer in enumerate(layers):
+        shapes = ((name, each.shape) for name, each in layer.named_parameters())
+        earlier = alike.setdefault((types and types[number], *shapes), [])
+        earlier.append(number)
+        numbers.append(earlier[:2][-1])
+    return numbers
+
+
+def _configs_of(source: Any) -> tuple["PreTrainedConfig", dict[str, Adapter]]:
+    """Gives a copy of the base model's config, and those of the adapters that add work to it."""
+    config = getattr(source, "config", source)
+    if not hasattr(config, "model_type"):
+        if (adapter := _adapter_in(str(source))) is None:
+            return load_config(str(source)), {}
+        return load_config(str(adapter.base_model_name_or_path)), {"default": Adapter(adapter)}
+    adapters = {}
+    for layer in source.modules() if hasattr(source, "peft_config") else ():
+        if hasattr(layer, "base_layer") and not (layer.merged or layer.disable_adapters):
+            for name, (path, weight) in product(layer.active_adapters, layer.named_parameters()):
+                if f".{name}." in f"{path}.":
+                    adapters[name] = Adapter(source.peft_config[name], weight.dtype)
+    return copy.deepcopy(config), adapters
+
+
+def _adapter_in(name: str) -> "PeftConfig | None":
+    with loading(name) as hf:
+        found = None
+        with suppress(OSError, ValueError):  # `load_config` will say what is wrong with the name
+            found = hf.utils.find_adapter_config_file(name)
+        if found is None:
+            return None
+        if not hf.utils.is_peft_available():
+            raise Error(f"{name} is a PEFT adapter, so it needs peft: pip install peft")
+        from peft import PeftConfig
+
+        adapter: PeftConfig = PeftConfig.from_pretrained(name)
+    if not adapter.base_model_name_or_path:
+        raise Error(f"the adapter {name} does not name its base model")
+    return adapter
+
+
+def _add_adapter(model: nn.Module, name: str, given: Adapter, active: list[str]) -> None:
+    """An adapter that learns a prompt adds tokens to the context, and nothing to the model."""
+    from peft import inject_adapter_in_model
+    from peft.functional import set_adapter
+
+    adapter, dtype = copy.deepcopy(given)
+    if not adapter.is_prompt_learning:
+        if hasattr(adapter, "init_lora_weights"):
+            adapter.init_lora_weights = True  # other ways need the values of the weights
+        with torch.device("meta"):
+            inject_adapter_in_model(adapter, model, name)
+        for path, weight in model.named_parameters():
+            if f".{name}." in f"{path}.":
+                weight.data = weight.data.to(dtype)
+        set_adapter(model.eval(), active[: active.index(name) + 1])
+
+
+def _generating(hf: ModuleType, config: "PreTrainedConfig", classes: list[Any]) -> Any:
+    """Gives the auto class that generates with a config, unless the model is known not to."""
+    known = [each for each in classes if hasattr(each, "can_generate")]
+    if known and not any(each.can_generate() for each in known):
+        return None
+    kinds = [hf.AutoModelForImageTextToText, hf.AutoModelForSeq2SeqLM]
+    if config.is_encoder_decoder:
+        kinds.append(hf.AutoModelForSpeechSeq2Seq)
+    elif type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0):
+        return None
+    else:
+        kinds.insert(0, hf.AutoModelForCausalLM)
+    kind = next((each for each in kinds if type(config) in each._model_mapping), None)
+    return kind or next(iter(known), None)
+
+
+def _format_of(model: nn.Module) -> str | None:
+    """Names the formats of the layers that a checkpoint has quantised, as the card holds them."""
+    formats = set()
+    for layer in model.modules():
+        if (scheme := getattr(layer, "quantization_scheme", None)) and (weights := scheme.weights):
+            name = f"{'fp' if weights.type == 'float' else 'int'}{weights.num_bits}"
+            is_widened = weights.type == "int" and scheme.input_activations is None
+            formats.add(f"{name} widened to float16" if is_widened else name)
+    return " and ".join(sorted(formats)) or None
