@@ -9,6 +9,8 @@ from ktir.layout import round_up
 from ktir.machine.formats import F16
 
 LANES = F16.lanes
+Widths = tuple[int, int]
+"""The most keys in a block that the band cuts, and in one that it does not."""
 
 
 class Blocks(NamedTuple):
@@ -31,7 +33,7 @@ class Tiles(NamedTuple):
     shift: int
 
 
-def tiles_of(band: Band, queries: int, keys: int, height: int, width: int) -> Iterator[Tiles]:
+def tiles_of(band: Band, queries: int, keys: int, height: int, widths: Widths) -> Iterator[Tiles]:
     """Gives runs of tiles that are alike, so that one time loop can serve each run.
 
     Under a causal mask no two are. Under a sliding window all but the first few are.
@@ -40,15 +42,15 @@ def tiles_of(band: Band, queries: int, keys: int, height: int, width: int) -> It
 
     def alike(start: int) -> tuple[int, tuple[Blocks, ...]]:
         size, moved = min(height, queries - start), start // height * shift
-        blocks = _blocks(band, start, size, keys, width)
+        blocks = _blocks(band, start, size, keys, widths)
         return size, tuple(each._replace(start=each.start - moved) for each in blocks)
 
     for (size, _), run in groupby(range(0, queries, height), alike):
         first, *others = run
-        yield Tiles(first, size, 1 + len(others), _blocks(band, first, size, keys, width), shift)
+        yield Tiles(first, size, 1 + len(others), _blocks(band, first, size, keys, widths), shift)
 
 
-def _blocks(band: Band, first: int, size: int, keys: int, width: int) -> tuple[Blocks, ...]:
+def _blocks(band: Band, first: int, size: int, keys: int, widths: Widths) -> tuple[Blocks, ...]:
     """Lists the blocks that a tile of queries sees, in whole sticks. The first is a lone one."""
     last = first + size - 1
     start = min(max(first + band.low, 0), keys - 1) // LANES * LANES
@@ -59,6 +61,7 @@ def _blocks(band: Band, first: int, size: int, keys: int, width: int) -> tuple[B
     spans = [(start, begin), (begin, end), (end, stop)] if begin < end else [(start, stop)]
     runs = []
     for low, high in ((low, high) for low, high in spans if low < high):
+        width = widths[(low, high) == (begin, end)]
         even = min(round_up(-(-(high - low) // -(-(high - low) // width)), LANES), high - low)
         count, rest = divmod(high - low, even)
         runs += [(low, even, count), *([(high - rest, rest, 1)] if rest else [])]

@@ -16,9 +16,9 @@ from ktir.compute import Choice
 from ktir.dialect.attention import Band
 from ktir.opfuncs import Kind
 from ktir.passes.graph.band_blocks import LANES, Blocks, Tiles, tiles_of
+from ktir.passes.graph.row_sums import divided, product_pays, sums_by_product
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from ktir.passes.torch_to_ktir.long_dims import compensated_add
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
 from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.narrow import in_dl16
@@ -34,11 +34,13 @@ MAX_WIDTH = 1024
 """DL16 holds each integer up to this, so the device can compare positions within a block."""
 LX_SHARE = 3
 """A block of scores takes this part of LX, which leaves room for its mask, queries and sums."""
-BANDS = 8
+BANDS = 16
 """A tile has this part of the queries that a key meets, and so wastes about as much."""
 NARROW = 2 * LANES
 SHORT_SUM = 8
-"""A sum of more blocks also carries what rounding has lost from it, as in Kahan's summation."""
+"""More blocks are summed in two levels, so that no total is rounded much more often than this."""
+
+_ONCE = Trip(0, 1)
 
 Narrow = Callable[[Tensor], Tensor]
 
@@ -98,8 +100,13 @@ def blockwise(a: Scores) -> list[Tensor]:
     if _is_narrowly_long(a):
         rows, width = LANES * prod(a.shape[:-1]), NARROW
     reach = int(a.band.seen(queries, keys).max())
+    widest = width
+    if reach > width and not (_is_narrowly_long(a) or _dtype(a) == FLOAT32 or a.operands):
+        # Each block pays to rescale its rows' sums, so fewer rows and more keys are quicker. A
+        # block with no mask can also have the room that a mask would take.
+        rows, widest = max(rows // 2, 1), 4 * width
     is_banded = int(a.band.seen(queries, keys).min()) < keys
-    height = max(reach // BANDS, width // 4, LANES) if is_banded else queries + LANES
+    height = max(reach // BANDS, width // 8, LANES) if is_banded else queries + LANES
     # Heads that share their keys come first, since they then read them once.
     shared = [n for n in range(len(heads)) if not (a.key.view.moves(n) or a.value.view.moves(n))]
     together = {n: _divisor(heads[n], rows // LANES) for n in shared[-1:]}
@@ -109,7 +116,7 @@ def blockwise(a: Scores) -> list[Tensor]:
 
     def over_heads(dim: int, narrow: Narrow, *results: Tensor) -> Sequence[Tensor]:
         if dim == len(heads):
-            for tiles in tiles_of(a.band, queries, keys, height, width):
+            for tiles in tiles_of(a.band, queries, keys, height, (width, widest)):
                 results = (*repeat(tiles.trips, partial(_tile, a, narrow, tiles), *results),)
             return results
 
@@ -167,26 +174,37 @@ def _tile(a: Scores, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) 
     crosswise = _is_narrowly_long(a)
     value = a.value.dense() if crosswise else _copy_single_head(heads(a.value), a.value)
 
-    def absorb(blocks: Blocks, inner: Trip, *before: Tensor) -> list[Tensor]:
+    by_product = not crosswise and product_pays(a, prod(query.shape[:-1]))
+
+    def absorb(blocks: Blocks, inner: Trip, *before: Tensor, outer: Trip = _ONCE) -> list[Tensor]:
         def columns(x: Tensor, dim: int) -> Tensor:
             run = trip.slice(x, dim, blocks.size * blocks.trips, blocks.start, tiles.shift)
-            return inner.slice(run, dim, blocks.size)
+            return inner.slice(outer.slice(run, dim, blocks.size * inner.count), dim, blocks.size)
 
         scores = matmul(query, columns(key, -2).transpose())
         for change in a.changes:
             scores = change.of(lambda x: columns(rows(x), -1)).apply(scores)
         scores = _within_band(scores, blocks, inner)
-        return _absorbed(scores, columns(value, -2), *before)
+        return _absorbed(scores, columns(value, -2), by_product, *before)
+
+    def absorb_group(blocks: Blocks, outer: Trip, top: Tensor, *kept: Tensor) -> list[Tensor]:
+        zeros = (x.full(x.shape, 0).wide() for x in kept)
+        each = partial(absorb, blocks, outer=outer)
+        return _merged([top, *kept], repeat(blocks.trips // outer.count, each, top, *zeros))
 
     first, *others = tiles.blocks
-    state = absorb(first, Trip(0, 1))
-    if sum(blocks.trips for blocks in tiles.blocks) > SHORT_SUM:
-        state += [x.full(x.shape, 0).wide() for x in state[1:]]
+    state = absorb(first, _ONCE)
     for blocks in others:
+        if blocks.trips > SHORT_SUM and blocks.band == Band():
+            size = isqrt(blocks.trips - 1) + 1
+            grouped = blocks._replace(trips=blocks.trips // size * size)
+            state = repeat(blocks.trips // size, partial(absorb_group, grouped), *state)
+            rest = blocks.start + grouped.trips * blocks.size, blocks.trips % size
+            blocks = blocks._replace(start=rest[0], trips=rest[1])
         state = repeat(blocks.trips, partial(absorb, blocks), *state)
-    top, total, sums, *_ = state
-    total = maximum(total, 1) if a.is_safe else total
-    parts = sums / total, top + log(total.to(FLOAT32))
+    top, total, sums = state
+    total = maximum(total, 1) if a.may_see_nothing else total
+    parts = divided(sums, total), top + log(total.slice(-1, 0, 1).to(FLOAT32))
     _settle_sticks(query.builder, recorded, prod(query.shape[:-1]), crosswise)
     return [written(whole, rows(whole), part) for whole, part in zip(results, parts, strict=True)]
 
@@ -233,24 +251,22 @@ def _within_band(scores: Tensor, blocks: Blocks, trip: Trip) -> Tensor:
     return scores
 
 
-def _absorbed(scores: Tensor, values: Tensor, *before: Tensor) -> list[Tensor]:
-    """The top, the total and the sums, and then what the last two have lost, if that is kept."""
+def _absorbed(scores: Tensor, values: Tensor, by_product: bool, *before: Tensor) -> list[Tensor]:
+    """Gives the top, the total and the sums after one more block."""
     # A floor spares a row that is hidden so far the NaN of -inf less -inf. Exports hold
     # bfloat16 as DL16, where its own lowest value is no higher than -inf.
     floor = before[0] if before else -(2.0**31) if scores.dtype == BFLOAT16 else lowest(scores)
     top = maximum(reduce("max", scores, [-1]), floor)
     terms = _exp_less(scores, top, values.dtype)
-    parts = [reduce("sum", terms, [-1]), matmul(terms, values)]
-    if not before:
-        return [top, *parts]
-    keep, kept, lost = _exp_less(before[0], top, values.dtype), before[1:3], before[3:]
-    if not lost:
-        return [top, *(old * keep + part for old, part in zip(kept, parts, strict=True))]
-    pairs = [
-        compensated_add(old * keep, error * keep, part)
-        for old, error, part in zip(kept, lost, parts, strict=True)
-    ]
-    return [top, *(total for total, _ in pairs), *(error for _, error in pairs)]
+    total = sums_by_product(terms) if by_product else reduce("sum", terms, [-1])
+    own = [top, total, matmul(terms, values)]
+    return _merged(before, own) if before else own
+
+
+def _merged(before: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
+    """Adds an earlier total and earlier sums to later ones, whose top is at least as high."""
+    keep = _exp_less(before[0], later[0], later[2].dtype)
+    return [later[0], *(old * keep + new for old, new in zip(before[1:], later[1:], strict=True))]
 
 
 def _exp_less(x: Tensor, top: Tensor, dtype: DType) -> Tensor:

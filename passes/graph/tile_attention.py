@@ -1,6 +1,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from math import prod
 
 from torch_mlir import ir
 
@@ -11,11 +12,13 @@ from ktir.layout import round_up
 from ktir.passes.framework.base import Pass
 from ktir.passes.graph import blockwise
 from ktir.passes.graph.band_blocks import LANES
+from ktir.passes.graph.row_sums import divided, product_pays, sums_by_product
 from ktir.passes.graph.splicing import Reader, replace_ops
 from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT32
 from ktir.passes.torch_to_ktir.loops import empty
 from ktir.passes.torch_to_ktir.moves import arange, box, pad, update
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
+from ktir.passes.torch_to_ktir.rules.arithmetic import maximum
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
 from ktir.passes.torch_to_ktir.tensor import Tensor
@@ -77,7 +80,11 @@ def _at_once(a: Scores) -> Iterator[Tensor]:
     scores = a.whole()
     terms, total = a.terms(scores)
     if a.shape[-1] > a.value.shape[-1] and terms.dtype == a.value.dtype:
-        yield matmul(terms.wide(), a.value) / total  # divide whichever has the shorter rows
+        divisor = total
+        if product_pays(a, prod(a.shape[:-1])):
+            divisor = sums_by_product(terms.wide())
+            divisor = maximum(divisor, 1) if a.may_see_nothing else divisor
+        yield divided(matmul(terms.wide(), a.value), divisor)  # whichever has the shorter rows
     else:
         yield matmul((terms / total).to(a.value.dtype), a.value)
     yield reduce("max", scores, [-1]) + log(total.to(FLOAT32))

@@ -79,6 +79,11 @@ class Scores:
     def operands(self) -> list[Tensor]:
         return [x for change in self.changes for x in change.operands]
 
+    @property
+    def may_see_nothing(self) -> bool:
+        """Whether the masks may hide every key from some query, which must then give zeros."""
+        return self.is_safe and bool(self.changes or not self.band.seen(*self.shape[-2:]).all())
+
     def whole(self) -> Tensor:
         """Computes all the scores at once, with -inf outside the band."""
         query, key = self.query, self.key
@@ -95,8 +100,7 @@ class Scores:
 
     def terms(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Gives the exponentials of the `whole` scores, and each row's sum of them."""
-        has_empty_rows = not self.band.seen(*self.shape[-2:]).all()
-        if not (self.is_safe and (self.changes or has_empty_rows)):
+        if not self.may_see_nothing:
             return softmax_terms(scores, -1)
         floor: Operand = lowest(scores)
         if scores.dtype == BFLOAT16 and (last := self._with_one_mask()[-1]).only_hides:

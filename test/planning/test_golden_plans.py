@@ -63,9 +63,9 @@ batchmatmul     32x2048x2048x128   m/32           trips 8   lx ddr -> lx
 max             32x2048x2048       d1/32          trips 8   lx -> lx
 sub             32x2048x2048       d1/32          trips 8   lx lx -> lx
 exp             32x2048x2048       d1/32          trips 8   lx -> lx
-sum             32x2048x2048       d1/32          trips 8   lx -> lx
+batchmatmul     32x2048x64x2048    m/32           trips 8   lx ddr -> lx
 batchmatmul     32x2048x128x2048   m/32           trips 8   lx ddr -> lx
-realdiv         32x2048x128        d1/32          trips 8   lx lx -> ddr
+realdiv         32x2048x2x64       d1/32          trips 8   lx lx -> ddr
 """,
     )
 

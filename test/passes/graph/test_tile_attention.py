@@ -159,6 +159,18 @@ def test_a_sum_over_a_thousand_blocks_keeps_its_small_terms():
     torch.testing.assert_close(program(q, k, v), torch.full_like(q, 1.5), rtol=5e-3, atol=0)
 
 
+@pytest.mark.parametrize("keys", [300, 37_000])
+@pytest.mark.parametrize("numerics", ["ieee", "dl16"])
+def test_weights_are_summed_by_a_product_and_in_two_levels(keys, numerics, tmp_path):
+    """The short rows are taken whole. The long ones make groups of blocks, and some are left."""
+    torch.manual_seed(0)
+    args = tuple(torch.randn(1, *shape, 64).half() for shape in [(2, 64), (1, keys), (1, keys)])
+    target, attend = ktir.Target(cores=1, lx_bytes=1 << 20), sdpa()
+    program = ktir.compile(attend, args, target=target, numerics=numerics, strict=True)
+    assert_runs_match(program, attend, args, tmp_path, 2e-2)
+    assert "sum" not in {op.opfunc for op in program.report().ops}
+
+
 @pytest.mark.parametrize("name", ["causal", "window", "spelled additive"])
 def test_neither_scores_nor_mask_are_stored(name):
     args = meta(1, 4, 16384, 128), meta(1, 1, 16384, 128), meta(1, 1, 16384, 128), meta(1)
@@ -178,7 +190,7 @@ def test_blocks_cover_a_band_once(queries, keys, low, high, width):
     )
     rows, columns = np.ogrid[:queries, :keys]
     seen = np.zeros((queries, keys), int)
-    for tiles in tiles_of(band, queries, keys, 128, width):
+    for tiles in tiles_of(band, queries, keys, 128, (width, 2 * width)):
         for trip in range(tiles.trips):
             for start, size, count, (least, most) in tiles.blocks:
                 i, j = np.ogrid[: tiles.size, : size * count]

@@ -1,0 +1,41 @@
+"""The sums of attention's weights, by which its result is divided.
+
+The matrix unit multiplies 64 pairs in two thirds of the time that the vector unit takes to add one
+number. So a product with a stick of ones is the quicker way to sum long rows. It leaves each row's
+total in every lane of a stick, where it can divide the result a stick at a time.
+"""
+
+from math import prod
+
+from ktir.passes.graph.band_blocks import LANES
+from ktir.passes.torch_to_ktir.moves import arange
+from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.scores import Scores
+from ktir.passes.torch_to_ktir.tensor import Tensor
+
+ROWS_PER_CORE, LONG_ROW = 64, 4 * LANES
+
+
+def product_pays(a: Scores, rows: int) -> bool:
+    """Whether so many rows at a time are enough to hide the time that reading the ones takes."""
+    fits = a.value.dtype.itemsize == 2 and a.value.shape[-1] % LANES == 0
+    is_many = rows // a.query.builder.target.cores >= ROWS_PER_CORE
+    return bool(fits and is_many and a.shape[-1] >= LONG_ROW)
+
+
+def sums_by_product(terms: Tensor) -> Tensor:
+    """Gives `[..., rows, 64]`."""
+    # A product has at most two loops over its rows, so the ones are repeated for any others.
+    *heads, _, keys = terms.shape
+    longest = max(range(len(heads)), key=heads.__getitem__, default=None)
+    shape = (*(1 if dim == longest else size for dim, size in enumerate(heads)), keys, LANES)
+    ones = (arange(terms, 0, prod(shape)) >= 0).to(terms.dtype).reshape(shape)
+    return matmul(terms, ones)
+
+
+def divided(sums: Tensor, total: Tensor) -> Tensor:
+    """`total` has each row's number once, or in every lane of a stick."""
+    if total.shape[-1] == 1:
+        return sums / total
+    sticks = sums.reshape((*sums.shape[:-1], sums.shape[-1] // LANES, LANES))
+    return (sticks / total.unsqueeze(-2)).reshape(sums.shape)
