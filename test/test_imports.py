@@ -70,6 +70,11 @@ def test_only_the_front_end_imports_torch(edges):
     assert all(name.startswith("integrations/hugging_face/") for name in knowing), knowing
 
 
+def test_only_its_plugin_imports_vllm(edges):
+    knowing = {name for name, target in edges if target[0] == "vllm"}
+    assert knowing and all(name.startswith("integrations/vllm/") for name in knowing), knowing
+
+
 def test_the_bottom_layer_knows_no_mlir(edges):
     users = {name.partition("/")[0] for name, target in edges if target[0] == "torch_mlir"}
     assert {part for part in users if depth(part) == len(LAYERS)} == set()

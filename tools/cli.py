@@ -61,6 +61,18 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-new-tokens", type=_count, default=32, metavar="N", help="the most to generate (32)")
     add("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
     _add_options(generate)
+    text = "serve a model on the simulated card, with vLLM's OpenAI API"
+    serve = commands.add_parser(
+        "serve",
+        help=text,
+        description=text,
+        usage="ktir serve MODEL [flags]",
+        epilog="All other flags are vLLM's, which `vllm serve --help` lists. MODEL is a Hugging "
+        "Face name or folder. It listens on 127.0.0.1:8000 unless --host or --port is given.",
+        allow_abbrev=False,
+    )
+    serve.set_defaults(load_pass_plugin=[], passes=None)
+    _add_plain_options(serve.add_argument_group("compiling"))
     text = "model a deployment from its config: cards, memory, latency and throughput"
     add = commands.add_parser("size", help=text, description=text).add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json")
@@ -95,10 +107,19 @@ def _shared_flags() -> shell.Parser:
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add = parser.add_argument_group("compiling").add_argument
+    group = parser.add_argument_group("compiling")
+    _add_plain_options(group)
+    add = group.add_argument
+    add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
+    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
+    add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")
+
+
+def _add_plain_options(group: argparse._ArgumentGroup) -> None:
+    """Adds the options that are plain values, which a server can send to its engine's process."""
+    add = group.add_argument
     add("--target", metavar="FILE", help=_TARGET_HELP)
     add("--cache-dir", metavar="FOLDER", help="keep plans there ($KTIR_CACHE_DIR)")
-    add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
     add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")
     add("--cards", type=_count, metavar="N", help="from 1 to 8 (1)")
     add("--tp-plan", type=_json, metavar="JSON", help='as in \'{"*.up_proj": "colwise"}\'')
@@ -110,13 +131,22 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--quantize", choices=SCHEMES, help="compute linear layers in a narrow format")
     add("--quantize-exclude", action="append", metavar="PATH", help="a module to leave out of that")
     add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")
-    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
-    add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = build_parser().parse_args(argv)
-    return shell.exit_status("ktir", partial(_main, flags))
+    parser = build_parser()
+    flags, others = parser.parse_known_args(argv)
+    if flags.command == "serve":
+        return shell.exit_status("ktir", partial(_serve, flags, others))
+    return shell.exit_status("ktir", partial(_main, parser.parse_args(argv)))
+
+
+def _serve(flags: argparse.Namespace, others: Sequence[str]) -> int:
+    from ktir.integrations.vllm.serve import serve
+    from ktir.tools.models import options_from
+
+    serve(others, options_from(flags))
+    return shell.Status.OK
 
 
 def _main(flags: argparse.Namespace) -> int:

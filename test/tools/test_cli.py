@@ -4,8 +4,10 @@ import pty
 import re
 import subprocess
 import sys
+from importlib.metadata import PackageNotFoundError
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -304,3 +306,10 @@ def test_a_wrong_target_is_named(command, text):
     Path("card.json").write_text(text)
     status, _, err = command("compile", MLP, "--target", "card.json")
     assert status == 1 and "cannot read the target card.json: " in err
+
+
+@pytest.mark.parametrize("found", [PackageNotFoundError(), "0.1.0"])
+def test_serve_gives_the_steps_to_install_vllm(command, monkeypatch, found):
+    monkeypatch.setattr("ktir.integrations.vllm.install.version", Mock(side_effect=[found]))
+    status, _, errors = command("serve", "some/model", "--cards", "2", "--port", "8001")
+    assert status == 1 and "make vllm" in errors and "-m ktir.integrations.vllm.install" in errors

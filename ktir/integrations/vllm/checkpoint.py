@@ -15,11 +15,9 @@ def load_checkpoint(config: VllmConfig, unused: tuple[str, ...] = ()) -> Any:
     model = config.model_config
     source = {"revision": model.revision, "token": model.hf_token}
     source["cache_dir"] = config.load_config.download_dir
-    stated, changes = load_config(model.hf_config_path or model.model, **source), model.hf_overrides
-    if callable(changes):
-        stated = changes(stated)
+    stated = load_config(model.hf_config_path or model.model, **source)
+    if callable(model.hf_overrides):
+        stated = model.hf_overrides(stated)
     else:
-        plain = {name: x for name, x in changes.items() if not isinstance(x, dict)}
-        stated.update(plain)
-        model._apply_dict_overrides(stated, {n: x for n, x in changes.items() if n not in plain})
+        model._apply_dict_overrides(stated, model.hf_overrides)
     return load_model(model.model, stated, model.dtype, meta=False, may_lack=unused, **source)

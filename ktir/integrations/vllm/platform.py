@@ -83,8 +83,13 @@ class KtirPlatform(Platform):
         if vllm_config.model_config is None:  # vLLM makes such configs for their defaults
             return
         require_supported_engine(vllm_config)
+        model, limits = vllm_config.model_config, vllm_config.scheduler_config
+        if model.multimodal_config:
+            model.multimodal_config.language_model_only = True
+        if pools := model.runner_type == "pooling":  # which takes each prompt whole, with no cache
+            limits.enable_chunked_prefill = vllm_config.cache_config.enable_prefix_caching = False
+            limits.max_num_batched_tokens = max(limits.max_num_batched_tokens, model.max_model_len)
         if vllm_config.parallel_config.worker_cls == "auto":
-            pools = vllm_config.model_config.runner_type == "pooling"
             name = "pooling.PoolingWorker" if pools else "generating.GeneratingWorker"
             vllm_config.parallel_config.worker_cls = f"{_HERE}.{name}"
 

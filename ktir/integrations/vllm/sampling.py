@@ -71,6 +71,8 @@ class Sampler(CPUSampler):
         for new in step.scheduled_new_reqs:
             params, done = new.sampling_params, new.num_computed_tokens
             tokens = new.prefill_token_ids
+            if words := params.bad_words_token_ids:  # A tokeniser may have more than the model.
+                params._bad_words_token_ids = [x for x in words if x[-1] < requests.vocab_size]
             most = min(params.max_tokens, requests.max_model_len)
             requests.add_request(new.req_id, new.prompt_len, tokens, done, most)
             self.add_request(requests.req_id_to_index[new.req_id], params)

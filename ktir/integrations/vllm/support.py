@@ -30,6 +30,7 @@ def options_of(config: VllmConfig) -> dict[str, object]:
 def require_supported_engine(config: VllmConfig) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     own_dtype = str(model.dtype).removeprefix("torch.")
+    options_of(config)
     lacking = {
         "vLLM's own parallelism (to divide a model, give `ktir serve` --cards, or set "
         'additional_config={"ktir": {"cards": 2}})': parallel.world_size > 1,
@@ -52,7 +53,9 @@ def require_supported_engine(config: VllmConfig) -> None:
         "moving an encoder's cache elsewhere": config.ec_transfer_config,
         "replacing weights": config.weight_transfer_config,
         "--enable-return-routed-experts": config.aux_output_config.enabled,
+        "vLLM's Rust front end": envs.VLLM_USE_RUST_FRONTEND,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "--profiler-config (use ktir.profile)": config.profiler_config.profiler,
         "--logits-processors": model.logits_processors,
         "--enable-prompt-embeds": model.enable_prompt_embeds,
         "--return-sampling-mask": model.return_sampling_mask,
@@ -75,13 +78,13 @@ def require_supported_request(prompt: EngineInput, params: SamplingParams | Pool
     """Raises vLLM's own kind of error, which its server turns into a status of 400."""
     lacking = {"images, audio or embeddings in a prompt": prompt["type"] != "token"}
     if isinstance(params, SamplingParams):
-        words = params.bad_words_token_ids or ()
         lacking |= {
             "prompt_logprobs, nor echo with logprobs": params.prompt_logprobs is not None,
             "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
             "a seed of more than 64 bits": not -(2**63) <= (params.seed or 0) < 2**63,
-            "so many bad_words": len(words) > envs.VLLM_MAX_NUM_BAD_WORDS
-            or sum(map(len, words)) > envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
+            "a repetition_penalty beyond float32": not 1e-30 < params.repetition_penalty < 1e30,
         }
+    else:
+        lacking["late interaction"] = params.late_interaction_params is not None
     if asked := [name for name, is_asked in lacking.items() if is_asked]:
         raise VLLMValidationError(f"ktir does not support {'; nor '.join(asked)}")

@@ -17,9 +17,9 @@ def start(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model")
         for each in filter(None, (model, tokenizer)):
             each.save_pretrained(folder)
-        for name, text in files.items():
+        for name, data in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(text)
+            (folder / name).write_bytes(data)
         flags = {"enforce_eager": True, "skip_tokenizer_init": not tokenizer} | flags
         return LLM(str(folder), additional_config={"ktir": options}, **flags)
 

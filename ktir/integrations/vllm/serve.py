@@ -1,0 +1,43 @@
+"""`ktir serve` is vLLM's OpenAI server on the simulated card, by default for this machine alone."""
+
+import os
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+
+from ktir.errors import Error
+from ktir.integrations.vllm.install import require_vllm
+
+
+def parse(arguments: Sequence[str], options: Mapping[str, object]) -> Namespace:
+    """Reads vLLM's flags, and puts ktir's options where the worker looks for them."""
+    require_vllm()
+    os.environ["KTIR_VLLM"] = "1"
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM finds one by a public DNS server
+    os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", "86400")  # for compiling a large model
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="ktir", usage="ktir serve MODEL [flags]")
+    serve = make_arg_parser(parser.add_subparsers().add_parser("serve", usage=parser.usage))
+    serve.set_defaults(host="127.0.0.1", model=None)
+    flags: Namespace = parser.parse_args(["serve", *arguments])
+    if not (flags.model_tag or flags.model):
+        raise Error("name the model to serve, as a Hugging Face name or a folder")
+    flags.additional_config = {"ktir": {}, **flags.additional_config}
+    if isinstance(given := flags.additional_config["ktir"], dict):  # The worker refuses all else.
+        given |= options
+    return flags
+
+
+def serve(arguments: Sequence[str], options: Mapping[str, object]) -> None:
+    flags = parse(arguments, options)
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+
+    cli_env_setup()
+    configure_logging_from_args(flags)
+    command = ServeSubcommand()
+    command.validate(flags)
+    command.cmd(flags)
