@@ -109,8 +109,8 @@ class Program:
             current = [(name, self.entries[name], x) for name, x in self._current().items()]
             write_saved(folder, current, self.driver and self.driver.to_json())
 
-    def export_superdsc(self, folder: StrPath, schema: str = "lean") -> None:
-        """Write a SuperDSC bundle for each kernel, in the "lean" or the "classic" schema."""
+    def export_superdsc(self, folder: StrPath, schema: str = "classic") -> None:
+        """Write a SuperDSC bundle for each kernel, in the "classic" or the "lean" schema."""
         from ktir.superdsc.emit import Plan, write_plans
 
         with self._lock, mlir_context():

@@ -23,7 +23,8 @@ APART = [*product(("sim", "superdsc", "upstream"), ("passes", "planning")), ("di
 """The simulator and the emitters read IR and nothing else, and the dialect knows no planner."""
 
 HOOKS = {
-    ("superdsc/interpreter/export", "frontend"): "an export's host functions need the evaluator",
+    ("superdsc/driver/plan", "frontend"): "an export's host functions need the evaluator",
+    ("superdsc/driver/runtime", "integrations"): "a card is reached through torch",
 }
 
 

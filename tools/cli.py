@@ -37,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = compile.add_argument
     add("-o", "--output", metavar="FOLDER", help="save the program")
     add("--superdsc", metavar="FOLDER", help="export SuperDSC bundles")
-    add("--schema", choices=("lean", "classic"), default="lean", help="the SuperDSC schema")
+    add("--schema", choices=("classic", "lean"), default="classic", help="the SuperDSC schema")
     add("--ktir", metavar="FOLDER", help="export upstream KTIR")
     add("--intrinsics", choices=INTRINSICS, default="math", help="KTIR's dialect for exp and such")
     add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")

@@ -14,7 +14,7 @@ from ktir.opfuncs import RESTICKIFY, SHUFFLE, Kind
 class Reading(Enum):
     RESTICKIFY_32_BIT = "only later back ends restickify 32-bit data"
     RESTICKIFY_FROM_LX = "only later back ends restickify a tensor that is in LX"
-    LONG_BUNDLE = "unrolling a bundle to over 10,000 ops may outlast the back end's time limit"
+    LONG_BUNDLE = "a bundle that would unroll to over 10,000 ops is compiled with its loops rolled"
     SPLIT_GATHER = "only later back ends share the indices of a gather or a scatter among cores"
     SHUFFLE_BROADCAST = "only later back ends shuffle one box to several cores, or to more cores"
     DEVICE_INDICES = "only later back ends have fp32toint32, which makes indices on the device"

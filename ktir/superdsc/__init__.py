@@ -1,37 +1,44 @@
-"""SuperDSC, the input of Spyre's back end: run it and verify it without a card."""
+"""SuperDSC, the input of Spyre's back end: verify it, and run it with or without a card."""
 
 import os
-from itertools import chain
 from pathlib import Path
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
+from ktir.superdsc.driver import Driver
+from ktir.superdsc.driver.latest import fresh_driver
 from ktir.superdsc.interpreter.device import Device
-from ktir.superdsc.interpreter.export import MANIFEST, Export
 from ktir.superdsc.interpreter.fields import as_path
 from ktir.superdsc.interpreter.lint import Verifier
+from ktir.superdsc.interpreter.manifest import MANIFEST, read_plans
 from ktir.support.files import whole_folder
 
-__all__ = ["Device", "run", "verify"]
+__all__ = ["Device", "Driver", "load", "run", "verify"]
 
 
-def run(folder: str | os.PathLike[str], *args: object, entry: str | None = None) -> list[Array]:
+def run(
+    folder: str | os.PathLike[str],
+    *args: object,
+    entry: str | None = None,
+    runtime: str = "interpreter",
+) -> list[Array]:
     """Run an exported folder from its files alone, in DL16, on NumPy arrays or torch tensors.
 
     `entry` names an entry point, and the default is that of the program's latest call. Of its
-    plans, the first that takes these shapes runs.
+    plans, the first that takes these shapes runs. `runtime` is "interpreter", or "torch-spyre" for
+    a card, which nobody has tried yet.
 
-    An argument that the model writes to is updated in place, and may not overlap another. To run a
+    An argument that the model writes to is updated in place, and may not overlap another. The
+    model's own state starts from its exported values at every call; `load` keeps it. To run a
     bundle that has no manifest, use `Device`.
     """
-    first = Export(whole_folder(as_path(folder)) / MANIFEST)
-    entries = first.entries()
-    wanted = next((name for name, _ in entries), None) if entry is None else entry
-    if not (paths := [path for name, path in entries if name == wanted]):
-        raise Error(f"{folder} has no entry point {entry!r}, only {', '.join(dict(entries))}")
-    exports = (first if path == first.path else Export(path) for path in paths)
-    latest = next(exports)  # which says what is wrong with arguments that no plan takes
-    return next((each for each in chain([latest], exports) if each.takes(args)), latest).run(args)
+    with fresh_driver(whole_folder(as_path(folder)), runtime) as driver:
+        return driver.run(*args, entry=entry)
+
+
+def load(folder: str | os.PathLike[str], runtime: str = "interpreter") -> Driver:
+    """Open an exported folder for a series of calls, each of which sees the state of the last."""
+    return Driver(whole_folder(as_path(folder)).absolute(), runtime)
 
 
 def verify(path: str | os.PathLike[str]) -> list[Path]:
@@ -41,9 +48,8 @@ def verify(path: str | os.PathLike[str]) -> list[Path]:
     """
     path, verifier = whole_folder(as_path(path)), Verifier()
     if path.name == MANIFEST or os.path.exists(path / MANIFEST):
-        verifier.export(first := Export(path if path.name == MANIFEST else path / MANIFEST))
-        for other in {each: None for _, each in first.entries() if each != first.path}:
-            verifier.export(Export(other))
+        for _, manifest in read_plans(path if path.name == MANIFEST else path / MANIFEST):
+            verifier.export(manifest)
     elif path.suffix.lower() == ".json":
         verifier.file(path)
     elif os.path.exists(path):

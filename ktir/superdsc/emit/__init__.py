@@ -25,7 +25,7 @@ from ktir.support.pool import Pool
 
 __all__ = ["SCHEMAS", "Plan", "write_export", "write_plans"]
 
-VERSION = 4
+VERSION = 5
 
 
 class Plan(NamedTuple):
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 def write_export(
     module: ir.Operation,
     folder: StrPath,
-    schema: str = "lean",
+    schema: str = "classic",
     weights: Mapping[str, HostTensor] | None = None,
 ) -> None:
     """Write a verified `scratchpad` module to a folder. Call it inside `mlir_context()`.

@@ -7,7 +7,7 @@ from ktir.superdsc.emit.coordinates import coordinate_levels
 from ktir.superdsc.emit.model import Json, Operand, Sdsc
 from ktir.support.memo import memoized
 
-SCHEMAS = ("lean", "classic")
+SCHEMAS = ("classic", "lean")
 """Classic is what Torch-Spyre writes, and lean is the part of it that Deeptools 2.1.0 takes."""
 
 _LABELS = {"pt": ("INPUT", "KERNEL", "OUTPUT"), "sfp": ("OUTPUT", "KERNEL", "INPUT")}

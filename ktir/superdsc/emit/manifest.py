@@ -1,15 +1,17 @@
 """What the host does in an export: copies, calls and launches, over named values."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from math import isnan
+from math import isnan, prod
 
 import numpy as np
 from torch_mlir import ir
 
 from ktir.dialect.aten import read_literal
 from ktir.dialect.attributes import HostInfo, Placement, host_info
-from ktir.dialect.bindings import OpError, attribute_of, body
+from ktir.dialect.bindings import OpError, attribute_of, body, functions
+from ktir.dialect.derivations import derivations_of
 from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of, target_of
@@ -20,6 +22,7 @@ from ktir.machine.backend_checks import BrokenRule
 from ktir.machine.backend_rules import Rule
 from ktir.machine.dci import copy_nests
 from ktir.machine.formats import DL16, DL16_FINITE, F32, Array
+from ktir.machine.readings import LONG_BUNDLE
 from ktir.machine.shards import Shard
 from ktir.superdsc.emit.bundle import Bundle, bundle_of
 from ktir.superdsc.emit.formats import dci_dtype, host_format_name, saturate
@@ -51,12 +54,17 @@ class Manifest:
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[str] = []
         self._outputs: list[str] = []
+        self._functions, self._derivations = functions(module), derivations_of(module)
+        self._arguments: list[str] = []
+        self._numbers: dict[Buffer, int] = {}
+        self._buffers: list[Json] = []
         self._launches: list[Json] = []
         self._steps: list[Json] = []
         arguments = zip(body(schedule.function).arguments, arguments_of(module), strict=True)
         for value, argument in arguments:
             names = self._inputs if argument.kind == "input" else self.parameters
             names.append(self._define(value, argument.name))
+            self._arguments.append(names[-1])
             if argument.shard:
                 self.shards[names[-1]] = argument.shard
         for step in host_program(schedule):
@@ -76,6 +84,7 @@ class Manifest:
                 name: {"shape": shape, "dtype": dtype.name}
                 for name, (shape, dtype) in self.values.items()
             },
+            "buffers": self._buffers,
             "launches": self._launches,
             "steps": self._steps,
         }
@@ -102,12 +111,31 @@ class Manifest:
             bundle, buffers = bundle_of(kernel)
             self._known[key] = self._folder(bundle), [firsts[buffer] for buffer in buffers]
         folder, positions = self._known[key]
-        self._launch(folder, [touched[n] for n in positions])
+        unrolled = sum(prod(op.trips) for op in kernel.ops)
+        self._launch(folder, [touched[n] for n in positions], rolled=unrolled > LONG_BUNDLE)
 
-    def _launch(self, folder: str, buffers: Sequence[Buffer]) -> None:
+    def _launch(self, folder: str, buffers: Sequence[Buffer], rolled: bool = False) -> None:
         self._add("launch", index=len(self._launches))
-        addresses, sizes = [b.memory.address for b in buffers], [b.size for b in buffers]
-        self._launches.append({"bundle": folder, "arguments": addresses, "sizes": sizes})
+        self._launches.append(
+            {
+                "bundle": folder,
+                "arguments": [buffer.memory.address for buffer in buffers],
+                "sizes": [buffer.size for buffer in buffers],
+                "buffers": [self._number(buffer) for buffer in buffers],
+                "rolled": rolled,
+            }
+        )
+
+    def _number(self, buffer: Buffer) -> int:
+        """Gives a buffer's position in the list of them all, to which its first use adds it."""
+        if buffer not in self._numbers:
+            self._numbers[buffer] = len(self._buffers)
+            self._buffers.append({"size": buffer.size})
+        return self._numbers[buffer]
+
+    def _place(self, buffer: Buffer) -> Json:
+        number = self._number(buffer)
+        return {"address": buffer.memory.address, "size": buffer.size, "buffer": number}
 
     def _read(self, step: HostStep) -> None:
         match step:
@@ -129,7 +157,8 @@ class Manifest:
             case _ if step.name == "func.call":
                 self._add(
                     "call",
-                    function=attribute_of(step, "callee"),
+                    function=(callee := attribute_of(step, "callee")),
+                    load=attribute_of(self._functions[callee], "ktir.kind") == "load",
                     arguments=[self._names[operand] for operand in step.operands],
                     results=[self._define(result) for result in step.results],
                 )
@@ -149,6 +178,13 @@ class Manifest:
             self._add("cast", value=name, result=staged)
         copy = self._copy(staged, buffer, to_device=True)
         self._add("copy_in", **copy, fill=_fill(fill, buffer), limit=limit, saturate=saturates)
+        if buffer.resident and (derivation := self._derivations.get(host)):
+            # Buffers of two plans that agree in all of this have the same bytes.
+            recipe = repr((derivation.recipe, buffer.layout, fill, limit)).encode()
+            self._buffers[self._number(buffer)]["holds"] = {
+                "recipe": hashlib.sha256(recipe).hexdigest()[:32],
+                "of": [self._arguments[n] for n in derivation.arguments],
+            }
 
     def _finite(self, literal: str) -> str:
         """The literal, or a new one within DL16's range. The host may need the first as it is."""
@@ -178,13 +214,15 @@ class Manifest:
         def side(buffer: Buffer, arrives: bool) -> Json:
             dci = _dci(HostInfo(buffer.layout.shape, np.dtype(np.float32)), buffer.layout, arrives)
             dci = dci | {f"dataformat_{x}_": buffer.layout.format.superdsc for x in ("src", "dst")}
-            place = {"address": buffer.memory.address, "size": buffer.size}
-            return {"value": step.collective, **place, "dci": dci}
+            return {"value": step.collective, "dci": dci}
 
-        sides = {"source": side(step.source, False), "result": side(step.result, True)}
-        fill = _fill(step.fill, step.result)
+        source = side(step.source, False) | self._place(step.source)
+        result, fill = side(step.result, True), _fill(step.fill, step.result)
+        fields = {"elements": step.elements, "source": source}
         if step.collective == "all_gather" or step.source.layout.format.bits == 16:
-            self._add(step.collective, elements=step.elements, **sides, fill=fill)
+            self._add(
+                step.collective, **fields, result=result | self._place(step.result), fill=fill
+            )
             return
         if step.source.layout.format is not F32:
             raise BrokenRule(
@@ -193,10 +231,9 @@ class Manifest:
         bundle, layout = sum_bundle(step.result.layout, self.cards, self._target)
         terms = Buffer(layout, Placement("ddr", self._end), layout.bytes)
         _lawful_end(terms)
-        dci = stacked(sides["result"]["dci"], step.result.layout, self.cards)
-        sides["result"] |= {"address": self._end, "size": terms.size, "dci": dci}
+        result["dci"] = stacked(result["dci"], step.result.layout, self.cards)
         share = fill and fill / self.cards  # the padding is added up too
-        self._add("all_gather", elements=step.elements, **sides, fill=share)
+        self._add("all_gather", **fields, result=result | self._place(terms), fill=share)
         self._launch(self._folder(bundle), [terms, step.result])
 
     def _staged(self, name: str, buffer: Buffer, to_device: bool) -> str:
@@ -207,7 +244,7 @@ class Manifest:
 
     def _copy(self, name: str, buffer: Buffer, to_device: bool) -> Json:
         dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
-        return {"value": name, "address": buffer.memory.address, "size": buffer.size, "dci": dci}
+        return {"value": name, **self._place(buffer), "dci": dci}
 
     def _add(self, op: str, **fields: object) -> None:
         self._steps.append({"op": op, **fields})

@@ -13,10 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from ktir.errors import Error
 from ktir.superdsc.interpreter.fields import Field, read_text
-from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES
-
-SCRATCH_BASE = 7 * 2**34
-"""`device_mem_allocate` hands out the last segment, which no argument uses."""
+from ktir.superdsc.interpreter.memory import HBM_BYTES, SCRATCH_BASE, STICK_BYTES
 
 _MAX_ITERATIONS = 2**20
 _MAX_DEPTH = 32

@@ -22,6 +22,7 @@ from ktir.superdsc.interpreter.memory import (
     LX_BYTES,
     STICK_BYTES,
     ByteStore,
+    Scratchpads,
 )
 from ktir.support.host import Index
 
@@ -44,10 +45,10 @@ class Device:
 
     def __init__(self) -> None:
         self.hbm = ByteStore(HBM_BYTES)
-        self.clear_lx()
+        self.lx = Scratchpads()
 
     def clear_lx(self) -> None:
-        self.lx = ByteStore(CORES * LX_BYTES)
+        self.lx.clear()
 
     def run(
         self,
@@ -124,6 +125,7 @@ class Device:
         if core is not None:
             if core not in range(CORES) or address + prod(counts) * STICK_BYTES > LX_BYTES:
                 raise Error(f"core {core} has no LX that holds shape {shape} at {address}")
+            self.lx.use(address + prod(counts) * STICK_BYTES)
             address, memory = address + core * LX_BYTES, self.lx
         strides = [
             STICK_BYTES * prod(counts[inner] for inner in order[: order.index(axis)])

@@ -8,7 +8,7 @@ import numpy as np
 from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.addresses import bind
 from ktir.superdsc.interpreter.formats import join_bytes, split_bytes
-from ktir.superdsc.interpreter.memory import LX_BYTES, ByteStore, require_host_memory
+from ktir.superdsc.interpreter.memory import LX_BYTES, ByteStore, Scratchpads, require_host_memory
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
 from ktir.superdsc.interpreter.tiles import Tiles
@@ -17,13 +17,14 @@ _BYTES_PER_ELEMENT = 8  # as stored, and as float32
 
 
 def execute(
-    op: Operation, symbols: Mapping[int, int], hbm: ByteStore, lx: ByteStore, strict: bool
+    op: Operation, symbols: Mapping[int, int], hbm: ByteStore, lx: Scratchpads, strict: bool
 ) -> None:
-    """`lx` holds the scratchpads end to end. All loads come before any store."""
+    """All loads come before any store."""
 
     def tiles(operand: Operand, index: Array | None = None) -> Tiles:
         starts = bind(op, operand, symbols, strict)
         if operand.in_lx:
+            lx.use(int(starts.max()) + operand.footprint)
             starts = starts + operand.work.cores * LX_BYTES
         if operand is op.output:  # of the cores that share a reduction, the last one stores
             starts = op.last_of_each_group(starts)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ktir.errors import Error
+from ktir.errors import CheckError, Error
 from ktir.machine.formats import Array
 
 STICK_BYTES = 128
@@ -15,6 +15,8 @@ LX_BYTES = 2 * 2**20
 USABLE_LX_BYTES = 1_625_344
 HBM_BYTES = 128 * 2**30
 SPAN_BYTES = 65535 * 4096
+SCRATCH_BASE = 7 * 2**34
+"""`device_mem_allocate` hands out the last segment, which no argument uses."""
 
 POISON = 0xFF
 """A NaN in every float format, and out of range as an index."""
@@ -78,3 +80,38 @@ class ByteStore:
         self._starts[first:last], self._ends[first:last] = [start], [end]
         self._ranges[first:last] = [joined]
         return first
+
+
+class MappedBuffers(ByteStore):
+    """The memory that one launch may touch: these arrays, at these addresses in rising order."""
+
+    def __init__(self, addresses: Sequence[int], buffers: Sequence[Array]) -> None:
+        super().__init__(HBM_BYTES)
+        self._starts, self._ranges = list(addresses), list(buffers)
+        self._ends = [start + each.size for start, each in zip(addresses, buffers, strict=True)]
+
+    def _cover(self, start: int, end: int, user: object) -> int:
+        if start >= SCRATCH_BASE:
+            return super()._cover(start, end, user)
+        index = bisect_right(self._starts, start) - 1
+        if index < 0 or end > self._ends[index]:
+            raise CheckError(f"{user}: bytes {start} to {end} are not within a launch's buffer")
+        return index
+
+
+class Scratchpads(ByteStore):
+    """Every core's LX, end to end. Only as much as is used is poisoned, since that takes time."""
+
+    def __init__(self) -> None:
+        super().__init__(CORES * LX_BYTES)
+        self._starts, self._ends, self._ranges = [0], [self.size], [np.empty(self.size, np.uint8)]
+        self.clear()
+
+    def clear(self) -> None:
+        self._used = 0
+
+    def use(self, end: int) -> None:
+        """Makes the first `end` bytes of each core ready for a view."""
+        if end > self._used:
+            self._ranges[0].reshape(CORES, LX_BYTES)[:, self._used : end] = POISON
+            self._used = end

@@ -1,4 +1,4 @@
-"""Copies between host tensors and device memory, by the loop nests of a DCI descriptor."""
+"""Packs host tensors into a buffer's bytes and back, by the loop nests of a DCI descriptor."""
 
 from dataclasses import dataclass
 from math import prod
@@ -10,10 +10,22 @@ from ktir.errors import CheckError
 from ktir.machine.formats import Array
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.formats import FORMATS, Format, is_poison, join_bytes, split_bytes
-from ktir.superdsc.interpreter.memory import HBM_BYTES, STICK_BYTES, ByteStore, reach
+from ktir.superdsc.interpreter.memory import reach, require_host_memory
 from ktir.support.host import Index
 
 _MAX_LOOPS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A buffer in the card's memory, as a manifest lists it."""
+
+    size: int
+    address: int | None = None
+    """Where it must be, if the manifest is too old to list its buffers."""
+    recipe: str | None = None
+    """A digest of how it is made from `parameters`, if it can stay on the card between calls."""
+    parameters: tuple[str, ...] = ()
 
 
 class _Walk(NamedTuple):
@@ -34,23 +46,21 @@ class Transfer:
 
     step: Field
     shape: tuple[int, ...]
-    address: int
+    buffer: Buffer
     length: int
     format: Format
     nests: list[tuple[_Walk, _Walk]]
     """The host side and the device side of each."""
 
     @staticmethod
-    def read(step: Field, shape: tuple[int, ...], to_device: bool) -> "Transfer":
+    def read(step: Field, buffer: Buffer, shape: tuple[int, ...], to_device: bool) -> "Transfer":
         dci = step["dci"]
         dci["isHostToSen_"].expect(to_device)
         host, device = ("src", "dst") if to_device else ("dst", "src")
         format = dci[f"dataformat_{device}_"].lookup(FORMATS, "format")
-        address = step["address"].integer(0, HBM_BYTES)
-        if address % STICK_BYTES:
-            step["address"].reject(f"a multiple of {STICK_BYTES}")
-        length = step["size"].integer(format.width, HBM_BYTES - address) // format.width
-        length *= format.shared
+        if buffer.size % format.width:
+            step["size"].reject(f"a multiple of {format.width}")
+        length = buffer.size // format.width * format.shared
         nests = [
             (_walk(nest, host, prod(shape)), _walk(nest, device, length))
             for nest in dci["dcsi_"].elements()
@@ -58,43 +68,37 @@ class Transfer:
         copied = sum(prod(walk.sizes) for walk, _ in nests)
         if not prod(shape) <= copied <= length:
             dci["dcsi_"].fail(f"copies {copied} elements of {prod(shape)}, in a buffer of {length}")
-        return Transfer(step, shape, address, length, format, nests)
+        return Transfer(step, shape, buffer, length, format, nests)
 
-    def upload(self, values: Array, memory: ByteStore, fill: float | None) -> None:
-        """Whatever the buffer held before is lost, so its padding is `fill` or poison."""
-        buffer = self._buffer(memory)
+    def pack(self, values: Array, fill: float | None) -> Array:
+        """Gives the buffer's bytes, whose padding is `fill` or poison."""
+        require_host_memory(self.buffer.size, self.step)
         with np.errstate(all="ignore"):
-            buffer[...] = self.format.poison if fill is None else self.format.encode(np.array(fill))
-            stored = self.format.encode(values.reshape(-1))
-        stored = np.ascontiguousarray(stored)
+            padding = self.format.poison if fill is None else self.format.encode(np.array(fill))
+            stored = np.ascontiguousarray(self.format.encode(values.reshape(-1)))
+        elements = np.full(self.length, padding)
         for host, device in self.nests:
-            device.over(buffer)[...] = host.over(stored)
-        if self.format.shared > 1:
-            self._memory(memory)[...] = join_bytes(buffer, 0)
+            device.over(elements)[...] = host.over(stored)
+        return (join_bytes(elements, 0) if self.format.shared > 1 else elements).view(np.uint8)
 
-    def download(self, memory: ByteStore, dtype: np.dtype[np.generic], part: Index = ...) -> Array:
-        """The host tensor, or the `part` of it that an index selects."""
-        buffer = self._buffer(memory)
+    def unpack(
+        self, data: Array, dtype: np.dtype[np.generic], part: Index, refuses_poison: bool
+    ) -> Array:
+        """Gives the `part` of the host tensor that an index selects, from the buffer's bytes."""
+        elements = data.view(self.format.storage)
+        elements = split_bytes(elements, 0) if self.format.shared > 1 else elements
         stored = np.full(prod(self.shape), self.format.poison)
         for host, device in self.nests:
-            host.over(stored)[...] = device.over(buffer)
-        values: Array = self.format.decode(stored).reshape(self.shape)[part]
-        if self.format.is_float and (poisoned := np.count_nonzero(is_poison(values))):
+            host.over(stored)[...] = device.over(elements)
+        values = np.asarray(self.format.decode(stored.reshape(self.shape)[part]))
+        checks = refuses_poison and self.format.is_float
+        if checks and (poisoned := np.count_nonzero(is_poison(values))):
             raise CheckError(
                 f"{self.step}: {poisoned} of the {values.size} elements of"
                 f" {self.step['value'].value!r} come from memory that nothing wrote"
             )
         with np.errstate(all="ignore"):
             return values.astype(dtype)
-
-    def _buffer(self, memory: ByteStore) -> Array:
-        """Returns the buffer's elements: the memory itself, or a copy if elements share bytes."""
-        stored = self._memory(memory)
-        return split_bytes(stored, 0) if self.format.shared > 1 else stored
-
-    def _memory(self, memory: ByteStore) -> Array:
-        storage, count = self.format.storage, self.length // self.format.shared
-        return memory.view(self.address, storage, [count], [storage.itemsize], self.step)
 
 
 def _walk(nest: Field, side: str, length: int) -> _Walk:

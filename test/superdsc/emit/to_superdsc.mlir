@@ -26,7 +26,11 @@
 // SUM-SAME: "scale_": [1, -2]
 // SUM-SAME: "inputLabeledDs": ["Tensor0-idx0", "Tensor1-idx1"]
 
-// MANIFEST: {"bundle": "bundle_0", "arguments": [0, 2048], "sizes": [2048, 1024]}
+// MANIFEST: "schema": "classic"
+// MANIFEST: "buffers": [
+// MANIFEST-NEXT: {"size": 2048},
+// MANIFEST-NEXT: {"size": 1024}
+// MANIFEST: {"bundle": "bundle_0", "arguments": [0, 2048], "sizes": [2048, 1024], "buffers": [0, 1], "rolled": false}
 // MANIFEST: {"op": "copy_in", "value": "x", "address": 0, "size": 2048
 // MANIFEST: {"op": "launch", "index": 0}
 // MANIFEST: {"op": "copy_out", {{.*}} "address": 2048, "size": 1024

@@ -145,7 +145,7 @@ def test_a_wrong_argument_is_named(args, message, folder):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), 5, "version: must be an integer from 1 to 4"),
+        (("version",), 6, "version: must be an integer from 1 to 5"),
         (("weights",), "../weights.safetensors", "weights: '../weights.safetensors' leaves"),
         (("weights",), "manifest.json", "weights: manifest.json cannot be read"),
         (("launches", 0, "bundle"), "/", "launches[0].bundle: '/' leaves its folder"),

@@ -64,8 +64,8 @@ def addresses(file):
     elif file.name == "manifest.json":
         document = json.loads(text)
         for path in places(document):
-            if path[-1] == "address":
-                yield edited(document, {path: at(document, path) + 128})
+            if path[-1] == "buffer":
+                yield edited(document, {path: at(document, path) + 1})
     elif file.suffix == ".json":
         document = json.loads(text)
         for n, node in enumerate(dsc_of(document)["scheduleTree_"]):

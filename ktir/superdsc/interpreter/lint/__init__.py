@@ -12,9 +12,9 @@ from ktir.superdsc.interpreter.addresses import bind
 from ktir.superdsc.interpreter.bundle import read_bundle
 from ktir.superdsc.interpreter.consistency import check_consistency
 from ktir.superdsc.interpreter.decode import decode
-from ktir.superdsc.interpreter.export import Export
 from ktir.superdsc.interpreter.fields import Field
 from ktir.superdsc.interpreter.lint import copies, indices, manifests, ops, shuffles, windows
+from ktir.superdsc.interpreter.manifest import Manifest
 from ktir.superdsc.interpreter.operation import Operation
 from ktir.superdsc.interpreter.rules import check_rules
 
@@ -31,9 +31,9 @@ class Verifier:
         self._unsound: set[Path] = set()
         self._named: dict[Field, Path | None] = {}
 
-    def export(self, export: Export) -> None:
-        for bundle, arguments in export.launches:
-            self.bundle(bundle, arguments)
+    def export(self, export: Manifest) -> None:
+        for launch in export.launches:
+            self.bundle(launch.bundle, launch.addresses)
         for check in manifests.CHECKS:
             self._note(check(export))
         for transfer in export.transfers:
