@@ -88,10 +88,12 @@ _REBIAS = (127 - 31) << 9
 def _encode_dl16(values: Array) -> Array:
     with np.errstate(over="ignore"):
         single = np.asarray(values).astype(np.float32, copy=False)
-    bits = single.view(np.uint32).astype(np.int64)
+    bits = single.view(np.int32)
     half_step = 1 << (_DROPPED_BITS - 1)  # ties round away from zero
-    code = (((bits & 0x7FFF_FFFF) + half_step) >> _DROPPED_BITS) - _REBIAS
-    code = np.where(np.isnan(single), DL16_NAN, np.clip(code, 0, DL16_NAN - 1))
+    code = ((bits & 0x7FFF_FFFF) + (half_step - (_REBIAS << _DROPPED_BITS))) >> _DROPPED_BITS
+    code = code.clip(np.int32(0), np.int32(DL16_NAN - 1))
+    if (nan := np.isnan(single)).any():
+        code = np.where(nan, DL16_NAN, code)
     return np.asarray(code | (bits >> 16 & 0x8000)).astype(np.uint16)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from math import prod
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,9 +13,19 @@ from ktir.superdsc.interpreter.formats import join_bytes, split_bytes
 from ktir.superdsc.interpreter.memory import LX_BYTES, ByteStore, Scratchpads, require_host_memory
 from ktir.superdsc.interpreter.operation import Operand, Operation
 from ktir.superdsc.interpreter.opfuncs import Kind
-from ktir.superdsc.interpreter.tiles import Tiles
+from ktir.superdsc.interpreter.tiles import Tiles, slice_strides
 
 _BYTES_PER_ELEMENT = 8  # as stored, and as float32
+
+
+class _Places(NamedTuple):
+    starts: Array
+    steps: list[int] | None
+    lx_end: int
+
+
+_KNOWN = WeakKeyDictionary[Operand, dict[tuple[int | None, ...], _Places]]()
+_MOST_KNOWN = 256  # for one operand, which a long loop moves on every trip
 
 
 def execute(
@@ -22,14 +34,10 @@ def execute(
     """All loads come before any store."""
 
     def tiles(operand: Operand, index: Array | None = None) -> Tiles:
-        starts = bind(op, operand, symbols, strict)
-        if operand.in_lx:
-            lx.use(int(starts.max()) + operand.footprint)
-            starts = starts + operand.work.cores * LX_BYTES
-        if operand is op.output:  # of the cores that share a reduction, the last one stores
-            starts = op.last_of_each_group(starts)
+        starts, steps, lx_end = _places(op, operand, symbols, strict)
+        lx.use(lx_end)
         pages = None if operand.page is None else index
-        return Tiles(operand, lx if operand.in_lx else hbm, starts, pages)
+        return Tiles(operand, lx if operand.in_lx else hbm, starts, steps, pages)
 
     require_host_memory(_working_bytes(op), op.dsc["N_"])
     if op.opfunc.kind is Kind.SHUFFLE:
@@ -44,6 +52,24 @@ def execute(
     stored = [tiles(operand, index).load() for operand in op.inputs]
     keeps_bits = op.opfunc.keeps_bits and not op.masks
     output.store(_fill_stick(op, stored[0] if keeps_bits else _compute(op, stored)))
+
+
+def _places(op: Operation, operand: Operand, symbols: Mapping[int, int], strict: bool) -> _Places:
+    """Binds and checks an operand's addresses, unless it has had just those before."""
+    ids = operand.starts.ravel().tolist() if operand.symbolic else ()
+    known, key = _KNOWN.setdefault(operand, {}), (strict, *map(symbols.get, ids))
+    if key not in known:
+        starts, lx_end = bind(op, operand, symbols, strict), 0
+        if operand.in_lx:
+            lx_end = int(starts.max()) + operand.footprint
+            starts = starts + operand.work.cores * LX_BYTES
+        if operand is op.output:  # of the cores that share a reduction, the last one stores
+            starts = op.last_of_each_group(starts)
+        places = _Places(starts, slice_strides(operand, starts), lx_end)
+        if len(known) >= _MOST_KNOWN:
+            return places
+        known[key] = places
+    return known[key]
 
 
 def _working_bytes(op: Operation) -> int:

@@ -18,6 +18,20 @@ def _interleave(slices: tuple[int, ...], tile: tuple[int, ...]) -> tuple[int, ..
     return tuple(size for pair in zip(slices, tile, strict=True) for size in pair)
 
 
+def slice_strides(operand: Operand, starts: Array) -> list[int] | None:
+    """Gives the stride of each slice axis, if one compact strided view can reach every tile."""
+    starts = starts - starts.flat[0]
+    steps = [
+        int(starts.flat[prod(starts.shape[axis + 1 :])]) if count > 1 else 0
+        for axis, count in enumerate(starts.shape)
+    ]
+    regular = np.array_equal(
+        starts.ravel(), steps @ np.indices(starts.shape).reshape(len(steps), -1)
+    )
+    compact = reach(starts.shape, steps) <= CORES * max(operand.footprint, LX_BYTES)
+    return steps if regular and compact and min(steps) >= 0 else None
+
+
 @dataclass
 class Tiles:
     """An operand at known addresses. `index` holds the pages, if the operand is indexed."""
@@ -25,11 +39,13 @@ class Tiles:
     operand: Operand
     memory: ByteStore
     starts: Array
+    steps: list[int] | None
+    """What `slice_strides` gives for these starts."""
     index: Array | None = None
 
     def load(self) -> Array:
         """A copy of the stored elements. Cores that share a tile share one entry."""
-        steps = self._steps()
+        steps = self.steps
         if steps is not None:
             return self._load((slice(None),) * (2 * len(steps)), self.starts, steps)
         values = np.empty(self.full_shape, self.operand.format.storage)
@@ -39,7 +55,7 @@ class Tiles:
 
     def store(self, values: Array) -> None:
         values = np.broadcast_to(values, self.full_shape)
-        steps = self._steps()
+        steps = self.steps
         if steps is not None and self.index is None:
             view = self._view(self.starts, steps)[0]
             view[...] = values.reshape(view.shape)
@@ -66,19 +82,6 @@ class Tiles:
     def full_shape(self) -> tuple[int, ...]:
         shape = _interleave(self.starts.shape, self.operand.shape)
         return shape if self.index is None else np.broadcast_shapes(shape, self.index.shape)
-
-    def _steps(self) -> list[int] | None:
-        """The stride of each slice axis, if one compact strided view can reach every tile."""
-        starts = self.starts - self.starts.flat[0]
-        steps = [
-            int(starts.flat[prod(starts.shape[axis + 1 :])]) if count > 1 else 0
-            for axis, count in enumerate(starts.shape)
-        ]
-        regular = np.array_equal(
-            starts.ravel(), steps @ np.indices(starts.shape).reshape(len(steps), -1)
-        )
-        compact = reach(starts.shape, steps) <= CORES * max(self.operand.footprint, LX_BYTES)
-        return steps if regular and compact and min(steps) >= 0 else None
 
     def _each_core(self) -> Iterator[tuple[Slices, Array]]:
         for position in np.ndindex(self.starts.shape):
