@@ -1,24 +1,27 @@
-"""Fit the cost model to published kernel times, and cross-validate it by shape.
+"""Fit the cost model to kernel times, and cross-validate it by shape.
 
-    python benchmarks/fit_cost_model.py measurements.csv
+    python benchmarks/fit_cost_model.py measurements.csv [-o target.json]
 
-Prints the parameters for `Calibration` and the errors for `MODEL_ERROR`. Exits with 1 if a
-figure is over its limit.
+The times are published ones, or those that `ktir probe -o` wrote. Prints the parameters for
+`Calibration` and the errors for `MODEL_ERROR`. Exits with 1 if a figure is over its limit.
 """
 
 import argparse
+import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 from math import prod
 from pathlib import Path
 
 import numpy as np
-from measured_kernels import BATCHED, MATMUL, MEMORY_BOUND, Kernel, matmul, read_kernels
 from scipy.optimize import least_squares
 
 from ktir.compute import Sizes
 from ktir.cost import FLOOR_MACS_PER_NS, floor_us, op_cost
+from ktir.errors import Error
+from ktir.probe.kernels import BATCHED, MATMUL, MEMORY_BOUND, Kernel, matmul, read_timings
+from ktir.support.files import atomic_file
 from ktir.target import MAX_CORES, Calibration, Target
 
 # (least, first guess, most). Every fit starts here, never from the fitted defaults.
@@ -35,6 +38,13 @@ FITTED = {
     "staging_bytes": (4096, 50_000, 2_000_000),
     "overlap": (1, 4, 16),
 }
+# The probe's kernels pin the other three too, and its card may not be the one in the publications.
+FITTED_TO_PROBE = FITTED | {
+    "ddr_bytes_per_ns": (20, 150, 1000),
+    "partial_sum_bytes_per_ns": (5, 48, 500),
+    "trip_ns": (1, 200, 50_000),
+    "pt_macs_per_ns": (100, 1100, 10_000),
+}
 FITTED_GROUPS = (MEMORY_BOUND, MATMUL, BATCHED)
 ERROR_LIMITS = {MEMORY_BOUND: 0.12, MATMUL: 0.22}
 PICK_LIMIT = 0.08
@@ -43,18 +53,18 @@ GRANITE_LAYER = {(4096, 4096): 2, (4096, 1024): 2, (4096, 12800): 2, (12800, 409
 """How many of a Granite 8B layer's weights have each (K, N)."""
 
 
-def fit(kernels: Sequence[Kernel]) -> Calibration:
+def fit(kernels: Sequence[Kernel], fitted: dict[str, tuple[float, float, float]]) -> Calibration:
     """Least squares on log time, softened because some published runs are plain stalls."""
     kernels = [kernel for kernel in kernels if kernel.group in FITTED_GROUPS]
 
     def calibration(logs: np.ndarray) -> Calibration:
-        return replace(Calibration(), **dict(zip(FITTED, np.exp(logs).tolist(), strict=True)))
+        return replace(Calibration(), **dict(zip(fitted, np.exp(logs).tolist(), strict=True)))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         c = calibration(logs)
         return np.log([kernel.modelled_us(c) / kernel.measured_us for kernel in kernels])
 
-    least, guess, most = np.log(list(FITTED.values())).T
+    least, guess, most = np.log(list(fitted.values())).T
     best = least_squares(
         residuals, guess, bounds=(least, most), loss="soft_l1", f_scale=0.1, ftol=1e-4
     )
@@ -128,30 +138,40 @@ def report_granite(kernels: Sequence[Kernel], calibration: Calibration) -> None:
             time, split = best_split(shape, calibration)
             sweep = [row.measured_us for row in kernels if row.swept and row.shape == shape]
             modelled += count * time
-            measured += count * min(sweep, default=0)
+            measured += count * min(sweep, default=np.inf)
             weights += count * depth * columns
             splits.append(spell(split))
         floor = floor_us(2 * weights, tokens * weights, Target())
-        best = f"; best measured {measured:.0f} us" if measured else ""
+        best = f"; best measured {measured:.0f} us" if 0 < measured < np.inf else ""
         print(
             f"{tokens:4} tokens: {modelled:.0f} us, {modelled / floor:.2f} times the floor, "
             f"weights at {2 * weights / modelled / 1000:.0f} GB/s{best} ({', '.join(splits)})"
         )
 
 
-def main() -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measurements", type=Path, help="the CSV file of published kernel times")
-    path = parser.parse_args().measurements
-    if not path.is_file():
-        parser.error(f"{path} is not a file")
-    kernels = read_kernels(path)
-    full = fit(kernels)
+    parser.add_argument("measurements", type=Path, help="the CSV file of kernel times")
+    parser.add_argument("-o", "--output", type=Path, help="write a file for ktir's --target")
+    parser.add_argument("--no-validation", action="store_true", help="only fit, which is quick")
+    options = parser.parse_args(argv)
+    try:
+        kernels, gap_us = read_timings(options.measurements)
+    except Error as error:
+        parser.error(str(error))
+    fitted = FITTED if gap_us is None else FITTED_TO_PROBE  # only the probe times the gap
+    full = fit(kernels, fitted)
     print(f"{'parameter':32}{'fitted':>10}{'default':>10}")
-    for name in FITTED:
+    for name in fitted:
         print(f"{name:32}{getattr(full, name):10.5g}{getattr(Calibration(), name):10.5g}")
+    if options.output:
+        target = {"launch_gap_ns": 1000 * (gap_us or 0), "calibration": asdict(full)}
+        with atomic_file(options.output) as file:
+            file.write_text(json.dumps(target, indent=2) + "\n")
+    if options.no_validation:
+        return 0
     without = {
-        shape: fit([kernel for kernel in kernels if kernel.shape != shape])
+        shape: fit([kernel for kernel in kernels if kernel.shape != shape], fitted)
         for shape in {kernel.shape for kernel in kernels}
     }
     met = report_errors(kernels, full, without) & report_picks(kernels, without)

@@ -1,6 +1,6 @@
 """Plan whole large models on `meta`. Compile times are set against a peer in the same run.
 
-python benchmarks/sizing.py [sweep] [lone] [listed] [llama] [published] [lora] [--page FILE]
+python benchmarks/sizing.py [sweep] [lone] [listed] [llama] [published] [later] [lora] [--page FILE]
 """
 
 import argparse
@@ -10,12 +10,14 @@ from itertools import product
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
 
 import ktir
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from helpers.models import granite_8b
+from helpers.workloads import meta
 
 PLANNERS = ("joint", "baseline")
 LISTED_BY_IBM = {"none": [(1, 16, 3072), (1, 4, 8192), (2, 4, 8192), (4, 32, 32768)]}
@@ -70,18 +72,58 @@ def llama(_):
     print(f"Llama 70B: {four:.1f} s for 4 cards, {four / one:.2f} times that for 1 in int8")
 
 
-def published(_):
-    """The two steps whose times on a card are public."""
+def decode_step():
     from simulate import DecodeStep
 
-    model, inputs = granite_8b(512)
+    model, _ = granite_8b(512)
     model.config.head_dim = 128
     with torch.device("meta"):
-        step = DecodeStep(model, 576), (torch.zeros(1, 1).long(), torch.zeros(()).long())
+        return DecodeStep(model, 576), (torch.zeros(1, 1).long(), torch.zeros(()).long())
+
+
+def published(_):
+    """The two steps whose times on a card are public."""
+    (model, inputs), step = granite_8b(512), decode_step()
     prefill = model, (), inputs | {"use_cache": False, "logits_to_keep": 1}
     for (name, call), planner in product({"prefill": prefill, "decode": step}.items(), PLANNERS):
         report = ktir.compile(*call, planner=planner, strict=True).report().to_dict()
         print(f"{name}, {planner}: {report['time_us'] / 1000:.1f} ms", flush=True)
+
+
+class DenseExperts(torch.nn.Module):
+    """Every token goes through each of 128 gated experts, and the results are mixed."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (torch.nn.Parameter(meta(128, 2816, 704)) for _ in range(2))
+        self.down = torch.nn.Parameter(meta(128, 704, 2816))
+
+    def forward(self, x, shares):
+        return ((F.gelu(x @ self.gate) * (x @ self.up)) @ self.down * shares).sum(0)
+
+
+def later(_):
+    """Six more published timings, with each program rebuilt from the shapes that they state."""
+    step, keys = decode_step(), meta(1, 8, 128, 128)
+
+    def attend(q, k, v, mask=None):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
+
+    programs = {
+        "decode step": (step, {}),
+        "decode step, fp8": (step, {"quantize": "fp8", "quantize_exclude": ["*lm_head"]}),
+        "masked attention": (
+            (attend, [*(meta(4, 12, 512, 64) for _ in "qkv"), meta(4, 1, 1, 512)]),
+            {},
+        ),
+        "attention": ((attend, [meta(1, 12, 512, 64) for _ in "qkv"]), {}),
+        "decode attention": ((attend, [meta(1, 32, 1, 128), keys, keys.clone()]), {}),
+        "dense experts": ((DenseExperts(), [meta(512, 2816), meta(128, 512, 1)]), {}),
+    }
+    for (name, (call, options)), planner in product(programs.items(), PLANNERS):
+        report = ktir.compile(*call, **options, planner=planner, strict=True).report().to_dict()
+        figures = f"{report['time_us']:,.1f} us, {report['launches']} launches"
+        print(f"{name}, {planner}: {figures}", flush=True)
 
 
 def lora(_):
@@ -105,7 +147,7 @@ def lora(_):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parts = {part.__name__: part for part in (sweep, lone, listed, llama, published, lora)}
+    parts = {part.__name__: part for part in (sweep, lone, listed, llama, published, later, lora)}
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--page", help="where to write the sweep's page")
     options = parser.parse_args()

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "tools spyre",
-    "__init__ accuracy api card integrations profiling program sizing training",
+    "__init__ accuracy api card integrations probe profiling program sizing training",
     "runtime",
     "frontend report upstream",
     "passes sim superdsc",

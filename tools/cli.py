@@ -14,7 +14,7 @@ from math import inf
 from rich.console import Console
 from rich.text import Text
 
-from ktir.machine.options import INTRINSICS, NUMERICS, PLANNERS, SCHEMES
+from ktir.machine.options import INTRINSICS, NUMERICS, PLANNERS, RUNTIMES, SCHEMES
 from ktir.tools import shell
 
 _COMMANDS = {
@@ -84,6 +84,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--target", metavar="FILE", help=_TARGET_HELP)
     add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
     add("-o", "--output", metavar="FILE", help="write a page that plots throughput against latency")
+    add("--json", action="store_true", help="print one JSON object")
+    text = "find which unconfirmed readings of the back end hold on a card, and time kernels on it"
+    add = commands.add_parser("probe", help=text, description=text).add_argument
+    add("--runtime", choices=RUNTIMES, default=RUNTIMES[0], help=f"({RUNTIMES[0]})")
+    add("-o", "--output", metavar="FILE", help="time kernels too, and write their times as CSV")
+    add("--target", metavar="FILE", help="the card whose times the interpreter models")
     add("--json", action="store_true", help="print one JSON object")
     return parser
 

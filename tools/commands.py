@@ -156,6 +156,30 @@ def _perplexity(flags: argparse.Namespace) -> Outcome:
     )
 
 
+def probe(flags: argparse.Namespace) -> Outcome:
+    from ktir.probe import probe
+
+    probed, written = probe(flags.runtime, flags.output, target_from(flags)), flags.output
+    rows = [
+        (
+            each.name,
+            "yes" if each.holds else "no",
+            "; ".join(filter(None, (each.reading, each.why))),
+        )
+        for each in probed.readings
+    ]
+    held = sum(each.holds for each in probed.readings)
+    lines = [f"{held} of {len(rows)} readings hold on the runtime {flags.runtime}."]
+    lines += [f"Not timed: {why}" for why in probed.untimed]
+    lines += [f"Wrote {probed.timed} {probed.times} times to {written}"] if written else []
+    fields = probed._asdict() | {"readings": [each._asdict() for each in probed.readings]}
+    return Outcome(
+        fields | {"ok": held == len(rows), "runtime": flags.runtime},
+        Group(table(["Probe", "Holds", "Reading"], rows), *map(Text, lines)),
+        Status.OK if held == len(rows) else Status.WRONG,
+    )
+
+
 def _accuracy(model: Model, flags: argparse.Namespace) -> Accuracy | None:
     if model.example is not None and not flags.expect:
         example, options = model.example, model.options | {"modules": flags.modules}

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from ktir.errors import Error
 from ktir.machine.formats import FP8, I4, I8
 
+RUNTIMES = ("interpreter", "torch-spyre")
 PLANNERS = ("joint", "baseline")
 NUMERICS = ("ieee", "dl16")
 PRECISIONS = ("highest", "high")

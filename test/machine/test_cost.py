@@ -1,10 +1,8 @@
 """The cost model: its laws on random ops, each term on an op that shows it, and its fit."""
 
-import importlib
 import random
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +16,7 @@ from ktir.machine.fold import Fold
 from ktir.machine.formats import DL16, F32, I32, Format
 from ktir.machine.geometry import Geometry
 from ktir.opfuncs import OPFUNCS
+from ktir.probe.kernels import read_timings
 from ktir.target import Calibration, Target
 
 DEFAULT = Calibration()
@@ -233,10 +232,9 @@ def test_an_extreme_overlap_does_not_overflow():
     assert c.time_us == pytest.approx(c.memory_us + DEFAULT.trip_ns / 1000)
 
 
-def test_the_defaults_match_published_times_as_well_as_the_report_says(monkeypatch):
+def test_the_defaults_match_published_times_as_well_as_the_report_says():
     path = reference_path("spyre", "measurements.csv")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    kernels = importlib.import_module("measured_kernels").read_kernels(path)
+    kernels, _ = read_timings(path)
     for group, stated in MODEL_ERROR.items():
         errors = [k.modelled_us(DEFAULT) / k.measured_us - 1 for k in kernels if k.group == group]
         assert np.sqrt(np.mean(np.square(errors))) <= stated, group

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ktir.errors import Error
 from ktir.machine.formats import Array
+from ktir.machine.options import RUNTIMES
 from ktir.superdsc.interpreter.library import Library
 from ktir.superdsc.interpreter.runtime import Interpreter
-
-RUNTIMES = ("interpreter", "torch-spyre")
 
 Kernel = TypeVar("Kernel")
 Allocation = TypeVar("Allocation")

@@ -212,7 +212,9 @@ class Manifest:
 
     def _exchange(self, step: Exchange) -> None:
         def side(buffer: Buffer, arrives: bool) -> Json:
-            dci = _dci(HostInfo(buffer.layout.shape, np.dtype(np.float32)), buffer.layout, arrives)
+            dci = dci_of(
+                HostInfo(buffer.layout.shape, np.dtype(np.float32)), buffer.layout, arrives
+            )
             dci = dci | {f"dataformat_{x}_": buffer.layout.format.superdsc for x in ("src", "dst")}
             return {"value": step.collective, "dci": dci}
 
@@ -243,7 +245,7 @@ class Manifest:
         return name if via == dtype else self._declare(HostInfo(shape, via))
 
     def _copy(self, name: str, buffer: Buffer, to_device: bool) -> Json:
-        dci = {"dci_dsName_": name, **_dci(self.values[name], buffer.layout, to_device)}
+        dci = {"dci_dsName_": name, **dci_of(self.values[name], buffer.layout, to_device)}
         return {"value": name, **self._place(buffer), "dci": dci}
 
     def _add(self, op: str, **fields: object) -> None:
@@ -265,7 +267,7 @@ def _fill(fill: float | None, buffer: Buffer) -> float | None:
 
 
 @memoized
-def _dci(host: HostInfo, layout: Layout, to_device: bool) -> Json:
+def dci_of(host: HostInfo, layout: Layout, to_device: bool) -> Json:
     """A `DataConversionInfo`, whose shapes and loops are listed innermost first."""
     on_host, on_device = ("src", "dst") if to_device else ("dst", "src")
     shapes = (host.shape[::-1] or (1,), layout.device_size[::-1])

@@ -1,4 +1,4 @@
-"""Published Spyre kernel times, each rebuilt as the device ops that were timed.
+"""Kernel times, published or from `ktir probe`, each rebuilt as the device ops that were timed.
 
 Tensors take Torch-Spyre's default layouts of July 2026. Where a row gives no split, it gets the
 one that Torch-Spyre's work division makes.
@@ -6,11 +6,13 @@ one that Torch-Spyre's work division makes.
 
 import csv
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
 from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
 from ktir.cost import op_cost
+from ktir.errors import Error
 from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Digits, Fold
 from ktir.machine.formats import DL16
@@ -22,6 +24,8 @@ MEMORY_BOUND = "memory-bound ops"
 MATMUL = "2-D matmuls"
 BATCHED = "batched matmuls"
 UNSTATED = "tiled matmuls, split assumed"
+LAUNCH_GAP = "launch_gap"
+"""The `op` of the row that has the gap between launches, and no kernel."""
 
 Row = dict[str, str]
 Step = tuple[Geometry, tuple[bool, ...]]
@@ -43,9 +47,22 @@ class Kernel(NamedTuple):
         return sum(op_cost(*step, calibration).time_us for step in self.steps)
 
 
-def read_kernels(path: Path) -> list[Kernel]:
-    with path.open(newline="") as file:
-        return [_matmul(row) if row["M"] else _vector(row) for row in csv.DictReader(file)]
+def read_timings(path: Path) -> tuple[list[Kernel], float | None]:
+    """Gives a file's kernels, and the gap between launches in microseconds if it has that."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = list(csv.DictReader(file))
+        kernels = [kernel_of(row) for row in rows if row["op"] != LAUNCH_GAP]
+        gaps = [float(row["kernel_us"]) for row in rows if row["op"] == LAUNCH_GAP]
+    except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
+        raise Error(f"{path} is not a file of kernel times: {error!r}") from None
+    if not kernels or not all(0 < kernel.measured_us < inf for kernel in kernels):
+        raise Error(f"{path} must list kernels, each with a positive time")
+    return kernels, gaps[0] if gaps else None
+
+
+def kernel_of(row: Row) -> Kernel:
+    return _matmul(row) if row["M"] else _vector(row)
 
 
 def matmul(shape: Sizes, split: Sizes, tiles: int = 1, shared: bool = False) -> Geometry:
@@ -58,7 +75,7 @@ def matmul(shape: Sizes, split: Sizes, tiles: int = 1, shared: bool = False) -> 
     compute = Compute(OPFUNCS["batchmatmul"], sizes, (left, right), result, reduced=(k,))
     layouts = tuple(Layout.of([sizes[loop] for loop in own], DL16) for own in loops)
     core = tuple((loop, split[loop]) for loop in (k, b, m, n))
-    return Geometry(compute, layouts, Fold(core, ((m, tiles),)))
+    return Geometry(compute, layouts, Fold(core, ((m, tiles),) if tiles > 1 else ()))
 
 
 def _matmul(row: Row) -> Kernel:
@@ -99,7 +116,7 @@ def _vector(row: Row) -> Kernel:
         *inputs, result = (value.access for value in operands)
         compute = Compute(OPFUNCS[opfunc], sizes, tuple(inputs), result, reduced)
         layouts = tuple(Layout.of(value.shape, DL16, value.order) for value in operands)
-        time = ((0, tiles),)
+        time = ((0, tiles),) if tiles > 1 else ()
         core = _divide_work(Geometry(compute, layouts, Fold(time=time)), cores)
         in_lx = tuple(use_lx and value.temporary for value in operands)
         steps.append((Geometry(compute, layouts, Fold(core, time)), in_lx))
@@ -170,4 +187,4 @@ def _ops(name: str, rows: int, cols: int, use_lx: bool) -> Iterator[Op]:
             yield Op("sum", (t, statistic), (1,))
             yield Op("realdiv", (t, statistic, x))
         case _:
-            raise SystemExit(f"no description of the measured op {name!r}")
+            raise Error(f"no description of the measured op {name!r}")

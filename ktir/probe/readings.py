@@ -1,0 +1,357 @@
+"""A probe for each reading of the back end that is unconfirmed, or that the interpreter picked.
+
+Each runs one tiny bundle, and gives what it found beside what the reading predicts. Values are
+mostly small integers, which every format holds exactly, so that a probe rests on one reading alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ktir.compute import Access, Compute, Subscript, plain_access
+from ktir.layout import UNIT, Layout
+from ktir.machine.fold import Fold
+from ktir.machine.formats import DL16, DL16_MAX, F32, FP8, I4, I8, I32, Array, Format
+from ktir.machine.geometry import Geometry, geometry_of
+from ktir.machine.readings import Reading
+from ktir.machine.ring import shuffle_between
+from ktir.opfuncs import BY_PACKINGS, LEFT, OPFUNCS, RIGHT, Packing
+from ktir.probe.bench import Bench, Op, Tensor
+from ktir.superdsc.emit.formats import constant_bits
+from ktir.superdsc.emit.model import ABSENT, Axis, Constant, Dim
+
+ROW, BOTH = plain_access((0,)), plain_access((0, 1))
+_PRODUCT = plain_access((0, 2)), plain_access((2, 1))
+
+
+class Finding(NamedTuple):
+    found: ArrayLike
+    expected: ArrayLike
+    tolerance: float = 0
+    """How far each value may be off, as a share of the expected one."""
+
+
+class Probe(NamedTuple):
+    reading: str
+    run: Callable[[Bench], Finding]
+
+
+PROBES: dict[str, Probe] = {}
+
+
+def _probe(name: Reading | str, reading: str = "") -> Callable[[Callable[[Bench], Finding]], None]:
+    label, text = (name.label, name.value) if isinstance(name, Reading) else (name, reading)
+    return lambda run: PROBES.update({label: Probe(text, run)})
+
+
+def _integers(*shape: int, below: int = 4) -> Array:
+    return np.random.default_rng(sum(shape)).integers(1 - below, below, shape).astype(np.float32)
+
+
+def _dense(values: Array, format: Format = DL16, lx: int | None = None) -> Tensor:
+    return Tensor(Layout.of(values.shape, format), values, lx)
+
+
+def _blank(*shape: int, format: Format = DL16, lx: int | None = None) -> Tensor:
+    return Tensor(Layout.of(shape, format), lx=lx)
+
+
+def _sparse(rows: int, sticks: Array | None = None, format: Format = DL16) -> Tensor:
+    """Gives a tensor with one value in each stick. With `sticks`, the host sees all their lanes."""
+    layout = Layout.of((rows,), format, (0, UNIT))
+    if sticks is None:
+        return Tensor(layout)
+    return Tensor(layout, sticks, seen_as=Layout.of((rows, format.lanes), format))
+
+
+def _geometry(
+    opfunc: str,
+    sizes: tuple[int, ...],
+    layouts: Sequence[Layout],
+    maps: Sequence[Access],
+    fold: Fold | None = None,
+    **fields: Any,
+) -> Geometry:
+    compute = Compute(OPFUNCS[opfunc], sizes, tuple(maps[:-1]), maps[-1], **fields)
+    return geometry_of(compute, tuple(layouts), fold or Fold())
+
+
+def _op(
+    opfunc: str,
+    *tensors: Tensor,
+    maps: Sequence[Access] = (),
+    sizes: tuple[int, ...] = (),
+    **fields: Any,
+) -> Op:
+    """By default, the op loops over its first operand, and a tensor of one dim is a column."""
+    layouts = [each.layout for each in tensors]
+    maps = maps or [plain_access(range(len(layout.shape))) for layout in layouts]
+    sizes = sizes or max((layout.shape for layout in layouts), key=len)
+    return Op.of(_geometry(opfunc, sizes, layouts, maps, **fields), tensors)
+
+
+def _matmul(opfunc: str, left: Tensor, right: Tensor, fold: Fold | None = None) -> Op:
+    (m, k), (_, n) = left.layout.shape, right.layout.shape
+    tensors = left, right, _blank(m, n)
+    return _op(opfunc, *tensors, maps=(*_PRODUCT, BOTH), sizes=(m, n, k), reduced=(2,), fold=fold)
+
+
+def _results(bench: Bench, *ops: Op) -> Array:
+    return bench.run(*ops, read=[op.tensors[-1] for op in ops])
+
+
+def _renamed(op: Op, opfunc: str, **constants: float) -> Op:
+    """Gives an op of the same form for an OpFunc that the compiler never emits."""
+    listed = tuple(Constant(name, constant_bits(x, DL16)) for name, x in constants.items())
+    return op._replace(sdsc=replace(op.sdsc, opfunc=opfunc, constants=listed))
+
+
+def _gather(rows: Tensor, format: Format = DL16, **fields: Any) -> tuple[Op, Array]:
+    """Gives an op that picks rows of one stick from a table, and the table."""
+    table, sizes = _integers(8, format.lanes, below=16), (*rows.layout.shape, format.lanes)
+    tensors = _dense(table, format), rows, _blank(*sizes, format=format)
+    maps = (Subscript(indirect=True), Subscript.of(1)), BOTH
+    return _op("identity", *tensors, maps=maps, sizes=sizes, index=ROW, **fields), table
+
+
+def _packed(packing: Packing, shape: tuple[int, ...], values: Array | float = 0.0) -> Tensor:
+    return Tensor(Layout.of(shape, packing.format, parts=packing.over(1, 0)), values)
+
+
+def _quantise(values: Array, packing: Packing) -> Op:
+    name, result = BY_PACKINGS[None, packing].name, _packed(packing, values.shape)
+    return _op(name, _dense(values), result, constants=(1.0, 0.0))
+
+
+@_probe(Reading.RESTICKIFY_32_BIT)
+def _(bench: Bench) -> Finding:
+    x = _integers(32, 32, below=2**23)
+    transposed = Tensor(Layout.of(x.shape, F32, (1, 0)))
+    return Finding(bench.run(_op("ReStickifyOpHBM", _dense(x, F32), transposed)), x)
+
+
+@_probe(Reading.RESTICKIFY_FROM_LX)
+def _(bench: Bench) -> Finding:
+    x = _integers(64, 64, below=500)
+    held, transposed = _blank(64, 64, lx=0), Tensor(Layout.of(x.shape, DL16, (1, 0)))
+    ops = _op("identity", _dense(x), held), _op("ReStickifyOpHBM", held, transposed)
+    return Finding(bench.run(*ops), x)
+
+
+@_probe(Reading.LONG_BUNDLE)
+def _(bench: Bench) -> Finding:
+    x = _integers(16, 64, below=500)
+    op = _op("neg", _dense(x), _blank(16, 64), fold=Fold(time=((0, 16),)))
+    return Finding(bench.run(op, rolled=True), -x)
+
+
+@_probe(Reading.SPLIT_GATHER)
+def _(bench: Bench) -> Finding:
+    rows = np.abs(_integers(64, below=8))
+    op, table = _gather(_dense(rows, I32), spread=True, fold=Fold(((0, 2),)))
+    return Finding(bench.run(op), table[rows.astype(int)])
+
+
+@_probe(Reading.FP8_GATHER)
+def _(bench: Bench) -> Finding:
+    rows = np.abs(_integers(32, below=8))
+    op, table = _gather(_dense(rows, I32), FP8)
+    return Finding(bench.run(op), table[rows.astype(int)])
+
+
+@_probe(Reading.SHUFFLE_BROADCAST)
+def _(bench: Bench) -> Finding:
+    """Two cores hold a row each, and four cores each want one of those rows."""
+    x, halves, quarters = _integers(2, 64, below=500), Fold(((0, 2),)), Fold(((0, 2), (2, 2)))
+    source, held, moved = _dense(x), _blank(2, 64, lx=0), _blank(2, 64, lx=128)
+    twice, cube = Tensor(Layout.of((2, 64, 2), DL16, (2, 0, 1))), plain_access((0, 1, 2))
+    first = _geometry("identity", x.shape, [held.layout] * 2, (BOTH, BOTH), halves)
+    last = _geometry("identity", (2, 64, 2), (moved.layout, twice.layout), (BOTH, cube), quarters)
+    before, after = first.result.ownership, last.first.ownership
+    assert before is not None and after is not None
+    shuffle = shuffle_between(held.layout, before, after)
+    assert shuffle is not None
+    ops = Op.of(first, (source, held)), Op.of(shuffle, (held, moved)), Op.of(last, (moved, twice))
+    return Finding(bench.run(*ops), x.repeat(2))
+
+
+@_probe(Reading.DEVICE_INDICES)
+def _(bench: Bench) -> Finding:
+    rows, indices = np.abs(_integers(32, below=8)), _blank(32, format=I32)
+    op, table = _gather(indices)
+    found = bench.run(_op("fp32toint32", _dense(rows, F32), indices), op)
+    return Finding(found, table[rows.astype(int)])
+
+
+@_probe(Reading.FLOAT32_BROADCAST)
+def _(bench: Bench) -> Finding:
+    column, x = _integers(4, 1, below=500), _integers(4, 32)
+    op = _op("sub", _sparse(4, column, F32), _dense(x, F32), _blank(4, 32, format=F32))
+    return Finding(bench.run(op), column - x)
+
+
+@_probe(Reading.GELU_FORM)
+def _(bench: Bench) -> Finding:
+    """Around -3, the form with erf is 7% to 16% away."""
+    x = np.arange(-3.125, -2.875, 2**-8)
+    expected = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    return Finding(bench.run(_op("gelufwd", _dense(x), _blank(64))), expected, 0.03)
+
+
+@_probe(Reading.UNUSED_OPFUNC)
+def _(bench: Bench) -> Finding:
+    x = np.abs(_integers(4, 64)) + 1
+    windows = (Subscript(((0, 2), (2, 1))), Subscript.of(1)), BOTH
+    pool = _op("maxpoolfwd", _dense(x), _blank(2, 64), maps=windows, sizes=(2, 64, 2), reduced=(2,))
+    found = _results(bench, _op("mish", _dense(x), _blank(4, 64)), pool)
+    expected = x * np.tanh(np.log1p(np.exp(x))), np.maximum(x[::2], x[1::2])
+    return Finding(found, np.concatenate(expected), 0.02)
+
+
+@_probe(Reading.INTEGER_FORMATS)
+def _(bench: Bench) -> Finding:
+    """The host packs the int8 weights. The device packs those in int4, whatever its nibbles."""
+    a, b = _integers(2, 128), _integers(128, 64)
+    left8, left4, right4 = _quantise(a, LEFT[I8]), _quantise(a, LEFT[I4]), _quantise(b, RIGHT[I4])
+    products = (
+        _matmul("batchmatmulint8", left8.tensors[-1], _packed(RIGHT[I8], b.shape, b)),
+        _matmul("batchmatmulint4", left4.tensors[-1], right4.tensors[-1]),
+    )
+    found = bench.run(left8, left4, right4, *products, read=[x.tensors[-1] for x in products])
+    return Finding(found, [a @ b] * 2)
+
+
+@_probe(Reading.NIBBLE_ORDER)
+def _(bench: Bench) -> Finding:
+    x = _integers(4, 64, below=8)
+    return Finding(bench.run(_quantise(x, RIGHT[I4])), x)
+
+
+@_probe(Reading.NARROW_RATE)
+def _(bench: Bench) -> Finding:
+    """One core multiplies so many rows that the matrix unit sets the time."""
+    m, n, k = sizes = 1024, 256, 4096
+    result, maps = Layout.of((m, n), DL16), (*_PRODUCT, BOTH)
+    wide = Layout.of((m, k), DL16), Layout.of((k, n), DL16)
+    narrow = _packed(LEFT[FP8], (m, k)).layout, _packed(RIGHT[FP8], (k, n)).layout
+    slow, fast = (
+        bench.time_us(_geometry(name, sizes, (*inputs, result), maps, reduced=(2,)))
+        for name, inputs in (("batchmatmul", wide), ("batchmatmulfp8", narrow))
+    )
+    return Finding(fast / slow, 0.5, 0.25)
+
+
+@_probe("sparse-lanes", "only lane 0 of a sparse stick is read")
+def _(bench: Bench) -> Finding:
+    x, sticks = _integers(4, 64), np.arange(256).reshape(4, 64)
+    op = _op("add", _dense(x), _sparse(4, sticks), _blank(4, 64))
+    return Finding(bench.run(op), x + sticks[:, :1])
+
+
+@_probe("accumulator-unread", "a reduction does not read the output that it lists as an input")
+def _(bench: Bench) -> Finding:
+    x, total = _integers(4, 64), replace(_sparse(4), values=100.0)
+    return Finding(bench.run(_op("sum", _dense(x), total, reduced=(1,))), x.sum(1))
+
+
+@_probe("mean-factor", "mean is the sum times scaling_factor, whatever the count")
+def _(bench: Bench) -> Finding:
+    x = _integers(4, 64)
+    op = _op("mean", _dense(x), _sparse(4), reduced=(1,), constants=(0.25,))
+    return Finding(bench.run(op), x.sum(1) / 4)
+
+
+@_probe("comparison-values", "a comparison gives 1 or 0")
+def _(bench: Bench) -> Finding:
+    a, b = _integers(2, 64)
+    tests = {"equal": a == b, "notequal": a != b, "greaterequal": a >= b, "lesserequal": a <= b}
+    tests |= {"greaterthan": a > b, "lesserthan": a < b}
+    ops = (_op(name, _dense(a), _dense(b), _blank(64)) for name in tests)
+    return Finding(_results(bench, *ops), [*tests.values()])
+
+
+@_probe("exx2-lanes", "exx2 puts the mean in lane 0, and the mean of squares in lane 1")
+def _(bench: Bench) -> Finding:
+    x, moments, scale = np.abs(_integers(4, 64)), _sparse(4, np.zeros(1)), _sparse(4)
+    total = _op("sum", _dense(x), moments, reduced=(1,))
+    ops = (
+        _renamed(total, "exx2", exx2scale=1 / 64, useZeroMean=0),
+        _renamed(_op("neg", moments, scale), "layernormscale", eps=0.5),
+    )
+    found = _results(bench, *ops)
+    lanes, scales = found[:256].reshape(4, 64), found[256:]
+    expected = x.mean(1), (x * x).mean(1), (x.var(1) + 0.5) ** -0.5
+    return Finding([lanes[:, 0], lanes[:, 1], scales], expected, 0.02)
+
+
+@_probe("topk-order", "top-k gives the largest first, and the lower index first among equals")
+def _(bench: Bench) -> Finding:
+    """The compiler has no top-k, so this is a maximum whose result gains a dim for the ranks."""
+    x = _integers(8, 64)
+    maps = BOTH, plain_access((1,))
+    sdsc = _op("max", _dense(x), _blank(64), maps=maps, reduced=(0,)).sdsc
+    source, result = sdsc.operands
+    ranked = replace(
+        sdsc,
+        dims={"y": Dim(4), **sdsc.dims},
+        slices=({"y": 0, **sdsc.slices[0]},),
+        operands=(
+            replace(source, axes=source.axes | {"y": Axis(ABSENT)}),
+            replace(result, axes={"y": Axis(), **result.axes}),
+        ),
+    )
+    op = Op(ranked, (_dense(x), _blank(4, 64)))
+    found = bench.run(_renamed(op, "topkindex"))
+    return Finding(found, np.argsort(-x, 0, kind="stable")[:4])
+
+
+@_probe("dl16-subnormals", "DL16 has no subnormals: its least exponent is a normal one")
+def _(bench: Bench) -> Finding:
+    tiny, factor = np.full(64, 1.5 * 2**-31), np.full(64, 2.0**20)
+    return Finding(bench.run(_op("mul", _dense(tiny), _dense(factor), _blank(64))), tiny * factor)
+
+
+@_probe("dl16-ties", "a tie in DL16 rounds away from zero")
+def _(bench: Bench) -> Finding:
+    signs = np.resize([1.0, -1.0], 64)
+    op = _op("add", _dense(1024 * signs), _dense(signs), _blank(64))
+    return Finding(bench.run(op), 1026 * signs)
+
+
+@_probe("dl16-saturation", "a product beyond DL16's range becomes its largest value")
+def _(bench: Bench) -> Finding:
+    x = np.resize([2.0**20, -(2.0**20)], 64)
+    op = _op("mul", _dense(x), _dense(np.abs(x)), _blank(64))
+    return Finding(bench.run(op), np.sign(x) * DL16_MAX)
+
+
+@_probe("exp-saturation", "an exp beyond DL16's range becomes its largest value")
+def _(bench: Bench) -> Finding:
+    op = _op("exp", _dense(np.arange(24.0, 88.0)), _blank(64))
+    return Finding(bench.run(op), np.full(64, DL16_MAX))
+
+
+@_probe("float32-sums", "sums are kept in float32, across cores too, and rounded once")
+def _(bench: Bench) -> Finding:
+    """In 16 bits, the ones would be lost beside either of the large terms."""
+    x, two_cores = np.ones((1, 128)), Fold(((2, 2),))
+    x[0, [0, -1]] = 2**16, -(2**16)
+    ones = np.ones((128, 64))
+    ops = (
+        _op("sum", _dense(x), _sparse(1), reduced=(1,)),
+        _matmul("batchmatmul", _dense(x), _dense(ones)),
+        _matmul("batchmatmul", _dense(x), _dense(ones), two_cores),
+    )
+    return Finding(_results(bench, *ops), np.full(129, 126))
+
+
+@_probe("function-accuracy", "exp, log, tanh, sigmoid, rsqrt and reciprocal are right to one bit")
+def _(bench: Bench) -> Finding:
+    x = np.arange(9, 73) / 8
+    meanings = {"exp": np.exp(x), "log": np.log(x), "tanh": np.tanh(x), "rsqrt": x**-0.5}
+    meanings |= {"sigmoid": 1 / (1 + np.exp(-x)), "reciprocal": 1 / x}
+    ops = (_op(name, _dense(x), _blank(64)) for name in meanings)
+    return Finding(_results(bench, *ops), [*meanings.values()], 2**-8)
