@@ -45,8 +45,10 @@ def test_whisper_gives_its_cache():
 
 def test_a_model_that_cannot_resume_takes_its_prompt_whole():
     model = decoder("mamba", num_hidden_layers=1, state_size=4, hidden_size=32)
+    generator = ktir.compile_generator(model, 128)
     with ktir.profile() as profile:
-        assert_generates_as_pytorch(ktir.compile_generator(model, 128), model, prompts(66), count=2)
+        assert_generates_as_pytorch(generator, model, prompts(66), count=2)
+    assert "whole" not in generator.program.entries
     assert profile.to_dict()["calls"] == 2
 
 

@@ -54,7 +54,8 @@ class Window:
     storage: Storage
     groups: Sequence[Group]
     tables: Sequence[Tables]
-    start: Tensor
+    start: Tensor | None
+    """How many tokens came before. Without it, the model is told how many rows come before."""
     bucket: int
     """How many rows the mask covers."""
     is_real: Tensor
@@ -84,7 +85,9 @@ class Window:
     @property
     def length(self) -> int | Tensor:
         """A probe has no values, so it gives a number on which the model can branch."""
-        return 0 if self.probing else self.start
+        if self.probing:
+            return 0
+        return self.bucket - len(self.is_real) if self.start is None else self.start
 
     @property
     def offset(self) -> Any:

@@ -2,31 +2,29 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
+from torch import Tensor
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    BaseModelOutputWithPooling,
+    CausalLMOutputWithPast,
+    Seq2SeqLMOutput,
+)
 
 from ktir.errors import Error, RecompileWarning, UnsupportedError, warn
 from ktir.frontend.calling.backward import refusing_backward
-from ktir.frontend.calling.calls import Call
 from ktir.frontend.python_state.snapshot import Snapshot
-from ktir.frontend.tensors import to_numpy
 from ktir.frontend.varying.family import bucket_for
-from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, attention_groups, windows_of
+from ktir.integrations.hugging_face.cache import RECURRENT, ROWS, attention_groups
+from ktir.integrations.hugging_face.cutting import Cutter, Steps
 from ktir.integrations.hugging_face.lending import Lender, forms_of
-from ktir.integrations.hugging_face.pages import (
-    SHORT_CHUNK,
-    SMALLEST_BUCKET,
-    Paging,
-    Step,
-    next_step,
-)
-from ktir.integrations.hugging_face.proof import Prover
-from ktir.integrations.hugging_face.rotary import Frequencies
+from ktir.integrations.hugging_face.media import Media, Tower, as_output
+from ktir.integrations.hugging_face.pages import SHORT_CHUNK, SMALLEST_BUCKET, Paging, Step
+from ktir.integrations.hugging_face.request import CACHES, Reader, Request, refuse_others
 from ktir.integrations.hugging_face.sequence import CardCache, Extent, Home
 from ktir.integrations.hugging_face.steps import Arguments, Decoder, Needs, Stateful, kept
 from ktir.integrations.hugging_face.whole import Whole
@@ -35,11 +33,9 @@ from ktir.program import Program
 from ktir.runtime.entry import Entry
 from ktir.runtime.tracer import traced
 from ktir.runtime.variant import Variant
-from ktir.support.host import digest_of
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
-_CACHES = ("cache", "past_key_values", "cache_params")
-_KEPT_VERDICTS, _KEPT_WHOLE_CALLS = 1024, 8
+_KEPT_SIZES = 8
+"""How many variants an entry point keeps, if each is for one exact size."""
 
 log = logging.getLogger("ktir")
 
@@ -53,18 +49,6 @@ class Setup:
     """Makes an entry point for a module, with the user's options."""
     lender: Lender
     cache_dtype: str | None = None
-
-
-@dataclass(frozen=True)
-class Request:
-    """The tokens of one call, in the form that steps take them."""
-
-    tokens: dict[str, Tensor]
-    mask: Tensor
-    """It covers the earlier tokens too."""
-    only_last: bool = True
-    encoded: tuple[Tensor, Tensor | None] | None = None
-    frequencies: Sequence[Tensor] = ()
 
 
 class Engine:
@@ -86,9 +70,11 @@ class Engine:
         self._decoder = decoder = Decoder(model, self._paging)
         self.recurs, self.takes_positions = decoder.recurs, decoder.takes_positions
         self.capacity = round_up(max_length, SHORT_CHUNK)
-        self._windows = sorted(filter(None, set(windows_of(model.config))))
         self.groups = decoder.paging.groups
-        self._frequencies = Frequencies(model)
+        self._reader = Reader(decoder, max_length, self.capacity)
+        self._cutter = Cutter(decoder, self.capacity)
+        self.request = self._reader.request
+        self.next_step, self.call_for = self._cutter.next_step, self._cutter.call_for
         self._home = Home(
             setup.program.cards.read_back,
             setup.lender,
@@ -99,19 +85,17 @@ class Engine:
             self.recurs,
             decoder.storage,
         )
-        self._takes_chunks = True
-        """Some models begin anew, whatever their state, if they are given several tokens."""
         self._needs: dict[Hashable, Needs] = {}
         self._callers: dict[tuple[type[Stateful], Hashable], Stateful] = {}
         self.entries: dict[str, Entry] = {}
         """Those of the program, for as long as the model is in this engine's state."""
         self._vetted = weakref.WeakSet[Variant]()
-        self._objections: dict[Hashable, str | None] = {}
 
     def follow(self, snapshot: Snapshot) -> None:
         """Takes the model's latest snapshot. All that one engine is given have equal keys."""
-        self.snapshot, self._prover = snapshot, Prover(self.model, snapshot, self._paging)
-        self.has_own_code = self._prover.has_own_code
+        self.snapshot = snapshot
+        self._cutter.follow(snapshot)
+        self.has_own_code = self._cutter.prover.has_own_code
 
     def bucket_for(self, rows: int) -> int:
         return bucket_for(rows, SMALLEST_BUCKET, self.capacity)
@@ -120,11 +104,11 @@ class Engine:
         return CardCache(self._home)
 
     def encode(self, given: dict[str, object]) -> BaseModelOutput:
-        _refuse_others({name: x for name, x in given.items() if not isinstance(x, Tensor)})
+        refuse_others({name: x for name, x in given.items() if not isinstance(x, Tensor)})
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         sizes = None
         if "input_ids" in tensors:
-            self._require_room(tensors["input_ids"].shape[1])
+            self._reader.require_room(tensors["input_ids"].shape[1])
             length = torch.export.Dim("length", max=self.capacity)
             sizes = {name: {1: length} for name in tensors}
         # Each set of arguments has sizes of its own to vary, and so is an entry point of its own.
@@ -139,50 +123,30 @@ class Engine:
             program.run(program.select(self.entries[name], (), call), (), call)[0]
         )
 
+    def features(self, given: dict[str, Any], modality: str) -> BaseModelOutputWithPooling:
+        """Runs the model's `get_image_features`, or its like for another modality."""
+        if modality not in self.entries:
+            self.entries[modality] = self._setup.new_entry(Tower(self.model, modality))
+            self.entries[modality].most = _KEPT_SIZES
+        program, call = self._setup.program, Media.of(given)._asdict()
+        return as_output(program.run(program.select(self.entries[modality], (), call), (), call))
+
     def forward(self, given: dict[str, Any]) -> Any:
-        prefix, keep = self._decoder.prefix, given.pop("logits_to_keep", 0)
-        caches = [given.pop(name) for name in _CACHES if name in given]
-        config = (
-            self.model.config.get_text_config(decoder=True) if not prefix else self.model.config
-        )
-        is_kept = bool(given.pop("use_cache", getattr(config, "use_cache", True)) or caches)
-        tokens = {name: given.pop(prefix + name) for name in _PER_TOKEN if prefix + name in given}
-        mask = given.pop(f"{prefix}attention_mask", None)
-        encoded = self._encoded(given) if prefix else None
-        _refuse_others(given)
+        caches = [given.pop(name) for name in CACHES if name in given]
         cache = caches[0] if caches else self.new_cache()
         if not isinstance(cache, CardCache) or cache.home.lender is not self._home.lender:
             kind = type(cache).__name__
             raise UnsupportedError(f"pass no cache, or one that this generator gave, not a {kind}")
-        keep = keep if isinstance(keep, int) else tuple(torch.as_tensor(keep).view(-1).tolist())
         cache.settle()
-        request = self.request(tokens, mask, cache, keep == 1, encoded)
-        whole = self._whole(cache, request) | {"tokens": tokens, "mask": mask, "encoded": encoded}
-        logits = self._run(cache, request, whole | {"keep": keep, "keeps_cache": is_kept})
+        request = self._reader.read(given, cache, bool(caches), self.encode)
+        logits = self._run(cache, request)
         if logits.requires_grad:
             cache.has_gradient = True
         elif cache.has_gradient:  # in PyTorch, one would reach what the earlier tokens came from
             source = {0: torch.empty(0, requires_grad=True)}
             logits = cast(Tensor, refusing_backward([logits], source, (), None)[0])
-        output: Any = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
-        return output(logits=logits, cache=cache if is_kept else None)
-
-    def _whole(self, cache: CardCache, request: Request) -> Arguments:
-        """Gives those arguments of a `Whole` that are not the user's own."""
-        (batch, stop), rows = request.mask.shape, cache.get_seq_length()
-        tables = [cache.tables(group, batch, stop - rows) for group in self.groups]
-        sizes = {"rows": rows, "count": stop - rows}
-        return {**sizes, "tables": tables, "frequencies": request.frequencies}
-
-    def _steps(self, cache: CardCache, request: Request) -> list[tuple[Step, Arguments]]:
-        steps, first, stop = [], cache.get_seq_length(), request.mask.shape[1]
-        start = first
-        while start < stop:
-            step = self.next_step(start, stop - start)
-            tokens = {name: x[:, start - first :] for name, x in request.tokens.items()}
-            steps.append((step, self.call_for(cache, step, replace(request, tokens=tokens))))
-            start = step.stop
-        return steps
+        output: Any = Seq2SeqLMOutput if self._decoder.prefix else CausalLMOutputWithPast
+        return output(logits=logits, cache=cache if request.own["keeps_cache"] else None)
 
     def _example(self, start: int, count: int) -> tuple[CardCache, Request]:
         """Gives a cache with no tensors, and a call for one sequence as `generate` makes it."""
@@ -190,105 +154,80 @@ class Engine:
         cache.advance(Extent().after(start))
         if self.takes_positions:
             tokens["position_ids"] = torch.arange(start, start + count)[None]
-        return cache, self.request(tokens, None, cache)
+        return cache, self.request(tokens, torch.ones(1, start + count, dtype=torch.bool), cache)
 
     def needs_of_one(self) -> Needs:
         """Gives what the model keeps for one sequence."""
-        return self._needs_for(self._steps(*self._example(0, 2))[0][1])
+        return self._needs_for(next(self._cutter.ways(*self._example(0, 2)))[0][1])
 
     def objection_to(self, start: int, count: int) -> str | None:
         """Gives the proof's verdict on `count` tokens after `start` others, and runs nothing."""
-        cache, request = self._example(start, count)
-        given = {"tokens": request.tokens, "mask": request.mask, "encoded": None}
-        whole = self._whole(cache, request) | given | {"keep": 1, "keeps_cache": True}
-        steps = self._steps(cache, request)
-        return self._prover.objection(*self._needs_for(steps[0][1]), whole, steps)
+        example = self._example(start, count)
+        steps, whole = next(self._cutter.ways(*example)), self._cutter.whole(*example)
+        return self._cutter.prover.objection(*self._needs_for(steps[0][1]), whole, steps)
 
-    def _run(self, cache: CardCache, request: Request, whole: Arguments) -> Tensor:
-        steps = self._steps(cache, request)
-        needs = self.lend_state(cache, steps[0][1])
-        objection = self._objection(needs, whole, steps)
-        if objection and whole["count"] == 1 < steps[0][0].size:
-            # One token needs no padding, but that takes a program which no other prompt could use.
-            step = Step(cache.extent.rows, 1, 1)
-            steps = [(step, self.call_for(cache, step, request))]
-            objection = self._objection(needs, whole, steps)
-        if objection:
-            return self._run_whole(cache, whole, objection)
-        pieces, took_chunks = list[Tensor](), self._takes_chunks
+    def _run(self, cache: CardCache, request: Request) -> Tensor:
+        whole, objections = self._cutter.whole(cache, request), []
+        for steps in self._cutter.ways(cache, request):
+            needs = self.lend_state(cache, steps[0][1])
+            if not (objection := self._cutter.objection(needs, whole, steps)):
+                return self._run_steps(cache, request, steps)
+            objections.append(objection)
+        return self._run_whole(cache, whole, objections[0])
+
+    def _run_steps(self, cache: CardCache, request: Request, steps: Steps) -> Tensor:
+        pieces, took_chunks = list[Tensor](), self._cutter.takes_chunks
         for step, call in steps:
             call = call | {"order": _order_of(cache)}
             try:
-                name = "decode" if step.size == 1 else "prefill"
-                variant = self._variant(self._entry(name, Decoder, cache), call)
-            except UnsupportedError:
-                if pieces or step.size == 1:
+                variant = self._variant_for(cache, step, call)
+            except Error as error:
+                if not pieces and self._does_without_start(cache, request, steps):
+                    return self._run(cache, request)
+                if pieces or step.size == 1 or not isinstance(error, UnsupportedError):
                     raise
+                whole = self._cutter.whole(cache, request)
                 return self._run_whole(cache, whole, "a chunk of it cannot be compiled")
-            if took_chunks and not self._takes_chunks and not pieces:
-                return self._run(cache, request, whole)  # its program has shown that it takes none
+            if took_chunks and not self._cutter.takes_chunks and not pieces:
+                return self._run(cache, request)  # its program has shown that it takes none
             logits = self._setup.program.run(variant, (), call)
             pieces.append(logits if request.only_last else logits[:, step.real])
             cache.advance(cache.extent.after(step.count))
-        return pieces[-1] if request.only_last else kept(torch.cat(pieces, 1), whole["keep"])
+        return pieces[-1] if request.only_last else kept(torch.cat(pieces, 1), request.own["keep"])
 
-    def _objection(
-        self, needs: Needs, whole: Arguments, steps: list[tuple[Step, Arguments]]
-    ) -> str | None:
-        """Gives the proof's verdict. One for a step of one token serves its program's later ones.
+    def _variant_for(self, cache: CardCache, step: Step, call: Arguments) -> Variant:
+        name = "decode" if step.size == 1 else "prefill"
+        return self._variant(self._entry(name, Decoder, cache), call)
 
-        Such a step has the user's own size and no padding. It is judged anew when a sliding
-        layer of the model's own cache begins to drop rows, and at every position if the model
-        runs code of the user's.
+    def _does_without_start(self, cache: CardCache, request: Request, steps: Steps) -> bool:
+        """Whether steps that failed to compile succeed if the cache's length is a plain number.
+
+        A model may use that length in Python, where no tensor will do. It is then told how many
+        rows come before the step's own, padding included, as in any left-padded batch.
         """
-        (step, call), mask = steps[0], whole["mask"]
-        if step.size == whole["count"] == 1 and not self.has_own_code:
-            forms = (
-                Call(self._decoder, (), call).key,
-                *whole["tokens"],
-                whole["keeps_cache"],
-                whole["keep"],
-            )
-            slides = (step.start >= window for window in self._windows)
-            key: Hashable = *forms, *slides, mask is None or bool(mask.all()), mask is None
-        else:
-            known = [whole["tokens"].get(name) for name in _PER_TOKEN[2:]]
-            known += [mask, whole["encoded"] and whole["encoded"][1]]
-            values = (None if x is None else digest_of(to_numpy(x.contiguous())) for x in known)
-            key = Call(self._decoder, (), whole).key, *values, self._takes_chunks
-        if (key := (key, self._prover.premises())) not in self._objections:
-            self._objections[key] = self._prover.objection(*needs, whole, steps)
-            if len(self._objections) > _KEPT_VERDICTS:
-                del self._objections[next(iter(self._objections))]
-        return self._objections[key]
+        if not (self._cutter.tells_start and self._decoder.ends_with_step):
+            return False
+        steps = [(step, call | {"start": None}) for step, call in steps]
+        (step, call), whole = steps[0], self._cutter.whole(cache, request)
+        if self._cutter.objection(self._needs_for(call), whole, steps):
+            return False
+        try:
+            self._variant_for(cache, step, call | {"order": _order_of(cache)})
+        except Error:
+            return False
+        self._cutter.tells_start = False
+        return True
 
     def _run_whole(self, cache: CardCache, whole: Arguments, objection: str) -> Tensor:
         log.info("Running the call at its exact size, since %s", objection)
         call = whole | {"order": _order_of(cache)}
         entry = self._entry("whole", Whole, cache)
-        entry.most, known = _KEPT_WHOLE_CALLS, list(entry.variants.values())
+        entry.most, known = _KEPT_SIZES, list(entry.variants.values())
         if (variant := self._variant(entry, call)) not in known and len(known) == entry.most:
             warn(f"a generator compiles for each new length, since {objection}", RecompileWarning)
         logits: Tensor = self._setup.program.run(variant, (), call)
         cache.advance(cache.extent.after(whole["count"]))
         return logits
-
-    def next_step(self, start: int, count: int) -> Step:
-        if self._takes_chunks:
-            return next_step(start, count, self.capacity, self.recurs)
-        whole = Step(0, count, round_up(count, SHORT_CHUNK), pads_left=True)
-        return Step(start, 1, 1) if start else whole
-
-    def call_for(self, cache: CardCache, step: Step, request: Request) -> Arguments:
-        """Gives the arguments of a `Decoder` for a step, but for the order of the beams."""
-        decoder, (tokens, mask) = self._decoder, (request.tokens, request.mask)
-        slots = [cache.slots(group, len(mask), step.stop) for group in self.groups]
-        bucket = decoder.bucket_for(step, self.capacity)
-        return decoder.arguments(step, bucket, tokens, mask, slots, request.only_last) | {
-            "frequencies": request.frequencies,
-            "encoded": request.encoded,
-            "has_cross": request.encoded and step.start > 0,
-        }
 
     def _needs_for(self, call: Arguments) -> Needs:
         if (key := _size_of(call)) not in self._needs:
@@ -334,71 +273,9 @@ class Engine:
             require_own_state(variant, caller)
             if isinstance(caller, Decoder):
                 recurrent = (name for name in caller._buffers if name.startswith(RECURRENT))
-                self._takes_chunks &= all(map(variant.reads, recurrent))
+                self._cutter.takes_chunks &= all(map(variant.reads, recurrent))
             self._vetted.add(variant)
         return variant
-
-    def _encoded(self, given: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """The encoder's output and its mask."""
-        inputs = {name: given.pop(name) for name, x in list(given.items()) if isinstance(x, Tensor)}
-        _refuse_others({"labels": inputs.pop("labels", None)})
-        states = (given.pop("encoder_outputs", None) or self.encode(inputs))[0]
-        return states, inputs.get("attention_mask")
-
-    def _padded(
-        self, encoded: tuple[Tensor, Tensor | None] | None
-    ) -> tuple[Tensor, Tensor | None] | None:
-        """Pads the encoder's output for a text to a bucket."""
-        if encoded is None or self.model.main_input_name != "input_ids":
-            return encoded
-        (states, mask), length = encoded, encoded[0].shape[1]
-        missing = max(self.bucket_for(length) - length, 0)
-        mask = torch.ones(states.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
-        return nn.functional.pad(states, (0, 0, 0, missing)), nn.functional.pad(mask, (0, missing))
-
-    def request(
-        self,
-        tokens: dict[str, Tensor],
-        mask: object,
-        cache: CardCache,
-        only_last: bool = True,
-        encoded: tuple[Tensor, Tensor | None] | None = None,
-    ) -> Request:
-        """Gives a call a row for each sequence, and the positions that the model implies."""
-        tokens = dict(tokens)
-        main = [tokens[name] for name in _PER_TOKEN[:2] if name in tokens]
-        if len(main) != 1 or main[0].ndim < 2 or 0 in main[0].shape:
-            raise Error("expected either input_ids or inputs_embeds, as [batch, at least 1 token]")
-        (batch, count), before = main[0].shape[:2], cache.get_seq_length()
-        self._require_room(before + count)
-        mask = torch.ones(batch, before + count) if mask is None else mask
-        if not isinstance(mask, Tensor) or mask.shape != (batch, before + count):
-            raise Error(f"the attention mask must be a tensor of shape {[batch, before + count]}")
-        if cache.key and cache.key[0] != batch:
-            raise Error(f"this cache belongs to a batch of {cache.key[0]}, not of {batch}")
-        # A model that was not written for a cache of fixed size may count from another number.
-        if self.takes_positions and (
-            self.recurs or (self.model._can_compile_fullgraph and mask.all())
-        ):
-            tokens.setdefault("position_ids", torch.arange(before, before + count)[None])
-        at = tokens.get("position_ids")
-        if at is not None and at.ndim == 3 and (at == at[0]).all():  # one for each axis of an image
-            tokens["position_ids"] = at[0]
-        if any(x.ndim != 2 for name, x in tokens.items() if name != "inputs_embeds"):
-            raise UnsupportedError("ids and positions must have two dims: batch and tokens")
-        for name, x in tokens.items():
-            if x.shape[0] not in (1, batch) or x.shape[1] not in (1, count):
-                raise Error(f"{name} has the shape {list(x.shape)}, for tokens of {[batch, count]}")
-        tokens = {name: x.expand(batch, count, *x.shape[2:]) for name, x in tokens.items()}
-        frequencies = self._frequencies.up_to(before + count - 1 if at is None else int(at.max()))
-        return Request(tokens, mask.bool(), only_last, self._padded(encoded), frequencies)
-
-    def _require_room(self, length: int) -> None:
-        if length > self.max_length:
-            raise Error(
-                f"the sequence has reached {length} tokens, but max_length is {self.max_length}; "
-                "give compile_generator a larger one, or use a shorter prompt or fewer new tokens"
-            )
 
 
 def _size_of(call: Arguments) -> tuple[int, torch.Size | None]:
@@ -408,13 +285,6 @@ def _size_of(call: Arguments) -> tuple[int, torch.Size | None]:
 def _order_of(cache: CardCache) -> Tensor | None:
     """Gives the beams' new order, if some of the state is not paged and so must be moved."""
     return None if all(name.startswith(ROWS) for name in cache.state) else cache.extent.order
-
-
-def _refuse_others(given: dict[str, object]) -> None:
-    for name, value in given.items():
-        is_empty = isinstance(value, dict) and all(each is None for each in value.values())
-        if value is not None and value is not False and not is_empty:
-            raise UnsupportedError(f"a generator gives only logits for tokens, and takes no {name}")
 
 
 def require_own_state(variant: Variant, decoder: Stateful) -> None:

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
+from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.calling.calls import GLOBAL_HOOKS
@@ -19,6 +22,7 @@ from ktir.frontend.python_state.snapshot import TRACING, Key, Snapshot
 from ktir.frontend.quantised.compressed import staying_compressed
 from ktir.frontend.tensors import TorchTensor
 from ktir.integrations.hugging_face.generation import Engine, Setup
+from ktir.integrations.hugging_face.media import FEATURES, is_sizes, prepare_towers
 from ktir.integrations.hugging_face.sequence import CardCache, atomically
 from ktir.support.collector import paused_collector
 from ktir.support.host import Digests, HostTensor, one_look
@@ -55,10 +59,10 @@ def _stand_in(module: nn.Module, **members: object) -> Any:
 
 
 def _in_place_of(
-    module: nn.Module, run: Callable[[dict[str, object]], Any]
+    method: Callable[..., object], run: Callable[[dict[str, object]], Any]
 ) -> Callable[..., object]:
-    """Gives a function with the signature of a `forward`, which `generate` reads."""
-    names = list(inspect.signature(module.forward).parameters)
+    """Gives a function with the signature of a method, which `generate` reads."""
+    names = list(inspect.signature(method).parameters)
 
     def call(*args: object, **kwargs: object) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -66,7 +70,7 @@ def _in_place_of(
         result = run({name: value for name, value in given.items() if value is not None})
         return result if as_dict else result.to_tuple()
 
-    return wraps(module.forward)(partial(_one_call, call))
+    return wraps(method)(partial(_one_call, call))
 
 
 class _Engines:
@@ -79,11 +83,13 @@ class _Engines:
         self._left_out = {name: OrderedDict[int, Callable[..., object]]() for name in _HOOKS}
         self._engine: Engine | None = None
         self._known: dict[Key, Engine] = {}
+        self.calls = 0
 
     def run(self, method: Callable[[Engine, Any], _T], given: object) -> _T:
         """Between steps `generate` runs the user's code, so only weights are taken to stay."""
         weights = _WEIGHTS.get({})
         with self._lock, one_look(known := dict(weights)):
+            self.calls += 1
             result = method(self.current(), given)
         weights |= {x: seen for x, seen in known.items() if _is_weight(x)}
         return result
@@ -94,6 +100,7 @@ class _Engines:
             own = vars(self._bare)
             own.clear()
             own.update(vars(self._model), **self._left_out, generation_config=None)
+            own.pop("prepare_inputs_for_generation", None)
             self._bare.__class__ = type(self._model)
             if self._engine is None or not self._engine.snapshot.is_current(roots):
                 snapshot = Snapshot(roots)
@@ -114,11 +121,29 @@ def generator_of(model: Any, setup: Setup) -> Any:
     kind: Any = type(model)
     if isinstance(model, _StandIn):
         raise Error("this is a generator already; give compile_generator its model")
+    if not issubclass(kind, GenerationMixin) and hasattr(kind, "generate"):
+        return _wrapper_of(model, setup)
     if not issubclass(kind, GenerationMixin) or not model.can_generate():
         raise Error(f"expected a Hugging Face model that can generate, but got a {kind.__name__}")
+    if takes_images := model._supports_mm_encoder_outputs():
+        prepare_towers(model, model.get_decoder())
     engines = _Engines(model, setup)
     engines.current()  # which refuses a model that no call would work for
-    forward = _in_place_of(model, partial(engines.run, Engine.forward))
+    towers = _with_towers(model, engines)
+
+    def encode_media(_: object, given: dict[str, Any]) -> Any:
+        if FEATURES in given:  # transformers would add to the caller's dictionary
+            given[FEATURES] = dict(given[FEATURES] or {})
+        return kind._prepare_multimodal_encoder_kwargs_for_generation(towers, given)
+
+    def run(given: dict[str, object]) -> object:
+        if takes_images and not model.config.is_encoder_decoder:
+            # The tower takes the pixels, but `forward` may read the images' sizes too.
+            sizes = {name: x for name, x in given.items() if is_sizes(x)}
+            given = sizes | encode_media(None, given)
+        return engines.run(Engine.forward, given)
+
+    forward = _in_place_of(model.forward, run)
 
     def call(self: nn.Module, *args: object, **kwargs: object) -> object:
         # compressed-tensors has a hook on the model that would widen all of its weights.
@@ -134,7 +159,24 @@ def generator_of(model: Any, setup: Setup) -> Any:
         else:
             raise UnsupportedError("the model's generate was replaced, so it would run PyTorch")
 
-        return wraps(own)(partial(_one_call, own))
+        def checked(*args: object, **kwargs: object) -> object:
+            before, result = engines.calls, own(*args, **kwargs)
+            if engines.calls == before:
+                raise UnsupportedError(f"{kind.__name__} generates without calling its forward")
+            return result
+
+        return wraps(own)(partial(_one_call, checked))
+
+    def candidates(self: Any, *args: object, **kwargs: object) -> object:
+        guesser = kind._get_candidate_generator(self, *args, **kwargs)
+        if isinstance(guesser, PromptLookupCandidateGenerator):
+            guess, most = guesser.get_candidates, setup.lender.max_length
+
+            def within_room(ids: torch.LongTensor, **options: object) -> tuple[Tensor, None]:
+                return guess(ids, **options)[0][:, : max(most, ids.shape[1])], None
+
+            vars(guesser)["get_candidates"] = within_room
+        return guesser
 
     def prepare_cache(
         self: Any, config: GenerationConfig, arguments: dict[str, object], *_: object, **__: object
@@ -150,7 +192,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
         if modality is not None or not self.config.is_encoder_decoder:
             return kind.get_encoder(self, modality)
         encoder = model.get_encoder()
-        encode = _in_place_of(encoder, partial(engines.run, Engine.encode))
+        encode = _in_place_of(encoder.forward, partial(engines.run, Engine.encode))
         # Its hooks are part of its program, so a call goes straight to that.
         return _stand_in(encoder, forward=property(lambda _: encode), __call__=staticmethod(encode))
 
@@ -162,7 +204,58 @@ def generator_of(model: Any, setup: Setup) -> Any:
         program=property(lambda _: setup.program),
         get_encoder=get_encoder,
         _prepare_cache_for_generation=prepare_cache,
+        _prepare_multimodal_encoder_kwargs_for_generation=encode_media,
+        _get_candidate_generator=candidates,
     )
+
+
+def _with_towers(model: Any, engines: _Engines) -> object:
+    """Gives the model as `generate` is to see it while it gets the features of images."""
+
+    def base_model(_: object) -> object:
+        base, methods = model.base_model, {}
+        for modality in model.input_modalities:
+            if method := getattr(base, name := f"get_{modality}_features", None):
+                run = partial(engines.run, partial(Engine.features, modality=modality))
+                methods[name] = _in_place_of(method, run)
+        return SimpleNamespace(**methods)
+
+    return _stand_in(model, base_model=property(base_model))
+
+
+def _wrapper_of(wrapper: Any, setup: Setup) -> Any:
+    """Gives a wrapper, such as a `PeftModel`, in which a generator is in the place of its model.
+
+    The wrapper's own code runs in Python. Its adapters are modules of the model, and are compiled.
+    """
+    kind = type(wrapper).__name__
+    modules = wrapper.named_modules() if isinstance(wrapper, nn.Module) else ()
+    path, model = next(((p, x) for p, x in modules if isinstance(x, GenerationMixin)), ("", None))
+    if model is None:
+        raise Error(f"expected a Hugging Face model that can generate, but got a {kind}")
+    inside = {*model.parameters()}
+    if outside := [name for name, x in wrapper.named_parameters() if x not in inside]:
+        raise UnsupportedError(
+            f"{kind} computes with {outside[0]} outside its model, as prompt learning does, and "
+            "that would run in PyTorch; use an adapter within the layers, such as LoRA"
+        )
+
+    def holding(parent: nn.Module, name: str, child: object) -> Any:
+        original = parent._modules[name]
+
+        def get(_: object) -> object:
+            if parent._modules.get(name) is not original:
+                raise Error(f"the {kind} has another model now; compile it again")
+            return child
+
+        return _stand_in(parent, **{name: property(get)})
+
+    stand_in, names = generator_of(model, setup), path.split(".")
+    while names:
+        name = names.pop()
+        stand_in = holding(wrapper.get_submodule(".".join(names)), name, stand_in)
+    type(stand_in).program = property(lambda _: setup.program)
+    return stand_in
 
 
 def _one_call(run: Callable[..., object], *args: object, **kwargs: object) -> object:

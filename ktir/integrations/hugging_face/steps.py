@@ -23,7 +23,15 @@ from ktir.integrations.hugging_face.cache import (
     cache_over,
     layer_kinds,
 )
-from ktir.integrations.hugging_face.pages import SMALLEST_BUCKET, Paging, Step, Tables, tables_for
+from ktir.integrations.hugging_face.media import embedded
+from ktir.integrations.hugging_face.pages import (
+    LONG_CHUNK,
+    SMALLEST_BUCKET,
+    Paging,
+    Step,
+    Tables,
+    tables_for,
+)
 from ktir.integrations.hugging_face.rotary import with_frequencies
 from ktir.integrations.hugging_face.storage import Storage
 
@@ -99,7 +107,18 @@ class Decoder(Stateful):
     def bucket_for(self, step: Step, capacity: int) -> int:
         """Gives how many rows the program for a step covers."""
         rows = step.start + step.size
-        return bucket_for(rows, SMALLEST_BUCKET, capacity) if self.attends else step.size
+        most = capacity if rows <= capacity else capacity + LONG_CHUNK  # padding takes no slots
+        return bucket_for(rows, SMALLEST_BUCKET, most) if self.attends else step.size
+
+    def _first_row(self, step: Step, bucket: int) -> int:
+        """Gives the row at which attention finds the sequence's first token."""
+        return bucket - step.size + step.real.start - step.start if self.ends_with_step else 0
+
+    def by_row(self, step: Step, bucket: int, values: Tensor) -> Tensor:
+        """Puts a value for each token of the sequences at that token's row, and zeros elsewhere."""
+        first, rows = self._first_row(step, bucket), values.new_zeros(len(values), bucket)
+        rows[:, max(first, 0) : first + step.stop] = values[:, max(-first, 0) : step.stop]
+        return rows
 
     def arguments(
         self,
@@ -115,9 +134,7 @@ class Decoder(Stateful):
         `tokens` begin with the step's own. `mask` and each group's `slots` begin with the
         sequences' first tokens, but a recurrent group has its tables already.
         """
-        first = bucket - step.size + step.real.start - step.start if self.ends_with_step else 0
-        visible = torch.zeros(len(mask), bucket, dtype=torch.bool)
-        visible[:, max(first, 0) : first + step.stop] = mask[:, max(-first, 0) : step.stop]
+        first = self._first_row(step, bucket)
         is_real = torch.zeros(step.size, dtype=torch.bool)
         is_real[step.real] = True
         return {
@@ -127,7 +144,7 @@ class Decoder(Stateful):
                 for group, own in zip(self.paging.groups, slots, strict=True)
             ],
             "start": torch.tensor(step.start),
-            "mask": visible,
+            "mask": self.by_row(step, bucket, mask.bool()),
             "is_real": is_real,
             "last": torch.tensor([step.real.stop - 1]) if only_last and step.size > 1 else None,
         }
@@ -151,7 +168,7 @@ class Decoder(Stateful):
         *,
         tokens: dict[str, Tensor],
         tables: Sequence[Tables],
-        start: Tensor,
+        start: Tensor | None,
         mask: Tensor,
         is_real: Tensor,
         last: Tensor | None,
@@ -165,7 +182,10 @@ class Decoder(Stateful):
         window = Window(
             state, self.storage, groups, tables, start, bucket, is_real, self.ends_with_step, scans
         )
-        arguments: dict[str, Any] = {self.prefix + name: each for name, each in tokens.items()}
+        arguments: dict[str, Any] = {
+            self.prefix + name: x.movedim(-1, 0) if name == "position_ids" and x.ndim == 3 else x
+            for name, x in embedded(self.hf_model, tokens).items()
+        }
         arguments[f"{self.prefix}attention_mask"] = mask
         if encoded is not None:
             has_cross = has_cross and not probing

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers import cache_utils as hf
 from transformers.modeling_outputs import BaseModelOutput
 
+from ktir.errors import UnsupportedError
 from ktir.integrations.hugging_face.cache import State, read_rows, tables_by_layer, write_rows
+from ktir.integrations.hugging_face.media import Media
 from ktir.integrations.hugging_face.pages import Tables
 from ktir.integrations.hugging_face.steps import Keep, Stateful, kept
 from ktir.integrations.hugging_face.storage import Pair, in_dtypes_of, pools_of
@@ -27,6 +29,7 @@ class Whole(Stateful):
         tokens: dict[str, Tensor],
         mask: Tensor | None,
         encoded: tuple[Tensor, Tensor | None] | None,
+        media: dict[str, Any],
         tables: Sequence[Tables],
         frequencies: Sequence[Tensor],
         rows: int,
@@ -37,6 +40,7 @@ class Whole(Stateful):
         """The `tables` read the `rows` of earlier tokens, and write the `count` new ones."""
         arguments: dict[str, object] = {self.prefix + name: each for name, each in tokens.items()}
         arguments |= {} if mask is None else {f"{self.prefix}attention_mask": mask}
+        arguments |= Media(**media).arguments()
         if encoded is not None:
             arguments["encoder_outputs"] = BaseModelOutput(encoded[0])
             arguments |= {} if encoded[1] is None else {"attention_mask": encoded[1]}
@@ -50,6 +54,9 @@ class Whole(Stateful):
                 cross = _cross(state, len(own), encoded[0].shape[1] if rows else 0)
                 cache = hf.EncoderDecoderCache(own, cross)
             logits = self.logits(arguments, cache, frequencies)
+            for index, layer in enumerate(own.layers):
+                if getattr(layer, "keys", None) is not None and not pools_of(state, index):
+                    raise UnsupportedError(f"layer {index} caches keys that are not a token's")
             for name, tensor in state.items():
                 if name.startswith(("conv_", "recurrent_")):
                     kind, number, n = name.split("_")

@@ -8,6 +8,7 @@ of them that tells the two apart changes a label.
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from types import FunctionType
 
 import torch
@@ -17,9 +18,10 @@ from ktir.frontend.python_state.mutable_slots import is_library
 from ktir.frontend.python_state.snapshot import TRACING, Snapshot
 from ktir.frontend.quantised import quantised_layers
 from ktir.frontend.tensors import source_of
-from ktir.frontend.torch_private import as_if_exporting
+from ktir.frontend.torch_private import as_if_exporting, pytree
 from ktir.integrations.hugging_face.cache import ROWS, State, layer_of, tables_by_layer
 from ktir.integrations.hugging_face.experts import static_experts
+from ktir.integrations.hugging_face.media import Media, dealt_out
 from ktir.integrations.hugging_face.pages import WASTE, Paging, Step
 from ktir.integrations.hugging_face.proof.labels import HIDDEN, Term, Unproven, aligned
 from ktir.integrations.hugging_face.proof.scans import Scans
@@ -28,8 +30,10 @@ from ktir.integrations.hugging_face.steps import Arguments, Decoder, Stateful, k
 from ktir.integrations.hugging_face.tracing import eager_attention
 from ktir.integrations.hugging_face.whole import Whole
 
-_UNKNOWN = ("input_ids", "inputs_embeds")
-"""A proof holds for any values of these."""
+
+def unknown_names(whole: Arguments) -> tuple[str, ...]:
+    """Names the tokens' tensors for whose every value a proof holds. Ids say where images go."""
+    return ("inputs_embeds",) if whole["media"]["tensors"] else ("input_ids", "inputs_embeds")
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -82,7 +86,8 @@ class Prover:
         state, scans = _shadows(state), Scans(self._model, paths)
         decoder = Whole(self._model, self._paging)
         given: Arguments = call | {
-            "tokens": _tokens(call["tokens"]),
+            "tokens": call["tokens"] | _unknown(call),
+            "media": _media(call)._asdict(),
             "encoded": _encoded(call["encoded"]),
             "frequencies": _frequencies(call["frequencies"]),
         }
@@ -99,10 +104,12 @@ class Prover:
     ) -> dict[str, Term]:
         state, scans = _shadows(state), Scans(self._model, paths)
         decoder = Decoder(self._model, self._paging)
-        unknown = {name: x for name, x in _tokens(whole["tokens"]).items() if name in _UNKNOWN}
+        unknown, media = _unknown(whole), _media(whole)
         pieces, done, encoded = [], 0, _encoded(steps[0][1]["encoded"])
         frequencies = _frequencies(whole["frequencies"])
         with self._running(scans):
+            if "features" in steps[0][1]["tokens"]:
+                unknown = dealt_out(self._model, whole["tokens"]["input_ids"], media)
             for step, call in steps:
                 tokens = {name: step.padded(x[:, done:]) for name, x in unknown.items()}
                 scans.is_real, done = call["is_real"], done + step.count
@@ -146,10 +153,21 @@ def _frequencies(frequencies: Sequence[Tensor]) -> list[Shadow]:
     return [shadow_of(x, ("frequencies", n)) for n, x in enumerate(frequencies)]
 
 
-def _tokens(tokens: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unknown(whole: Arguments) -> dict[str, Tensor]:
+    names = unknown_names(whole)
     return {
-        name: shadow_of(x, name, [0, 1]) if name in _UNKNOWN else x for name, x in tokens.items()
+        name: shadow_of(x, name, [0, 1]) for name, x in whole["tokens"].items() if name in names
     }
+
+
+def _media(whole: Arguments) -> Media:
+    numbers = count()
+
+    def shadow(x: Tensor) -> Shadow:
+        # Features have a label for each row. Pixels never reach a step, so one label will do.
+        return shadow_of(x, ("media", next(numbers)), range(x.ndim - 1) if x.ndim < 4 else ())
+
+    return Media(**pytree.tree_map_only(Tensor, shadow, whole["media"]))
 
 
 def _encoded(encoded: tuple[Tensor, Tensor | None] | None) -> tuple[Shadow, Tensor | None] | None:

@@ -109,6 +109,18 @@ def _masked_fill(op: Op, self: Term, mask: Term, value: Term | float) -> Tensor:
     return _where(op, mask, value, self)
 
 
+@_rule("masked_scatter")
+def _masked_scatter(op: Op, self: Term, mask: Term, source: Term) -> Tensor:
+    """Whole rows that go to known places keep their labels."""
+    if mask.values is None or not source.shape or source.shape[-1:] != self.shape[-1:]:
+        return opaque(op)
+    is_set = mask.values.expand(self.shape)
+    old, new = (x.spelled(range(len(x.shape) - 1)).labels for x in (self, source))
+    if old.shape[-1] != 1 or new.shape[-1] != 1 or (is_set.any(-1) != is_set.all(-1)).any():
+        return opaque(op)
+    return old.masked_scatter(is_set[..., :1], new)
+
+
 @_rule("alias detach clone lift_fresh lift_fresh_copy _to_copy widened")
 def _cast(op: Op, **_: object) -> Tensor:
     (x,), dtype = op.terms, op.results[0].dtype
@@ -404,6 +416,8 @@ def after_write(alias: Term, geometry: Tensor, written: Term, place: Tensor) -> 
     shared = [x for x in own if is_dense and x[0] > 1 and x[1] and others.count(x) == 1]
     rest = [[d for d, x in enumerate(dims) if x not in shared] for dims in (own, others)]
     old, new = alias.folded(rest[0]), written.folded(rest[1])
+    if not alias.labels.any():  # Blank memory is alike at every position.
+        old = Term(old.shape, old.dtype, torch.full([1] * len(old.shape), ZERO))
     labels = new.labels.permute([*map(others.index, shared), *rest[1]])
     sizes = iter(labels.shape)
     labels = labels.reshape([next(sizes) if x in shared else 1 for x in own])

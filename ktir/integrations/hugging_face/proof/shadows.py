@@ -134,6 +134,8 @@ class Labelling(TorchDispatchMode):
         results = found if isinstance(found, list | tuple) else [found]
         if not all(isinstance(each, Tensor) for each in results):
             raise Unproven(f"{func} reads a tensor into Python")
+        if name == "_to_copy" and found.dtype == torch.bool and not (args[0].labels & 1).any():
+            return (args[0].labels != ZERO).expand(found.shape).clone()  # it is an additive mask
         op = Op(name, _by_name(func, args, kwargs), results)
         labels = (rule or opaque)(op, **op.arguments)
         if isinstance(labels, Tensor):
