@@ -6,22 +6,26 @@ as it takes ids, and one program serves any number of images at any places. The 
 that the model would have done no more with them than that.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend.torch_private import DisableTorchFunction, disable_current_modes, pytree
 
 FEATURES = "mm_encoder_outputs"
 """The argument in which transformers passes the features of each modality."""
 _UNREAD = ("last_hidden_state", "hidden_states", "attentions")
 """The parts of a vision tower's output that no decoder reads."""
+_WRITES = re.compile(r"[a-z].*_|__(setitem|iadd|isub|imul|ior|iand)__")
 
 
 class _Sizes(Tensor):
@@ -45,7 +49,25 @@ class _Sizes(Tensor):
             if is_known:
                 result = func(*plain, **named)
                 return pytree.tree_map_only(Tensor, lambda x: x.as_subclass(cls), result)
+        name = getattr(func, "__name__", "")
+        if args and type(args[0]) is cls and _WRITES.fullmatch(name):
+            raise UnsupportedError(f"{name} writes computed values to a tensor of sizes")
         return func(*plain, **named)
+
+
+class _KeepingSizes(TorchFunctionMode):
+    """Makes the integers that a model spells out into `_Sizes`, since it mixes the two."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func is torch.tensor and all(type(x) is int for x in pytree.tree_leaves(args)):
+            return _Sizes.__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs or {})
 
 
 def is_sizes(x: object) -> bool:
@@ -112,7 +134,9 @@ class Tower(nn.Module):
 
     def forward(self, tensors: dict[str, Any], sizes: dict[str, Any]) -> dict[str, object]:
         encode = getattr(self.hf_model.base_model, self.method)
-        return _read(encode(**Media(tensors, sizes).arguments(), return_dict=True))
+        given = Media(tensors, sizes).arguments()
+        with _KeepingSizes() if sizes else nullcontext():
+            return _read(encode(**given, return_dict=True))
 
 
 def prepare_towers(model: nn.Module, decoder: nn.Module) -> None:
