@@ -1,5 +1,6 @@
 """Finding the masks that are diagonal bands, among the constants that the host makes."""
 
+from itertools import zip_longest
 from math import inf
 from typing import Any, NamedTuple
 
@@ -26,13 +27,20 @@ class Stripe(NamedTuple):
         return None
 
 
-def _made_by(host: Host) -> tuple[str, tuple[Any, ...]]:
-    """The op behind a host tensor and its arguments, looking through what only adds dims."""
+def _made_by(host: Host, broadcasts: bool = False) -> tuple[str, tuple[Any, ...]]:
+    """The op behind a host tensor and its arguments, looking through what only adds dims.
+
+    If the arguments must broadcast as the tensor does, only leading dims may have been added. So
+    [B, Q, K] cannot stand for [B, 1, Q, K], since its batch would line up with the heads.
+    """
     if not isinstance(host.source, HostWork):
         return "", (host,)
     stem, args = host.source.call.name.split(".")[1], host.source.call.args
     keeps = stem in ("expand", "reshape") and args[0].shape[-2:] in (host.shape[-2:], ())
-    return _made_by(args[0]) if keeps else (stem, args)
+    if keeps and broadcasts and stem == "reshape":
+        pairs = zip_longest(args[0].shape[::-1], host.shape[::-1], fillvalue=1)
+        keeps = all(before == after for before, after in pairs)
+    return _made_by(args[0], broadcasts) if keeps else (stem, args)
 
 
 def number_in(x: Tensor | Host | float) -> float | None:
@@ -88,7 +96,7 @@ def split_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Band, list[Tensor]
         return Band(), [mask]
     if (stripe := stripe_of(mask.host, shape)) and (own := stripe.where(1, shape)):
         return own, []
-    stem, args = _made_by(mask.host)
+    stem, args = _made_by(mask.host, broadcasts=True)
     if stem not in ("__and__", "bitwise_and", "logical_and") or any(
         not isinstance(arg, Host) or arg.dtype != BOOL for arg in args
     ):

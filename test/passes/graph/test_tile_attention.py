@@ -119,6 +119,15 @@ def test_a_mask_and_is_causal_both_apply(length, is_additive):
     assert error(program(*args), reference(attend, *args)) <= 1e-2
 
 
+def test_a_mask_that_gets_its_dim_for_heads_last():
+    def mask(q, k, real):
+        return ((positions(q, k) <= 0) & real[:, None, :]).view(2, 1, 9, 9)
+
+    real = torch.arange(9) < torch.tensor([[2], [9]])
+    args = *torch.randn(3, 2, 2, 9, 16).half(), real  # as many sequences as heads
+    assert error(ktir.compile(sdpa(mask), args)(*args), reference(sdpa(mask), *args)) <= 1e-2
+
+
 def test_a_lowest_fill_hides_nothing_from_a_row_that_is_all_padding():
     def masked(scores, q, k, real):
         scores = scores.where(real[:, None, None], -inf)
