@@ -97,7 +97,7 @@ class Media(NamedTuple):
         """Gives them back as the model takes them."""
         with disable_current_modes(), DisableTorchFunction():
             sizes = {name: torch.tensor(x).as_subclass(_Sizes) for name, x in self.sizes.items()}
-        given = self.tensors | sizes
+        given: dict[str, Any] = self.tensors | sizes
         if FEATURES in given:
             given[FEATURES] = {kind: as_output(each) for kind, each in given[FEATURES].items()}
         return given
@@ -155,7 +155,9 @@ def dealt_out(model: Any, ids: Tensor, media: Media) -> dict[str, Tensor]:
     It gives nothing if the features are not rows that could stand for tokens.
     """
     found = media.features()
-    marks = {kind: getattr(model.config, f"{kind}_token_id", None) for kind in found}
+    marks: dict[str, Any] = {
+        kind: getattr(model.config, f"{kind}_token_id", None) for kind in found
+    }
     if not found or None in marks.values():
         return {}
     table = model.get_input_embeddings().weight

@@ -229,11 +229,11 @@ def _wrapper_of(wrapper: Any, setup: Setup) -> Any:
     The wrapper's own code runs in Python. Its adapters are modules of the model, and are compiled.
     """
     kind = type(wrapper).__name__
-    modules = wrapper.named_modules() if isinstance(wrapper, nn.Module) else ()
+    modules: Any = wrapper.named_modules() if isinstance(wrapper, nn.Module) else ()
     path, model = next(((p, x) for p, x in modules if isinstance(x, GenerationMixin)), ("", None))
     if model is None:
         raise Error(f"expected a Hugging Face model that can generate, but got a {kind}")
-    inside = {*model.parameters()}
+    inside = {*wrapper.get_submodule(path).parameters()}
     if outside := [name for name, x in wrapper.named_parameters() if x not in inside]:
         raise UnsupportedError(
             f"{kind} computes with {outside[0]} outside its model, as prompt learning does, and "
