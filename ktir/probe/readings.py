@@ -118,7 +118,8 @@ def _gather(rows: Tensor, format: Format = DL16, **fields: Any) -> tuple[Op, Arr
 
 
 def _packed(packing: Packing, shape: tuple[int, ...], values: Array | float = 0.0) -> Tensor:
-    return Tensor(Layout.of(shape, packing.format, parts=packing.over(1, 0)), values)
+    parts = packing.over(len(shape) - 1, len(shape) - 2)
+    return Tensor(Layout.of(shape, packing.format, parts=parts), values)
 
 
 def _quantise(values: Array, packing: Packing) -> Op:
@@ -228,6 +229,15 @@ def _(bench: Bench) -> Finding:
 def _(bench: Bench) -> Finding:
     x = _integers(4, 64, below=8)
     return Finding(bench.run(_quantise(x, RIGHT[I4])), x)
+
+
+@_probe("narrow-batch", "only later back ends have narrow matmuls with a batch")
+def _(bench: Bench) -> Finding:
+    a, b = _integers(2, 2, 128), _integers(2, 128, 64)
+    tensors = _packed(LEFT[FP8], a.shape, a), _packed(RIGHT[FP8], b.shape, b), _blank(2, 2, 64)
+    maps = [plain_access(loops) for loops in ((0, 1, 3), (0, 3, 2), (0, 1, 2))]
+    op = _op("batchmatmulfp8", *tensors, maps=maps, sizes=(2, 2, 64, 128), reduced=(3,))
+    return Finding(bench.run(op), a @ b)
 
 
 @_probe(Reading.NARROW_RATE)

@@ -149,6 +149,7 @@ FLIPS = {
     "unused-opfunc": lambda patch: patch.delitem(OPFUNCS, "maxpoolfwd"),
     "integer-formats": changing("csqint8ch", lambda _, space, x, *constants: x),
     "nibble-order": high_nibble_first,
+    "narrow-batch": refusing(lambda op: op.name == "batchmatmulfp8" and len(op.work.sizes) > 3),
     "narrow-rate": one_rate,
     "sparse-lanes": around_each_op(every_lane_read),
     "accumulator-unread": around_each_op(accumulating),
