@@ -72,7 +72,11 @@ def op_cost(geometry: Geometry, in_lx: tuple[bool, ...], calibration: Calibratio
     """The cost of all the trips of an op; `in_lx` says which of its walks are in LX."""
     if geometry.compute.opfunc.kind is Kind.SHUFFLE:
         return _shuffle_cost(geometry, calibration)
-    c, work = calibration, _work(geometry)
+    return work_cost(_work(geometry), in_lx, calibration)
+
+
+def work_cost(work: "Work", in_lx: tuple[bool, ...], c: Calibration) -> Cost:
+    """The cost of an op that is no shuffle, whether a plan or a kernel describes its work."""
     if work.matrix:
         unit, rate = "matrix unit", c.pt_macs_per_ns
         passes, batches = work.matrix.blocking(c)
@@ -111,12 +115,21 @@ def _shuffle_cost(geometry: Geometry, c: Calibration) -> Cost:
     """The side whose boxes cut the tensor into shorter runs sets the pace."""
     run, split = min(map(_ring_run, geometry.walks), key=lambda side: (side[0], -side[1]))
     size = max(walk.tile_bytes for walk in geometry.walks)
+    is_late = is_late_form(geometry)
+    cost = ring_cost(size, run, split, geometry.result.tile_bytes if is_late else 0, c)
+    unmeasured = cost.extrapolated or geometry.first.layout.format.bits != MEASURED_BITS
+    return cost._replace(extrapolated=unmeasured)
+
+
+def ring_cost(size: int, run: int, split: int, broadcast: int, c: Calibration) -> Cost:
+    """The cost of bringing each core `size` bytes from `split` others, in runs of `run` bytes.
+
+    The fit is of exchanges. A broadcast is slower, so its bytes take at least the link's time.
+    """
     fitted = min(max(split, RING_SPLITS[0]), RING_SPLITS[1])
     busy = size / run * (RING_RUN_NS[0] + RING_RUN_NS[1] * log2(fitted))
-    busy += size * fitted / RING_BYTES_PER_NS
-    if is_late := is_late_form(geometry):  # the fit is of exchanges, and broadcasts are slower
-        busy = max(busy, geometry.result.tile_bytes / c.link_bytes_per_ns)
-    unmeasured = is_late or split != fitted or geometry.first.layout.format.bits != MEASURED_BITS
+    busy = max(busy + size * fitted / RING_BYTES_PER_NS, broadcast / c.link_bytes_per_ns)
+    unmeasured = broadcast > 0 or split != fitted
     return Cost((busy + c.trip_ns) / 1000, 0.0, busy / 1000, 0, 0, "the ring", unmeasured)
 
 
@@ -131,7 +144,7 @@ def _ring_run(walk: Walk) -> tuple[int, int]:
     return run, split
 
 
-class _Stream(NamedTuple):
+class Stream(NamedTuple):
     """What one operand asks of LPDDR5, if that is where it is."""
 
     bytes: int
@@ -143,7 +156,7 @@ class _Stream(NamedTuple):
     """How many of those belong to a single matrix of a batch."""
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """One core's part of one matrix product."""
 
     rows: int
@@ -163,8 +176,8 @@ class _Matrix(NamedTuple):
         return (self.columns / columns, self.rows / rows, 1), max(1, c.staging_bytes / footprint)
 
 
-class _Work(NamedTuple):
-    """All that an op's cost takes from its geometry."""
+class Work(NamedTuple):
+    """All that an op's cost takes from its geometry, or from a kernel's loads and stores."""
 
     cores: int
     trips: int
@@ -172,14 +185,26 @@ class _Work(NamedTuple):
     """For one core: 16-bit multiply-add slots on the matrix unit, or bytes on the vector unit."""
     partial_sum_bytes: int
     macs: int
-    streams: tuple[_Stream, ...]
+    streams: tuple[Stream, ...]
     passes: float
-    matrix: _Matrix | None
+    matrix: Matrix | None
     unmeasured: bool
 
 
+def matrix_slots(macs: int, rows: int, bits: int, partial_sums: int) -> float:
+    """The 16-bit slots of the matrix unit that one core's multiply-adds take."""
+    slots = macs // rows * round_up(rows, PT_ROWS)
+    # A core that shares its sums with others runs at the rate of one corelet.
+    return slots / (MEASURED_BITS // bits) * (CORELETS if partial_sums > 1 else 1)
+
+
+def restickify_passes(bits: int) -> float:
+    """A restickify moves 16 bits of each element at a time."""
+    return max(1, bits / MEASURED_BITS)
+
+
 @memoized
-def _work(geometry: Geometry) -> _Work:
+def _work(geometry: Geometry) -> Work:
     compute, tile, trips = geometry.compute, geometry.tile, geometry.fold.trips
     kind, partial_sums = compute.opfunc.kind, geometry.partial_sums
     bits = geometry.first.layout.format.bits
@@ -196,17 +221,15 @@ def _work(geometry: Geometry) -> _Work:
         batch, macs = roles.batch, prod(compute.sizes)
         rows = prod(tile[loop] for loop in roles.m)
         depth = prod(tile[loop] for loop in compute.reduced)
-        matrix = _Matrix(rows, 1 if lane is None else tile[lane], depth, bits / 8)
-        slots = prod(tile) // rows * round_up(rows, PT_ROWS)
-        # A core that shares its sums with others runs at the rate of one corelet.
-        arithmetic = slots / matrix_speedup(geometry) * (CORELETS if partial_sums > 1 else 1)
+        matrix = Matrix(rows, 1 if lane is None else tile[lane], depth, bits / 8)
+        arithmetic = matrix_slots(prod(tile), rows, bits, partial_sums)
         unmeasured |= prod(geometry.per_trip[loop] for loop in roles.m) < FEWEST_MEASURED_ROWS
     else:
-        if kind is Kind.RESTICKIFY:  # it moves 16 bits of each element at a time
-            passes = max(1, bits / MEASURED_BITS)
+        if kind is Kind.RESTICKIFY:
+            passes = restickify_passes(bits)
         arithmetic = prod(tile) * passes * max(bits, geometry.result.layout.format.bits) / 8
     shared_sticks = geometry.result.sticks(tile) if partial_sums > 1 else 0
-    return _Work(
+    return Work(
         cores=geometry.fold.cores,
         trips=trips,
         arithmetic=arithmetic * trips,
@@ -219,7 +242,7 @@ def _work(geometry: Geometry) -> _Work:
     )
 
 
-def _stream(walk: Walk, batch: tuple[int, ...], trips: int) -> _Stream:
+def _stream(walk: Walk, batch: tuple[int, ...], trips: int) -> Stream:
     tile = walk.geometry.tile
     run, run_per_batch = 1, BURST_STICKS
     for stride, loop in sorted((stride, loop) for loop, stride in walk.strides().items()):
@@ -230,4 +253,4 @@ def _stream(walk: Walk, batch: tuple[int, ...], trips: int) -> _Stream:
             run_per_batch = min(run_per_batch, run)
         run += stride * (count - 1)
     slices = walk.traffic / (walk.sticks(tile) * STICK_BYTES * trips)
-    return _Stream(walk.traffic, slices, min(run, BURST_STICKS), run_per_batch)
+    return Stream(walk.traffic, slices, min(run, BURST_STICKS), run_per_batch)

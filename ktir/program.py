@@ -139,7 +139,7 @@ class Program:
     ) -> None:
         """Write each function in upstream KTIR's syntax, with test vectors if given arguments.
 
-        `intrinsics` is the dialect of `exp` and the like: "math", or "spyreop" for IBM's scheduler.
+        `intrinsics` chooses the form: "math" for ktir-cpu, or "spyreop" for IBM's scheduler.
         """
         from ktir.upstream import write_export
 

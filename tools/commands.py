@@ -13,7 +13,7 @@ from ktir.dialect.syntax import read_text
 from ktir.errors import CheckError, Error
 from ktir.machine.formats import Array
 from ktir.report.report import BUSY, FLOAT32_ADVICE
-from ktir.report.table import summary, table
+from ktir.report.table import kernel_tables, summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
 from ktir.tools.models import (
     SEQUENCE_LENGTH,
@@ -89,7 +89,9 @@ def verify(flags: argparse.Namespace) -> Outcome:
 
 
 def report(flags: argparse.Namespace) -> Outcome:
-    report = open_model(flags).compile().report()
+    if (model := open_model(flags)).is_kernel():
+        return _kernel_report(model, flags)
+    report = model.compile().report()
     page = flags.output or (None if flags.json else "report.html")
     if page:
         report.write_html(page, title=flags.model)
@@ -127,6 +129,14 @@ def size(flags: argparse.Namespace) -> Outcome:
     return Outcome(
         sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.output] * bool(flags.output)))
     )
+
+
+def _kernel_report(model: Model, flags: argparse.Namespace) -> Outcome:
+    if unused := ["-o"] * bool(flags.output) + sorted(model.options.keys() - {"target"}):
+        raise Error(f"{model.name} is a lone kernel, so {unused[0]} does not apply")
+    kernel, arrays = model.kernel()
+    fields = kernel.report(model.options.get("target"), **arrays).to_dict()
+    return Outcome(fields, kernel_tables(fields))
 
 
 def _perplexity(flags: argparse.Namespace) -> Outcome:

@@ -25,6 +25,7 @@ from ktir.target import TORCH_SPYRE_GAP_NS, Target
 
 if TYPE_CHECKING:
     from ktir.frontend.sources import Example
+    from ktir.sim.kernel import LoadedKernel
 
 KINDS = "hf:NAME, a Hugging Face folder, FILE.py:FACTORY, FILE.pt2, FILE.mlir or a saved program"
 SEQUENCE_LENGTH = 128
@@ -47,7 +48,7 @@ class Model:
             example = self.example
             return ktir.compile(example.model, example.args, example.kwargs, **self.options)
         if self.is_kernel():
-            raise Error(f"{self.name} is a lone kernel with no plan; use `ktir run` or `verify`")
+            raise Error(f"{self.name} is a lone kernel with no plan; use `ktir run` or `report`")
         if not Path(self.name).is_dir():
             return ktir.compile(Path(self.name), **self.options)
         if self.options:
@@ -58,9 +59,7 @@ class Model:
     def run(self, check: bool) -> dict[str, Array]:
         """The results, by name."""
         if self.is_kernel():
-            kernel = ktir.load_kernel(Path(self.name))
-            given = (self.inputs or {}).items()
-            arrays = {name: converted(x, kernel.dtype_for(name, x), name) for name, x in given}
+            kernel, arrays = self.kernel()
             return (kernel.check if check else kernel.run)(**arrays)
         program = self.compile()
         variant = program.variant
@@ -75,6 +74,11 @@ class Model:
         return _by_name(
             variant.signature.unflatten(variant.run(tensors, program.cards, check), False, call)
         )
+
+    def kernel(self) -> "tuple[LoadedKernel, dict[str, Array]]":
+        """A lone kernel, and the inputs in the types that it views them as."""
+        kernel, given = ktir.load_kernel(Path(self.name)), (self.inputs or {}).items()
+        return kernel, {name: converted(x, kernel.dtype_for(name, x), name) for name, x in given}
 
     def is_kernel(self) -> bool:
         if self.example is not None or Path(self.name).is_dir():

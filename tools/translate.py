@@ -1,13 +1,16 @@
-"""`ktir-translate`: from planned MLIR to other formats, and a verifier for anyone's SuperDSC."""
+"""`ktir-translate`: from planned MLIR to other formats, and verifiers for anyone's files."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 from ktir import superdsc
 from ktir.dialect.context import mlir_context
 from ktir.dialect.syntax import print_pretty, print_upstream, read_upstream
+from ktir.errors import Error
 from ktir.machine.options import INTRINSICS
 from ktir.passes.framework.pipeline import run_passes, verify_input
 from ktir.passes.pipelines import passes_to
@@ -36,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--to-superdsc": "write a SuperDSC bundle for each kernel, and a manifest",
         "--to-upstream": "write a file for each function, or without -o print the whole module",
         "--verify-superdsc": "check an export, a bundle's folder or one JSON file",
+        "--verify-ktir": "check a file, or each in a folder, against the rules of IBM's scheduler",
     }.items():
         actions.add_argument(name, action="store_true", help=text)
     return parser
@@ -54,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"{form} needs --to-upstream without -o FOLDER")
     if flags.verify_superdsc and flags.input == "-":
         parser.error("--verify-superdsc needs a path")
-    action = _verify if flags.verify_superdsc else _translate
+    verifier = _verify if flags.verify_superdsc else _verify_ktir
+    action = verifier if flags.verify_superdsc or flags.verify_ktir else _translate
     return shell.exit_status(parser.prog, partial(action, flags))
 
 
@@ -62,6 +67,34 @@ def _verify(flags: argparse.Namespace) -> int:
     count = len(superdsc.verify(flags.input))
     print(f"{flags.input}: no faults in {count} SuperDSC file{'s' * (count != 1)}")
     return Status.OK
+
+
+def _verify_ktir(flags: argparse.Namespace) -> int:
+    from ktir.upstream.legality import obstacles_in
+
+    folder = Path(flags.input)
+    files = sorted([*folder.glob("*.mlir"), *folder.glob("*.ktir")]) if folder.is_dir() else []
+    if folder.is_dir() and not files:
+        raise Error(f"{folder} has no .mlir or .ktir file")
+    status = Status.OK
+    for path in map(str, files or [flags.input]):
+        filename, text = shell.read_input(path)
+        found: list[Diagnostic] = []
+        with mlir_context(), collecting(found):
+            module = read_upstream(text, filename)
+            verify_input(module.operation)
+            if "ktir.stage" in module.operation.attributes:
+                raise Error("this is a stage of a program; export it with --to-upstream first")
+            if not (functions := obstacles_in(module.operation)):
+                raise Error("there is no function with a body")
+            for each in chain.from_iterable(functions.values()):
+                message = f"{each.message} [{each.need.value}]"
+                found.append(Diagnostic.at(each.op.location, "error", message))
+        if _show(found, filename, text) == Status.OK:
+            print(f"{filename}: meets the scheduler's rules")
+        else:
+            status = Status.ERROR
+    return status
 
 
 def _translate(flags: argparse.Namespace) -> int:
@@ -85,6 +118,10 @@ def _translate(flags: argparse.Namespace) -> int:
             from ktir import upstream
 
             upstream.write_export(module, flags.output, intrinsics=flags.intrinsics)
+    return _show(found, filename, text)
+
+
+def _show(found: Sequence[Diagnostic], filename: str, text: str) -> int:
     for diagnostic in found:
         print(diagnostic.render(filename, text.split("\n")), file=sys.stderr)
     return Status.ERROR if any(each.severity == "error" for each in found) else Status.OK

@@ -5,7 +5,7 @@ import re
 from ktir.dialect.syntax.grammar import Parser
 from ktir.dialect.syntax.lexer import FLOAT, Span
 from ktir.dialect.syntax.pieces import Text, commas
-from ktir.dialect.upstream.spyreop import INTRINSICS, PREDICATES
+from ktir.dialect.upstream.spyreop import INTRINSICS, NUMERIC_CAST, PREDICATES
 
 _NUMBER = re.compile(rf"\s*+({FLOAT})")
 
@@ -28,9 +28,13 @@ def custom_intrinsic(parser: Parser) -> Text:
     if len(intrinsic.types) > 1:
         parser.expect(":")
         type = parser.type()
+    result = type
+    if parser.name == NUMERIC_CAST:
+        parser.expect("->")
+        result = parser.type()
     for name in attributes.keys() - {"predicate"}:
         attributes[name] = [attributes[name], " : ", type if name == "value" else "f32"]
-    return parser.op(operands, [type] * len(operands), [type] * intrinsic.results, attributes)
+    return parser.op(operands, [type] * len(operands), [result] * intrinsic.results, attributes)
 
 
 def generic_intrinsic(parser: Parser) -> Text:

@@ -13,7 +13,7 @@ from ktir.dialect.syntax.df16 import with_df16
 from ktir.dialect.syntax.lexer import STRING, SUFFIX, Lexer, Span, without_strings
 from ktir.dialect.syntax.names import with_plain_names
 from ktir.dialect.upstream.ktdp_verifiers import DYNAMIC
-from ktir.dialect.upstream.spyreop import INTRINSICS
+from ktir.dialect.upstream.spyreop import INTRINSICS, NUMERIC_CAST
 
 _MAP_DEFINITION = re.compile(r"^(#map\d*) = (.*)\n", re.MULTILINE)
 _ALIAS = re.compile(rf"{STRING}|#{SUFFIX}")
@@ -208,6 +208,8 @@ class _Op(_Reader):
                 word = self.take(word[1:]).partition(" : ")[0]
             words.append(next(operands) if word == "%" else word)
         end = f" : {self.results.partition(',')[0]}" if len(intrinsic.types) > 1 else "\n"
+        if self.name == NUMERIC_CAST:
+            end = f" : {self.types[0]} -> {self.results}"
         return f" {' '.join(words).replace(' ,', ',')}{self.rest()}{end}"
 
     def delivery(self) -> str:

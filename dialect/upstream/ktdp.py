@@ -12,6 +12,9 @@ from ktir.dialect.upstream import ktdp_verifiers as verifiers
 from ktir.dialect.variadics import mixed_types
 from ktir.support.memo import memoized
 
+LX_ROW = "lx_row"
+"""Marks a view of global memory that stands in for LX, with so many elements for each core."""
+
 
 class Ktdp(ext.Dialect, name="ktdp"):
     pass

@@ -24,12 +24,16 @@ This float holds every DF16 value, is narrower than `f32`, and has no other use 
 PREDICATES = ("equal", "notequal", "greaterthan", "greaterequal", "lesserthan", "lesserequal")
 """The predicates of `spyreop.compare`. Each is the name of an OpFunc."""
 
+NUMERIC_CAST = "spyreop.numeric_cast"
+CAST_KINDS = {"dl16tofp32": ["f16", "f32"], "fp32todl16": ["f32", "f16"]}
+"""The operand's and the result's type for each `kind` of `spyreop.numeric_cast`."""
+
 _HALVES = ("f16", DF16)
 _FLOATS = (*_HALVES, "f32")
 
 
 class Intrinsic(NamedTuple):
-    """An op whose operands and results all have one type."""
+    """An op whose operands and results all have one type, unless it is `NUMERIC_CAST`."""
 
     syntax: str
     """What follows the name: `%` is an operand, `$name` an attribute, and the rest is literal."""
@@ -61,6 +65,8 @@ INTRINSICS = {
     "spyreop.select": Intrinsic("% , % , %", _FLOATS, "where3"),
     "spyreop.compare": Intrinsic("$predicate % , %", _FLOATS),
     "spyreop.constant": Intrinsic("$value", ("f16", "f32")),
+    "spyreop.identity": Intrinsic("%", ("f16", "f32", "i32")),
+    NUMERIC_CAST: Intrinsic("%", ("f16", "f32")),
     "spyreop.exx2": Intrinsic("%", _FLOATS, results=2),
     "spyreop.layernormscale": Intrinsic("% squares %", _FLOATS),
     "spyreop.layernormnorm": Intrinsic("% squares % scale % weight % bias %", _FLOATS),
@@ -78,6 +84,13 @@ class SpyreOp(ext.Dialect, name="spyreop"):
 def _verify(op: ir.Operation) -> None:
     intrinsic, type = INTRINSICS[op.name], op.results[0].type
     spelled = [str(each.type).replace(DF16_STAND_IN, DF16) for each in (*op.operands, *op.results)]
+    if op.name == NUMERIC_CAST:
+        if (kind := attribute_of(op, "kind")) not in list(CAST_KINDS):
+            raise Error(f"expects a kind of {' or '.join(CAST_KINDS)}, but has {kind}")
+        if spelled != CAST_KINDS[kind]:
+            types = (" -> ".join(each) for each in (CAST_KINDS[kind], spelled))
+            raise Error("expects {1} for {0}, but has {2}".format(kind, *types))
+        return
     for found in spelled:
         if found not in intrinsic.types:
             raise Error(f"expects {' or '.join(intrinsic.types)}, but has {found}")

@@ -10,6 +10,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from ktir.sim.faults import describe_cores
+
 ROWS = 20
 
 
@@ -25,6 +27,44 @@ def tables(report: dict[str, Any]) -> RenderableType:
     if report["unconfirmed"]:
         parts.append(_unconfirmed(report))
     return Group(*parts, *(Text(note, style="dim") for note in report["notes"]))
+
+
+def kernel_tables(report: dict[str, Any]) -> RenderableType:
+    """Shows a lone kernel's totals, its costliest ops, and the cores that have equal shares."""
+    fits = "" if report["lx_peak_bytes"] <= report["lx_bytes"] else ", which does not fit"
+    peak, capacity = (_size(report[name]) for name in ("lx_peak_bytes", "lx_bytes"))
+    lines = {
+        "Modelled time": f"{report['time_us']:,.1f} us",
+        "LPDDR5 traffic": _size(report["ddr_bytes"]),
+        "LX peak": f"{peak} of {capacity} per core{fits}",
+    }
+    if other := report["spilled"]:
+        lines["With its LX in LPDDR5"] = f"{other['time_us']:,.1f} us, {_size(other['ddr_bytes'])}"
+    ops = (
+        (
+            op["op"] + "~" * op["extrapolated"],
+            *(op["runs"], op["cores"], _size(op["ddr_bytes"]), f"{op['time_us']:,.1f}"),
+            *(op["bound"], _short(op["source"])),
+        )
+        for op in sorted(report["ops"], key=lambda op: -op["time_us"])[:ROWS]
+    )
+    alike: dict[tuple[str, str], list[int]] = {}
+    for core, share in enumerate(report["cores"]):
+        alike.setdefault((f"{share['time_us']:,.1f}", _size(share["ddr_bytes"])), []).append(core)
+    shares = ((describe_cores(cores), *share) for share, cores in alike.items())
+    return Group(
+        _grid(lines),
+        table(["Op", ">Runs", ">Cores", ">LPDDR5", ">us", "Bound by", "Source"], ops),
+        table(["Share of", ">Busy us", ">LPDDR5"], shares),
+        Text("An op marked ~ is unlike those that the cost model was fitted to.", style="dim"),
+    )
+
+
+def _grid(lines: dict[str, str]) -> Table:
+    grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
+    for name, text in lines.items():
+        grid.add_row(name, text)
+    return grid
 
 
 def calls(title: str, listed: Iterable[dict[str, Any]]) -> Table:
@@ -86,9 +126,7 @@ def summary(report: dict[str, Any]) -> RenderableType:
         lines["Collectives"] = (
             "{collectives} among {cards} cards, {collective_us:,.1f} us (assumed)".format(**report)
         )
-    grid = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
-    for name, text in lines.items():
-        grid.add_row(name, text)
+    grid = _grid(lines)
     heading = " ".join(filter(None, (report["left_out"], report["advice"])))
     return Group(Text(heading, style="bold"), grid) if heading else grid
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 import ktir.sim.ops  # noqa: F401
 from ktir.errors import Error
@@ -19,6 +20,8 @@ from ktir.sim.tape import Tape, TooEarly
 
 _MOST_ORDERS = 6
 _MOST_TRACES = 8
+
+Walker = TypeVar("Walker", bound=Interpreter)
 
 
 @dataclass
@@ -107,6 +110,18 @@ class CoreFunction:
         return min(traces, key=lambda trace: trace.tape.irregular)
 
     def _trace(self, arguments: Sequence[Argument], tape: Tape, absolute: Absolute) -> Trace:
+        trace, _ = self.interpret(Interpreter, arguments, tape, absolute)
+        tape.finish()
+        return trace
+
+    def interpret(
+        self,
+        kind: Callable[..., Walker],
+        arguments: Sequence[Argument],
+        tape: Tape,
+        absolute: Absolute,
+    ) -> tuple[Trace, Walker]:
+        """Walk the function's ops onto a tape, with an interpreter of this kind."""
         trace, values = Trace(tape, [], {}), list[Operand]()
         for argument in arguments:
             if isinstance(argument, Pointer):
@@ -120,9 +135,9 @@ class CoreFunction:
                 trace.absolute[is_lx] = Binding(absolute(is_lx))
             return trace.absolute[is_lx]
 
-        Interpreter(tape, self.functions, origin).run(self.op.blocks[0], values)
-        tape.finish()
-        return trace
+        interpreter = kind(tape, self.functions, origin)
+        interpreter.run(self.op.blocks[0], values)
+        return trace, interpreter
 
 
 def _signature(argument: Argument) -> Hashable:

@@ -77,13 +77,17 @@ class Interpreter:
         if self.budget < 0:
             raise Error(f"would run more than {MAX_OPS} ops")
 
+    def evaluate(self, op: Op, operands: Sequence[object]) -> object:
+        """Give an op's value, or a list of them."""
+        apply = RULES.get(op.name) or RULES.get(op.name.partition(".")[0], _unknown)
+        return apply(self, op, *operands)
+
     def _resume(self, block: Block, first: int) -> list[object]:
         values, tape = self.values, self.tape
         for position, op in enumerate(block.ops[first:], first):
             tape.op = op
             try:
-                apply = RULES.get(op.name) or RULES.get(op.name.partition(".")[0], _unknown)
-                results = apply(self, op, *[values[n] for n in op.operands])
+                results = self.evaluate(op, [values[n] for n in op.operands])
             except _Disagreement as disagreement:
                 return self._resume_in_groups(block, position, disagreement.table)
             except (Fault, Unrunnable) as error:

@@ -134,6 +134,14 @@ def elementwise(
     return structured("linalg.generic", inputs, empty(result), attributes, element)
 
 
+def spell_copy(store: ir.Operation) -> None:
+    """Pass the value that is stored through a generic that only copies it."""
+    value = store.operands[0]
+    maps = [ir.AffineMap.get_identity(value.type.rank)]
+    with ir.InsertionPoint(store):
+        store.operands[0] = elementwise([value], maps, value.type, lambda element, _: element)
+
+
 def arrange(value: ir.Value, have: Labels, want: Labels, extents: Mapping[int, int]) -> ir.Value:
     """Transpose and broadcast. The result's elements are in order, but its shape is unspecified."""
     have, want = ([label for label in side if extents[label] > 1] for side in (have, want))

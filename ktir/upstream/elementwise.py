@@ -5,7 +5,7 @@ from torch_mlir import ir
 from ktir.dialect.bindings import attribute_of, body, children, constant, create, segment_sizes
 from ktir.upstream.builders import elementwise, producer, replace, users
 
-_ROUNDS_ONCE = ("arith.addf", "arith.subf", "arith.mulf", "spyreop.")
+_ROUNDS_ONCE = ("arith.addf", "arith.subf", "arith.mulf")
 """On float16 inputs, these give the same bits in float16 as in float32 followed by rounding."""
 
 
@@ -21,11 +21,11 @@ def is_widened_float16(generic: ir.Operation) -> bool:
 
 
 def narrow_arithmetic(generic: ir.Operation) -> None:
-    """Do one sum, difference, product or intrinsic in float16, as IBM's scheduler wants it."""
+    """Do one sum, difference or product in float16."""
     ops = children(generic)
     if (
         len(ops) != 2
-        or not ops[0].name.startswith(_ROUNDS_ONCE)
+        or ops[0].name not in _ROUNDS_ONCE
         or list(ops[0].operands) != list(body(generic).arguments)[:-1]
         or ops[1].operands[0] != ops[0].result
         or not is_widened_float16(generic)

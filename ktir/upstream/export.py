@@ -1,7 +1,8 @@
 """A file for each function that a program launches."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ktir.dialect.bindings import OpError, attribute_of, body, functions
 from ktir.dialect.layers import calls_of
 from ktir.dialect.module import stage_of
 from ktir.dialect.ops import BufferOp, LaunchOp
-from ktir.dialect.syntax import print_upstream
+from ktir.dialect.syntax import print_upstream, read_upstream
 from ktir.errors import Error
 from ktir.machine.formats import FORMATS
 from ktir.machine.options import INTRINSICS
@@ -19,6 +20,7 @@ from ktir.support.files import StrPath, atomic_folder
 from ktir.support.host import HostTensor
 from ktir.upstream.builders import ops_named, producer, users
 from ktir.upstream.function import Parameter, exported, standalone
+from ktir.upstream.legality import Obstacle, obstacles_in
 from ktir.upstream.vectors import SimulatorOf, snapshots, vectors
 
 
@@ -53,11 +55,31 @@ def write_export(
     with atomic_folder(folder, "KTIR kernels") as fresh:
         for name, text in texts.items():
             (fresh / f"{name}.mlir").write_text(text, encoding="utf-8", newline="\n")
+        if intrinsics == "spyreop":
+            (fresh / "scheduler.json").write_text(_verdicts(texts), encoding="utf-8", newline="\n")
         if arguments is None:
             return
         for name, buffers in snapshots(module, _launched(module), arguments, simulator_of).items():
             arrays: dict[str, Any] = vectors(texts[name], buffers)
             np.savez_compressed(fresh / f"{name}.npz", **arrays)
+
+
+def _verdicts(texts: Mapping[str, str]) -> str:
+    """The list of the kernels that meet the scheduler's rules, and of what each other one needs."""
+    found: dict[str, list[Obstacle]] = {}
+    for name, text in texts.items():
+        module = read_upstream(text, name)
+        found |= obstacles_in(module.operation)
+    refused = {
+        name: {
+            "needs": sorted({obstacle.need.value for obstacle in obstacles}),
+            "reasons": list(dict.fromkeys(obstacle.message for obstacle in obstacles)),
+        }
+        for name, obstacles in found.items()
+        if obstacles
+    }
+    accepted = [name for name in texts if name not in refused]
+    return json.dumps({"version": 1, "accepted": accepted, "refused": refused}, indent=2) + "\n"
 
 
 def _launched(module: ir.Operation) -> dict[str, list[Parameter]]:

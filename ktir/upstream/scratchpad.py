@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from ktir.dialect.affine import box
 from ktir.dialect.bindings import OpError, attribute_of, body, create, to_attribute
-from ktir.dialect.upstream.ktdp import MemorySpaceAttr
+from ktir.dialect.upstream.ktdp import LX_ROW, MemorySpaceAttr
 from ktir.layout import row_major_strides
 from ktir.upstream.builders import (
     DISTRIBUTED,
@@ -20,6 +20,7 @@ from ktir.upstream.builders import (
     producer,
     replace,
     reshape,
+    spell_copy,
     tensor_like,
     users,
 )
@@ -58,7 +59,7 @@ def bytes_moved(pointer: ir.Value) -> int:
     """The most that forwarding a pointer can add to a function's live tensors."""
     return sum(
         prod(access.sizes) * access.view.result.type.element_type.width // 8
-        for access in _accesses(pointer)
+        for access in accesses_of(pointer)
     )
 
 
@@ -67,7 +68,7 @@ def forward(pointer: ir.Value) -> bool:
 
     One that reads through overlapping windows, or past what was stored, cannot.
     """
-    accesses = _accesses(pointer)
+    accesses = accesses_of(pointer)
     stores = [access for access in accesses if access.op.name == "ktdp.store"]
     loads = [access for access in accesses if access.op.name == "ktdp.load"]
     if len(stores) != 1 or not stores[0].starts_at_zero:
@@ -81,6 +82,10 @@ def forward(pointer: ir.Value) -> bool:
         for load in loads
     ):
         return False
+    # A copy that the plan makes into or out of the buffer would vanish with its load or store.
+    for op in (store.op, *(user for load in loads for user in users(load.op.result))):
+        if "ktir.opfunc" in op.attributes and producer(op.operands[0], "ktdp.load"):
+            spell_copy(op)
     for load in loads:
         with ir.InsertionPoint(outermost(load.op)):
             whole = _as_loaded(store, load)
@@ -135,7 +140,7 @@ def spill(function: ir.Operation, pointer: ir.Value, elements: int) -> None:
     (cores,) = attribute_of(function, "grid")
     with ir.InsertionPoint.at_block_begin(body(function)):
         core = create("ktdp.get_compute_tile_id", results=[ir.IndexType.get()]).result
-    for access in _accesses(pointer):
+    for access in accesses_of(pointer):
         with ir.InsertionPoint(access.op):
             view, shape = _with_core_dim(access.view, cores, elements), [1, *access.shape]
             tile = access_tile(view, [core, *access.tile.operands[1:]], shape)
@@ -164,7 +169,7 @@ def spill_shuffled(pointer: ir.Value, elements: int) -> bool:
     steps = zip(cores, row_major_strides(cores), strides, strict=True)
     with ir.InsertionPoint(whole):
         across = [apart * elements if count > 1 else stride for count, apart, stride in steps]
-        replace(whole, _global_view(first, sizes, across))
+        replace(whole, global_view(first, sizes, across, elements))
     for view in views:
         view.erase()
     return True
@@ -172,22 +177,27 @@ def spill_shuffled(pointer: ir.Value, elements: int) -> bool:
 
 def _with_core_dim(view: ir.Operation, cores: int, elements: int) -> ir.Value:
     sizes = [cores, *attribute_of(view, "static_sizes")]
-    return _global_view(view, sizes, [elements, *attribute_of(view, "static_strides")])
+    return global_view(view, sizes, [elements, *attribute_of(view, "static_strides")], elements)
 
 
-def _global_view(view: ir.Operation, sizes: list[int], strides: list[int]) -> ir.Value:
+def global_view(
+    view: ir.Operation, sizes: list[int], strides: list[int], lx_row: int | None
+) -> ir.Value:
+    """A view of global memory that has the pointer and the element type of another view."""
     attributes = {
         "static_sizes": ir.DenseI64ArrayAttr.get(sizes),
         "static_strides": ir.DenseI64ArrayAttr.get(strides),
         "coordinate_set": box(tuple(sizes)),
         "memory_space": MemorySpaceAttr.get(to_attribute("global"), to_attribute(-1)),
+        LX_ROW: lx_row,
         "operandSegmentSizes": view.attributes["operandSegmentSizes"],
     }
     result = ir.MemRefType.get(sizes, view.result.type.element_type)
     return create(view.name, list(view.operands), [result], attributes).result
 
 
-def _accesses(pointer: ir.Value) -> list[Access]:
+def accesses_of(pointer: ir.Value) -> list[Access]:
+    """The loads and stores through a pointer into LX."""
     accesses = []
     for view in users(pointer):
         if view.name != "ktdp.construct_memory_view" or len(view.operands) > 1:

@@ -146,3 +146,41 @@ def test_a_device_does_not_disturb_its_kernel():
     body = load("%in", "%X", "8xf32") + store("%in", "%Y", "8xf32")
     text = 'ktdf_arch.device @d import("absent.mlir")\n' + function(body, "8xf32", "8xf32")
     np.testing.assert_array_equal(ktir.load_kernel(text).run(x=X, y=X * 0)["y"], X)
+
+
+def casting(kind, source, result, written="(i) -> (i)", shape="8"):
+    """Makes `%out` from `%in` with a `numeric_cast`, whose result has the map `written`."""
+    return f"""
+        %blank = tensor.empty() : tensor<{shape}x{result}>
+        %out = linalg.generic {{iterator_types = ["parallel"],
+            indexing_maps = [affine_map<(i) -> (i)>, affine_map<{written}>]}}
+            ins(%in : tensor<8x{source}>) outs(%blank : tensor<{shape}x{result}>) {{
+          ^bb0(%a: {source}, %unused: {result}):
+            %cast = spyreop.numeric_cast %a {{kind = "{kind}"}} : {source} -> {result}
+            %r = spyreop.identity %cast : {result}
+            linalg.yield %r : {result}
+        }} -> tensor<{shape}x{result}>
+    """
+
+
+def test_a_numeric_cast_rounds():
+    assert_maps(casting("fp32todl16", "f32", "f16"), X / 3, (X / 3).astype(np.float16))
+
+
+def test_a_numeric_cast_staggers_through_its_result_map():
+    code = casting("dl16tofp32", "f16", "f32", "(i) -> (i mod 2, i floordiv 2)", "2x4")
+    assert_maps(code, X.astype(np.float16), X.reshape(4, 2).T.copy())
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (casting("dl16tofp32", "f32", "f16"), "expects f16 -> f32 for dl16tofp32, but has f32"),
+        (casting("other", "f32", "f16"), "expects a kind of dl16tofp32 or fp32todl16"),
+        (casting("fp32todl16", "f32", "f16", "(i) -> (i mod 4)"), "two points to one element"),
+    ],
+    ids=["direction", "kind", "map"],
+)
+def test_a_wrong_numeric_cast_is_refused(code, message):
+    with pytest.raises(ktir.Error, match=message):
+        assert_maps(code, X, X.astype(np.float16))

@@ -1,5 +1,6 @@
 // RUN: rm -rf %t && ktir-translate --to-upstream --intrinsics spyreop %s -o %t
 // RUN: cat %t/*.mlir | FileCheck %s
+// RUN: ktir-translate --verify-ktir %t
 // RUN: not ktir-translate --to-upstream --intrinsics spyreop %s 2>&1 | FileCheck %s --check-prefix=FOLDER
 
 // A 16-bit op is one intrinsic on what was loaded, and a float32 one stays float32.
@@ -10,8 +11,8 @@
 // CHECK-DAG: spyreop.select %in{{[_0-9]*}}, %in{{[_0-9]*}}, %in{{[_0-9]*}} : f16
 // CHECK-DAG: spyreop.rsqrt %in{{[_0-9]*}} : f32
 
-// There is no intrinsic for tanh.
-// CHECK-DAG: math.tanh
+// There is no intrinsic for tanh, which is made of sigmoids.
+// CHECK-DAG: spyreop.sigmoid
 
 // FOLDER: --intrinsics spyreop needs --to-upstream and -o FOLDER
 

@@ -25,7 +25,8 @@ module attributes {ktir.stage = "loops"} {
 
   // The load transposes a corner of what was stored, which a value can do as well.
   // CHECK-LABEL: func.func @corner(%ddr0: index, %ddr2: index)
-  // CHECK: %[[IN:.+]] = ktdp.load
+  // CHECK: %[[LOADED:.+]] = ktdp.load
+  // CHECK: %[[IN:.+]] = linalg.generic {{.*}} ins(%[[LOADED]] :
   // CHECK: %[[PART:.+]] = tensor.extract_slice %[[IN]][0, 0] [2, 32] [1, 1]
   // CHECK: %[[OUT:.+]] = linalg.generic {indexing_maps = [affine_map<(d0, d1) -> (d1, d0)>, {{.*}} ins(%[[PART]] :
   // CHECK: ktdp.store %[[OUT]]

@@ -62,6 +62,8 @@ CASES = {
     "large image": (large_image, torch.float16, 1),
     "wide lookup": (wide_lookup, torch.float16, 1),
     "layer in spyreop": (layer, torch.float16, 2, "spyreop"),
+    "shuffles in spyreop": (feed_forward, torch.float16, 8, "spyreop"),
+    "convnet in spyreop": (convnet, torch.bfloat16, 2, "spyreop"),
 }
 
 
@@ -190,7 +192,12 @@ def test_intrinsics_give_the_vectors_of_math(dtype, tmp_path):
     text = "".join(path.read_text() for path in tmp_path.glob("spyreop/*.mlir"))
     assert "spyreop.sigmoid" in text and not re.search(r"math\.(exp|sqrt)|divf|cmpf", text)
     for path in tmp_path.glob("math/*.npz"):
-        np.testing.assert_equal(*(dict(np.load(tmp_path / n / path.name)) for n in INTRINSICS))
+        plain, respelled = (dict(np.load(tmp_path / n / path.name)) for n in INTRINSICS)
+        # The two keep different buffers of LX as values, but write the same to LPDDR5.
+        results = [name for name in plain if name.startswith("out_ddr")]
+        np.testing.assert_equal(
+            *({name: each[name] for name in results} for each in (plain, respelled))
+        )
 
 
 def test_unknown_intrinsics_are_refused(tmp_path):

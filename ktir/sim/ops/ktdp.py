@@ -46,6 +46,8 @@ class Tile:
     view: MemoryView | DistributedView
     selection: Selection
     op: Op
+    indices: Sequence["Tile"] = ()
+    """The tiles from which an indirect tile's indices were read."""
 
 
 @rule("ktdp.get_compute_tile_id")
@@ -135,16 +137,17 @@ def indirect_access_tile(run: Interpreter, op: Op, *operands: Any) -> Tile:
         run, op, attributes["variables_space_set"], attributes["variables_space_order"], symbols
     )
     inputs = [*(Subscript(_number(run, value)) for value in captured), *points.subscripts]
-    subscripts, maps = [], attributes["per_dim_subscript_maps"]
+    subscripts, tiles, maps = [], [], attributes["per_dim_subscript_maps"]
     for is_indirect, map in zip(attributes["per_dim_subscript_kinds"], maps, strict=True):
         found = [subscript(expr, inputs, points.shape + run.grid.shape) for expr in map.results]
         if is_indirect:
-            indices = load(run, op, Tile(next(index_views), replace(points, subscripts=found), op))
+            tiles.append(Tile(next(index_views), replace(points, subscripts=found), op))
+            indices = load(run, op, tiles[-1])
             if indices.element.compute.kind not in "iu":
                 raise Error(f"reads indices of type {indices.element}")
             found = [Subscript(indices)]
         subscripts += found
-    return Tile(_as_view(run, base), replace(points, subscripts=subscripts), op)
+    return Tile(_as_view(run, base), replace(points, subscripts=subscripts), op, tiles)
 
 
 def _number(run: Interpreter, value: Operand) -> Table:
@@ -189,7 +192,7 @@ def _points(
     return Selection(declared, [Subscript(compact(p[ranks].reshape(shape))) for p in listed])
 
 
-def _parts(run: Interpreter, tile: Tile) -> list[tuple[MemoryView, Selection]]:
+def parts_of(run: Interpreter, tile: Tile) -> list[tuple[MemoryView, Selection]]:
     """The views that a tile touches, each with the points that it holds."""
     whole, view = tile.selection, tile.view
     mask = _both(whole.mask, run.active)
@@ -239,7 +242,7 @@ def _both(first: Array | None, second: Array | None) -> Array | None:
 @rule("ktdp.load")
 def load(run: Interpreter, op: Op, tile: Tile) -> Strided:
     tape, shape, result = run.tape, tile.selection.shape, None
-    for view, part in _parts(run, tile):
+    for view, part in parts_of(run, tile):
         if op is not tile.op and view.op:
             _expect_element(op.types[0].element, view)
         loaded = tape.load(view.tensor, part, (view.op, tile.op))
@@ -255,7 +258,7 @@ def load(run: Interpreter, op: Op, tile: Tile) -> Strided:
 def store(run: Interpreter, op: Op, value: Strided, tile: Tile) -> None:
     if run.shape_of(value) != tile.selection.shape:
         raise Error(f"stores {list(run.shape_of(value))} in a tile of {list(tile.selection.shape)}")
-    for view, part in _parts(run, tile):
+    for view, part in parts_of(run, tile):
         if view.op is None:
             raise Error("stores through a tile of a tensor, which is a value and cannot change")
         _expect_element(op.operand_types[0].element, view)

@@ -65,12 +65,12 @@ def structured(run: Interpreter, op: Op, *operands: Any) -> list[Strided | Reduc
         raise Error("cannot be simulated")
     maps: Sequence[Map] = op.attributes["indexing_maps"]
     result_maps, (body,) = maps[-len(op.results) :], op.blocks
-    shape = _loop_sizes(run, op, operands, maps)
+    shape = loop_sizes(run, op, operands, maps)
     values = [
         _in_loop_space(run, value, map, shape) if type.shape is not None else value
         for value, map, type in zip(operands, maps, op.operand_types, strict=True)
     ]
-    written = {expr.input for map in result_maps for expr in map.results}
+    written = {loop for map in result_maps for expr in map.results for loop in expr.inputs}
     reduced = tuple(loop for loop in range(len(shape)) if loop not in written)
     outer, rank = run.positions, len(shape) + len(run.grid.shape)
     if any(inner.name == "linalg.index" for inner in op.walk()):
@@ -103,7 +103,7 @@ def _is_only_sent(op: Op) -> bool:
     return user is not None and user.name == "ktdp.inter_tile_produce" and not user.blocks[0].ops
 
 
-def _loop_sizes(run: Interpreter, op: Op, operands: Sequence[Value], maps: Sequence[Map]) -> Shape:
+def loop_sizes(run: Interpreter, op: Op, operands: Sequence[Value], maps: Sequence[Map]) -> Shape:
     sizes: dict[int, int] = {}
     for value, map in zip(operands, maps, strict=True):
         for dim, expr in enumerate(map.results):
@@ -131,9 +131,26 @@ def _out_of_loop_space(
     for dim, expr in enumerate(map.results):
         if expr.input is not None and not subscripts[expr.input].steps:
             subscripts[expr.input] = Subscript(0, ((dim, 1),))
-        elif sizes[dim] > 1:
-            raise Error("has a result map that is not a choice of distinct loops")
+        elif sizes[dim] > 1 or expr.inputs:
+            return _scattered(run, shape, map, initial, tensor)
     return run.tape.take(tensor, Selection(sizes, subscripts))
+
+
+def _scattered(
+    run: Interpreter, shape: Shape, map: Map, initial: Strided, value: Strided
+) -> Strided:
+    """Put each element where a result map sends it, as a cast does to stagger its float32 side."""
+    written = {loop for expr in map.results for loop in expr.inputs}
+    shape = tuple(size if loop in written else 1 for loop, size in enumerate(shape))
+    places = np.broadcast_arrays(*map([along(n, size, len(shape)) for n, size in enumerate(shape)]))
+    if np.unique(np.reshape(places, (len(places), -1)), axis=1).shape[1] < prod(shape):
+        raise Error("has a result map that sends two points to one element")
+    loops, result = axis_subscripts(len(shape)), run.tape.duplicate(initial, value.element)
+    subscripts = [subscript(expr, loops, shape + run.grid.shape) for expr in map.results]
+    run.tape.put(
+        result, Selection(shape, subscripts), run.tape.take(value, Selection(shape, loops))
+    )
+    return result
 
 
 def monoid_of(body: Block, total: int) -> Op | None:

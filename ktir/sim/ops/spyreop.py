@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ktir.dialect.upstream.spyreop import INTRINSICS
+from ktir.dialect.upstream.spyreop import INTRINSICS, NUMERIC_CAST
 from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.opfuncs import OPFUNCS
@@ -36,6 +36,12 @@ _INTEGER_OPS = {
 }
 
 rule("spyreop.constant")(arith.constant)
+rule(NUMERIC_CAST)(arith.convert)
+
+
+@rule("spyreop.identity")
+def identity(run: Interpreter, op: Op, operand: Operand) -> Operand:
+    return operand
 
 
 @rule("spyreop")

@@ -6,6 +6,15 @@
 // RUN: ktir-opt %t.custom --mlir-print-op-generic | diff %t.generic -
 // RUN: FileCheck %s --check-prefix=PLAIN < %t.custom
 
+// CHECK-LABEL: func.func @casts(%h: f16)
+// CHECK-NEXT: %v0 = spyreop.numeric_cast %h {kind = "dl16tofp32"} : f16 -> f32
+// CHECK-NEXT: spyreop.identity %v0 : f32
+func.func @casts(%h: f16) {
+  %0 = spyreop.numeric_cast %h {kind = "dl16tofp32"} : f16 -> f32
+  %1 = spyreop.identity %0 : f32
+  return
+}
+
 // CHECK-LABEL: func.func @functions(%x: f32, %h: f16)
 // CHECK-NEXT: %v0 = spyreop.exp %x {note = "spyreop.other"} : f32
 // CHECK-NEXT: spyreop.sqrt %v0 : f32
