@@ -9,7 +9,7 @@ from math import prod
 
 from ktir.passes.graph.band_blocks import LANES
 from ktir.passes.torch_to_ktir.moves import arange
-from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.primitives import times_constant
 from ktir.passes.torch_to_ktir.scores import Scores
 from ktir.passes.torch_to_ktir.tensor import Tensor
 
@@ -25,12 +25,10 @@ def product_pays(a: Scores, rows: int) -> bool:
 
 def sums_by_product(terms: Tensor) -> Tensor:
     """Gives `[..., rows, 64]`."""
-    # A product has at most two loops over its rows, so the ones are repeated for any others.
-    *heads, _, keys = terms.shape
-    longest = max(range(len(heads)), key=heads.__getitem__, default=None)
-    shape = (*(1 if dim == longest else size for dim, size in enumerate(heads)), keys, LANES)
-    ones = (arange(terms, 0, prod(shape)) >= 0).to(terms.dtype).reshape(shape)
-    return matmul(terms, ones)
+    shape = terms.shape[-1], LANES
+    return times_constant(
+        terms, (arange(terms, 0, prod(shape)) >= 0).to(terms.dtype).reshape(shape)
+    )
 
 
 def divided(sums: Tensor, total: Tensor) -> Tensor:

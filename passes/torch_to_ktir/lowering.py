@@ -14,6 +14,7 @@ from ktir.passes.torch_to_ktir.digits import Arithmetic
 from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_DTYPES, is_integral
 from ktir.passes.torch_to_ktir.layers import LayerCalls
 from ktir.passes.torch_to_ktir.macs import macs_of
+from ktir.passes.torch_to_ktir.narrowing import Narrowing
 from ktir.passes.torch_to_ktir.placement import is_host_work, is_random, masks_drawn_ahead
 from ktir.passes.torch_to_ktir.table import IDIOMS, Op, op_named
 from ktir.passes.torch_to_ktir.tensor import Tensor, full
@@ -39,6 +40,7 @@ class Lowering:
         self._layers = LayerCalls(self, function, mutated, in_turn)
         self._tensors: dict[Slot, Tensor] = {}
         self._masks = masks_drawn_ahead(function)
+        self._narrowing = Narrowing(function) if builder.options.fast_math else None
         self._depth = 0
         """How many bodies of control-flow ops are being lowered. A graph break takes them whole."""
         self._bounds, self._arithmetic = Bounds(builder), Arithmetic()
@@ -175,6 +177,7 @@ class Lowering:
         try:
             shortcuts = (idiom(*args, out=extras["out"]) for idiom in IDIOMS.get(call.name, ()))
             shortcut = next(filter(None, shortcuts), None)
+            shortcut = shortcut or (self._narrowing and self._narrowing.lower(call, args))
             given = [shortcut] if shortcut else rule.apply(*args, **extras)
             pairs = list(zip(call.results, given, strict=False))
             if len(pairs) < len(call.results):

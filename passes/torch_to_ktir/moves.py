@@ -56,12 +56,17 @@ def _common_format(tensors: Sequence[Tensor]) -> Format:
     return formats.pop() if len(formats) == 1 and not narrowed else tensors[0].format
 
 
-def assemble(shape: Shape, pieces: Sequence[tuple[Box, Tensor]]) -> Tensor:
-    """A new tensor from pieces of one dtype, which are broadcast to their boxes and cover it."""
+def assemble(
+    shape: Shape, pieces: Sequence[tuple[Box, Tensor]], kept: Sequence[int] = ()
+) -> Tensor:
+    """A new tensor from pieces of one dtype, which are broadcast to their boxes and cover it.
+
+    Its buffer has the `kept` dims even if their size is 1.
+    """
     pieces = [(where, piece) for where, piece in pieces if all(where)]
     first, format = pieces[0][1], _common_format([piece for _, piece in pieces])
     # With too many dims, those that no piece cuts are merged first.
-    stored = tuple(size for size in shape if size != 1)
+    stored = tuple(size for dim, size in enumerate(shape) if size != 1 or dim in kept)
     if len(stored) > MAX_LOOPS and all(r.step == 1 for where, _ in pieces for r in where):
         stored = storage_shape(shape)
     target = View.of(DeviceValue(stored, format), shape)
@@ -84,7 +89,9 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return assemble(shape, pieces)
 
 
-def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+def pad(
+    x: Tensor, widths: Sequence[tuple[int, int]], value: float, kept: Sequence[int] = ()
+) -> Tensor:
     """Add (before, after) elements along each of the last dims. A negative width crops."""
     widths = [(0, 0)] * (x.rank - len(widths)) + list(widths)
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
@@ -101,7 +108,7 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
         for dim, middle in enumerate(inner)
         for edge in (range(middle.start), range(middle.stop, shape[dim]))
     ]
-    return assemble(shape, [(inner, x), *borders])
+    return assemble(shape, [(inner, x), *borders], kept)
 
 
 def _writable(base: Tensor) -> View:

@@ -82,6 +82,18 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _on_vector_unit(a, b)
 
 
+def times_constant(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`, for a small matrix that the host has, without a copy of `x`.
+
+    A product has at most two loops over its rows, so the matrix is repeated for any others.
+    """
+    heads = x.compact().shape[:-2]
+    longest = max(range(len(heads)), key=heads.__getitem__, default=None)
+    repeats = [1 if dim == longest else size for dim, size in enumerate(heads)]
+    shape = (*repeats, *matrix.shape)
+    return matmul(x, matrix.aten("repeat", (*repeats, 1, 1), shape=shape))
+
+
 def scaled(x: Tensor, dims: Iterable[int]) -> tuple[Tensor, Tensor]:
     """A float32 operand within DL16's range, and the scales that it was divided by. There is one
     for all the elements along `dims`."""
@@ -127,6 +139,8 @@ def _batchmatmul(format: Format, left: Tensor, right: Tensor) -> Tensor | None:
     a, b = left.view.regroup(sizes), right.view.regroup(sizes)
     roles = [(a.moves(loop), b.moves(loop)) for loop in range(len(sizes) - 1)]
     batch, m, n = (roles.count(role) for role in ((True, True), (True, False), (False, True)))
+    if n > 1 and m == 1 and sizes[-1] < F16.lanes and right.view.distinct > left.view.distinct:
+        return None  # As the left operand, the larger one would have to have its sticks along K.
     if n > 1:
         a, b, m, n = b, a, n, m
     if batch > 2 or m > 2 or n > 1:

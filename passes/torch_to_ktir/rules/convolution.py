@@ -92,7 +92,12 @@ def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
 
 
 def _slide(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    x, image, output = bordered(x, windows, 0), Loop(x.shape[0]), Loop(weight.shape[0])
+    spatial = (2, 3) if groups > 1 else ()  # The depthwise op loops over both, however short.
+    x, image, output = (
+        bordered(x, windows, 0, kept=spatial),
+        Loop(x.shape[0]),
+        Loop(weight.shape[0]),
+    )
     if groups > 1:
         operands = (x, [image, output]), (weight.select(1, 0), [output])
         return slide("depthwiseconv2dnative", windows, [image, output], *operands)

@@ -86,6 +86,24 @@ def _quarter_turn(x: Tensor, adjacent: bool) -> Tensor:
     return (outer.unsqueeze(1).unsqueeze(3) * inner.unsqueeze(1)).reshape((width, width))
 
 
+@idiom("slice.Tensor")
+def cropped_convolution(
+    x: Tensor, dim: int, start: int | None, *rest: int, out: Slot
+) -> Tensor | None:
+    """A causal convolution pads both ends, and drops the positions after its input's last."""
+    if x.producer is None or x.producer[0] != "aten.conv1d" or start or rest[-1] != 1:
+        return None
+    name, (image, weight, *settings) = x.producer
+    if out.shape[-1] in (0, x.shape[-1]):
+        return None
+    (stride,), (padding,), (dilation,) = settings[1:4]
+    reach = stride * (out.shape[-1] - 1) + dilation * (weight.shape[-1] - 1) + 1 - padding
+    if reach < 1:
+        return None
+    image = image.slice(-1, 0, min(reach, image.shape[-1]))
+    return OPS[name].result(image, weight, *settings, out=out)
+
+
 @idiom("batch_norm")
 def convolution_and_batch_norm(x: Tensor, *args: Any, out: Slot) -> Tensor | None:
     """With running statistics, the norm folds into the convolution's weights at load time."""
