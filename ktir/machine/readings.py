@@ -31,6 +31,8 @@ class Reading(Enum):
         return self.name.lower().replace("_", "-")
 
 
+WORTH_SPREADING = 2**18
+"""The bytes from which a gather gains much by a later back end's sharing it among cores."""
 LONG_BUNDLE = 10_000
 """Our own threshold, since Torch-Spyre states only a time limit."""
 

@@ -7,6 +7,7 @@ from ktir.compute import Access, Compute, Subscript, plain_access
 from ktir.dialect.verifiers import MAX_LOOPS
 from ktir.layout import row_major_strides
 from ktir.machine.formats import F32, I32, Format
+from ktir.machine.readings import WORTH_SPREADING
 from ktir.opfuncs import IDENTITY, OPFUNCS
 from ktir.passes.torch_to_ktir.bounds import EXACT
 from ktir.passes.torch_to_ktir.builder import storage_shape
@@ -19,9 +20,6 @@ from ktir.target import STICK_BYTES
 
 Box = Sequence[range]
 """The positions along each dim of a tensor."""
-
-WORTH_SPREADING = 2**18
-"""The bytes from which a gather gains much by a later back end's sharing it among cores."""
 
 
 def is_bulky(like: Tensor, sticks: int) -> bool:

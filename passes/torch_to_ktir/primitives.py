@@ -114,7 +114,9 @@ def _on_vector_unit(a: Tensor, b: Tensor) -> Tensor:
     """[..., M, K] by [..., N, K]. A long K is cut into runs, whose products are then added."""
     runs = -(-a.shape[-1] // longest_sum(a.builder.target))
     whole = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
-    a, b = (_as_rows(in_runs(x, runs), F32).transpose(-3, -2) for x in (a, b))
+    is_short = 2 * a.shape[-1] <= F32.lanes and b.shape[-2] >= F16.lanes and b.view.moves(-2)
+    a, b = (x.unsqueeze(-2) if is_short else in_runs(x, runs) for x in (a, b))
+    a, b = (_as_rows(x, F32).transpose(-3, -2) for x in (a, b))
     a, b = a.unsqueeze(-2), b.unsqueeze(-3)
     shape = np.broadcast_shapes(a.shape, b.shape)
     sums = _contract(a.expand(shape), b.expand(shape), sum_of_products)

@@ -83,20 +83,24 @@ def sum_of_products(left: Tensor, right: Tensor) -> Tensor | None:
 
 def _sums(a: Tensor, b: Tensor) -> Tensor:
     """Both operands keep the summed dim along their sticks. In any other form one of them would
-    take a stick for each element, and a weight would be stored so."""
-    builder, last = a.builder, [a.rank - 1]
-    terms = builder.apply(OPFUNCS["mul"], [a.view, b.view], F32)
+    take a stick for each element, and a weight would be stored so.
+
+    But a sum of less than a stick, as in a low-rank adapter, would waste most of each. Then the
+    result's last dim lies along the sticks, and the few elements of `a` do take one each.
+    """
+    builder, last, is_short = a.builder, [a.rank - 1], a.shape[-1] < F32.lanes
+    terms = builder.apply(OPFUNCS["mul"], [b.view, a.view] if is_short else [a.view, b.view], F32)
     sums = builder.apply(OPFUNCS["sum"], [terms], F32, last)
     for view in terms, sums:
-        _along_last_loop(builder, view)
+        _along_last_loop(builder, view, skipped=is_short)
     return a.with_view(sums)
 
 
-def _along_last_loop(builder: Builder, view: View) -> None:
-    """Have the op that makes a view put its last loop along the sticks."""
+def _along_last_loop(builder: Builder, view: View, skipped: int = 0) -> None:
+    """Have the op that makes a view put its last loop along the sticks, or the one before."""
     step = view.buffer
     assert isinstance(step, Computed)
-    builder.choices[step] = Choice(len(step.compute.sizes) - 1)
+    builder.choices[step] = Choice(len(step.compute.sizes) - 1 - skipped)
 
 
 def _room(target: Target) -> int:

@@ -42,3 +42,24 @@ def test_a_large_loss_keeps_its_float16_gradients(factor, offset):
     loss(twin(x)).backward()
     step_of(model, loss, dtype=torch.half)(x)
     agree(model.weight - twin.weight, -0.1 * twin.weight.grad)
+
+
+def test_a_frozen_weight_is_held_once_and_meta_plans_as_the_cpu_does():
+    import peft
+
+    from helpers.decoders import decoder
+
+    figures = []
+    for device in "cpu", "meta":
+        model = decoder("llama", num_hidden_layers=2, head_dim=64, vocab_size=320)
+        frozen = sum(each.nbytes for each in model.parameters())
+        adapters = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+        model = peft.get_peft_model(model, adapters).to(device).train()
+        optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 0.1)
+        step = ktir.compile_training(model, optimizer, strict=True)
+        ids = torch.arange(64, device=device)[None]
+        step(input_ids=ids, labels=ids)
+        report = step.report().to_dict()
+        assert report["weight_bytes"] < 1.15 * frozen
+        figures.append(report["time_us"])
+    assert figures[0] == pytest.approx(figures[1], rel=0.02)

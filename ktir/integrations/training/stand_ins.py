@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ktir.errors import UnsupportedError
 from ktir.frontend.python_state.snapshot import Snapshot, same
+from ktir.frontend.torch_private import pytree
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -79,6 +81,8 @@ class Watch(TorchFunctionMode):
             raise UnsupportedError("an assignment to .data cannot be traced, but copy_ can")
         if func is torch.ops.ktir.routed_product.default:  # which has no gradient
             return torch.bmm(*args[:2])
+        if func is F.scaled_dot_product_attention and args and args[0].is_meta:
+            return _attention_as_on_cpu(*args, **kwargs or {})
         self._has_hooks |= func is Tensor.register_hook
         return func(*args, **kwargs or {})
 
@@ -90,3 +94,10 @@ class Watch(TorchFunctionMode):
             nodes += (new := {each for each, _ in node.next_functions} - seen)
             seen |= new
         return self._has_hooks or any(isinstance(node, BackwardCFunction) for node in nodes)
+
+
+def _attention_as_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """On `meta`, PyTorch would spell attention out in float32, and a plan would not be the one
+    that the same model gets with its weights."""
+    on_cpu, rest = query.to("cpu"), pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+    return F.scaled_dot_product_attention(on_cpu, *rest[0], **rest[1]).to("meta")

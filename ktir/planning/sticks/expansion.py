@@ -9,6 +9,7 @@ from ktir.errors import Error
 from ktir.layout import STAGGER_BLOCK, STAGGER_DIGITS, UNIT, Layout, round_up
 from ktir.machine.formats import F32, I32, Array, Format
 from ktir.machine.geometry import lane_loop
+from ktir.machine.readings import WORTH_SPREADING
 from ktir.machine.stick_checks import depth, ends_dim
 from ktir.opfuncs import IDENTITY, OPFUNCS, RESTICKIFY, Kind
 from ktir.planning.dataflow import (
@@ -268,7 +269,8 @@ class _Expansion:
         result, dims = whole_access(shape, (layout.stick, dim))
         source = (*result[:dim], Subscript(indirect=True), *result[dim + 1 :])
         sizes = tuple(shape[d] for d in dims)
-        compute = Compute(IDENTITY, sizes, (source,), result, index=(result[dim],))
+        spread = layout.bytes >= WORTH_SPREADING  # Only later back ends stagger anyway.
+        compute = Compute(IDENTITY, sizes, (source,), result, index=(result[dim],), spread=spread)
         operands = [
             self._indexable(value, source),
             self._constant(rows.astype(np.int32), I32, SPARSE),

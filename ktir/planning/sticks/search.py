@@ -215,6 +215,8 @@ def _forms(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[t
         return joint and not (flow.shares_weights and has_weight)
 
     forms = [_allowed(node, may_swap(node), settled) for node in flow.nodes]
+    if joint and flow.shares_weights:
+        _hold_weights_once(flow, forms, settled)
     buffers = flow.buffers()
     carried = {buffers[value] for value in flow.replaced()}
     writes = {
@@ -235,6 +237,28 @@ def _forms(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[t
             dims = tuple(indexed.get(buffers[value]) for value in node.operands)
             forms[position] = timed(node.compute, forms[position], dims, target)
     return forms
+
+
+def _hold_weights_once(flow: Dataflow, forms: list[tuple[Form, ...]], settled: bool) -> None:
+    """Has each matmul read a weight in the stick that the first one wants, if some form does.
+
+    A backward pass multiplies by the transpose of a weight. With its operands swapped, it reads the
+    very tensor that the forward pass does, so the card need not hold a second.
+    """
+    sticks: dict[Value, int | None] = {}
+    for position, node in enumerate(flow.nodes):
+        weights = [n for n, x in enumerate(node.operands) if x.origin is Origin.CONSTANT]
+        if node.compute.opfunc.kind is Kind.CONTRACTION and len(weights) == 1 and forms[position]:
+            (n,) = weights
+            wanted = sticks.setdefault(node.operands[n], _stick_read(forms[position][0], n))
+            alike = (x for x in _allowed(node, True, settled) if _stick_read(x, n) == wanted)
+            if _stick_read(forms[position][0], n) != wanted:
+                forms[position] = tuple(alike) or forms[position]
+
+
+def _stick_read(form: Form, operand: int) -> int | None:
+    view, need, _ = form.demands[operand]
+    return next((dim for dim, each in enumerate(view.access) if need.lane in each.loops), None)
 
 
 def _allowed(node: Node, joint: bool, settled: bool = True) -> tuple[Form, ...]:
