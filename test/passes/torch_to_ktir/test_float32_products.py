@@ -117,3 +117,11 @@ def test_long_attention_in_bfloat16_keeps_its_range():
     expected = attention(*(x.float() for x in args))
     ours = ktir.compile(attention, args, target=SMALL).check(*args)
     torch.testing.assert_close(ours.float(), expected, rtol=0, atol=2e-2 * expected.abs().max())
+
+
+@pytest.mark.parametrize("depth", [2, 16])
+def test_a_short_sum_is_exact_and_leaves_no_sum_a_stick_of_its_own(depth, tmp_path):
+    a, b = operands([(3, 37, depth), (depth, 130)])
+    program = ktir.compile(torch.matmul, (a, b), target=SMALL, strict=True)
+    assert_runs_match(program, torch.matmul, (a, b), tmp_path, 1e-6)
+    assert not any("130" in line and "sparse" in line for line in program.ir("sticks").splitlines())
