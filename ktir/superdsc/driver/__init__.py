@@ -87,8 +87,12 @@ class Driver:
         for position, step in enumerate(plan.steps):
             if isinstance(step, Exchange):
                 sent = self._gather([run.send(step) for run in runs])
+                for run in runs:
+                    run.receive(step, sent)
+            else:
+                for run in runs:
+                    run.take(step)
             for run in runs:
-                run.receive(step, sent) if isinstance(step, Exchange) else run.take(step)
                 run.release(plan.last_used_by[position])
         results = [np.array(runs[0].value(name)) for name in manifest.outputs]
         for name in manifest.arguments:
@@ -101,13 +105,12 @@ class Driver:
 
     def _require_one_division(self, plan: Plan) -> None:
         """A tensor that two plans divide differently is stored twice, and a write reaches one."""
-        for name in plan.manifest.root["parameters"].elements() if self._written_as else ():
-            if self._written_as.get(name.value, shard := plan.manifest.shard_of(name)) != shard:
+        manifest = plan.manifest
+        for name in manifest.root["parameters"].elements() if manifest.cards > 1 else ():
+            if self._written_as.get(name.value, shard := manifest.shard_of(name)) != shard:
                 name.fail(f"another plan has written {name.value!r}, and divides it differently")
-        if plan.manifest.cards > 1:
-            for name in plan.manifest.root["parameters"].elements():
-                if name.value in plan.manifest.written:
-                    self._written_as[name.value] = plan.manifest.shard_of(name)
+            if name.value in manifest.written:
+                self._written_as[name.value] = shard
 
 
 def _connection(manifest: Manifest, runtime: str) -> Connection:

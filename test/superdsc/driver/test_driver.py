@@ -178,6 +178,12 @@ def test_a_generators_entry_points_share_weights_and_the_cache(cards, tmp_path, 
         uploads.append(moved["upload"])
     assert uploads[1] < uploads[0] / 4 and uploads[2] == uploads[3] < uploads[0] / 20
     assert cards > 1 or moved["download"] < 2 * logits.nbytes + 128
+    if cards > 1:
+        edit(tmp_path, lambda manifest: manifest.update(shards={}))  # that of the decode step
+        driver = ktir.superdsc.load(tmp_path)
+        driver.run(*calls[0][1], entry="prefill")
+        with pytest.raises(ktir.Error, match="divides it differently"):
+            driver.run(*calls[1][1], entry="decode")
 
 
 def test_a_training_step_learns_as_pytorch_does(tmp_path):
