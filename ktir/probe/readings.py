@@ -16,7 +16,6 @@ from ktir.layout import UNIT, Layout
 from ktir.machine.fold import Fold
 from ktir.machine.formats import DL16, DL16_MAX, F32, FP8, I4, I8, I32, Array, Format
 from ktir.machine.geometry import Geometry, geometry_of
-from ktir.machine.readings import Reading
 from ktir.machine.ring import shuffle_between
 from ktir.opfuncs import BY_PACKINGS, LEFT, OPFUNCS, RIGHT, Packing
 from ktir.probe.bench import Bench, Op, Tensor
@@ -42,9 +41,9 @@ class Probe(NamedTuple):
 PROBES: dict[str, Probe] = {}
 
 
-def _probe(name: Reading | str, reading: str = "") -> Callable[[Callable[[Bench], Finding]], None]:
-    label, text = (name.label, name.value) if isinstance(name, Reading) else (name, reading)
-    return lambda run: PROBES.update({label: Probe(text, run)})
+def _probe(name: str, reading: str) -> Callable[[Callable[[Bench], Finding]], None]:
+    """Registers a probe. For an unconfirmed reading, `name` is the one that reports give it."""
+    return lambda run: PROBES.update({name: Probe(reading, run)})
 
 
 def _integers(*shape: int, below: int = 4) -> Array:
@@ -127,14 +126,14 @@ def _quantise(values: Array, packing: Packing) -> Op:
     return _op(name, _dense(values), result, constants=(1.0, 0.0))
 
 
-@_probe(Reading.RESTICKIFY_32_BIT)
+@_probe("restickify-32-bit", "a restickify takes 32-bit data")
 def _(bench: Bench) -> Finding:
     x = _integers(32, 32, below=2**23)
     transposed = Tensor(Layout.of(x.shape, F32, (1, 0)))
     return Finding(bench.run(_op("ReStickifyOpHBM", _dense(x, F32), transposed)), x)
 
 
-@_probe(Reading.RESTICKIFY_FROM_LX)
+@_probe("restickify-from-lx", "a restickify can read LX")
 def _(bench: Bench) -> Finding:
     x = _integers(64, 64, below=500)
     held, transposed = _blank(64, 64, lx=0), Tensor(Layout.of(x.shape, DL16, (1, 0)))
@@ -142,28 +141,28 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(*ops), x)
 
 
-@_probe(Reading.LONG_BUNDLE)
+@_probe("long-bundle", "a bundle can be compiled without unrolling its loops")
 def _(bench: Bench) -> Finding:
     x = _integers(16, 64, below=500)
     op = _op("neg", _dense(x), _blank(16, 64), fold=Fold(time=((0, 16),)))
     return Finding(bench.run(op, rolled=True), -x)
 
 
-@_probe(Reading.SPLIT_GATHER)
+@_probe("split-gather", "cores can share the indices of a gather")
 def _(bench: Bench) -> Finding:
     rows = np.abs(_integers(64, below=8))
     op, table = _gather(_dense(rows, I32), spread=True, fold=Fold(((0, 2),)))
     return Finding(bench.run(op), table[rows.astype(int)])
 
 
-@_probe(Reading.FP8_GATHER)
+@_probe("fp8-gather", "a gather can move fp8")
 def _(bench: Bench) -> Finding:
     rows = np.abs(_integers(32, below=8))
     op, table = _gather(_dense(rows, I32), FP8)
     return Finding(bench.run(op), table[rows.astype(int)])
 
 
-@_probe(Reading.SHUFFLE_BROADCAST)
+@_probe("shuffle-broadcast", "a shuffle can send one tile to several cores")
 def _(bench: Bench) -> Finding:
     """Two cores hold a row each, and four cores each want one of those rows."""
     x, halves, quarters = _integers(2, 64, below=500), Fold(((0, 2),)), Fold(((0, 2), (2, 2)))
@@ -179,7 +178,7 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(*ops), x.repeat(2))
 
 
-@_probe(Reading.DEVICE_INDICES)
+@_probe("device-indices", "fp32toint32 makes indices that a gather can use")
 def _(bench: Bench) -> Finding:
     rows, indices = np.abs(_integers(32, below=8)), _blank(32, format=I32)
     op, table = _gather(indices)
@@ -187,14 +186,14 @@ def _(bench: Bench) -> Finding:
     return Finding(found, table[rows.astype(int)])
 
 
-@_probe(Reading.FLOAT32_BROADCAST)
+@_probe("float32-broadcast", "a float32 op can broadcast its first input along the stick")
 def _(bench: Bench) -> Finding:
     column, x = _integers(4, 1, below=500), _integers(4, 32)
     op = _op("sub", _sparse(4, column, F32), _dense(x, F32), _blank(4, 32, format=F32))
     return Finding(bench.run(op), column - x)
 
 
-@_probe(Reading.GELU_FORM)
+@_probe("gelu-form", "gelufwd is the tanh form")
 def _(bench: Bench) -> Finding:
     """Around -3, the form with erf is 7% to 16% away."""
     x = np.arange(-3.125, -2.875, 2**-8)
@@ -202,7 +201,7 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(_op("gelufwd", _dense(x), _blank(64))), expected, 0.03)
 
 
-@_probe(Reading.UNUSED_OPFUNC)
+@_probe("unused-opfunc", "maxpoolfwd and mish exist")
 def _(bench: Bench) -> Finding:
     x = np.abs(_integers(4, 64)) + 1
     windows = (Subscript(((0, 2), (2, 1))), Subscript.of(1)), BOTH
@@ -212,7 +211,7 @@ def _(bench: Bench) -> Finding:
     return Finding(found, np.concatenate(expected), 0.02)
 
 
-@_probe(Reading.INTEGER_FORMATS)
+@_probe("integer-formats", "int8 and int4 are quantised and packed as fp8 is")
 def _(bench: Bench) -> Finding:
     """The host packs the int8 weights. The device packs those in int4, whatever its nibbles."""
     a, b = _integers(2, 128), _integers(128, 64)
@@ -225,13 +224,13 @@ def _(bench: Bench) -> Finding:
     return Finding(found, [a @ b] * 2)
 
 
-@_probe(Reading.NIBBLE_ORDER)
+@_probe("nibble-order", "the first int4 of a byte is in its low bits")
 def _(bench: Bench) -> Finding:
     x = _integers(4, 64, below=8)
     return Finding(bench.run(_quantise(x, RIGHT[I4])), x)
 
 
-@_probe("narrow-batch", "only later back ends have narrow matmuls with a batch")
+@_probe("narrow-batch", "a narrow matmul can have a batch dim")
 def _(bench: Bench) -> Finding:
     a, b = _integers(2, 2, 128), _integers(2, 128, 64)
     tensors = _packed(LEFT[FP8], a.shape, a), _packed(RIGHT[FP8], b.shape, b), _blank(2, 2, 64)
@@ -240,7 +239,7 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(op), a @ b)
 
 
-@_probe(Reading.NARROW_RATE)
+@_probe("narrow-rate", "an 8-bit matmul is about twice as fast as a 16-bit one")
 def _(bench: Bench) -> Finding:
     """One core multiplies so many rows that the matrix unit sets the time."""
     m, n, k = sizes = 1024, 256, 4096
