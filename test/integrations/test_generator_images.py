@@ -152,6 +152,26 @@ def test_a_model_that_does_more_with_its_features_runs_whole():
     assert "whole" in generator.program.entries
 
 
+def test_two_cards_and_the_float32_pixels_of_a_processor():
+    model, inputs = vision_model("llava"), widened(processed("llava", [30], [(0, 2)]))
+    generator = ktir.compile_generator(model, 64, strict=True, cards=2)
+    assert_generates_as_pytorch(generator, model, inputs, count=1)
+
+
+def test_a_generate_that_would_run_in_pytorch_is_refused():
+    bridge = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.Blip2Config(
+        vision_config=VISION,
+        qformer_config=bridge | {"intermediate_size": 32},
+        text_config=TEXT | {"model_type": "llama"},
+        num_query_tokens=16,
+        image_token_index=IMAGE,
+    )
+    generator = ktir.compile_generator(hf.Blip2ForConditionalGeneration(config).eval(), 64)
+    with pytest.raises(ktir.Error, match="without calling its forward"):
+        generator.generate(**widened(processed("llava", [30], [(0, 0)])), max_new_tokens=1)
+
+
 def test_placeholders_must_match_the_features(case):
     name, generator, _ = case
     inputs = processed(name, [51], [(0, 2)])

@@ -65,7 +65,8 @@ class _KeepingSizes(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if func is torch.tensor and all(type(x) is int for x in pytree.tree_leaves(args)):
+        kinds = {type(x) for x in pytree.tree_leaves(args)}
+        if (func is torch.tensor and kinds <= {int}) or (func is torch.arange and _Sizes in kinds):
             return _Sizes.__torch_function__(func, types, args, kwargs)
         return func(*args, **kwargs or {})
 

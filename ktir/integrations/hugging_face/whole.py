@@ -92,6 +92,8 @@ class Whole(Stateful):
         **kwargs: object,
     ) -> Pair:
         """The model attends to its new rows as the pools hold them, just as it does in a step."""
+        if (count := args[0].shape[2]) != slots.shape[1]:
+            raise UnsupportedError(f"layer {layer} caches {count} rows for {slots.shape[1]} tokens")
         stored = self.storage.stored(layer, *args[:2])
         for name, rows in stored.items():
             write_rows(state, name, slots, rows)

@@ -103,7 +103,9 @@ def _read(module: ir.Operation) -> _Model:
 
 def _sharding(model: _Model, options: Options) -> Sharding:
     function, mutates, names = model
-    if not (seeds := seeds_of(function.calls, names, options.tp_plan, options.cards)):
+    seeds = seeds_of(function.calls, names, options.tp_plan, options.cards)
+    # A generator's plan may leave out its vision tower, which has no cache. Each card runs that.
+    if not seeds and (mutates or not options.shares_weights):
         patterns = ", ".join(pattern for pattern, _ in options.tp_plan[:3])
         raise Indivisible(f"have nothing to divide: no linear layer matches tp_plan ({patterns})")
     return propagate(function, mutates, seeds, options.cards)
