@@ -31,12 +31,12 @@ MEBIBYTE = 1 << 20
 
 
 class DecodeStep(torch.nn.Module):
-    """One token through a decoder whose key-value cache is in this module's buffers."""
+    """A step through a decoder whose key-value cache is in this module's buffers."""
 
-    def __init__(self, model, length=256):
+    def __init__(self, model, length=256, batch=1):
         super().__init__()
         self.model, self.length, config = model, length, model.config
-        shape = (1, config.num_key_value_heads, length, config.head_dim)
+        shape = (batch, config.num_key_value_heads, length, config.head_dim)
         for name in self.names():
             self.register_buffer(name, torch.zeros(shape, dtype=model.dtype))
 
@@ -53,7 +53,7 @@ class DecodeStep(torch.nn.Module):
             layer.keys, layer.values = (getattr(self, next(buffers)) for _ in range(2))
             layer.device, layer.is_initialized = position.device, True
             layer.cumulative_length = position.clone()
-        return self.model(input_ids, cache=cache, use_cache=True).logits
+        return self.model(input_ids, cache=cache, use_cache=True, logits_to_keep=1).logits
 
 
 def load(name):

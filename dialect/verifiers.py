@@ -76,10 +76,13 @@ def _verify_loops(compute: Compute) -> None:
     if sorted([*written, *reduced]) != list(range(len(compute.sizes))):
         raise Error("expects each loop to be either reduced or in the result's map")
     indirect = sum(subscript.indirect for access in compute.accesses for subscript in access)
-    if indirect != (compute.index is not None) or (indirect and opfunc is not IDENTITY):
-        raise Error("expects one s0 with an index operand, and only on identity")
-    if compute.spread and (scatters or not indirect):
-        raise Error("is marked spread, but is not a gather")
+    may_index = opfunc is IDENTITY or (opfunc.name == "fp8todl16" and not scatters)
+    if indirect != (compute.index is not None) or (indirect and not may_index):
+        raise Error(
+            "expects one s0 with an index operand, and only on identity or a widening gather"
+        )
+    if compute.spread and not indirect:
+        raise Error("is marked spread, but is neither a gather nor a scatter")
     if any(subscript.indirect for subscript in compute.index or ()):
         raise Error("cannot look its index operand up by itself")
     taps = len(list(compute.windows()))
@@ -93,7 +96,7 @@ def _verify_loops(compute: Compute) -> None:
         if len(roles.n) > 1 or len(roles.m) > 2 + opfunc.windowed or len(roles.batch) > 2:
             found = f"{len(roles.batch)}, {len(roles.m)} and {len(roles.n)}"
             raise Error(f"expects at most 2 batch, 2 M and 1 N loops, but has {found}")
-    read = set(loops_of(compute.inputs[0]))
+    read = {*loops_of(compute.inputs[0]), *loops_of(compute.index or ())}
     if opfunc.packings and opfunc.kind is Kind.CONTRACTION and not all(compute.roles()[1:]):
         raise Error(f"expects an M loop and an N loop for {opfunc}, even if their size is 1")
     if opfunc.packings and (packing := opfunc.packings[-1]):

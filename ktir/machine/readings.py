@@ -22,7 +22,9 @@ class Reading(Enum):
     GELU_FORM = "gelufwd is taken to be the tanh form"
     UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
     INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
-    FP8_GATHER = "gathers and scatters are taken to move fp8, which Torch-Spyre does not yet allow"
+    FP8_GATHER = (
+        "a scatter is taken to move fp8, and a gather to widen it; Torch-Spyre does neither"
+    )
     NIBBLE_ORDER = "the first int4 of a byte is taken to be in its low bits"
     NARROW_RATE = "the rate of a narrow matmul is derived from its sticks"
 

@@ -127,7 +127,8 @@ def _check_packings(geometry: Geometry) -> None:
         return
     roles = compute.roles() if opfunc.kind is Kind.CONTRACTION else None
     crossing = (roles.m, roles.k, ()) if roles else (compute.parallel,) * 2
-    for walk, packing, loops in zip(geometry.walks, opfunc.packings, crossing, strict=True):
+    walks = [walk for walk in geometry.walks if walk is not geometry.index]
+    for walk, packing, loops in zip(walks, opfunc.packings, crossing, strict=True):
         lane = walk.lane if walk.lane != geometry.spare else None
         across = [loop for loop in loops if loop != lane] or [UNIT]
         if packing and (lane is None or all(_parts(walk) != packing.over(lane, n) for n in across)):

@@ -6,11 +6,11 @@ from math import prod
 from torch_mlir import ir
 
 from ktir.dialect.attention import Band, read_attention
-from ktir.dialect.attributes import HOST_DTYPES
+from ktir.dialect.attributes import HOST_DTYPES, read_plan
 from ktir.dialect.ops import AttentionOp
 from ktir.layout import round_up
 from ktir.passes.framework.base import Pass
-from ktir.passes.graph import blockwise
+from ktir.passes.graph import blockwise, gathered
 from ktir.passes.graph.band_blocks import LANES
 from ktir.passes.graph.row_sums import divided, product_pays, sums_by_product
 from ktir.passes.graph.splicing import Reader, replace_ops
@@ -31,7 +31,8 @@ class TileAttention(Pass):
     Before:  ktir.attention(%q[h, i, d], %k[h, j, d], %v[h, j, e]) band(-inf, 0)
     After:   if it is short, a batchmatmul, a where3, a softmax and a batchmatmul;
              if it is long, time loops that take tiles of queries through the blocks of keys that
-             the band leaves, and carry an online softmax
+             the band leaves, and carry an online softmax;
+             if a few queries meet gathered keys, a time loop that gathers for some sequences
 
     The host makes the band's mask, or the positions from which the device makes that of a block.
     """
@@ -44,6 +45,11 @@ class TileAttention(Pass):
 
 
 def _spelled_out(op: ir.Operation, reader: Reader) -> Sequence[Tensor]:
+    if len(op.results) == 1 and gathered.applies(paged := _read(op, reader, gathered.DEPTH)):
+        made = ((gathered.gather_of(x), value.owner) for x, value in reader.values.items())
+        plans = ((x, by.attributes) for x, by in made if x is not None)
+        choices = {x: read_plan(stated["plan"]) for x, stated in plans if "plan" in stated}
+        return [gathered.attend_in_lx(paged.with_offset(), lambda x: next(_at_once(x)), choices)]
     scores = _read(op, reader).with_offset()
     (*_, queries, keys), is_masked = scores.shape, scores.changes or scores.band != Band()
     if blockwise.pays(scores):
@@ -56,11 +62,13 @@ def _spelled_out(op: ir.Operation, reader: Reader) -> Sequence[Tensor]:
     return [result, *(x + scores.offset if scores.offset else x for x in logs)]
 
 
-def _read(op: ir.Operation, reader: Reader) -> Scores:
+def _read(op: ir.Operation, reader: Reader, depth: int = 0) -> Scores:
+    """The keys and the values come with so many of the ops that lead to them."""
     attention, accesses = read_attention(op)
+    buffers = (reader.buffer(x, depth * (n in (1, 2))) for n, x in enumerate(op.operands))
     views = (
-        View.through(reader.buffer(value), access, attention.sizes).permute(loops)
-        for value, access, loops in zip(op.operands, accesses, attention.loops, strict=False)
+        View.through(buffer, access, attention.sizes).permute(loops)
+        for buffer, access, loops in zip(buffers, accesses, attention.loops, strict=False)
     )
     dtype, changes = HOST_DTYPES[attention.dtype], []
     query, key, value = (reader.tensor(view, dtype) for view in islice(views, 3))

@@ -11,6 +11,9 @@ from ktir.passes.framework.nodes import node_of
 from ktir.passes.framework.patterns import Pattern, Rewriter, module_of
 from ktir.planning.folds.spans import overlong
 
+LX_SHARE = 8
+"""The rows for one stick of a shared gather's indices may take this part of LX."""
+
 
 class PackIndices(Pattern):
     """Upload indices 32 to a stick, as Torch-Spyre does, where every reader can take them so.
@@ -36,14 +39,20 @@ class PackIndices(Pattern):
 
 
 def _takes_packed(op: ir.OpView, operand: int) -> bool:
-    """It reads one whole list, in whole sticks or in less than one, and needs no time loop."""
+    """It reads one whole list, in whole sticks or in less than one, and no fold cuts those."""
     if not isinstance(op, ComputeOp) or not op.compute.index or operand != len(op.compute.inputs):
         return False
-    if op.compute.spread:  # each core would need a whole stick of them
-        return False
     (subscript,) = op.compute.index
+    if op.compute.spread and all(each.step % I32.lanes == 0 for each in subscript.advances):
+        subscript = subscript._replace(advances=())
     if not subscript.terms or subscript != Subscript.of(loop := subscript.loops[0]):
         return False
     count = op.compute.sizes[loop]
-    fits = not overlong(node_of(op).geometry, target_of(module_of(op)))
+    geometry, target = node_of(op).geometry, target_of(module_of(op))
+    if op.compute.spread:
+        # On each trip, each core takes whole sticks of indices, and their rows must suit its LX.
+        rows = I32.lanes * geometry.result.layout.bytes // count
+        is_even = count % (I32.lanes * target.cores) == 0
+        return is_even and rows * LX_SHARE <= target.lx_bytes
+    fits = not overlong(geometry, target)
     return (count < I32.lanes or count % I32.lanes == 0) and fits

@@ -6,6 +6,7 @@ the floats, straight into the stick that it needs; floats that nothing reads are
 The one exception is `as_bytes`, for a rule that moves whole sticks and then calls `as_floats`.
 """
 
+from dataclasses import replace
 from math import prod
 
 from ktir.compute import Access, Compute, loops_of, plain_access
@@ -78,9 +79,11 @@ def from_float8(x: Tensor, dtype: DType) -> Tensor:
     if (host := _narrow_host(x)) and view.buffer.shape:
         upload = x.builder.upload(host, view.buffer.shape, FP8)
         view = view._replace(buffer=_widened(x.builder, upload))
-    elif dtype == BFLOAT16 and (narrow := before_widening(view.buffer)):
-        view = view._replace(buffer=_widened(x.builder, narrow, dtype))
-        return Tensor(x.builder, x.shape, dtype, view)
+    elif dtype == BFLOAT16 and isinstance(step := view.buffer, Computed) and _widens(step):
+        wide = x.builder.compute(
+            step.compute, step.operands, step.shape, x.builder.format_of(dtype)
+        )
+        return Tensor(x.builder, x.shape, dtype, view._replace(buffer=wide))
     return Tensor(x.builder, x.shape, FLOAT16, view, is_wide=True).to(dtype)
 
 
@@ -105,17 +108,27 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 def as_floats(x: Tensor) -> Tensor:
-    """Undoes `as_bytes`."""
-    if x.view.buffer.format is not FP8:
+    """Undoes `as_bytes`. A gather widens its rows itself, while it waits for the next ones."""
+    builder, step = x.builder, x.view.buffer
+    if step.format is not FP8:
         return x
-    return x.with_view(x.view._replace(buffer=_widened(x.builder, x.view.buffer)))
+    if isinstance(step, Computed) and step.compute.index is not None and step.into is None:
+        gather = replace(step.compute, opfunc=_WIDEN)
+        wide = builder.compute(gather, step.operands, step.shape, builder.format_of(FLOAT16))
+    else:
+        wide = _widened(builder, step)
+    return x.with_view(x.view._replace(buffer=wide))
 
 
 def before_widening(buffer: DeviceValue) -> DeviceValue | None:
     """Gives the float8 buffer that this one is a copy of in 16 bits, if there is one."""
-    if isinstance(buffer, Computed) and buffer.compute.opfunc is _WIDEN:
+    if isinstance(buffer, Computed) and _widens(buffer) and buffer.compute.index is None:
         return buffer.operands[0]
     return None
+
+
+def _widens(step: Computed) -> bool:
+    return step.compute.opfunc is _WIDEN
 
 
 def _narrow_host(x: Tensor) -> Host | None:
@@ -158,10 +171,10 @@ def _quantised(builder: Builder, view: View, packing: Packing) -> DeviceValue:
     return builder.compute(compute, [source], sizes, packing.format)
 
 
-def _widened(builder: Builder, narrow: DeviceValue, dtype: DType = FLOAT16) -> DeviceValue:
+def _widened(builder: Builder, narrow: DeviceValue) -> DeviceValue:
     plain = plain_access(range(len(narrow.shape)))
     compute = Compute(_WIDEN, narrow.shape, (plain,), plain)
-    return builder.compute(compute, [narrow], narrow.shape, builder.format_of(dtype))
+    return builder.compute(compute, [narrow], narrow.shape, builder.format_of(FLOAT16))
 
 
 def _access(loops: Shape, dims: Shape) -> Access:

@@ -34,7 +34,7 @@ def _afresh(builder: Builder, view: View, depth: int) -> View:
         return view
     assert isinstance(step, Computed)
     pairs = zip(step.operands, step.compute.inputs, strict=True)
-    parts = [_through(view.regroup(sizes), operand, access) for operand, access in pairs]
+    parts = [through(view.regroup(sizes), operand, access) for operand, access in pairs]
     if not all(part.nests() for part in parts):
         return view
     parts = [x if x.broadcasts else _afresh(builder, x, depth - 1) for x in parts]
@@ -42,7 +42,7 @@ def _afresh(builder: Builder, view: View, depth: int) -> View:
     return made.regroup(view.shape)
 
 
-def _through(view: View, operand: DeviceValue, access: Access) -> View:
+def through(view: View, operand: DeviceValue, access: Access) -> View:
     """The elements of an operand from which those of a view of the result come."""
     moves: dict[int | None, tuple[int, int]] = {
         loop: (dim, step) for dim, s in enumerate(access) for loop, step in s.terms

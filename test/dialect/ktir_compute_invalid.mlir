@@ -145,7 +145,7 @@ func.func @loop_neither_reduced_nor_written(%x: tensor<4x8xf16>) {
 // -----
 
 func.func @symbol_without_index(%x: tensor<4xf16>) {
-  // expected-error @below {{expects one s0 with an index operand, and only on identity}}
+  // expected-error @below {{expects one s0 with an index operand, and only on identity or a widening gather}}
   %0 = "ktir.compute"(%x) {
     opfunc = "identity", sizes = [4], operandSegmentSizes = array<i32: 1, 0, 0>,
     maps = [affine_map<(d0)[s0] -> (s0)>,
@@ -157,7 +157,7 @@ func.func @symbol_without_index(%x: tensor<4xf16>) {
 // -----
 
 func.func @gather_on_arithmetic(%x: tensor<4xf16>, %rows: tensor<4xi32>) {
-  // expected-error @below {{expects one s0 with an index operand, and only on identity}}
+  // expected-error @below {{expects one s0 with an index operand, and only on identity or a widening gather}}
   %0 = ktir.compute abs(%x[%rows[i]]) -> [i] for (i: 4) : tensor<4xf16>
   return
 }

@@ -129,11 +129,19 @@ def test_a_cache_scheme_other_than_fp8_is_refused():
         ktir.compile_generator(model, 64, **FP8)(IDS)
 
 
-@pytest.mark.parametrize(
-    ("width", "dtype", "limit"), [(64, torch.float32, 1e-3), (128, torch.float16, 2e-2)]
-)
-def test_every_run_of_a_step_and_a_loaded_one_agree(width, dtype, limit, tmp_path):
-    model = small(head_dim=width).to(dtype)
+def assert_every_run_gives(expected, program, call, folder, limit):
+    program.save(folder / "saved")
+    program.export_superdsc(folder / "export")
+    ktir.superdsc.verify(folder / "export")
+    tensors = [x for x in trees.flatten(call)[0] if isinstance(x, torch.Tensor)]
+    exported = ktir.superdsc.run(folder / "export", *tensors)[0].astype("f4")
+    assert error(torch.as_tensor(exported), expected) <= max(limit, 1e-2)  # it has only DL16
+    for run in program, program.check, ktir.load(folder / "saved"):
+        assert error(run(**call), expected) <= limit
+
+
+def test_every_run_of_a_chunk_and_a_loaded_one_agree(tmp_path):
+    model = small(head_dim=64)
     expected = reference(model).logits[:, -1:]
     served = PagedModel(model, 64, 1, FP8)
     served.allocate(served.groups, 4, 16)
@@ -141,15 +149,37 @@ def test_every_run_of_a_step_and_a_loaded_one_agree(width, dtype, limit, tmp_pat
     work, shape = Work(IDS[0].tolist(), 0, [[3, 1]]), Shape(1, 64, 64)
     call = served.arguments(Launch(shape, [(0, Step(0, 20, 64))]), [work])
     assert "fp8-gather" in served.variant(shape).report().to_dict()["unconfirmed"]
-    program = served.program.entry("prefill")
-    program.save(tmp_path / "saved")
-    program.export_superdsc(tmp_path / "export")
-    ktir.superdsc.verify(tmp_path / "export")
-    tensors = [x for x in trees.flatten(call)[0] if isinstance(x, torch.Tensor)]
-    exported = torch.as_tensor(ktir.superdsc.run(tmp_path / "export", *tensors)[0])
-    assert error(exported, expected) <= max(limit, 2e-2)  # an export has only DL16
-    for run in program, program.check, ktir.load(tmp_path / "saved"):
-        assert error(run(**call), expected) <= limit
+    assert_every_run_gives(expected, served.program.entry("prefill"), call, tmp_path, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "strategy", "options"),
+    [
+        (128, torch.float16, None, FP8),
+        (64, torch.float16, "attn_head", FP8),
+        (64, torch.bfloat16, None, FP8),
+        (128, torch.float16, None, {}),
+    ],
+)
+def test_a_long_batch_attends_a_few_sequences_at_a_time(width, dtype, strategy, options, tmp_path):
+    model = small(head_dim=width).to(dtype)
+    model = with_scales(model, strategy) if strategy else model
+    served = PagedModel(model, 512, 4, options | {"target": ktir.Target(4, 2**19)})
+    served.allocate(served.groups, 33)
+    shape, starts, dice = Shape(4, 1, 512), (511, 3, 300, 64), torch.Generator().manual_seed(0)
+    pages = (torch.randperm(32, generator=dice) + 1).view(4, 1, 8).tolist()
+    work = [Work([7 + n], start, pages[n]) for n, start in enumerate(starts)]
+    call = served.arguments(Launch(shape, [(n, Step(x, 1, 1)) for n, x in enumerate(starts)]), work)
+    step = served.program.entries["decode"].tracer.model
+    for pool in step.buffers(recurse=False):
+        rows = torch.randn(pool[:, 2:].shape, generator=dice) * (100 if strategy else 1)
+        pool[:, 2:] = rounded(rows).to(pool.dtype)
+    expected = copy.deepcopy(step)(**call)
+    ops = served.variant(shape).report().to_dict()["ops"]
+    gathers = [op for op in ops if op["sizes"] == [2, 1024, 128]]
+    assert gathers and all(op["memory"][-1] == "lx" for op in gathers)
+    limit = 2e-2 if dtype == torch.bfloat16 else 1e-2
+    assert_every_run_gives(expected, served.program.entry("decode"), call, tmp_path, limit)
 
 
 @pytest.mark.parametrize("width", [64, 128])
@@ -163,6 +193,25 @@ def test_the_cache_takes_half_of_the_room_and_stays_on_the_card(width):
         reports.append(served.variant(Shape(1, 1, 128)).report().to_dict())
     assert reports[0]["state_bytes"] == pytest.approx(reports[1]["state_bytes"] / 2, rel=0.01)
     assert reports[0]["copy_bytes"] <= reports[1]["copy_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "divided", "share"),
+    [(None, "qkv", 0.5), ("attn_head", "qkv", 0.5), (None, "q", 1)],
+)
+def test_cards_divide_a_pool_that_layers_share_as_they_divide_the_keys(strategy, divided, share):
+    with torch.device("meta"):
+        model = decoder("llama", head_dim=128)
+    if strategy:
+        scheme = {"num_bits": 8, "type": "float", "strategy": strategy}
+        config = QuantizationConfig(config_groups={}, kv_cache_scheme=scheme)
+        apply_quantization_config(model, config)
+    plan = {f"*.{x}_proj": "colwise" for x in divided} | {"*.o_proj": "rowwise"}
+    served = PagedModel(model, 128, 1, FP8 | {"cards": 2, "tp_plan": plan})
+    groups = [served.groups[0]._replace(layers=(n,)) for n in range(2)]
+    served.allocate(groups, 200)
+    held = served.variant(Shape(1, 1, 128)).report().to_dict()["state_bytes"]
+    assert held == pytest.approx(share * 200 * served.page_bytes(groups, 64), rel=0.01)
 
 
 @pytest.mark.parametrize("value", ["int8", "FP8", "", True, torch.float8_e4m3fn, ["fp8"]])

@@ -73,7 +73,9 @@ def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
         yield from map(Choice, loops_of(compute.result[-1:])[-1:])
         return
     if compute.opfunc.packings:
-        yield from map(Choice, reversed(loops_of(compute.inputs[0])))
+        # A table that is gathered from has the stick in which it was quantised.
+        walked = compute.inputs[0][0 if compute.index is None else -1 :]
+        yield from map(Choice, reversed(loops_of(walked)))
         return
     barred = {*loops_of(compute.index or ()), *(n for w in compute.windows() for n in w[1:])}
     arrangements = (False, True) if layouts[-1].format is F32 else (False,)

@@ -25,11 +25,12 @@ from ktir.passes.torch_to_ktir.dims import (
     Gather,
     Index,
     Lookup,
+    Paged,
     Permutation,
     Product,
     Unbind,
 )
-from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT8
 
 _PICKS = Index | Gather | Permutation | Cast
 """Ops whose result still counts as the parameter that it comes from."""
@@ -142,13 +143,19 @@ class _Forward:
     def _follow(self, call: Call) -> tuple[Division, Seed] | None:
         operands = enumerate(leaves(call.args, Slot))
         given = [(n, *self._divided[slot]) for n, slot in operands if slot in self._divided]
-        # Only floats and booleans can be gathered later.
-        results = filter(None, call.results)
-        if given and all(slot.dtype in DEVICE_FLOATS or slot.dtype == bool for slot in results):
+        if given and all(self._may_divide(slot, call) for slot in call.results if slot):
             for position, shard, seed in sorted(given, key=lambda each: -each[1].parts):
                 if found := self._divide(call, position, shard, seed):
                     return found
         return None
+
+    def _may_divide(self, result: Slot, call: Call) -> bool:
+        """Floats and booleans can be gathered later, as can float8 that is paged or widened."""
+        if result.dtype != FLOAT8:
+            return bool(result.dtype in DEVICE_FLOATS or result.dtype == bool)
+        readers = self._readers[result]
+        is_paged = any(isinstance(dims_of(each), Paged) for each in (call, *readers))
+        return is_paged or (bool(readers) and all(map(_widens, readers)))
 
     def _divide(
         self, call: Call, position: int, shard: Shard, seed: Seed, is_planned: bool = False
@@ -195,6 +202,10 @@ class _Forward:
         return bool(self._readers[slot]) and all(map(picks, self._readers[slot]))
 
 
+def _widens(call: Call) -> bool:
+    return isinstance(dims_of(call), Cast) and tensors_of(call)[-1].dtype in DEVICE_FLOATS
+
+
 def _backward(
     calls: Sequence[Call],
     divisions: dict[int, Division],
@@ -202,9 +213,12 @@ def _backward(
     cards: int,
 ) -> None:
     """If all who read a value want the same part of it, then no card need make the rest."""
+    # A card cannot take its part of float8 rows until it has widened them.
+    paged = (call.results[0] for call in calls if isinstance(dims_of(call), Paged))
+    narrow = {slot for slot in paged if slot and slot.dtype == FLOAT8}
     for number, call in reversed(list(enumerate(calls))):
         tensors = tensors_of(call)
-        if number not in divisions and len(call.results) == 1:
+        if number not in divisions and len(call.results) == 1 and narrow.isdisjoint(tensors):
             with suppress(Misfit):
                 shard = _agreed(wanted[tensors[-1]])
                 if division := shard and divide(call, len(tensors) - 1, shard, cards):

@@ -35,10 +35,10 @@ def _with_fixed_stick(result: Tensor, pool_at: int) -> Tensor:
     and it stays on the card between them. `pool_at` is its place among the op's tensors.
     """
     step = result.view.buffer
-    if isinstance(step, Computed):
+    if isinstance(step, Computed) and not step.format.is_narrow:  # which has only one stick
         shape, access = (*step.operands, step)[pool_at].shape, step.compute.accesses[pool_at]
         dims = [dim for dim, subscript in enumerate(access) if subscript.loops]
-        if dims := dims[-1:] if step.format.is_narrow else dims:  # quantising packs the last
+        if dims:
             staggered = step.format is F32  # as data that was widened arrives
             lanes = STAGGER_BLOCK if staggered else step.format.lanes
             dim = min(reversed(dims), key=lambda dim: round_up(shape[dim], lanes) / shape[dim])

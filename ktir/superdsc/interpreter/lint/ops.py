@@ -44,7 +44,8 @@ def _reductions(op: Operation) -> Iterator[str]:
 
 
 def _conversions(op: Operation) -> Iterator[str]:
-    if op.opfunc.kind is Kind.CONVERSION and any(len(each.scales) < 2 for each in op.operands):
+    data = (*op.inputs, op.output)
+    if op.opfunc.kind is Kind.CONVERSION and any(len(each.scales) < 2 for each in data):
         yield op.dsc["N_"].breach(Rule.CONVERSION_DIMS, f"{op.name} has only its stick dim")
     if op.opfunc.kind is Kind.RESTICKIFY:
         for operand in op.operands:
