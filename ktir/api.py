@@ -74,8 +74,8 @@ def compile(
         numerics: `"ieee"` (the default), or `"dl16"` to store 16-bit floats as the card does.
         fast_math: Whether to allow cheaper forms that change a function slightly, such as the tanh
             form for the exact GELU.
-        quantize: `"int8"`, `"fp8"` or `"int4"`, to compute linear layers in that format, with a
-            scale for each output channel and for each token.
+        quantize: `"int8"`, `"fp8"` or `"int4"`, to compute linear layers with weights in that
+            format and inputs in 8 bits.
         quantize_exclude: Paths of modules to leave out of that, as in `["lm_head", "*.mlp"]`.
         strict: Whether an op that would run on the host raises `ktir.UnsupportedError`.
         target: A `ktir.Target`, for a machine with other limits or another calibration.

@@ -19,6 +19,7 @@ from ktir.dialect.aten import (
 from ktir.dialect.interface import host_functions
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
+from ktir.frontend import group_operators as group_operators
 from ktir.frontend import operators as operators  # host functions may call these
 from ktir.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
 from ktir.frontend.torch_private import OpOverload, pytree, schema_of

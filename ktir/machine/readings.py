@@ -26,6 +26,7 @@ class Reading(Enum):
         "a scatter is taken to move fp8, and a gather to widen it; Torch-Spyre does neither"
     )
     NIBBLE_ORDER = "the first int4 of a byte is taken to be in its low bits"
+    NARROW_BATCH = "only later back ends have narrow matmuls with a batch"
     NARROW_RATE = "the rate of a narrow matmul is derived from its sticks"
 
     @property
@@ -42,6 +43,7 @@ LONG_BUNDLE = 10_000
 def readings_of(geometry: Geometry, in_lx: tuple[bool, ...], unrolled: int) -> list[Reading]:
     """The op's kernel has `unrolled` ops once its time loops are unrolled."""
     opfunc, formats = geometry.compute.opfunc, [layout.format for layout in geometry.layouts]
+    is_narrow_product = opfunc.kind is Kind.CONTRACTION and formats[0].is_narrow
     rests_on = {
         Reading.RESTICKIFY_32_BIT: opfunc is RESTICKIFY and formats[0].bits == 32,
         Reading.RESTICKIFY_FROM_LX: opfunc is RESTICKIFY and in_lx[0],
@@ -55,7 +57,8 @@ def readings_of(geometry: Geometry, in_lx: tuple[bool, ...], unrolled: int) -> l
         Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,
         Reading.FP8_GATHER: geometry.index is not None and formats[0] is FP8,
         Reading.NIBBLE_ORDER: I4 in formats,
-        Reading.NARROW_RATE: opfunc.kind is Kind.CONTRACTION and formats[0].is_narrow,
+        Reading.NARROW_BATCH: is_narrow_product and bool(geometry.compute.roles().batch),
+        Reading.NARROW_RATE: is_narrow_product,
     }
     return [reading for reading, holds in rests_on.items() if holds]
 

@@ -218,7 +218,8 @@ class Report:
         if self.widened_weights:
             notes.append(
                 f"The device cannot widen the format of {self.widened_weights} quantised weights, "
-                "so they are widened at load time: it saves nothing in memory, traffic or time."
+                "so they are widened at load time: it saves nothing in memory, traffic or time. "
+                'Those of 4 bits stay narrow under quantize="int4".'
             )
         if count := sum(op.narrowed for op in self.ops):
             notes.append(f"* marks ops whose float32 operands are rounded to DL16 ({count}).")

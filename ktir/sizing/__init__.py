@@ -84,6 +84,8 @@ def size(
 
 
 def _format_name(own: str | None, quantize: str) -> str:
+    if own and quantize == "int4":  # which keeps a checkpoint's own 4 bits
+        own = own.replace("int4 widened to float16", "int4")
     formats = dict.fromkeys(x for x in (own, quantize) if x and x != "none")
     return ", the rest in ".join(formats) or "float16"
 

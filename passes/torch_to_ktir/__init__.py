@@ -17,6 +17,7 @@ from ktir.passes.torch_to_ktir import rules
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import is_integral
 from ktir.passes.torch_to_ktir.emit import Emitter, live_steps
+from ktir.passes.torch_to_ktir.heads import heads_of
 from ktir.passes.torch_to_ktir.layers import StateOutOfTurn
 from ktir.passes.torch_to_ktir.lowering import Lowering
 from ktir.passes.torch_to_ktir.quantize import check_exclusions
@@ -52,6 +53,8 @@ class TorchToKtir(Pass):
         arguments = _arguments(main, function, mutates)
         check_exclusions(function, options)
         builder = Builder(options, target_of(module), main.location)
+        if options.quantize == "int4":
+            builder.heads = heads_of(function, options.cards)
         pairs = zip(function.results, mutates, strict=True)
         mutated = {slot: function.arguments[n] for slot, n in pairs if n is not None}
         lowering = Lowering(builder, function, mutated, in_turn)

@@ -58,6 +58,8 @@ class Builder:
         """Multiply-adds of the model whose results a constant mask throws away."""
         self.choices: dict[Computed, Choice] = {}
         """Sticks that a rule has settled, since it knows what will stay in LX."""
+        self.heads: set[Slot] = set()
+        """The results of the products that keep 8 bits under `quantize="int4"`."""
         self.open_loops: list[Repeat] = []
         self.hoists = True
         """Whether an op is made once, and before the open time loops if it depends on no trip."""
@@ -100,8 +102,9 @@ class Builder:
         return results
 
     def aten(self, name: str, args: tuple[object, ...], shape: Shape, dtype: DType) -> Host:
-        """Record a call with one result."""
-        call = Call(f"aten.{name}", args, [Slot(shape, dtype)], self.origin.location)
+        """Record a call with one result, of an ATen op or of one of ktir's own."""
+        name = name if name.startswith("ktir.") else f"aten.{name}"
+        call = Call(name, args, [Slot(shape, dtype)], self.origin.location)
         return self.result_of(call)
 
     def result_of(self, call: Call, reason: str = "") -> Host:

@@ -97,6 +97,10 @@ class Product(Dims):
         return call.size * int(call.args[self.left].shape[-1])
 
 
+class GroupedProduct(Product):
+    """A product whose later tensors have the right factor's shape, and say how it is scaled."""
+
+
 # Each description below is for the few ATen ops that have certain named arguments.
 
 

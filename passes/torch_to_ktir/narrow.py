@@ -43,6 +43,36 @@ def narrow_matmul(a: Tensor, b: Tensor, format: Format) -> Tensor:
     return Tensor(a.builder, (*rows, n), FLOAT16, View.of(product, (*rows, n)), is_wide=True)
 
 
+def narrow_batches(a: Tensor, b: Tensor, format: Format) -> Tensor:
+    """[..., M, K] by the transpose of [..., N, K], which the host has narrow.
+
+    The result is DL16. M may stay two axes.
+    """
+    builder, view = a.builder, a.operand(DL16)
+    *leading, rows, depth = view.dims
+    if len(rows) > 2 or any(len(axes) > 1 for axes in (*leading, depth)) or view.broadcasts:
+        *leading, rows, depth = (view := builder.dense(view)).dims
+    batch = tuple(axis.size for axes in leading for axis in axes)
+    outer, (n, k) = (*batch, *([axis.size for axis in rows] or [1])), b.shape[-2:]
+    left: DeviceValue
+    if a.host is not None and a.on_host and a.dtype == b.dtype:
+        left = builder.upload(a.host, (*outer, k), format)
+    else:
+        left = _quantised(builder, view.regroup((*outer, k)), LEFT[format])
+    assert b.host is not None
+    right = builder.upload(b.host, (*batch, n, k), format)
+    *loops, n_loop, k_loop = range(len(outer) + 2)
+    compute = Compute(
+        BY_PACKINGS[LEFT[format], RIGHT[format], None],
+        (*outer, n, k),
+        (plain_access((*loops, k_loop)), plain_access((*loops[: len(batch)], n_loop, k_loop))),
+        plain_access((*loops, n_loop)),
+        reduced=(k_loop,),
+    )
+    product, shape = builder.compute(compute, [left, right], (*outer, n), DL16), (*a.shape[:-1], n)
+    return Tensor(builder, shape, FLOAT16, View.of(product, shape), is_wide=True)
+
+
 def in_dl16(x: Tensor) -> Tensor:
     """As an operand of arithmetic in DL16, whose range suits scales and unscaled products."""
     return Tensor(x.builder, x.shape, FLOAT16, x.operand(DL16), is_wide=True)

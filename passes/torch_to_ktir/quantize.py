@@ -1,20 +1,30 @@
-"""The `quantize` option: linear layers with a scale for each output channel and for each token."""
+"""The `quantize` option: linear layers with narrow weights, and a scale for each token."""
 
-from math import inf
+from math import prod
 
-from ktir.dialect.aten import AtenFunction
+from ktir.dialect.aten import AtenFunction, Slot
 from ktir.dialect.locations import source_of
 from ktir.errors import Error
-from ktir.machine.formats import FP8, Format
+from ktir.machine.formats import FP8, I4, I8, Format
 from ktir.machine.options import SCHEMES, Options, is_within
+from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT32, SCALAR_TYPES
+from ktir.passes.torch_to_ktir.groups import (
+    LEAST_PEAK,
+    Grouped,
+    int4_product,
+    int4_values,
+    peaks_of,
+)
+from ktir.passes.torch_to_ktir.moves import pad
 from ktir.passes.torch_to_ktir.narrow import in_dl16, narrow_matmul
-from ktir.passes.torch_to_ktir.primitives import reduce
-from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
+from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Ready
 
-LEAST_PEAK = 2.0**-20
-"""A row whose largest magnitude is smaller is scaled as if it had this one, which DL16 can do."""
+GROUP = 128
+"""So many inputs share a scale under `"int4"`."""
+TOPS = (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0)
+"""The search tries taking a group's peak to each of these levels. Those over 8 clip it."""
 
 
 def check_exclusions(function: AtenFunction, options: Options) -> None:
@@ -24,30 +34,49 @@ def check_exclusions(function: AtenFunction, options: Options) -> None:
             raise Error(f"quantize_exclude has {pattern!r}, which matches no module's path")
 
 
-def scheme_for(x: Tensor, weight: Tensor) -> Format | None:
-    """The format in which to compute `x @ weight`, if that is a linear layer to quantise."""
-    options, host = x.builder.options, weight.host
-    if options.quantize is None or host is None or host.ready is not Ready.LOAD:
+def scheme_here(builder: Builder) -> Format | None:
+    """The format that the options ask for in the module that is being lowered."""
+    if (scheme := builder.options.quantize) is None:
+        return None
+    path = source_of(builder.origin.location).module
+    excluded = any(is_within(path, pattern) for pattern in builder.options.quantize_exclude)
+    return None if excluded else SCHEMES[scheme]
+
+
+def scheme_for(x: Tensor, weight: Tensor, out: Slot | None = None) -> Format | None:
+    """The format in which to compute `out = x @ weight`, if that is a linear layer to quantise."""
+    format, host = scheme_here(x.builder), weight.host
+    if format is None or host is None or host.ready is not Ready.LOAD:
         return None
     is_matrix = host.learned and weight.rank == 2 and min(weight.shape) > 1
-    path = source_of(x.builder.origin.location).module
-    excluded = any(is_within(path, pattern) for pattern in options.quantize_exclude)
-    wanted = is_matrix and weight.dtype in DEVICE_FLOATS and not excluded
-    return SCHEMES[options.quantize] if wanted else None
+    if not is_matrix or weight.dtype not in DEVICE_FLOATS:
+        return None
+    return I8 if out in x.builder.heads else format
 
 
 def quantised_product(x: Tensor, weight: Tensor, format: Format) -> Tensor:
     """[..., K] by [K, N]. The host quantises the weight at load time, and the device `x`."""
+    if format is I4:
+        rows = x.reshape((prod(x.shape[:-1]), x.shape[-1]))
+        product = int4_product(rows, _in_groups(weight.transpose()))
+        return product.to(x.dtype).reshape((*x.shape[:-1], weight.shape[-1]))
     assert format.limits is not None
     _, top = format.limits
     rows = in_dl16(x)
     if len(rows.view.dims[-1]) > 1:
         rows = rows.merged(-1)
-    peaks = pointwise("clip", reduce("absmax", rows, [-1]), constants=(LEAST_PEAK, inf))
-    token_scales = peaks / top
+    token_scales = peaks_of(rows) / top
     weight, channel_scales = _quantised_weight(weight.to(FLOAT32), format, top)
     product = narrow_matmul(rows / token_scales, weight, format)
     return (product * token_scales * in_dl16(channel_scales)).to(x.dtype)
+
+
+def _in_groups(weight: Tensor) -> Grouped:
+    """Has the host round [..., N, K] to 4 bits, with a searched scale for each group."""
+    padded = pad(weight.to(FLOAT32), [(0, -weight.shape[-1] % GROUP)], 0)
+    groups = padded.reshape((*padded.shape[:-1], padded.shape[-1] // GROUP, GROUP))
+    scales = groups.aten("ktir.int4_scales", TOPS, LEAST_PEAK, shape=groups.shape[:-1])
+    return Grouped(int4_values(groups, scales.unsqueeze(-1)).reshape(padded.shape), scales)
 
 
 def _quantised_weight(weight: Tensor, format: Format, top: float) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,8 @@ class SharedWork:
             if isinstance(step, HostWork) and not own.isdisjoint(needs(step)):
                 own.update(step.call.results)
             elif isinstance(step, Computed) and all(map(is_alike, step.operands)):
-                is_own = step.loop or step.into or step in kept
+                # No op could give narrow data the stick that its reader in the layer wants.
+                is_own = step.loop or step.into or step in kept or step.format.is_narrow
                 self.on_device.update({} if is_own else {step: None})
 
     def is_passed(self, item: object) -> bool:

@@ -65,7 +65,7 @@ def test_every_linear_layer_of_a_model_is_quantised_and_nothing_else(name, schem
     program = ktir.compile(model, (), inputs, quantize=scheme, strict=True)
     linear = [p for p, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D")]
     assert sorted(narrow_modules(program)) == sorted(linear)
-    bound = {"int8": 0.03, "fp8": 0.08, "int4": 0.4}[scheme]
+    bound = {"int8": 0.03, "fp8": 0.08, "int4": 0.15}[scheme]
     assert distance(program.check(**inputs)[0], model(**inputs)[0]) < bound
 
 
@@ -163,11 +163,11 @@ def granite_layer(tokens, scheme):
 
 def test_decoding_granite_moves_a_half_or_a_quarter_as_much():
     wide = granite_layer(1, None)
-    for scheme, most in {"int8": 0.55, "fp8": 0.55, "int4": 0.32}.items():
+    for scheme, most in {"int8": 0.55, "fp8": 0.55, "int4": 0.3}.items():
         assert granite_layer(1, scheme) <= most * wide
 
 
-@pytest.mark.parametrize(("scheme", "speedup"), [("int8", 2), ("fp8", 2), ("int4", 4)])
+@pytest.mark.parametrize(("scheme", "speedup"), [("int8", 2), ("fp8", 2)])
 def test_narrow_throughput_is_derived_and_lowers_the_floor(scheme, speedup):
     with torch.device("meta"):
         layer, x = nn.Linear(8192, 8192, bias=False).half(), torch.empty(16384, 8192).half()
@@ -193,7 +193,7 @@ def assert_layers_agree(model, inputs, scheme, paths):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize(("scheme", "least"), [("int8", 0.99), ("fp8", 0.99), ("int4", 0.5)])
+@pytest.mark.parametrize(("scheme", "least"), [("int8", 0.99), ("fp8", 0.99), ("int4", 0.9)])
 def test_minilm(scheme, least):
     exact, half = (models.checkpoint("minilm", dtype)[0] for dtype in (torch.float32, torch.half))
     inputs = sentence_inputs()
@@ -223,5 +223,6 @@ def test_smollm2(scheme):
     assert distance(ours, reference) == pytest.approx(distance(theirs, reference), rel=0.15)
     losses = [np.log(perplexity(logits, inputs["input_ids"])) for logits in (ours, theirs)]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
+    assert losses[0] - np.log(perplexity(reference, inputs["input_ids"])) < np.log(1.8)
     parts = "self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"
     assert_layers_agree(half, inputs, scheme, [f"model.layers.11.{part}" for part in parts])

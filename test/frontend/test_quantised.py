@@ -7,11 +7,13 @@ import transformers as hf
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
+from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
 import ktir
 from helpers.oracle import error, opfuncs
+from helpers.quantized import distance
 from helpers.runs import three_runs
-from ktir.errors import HostOpWarning
+from ktir.support.arrays import write_arrays
 from ktir.tools.cli import main
 
 IDS = torch.tensor([[5, 17, 120, 33, 8]])
@@ -28,7 +30,9 @@ def calibrated(model, scheme):
     config = QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
     apply_quantization_config(model, config)
     for layer in (each for each in model.modules() if hasattr(each, "weight_scale")):
-        groups = layer.weight.data.view(*layer.weight_scale.shape, -1)
+        rows, columns = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)
+        blocks = layer.weight.data.view(rows, len(layer.weight) // rows, columns, -1)
+        groups = blocks.transpose(1, 2).reshape(*layer.weight_scale.shape, -1)
         scale, zero = calculate_qparams(*groups.aminmax(dim=-1), layer.quantization_scheme.weights)
         layer.weight_scale.data.copy_(scale)
         layer.weight_zero_point.data.copy_(zero)
@@ -44,6 +48,10 @@ def checkpoint(scheme, folder):
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return hf.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def count(program, opfunc):
+    return sum(op.opfunc == opfunc for op in program.report().ops)
 
 
 def is_widened(program):
@@ -63,6 +71,99 @@ def test_compressed_tensors(scheme, tmp_path):
     expected = model(IDS).logits  # and now the library has decompressed it
     assert error(ours, expected) <= 2e-2
     assert error(program(IDS).logits, expected) <= 2e-2
+
+
+@torch.no_grad()
+def test_fp8_in_blocks(tmp_path):
+    """Rounding to fp8 magnifies any difference. PyTorch's float32 run shows by how much."""
+    model = checkpoint("FP8_BLOCK", tmp_path)
+    program = ktir.compile(model, (IDS,), strict=True)
+    assert count(program, "batchmatmulfp8") == 7 and not is_widened(program)
+    assert "narrow-batch" in program.report().to_dict()["unconfirmed"]
+    ours, expected = program.check(IDS).logits, model(IDS).logits
+    control = torch.nn.Module.float(model)(IDS).logits
+    assert distance(ours, expected) < 1.5 * distance(control, expected) < 0.05
+
+
+@torch.no_grad()
+def test_torchaos_fp8_in_blocks_rounds_its_inputs():
+    model, x = layer_and_input()
+    blocks = [ao.granularity.PerBlock([rows, 128]) for rows in (1, 64)]
+    inputs = QuantizeTensorToFloat8Kwargs(granularity=blocks[0])
+    weight = ao.Float8Tensor.from_hp(
+        model[0].weight, granularity=blocks[1], act_quant_kwargs=inputs
+    )
+    model[0].weight = torch.nn.Parameter(weight, requires_grad=False)
+    rounded = ao.Float8Tensor.from_hp(x, granularity=blocks[0]).dequantize()
+    expected = torch.nn.functional.linear(rounded, weight.dequantize(), model[0].bias)
+    assert error(ktir.compile(model, (x,), strict=True)(x), expected) <= 2e-2
+
+
+def assert_stays_narrow(model, folder):
+    """The layers keep their own values. Rounding them anew would be off by a tenth."""
+    options = {"quantize": "int4", "quantize_exclude": ["lm_head"], "strict": True}
+    program, divided = (ktir.compile(model, (IDS,), cards=n, **options) for n in (1, 2))
+    assert count(program, "batchmatmulint4") == 7 and not is_widened(program)
+    program.save(folder / "saved")
+    others = [[each(IDS).logits] for each in (divided, ktir.load(folder / "saved"))]
+    for (logits,) in *three_runs(program, (IDS,), folder / "export"), *others:
+        assert error(logits, model(IDS).logits) <= 2e-2
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM"])
+@torch.no_grad()
+def test_w4a16_stays_narrow_on_request(scheme, tmp_path):
+    assert_stays_narrow(checkpoint(scheme, tmp_path), tmp_path)
+
+
+@torch.no_grad()
+def test_torchaos_int4_stays_narrow_on_request(tmp_path):
+    config = ao.IntxWeightOnlyConfig(
+        torch.int4, ao.PerGroup(32), mapping_type=ao.MappingType.ASYMMETRIC
+    )
+    ao.quantize_((model := llama()).model, config)
+    assert_stays_narrow(model, tmp_path)
+
+
+@torch.no_grad()
+def test_torchaos_int4_for_cpus_stays_narrow_on_request():
+    from torchao.prototype.quantization.int4 import Int4OpaqueTensor
+
+    model, x = (each.bfloat16() for each in layer_and_input())
+    weight = Int4OpaqueTensor.from_hp(model[0].weight, [1, 32])
+    model[0].weight = torch.nn.Parameter(weight, requires_grad=False)
+    for quantize in None, "int4":
+        program = ktir.compile(model, (x,), quantize=quantize, strict=True)
+        assert is_widened(program) == (quantize is None)
+        assert error(program(x), model(x)) <= 2e-2
+
+
+@torch.no_grad()
+def test_a_generator_runs_a_w4a16_checkpoint_narrow(tmp_path):
+    model = checkpoint("W4A16", tmp_path)
+    generator = ktir.compile_generator(model, 64, quantize="int4", quantize_exclude=["lm_head"])
+    asked = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    ours, theirs = (each.generate(IDS, use_cache=True, **asked) for each in (generator, model))
+    assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) <= 2e-2
+    assert count(generator.program.entry("decode"), "batchmatmulint4") == 7
+
+
+@torch.no_grad()
+def test_transformers_own_fp8_checkpoints_load(tmp_path):
+    model = llama()
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith("proj.weight")]:
+        blocks = state[name].float().unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        values = (blocks / scales).to(torch.float8_e4m3fn)
+        state[name].copy_((values.float() * scales).view_as(state[name]))
+        state |= {name: values.view_as(state[name]), f"{name}_scale_inv": scales[:, 0, :, 0]}
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.save_pretrained(tmp_path, state_dict=state)
+    write_arrays(tmp_path / "in.npz", {"input_ids": IDS.numpy()})
+    write_arrays(tmp_path / "out.npz", {"logits": model(IDS).logits.numpy()})
+    files = ["-i", str(tmp_path / "in.npz"), "--expect", str(tmp_path / "out.npz")]
+    assert main(["verify", str(tmp_path), *files]) == 0
 
 
 TORCHAO = {
@@ -102,8 +203,7 @@ def test_scales_for_blocks_are_not_taken_for_those_of_rows():
     layer, x = torch.nn.Linear(128, 256, bias=False).half(), torch.randn(3, 128).half()
     weight = ao.Float8Tensor.from_hp(layer.weight, granularity=ao.granularity.PerBlock([128, 128]))
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    with pytest.warns(HostOpWarning):
-        program = ktir.compile(layer, (x,))
+    program = ktir.compile(layer, (x,), strict=True)
     assert error(program(x), x.float() @ weight.dequantize().float().T) <= 1e-2
 
 

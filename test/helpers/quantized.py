@@ -9,7 +9,8 @@ from torch import nn
 from ktir.integrations.hugging_face import perplexity as scoring
 
 FLOAT8 = torch.float8_e4m3fn
-TOPS = {"int8": 127, "fp8": 448, "int4": 7}
+TOPS = {"int8": 127, "fp8": 448, "int4": 119}
+"""What each scheme scales the peak of a token to."""
 
 SENTENCES = (
     "The river had been rising for three days.",
@@ -36,17 +37,43 @@ def quantise(x, scheme, rounded=lambda x: x):
     return scaled.to(FLOAT8).float() if scheme == "fp8" else scaled.round(), scales
 
 
+def in_groups(weight):
+    """A weight rounded to 4 bits with the best of nine scales for each 128 inputs, in float32."""
+    groups = F.pad(weight, (0, -weight.shape[1] % 128)).unflatten(1, (-1, 128))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    peaks = torch.where(high > -low, high, low)
+    peaks[peaks.abs() < 2**-20] = 2**-20
+    best, least = groups, torch.tensor(torch.inf)
+    for top in torch.linspace(7, 9, 9):
+        scales = peaks / -top
+        rounded = (groups / scales).round().clamp(-8, 7) * scales
+        loss = ((rounded - groups) ** 2 * groups.abs()).sum(-1, keepdim=True)
+        best, least = torch.where(loss < least, rounded, best), torch.minimum(loss, least)
+    return best.flatten(1)[:, : weight.shape[1]]
+
+
+def in_halves(x, rounded=lambda x: x):
+    """Rows of `x` as `high + low / 16`, for numbers of 4 bits, and the scale of each row."""
+    scales = rounded(rounded(x.abs().amax(-1, keepdim=True)).clamp_min(2**-20) / (119 / 16))
+    scaled = rounded(x / scales)
+    high = rounded(scaled + 17 / 32).floor()
+    return high + (rounded(scaled - high) * 16).round().clamp(-8, 7) / 16, scales
+
+
 class QuantisedLinear(nn.Module):
     """With `rounded=dl16`, each step on an activation is rounded as the device rounds it."""
 
     def __init__(self, linear, scheme, rounded=lambda x: x):
         super().__init__()
         self.scheme, self.rounded, self.bias = scheme, rounded, linear.bias
-        self.weight, self.scales = quantise(linear.weight.detach().float(), scheme)
+        weight = linear.weight.detach().float()
+        grouped = scheme == "int4" and (in_groups(weight), torch.ones(1, 1))
+        self.weight, self.scales = grouped or quantise(weight, scheme)
 
     def forward(self, x):
         rounded = self.rounded
-        rows, scales = quantise(x.float(), self.scheme, rounded)
+        halves = self.scheme == "int4" and in_halves(x.float(), rounded)
+        rows, scales = halves or quantise(x.float(), self.scheme, rounded)
         y = rounded(rounded(F.linear(rows, self.weight)) * scales) * rounded(self.scales.T[0])
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
@@ -56,7 +83,8 @@ def quantised(model, scheme, exclude=(), **how):
     model = copy.deepcopy(nn.Sequential(model))
     for path, module in list(model.named_modules()):
         if isinstance(module, nn.Linear) and path.removeprefix("0.") not in exclude:
-            model.set_submodule(path, QuantisedLinear(module, scheme, **how))
+            own = "int8" if (scheme, path) == ("int4", "0.lm_head") else scheme
+            model.set_submodule(path, QuantisedLinear(module, own, **how))
     return model[0]
 
 

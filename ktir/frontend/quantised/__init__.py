@@ -14,7 +14,8 @@ from torch import nn
 from ktir.frontend.quantised import compressed, torchao
 from ktir.frontend.quantised.schemes import refusal
 
-_METHODS = ("compressed-tensors", "torchao")
+_METHODS = ("compressed-tensors", "torchao", "fp8")
+"""Without a GPU, transformers widens a checkpoint in its own `fp8` as it loads it."""
 
 
 @contextmanager
@@ -25,6 +26,9 @@ def quantised_layers(model: nn.Module | None) -> Iterator[None]:
         if getattr(layer, "is_quantized", False) is True and hasattr(layer, "quantization_method"):
             require_known_method(layer.quantization_method)
         rounds_cache |= compressed.has_cache_scales(layer)
+        if type(layer).__name__ in ("FP8Linear", "FP8Experts", "FP8GroupedLinear"):
+            advice = "load it with FineGrainedFP8Config(dequantize=True)"
+            raise refusal(name, f"an {type(layer).__name__}, which only a GPU can run ({advice})")
         if forward := compressed.forward_for(name, layer) or torchao.forward_for(name, layer):
             forwards[id(layer)] = partial(forward, layer)
     call = nn.Module._call_impl

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ktir.frontend.operators import widened
-from ktir.frontend.quantised.schemes import Forward, narrow_linear, refusal
+from ktir.frontend.quantised.schemes import Forward, grouped_linear, narrow_linear, refusal
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -75,6 +75,8 @@ def forward_for(name: str, layer: nn.Module) -> Forward | None:
     if scheme.output_activations is None and not weights.dynamic:
         if _is_narrow(weights) and (weights.type == "float" if inputs is None else _suit(scheme)):
             return partial(_narrow, name)
+        if _is_in_blocks(layer, scheme):
+            return partial(_in_blocks, name)
         if inputs is None and weights.type == "int":
             return _widened
     described = ((role, getattr(scheme, role)) for role in _ROLES)
@@ -99,6 +101,48 @@ def _suit(scheme: "QuantizationScheme") -> bool:
     return _is_narrow(inputs) and inputs.type == scheme.weights.type
 
 
+def _block_of(layer: Any, weights: "QuantizationArgs") -> tuple[int, int]:
+    """Gives the numbers of outputs and of inputs that share a scale."""
+    rows, columns = weights.block_structure or (
+        layer.out_features if weights.strategy == "tensor" else 1,
+        weights.group_size if weights.strategy == "group" else layer.in_features,
+    )
+    return rows, columns
+
+
+def _is_in_blocks(layer: nn.Module, scheme: "QuantizationScheme") -> bool:
+    """Whether the weight is float8 in blocks, and any rounding of inputs is in the same groups."""
+    weights, inputs = scheme.weights, scheme.input_activations
+    both = filter(None, (weights, inputs))
+    if not all(each.type == "float" and each.num_bits == 8 and each.symmetric for each in both):
+        return False
+    if weights.strategy not in ("block", "group") or weights.scale_dtype == torch.uint8:
+        return False
+    wanted = (True, "group", _block_of(layer, weights)[1])
+    return inputs is None or (inputs.dynamic, inputs.strategy, inputs.group_size) == wanted
+
+
+def _in_blocks(name: str, layer: Any, x: Tensor) -> Tensor:
+    from compressed_tensors.quantization import quantize
+
+    scheme, weight, scales = layer.quantization_scheme, layer.weight, layer.weight_scale
+    if inputs := scheme.input_activations:
+        _scale_dtype(name, inputs, x)
+    if weight.dtype != (dtype := scheme.weights.pytorch_dtype()):
+        weight = quantize(weight, scales, None, scheme.weights, dtype)
+    block = _block_of(layer, scheme.weights)
+    return grouped_linear(x, weight, scales, block, layer.bias, rounds_inputs=bool(inputs))
+
+
+def _scale_dtype(name: str, inputs: "QuantizationArgs", x: Tensor) -> torch.dtype:
+    """Another rounding of dynamic scales would round every input differently, and the device has
+    just one 16-bit float."""
+    rounded: torch.dtype = inputs.scale_dtype or x.dtype
+    if rounded not in (x.dtype, torch.float32, torch.float64):
+        raise refusal(name, f"quantised with scale_dtype={rounded} for inputs of {x.dtype}")
+    return rounded
+
+
 def _narrow(name: str, layer: Any, x: Tensor) -> Tensor:
     scheme, weight, scales = layer.quantization_scheme, layer.weight, layer.weight_scale
     inputs, dtype = scheme.input_activations, scheme.weights.pytorch_dtype()
@@ -108,10 +152,7 @@ def _narrow(name: str, layer: Any, x: Tensor) -> Tensor:
         weight = weight.to(dtype)
     if inputs is None or not inputs.dynamic:
         return narrow_linear(x, weight, scales, inputs and layer.input_scale, layer.bias)
-    # Another rounding of the scales would round every input differently, and the device has just
-    # one 16-bit float.
-    if (rounded := inputs.scale_dtype or x.dtype) not in (x.dtype, torch.float32, torch.float64):
-        raise refusal(name, f"quantised with scale_dtype={rounded} for inputs of {x.dtype}")
+    rounded = _scale_dtype(name, inputs, x)
     # The library's own formula takes a minimum and a maximum, and so passes over `x` twice.
     peaks = x.abs().amax(-1 if inputs.strategy == "token" else (), keepdim=True)
     steps = peaks / (127.5 if dtype == torch.int8 else torch.finfo(dtype).max)
@@ -129,8 +170,14 @@ def _widened(layer: Any, x: Tensor) -> Tensor:
     if "weight_packed" in state or not layer.weight.is_floating_point():
         format = getattr(scheme.format, "value", scheme.format)
         state["weight_shape"] = torch.Size((layer.out_features, layer.in_features))
-        weight = BaseCompressor.get_value_from_registry(format).decompress(state, scheme)["weight"]
+        state = BaseCompressor.get_value_from_registry(format).decompress(state, scheme)
+        weight = state["weight"]
     else:
         zeros, overall = state.get("weight_zero_point"), state.get("weight_global_scale")
         weight = fake_quantize(layer.weight, layer.weight_scale, zeros, scheme.weights, overall)
-    return F.linear(x, widened(weight.to(x.dtype)), layer.bias)
+    weight, scales, weights = weight.to(x.dtype), layer.weight_scale, scheme.weights
+    is_plain = "weight_global_scale" not in state and weights.strategy != "tensor_group"
+    if weights.num_bits > 4 or not is_plain:
+        return F.linear(x, widened(weight), layer.bias)
+    offsets = None if weights.symmetric else -state["weight_zero_point"].float() * scales
+    return grouped_linear(x, weight, scales, _block_of(layer, weights), layer.bias, offsets)

@@ -1,19 +1,20 @@
 """What the readers of quantised layers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from ktir.errors import UnsupportedError
+from ktir.frontend.group_operators import grouped_product
 from ktir.frontend.operators import narrow_product
 
 Forward = Callable[[nn.Linear, Tensor], Tensor]
 """A layer's forward function, which takes the layer and its input."""
 
 _TAKEN = (
-    "ktir takes linear layers in compressed-tensors' FP8 (dynamic or static), W8A8 and weight-only "
-    "schemes such as W4A16, and in torchao's weight-only int8, int4 and float8, and its symmetric "
-    "int8 and float8 with activations of the same type"
+    "ktir takes linear layers in compressed-tensors' FP8 (dynamic, static or in blocks), W8A8 and "
+    "weight-only schemes such as W4A16; in torchao's weight-only int8, int4 and float8, and its "
+    "symmetric int8 and float8 with activations of the same type; and in transformers' own FP8"
 )
 
 
@@ -27,4 +28,29 @@ def narrow_linear(
     """There is one of `scales` or one for each output, and one of `input_scales` or one a token."""
     scaled = x if input_scales is None else (x / input_scales).to(x.dtype)
     result: Tensor = narrow_product(scaled, weight, input_scales, scales.reshape(-1))
+    return result if bias is None else result + bias
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    block: Sequence[int],
+    bias: Tensor | None,
+    offsets: Tensor | None = None,
+    rounds_inputs: bool = False,
+) -> Tensor:
+    """There is one of `scales`, and of `offsets`, for each block of (outputs, inputs).
+
+    The weight is either float8, or 4-bit values that are already scaled and offset.
+    """
+
+    def spread(numbers: Tensor) -> Tensor:
+        counts = [-(-size // each) for size, each in zip(weight.shape, block, strict=True)]
+        blocks = numbers.reshape(counts[0], 1, counts[1], 1)
+        whole = blocks.expand(-1, block[0], -1, block[1]).flatten(2).flatten(0, 1)
+        return whole[: weight.shape[0], : weight.shape[1]]
+
+    offsets = None if offsets is None else spread(offsets)
+    result: Tensor = grouped_product(x, weight, spread(scales), offsets, block[1], rounds_inputs)
     return result if bias is None else result + bias

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ktir.frontend.operators import widened
-from ktir.frontend.quantised.schemes import Forward, narrow_linear, refusal
+from ktir.frontend.quantised.schemes import Forward, grouped_linear, narrow_linear, refusal
 
 _HALF_RANGES = {torch.int8: 127.5, torch.float8_e4m3fn: 448.0}
+_FIT_4_BITS = [getattr(torch, f"int{bits}") for bits in (1, 2, 3, 4)]
 _WEIGHTS_ALONE = {
     *("Int8Tensor", "Float8Tensor", "PrototypeFloat8Tensor", "IntxUnpackedToInt8Tensor"),
     *("MXTensor", "NVFP4Tensor", "CodebookQuantizedTensor", "GGUFQuantizedTensor"),
@@ -39,6 +40,7 @@ class _Weight(Protocol):
     shape: torch.Size
     qdata: Tensor
     scale: Tensor
+    block_size: list[int]
     act_quant_kwargs: _Inputs | None
 
 
@@ -59,11 +61,22 @@ def forward_for(name: str, layer: nn.Module) -> Forward | None:
         raise refusal(name, f"quantised as {kind} with {', '.join(sorted(unread))}")
     if _is_narrow(weight) and (_suits(inputs, weight) if inputs else _is_float8(weight)):
         return lambda layer, x: _narrow(name, weight, x, layer.bias)
+    if kind == "Float8Tensor" and _is_in_blocks(weight):
+        return lambda layer, x: grouped_linear(
+            x, weight.qdata, weight.scale, weight.block_size, layer.bias, None, bool(inputs)
+        )
+    if kind == "IntxUnpackedToInt8Tensor" and weight.target_dtype in _FIT_4_BITS:
+        is_symmetric = _is_zero(weight.zero_point)
+        return lambda layer, x: _int4(weight, is_symmetric, x, layer.bias)
     if inputs is None and kind in _WEIGHTS_ALONE:
         return lambda layer, x: F.linear(x, widened(weight.dequantize().to(x.dtype)), layer.bias)
     if inputs is None and kind == "Int4OpaqueTensor" and weight.is_cpu:
         plain = F.linear(torch.eye(weight.shape[1], dtype=weight.dtype), weight).T
-        return lambda layer, x: F.linear(x, widened(plain.to(x.dtype)), layer.bias)
+        # The packing has a scale and an offset for each of [groups, outputs].
+        scales, offsets = weight.scale_and_zero.permute(2, 1, 0).contiguous()
+        return lambda layer, x: grouped_linear(
+            x, plain.to(x.dtype), scales, weight.block_size, layer.bias, offsets
+        )
     raise refusal(name, f"quantised as {kind}{f' with {inputs}' * bool(inputs)}")
 
 
@@ -96,6 +109,23 @@ def _suits(inputs: _Inputs, weight: _Weight) -> bool:
         getattr(weight, "act_quant_zero_point", None)
     )
     return alike and is_symmetric and type(inputs.granularity).__name__ in ("PerRow", "PerTensor")
+
+
+def _is_in_blocks(weight: _Weight) -> bool:
+    """Whether the weight is E4M3, and any rounding of inputs is to that, in the same groups."""
+    if weight.qdata.dtype != torch.float8_e4m3fn:
+        return False
+    if (inputs := weight.act_quant_kwargs) is None:
+        return True
+    groups = tuple(getattr(inputs.granularity, "block_size", ()))
+    alike = getattr(inputs, "float8_dtype", None) == weight.qdata.dtype
+    return alike and groups == (1, weight.block_size[1])
+
+
+def _int4(weight: Any, is_symmetric: bool, x: Tensor, bias: Tensor | None) -> Tensor:
+    offsets = None if is_symmetric else -weight.zero_point.float() * weight.scale
+    wide = weight.dequantize().to(x.dtype)
+    return grouped_linear(x, wide, weight.scale, weight.block_size, bias, offsets)
 
 
 def _narrow(name: str, weight: _Weight, x: Tensor, bias: Tensor | None) -> Tensor:

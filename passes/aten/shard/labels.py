@@ -14,6 +14,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Along,
     Attention,
     Dims,
+    GroupedProduct,
     Index,
     IndexPut,
     Interleave,
@@ -150,6 +151,8 @@ def _product(dims: Product, call: Call, tensors: list[Slot]) -> list[Labels] | N
     for factor, own in (left, "mk"), (right, "nk" if dims.transposed else "kn"):
         outer = _broadcast(Slot(factor.shape[:-2], factor.dtype), range(len(batch)), batch)
         labelled.append([*outer, *own[-len(factor.shape) :]])
+    if isinstance(dims, GroupedProduct):
+        return [*labelled, *[labelled[-1]] * (len(tensors) - 3), labels]
     return labelled + [_broadcast(each, labels, result.shape) for each in tensors[first + 2 :]]
 
 

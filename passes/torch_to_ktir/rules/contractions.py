@@ -16,7 +16,7 @@ from ktir.passes.torch_to_ktir.tensor import Tensor
 @rule("mv", "dot", "vdot", dims=Product(), place=Place.DEVICE)
 def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
     rows = a.unsqueeze(0) if a.rank == 1 else a
-    if format := scheme_for(a, b):
+    if format := scheme_for(a, b, out):
         return quantised_product(rows, b, format).reshape(out.shape)
     return matmul(rows, b.unsqueeze(1) if b.rank == 1 else b).reshape(out.shape)
 

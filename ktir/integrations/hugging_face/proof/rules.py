@@ -372,6 +372,12 @@ def _linear(op: Op, rows: Term | None = None, **_: object) -> Tensor:
     return joined(op.salt, *tokens, *(each.whole() for each in (weight, *rest) if each is not rows))
 
 
+@_rule("grouped_product")
+def _grouped_product(op: Op, **_: object) -> Tensor:
+    x, *weights = op.terms
+    return joined(op.salt, *aligned([x.folded([-1])]), *(each.whole() for each in weights))
+
+
 @_rule("scaled_dot_product_attention")
 def _attention(
     op: Op,
