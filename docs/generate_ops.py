@@ -97,6 +97,8 @@ comparisons and extremes; any other op there is a graph break.
 | float32 products | [rounded to 10 bits](#float32-products), whatever PyTorch's setting is |
 | float32 work between float16 values, as in a spelled-out norm | DL16; see below |
 | a state-space layer's decays: the running sum of a masked broadcast | a product with ones |
+| a gain before linear layers, or a multiplier after one | part of their weights, rounded again |
+| attention with heads of 16 or 32 | one over whole sticks, where an infinity reaches other heads |
 | `torch._int_mm` | the int8 matrix unit, whose sums keep [10 bits](low-precision.md) |
 | a cast from float32 to float8 | two roundings, the first to DL16 |
 | the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
@@ -109,7 +111,7 @@ comparisons and extremes; any other op there is a graph break.
 | a 16-bit additive mask | a plain sum, which drowns the scores of a row that is all masked |
 
 Where a model widens float16 values, works on them and rounds them again, its products, sums of two,
-means, `silu` and `sigmoid` are done in DL16. That has 10 bits, and magnitudes from 1e-9 to 8e9.
+means, `rsqrt`, `silu` and `sigmoid` are done in DL16. That has 10 bits, and magnitudes from 1e-9 to 8e9.
 Differences, running sums, exponentials other than decays, and the squares of computed values stay
 in float32.
 

@@ -41,6 +41,8 @@ class Lowering:
         self._tensors: dict[Slot, Tensor] = {}
         self._masks = masks_drawn_ahead(function)
         self._narrowing = Narrowing(function) if builder.options.fast_math else None
+        self._projected = Counter(x.args[0] for x in function.calls if x.name == "aten.linear")
+        """How many linear layers read each value. If nothing else does, they can all fold it."""
         self._depth = 0
         """How many bodies of control-flow ops are being lowered. A graph break takes them whole."""
         self._bounds, self._arithmetic = Bounds(builder), Arithmetic()
@@ -88,7 +90,8 @@ class Lowering:
             if slot is None or tensor is None or 0 in slot.shape:
                 continue
             if tensor.host is None:
-                producer = (call.name, args) if self.readers[slot] == 1 else None
+                is_one_use = self.readers[slot] in (1, self._projected[slot])
+                producer = (call.name, args) if is_one_use else None
                 tensor = replace(tensor, producer=producer)
             self._tensors[slot] = tensor
 

@@ -21,6 +21,7 @@ from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.moves import arange, concatenate
 from ktir.passes.torch_to_ktir.narrow import in_dl16
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce, times_constant
+from ktir.passes.torch_to_ktir.rules.arithmetic import rsqrt
 from ktir.passes.torch_to_ktir.rules.indexing import constant_pad, pad
 from ktir.passes.torch_to_ktir.table import op_named
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
@@ -131,4 +132,5 @@ _FORMS: dict[str, Callable[..., Tensor | None]] = {
     _FILL: lambda x, mask, value: where(mask, value, x),
     **dict.fromkeys(("aten.bmm", "aten.matmul", "aten.mm"), _product),
     **{f"aten.{n}": partial(pointwise, n) for n in ("silu", "sigmoid", "exp")},
+    "aten.rsqrt": rsqrt,
 }

@@ -6,8 +6,10 @@ import numpy as np
 
 from ktir.dialect.attention import MAX_HEAD_LOOPS, Attention, Band
 from ktir.dialect.attributes import HOST_DTYPES
+from ktir.machine.formats import F16
 from ktir.passes.torch_to_ktir.bands import band_added_by, split_mask
-from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_FLOATS, FLOAT32
+from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_FLOATS, FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.moves import arange
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
 from ktir.passes.torch_to_ktir.table import rule
@@ -115,7 +117,47 @@ def attention(
     scale: float | None,
     _shares_heads: bool,
 ) -> Tensor:
-    return attention_and_logsumexp(query, key, value, dropout, causal, mask, scale)[0]
+    if dropout or not _shares_sticks(query, key, value, mask):
+        return attention_and_logsumexp(query, key, value, dropout, causal, mask, scale)[0]
+    # Two heads of 32 share a stick, and taking them apart would cost more than attention does. So
+    # each attends over the whole stick, with zeros for the other's lanes of its query.
+    batch, heads, _, width = query.shape
+    count = F16.lanes // width
+    owners = arange(query, 0, count).reshape((count, 1, 1))
+    lanes = arange(query, 0, F16.lanes)
+    own = ((lanes >= owners * width).to(query.dtype) * (lanes < (owners + 1) * width)).to(
+        query.dtype
+    )
+
+    def in_sticks(x: Tensor) -> Tensor:
+        x = x.transpose(1, 2).reshape((batch, x.shape[2], heads // count, 1, F16.lanes))
+        return x.movedim(1, 3)
+
+    scaled = in_sticks(query) * (own * (width**-0.5 if scale is None else scale))
+    mask = mask and mask.unsqueeze(-3)
+    sums = attend(_scores(scaled, in_sticks(key), in_sticks(value), mask, causal, 1))[0]
+    result = reduce("sum", sums * own, [2]).movedim(3, 1)
+    return result.reshape((batch, query.shape[2], heads, width)).transpose(1, 2)
+
+
+def _shares_sticks(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> bool:
+    """Whether several heads lie side by side in each stick, as a linear layer leaves them.
+
+    An infinity in one would reach the others as NaN, so this is for `fast_math` alone.
+    """
+    width, matrices = query.shape[-1], (query, key, value)
+    if not query.builder.options.fast_math or query.rank != 4 or width not in (16, 32):
+        return False
+    batch, heads = query.shape[:2]
+    if heads * width % F16.lanes or (mask and (mask.rank < 3 or mask.shape[-3] > 1)):
+        return False
+    return all(
+        (x.shape[:2], x.shape[3:], x.dtype) == ((batch, heads), (width,), FLOAT16)
+        and 0 not in x.shape
+        and x.view.permute((0, 2, 1, 3)).is_row_major
+        and x.view.buffer.shape[-1] == heads * width
+        for x in matrices
+    )
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
