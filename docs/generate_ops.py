@@ -111,7 +111,7 @@ comparisons and extremes; any other op there is a graph break.
 | a 16-bit additive mask | a plain sum, which drowns the scores of a row that is all masked |
 
 Where a model widens float16 values, works on them and rounds them again, its products, sums of two,
-means, `rsqrt`, `silu` and `sigmoid` are done in DL16. That has 10 bits, and magnitudes from 1e-9 to 8e9.
+means, `rsqrt`, `silu` and `sigmoid` are done in DL16, with 10 bits and magnitudes from 1e-9 to 8e9.
 Differences, running sums, exponentials other than decays, and the squares of computed values stay
 in float32.
 

@@ -180,7 +180,8 @@ class Lowering:
         try:
             shortcuts = (idiom(*args, out=extras["out"]) for idiom in IDIOMS.get(call.name, ()))
             shortcut = next(filter(None, shortcuts), None)
-            shortcut = shortcut or (self._narrowing and self._narrowing.lower(call, args))
+            if not shortcut and self._narrowing:
+                shortcut = self._narrowing.lower(call, args)
             given = [shortcut] if shortcut else rule.apply(*args, **extras)
             pairs = list(zip(call.results, given, strict=False))
             if len(pairs) < len(call.results):

@@ -82,7 +82,7 @@ class Watch(TorchFunctionMode):
         if func is torch.ops.ktir.routed_product.default:  # which has no gradient
             return torch.bmm(*args[:2])
         if func is F.scaled_dot_product_attention and args and args[0].is_meta:
-            return _attention_as_on_cpu(*args, **kwargs or {})
+            return _attention_as_on_cpu(args, kwargs or {})
         self._has_hooks |= func is Tensor.register_hook
         return func(*args, **kwargs or {})
 
@@ -96,8 +96,8 @@ class Watch(TorchFunctionMode):
         return self._has_hooks or any(isinstance(node, BackwardCFunction) for node in nodes)
 
 
-def _attention_as_on_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _attention_as_on_cpu(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor:
     """On `meta`, PyTorch would spell attention out in float32, and a plan would not be the one
     that the same model gets with its weights."""
-    on_cpu, rest = query.to("cpu"), pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-    return F.scaled_dot_product_attention(on_cpu, *rest[0], **rest[1]).to("meta")
+    given, named = pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+    return F.scaled_dot_product_attention(*given, **named).to("meta")
