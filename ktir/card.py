@@ -71,7 +71,7 @@ class Card:
         with self._lock:
             latest = [(name, x.variant) for x, name in self._names.items() if x.is_compiled]
             memory = memory_of(self._variants, apart=True)
-        reports = [variant.report().to_dict() for _, variant in latest]
+        reports = [variant.report().totals() for _, variant in latest]
         period_s = sum(1 / each["calls_per_s"] for each in reports if each["calls_per_s"])
         return CardReport(
             memory_bytes=memory,

@@ -23,7 +23,7 @@ class Profile:
     def __init__(self) -> None:
         self._calls: list[tuple[Program, Variant]] = []
         self._counts, self._lock = Counter[str](), threading.Lock()
-        self._figures = cache(lambda variant: variant.report().to_dict())
+        self._figures = cache(lambda variant: variant.report().totals())
 
     def __enter__(self) -> "Profile":
         LISTENERS.append(self._hear)
@@ -53,8 +53,9 @@ class Profile:
             for n, name in enumerate(_TRACKS)
         ]
         numbers, now = {program: n for n, program in enumerate(self.programs)}, 0.0
+        explained = cache(lambda variant: variant.report().to_dict())
         for program, variant in self._calls:
-            figures = self._figures(variant)
+            figures = explained(variant)
             events.append(_slice(f"program {numbers[program]}", 0, now, figures))
             for op in figures["ops"]:
                 events.append(_slice(op["opfunc"], 1, now, op, "module", "source", "sizes", "why"))

@@ -43,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--print-ir", metavar="STAGE", help="print a stage's MLIR in place of the summary")
     add("--pretty", action="store_true", help="print it in the custom syntax, as is the default")
     add("--mlir-print-op-generic", action="store_true", help="print it in the generic form")
+    add("--mlir-print-debuginfo", action="store_true", help="print each op's module and line too")
     add = run.add_argument
     add("-o", "--output", metavar="FILE", help="write the results as .npz or .safetensors")
     add("--check", action="store_true", help="run under the checker")
@@ -53,6 +54,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-modules", dest="modules", action="store_false", help="skip the per-module errors")
     add = report.add_argument
     add("-o", "--output", metavar="FILE", help="the page (report.html, or none with --json)")
+    text = "compare the plans of two programs, module by module"
+    add = commands.add_parser("diff", help=text, description=text).add_argument
+    for name in "a", "b":
+        add(name, metavar=name.upper(), help="a saved program, or FILE.mlir at any stage")
+    add("--json", action="store_true", help="print one JSON object")
     text = "generate text in the simulator, and give the modelled times"
     generate = commands.add_parser("generate", help=text, description=text)
     add = generate.add_argument

@@ -12,6 +12,7 @@ from ktir.accuracy import Accuracy, deviation
 from ktir.dialect.syntax import read_text
 from ktir.errors import CheckError, Error
 from ktir.machine.formats import Array
+from ktir.report import diff as plan_diff
 from ktir.report.report import BUSY, FLOAT32_ADVICE
 from ktir.report.table import kernel_tables, summary, table
 from ktir.support.arrays import read_arrays, suffix_of, write_arrays
@@ -20,6 +21,7 @@ from ktir.tools.models import (
     Model,
     is_hugging_face,
     open_model,
+    open_program,
     options_from,
     target_from,
 )
@@ -45,7 +47,8 @@ def compile(flags: argparse.Namespace) -> Outcome:
         program.export_ktir(flags.ktir, intrinsics=flags.intrinsics)
     written = [folder for folder in (flags.output, flags.superdsc, flags.ktir) if folder]
     if flags.print_ir:
-        text = program.ir(flags.print_ir, pretty=not flags.mlir_print_op_generic)
+        locations, pretty = flags.mlir_print_debuginfo or None, not flags.mlir_print_op_generic
+        text = program.ir(flags.print_ir, locations=locations, pretty=pretty)
         return Outcome({"written": written, "ir": text}, text)
     if program.variant.stages.planned != "scratchpad":
         return Outcome({"written": written}, _wrote(written))
@@ -96,6 +99,17 @@ def report(flags: argparse.Namespace) -> Outcome:
     if page:
         report.write_html(page, title=flags.model)
     return Outcome(report.to_dict(), Group(report.__rich__(), _wrote([page] if page else [])))
+
+
+def diff(flags: argparse.Namespace) -> Outcome:
+    programs = (open_program(name) for name in (flags.a, flags.b))
+    a, b = ({name: each.entry(name).report() for name in each.entries} for each in programs)
+    entries = plan_diff.compare(a, b)
+    unmatched = [name for name in a | b if (name in a) != (name in b) and len(a) + len(b) > 2]
+    remarks = (Text(f"Only one of them has the entry point {name!r}.") for name in unmatched)
+    return Outcome(
+        {"entries": entries, "unmatched": unmatched}, Group(plan_diff.tables(entries), *remarks)
+    )
 
 
 def generate(flags: argparse.Namespace) -> Outcome:

@@ -162,6 +162,16 @@ def open_model(flags: argparse.Namespace) -> Model:
     return Model(name, options, inputs, example)
 
 
+def open_program(name: str) -> ktir.Program:
+    """Opens a saved program or an MLIR file, with the options that it states."""
+    path = Path(name)
+    if not path.exists():
+        raise Error(f"cannot read {name}: there is no such file or folder")
+    if not (is_saved(path) if path.is_dir() else path.suffix.lower() in (".mlir", ".ktir")):
+        raise Error(f"{name} is not a saved program or FILE.mlir; `ktir compile -o` saves one")
+    return Model(name, {}, None).compile()
+
+
 def _passes(pipeline: str) -> list[ktir.Pass]:
     from ktir.passes.framework.registry import parse_pipeline
 

@@ -1,6 +1,8 @@
 """Reading a report off a planned module."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from math import prod
 
@@ -12,21 +14,27 @@ from ktir.dialect.attributes import host_info
 from ktir.dialect.bindings import attribute_of, children
 from ktir.dialect.interface import host_functions, host_op_calls, host_work_of, weight_bytes_of
 from ktir.dialect.module import model_macs, options_of, target_of
-from ktir.dialect.ops import UploadOp
-from ktir.dialect.schedule import Buffer, DeviceOp, Kernel, Schedule, read_schedule
+from ktir.dialect.ops import EmptyOp, UploadOp
+from ktir.dialect.schedule import (
+    Buffer,
+    DeviceOp,
+    Exchange,
+    Kernel,
+    LayerCall,
+    Schedule,
+    read_schedule,
+)
 from ktir.layout import UNIT, Layout
 from ktir.machine.formats import DL16
-from ktir.machine.geometry import Geometry
-from ktir.machine.options import SPLIT_ROLES
+from ktir.machine.options import Options
 from ktir.machine.readings import readings_of
-from ktir.opfuncs import IDENTITY, RESTICKIFY, SHUFFLE, Kind
+from ktir.opfuncs import RESTICKIFY, Kind
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.report.card import card_use
 from ktir.report.minimum import minimum_of
 from ktir.report.report import LxRange, OpEntry, Report
+from ktir.report.why import MOVES, Home, Situation, loop_names, splits_of
 from ktir.target import Target
-
-_MOVES = (IDENTITY, RESTICKIFY, SHUFFLE)
 
 
 def build_report(
@@ -41,10 +49,11 @@ def build_report(
     kernels = (step for step in schedule.steps if isinstance(step, Kernel))
     unrolled = {k.ops[0].kernel: sum(prod(op.trips) for op in k.ops) for k in kernels if k.ops}
     readings, entries = cache(readings_of), []
-    for op in ops:
+    situations = _situations(schedule, _crossing(planned, schedule), options_of(module), target)
+    for op, situation in zip(ops, situations, strict=True):
         source, opfunc = op.source, op.geometry.compute.opfunc
         entries.append(
-            describe(op.geometry, op.in_lx, op.repeats, target)._replace(
+            describe(situation)._replace(
                 source=str(source),
                 module=source.module,
                 kernel=op.kernel,
@@ -85,20 +94,56 @@ def build_report(
     )
 
 
-def _describe(geometry: Geometry, in_lx: tuple[bool, ...], repeats: int, target: Target) -> OpEntry:
+def _crossing(planned: Schedule, as_run: Schedule) -> set[Buffer]:
+    """Gives the buffers that the host copies, that cards exchange, or that a layer is passed."""
+    found = {x for step in planned.steps if isinstance(step, LayerCall) for x in step.buffers}
+    for step in as_run.steps:
+        if isinstance(step, Exchange):
+            found |= {step.source, step.result}
+        elif isinstance(step, ir.Operation) and not isinstance(step.opview, EmptyOp):
+            values = (*step.operands, *step.results)
+            found |= {as_run.buffers[value] for value in values if value in as_run.buffers}
+    return found
+
+
+def _situations(
+    schedule: Schedule, crossing: set[Buffer], options: Options, target: Target
+) -> Iterator[Situation]:
+    """Gives all that each op's explanation needs, which is worded only if it is asked for."""
+    ops, boxes = schedule.device_ops, defaultdict[Buffer, set[object]](set)
+    for op in ops:
+        for buffer, walk in zip(op.buffers, op.geometry.walks, strict=True):
+            if not (buffer.memory.in_lx or buffer.resident):
+                boxes[buffer].add(walk.ownership)
+
+    def home(buffer: Buffer) -> Home:
+        if buffer.memory.in_lx or buffer.resident:
+            return Home.RESIDENT if buffer.resident else Home.LX
+        return Home.COPIED if buffer in crossing else Home.INNER
+
+    for op in ops:
+        opfunc = op.geometry.compute.opfunc
+        pins = options.splits if opfunc.kind is Kind.CONTRACTION and not opfunc.windowed else ()
+        yield Situation(
+            op.geometry,
+            tuple(map(home, op.buffers)),
+            tuple(n for n, buffer in enumerate(op.buffers) if len(boxes.get(buffer, ())) > 1),
+            op.repeats,
+            target,
+            any(fnmatchcase(op.source.module, pattern) for pattern, _ in pins),
+            options.lx_planning,
+        )
+
+
+def _describe(situation: Situation) -> OpEntry:
     """All of an op's entry that does not depend on where it is in the model."""
-    modelled, fold = cost.op_cost(geometry, in_lx, target.calibration), geometry.fold
-    compute = geometry.compute
-    names = {loop: f"d{loop}" for loop in range(len(geometry.sizes))}
-    splits = {names[loop]: fold.split(loop) for loop in range(len(compute.sizes))}
-    if compute.opfunc.kind is Kind.CONTRACTION:
-        roles = dict(zip(SPLIT_ROLES, compute.roles(), strict=True))
-        names |= {loop: role for role, loops in roles.items() for loop in loops}
-        splits = {role: prod(map(fold.split, loops)) for role, loops in roles.items()}
+    geometry, in_lx, repeats = situation.geometry, situation.in_lx, situation.repeats
+    modelled, fold = cost.op_cost(geometry, in_lx, situation.target.calibration), geometry.fold
+    compute, names = geometry.compute, loop_names(geometry)
     return OpEntry(
         opfunc=compute.opfunc.name,
         sizes=compute.sizes,
-        splits=splits,
+        splits=splits_of(geometry),
         fold=tuple((names[loop], factor) for loop, factor in fold.core),
         cores=fold.cores,
         trips=fold.trips * repeats,
@@ -109,29 +154,17 @@ def _describe(geometry: Geometry, in_lx: tuple[bool, ...], repeats: int, target:
         ddr_bytes=modelled.ddr_bytes * repeats,
         macs=modelled.macs * repeats,
         bound=modelled.bound,
-        why="; ".join([f"bound by {modelled.bound}", *_handicaps(geometry, target)]),
+        situation=situation,
         extrapolated=modelled.extrapolated,
         speedup=cost.matrix_speedup(geometry),
     )
-
-
-def _handicaps(geometry: Geometry, target: Target) -> list[str]:
-    fold, useful = geometry.fold, prod(geometry.sizes) / prod(geometry.extents)
-    findings = {
-        "it only moves data": geometry.compute.opfunc in _MOVES,
-        f"it uses {fold.cores} of {target.cores} cores": fold.cores < target.cores,
-        f"{1 - useful:.0%} of its work is padding": useful < 0.9,
-        f"{geometry.partial_sums} cores combine each sum": geometry.partial_sums > 1,
-        f"it takes {fold.trips} trips of a time loop": fold.trips > 1,
-    }
-    return [finding for finding, holds in findings.items() if holds]
 
 
 def _float32_products(schedule: Schedule) -> set[DeviceOp]:
     """The ops of products on the vector unit, with the moves that pack their sums into sticks."""
     found = {op for pair in schedule.float32_products for op in pair}
     sums = {op.buffers[-1] for op in found}
-    movers = (op for op in schedule.device_ops if op.geometry.compute.opfunc in _MOVES)
+    movers = (op for op in schedule.device_ops if op.geometry.compute.opfunc in MOVES)
     return found | {op for op in movers if op.buffers[0] in sums}
 
 
@@ -145,7 +178,7 @@ def _narrowed(schedule: Schedule) -> set[Buffer]:
                 found.add(schedule.buffers[step.result])
         for op in step.ops if isinstance(step, Kernel) else ():
             opfunc = op.geometry.compute.opfunc
-            moved = opfunc in _MOVES and op.buffers[0] in found
+            moved = opfunc in MOVES and op.buffers[0] in found
             if moved or (opfunc.kind is Kind.CONVERSION and not opfunc.packings):
                 found.add(op.buffers[-1])
     return {buffer for buffer in found if buffer.layout.format is DL16}

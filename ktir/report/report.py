@@ -10,6 +10,7 @@ from ktir.machine.options import Options
 from ktir.machine.readings import Reading
 from ktir.report.card import CardUse
 from ktir.report.page import render_page
+from ktir.report.why import Situation, explain
 from ktir.support.files import StrPath, atomic_file
 from ktir.target import Target
 
@@ -44,7 +45,8 @@ class OpEntry(NamedTuple):
     ddr_bytes: int
     macs: int
     bound: str
-    why: str
+    situation: Situation
+    """What `why` is worked out from."""
     extrapolated: bool
     """Whether it lies outside the measurements that the cost model was fitted to."""
     speedup: int = 1
@@ -58,6 +60,15 @@ class OpEntry(NamedTuple):
     """Why a restickify is there."""
     unconfirmed: tuple[str, ...] = ()
     """The readings of the back end that it rests on."""
+
+    @property
+    def why(self) -> str:
+        """What holds it back, and the next best choice with its cost."""
+        return explain(self.situation)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = self._asdict() | {"why": self.why}
+        return {name: _plain(x) for name, x in fields.items() if name != "situation"}
 
 
 class LxRange(NamedTuple):
@@ -98,6 +109,10 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, in types that `json` can write."""
+        return self.totals() | {"ops": [op.to_dict() for op in self.ops]}
+
+    def totals(self) -> dict[str, Any]:
+        """Gives `to_dict` without its `ops`, whose explanations take time to work out."""
         used = {label for op in self.ops for label in op.unconfirmed}
         readings = {reading.label: reading.value for reading in Reading if reading.label in used}
         time_us, copy_us = sum(op.time_us for op in self.ops), self.card.copy_us
@@ -151,7 +166,6 @@ class Report:
             "unconfirmed": list(readings),
             "readings": readings,
             "notes": self._notes(),
-            "ops": [{name: _plain(x) for name, x in op._asdict().items()} for op in self.ops],
         }
 
     def write_html(self, path: StrPath, title: str = "ktir report") -> None:

@@ -10,6 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from ktir.report.units import size_text, split_text
 from ktir.sim.faults import describe_cores
 
 ROWS = 20
@@ -32,25 +33,29 @@ def tables(report: dict[str, Any]) -> RenderableType:
 def kernel_tables(report: dict[str, Any]) -> RenderableType:
     """Shows a lone kernel's totals, its costliest ops, and the cores that have equal shares."""
     fits = "" if report["lx_peak_bytes"] <= report["lx_bytes"] else ", which does not fit"
-    peak, capacity = (_size(report[name]) for name in ("lx_peak_bytes", "lx_bytes"))
+    peak, capacity = (size_text(report[name]) for name in ("lx_peak_bytes", "lx_bytes"))
     lines = {
         "Modelled time": f"{report['time_us']:,.1f} us",
-        "LPDDR5 traffic": _size(report["ddr_bytes"]),
+        "LPDDR5 traffic": size_text(report["ddr_bytes"]),
         "LX peak": f"{peak} of {capacity} per core{fits}",
     }
     if other := report["spilled"]:
-        lines["With its LX in LPDDR5"] = f"{other['time_us']:,.1f} us, {_size(other['ddr_bytes'])}"
+        lines["With its LX in LPDDR5"] = (
+            f"{other['time_us']:,.1f} us, {size_text(other['ddr_bytes'])}"
+        )
     ops = (
         (
             op["op"] + "~" * op["extrapolated"],
-            *(op["runs"], op["cores"], _size(op["ddr_bytes"]), f"{op['time_us']:,.1f}"),
+            *(op["runs"], op["cores"], size_text(op["ddr_bytes"]), f"{op['time_us']:,.1f}"),
             *(op["bound"], _short(op["source"])),
         )
         for op in sorted(report["ops"], key=lambda op: -op["time_us"])[:ROWS]
     )
     alike: dict[tuple[str, str], list[int]] = {}
     for core, share in enumerate(report["cores"]):
-        alike.setdefault((f"{share['time_us']:,.1f}", _size(share["ddr_bytes"])), []).append(core)
+        alike.setdefault((f"{share['time_us']:,.1f}", size_text(share["ddr_bytes"])), []).append(
+            core
+        )
     shares = ((describe_cores(cores), *share) for share, cores in alike.items())
     return Group(
         _grid(lines),
@@ -70,7 +75,7 @@ def _grid(lines: dict[str, str]) -> Table:
 def calls(title: str, listed: Iterable[dict[str, Any]]) -> Table:
     """Lists entry points or programs, each with the modelled figures of one call."""
     rows = (
-        (x["name"], f"{x['time_us']:,.1f}", f"{x['latency_us']:,.1f}", _size(x["memory_bytes"]))
+        (x["name"], f"{x['time_us']:,.1f}", f"{x['latency_us']:,.1f}", size_text(x["memory_bytes"]))
         for x in listed
     )
     return table([title, ">Modelled us", ">Latency us", ">LPDDR5"], rows)
@@ -108,14 +113,16 @@ def summary(report: dict[str, Any]) -> RenderableType:
         "Modelled time": f"{report['time_us']:,.1f} us{against('time_us', 'floor_us')} "
         f"the floor of {report['floor_us']:,.1f} us",
         "Launch gaps": f"{report['gap_us']:,.1f} us more (assumed)",
-        "LPDDR5 traffic": f"{_size(report['ddr_bytes'])}{against('ddr_bytes', 'min_ddr_bytes')} "
-        f"the minimum of {_size(report['min_ddr_bytes'])}",
-        "LX peak": f"{_size(report['lx_peak_bytes'])} of {_size(report['lx_bytes'])} per core",
+        "LPDDR5 traffic": f"{size_text(report['ddr_bytes'])}"
+        f"{against('ddr_bytes', 'min_ddr_bytes')} "
+        f"the minimum of {size_text(report['min_ddr_bytes'])}",
+        "LX peak": f"{size_text(report['lx_peak_bytes'])} of "
+        f"{size_text(report['lx_bytes'])} per core",
         "With copies": f"{report['latency_us']:,.1f} us a call, of which {report['copies']} copies "
         f"take {report['copy_us']:,.1f} us (assumed); "
         f"{report['calls_per_s'] or 0:,.1f} calls a second",
         "LPDDR5 used": "{} of {}: weights {}, state {}".format(
-            *(_size(report[f"{name}_bytes"]) for name in ("memory", "card", "weight", "state"))
+            *(size_text(report[f"{name}_bytes"]) for name in ("memory", "card", "weight", "state"))
         ),
         "Device": "ops {}, restickifies {restickifies}, launches {launches}, cores {cores}".format(
             len(report["ops"]), **report
@@ -150,8 +157,8 @@ def _ops(report: dict[str, Any]) -> Table:
             op["opfunc"] + "~" * op["extrapolated"] + "*" * op["narrowed"],
             1 + len(repeats),
             "x".join(map(str, op["sizes"])),
-            " ".join(f"{loop}={n}" for loop, n in op["splits"].items() if n > 1) or "-",
-            _size(op["ddr_bytes"] * (1 + len(repeats))),
+            split_text(op["splits"]) or "-",
+            size_text(op["ddr_bytes"] * (1 + len(repeats))),
             f"{op['time_us'] * (1 + len(repeats)):,.1f}",
             _short(op["source"]) + ", ..." * any(x["source"] != op["source"] for x in repeats),
         )
@@ -159,7 +166,7 @@ def _ops(report: dict[str, Any]) -> Table:
     ]
     if rest := [op for ops in groups[ROWS:] for op in ops]:
         traffic, time = (sum(op[name] for op in rest) for name in ("ddr_bytes", "time_us"))
-        rows.append(("others", len(rest), "", "", _size(traffic), f"{time:,.1f}", ""))
+        rows.append(("others", len(rest), "", "", size_text(traffic), f"{time:,.1f}", ""))
     return table(["Op", ">Count", "Sizes", "Split", ">LPDDR5", ">us", "Source"], rows)
 
 
@@ -175,8 +182,3 @@ def _unconfirmed(report: dict[str, Any]) -> Table:
 def _short(source: str) -> str:
     place, bracket, module = source.partition(" (")
     return os.path.basename(place) + bracket + module
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count} B"

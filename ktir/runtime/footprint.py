@@ -40,7 +40,7 @@ def memory_of(variants: Iterable[Variant], apart: bool = False) -> int:
 
 def figures_of(name: str, variant: Variant) -> dict[str, object]:
     """Gives the main figures of one call, for a list of entry points or of programs."""
-    report = variant.report().to_dict()
+    report = variant.report().totals()
     return {"name": name} | {figure: report[figure] for figure in _FIGURES}
 
 

@@ -71,7 +71,7 @@ class Costs:
 
     def _read(self, module: ir.Operation) -> Cost:
         report = build_report(module, (), str)
-        if left_out := report.to_dict()["left_out"]:
+        if left_out := report.totals()["left_out"]:
             raise UnsupportedError(left_out)
         times: dict[str, float] = Counter()
         launches: dict[int, int] = {}
