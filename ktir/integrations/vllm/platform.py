@@ -1,5 +1,6 @@
 """The simulated card as a platform of vLLM's, with the defaults that suit it."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -59,17 +60,8 @@ class KtirPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm.engine.arg_utils import EngineArgs
-        from vllm.model_executor.models import registry
-        from vllm.usage.usage_lib import UsageContext
-
         require_vllm()
-        # vLLM has no hook for these two defaults, and later nobody can tell them from a user's.
-        uses = None, *UsageContext
-        defaults = dict.fromkeys(uses, STEP_TOKENS), dict.fromkeys(uses, MAX_SEQUENCES)
-        EngineArgs.get_batch_defaults = staticmethod(lambda world_size: defaults)
-        # To keep CUDA from starting, vLLM looks at a model's class in a new process, which is slow.
-        registry._run_in_subprocess = lambda look: look()
+        _patch_vllm()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -100,3 +92,26 @@ class KtirPlatform(Platform):
         from ktir.integrations.vllm.support import require_supported_request
 
         require_supported_request(processed_inputs, params)
+
+
+@functools.cache
+def _patch_vllm() -> None:
+    """Makes the three changes for which vLLM has no hook."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.models import registry
+    from vllm.usage.usage_lib import UsageContext
+
+    # By the time that a platform sees these two, it cannot tell a default from a user's choice.
+    uses = None, *UsageContext
+    defaults = dict.fromkeys(uses, STEP_TOKENS), dict.fromkeys(uses, MAX_SEQUENCES)
+    EngineArgs.get_batch_defaults = staticmethod(lambda world_size: defaults)
+
+    # To keep CUDA from starting, vLLM looks at a model's class in a new process, which is slow.
+    registry._run_in_subprocess = lambda look: look()
+
+    # Its classes for vision-language models import torchvision. Only their text is served here, so
+    # vLLM is shown a plain decoder instead. None of its classes is ever run.
+    known = registry.ModelRegistry.models
+    for name in [*registry._MULTIMODAL_MODELS]:
+        if name.endswith("ForConditionalGeneration"):
+            known[name] = known["LlamaForCausalLM"]

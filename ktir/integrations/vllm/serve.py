@@ -40,4 +40,9 @@ def serve(arguments: Sequence[str], options: Mapping[str, object]) -> None:
     configure_logging_from_args(flags)
     command = ServeSubcommand()
     command.validate(flags)
-    command.cmd(flags)
+    try:
+        command.cmd(flags)
+    except (
+        RuntimeError
+    ) as error:  # The engine has a process of its own, which has logged the cause.
+        raise Error(f"vLLM stopped: {error}") from error

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers as hf
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
@@ -86,6 +87,20 @@ def test_a_hybrid_without_prefix_caching(start):
     llm = start(model, max_num_seqs=2, enable_prefix_caching=False)
     assert llm.model_config.max_model_len == 2048
     assert worst_error(model, generate(llm, PROMPTS[2:5], max_tokens=3)) <= 0.02
+
+
+def test_a_vision_language_checkpoint_serves_text(start):
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "image_size": 32}
+    text = decoder("gemma3_text", sliding_window=12, num_hidden_layers=1).config
+    config = hf.Gemma3Config(
+        text_config=text,
+        vision_config=tower | {"num_attention_heads": 2},
+        mm_tokens_per_image=4,
+        image_token_index=300,
+    )
+    model = hf.Gemma3ForConditionalGeneration(config).eval().half()
+    llm = start(model, max_model_len=128)
+    assert worst_error(model, generate(llm, PROMPTS[3:4], max_tokens=2)) <= 0.02
 
 
 @pytest.mark.parametrize(

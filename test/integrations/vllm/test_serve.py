@@ -162,9 +162,9 @@ def test_memory_stays_level_and_no_request_sees_anothers_cache(server):
 
     model = hf.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     with torch.no_grad():
-        cache = model(prompts[:, :-1], logits_to_keep=1).past_key_values
+        cache = model(prompts[:, :-1], logits_to_keep=1).cache
         cache.batch_repeat_interleave(8)
-        expected = model(asked[:, -1:], past_key_values=cache).logits[:, 0].log_softmax(-1)
+        expected = model(asked[:, -1:], cache=cache).logits[:, 0].log_softmax(-1)
     errors = [abs(row[token] - x) for row, (token, x, _) in zip(expected, replies, strict=True)]
     assert max(errors) <= 0.05
     salted = server.complete(asked[-1].tolist(), extra_body={"cache_salt": "another tenant"})
