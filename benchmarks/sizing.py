@@ -1,6 +1,7 @@
 """Plan whole large models on `meta`. Compile times are set against a peer in the same run.
 
 python benchmarks/sizing.py [sweep] [lone] [listed] [llama] [published] [later] [lora] [--page FILE]
+.venv-vllm/bin/python benchmarks/sizing.py [rates] [served] [--page FILE]
 """
 
 import argparse
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 import ktir
+from ktir.target import TORCH_SPYRE_GAP_NS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from helpers.models import granite_8b
@@ -50,6 +52,31 @@ def lone(_):
     _, export = timed(lambda: torch.export.export(model, (), inputs | {"use_cache": False}))
     _, seconds = timed(lambda: ktir.size(model, 1, 1, 2048))
     print(f"One configuration: {seconds:.2f} s, {seconds / export:.2f} exports (<= 0.5)")
+
+
+def rates(options):
+    """Eight rates on three sizes of replica, once vLLM is imported and the tools have run."""
+    model, inputs = granite_8b()
+    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    small = hf.GraniteConfig(hidden_size=64, num_attention_heads=1, num_hidden_layers=1)
+    ktir.size(small, 1, 1, rate=1, prompt=2, output=1, requests=1)
+    _, export = timed(lambda: torch.export.export(model, (), inputs | {"use_cache": False}))
+    load = {"rate": (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4), "prompt": 1100, "output": 64}
+    sizing, seconds = timed(lambda: ktir.size(model, (1, 2, 4), **load))
+    print(sizing)
+    print(f"{len(sizing.rows)} rows: {seconds:.1f} s, {seconds / export:.1f} exports (<= 10)")
+    if options.page:
+        sizing.write_html(options.page, "Granite 3 8B")
+
+
+def served(_):
+    """IBM's published run under vLLM: 32 prompts at once. Gaps between launches vary."""
+    model, _ = granite_8b()
+    load = {"rate": 1e9, "prompt": 1100, "output": 64, "requests": 32}
+    for gap in 0, TORCH_SPYRE_GAP_NS:
+        target = ktir.Target(launch_gap_ns=gap)
+        for row in ktir.size(model, 1, quantize=(None, "fp8"), target=target, **load).rows:
+            print(f"Gaps of {gap} ns, {row['format']}: {row['busy_ms'] / 1000:.1f} s")
 
 
 def listed(_):
@@ -148,7 +175,8 @@ def lora(_):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parts = {part.__name__: part for part in (sweep, lone, listed, llama, published, later, lora)}
-    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parts |= {part.__name__: part for part in (rates, served)}  # these need vLLM
     parser.add_argument("--page", help="where to write the sweep's page")
     options = parser.parse_args()
     for part in options.parts:

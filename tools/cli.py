@@ -80,17 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.set_defaults(load_pass_plugin=[], passes=None)
     _add_plain_options(serve.add_argument_group("compiling"))
     text = "model a deployment from its config: cards, memory, latency and throughput"
-    add = commands.add_parser("size", help=text, description=text).add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json")
-    for name, default in ("cards", "1,2,4,8"), ("batch", "1"), ("context", "2048"):
-        add(f"--{name}", type=_counts, default=default, metavar="N,...", help=f"({default})")
-    add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
-    add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
-    add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")
-    add("--target", metavar="FILE", help=_TARGET_HELP)
-    add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
-    add("-o", "--output", metavar="FILE", help="write a page that plots throughput against latency")
-    add("--json", action="store_true", help="print one JSON object")
+    _add_sizing(commands.add_parser("size", help=text, description=text))
     text = "find which unconfirmed readings of the back end hold on a card, and time kernels on it"
     add = commands.add_parser("probe", help=text, description=text).add_argument
     add("--runtime", choices=RUNTIMES, default=RUNTIMES[0], help=f"({RUNTIMES[0]})")
@@ -98,6 +88,29 @@ def build_parser() -> argparse.ArgumentParser:
     add("--target", metavar="FILE", help="the card whose times the interpreter models")
     add("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _add_sizing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, folder, config.json or PEFT adapter")
+    add("--cards", type=_counts, default="1,2,4,8", metavar="N,...", help="(1,2,4,8)")
+    add("--batch", type=_counts, metavar="N,...", help="(1, or under load at most 32)")
+    add("--context", type=_counts, metavar="N,...", help="(2048, or the longest request)")
+    add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
+    add("--cache-dtype", choices=("fp8",), help="keep keys and values in 8 bits")
+    add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
+    add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")
+    add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
+    add("--target", metavar="FILE", help=_TARGET_HELP)
+    add("-o", dest="page", metavar="FILE", help="write a page with plots")
+    add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("under load, which needs vLLM").add_argument
+    add("--rate", type=_rates, metavar="R,...", help="requests a second")
+    add("--prompt", type=_count, metavar="N", help="the tokens in each request (1024)")
+    add("--output", type=_count, metavar="N", help="the tokens in each answer (64)")
+    add("--requests", type=_count, metavar="N", help="how many one replica gets (200)")
+    add("--seed", type=int, metavar="N", help="that of their times (0)")
+    add("--trace", metavar="FILE", help="requests in CSV, with the columns time, prompt and output")
 
 
 def _shared_flags() -> shell.Parser:
@@ -232,6 +245,10 @@ def _words(text: str) -> list[str]:
 
 def _counts(text: str) -> list[int]:
     return list(map(_count, _words(text)))
+
+
+def _rates(text: str) -> list[float]:
+    return list(map(_threshold, _words(text)))
 
 
 def _threshold(text: str) -> float:

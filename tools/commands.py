@@ -134,14 +134,15 @@ def generate(flags: argparse.Namespace) -> Outcome:
 
 
 def size(flags: argparse.Namespace) -> Outcome:
-    swept = {name: getattr(flags, name) for name in ("cards", "batch", "context", "quantize")}
-    limits = {"first_token_ms": flags.first_token_ms, "next_token_ms": flags.next_token_ms}
-    name, target = flags.model.removeprefix("hf:"), target_from(flags)
-    sizing = ktir.size(name, **swept, **limits, tp_plan=flags.tp_plan, target=target)
-    if flags.output:
-        sizing.write_html(flags.output, title=flags.model)
+    names = ("cards", "batch", "context", "quantize", "cache_dtype", "tp_plan")
+    limits = ("first_token_ms", "next_token_ms")
+    load = ("rate", "prompt", "output", "requests", "seed", "trace")
+    given = {name: getattr(flags, name) for name in (*names, *limits, *load)}
+    sizing = ktir.size(flags.model.removeprefix("hf:"), **given, target=target_from(flags))
+    if flags.page:
+        sizing.write_html(flags.page, title=flags.model)
     return Outcome(
-        sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.output] * bool(flags.output)))
+        sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.page] * bool(flags.page)))
     )
 
 

@@ -1,6 +1,6 @@
 """`ktir.size`: how many cards a model needs, from the plans of the programs that would serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import product
 from math import inf
@@ -11,42 +11,76 @@ from ktir.dialect.context import mlir_context
 from ktir.errors import Error
 from ktir.runtime.compilation import log
 from ktir.runtime.settings import settings_for
-from ktir.sizing.batches import FIGURES, batch_figures
+from ktir.sizing import batches, load
 from ktir.sizing.costs import Costs
+from ktir.sizing.load_result import LoadSizing
 from ktir.sizing.result import Row, Sizing
+from ktir.sizing.servers import Servers
+from ktir.sizing.trace_file import read_trace
+from ktir.sizing.traffic import Poisson, Trace, Traffic
 from ktir.support.collector import paused_collector
+from ktir.support.files import StrPath
 from ktir.target import Target
+
+_POISSON = {"prompt": 1024, "output": 64, "requests": 200, "seed": 0}
+_MOST_TOKENS = 10**8
 
 
 def size(
     model: object,
     cards: int | Sequence[int] = (1, 2, 4, 8),
-    batch: int | Sequence[int] = 1,
-    context: int | Sequence[int] = 2048,
+    batch: int | Sequence[int] | None = None,
+    context: int | Sequence[int] | None = None,
     quantize: str | Sequence[str | None] | None = None,
     *,
     first_token_ms: float | None = None,
     next_token_ms: float | None = None,
+    rate: float | Sequence[float] | None = None,
+    prompt: int | None = None,
+    output: int | None = None,
+    requests: int | None = None,
+    seed: int | None = None,
+    trace: StrPath | None = None,
+    cache_dtype: str | None = None,
     tp_plan: object = None,
     target: Target | None = None,
 ) -> Sizing:
     """Model each combination of the values given. No weights are loaded.
 
+    With a `rate` or a `trace`, it models a server under that load, and needs vLLM.
+
     Args:
-        model: A Hugging Face name, folder, config or model.
-        cards: Numbers of cards.
-        batch: Numbers of sequences that are served at once.
-        context: Their lengths in tokens.
+        model: A Hugging Face name, folder, config or model, or a PEFT adapter.
+        cards: Numbers of cards. Under load, they are those of one replica.
+        batch: Numbers of sequences that are served at once: 1, or under load at most 32.
+        context: Their lengths in tokens: 2048, or under load at most that of the longest request.
         quantize: Formats as for `ktir.compile`, with `None` or `"none"` for the model's own.
         first_token_ms: A limit on the time to the first token, for choosing the fewest cards.
+            Under load, it is on the 99th percentile.
         next_token_ms: One on the time between tokens.
+        rate: Requests a second. They are Poisson arrivals, or else the trace at this mean rate.
+        prompt: The tokens in each Poisson request (1024).
+        output: The tokens in each answer (64).
+        requests: How many of them one replica gets (200).
+        seed: That of their times (0).
+        trace: A CSV file of requests, with the columns `time`, `prompt` and `output`.
+        cache_dtype: As for `ktir.compile_generator`.
         tp_plan: As for `ktir.compile`.
         target: As for `ktir.compile`.
     """
     from ktir.integrations.hugging_face.workloads import Workloads
 
-    counts = [_counts(*each) for each in (("cards", cards), ("batch", batch), ("context", context))]
-    if not (formats := _listed(["none" if x is None else x for x in _listed(quantize)])):
+    poisson = {"prompt": prompt, "output": output, "requests": requests, "seed": seed}
+    traffic = _traffic(rate, trace, {name: x for name, x in poisson.items() if x is not None})
+    swept: dict[str, list[Any]] = {} if traffic is None else {"rate": _rates(rate, traffic)}
+    batch = (32 if traffic else 1) if batch is None else batch
+    context = (traffic.longest if traffic else 2048) if context is None else context
+    counts = {"cards": cards, "batch": batch, "context": context}
+    swept |= {name: _counts(name, values) for name, values in counts.items()}
+    if traffic and traffic.longest > min(swept["context"]):
+        raise Error(f"the context must hold the longest request, of {traffic.longest:,} tokens")
+    swept["quantize"] = _listed(["none" if x is None else x for x in _listed(quantize)])
+    if not swept["quantize"]:
         raise Error("quantize must list at least one format")
     limits = {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms}
     for name, limit in limits.items():
@@ -57,30 +91,84 @@ def size(
     ):
         kind = type(model).__name__
         raise Error(f"model must be a Hugging Face name, folder, config or model, not a {kind}")
-    for count, format in product(counts[0], formats):
+    for count, format in product(swept["cards"], swept["quantize"]):
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
+
     with paused_collector():
-        workloads = Workloads(model, {})
-    target = target or Target()
-    costs = cache(lambda n, format: Costs(workloads.skeleton, n, format, tp_plan, target))
-    choices: list[Any] = list(product(*counts, formats))
-    rows = []
+        workloads = Workloads(model, cache_dtype)
+    card, own = target or Target(), workloads.skeleton.format
+    costs = cache(lambda n, format: Costs(workloads.skeleton, n, format, tp_plan, card))
+
+    def of_batch(row: Row) -> Row:
+        with paused_collector():
+            workload = workloads.serving(row["batch"], row["context"])
+        return batches.batch_figures(workload, costs(row["cards"], row["quantize"]), row, card)
+
+    if traffic is None:
+        with mlir_context():
+            rows = _sweep(swept, own, dict.fromkeys(batches.FIGURES), of_batch)
+            return Sizing(rows, limits, tuple(workloads.left_out(sees_images=True)))
+
+    servers = Servers(workloads, card)
+
+    @cache
+    def deployment(cards: int, batch: int, context: int, quantize: str) -> load.Deployment:
+        replica = servers.replica(cards, batch, context, costs(cards, quantize))
+        return load.Deployment(replica, traffic, cards, batch)
+
+    def under_load(row: Row) -> Row:
+        chosen = deployment(*(row[name] for name in (*counts, "quantize")))
+        return chosen.figures(row["rate"], limits, card)
+
     with mlir_context():
-        for number, choice in enumerate(choices, start=1):
-            log.info(
-                "Sizing %d of %d: cards %d, batch %d, context %d, %s", number, len(choices), *choice
-            )
-            row: Row = dict(zip(("cards", "batch", "context", "quantize"), choice, strict=True))
-            row["format"] = _format_name(workloads.skeleton.format, row["quantize"])
-            row |= {"fits": False, "reason": None} | dict.fromkeys(FIGURES)
-            try:
-                with paused_collector():
-                    workload = workloads.serving(row["batch"], row["context"])
-                row |= batch_figures(workload, costs(row["cards"], row["quantize"]), row, target)
-            except Error as error:
-                row["reason"] = str(error).partition("\n")[0]
-            rows.append(row)
-        return Sizing(rows, limits, tuple(workloads.left_out))
+        unknown = {"replicas": 1, "sustained": False} | dict.fromkeys(load.FIGURES)
+        rows = _sweep(swept, own, unknown, under_load)
+        return LoadSizing(rows, limits, tuple(workloads.left_out(sees_images=False)))
+
+
+def _sweep(
+    swept: Mapping[str, list[Any]], own: str | None, unknown: Row, figures: Callable[[Row], Row]
+) -> list[Row]:
+    """Gives a row for each combination. `own` is the format of a quantised checkpoint."""
+    rows: list[Row] = [dict(zip(swept, x, strict=True)) for x in product(*swept.values())]
+    for number, row in enumerate(rows, start=1):
+        choice = ", ".join(f"{name} {value}" for name, value in row.items())
+        log.info("Sizing %d of %d: %s", number, len(rows), choice)
+        row["format"] = _format_name(own, row["quantize"])
+        row |= {"fits": False, "reason": None} | unknown
+        try:
+            row |= figures(row)
+        except Error as error:
+            row["reason"] = str(error).partition("\n")[0]
+    return rows
+
+
+def _traffic(rate: object, trace: StrPath | None, given: dict[str, int]) -> Traffic | None:
+    if given and (rate is None or trace is not None):
+        raise Error(f"{next(iter(given))} is for Poisson arrivals, so give a rate and no trace")
+    if trace is not None:
+        if not isinstance(trace, str | PathLike):
+            raise Error(f"trace must be the path of a CSV file, but is {trace!r}")
+        return read_trace(trace)
+    for name, value in given.items():
+        least = 0 if name == "seed" else 1
+        if type(value) is not int or value < least:
+            raise Error(f"{name} must be a whole number of at least {least}, but is {value!r}")
+    traffic = Poisson(*(_POISSON | given).values())
+    if (tokens := traffic.count * traffic.longest) > _MOST_TOKENS:
+        raise Error(f"the requests have {tokens:,} tokens, but at most {_MOST_TOKENS:,} can be run")
+    return None if rate is None else traffic
+
+
+def _rates(values: object, traffic: Traffic) -> list[float | None]:
+    if values is None:
+        return [traffic.rate]
+    rates = _listed(values)
+    if not rates or not all(isinstance(x, int | float) and 1e-6 <= x <= 1e9 for x in rates):
+        raise Error(f"rate must be numbers from 0.000001 to 1,000,000,000, but is {values!r}")
+    if isinstance(traffic, Trace) and traffic.rate is None:
+        raise Error("the trace's requests all come at once, so it cannot be given a rate")
+    return list(dict.fromkeys(map(float, rates)))
 
 
 def _format_name(own: str | None, quantize: str) -> str:

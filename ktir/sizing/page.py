@@ -1,9 +1,9 @@
-"""A sizing as one HTML file with no script: a plot of throughput against latency, and the table."""
+"""A sizing as one HTML file with no script: its plots, and its table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from html import escape
-from math import log10
-from typing import Any
+from math import ceil, floor, log10
+from typing import NamedTuple
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 880, 440, 72, 48, 24
 _COLOURS = ("#0f62fe", "#d02670", "#007d79", "#b28600", "#8a3ffc", "#fa4d56", "#198038", "#6f6f6f")
@@ -18,14 +18,30 @@ table { font-size: 13px; border-collapse: collapse;
 th, td { padding: .2rem .55rem; border-bottom: 1px solid #8884; text-align: left }
 .number { text-align: right }
 """
-_LEGEND = (
-    "Each label is batch × context. Hollow points are quantised. Up and to the left is better."  # noqa: RUF001
-)
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    cards: int
+    """It decides the colour."""
+    label: str
+    hint: str
+    is_hollow: bool
+    line: Hashable = None
+    """Points that have the same one are joined."""
+
+
+class Plot(NamedTuple):
+    across: str
+    up: str
+    points: Sequence[Point]
+    legend: str
 
 
 def render_page(
     title: str,
-    rows: Sequence[dict[str, Any]],
+    plots: Sequence[Plot],
     columns: Sequence[str],
     cells: Sequence[Sequence[str]],
     notes: Sequence[str],
@@ -43,7 +59,7 @@ def render_page(
             '<meta name=viewport content="width=device-width">',
             f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
             *(f"<p><b>{escape(warning)}</b></p>" for warning in warnings),
-            *_plot([row for row in rows if row["fits"]]),
+            *(part for plot in plots if plot.points for part in _plot(plot)),
             f"<div><table>{''.join(table)}</table></div>",
             *(f"<p>{escape(note)}</p>" for note in notes),
         ]
@@ -56,7 +72,8 @@ class _Axis:
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
         self._low, self._high = log10(min(values) / 1.5), log10(max(values) * 1.5)
         self._start, self._length = start, end - start
-        steps = (n * 10.0**power for power in range(-4, 10) for n in (1, 2, 5))
+        powers = range(floor(self._low), ceil(self._high))
+        steps = (n * 10.0**power for power in powers for n in (1, 2, 5))
         self.ticks = [step for step in steps if self._low <= log10(step) <= self._high]
 
     def __call__(self, value: float) -> int:
@@ -64,41 +81,39 @@ class _Axis:
         return round(self._start + share * self._length)
 
 
-def _plot(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if not rows:
-        return
-    across, up, labels = (
-        ("next_token_ms", "tokens_per_s", ("ms between tokens", "tokens per second"))
-        if rows[0]["next_token_ms"]
-        else ("first_token_ms", "sequences_per_s", ("ms for a batch", "sequences per second"))
-    )
-    floor, right = _HEIGHT - _BOTTOM, _WIDTH - _EDGE
-    x = _Axis([row[across] for row in rows], _LEFT, right)
-    y = _Axis([row[up] for row in rows], floor, _EDGE)
-    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role=img aria-label="{" and ".join(labels)}">'
+def _plot(plot: Plot) -> Iterator[str]:
+    bottom, right, points = _HEIGHT - _BOTTOM, _WIDTH - _EDGE, plot.points
+    x = _Axis([point.x for point in points], _LEFT, right)
+    y = _Axis([point.y for point in points], bottom, _EDGE)
+    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role=img aria-label="{plot.up} by {plot.across}">'
     for tick in x.ticks:
-        yield f'<line x1={x(tick)} x2={x(tick)} y1={_EDGE} y2="{floor}"/>'
-        yield _text(x(tick), floor + 16, f"{tick:,g}", "middle")
+        yield f'<line x1={x(tick)} x2={x(tick)} y1={_EDGE} y2="{bottom}"/>'
+        yield _text(x(tick), bottom + 16, f"{tick:,g}", "middle")
     for tick in y.ticks:
         yield f'<line x1={_LEFT} x2={right} y1={y(tick)} y2="{y(tick)}"/>'
         yield _text(_LEFT - 6, y(tick) + 4, f"{tick:,g}", "end")
-    yield _text(_WIDTH // 2, _HEIGHT - 8, f"{labels[0]}, modelled", "middle")
-    yield _text(0, 12, labels[1], "start")
-    colours = dict(zip(sorted({row["cards"] for row in rows}), _COLOURS, strict=False))
+    yield _text(_WIDTH // 2, _HEIGHT - 8, plot.across, "middle")
+    yield _text(0, 12, plot.up, "start")
+    colours = dict(zip(sorted({point.cards for point in points}), _COLOURS, strict=False))
     for number, (cards, colour) in enumerate(reversed(colours.items())):
         name = f"● {cards} card{'s' * (cards > 1)}"
-        yield f"<g fill={colour}>{_text(right - 80 * number, 12, name, 'end')}</g>"
+        yield f"<g fill={colour}>{_text(right - 70 * number, 12, name, 'end')}</g>"
+    for line, cards in {point.line: point.cards for point in points if point.line}.items():
+        path = " ".join(f"{x(p.x)},{y(p.y)}" for p in sorted(p for p in points if p.line == line))
+        yield f'<polyline fill=none stroke={colours[cards]} points="{path}"/>'
     taken: list[tuple[int, int]] = []
-    for row in rows:
-        at, colour = (x(row[across]), y(row[up])), colours[row["cards"]]
-        fill = colour if row["format"] == "float16" else "transparent"
-        hint = "cards {cards}, batch {batch}, context {context}, {format}".format(**row)
+    for point in points:
+        at, colour = (x(point.x), y(point.y)), colours[point.cards]
+        fill = "Canvas" if point.is_hollow else colour
         yield f"<circle cx={at[0]} cy={at[1]} r=5 stroke={colour} stroke-width=2 fill={fill}>"
-        yield f"<title>{escape(hint)}</title></circle>"
-        if not any(abs(a - at[0]) < 64 and abs(b - at[1]) < 12 for a, b in taken):
+        yield f"<title>{escape(point.hint)}</title></circle>"
+        is_crowded = any(
+            abs(a - at[0]) < 8 * len(point.label) and abs(b - at[1]) < 12 for a, b in taken
+        )
+        if point.label and not is_crowded:
             taken.append(at)
-            yield _text(at[0] + 8, at[1] - 6, f"{row['batch']}×{row['context']}", "start")  # noqa: RUF001
-    yield f"</svg><p>{_LEGEND}</p>"
+            yield _text(at[0] + 8, at[1] - 6, point.label, "start")
+    yield f"</svg><p>{plot.legend}</p>"
 
 
 def _text(x: int, y: int, text: str, anchor: str) -> str:

@@ -1,18 +1,19 @@
 """What `ktir.size` found, as data and as a table."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ktir.report.table import plain_text, table
-from ktir.sizing.page import render_page
+from ktir.sizing.page import Plot, Point, render_page
 from ktir.support.files import StrPath, atomic_file
 from ktir.target import WATTS
 
 Row = dict[str, Any]
 """Figures by their names, in types that `json` can write."""
+Limits = dict[str, float | None]
 
 NOTE = (
     "All of this is modelled; nothing ran on a card. Memory is one card's. The first token is that "
@@ -38,48 +39,77 @@ _COLUMNS = {
     "Next bound by": "{next_token_bound}",
 }
 
+_LEGEND = (
+    "Each label is batch × context. Hollow points are quantised. Up and to the left is better."  # noqa: RUF001
+)
+
 
 @dataclass(frozen=True, repr=False)
 class Sizing:
     """It prints as a table."""
 
-    rows: list[dict[str, Any]]
-    limits: dict[str, float | None]
+    rows: list[Row]
+    limits: Limits
     left_out: tuple[str, ...] = ()
     """The parts of the model that no figure counts."""
 
+    _columns: ClassVar[dict[str, str]] = _COLUMNS
+    _note: ClassVar[str] = NOTE
+    _load: ClassVar[tuple[str, ...]] = "batch", "context"
+    """The keys of a row that say what is asked of the cards."""
+
     def to_dict(self) -> dict[str, Any]:
-        """`fewest_cards` has, for each batch and context, the least that meet the limits."""
+        """`fewest_cards` has, for each load, the least that meet the limits."""
         fewest = {}
         for row in self.rows:
-            load = {name: row[name] for name in ("batch", "context")}
+            load = {name: row[name] for name in self._load}
             meeting = [x for x in self.rows if load.items() <= x.items() and self._meets(x)]
-            best = min(meeting, key=lambda x: x["cards"], default={})
-            fewest[*load.values()] = load | {
-                name: best.get(name) for name in ("cards", "quantize", "format")
-            }
+            fewest[*load.values()] = load | self._fewest(meeting)
         found = {"rows": self.rows, "fewest_cards": [*fewest.values()], **self.limits}
-        return found | {"left_out": list(self.left_out), "note": NOTE}
+        return found | {"left_out": list(self.left_out), "note": self._note}
 
     def write_html(self, path: StrPath, title: str = "ktir size") -> None:
-        """Write one self-contained page, which plots throughput against latency."""
-        columns, cells = self._cells()
-        page = render_page(
-            title, self.rows, columns, cells, [*self._findings(), NOTE], self._warnings()
-        )
+        """Write one self-contained page, with plots and the table."""
+        plots = self._plots([row for row in self.rows if row["fits"]])
+        notes = [*self._findings(), self._note]
+        page = render_page(title, plots, *self._cells(), notes, self._warnings())
         with atomic_file(path) as file:
             file.write_text(page, encoding="utf-8")
 
     def __rich__(self) -> RenderableType:
         top, findings = map(Text, self._warnings()), map(Text, self._findings())
-        return Group(*top, table(*self._cells()), *findings, Text(NOTE, style="dim"))
+        return Group(*top, table(*self._cells()), *findings, Text(self._note, style="dim"))
 
     def __repr__(self) -> str:
         return plain_text(self.__rich__())
 
-    def _meets(self, row: dict[str, Any]) -> bool:
+    def _meets(self, row: Row) -> bool:
         limits = ((row[name], limit) for name, limit in self.limits.items() if limit is not None)
         return row["fits"] and all(time is not None and time <= limit for time, limit in limits)
+
+    def _fewest(self, meeting: list[Row]) -> Row:
+        best = min(meeting, key=lambda x: x["cards"], default={})
+        return {name: best.get(name) for name in ("cards", "quantize", "format")}
+
+    def _plots(self, rows: list[Row]) -> list[Plot]:
+        across, up, *labels = (
+            ("first_token_ms", "sequences_per_s", "ms for a batch", "sequences per second")
+            if any(row["sequences_per_s"] for row in rows)
+            else ("next_token_ms", "tokens_per_s", "ms between tokens", "tokens per second")
+        )
+        hint = "cards {cards}, batch {batch}, context {context}, {format}"
+        points = [
+            Point(
+                row[across],
+                row[up],
+                row["cards"],
+                label=f"{row['batch']}×{row['context']}",  # noqa: RUF001
+                hint=hint.format(**row),
+                is_hollow=row["format"] != "float16",
+            )
+            for row in rows
+        ]
+        return [Plot(f"{labels[0]}, modelled", labels[1], points, _LEGEND)]
 
     def _warnings(self) -> list[str]:
         lines = []
@@ -87,36 +117,36 @@ class Sizing:
             parts = " and ".join(self.left_out)
             lines.append(f"Only the decoder is sized: no time or memory is counted for {parts}.")
         if self.limits.get("next_token_ms") is not None and any(
-            row["sequences_per_s"] for row in self.rows
+            row.get("sequences_per_s") for row in self.rows
         ):
             lines.append("This model is an encoder, which has no next token to meet a limit with.")
         return lines
 
     def _findings(self) -> list[str]:
         aim = "meet the limits" if any(x is not None for x in self.limits.values()) else "fit"
-        lines = [
-            f"Batch {each['batch']}, context {each['context']}: "
-            + (
-                f"the fewest cards that {aim} are {each['cards']}, in {each['format']}."
-                if each["cards"]
-                else f"none of these {aim}."
-            )
-            for each in self.to_dict()["fewest_cards"]
-        ]
+        lines = [self._finding(each, aim) for each in self.to_dict()["fewest_cards"]]
         reasons = (row["reason"] for row in self.rows if row["reason"] not in (None, "memory"))
         return [*lines, *(f"Refused: {reason}" for reason in dict.fromkeys(reasons))]
 
+    def _finding(self, best: Row, aim: str) -> str:
+        found = f"the fewest cards that {aim} are {best['cards']}, in {best['format']}"
+        found = found if best["cards"] else f"none of these {aim}"
+        return f"Batch {best['batch']}, context {best['context']}: {found}."
+
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         """Without the columns that no row fills."""
-        rows = [{name: _cell(form, row) for name, form in _COLUMNS.items()} for row in self.rows]
-        columns = [name for name in _COLUMNS if any(row[name] for row in rows)]
+        rows = [
+            {name: _cell(form, row) for name, form in self._columns.items()} for row in self.rows
+        ]
+        columns = [name for name in self._columns if any(row[name] for row in rows)]
         return columns, [[row[name] for name in columns] for row in rows]
 
 
-def _cell(form: str, row: dict[str, Any]) -> str:
+def _cell(form: str, row: Row) -> str:
     known = {name: value for name, value in row.items() if value is not None}
     known |= {name.replace("bytes", "gb"): x / 1e9 for name, x in known.items() if "bytes" in name}
     verdict = {None: "yes", "memory": "no"}.get(row["reason"], "refused")
+    known |= {name: "yes" if x else "no" for name, x in known.items() if isinstance(x, bool)}
     try:
         return form.format(**known, verdict=verdict)
     except KeyError:

@@ -1,7 +1,7 @@
 """The calls by which a model serves requests, traced from its config alone."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
@@ -24,10 +24,11 @@ from ktir.integrations.hugging_face.generation import Setup
 from ktir.integrations.hugging_face.lending import Lender
 from ktir.integrations.hugging_face.loading import random_inputs
 from ktir.integrations.hugging_face.paged_model import PagedModel
-from ktir.integrations.hugging_face.pages import SHORT_CHUNK, Step
+from ktir.integrations.hugging_face.pages import SHORT_CHUNK, Group, Step
 from ktir.integrations.hugging_face.rotary import fixed_length
 from ktir.integrations.hugging_face.skeleton import Skeleton
 from ktir.integrations.hugging_face.stand_in import generator_of
+from ktir.integrations.hugging_face.storage import require_cache_dtype
 from ktir.layout import round_up
 from ktir.program import Program
 from ktir.runtime.cards import Cards
@@ -57,9 +58,10 @@ class Workload(NamedTuple):
 class Workloads:
     """Traces a model's programs, each of them once."""
 
-    def __init__(self, source: object, options: Mapping[str, object]) -> None:
-        """`options` are those of `PagedModel` that change a trace."""
-        self.skeleton, self._options = Skeleton(source), {**options, "target": _ROOMY}
+    def __init__(self, source: object, cache_dtype: str | None) -> None:
+        require_cache_dtype(cache_dtype)
+        self.skeleton, self._cache_dtype = Skeleton(source), cache_dtype
+        self._options = {"cache_dtype": cache_dtype, "target": _ROOMY}
         self.model = model = self.skeleton.model
         self.decodes, config = self.skeleton.generates, model.config
         text = config.get_text_config()
@@ -92,23 +94,38 @@ class Workloads:
         if self._positions and length > self._positions:
             raise Error(f"the context is {length}, but the model has {self._positions} positions")
 
-    @property
-    def left_out(self) -> list[str]:
-        """The parts of the model that are not sized, such as "audio"."""
+    def left_out(self, sees_images: bool) -> list[str]:
+        """Names the parts of the model that are not sized, such as "audio"."""
         config = self.model.config
         if config.is_encoder_decoder or (text := config.get_text_config()) is config:
             return []
-        sized = [None, text, None if self._image is None else config.vision_config]
+        sized = [
+            None,
+            text,
+            *([config.vision_config] if sees_images and self._image is not None else []),
+        ]
         parts = (x for x in config.sub_configs if all(getattr(config, x) is not y for y in sized))
         return [name.removesuffix("_config").replace("_", " ") for name in parts]
 
-    def paged(self, max_length: int, max_batch: int) -> PagedModel:
-        return PagedModel(self.model, max_length, max_batch, self._options)
+    def whole_paged(self, max_length: int, max_batch: int) -> PagedModel:
+        """Gives the model with all of its layers, from which a server lays its cache out."""
+        self.require_positions(max_length)
+        return PagedModel(self.skeleton.whole(), max_length, max_batch, self._options)
+
+    def served(
+        self, max_length: int, max_batch: int, groups: Sequence[Group], pages: int, page: int
+    ) -> "PagedSteps":
+        """Gives the programs of a server that has these pools for the whole model."""
+        paged = PagedModel(self.model, max_length, max_batch, self._options)
+        kept = {layer for group in paged.groups for layer in group.layers}
+        cut = (x._replace(layers=tuple(n for n in x.layers if n in kept)) for x in groups)
+        paged.allocate([group for group in cut if group.layers], pages, page)
+        return PagedSteps(paged)
 
     @cached_property
     def _steps(self) -> "PagedSteps":
         """A step takes as long under any rotary frequencies, and over pools of any size."""
-        paged = self.paged(fixed_length(self.model) or SHORT_CHUNK, 1)
+        paged = PagedModel(self.model, fixed_length(self.model) or SHORT_CHUNK, 1, self._options)
         paged.make_pools(paged.groups, pages=128)
         return PagedSteps(paged)
 
@@ -176,7 +193,9 @@ class Workloads:
         states = torch.zeros(batch, length, width, dtype=torch.float16)
         given = {"encoder_outputs": (states,), "decoder_input_ids": torch.zeros(batch, 1).long()}
         program, lender = _Rehearsal(), Lender(context, _ROOMY.ddr_bytes)
-        generator = generator_of(self.model, Setup(program, self._new_entry, lender))
+        generator = generator_of(
+            self.model, Setup(program, self._new_entry, lender, self._cache_dtype)
+        )
         cache = generator(**given, use_cache=True).cache
         if context > 1:
             cache.advance(cache.extent.after(context - 2))
@@ -184,7 +203,7 @@ class Workloads:
         return program.traces[0], program.traces[-1], list(cache.state)
 
     def _new_entry(self, *args: object) -> Entry:
-        return empty_program(self.model, self._options, Writes.CARD)[1](*args)
+        return empty_program(self.model, {"target": _ROOMY}, Writes.CARD)[1](*args)
 
 
 class PagedSteps:

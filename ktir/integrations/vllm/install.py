@@ -3,6 +3,7 @@
 A pip extra cannot do that, since vLLM's wheel asks for CUDA's libraries and a torch of its own.
 """
 
+import os
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, requires, version
@@ -38,6 +39,14 @@ def require_vllm() -> None:
         ".venv-vllm/bin/ktir. Otherwise install ktir's wheel in a new environment, since vLLM "
         "needs an older NumPy, and there run `python -m ktir.integrations.vllm.install`"
     )
+
+
+def prepare_vllm() -> None:
+    """Chooses the plugin, and keeps vLLM to this machine. Call it before vLLM is imported."""
+    require_vllm()
+    os.environ["KTIR_VLLM"] = "1"
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM finds one by a public DNS server
 
 
 if __name__ == "__main__":

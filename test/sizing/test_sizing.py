@@ -100,6 +100,8 @@ def test_the_command_sizes_an_encoder(tmp_path, capsys):
     [
         *({"batch": 0}, {"batch": [[1]]}, {"cards": 9}, {"context": []}, {"model": None}),
         *({"quantize": "fp4"}, {"quantize": []}, {"quantize": [[]]}, {"next_token_ms": "3"}),
+        *({"rate": 0}, {"rate": []}, {"rate": float("nan")}, {"prompt": 5}, {"trace": 3}),
+        *({"output": 0, "rate": 1}, {"context": 64, "rate": 1}, {"cache_dtype": "fp4"}),
     ],
 )
 def test_bad_values(bad):
@@ -211,3 +213,14 @@ def test_a_quantised_checkpoint_is_named_by_its_format():
 def test_a_context_past_a_table_of_positions_is_refused():
     (row,) = ktir.size(hf.GPT2Config(n_layer=1), 1, 1, 2048).rows
     assert not row["fits"] and "has 1024 positions" in row["reason"]
+
+
+def test_an_fp8_cache_takes_about_half():
+    config = decoder("llama", head_dim=128).config
+    wide, narrow = (ktir.size(config, 1, 4, 256, cache_dtype=x).rows[0] for x in (None, "fp8"))
+    assert narrow["state_bytes"] / wide["state_bytes"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_only_a_decoder_is_sized_under_load():
+    with pytest.raises(ktir.UnsupportedError, match="only a decoder"):
+        ktir.size(hf.BertConfig(**SMALL), rate=1)
