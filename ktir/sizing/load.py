@@ -10,7 +10,7 @@ import numpy as np
 from ktir.sizing.load_result import meets
 from ktir.sizing.result import Limits, Row
 from ktir.sizing.servers import Replica
-from ktir.sizing.traffic import Arrival, Poisson, Traffic, burst
+from ktir.sizing.traffic import Arrival, Poisson, Traffic, backlog
 from ktir.target import WATTS, Target
 
 PERCENTILES = 50, 90, 99
@@ -43,9 +43,10 @@ class Deployment:
 
     @cached_property
     def _capacity(self) -> float:
-        """The requests a second that one replica finishes while it always has more waiting."""
-        arrivals = burst(self._traffic, self._batch)
-        return len(arrivals) / self._replica.serve(arrivals)[1]
+        """The requests a second that one replica takes on while it is full, and has more waiting."""
+        stamps, _ = self._replica.serve(backlog(self._traffic, self._batch))
+        begun = sorted(times[0] for times in stamps)[self._batch :]
+        return (len(begun) - 1) / (begun[-1] - begun[0])
 
     @cached_property
     def _alone(self) -> Row:

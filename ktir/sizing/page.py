@@ -9,7 +9,7 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 880, 440, 72, 48, 24
 _COLOURS = ("#0f62fe", "#d02670", "#007d79", "#b28600", "#8a3ffc", "#fa4d56", "#198038", "#6f6f6f")
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 84rem; margin: 2rem auto; padding: 0 1rem }
 svg { width: 100%; max-width: 55rem; font-size: 12px; fill: currentColor }
 line { stroke: #8884 }
 div { overflow-x: auto }

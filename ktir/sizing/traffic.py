@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
 from ktir.layout import round_up
 
-_MOST_IN_BURST = 512
+_MOST_IN_BACKLOG = 1024
 
 
 class Arrival(NamedTuple):
@@ -75,10 +76,15 @@ class Trace:
 Traffic = Poisson | Trace
 
 
-def burst(traffic: Traffic, batch: int) -> list[Arrival]:
-    """Gives enough of the traffic's requests, all at once, to keep whole batches full a while."""
+def backlog(traffic: Traffic, batch: int) -> list[Arrival]:
+    """Gives enough of the traffic's requests, all at once, to keep a server full for a while.
+
+    The answers of the first batch are cut to different lengths. Otherwise all sequences would begin
+    and end together, which wastes less than real arrivals do.
+    """
     sizes = traffic.sizes()
-    count = round_up(max(min(len(sizes), _MOST_IN_BURST), 6 * batch), batch)
-    if len(sizes) < count:
-        return (sizes * count)[:count]
-    return [sizes[n * len(sizes) // count] for n in range(count)]
+    count = round_up(max(min(len(sizes), _MOST_IN_BACKLOG), 5 * batch), batch) + 1
+    stride = max(len(sizes) / count, 1)
+    chosen = [sizes[int(n * stride) % len(sizes)] for n in range(count)]
+    first = (x._replace(output=ceil(x.output * n / batch)) for n, x in enumerate(chosen[:batch], 1))
+    return [*first, *chosen]

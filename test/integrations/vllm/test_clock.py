@@ -16,6 +16,7 @@ from ktir.tools import cli
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "vocab_size": 99}
 CONFIG = hf.LlamaConfig(**SMALL, num_hidden_layers=1)
 LOAD = {"batch": 2, "prompt": 20, "output": 4, "requests": 100}
+SLIDING = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
 
 
 def trace_of(folder, *requests):
@@ -26,7 +27,7 @@ def trace_of(folder, *requests):
 
 @pytest.mark.parametrize(
     ("name", "cards", "changes"),
-    [("llama", 2, {"num_hidden_layers": 4}), ("gemma2", 1, {}), ("granitemoehybrid", 1, {})],
+    [("llama", 2, {"num_hidden_layers": 4}), ("qwen2", 1, SLIDING), ("granitemoehybrid", 1, {})],
 )
 def test_the_clock_gives_the_time_of_the_same_requests_really_run(
     start, tmp_path, name, cards, changes
