@@ -1,7 +1,7 @@
 """`ktir.size`: how many cards a model needs, from the plans of the programs that would serve it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from math import inf
 from os import PathLike
@@ -97,12 +97,12 @@ def size(
     with paused_collector():
         workloads = Workloads(model, cache_dtype)
     card, own = target or Target(), workloads.skeleton.format
-    costs = cache(lambda n, format: Costs(workloads.skeleton, n, format, tp_plan, card))
+    costs = cache(lambda format, n: Costs(workloads.skeleton, n, format, tp_plan, card))
 
     def of_batch(row: Row) -> Row:
         with paused_collector():
             workload = workloads.serving(row["batch"], row["context"])
-        return batches.batch_figures(workload, costs(row["cards"], row["quantize"]), row, card)
+        return batches.batch_figures(workload, partial(costs, row["quantize"]), row, card)
 
     if traffic is None:
         with mlir_context():
@@ -113,7 +113,7 @@ def size(
 
     @cache
     def deployment(cards: int, batch: int, context: int, quantize: str) -> load.Deployment:
-        replica = servers.replica(cards, batch, context, costs(cards, quantize))
+        replica = servers.replica(cards, batch, context, costs(quantize, cards))
         return load.Deployment(replica, traffic, cards, batch)
 
     def under_load(row: Row) -> Row:

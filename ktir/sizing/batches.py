@@ -1,7 +1,7 @@
 """The figures for a batch of sequences that all have one length."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from ktir.sizing.costs import Cost, Costs, weight_bytes
@@ -15,9 +15,14 @@ FIGURES = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms 
 sequences_per_s first_token_bound next_token_bound joules_per_token""".split()  # noqa: SIM905
 
 
-def batch_figures(workload: "Workload", costs: Costs, row: Row, target: Target) -> Row:
+def batch_figures(
+    workload: "Workload", costs_on: Callable[[int], Costs], row: Row, target: Target
+) -> Row:
     """`row` has the `cards`, the `batch` and the `context`."""
+    costs = costs_on(row["cards"])
     first = [(costs.of(program), count) for program, count in workload.first.items()]
+    if workload.image is not None:
+        first.append((costs_on(1).of(workload.image), 1))
     programs = [cost for cost, _ in first]
     times, state_bytes = _times("first_token", first), 0
     if workload.next is None:

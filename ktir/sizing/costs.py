@@ -51,6 +51,7 @@ class Costs:
         from ktir.frontend.capture.precision import matmul_precision
 
         self._repeats: Callable[[str], int] = cache(skeleton.repeats)
+        self._is_cache = skeleton.is_cache
         self._cards, self._target, self._known = cards, target, dict[ir.Operation, Cost]()
         # On a card that is large enough, so that there is a figure for what does not fit.
         self._settings = settings_for(
@@ -82,14 +83,13 @@ class Costs:
             times[bound] += repeats * op.time_us
         times["launch gaps"] = sum(launches.values()) * self._target.launch_gap_ns / 1000
         times["collectives"] = sum(self._collectives(module))
-        # A weight that several layers are made from, such as a table of positions, is held once.
-        weights = {
-            key: size * min(map(self._repeats, key.names), default=1)
-            for key, size in resident_buffers(module, kinds=("weight",)).items()
-        }
-        state = Counter[str]()
-        for key, size in resident_buffers(module, kinds=("buffer",)).items():
-            state.update(dict.fromkeys(key.names[:1], size))
+        weights, state = {}, Counter[str]()
+        for key, size in resident_buffers(module, kinds=("weight", "buffer")).items():
+            # A cache that a step only reads, as that of an encoder's output, is of the first kind.
+            if caches := list(filter(self._is_cache, key.names)):
+                state[caches[0]] += size
+            else:
+                weights[key] = size * min(map(self._repeats, key.names), default=1)
         card = report.card
         return Cost(times, weights, state, card.memory_bytes - card.weight_bytes - card.state_bytes)
 

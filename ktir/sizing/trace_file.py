@@ -21,6 +21,8 @@ _HEADINGS = {
 _NUMBER = r"\+?(\d+|[1-9]\d{{0,2}}({0}\d{{3}})+|(?={1}\d))({1}\d*)?(e[-+]?\d{{1,2}})?"
 _MARKS = {".": ",", ",": "."}
 """Each decimal mark, with the one that then sets thousands apart."""
+_DAYS = 40_000, 55_000
+"""The numbers by which a spreadsheet holds the dates from 2009 to 2050."""
 
 
 def read_trace(path: StrPath) -> Trace:
@@ -55,7 +57,18 @@ def _trace_of(lines: Sequence[str]) -> Trace:
             raise ValueError(f"line {line}: {error}") from None
         requests.append((seconds, *counts))
     requests.sort(key=lambda request: request[0])
+    if are_dates == {False}:
+        _require_seconds(requests[0][0], requests[-1][0])
     return Trace([Arrival(float(time - requests[0][0]), a, b) for time, a, b in requests])
+
+
+def _require_seconds(first: Decimal, last: Decimal) -> None:
+    if first > 10**11:
+        raise ValueError(f"a time such as {first} seems to be in milliseconds; give seconds")
+    if _DAYS[0] < first and last < min(_DAYS[1], first + 31):
+        raise ValueError(
+            f"a time such as {first} may be a spreadsheet's date, in days; give seconds from 0"
+        )
 
 
 def _header_in(lines: Sequence[str]) -> tuple[int, str, list[str]]:

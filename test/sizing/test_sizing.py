@@ -122,12 +122,14 @@ SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "
 )
 def test_a_vision_language_model_is_sized_with_an_image(kind, tower, more):
     text = hf.Gemma3TextConfig if kind is hf.Gemma3Config else hf.LlamaConfig
-    text = text(**SMALL, num_hidden_layers=1, num_key_value_heads=1, head_dim=64)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    text = text(**SMALL | heads | {"intermediate_size": 128}, num_hidden_layers=1)
     vision = tower(**SMALL, num_hidden_layers=2, image_size=32, patch_size=8)
     if kind is hf.LlavaNextConfig:
         more = more | {"vision_feature_select_strategy": "full"}
-    sizing = ktir.size(kind(text_config=text, vision_config=vision, **more), 1, 2, 64)
-    (whole,), (alone,) = sizing.rows, ktir.size(text, 1, 2, 64).rows
+    cards = 2 if kind is hf.LlavaConfig else 1
+    sizing = ktir.size(kind(text_config=text, vision_config=vision, **more), cards, 2, 64)
+    (whole,), (alone,) = sizing.rows, ktir.size(text, cards, 2, 64).rows
     assert sizing.to_dict()["left_out"] == []
     for name in "state_bytes", "tokens_per_s":
         assert whole[name] == pytest.approx(alone[name], rel=0.02)
@@ -182,7 +184,7 @@ def test_an_encoder_decoder_agrees_with_its_generator(name, changes):
     name = next(name for name in generator.program.entries if name.startswith("decode"))
     decode = generator.program.entry(name).report().to_dict()
     assert row["next_token_ms"] == pytest.approx(decode["time_us"] / 1000, rel=0.02)
-    assert row["state_bytes"] == decode["state_bytes"]
+    assert row["state_bytes"] == pytest.approx(2 * decode["state_bytes"], rel=0.02)  # with `cross`
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def test_forms_that_read_alike(tmp_path, text):
         ("time,prompt,output\n0,20,1\n\nTotal,20,1", "line 4: the time is 'Total'"),
         ("time,prompt,output\n01/02/2024 10:00,20,1", "or a date such as"),
         ("time,prompt,output\n2024-02-01,20,1\n3,20,1", "cannot be mixed"),
+        ("time,prompt,output\n45247.761,1,1\n45247.7612,1,1", "a spreadsheet's date"),
+        ("time,prompt,output\n1700158546680,1,1", "in milliseconds"),
         ("time,prompt,output\n0,20", "the output is ''"),
         ("time,prompt,output\n0,2.5,1", "the prompt is '2.5'"),
         ("time,prompt,output\nnan,2,1", "the time is 'nan'"),

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ktir.errors import Error
+from ktir.integrations.hugging_face.cache import RECURRENT, ROWS
 from ktir.integrations.hugging_face.loading import load_config, loading, on_meta
 
 if TYPE_CHECKING:
@@ -63,6 +64,10 @@ class Skeleton:
             for name, adapter in self.adapters.items():
                 _add_adapter(model, name, adapter, list(self.adapters))
         return model
+
+    def is_cache(self, name: str) -> bool:
+        """Tells whether an argument of a program is a part of the cache."""
+        return "." not in name and name.removeprefix("cross_").startswith((*ROWS, *RECURRENT))
 
     def layers_like(self, number: int) -> int:
         """Gives how many of the whole model's layers this one stands for."""

@@ -53,6 +53,8 @@ class Workload(NamedTuple):
     """The one that gives every sequence its next token."""
     state: Mapping[str, float] = {}
     """For each of that one's caches, how many times its size the whole model needs."""
+    image: Traced | None = None
+    """The vision tower, which runs before the first token, and on one card."""
 
 
 class Workloads:
@@ -86,9 +88,8 @@ class Workloads:
         steps = self._steps
         batching = replace(steps.paged.batching, max_length=context, max_batch=batch)
         chunks = Counter(steps.of(each.shape) for each in batching.launches([(0, context)]))
-        chunks.update([] if self._image is None else [self._image])
         last = steps.of(batching.shape_of([Step(context - 1, 1, 1)] * batch))
-        return Workload(chunks, last, self._state(batch, context))
+        return Workload(chunks, last, self._state(batch, context), self._image)
 
     def require_positions(self, length: int) -> None:
         if self._positions and length > self._positions:

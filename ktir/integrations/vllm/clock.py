@@ -66,7 +66,9 @@ class VirtualServer:
         try:
             self._core = EngineCore(_config_for(paged), executor, collect_stats=False)
         except ValueError as error:
-            raise Error(f"vLLM refuses it: {' '.join(str(error).split())}") from error
+            text = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)  # pydantic
+            reason = text.removeprefix("Value error, ").partition(". ")[0]
+            raise Error(f"vLLM refuses it: {reason}") from error
         gc.unfreeze()  # which is all that there would be to undo when it shuts down
         self.page: int = self.worker.cache_config.block_size
         self._serials = count()

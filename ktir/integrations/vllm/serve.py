@@ -1,20 +1,15 @@
 """`ktir serve` is vLLM's OpenAI server on the simulated card, by default for this machine alone."""
 
-import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
 from ktir.errors import Error
-from ktir.integrations.vllm.install import require_vllm
+from ktir.integrations.vllm.install import prepare_vllm
 
 
 def parse(arguments: Sequence[str], options: Mapping[str, object]) -> Namespace:
     """Reads vLLM's flags, and puts ktir's options where the worker looks for them."""
-    require_vllm()
-    os.environ["KTIR_VLLM"] = "1"
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM finds one by a public DNS server
-    os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", "86400")  # for compiling a large model
+    prepare_vllm()
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
