@@ -43,7 +43,7 @@ class Deployment:
 
     @cached_property
     def _capacity(self) -> float:
-        """The requests a second that one replica takes on while it is full, and has more waiting."""
+        """The requests a second that one replica takes on while it is full and more wait."""
         stamps, _ = self._replica.serve(backlog(self._traffic, self._batch))
         begun = sorted(times[0] for times in stamps)[self._batch :]
         return (len(begun) - 1) / (begun[-1] - begun[0])
