@@ -1,7 +1,7 @@
 """The calls by which a model serves requests, traced from its config alone."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
@@ -23,6 +23,7 @@ from ktir.integrations.hugging_face.cache import ROWS, layer_of
 from ktir.integrations.hugging_face.generation import Setup
 from ktir.integrations.hugging_face.lending import Lender
 from ktir.integrations.hugging_face.loading import random_inputs
+from ktir.integrations.hugging_face.media import Media, Tower
 from ktir.integrations.hugging_face.paged_model import PagedModel
 from ktir.integrations.hugging_face.pages import SHORT_CHUNK, Group, Step
 from ktir.integrations.hugging_face.rotary import fixed_length
@@ -147,17 +148,17 @@ class Workloads:
         """Turns the largest image into features, if the config says what the processor makes."""
         config, model = self.model.config, self.model
         size = getattr(getattr(config, "vision_config", None), "image_size", None)
-        if not isinstance(size, int) or not hasattr(model, "get_image_features"):
+        if not isinstance(size, int) or not hasattr(model.base_model, "get_image_features"):
             return None
-        tiles, more = 1, {}
+        tiles, sizes = 1, {}
         if grids := getattr(config, "image_grid_pinpoints", None):
             largest = max(grids, key=prod)
-            tiles, more = 1 + prod(largest) // size**2, {"image_sizes": [largest]}
+            tiles, sizes = 1 + prod(largest) // size**2, {"image_sizes": [largest]}
         shape = tiles, getattr(config.vision_config, "num_channels", 3), size, size
         pixels = torch.empty(shape, dtype=torch.float16, device="meta")
-        part = _Part(model, lambda **x: model.get_image_features(**x, **more).pooler_output)
+        media = Media({"pixel_values": pixels}, sizes)
         try:
-            return _traced(part, {"pixel_values": pixels})
+            return _traced(Tower(model, "image"), media._asdict())
         except Error:  # it needs more of its processor's output, and `left_out` says so
             return None
 
@@ -175,7 +176,7 @@ class Workloads:
         # A generator lets the length of a text vary, so nothing that follows from it is a constant.
         varies = {1: torch.export.Dim("length", max=round_up(length, SHORT_CHUNK))}
         sizes = dict.fromkeys(inputs, varies) if name == "input_ids" else None
-        entry = self._new_entry(_Part(model, model.get_encoder()), sizes)
+        entry = self._new_entry(_Encoder(model), sizes)
         return entry.select((), dict(inputs)).stages["torch"]
 
     def _translating(self, batch: int, context: int) -> Workload:
@@ -234,12 +235,12 @@ class _Rehearsal(Program):
         return torch.zeros(1, 1, 1)
 
 
-class _Part(nn.Module):
-    """A call of part of a model, in which modules and weights have the paths of the whole."""
+class _Encoder(nn.Module):
+    """A model's encoder, whose weights keep the names by which the decoder may share them."""
 
-    def __init__(self, model: nn.Module, call: Callable[..., object]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        vars(self).update(_modules=model._modules, _parameters=model._parameters, _call=call)
+        vars(self).update(_modules=model._modules, _parameters=model._parameters, hf_model=model)
 
     def forward(self, **inputs: Tensor) -> object:
-        return vars(self)["_call"](**inputs)
+        return vars(self)["hf_model"].get_encoder()(**inputs)
