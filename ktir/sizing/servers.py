@@ -59,7 +59,7 @@ class Servers:
             raise UnsupportedError("only a decoder can be sized under load; leave out the rate")
         if workloads.skeleton.adapters:
             raise UnsupportedError("a server takes no adapter, so size its base model under load")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")  # it logs each GPU library it lacks
         prepare_vllm()
         self._workloads, self._target = workloads, target
         self._whole, self._steps = cache(workloads.whole_paged), cache(workloads.served)
