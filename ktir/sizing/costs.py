@@ -74,7 +74,7 @@ class Costs:
         report = build_report(module, (), str)
         if left_out := report.totals()["left_out"]:
             raise UnsupportedError(left_out)
-        times: dict[str, float] = Counter()
+        times = {"memory": 0.0, "compute": 0.0}
         launches: dict[int, int] = {}
         for op in report.ops:
             repeats = self._repeats(op.module)

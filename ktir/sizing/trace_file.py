@@ -65,7 +65,7 @@ def _trace_of(lines: Sequence[str]) -> Trace:
 def _require_seconds(first: Decimal, last: Decimal) -> None:
     if first > 10**11:
         raise ValueError(f"a time such as {first} seems to be in milliseconds; give seconds")
-    if _DAYS[0] < first and last < min(_DAYS[1], first + 31):
+    if _DAYS[0] < first < _DAYS[1] and last - first < 31:
         raise ValueError(
             f"a time such as {first} may be a spreadsheet's date, in days; give seconds from 0"
         )

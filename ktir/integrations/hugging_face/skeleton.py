@@ -85,7 +85,7 @@ def _stand_ins(layers: nn.ModuleList, types: list[str] | None) -> list[int]:
     alike, numbers = dict[Hashable, list[int]](), []
     for number, layer in enumerate(layers):
         shapes = ((name, each.shape) for name, each in layer.named_parameters())
-        earlier = alike.setdefault((types and types[number], *shapes), [])
+        earlier = alike.setdefault((types[number] if types else None, *shapes), [])
         earlier.append(number)
         numbers.append(earlier[:2][-1])
     return numbers

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ from ktir.sim.device import Writes
 from ktir.support.collector import paused_collector
 from ktir.target import Target
 
-Traced = ir.Operation
+Traced: TypeAlias = ir.Operation
 """A program as a module at the `torch` stage, which can be planned for any number of cards."""
 
 _ROOMY = Target(ddr_bytes=1 << 50)
