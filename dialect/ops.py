@@ -147,13 +147,15 @@ class UploadOp(Ktir.Operation, name="upload", traits=[ext.Pure]):
     The shapes may differ if they hold as many elements. `resident` says that the value depends
     on no input, so it stays on the device between calls. `limit` makes it a tensor of indices,
     each of which must be at least 0 and less than the limit. `fill` goes in its padding.
+    A `table` keeps its shape and has its first dim outermost, as a gather needs, even in a program
+    that gathers nothing from it. So programs that read it in different ways can share it.
     """
 
     host: Operand[Any]
     output: Result[DeviceTensor]
 
     verify_region_invariants = checked(
-        verifiers.upload, resident=ir.UnitAttr, memory=MemoryAttr, **_FILLING
+        verifiers.upload, resident=ir.UnitAttr, table=ir.UnitAttr, memory=MemoryAttr, **_FILLING
     )
 
 

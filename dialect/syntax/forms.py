@@ -40,7 +40,7 @@ FORMS = {
     "ktir.time_loop": Form("$trips"),
     "ktir.yield": Form("%*"),
     "ktir.empty": Form("", "memory", "?"),
-    "ktir.upload": Form("%", "resident limit fill memory", "?"),
+    "ktir.upload": Form("%", "resident table limit fill memory", "?"),
     "ktir.download": Form("%", "", "?"),
     "ktir.write_back": Form("% to % [%]", "dim range"),
     "ktir.all_reduce": Form("%", "fill memory", "?"),
@@ -213,7 +213,7 @@ CLAUSES = {
     "range": _plain("range", _integers),
     **{
         name: Clause(name, lambda *_: ir.UnitAttr.get(), lambda *_: "")
-        for name in ("resident", "spread", "safe")
+        for name in ("resident", "table", "spread", "safe")
     },
     "dtype": _plain("dtype", word),
     "band": Clause("band", _read_band, _show_band),

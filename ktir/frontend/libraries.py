@@ -18,8 +18,11 @@ _ADAPTERS = ("ktir.integrations.hugging_face.adapter",)
 class Adapter(Protocol):
     """A module that knows one library."""
 
-    def tracing(self, target: Target) -> AbstractContextManager[None]:
-        """Has the library's layers run in a form that a trace can follow."""
+    def tracing(self, target: Target | None) -> AbstractContextManager[None]:
+        """Has the library's layers run in a form that a trace can follow.
+
+        With no target, that form has only ops that autograd can follow.
+        """
 
     def own_plan(self, modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str]]:
         """Gives the `tp_plan` that a model comes with."""
@@ -30,7 +33,7 @@ def adapters() -> list[Adapter]:
 
 
 @contextmanager
-def traceable_libraries(target: Target) -> Iterator[None]:
+def traceable_libraries(target: Target | None) -> Iterator[None]:
     with ExitStack() as stack:
         for adapter in adapters():
             stack.enter_context(adapter.tracing(target))

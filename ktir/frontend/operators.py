@@ -15,6 +15,31 @@ def routed_product(rows: Tensor, weights: Tensor, chosen: int) -> Tensor:
 routed_product.register_fake(lambda rows, weights, _: torch.bmm(rows, weights))
 
 
+@torch.library.custom_op("ktir::expert_product", mutates_args=())
+def expert_product(
+    x: Tensor, weights: Tensor, bias: Tensor | None, index: Tensor, shares: Tensor | None
+) -> Tensor:
+    """Applies to each token the linear layers of the experts that `index` chooses for it.
+
+    `weights` is `[experts, out, in]` and `index` is `[tokens, chosen]`. `x` has a vector for each
+    choice, `[tokens, chosen, in]`, or one for all of a token's. The result is
+    `[tokens, chosen, out]`, or with `shares` the weighted sum of those, `[tokens, 1, out]`.
+    """
+    vectors, result = x.expand(*index.shape, -1), x.new_empty(*index.shape, weights.shape[1])
+    for expert in index.unique():
+        own = index == expert
+        result[own] = vectors[own] @ weights.index_select(0, expert)[0].T
+    result = result if bias is None else result + bias[index]
+    return result if shares is None else (result * shares[..., None]).sum(1, keepdim=True)
+
+
+expert_product.register_fake(
+    lambda x, weights, _, index, shares: x.new_empty(
+        index.shape[0], index.shape[1] if shares is None else 1, weights.shape[1]
+    )
+)
+
+
 @torch.library.custom_op("ktir::narrow_product", mutates_args=())
 def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
     """`linear(x, weight) * rows * columns`, for a weight of int8 or float8 and its scales.

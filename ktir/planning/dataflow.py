@@ -48,6 +48,8 @@ class Value:
     lx_address: int | None = None
     joins: "Value | None" = None
     """While sticks are chosen, the group of tied values whose stick it must have."""
+    is_table: bool = False
+    """Whether it keeps its shape, and lies as if a gather indexed its first dim."""
 
 
 @dataclass(eq=False)
@@ -183,7 +185,7 @@ class Dataflow:
     def indexed(self) -> dict[Value, int]:
         """For each buffer that a gather reads or a scatter writes, the dim that is indexed."""
         buffers = self.buffers()
-        return {
+        return {value: 0 for value in buffers if value.is_table} | {
             buffers[value]: dim
             for node in self.nodes
             if node.compute.index is not None

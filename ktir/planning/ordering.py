@@ -29,13 +29,16 @@ def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
     """The ops of the same stretch that must precede each op, those with small results first.
 
     A destination comes before them all, so that the parts of a tensor are written as they are made.
+    Weights that are gathered come last, since they are meant to stay in LX.
     """
     writers: dict[Value, Node] = {}
     readers: dict[Value, list[Node]] = {}
     prerequisites, replaced = {}, flow.replaced()
     for node in flow.nodes:
         made = [writers[value] for value in node.reads if value in writers]
-        made.sort(key=lambda w: (w.result is not node.into, w.result.layout.bytes))
+        made.sort(
+            key=lambda w: (w.result is not node.into, _gathers_table(w), w.result.layout.bytes)
+        )
         old = node.into or replaced.get(node.result)
         before = (*(readers.get(old, []) if old else []), *made)
         prerequisites[node] = [n for n in before if stretches[n] == stretches[node]]
@@ -43,6 +46,10 @@ def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
         for value in node.operands:
             readers.setdefault(value, []).append(node)
     return prerequisites
+
+
+def _gathers_table(node: Node) -> bool:
+    return node.compute.index is not None and node.operands[0].is_table
 
 
 def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:

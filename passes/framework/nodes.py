@@ -30,7 +30,9 @@ from ktir.support.memo import memoized
 
 
 def value_of(handle: ir.Value) -> Value:
-    return Value(_layout_or_default(handle.type), origin_of(handle), handle)
+    origin = origin_of(handle)
+    is_table = origin is Origin.CONSTANT and "table" in handle.owner.attributes
+    return Value(_layout_or_default(handle.type), origin, handle, is_table=is_table)
 
 
 @memoized

@@ -60,6 +60,8 @@ class Builder:
         """Sticks that a rule has settled, since it knows what will stay in LX."""
         self.heads: set[Slot] = set()
         """The results of the products that keep 8 bits under `quantize="int4"`."""
+        self.expert_products: dict[DeviceValue, object] = {}
+        """The operands of each product of experts, which a later one may take over."""
         self.open_loops: list[Repeat] = []
         self.hoists = True
         """Whether an op is made once, and before the open time loops if it depends on no trip."""
@@ -116,7 +118,12 @@ class Builder:
     # Copies between the host and the device
 
     def upload(
-        self, host: Host, shape: Shape, format: Format | None = None, limit: int | None = None
+        self,
+        host: Host,
+        shape: Shape,
+        format: Format | None = None,
+        limit: int | None = None,
+        is_table: bool = False,
     ) -> Upload:
         # An upload can take any shape, so the host need not reshape for it.
         while isinstance(host.source, HostWork) and host.source.call.name == "aten.reshape":
@@ -124,7 +131,8 @@ class Builder:
                 break
             host = inner
         format = format or self.format_of(host.dtype)
-        return self._once((host, shape, format, limit), Upload(shape, format, host, limit))
+        fields = shape, format, host, limit, is_table
+        return self._once(fields, Upload(*fields))
 
     def download(self, view: View, dtype: DType) -> Host:
         shape = view.shape

@@ -104,6 +104,14 @@ class GroupedProduct(Product):
 # Each description below is for the few ATen ops that have certain named arguments.
 
 
+@dataclass(frozen=True)
+class Routed(Product):
+    """A product of each token with the `weights` of the experts in its `index`."""
+
+    bias: int | None = 2
+    transposed: bool = True
+
+
 class Quotient(Pointwise):
     """A division by `other`, which raises an error if that holds an integer zero."""
 

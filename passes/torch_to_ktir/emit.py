@@ -105,7 +105,7 @@ class Emitter:
         self._module, self._choices = module, choices
         self._values = dict(arguments)
         self._breaks = 0
-        self._bodies: dict[Repeat, list[Computed | Attending]] = {}
+        self._bodies: dict[Repeat, list[Computed | Attending | Final]] = {}
         self._built: dict[Repeat, dict[Carried, ir.Value]] = {}
         self._live: Collection[object] = ()
         self._layers: dict[Layer, ir.Operation] = {}
@@ -206,6 +206,7 @@ class Emitter:
             return create(EmptyOp, [], [type]).result
         resident = item.host.ready is Ready.LOAD or item.host.kind == "buffer"
         attributes = {"resident": ir.UnitAttr.get() if resident else None, "limit": item.limit}
+        attributes["table"] = ir.UnitAttr.get() if item.is_table else None
         return create(UploadOp, [self.value(item.host)], [type], attributes).result
 
     def _results(self, loop: Repeat) -> dict[Carried, ir.Value]:
@@ -233,7 +234,10 @@ class Emitter:
         access = plain_access(range(len(item.shape)))
         return build_compute(Compute(IDENTITY, item.shape, (access,), access), [value], value.type)
 
-    def _perform(self, step: Computed | Attending) -> None:
+    def _perform(self, step: Computed | Attending | Final) -> None:
+        if isinstance(step, Final):
+            self.value(step)
+            return
         with step.origin.location, self._directly_in(step.loop) if self._open else nullcontext():
             operands = [self.value(operand) for operand in step.operands]
             if isinstance(step, Attending):

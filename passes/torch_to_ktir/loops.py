@@ -13,6 +13,7 @@ The body is lowered once. What in it depends on no trip is done before the loop.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ktir.compute import Advance
 from ktir.passes.torch_to_ktir.builder import storage_shape
@@ -20,6 +21,9 @@ from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Carried, DeviceValue, Final, NoLowering, Repeat, Shape
 from ktir.passes.torch_to_ktir.view import View
 from ktir.target import MAX_TRIPS
+
+Cut = Callable[[Tensor], Tensor]
+"""Takes out of a tensor the part that the present trip works on."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,13 @@ def empty(like: Tensor, shape: Shape) -> Tensor:
     return like.with_view(View.of(DeviceValue(storage_shape(shape), like.format), shape))
 
 
+def _finished(x: Tensor) -> Tensor:
+    """Has the loop that gives a tensor run now, so that it does not come between later ops."""
+    if isinstance(x.view.buffer, Final):
+        x.builder.steps.append(x.view.buffer)
+    return x
+
+
 def written(whole: Tensor, place: Tensor, part: Tensor) -> Tensor:
     """`whole` after `part` has been copied to a `place` that is a view of it."""
     source = part.to(whole.dtype).operand(whole.view.buffer.format).expand(place.shape)
@@ -106,6 +117,24 @@ def repeat(count: int, body: Callable[..., Sequence[Tensor]], *carried: Tensor) 
         builder.open_loops.pop()
     finals = (Final(argument.shape, argument.format, argument) for argument in arguments)
     return list(map(_held_in, finals, carried))
+
+
+def in_turn(
+    count: int, step: int, dim: int, body: Callable[..., list[Tensor]], *carried: Tensor
+) -> list[Tensor]:
+    """Calls `body(cut, *carried)` with cuts that each take `step` of the `count` equal parts of a
+    dim, and then with one that takes the rest."""
+
+    def once(first: int, parts: int, trip: Trip, *carried: Tensor) -> list[Tensor]:
+        def cut(x: Tensor) -> Tensor:
+            unit = x.shape[dim] // count
+            return trip.slice(x, dim, parts * unit, first * unit)
+
+        return body(cut, *carried)
+
+    trips, rest = divmod(count, step)
+    after = list(map(_finished, repeat(trips, partial(once, 0, step), *carried)))
+    return once(count - rest, rest, Trip(0, 1), *after) if rest else after
 
 
 def _stored(x: Tensor, like: Tensor) -> DeviceValue:

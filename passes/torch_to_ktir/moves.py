@@ -323,7 +323,8 @@ def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor, spread: bool =
     result = _indirect(rest.regroup(sizes).access(), own)
     inputs, at = (source.regroup(sizes).access(),), picks.regroup(sizes).access()
     into = view.buffer
-    spread &= _is_worth_spreading(sizes, into.format)
+    is_sparse = prod(sizes) == count  # each element then takes a stick
+    spread &= _is_worth_spreading((*sizes, into.format.lanes) if is_sparse else sizes, into.format)
     compute = Compute(IDENTITY, sizes, inputs, result, index=at, spread=spread)
     operands = [source.buffer, picks.buffer]
     buffer = base.builder.compute(compute, operands, into.shape, into.format, into)

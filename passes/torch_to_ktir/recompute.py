@@ -25,7 +25,7 @@ def afresh(part: Tensor) -> Tensor:
 
 def is_cheap(buffer: DeviceValue, depth: int = MAX_DEPTH) -> bool:
     """Whether making it afresh moves fewer bytes than writing it and reading it back."""
-    return _is_pointwise(buffer) and _traffic(buffer, depth) < 2 * _bytes(buffer)
+    return is_pointwise(buffer) and _traffic(buffer, depth) < 2 * _bytes(buffer)
 
 
 def _afresh(builder: Builder, view: View, depth: int) -> View:
@@ -64,7 +64,8 @@ def through(view: View, operand: DeviceValue, access: Access) -> View:
     )
 
 
-def _is_pointwise(step: DeviceValue) -> bool:
+def is_pointwise(step: DeviceValue) -> bool:
+    """Whether one pointwise op made all of a buffer, so that a part of it can be made again."""
     if not isinstance(step, Computed) or step.into or step.loop or step.compute.index:
         return False
     is_plain = step.compute.result == plain_access(range(len(step.compute.sizes)))
@@ -73,7 +74,7 @@ def _is_pointwise(step: DeviceValue) -> bool:
 
 
 def _traffic(buffer: DeviceValue, depth: int) -> int:
-    if not _is_pointwise(buffer):
+    if not is_pointwise(buffer):
         return _bytes(buffer)
     assert isinstance(buffer, Computed)
     stored = 2 * _bytes(buffer)

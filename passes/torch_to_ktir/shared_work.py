@@ -79,7 +79,9 @@ class SharedWork:
             hosts.update((old, new) for old, new in pairs if isinstance(old, Host) and new)
         for step in self.on_device:
             for old in (x for x in step.operands if isinstance(x, Upload)):
-                passed[old] = main.upload(actual(old.host), old.shape, old.format, old.limit)
+                passed[old] = main.upload(
+                    actual(old.host), old.shape, old.format, old.limit, old.is_table
+                )
             main.origin, reads = step.origin, [passed[operand] for operand in step.operands]
             passed[step] = value = main.compute(step.compute, reads, step.shape, step.format)
             if isinstance(value, Computed) and step in self._choices:

@@ -152,7 +152,8 @@ class Tensor:
         if prod(shape) != prod(self.shape):
             raise ValueError(f"cannot reshape {list(self.shape)} to {list(shape)}")
         view, buffer = None if 0 in shape else self.view.reshape(shape), self.view.buffer
-        if isinstance(buffer, Upload) and not buffer.host.mutated and self.view.is_row_major:
+        is_free = isinstance(buffer, Upload) and not (buffer.host.mutated or buffer.is_table)
+        if isinstance(buffer, Upload) and is_free and self.view.is_row_major:
             stored = shape if 0 in shape else storage_shape(shape)
             view = View.of(self.builder.upload(buffer.host, stored, buffer.format), shape)
         if view is None and not self.on_host:

@@ -120,6 +120,7 @@ class Final(DeviceValue):
 class Upload(DeviceValue):
     host: Host
     limit: int | None = None
+    is_table: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +218,8 @@ class Returned(DeviceValue):
         return self.step.loop
 
 
-Work = Computed | HostWork | Invocation | Attending
+Work = Computed | HostWork | Invocation | Attending | Final
+"""A `Final` among the steps has its time loop run there, rather than where it is first read."""
 
 
 def writes_to(buffer: DeviceValue) -> tuple[list[Computed], DeviceValue]:

@@ -154,3 +154,21 @@ GROWING = {
     "outputs": lambda count: lambda x: [x * (n + 2) for n in range(count)],
 }
 """Models of an [8, 64] tensor, each of which grows in one way."""
+
+
+def expert_block(name, tokens):
+    """The router and the experts of one layer of a published model."""
+    import transformers as hf
+
+    kind, width, inner, experts, chosen = {
+        "Mixtral 8x7B": ("mixtral", 4096, 14336, 8, 2),
+        "Qwen3-30B-A3B": ("qwen3_moe", 2048, 768, 128, 8),
+        "Granite 4 H Small": ("granitemoe", 4096, 768, 72, 10),
+    }[name]
+    sizes = {"hidden_size": width, "intermediate_size": inner, "moe_intermediate_size": inner}
+    routing = {"num_local_experts": experts, "num_experts_per_tok": chosen}
+    config = hf.AutoConfig.for_model(kind, num_hidden_layers=1, **sizes, **routing)
+    with torch.device("meta"):
+        layer = hf.AutoModel.from_config(config).layers[0]
+    block = layer.block_sparse_moe if kind == "granitemoe" else layer.mlp
+    return block.half().eval(), (meta(1, tokens, width),)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from helpers.random_breaks import GraphBreaks, HiddenWrites
 from helpers.random_calls import check
+from helpers.random_experts import RandomExperts
 from helpers.random_lines import draw_program
 
 LONG_RUN = os.environ.get("KTIR_PROGRAMS")
@@ -40,6 +41,14 @@ def test_random_program(random):
 @given(st.randoms(use_true_random=False))
 def test_views_across_graph_breaks(random):
     program = GraphBreaks.draw(random)
+    note(repr(program))
+    program.check()
+
+
+@runs(8)
+@given(st.randoms(use_true_random=False))
+def test_mixtures_of_experts(random):
+    program = RandomExperts.draw(random)
     note(repr(program))
     program.check()
 

@@ -12,6 +12,6 @@ __all__ = ["own_plan", "tracing"]
 
 
 @contextmanager
-def tracing(target: Target) -> Iterator[None]:
+def tracing(target: Target | None) -> Iterator[None]:
     with eager_attention(), static_experts(target):
         yield

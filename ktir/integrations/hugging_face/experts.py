@@ -1,6 +1,7 @@
 """transformers' mixtures of experts, traced in a form whose shapes do not depend on the routing.
 
-With few tokens, each reads the weights of its own experts. With many, every expert is run on every
+Each of an expert's two matrices becomes one `expert_product`, whose lowering chooses how to run
+them. Autograd and the generator's proof need plain ops, so for those every expert is run on every
 token, and the results that were not chosen are left out. No token is ever dropped.
 """
 
@@ -13,12 +14,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ktir.cost import floor_us
-from ktir.frontend.operators import routed_product
+from ktir.frontend.operators import expert_product, routed_product
 from ktir.target import Target
 
-GATHER_OVERHEAD = 1.25
-"""How much longer a weight takes to gather and multiply than to multiply where it lies."""
 _IMPLEMENTATIONS = ("eager", "auto", "batched_mm", "grouped_mm", None)
 
 
@@ -26,7 +24,7 @@ _IMPLEMENTATIONS = ("eager", "auto", "batched_mm", "grouped_mm", None)
 def static_experts(target: Target | None) -> Iterator[None]:
     """Stand in for each way of running experts that transformers itself offers.
 
-    With no target, they have one form for any number of tokens.
+    With no target, the trace will not be lowered as it is, and so has plain ops.
     """
     if (moe := sys.modules.get("transformers.integrations.moe")) is None:
         yield
@@ -35,12 +33,10 @@ def static_experts(target: Target | None) -> Iterator[None]:
     def forward(
         experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
-        arguments = experts, hidden_states, top_k_index, top_k_weights
-        tokens, count = top_k_index.shape
-        if target and _gathering_pays(experts.down_proj.shape[0], tokens, count, target):
-            gathered: Tensor = moe.batched_mm_experts_forward(*arguments)
-            return gathered
-        return _all_on_all(*arguments)
+        # Under expert parallelism, an index past the last expert stands for another device's.
+        is_plain = target is None or getattr(experts, "_is_expert_parallel", False)
+        form = _all_on_all if is_plain else _as_products
+        return form(experts, hidden_states, top_k_index, top_k_weights)
 
     chosen: Callable[..., Callable[..., Tensor]] = moe.ExpertsInterface.get_interface
 
@@ -54,10 +50,27 @@ def static_experts(target: Target | None) -> Iterator[None]:
         yield
 
 
-def _gathering_pays(experts: int, tokens: int, chosen: int, target: Target) -> bool:
-    """The times are those for one 16-bit element of each expert."""
-    gathered = GATHER_OVERHEAD * floor_us(2 * tokens * chosen, tokens * chosen, target)
-    return gathered < floor_us(2 * experts, tokens * experts, target)
+def _as_products(experts: Any, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def project(rows: Tensor, name: str, shares: Tensor | None = None) -> Tensor:
+        weight = getattr(experts, name)
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        result: Tensor = expert_product(
+            rows, weight.mT if experts.is_transposed else weight, bias, index, shares
+        )
+        return result
+
+    rows = _hidden(experts, tokens[:, None], project)
+    if not getattr(experts, "has_post_expert_norm", False):
+        return project(rows, "down_proj", weights.to(rows.dtype))[:, 0].to(tokens.dtype)
+    rows = project(rows, "down_proj")
+    rows = experts._apply_post_expert_norm(rows.flatten(0, 1), index.flatten()).view(rows.shape)
+    return (rows * weights[..., None]).sum(1).to(tokens.dtype)
+
+
+def _hidden(experts: Any, rows: Tensor, project: Callable[[Tensor, str], Tensor]) -> Tensor:
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    hidden: Tensor = activate(project(rows, "gate_up_proj" if experts.has_gate else "up_proj"))
+    return hidden
 
 
 def _all_on_all(experts: Any, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -71,12 +84,7 @@ def _all_on_all(experts: Any, tokens: Tensor, index: Tensor, weights: Tensor) ->
         )
         return result + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else result
 
-    rows = tokens.expand(count, *tokens.shape)
-    if experts.has_gate:
-        rows = experts._apply_gate(project(rows, "gate_up_proj"))
-    else:
-        rows = experts.act_fn(project(rows, "up_proj"))
-    rows = project(rows, "down_proj")
+    rows = project(_hidden(experts, tokens.expand(count, *tokens.shape), project), "down_proj")
     if getattr(experts, "has_post_expert_norm", False):
         owners = numbers.repeat_interleave(len(tokens))
         rows = experts._apply_post_expert_norm(rows.flatten(0, 1), owners).view(rows.shape)

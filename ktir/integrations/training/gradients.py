@@ -19,7 +19,6 @@ from ktir.frontend.python_state import host_rng
 from ktir.frontend.python_state.snapshot import TRACING, Snapshot, is_dense
 from ktir.integrations.training.draws import draw_ahead
 from ktir.integrations.training.stand_ins import Watch, keeping_activations, standing_in
-from ktir.target import Target
 
 aten = torch.ops.aten
 
@@ -107,7 +106,7 @@ def trace_gradients(
     ]
     device = state[0].device
     batch = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in call.specs]
-    with TRACING, torch.enable_grad(), traceable_libraries(Target()), snapshot.restoring():
+    with TRACING, torch.enable_grad(), traceable_libraries(None), snapshot.restoring():
         try:
             tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
             examples = state, batch, torch.empty((), device=device)

@@ -171,6 +171,7 @@ class _Expansion:
                     layout_with_stick(shape, value.layout.format, stick),
                     value.origin,
                     original=value,
+                    is_table=value.is_table,
                 )
                 self.first.setdefault(value, made)
                 self.varying[made] = self.varying[value]
@@ -183,7 +184,7 @@ class _Expansion:
     def _operand(self, position: int, demand: Demand, route: Route) -> tuple[Value, Access]:
         old, compute = self.node.operands[position], self.node.compute
         view, access = demand.view, compute.accesses[position]
-        if old.origin in REPEATABLE and is_reshape(view):
+        if old.origin in REPEATABLE and is_reshape(view) and not old.is_table:
             view, access = view.compacted(), demand.loops
         if route.bytes >= IMPOSSIBLE:
             raise Error(f"{compute.opfunc} needs {view.format} in a stick that no op can give it")

@@ -53,6 +53,7 @@ class _Problem(NamedTuple):
     compute: Compute
     layouts: tuple[Layout, ...]
     origins: tuple[Origin, ...]
+    tables: tuple[bool, ...]
     aliases: tuple[int, ...]
     """For each value read, its first position among them."""
     reuses: tuple[int, ...]
@@ -155,7 +156,10 @@ def _solvers(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list
         reuses = tuple(
             prod(r.trips for r in node.nest if r not in varying[v]) * gains.get(v, 1) for v in reads
         )
-        problem = _Problem(node.compute, node.layouts, origins, aliases, reuses, forms, joint)
+        tables = tuple(v.is_table for v in reads)
+        problem = _Problem(
+            node.compute, node.layouts, origins, tables, aliases, reuses, forms, joint
+        )
         solvers.append(shared(problem))
     return solvers
 
@@ -281,7 +285,7 @@ def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option
             route = _destination_route(layout, starts, form.result)
         else:
             view, need, _ = form.demands[position]
-            if origin in REPEATABLE and is_reshape(view):
+            if origin in REPEATABLE and is_reshape(view) and not problem.tables[position]:
                 view = view.compacted()
                 starts = all_sticks(view.shape, view.format)
             if origin in REPEATABLE and need.parts:

@@ -24,6 +24,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Pointwise,
     Product,
     Reduction,
+    Routed,
     Stack,
 )
 from ktir.passes.torch_to_ktir.table import op_named
@@ -154,6 +155,13 @@ def _product(dims: Product, call: Call, tensors: list[Slot]) -> list[Labels] | N
     if isinstance(dims, GroupedProduct):
         return [*labelled, *[labelled[-1]] * (len(tensors) - 3), labels]
     return labelled + [_broadcast(each, labels, result.shape) for each in tensors[first + 2 :]]
+
+
+@_labels.register
+def _routed(dims: Routed, call: Call, tensors: list[Slot]) -> list[Labels]:
+    own: list[Labels] = [[None, None, "k"], [None, "n", "k"], [None, "n"], [None] * 2, [None] * 2]
+    given = (labels for labels, x in zip(own, call.args, strict=True) if x is not None)
+    return [*given, [None, None, "n"]]
 
 
 @_labels.register
