@@ -58,7 +58,7 @@ def narrow_batches(a: Tensor, b: Tensor, format: Format) -> Tensor:
     if a.host is not None and a.on_host and a.dtype == b.dtype:
         left = builder.upload(a.host, (*outer, k), format)
     else:
-        left = _quantised(builder, view.regroup((*outer, k)), LEFT[format])
+        left = quantised(builder, view.regroup((*outer, k)), LEFT[format])
     assert b.host is not None
     right = builder.upload(b.host, (*batch, n, k), format)
     *loops, n_loop, k_loop = range(len(outer) + 2)
@@ -83,7 +83,7 @@ def to_float8(x: Tensor) -> Tensor:
     if x.view.buffer.format is F32 and not builder.options.fast_math:
         x = _nearest_float8(x)
     source = builder.dense(x.operand(DL16))
-    rounded = _widened(builder, _quantised(builder, View.of(source.buffer), LEFT[FP8]))
+    rounded = _widened(builder, quantised(builder, View.of(source.buffer), LEFT[FP8]))
     if rounded.shape == source.buffer.shape:
         builder.unrounded[rounded] = source.buffer
     return Tensor(builder, x.shape, FLOAT8, View.of(rounded, x.shape))
@@ -134,7 +134,7 @@ def as_bytes(x: Tensor) -> Tensor:
     if len(view.dims[-1]) > 1 or view.broadcasts:
         view = builder.dense(view)
     sizes = (*(axis.size for axes in view.dims[:-1] for axis in axes), x.shape[-1])
-    return x.with_view(View.of(_quantised(builder, view.regroup(sizes), LEFT[FP8]), x.shape))
+    return x.with_view(View.of(quantised(builder, view.regroup(sizes), LEFT[FP8]), x.shape))
 
 
 def as_floats(x: Tensor) -> Tensor:
@@ -185,10 +185,10 @@ def _packed(x: Tensor, packing: Packing) -> tuple[DeviceValue, Shape]:
     if len(rows) > 1 + (packing in LEFT.values()) or len(columns) > 1 or view.broadcasts:
         view = builder.dense(view)
     sizes = (*([axis.size for axis in view.dims[0]] or [1]), x.shape[1])
-    return _quantised(builder, view.regroup(sizes), packing), tuple(range(len(sizes)))
+    return quantised(builder, view.regroup(sizes), packing), tuple(range(len(sizes)))
 
 
-def _quantised(builder: Builder, view: View, packing: Packing) -> DeviceValue:
+def quantised(builder: Builder, view: View, packing: Packing) -> DeviceValue:
     view = view if view.dims else view.regroup((1,))
     source, access, sizes = view.buffer, view.access(), view.shape
     plain = plain_access(range(len(sizes)))

@@ -66,7 +66,7 @@ def quantised_product(x: Tensor, weight: Tensor, format: Format) -> Tensor:
     if len(rows.view.dims[-1]) > 1:
         rows = rows.merged(-1)
     token_scales = peaks_of(rows) / top
-    weight, channel_scales = _quantised_weight(weight.to(FLOAT32), format, top)
+    weight, channel_scales = quantised_weight(weight.to(FLOAT32), format, top)
     product = narrow_matmul(rows / token_scales, weight, format)
     return (product * token_scales * in_dl16(channel_scales)).to(x.dtype)
 
@@ -79,7 +79,7 @@ def _in_groups(weight: Tensor) -> Grouped:
     return Grouped(int4_values(groups, scales.unsqueeze(-1)).reshape(padded.shape), scales)
 
 
-def _quantised_weight(weight: Tensor, format: Format, top: float) -> tuple[Tensor, Tensor]:
+def quantised_weight(weight: Tensor, format: Format, top: float) -> tuple[Tensor, Tensor]:
     whole, row = weight.shape, (1, weight.shape[1])
     peaks = weight.aten("abs", shape=whole).aten("amax", (0,), True, shape=row)
     scales = peaks.aten("clamp_min", LEAST_PEAK, shape=row) / top

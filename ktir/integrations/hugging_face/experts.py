@@ -64,7 +64,8 @@ def _as_products(experts: Any, tokens: Tensor, index: Tensor, weights: Tensor) -
         return project(rows, "down_proj", weights.to(rows.dtype))[:, 0].to(tokens.dtype)
     rows = project(rows, "down_proj")
     rows = experts._apply_post_expert_norm(rows.flatten(0, 1), index.flatten()).view(rows.shape)
-    return (rows * weights[..., None]).sum(1).to(tokens.dtype)
+    total: Tensor = (rows * weights[..., None]).sum(1)
+    return total.to(tokens.dtype)
 
 
 def _hidden(experts: Any, rows: Tensor, project: Callable[[Tensor, str], Tensor]) -> Tensor:

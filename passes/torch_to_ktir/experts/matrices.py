@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce as fold
-from math import gcd, inf, prod
+from math import gcd, prod
 from operator import add
 from typing import NamedTuple
 
@@ -18,16 +18,18 @@ from ktir.compute import Choice, Compute
 from ktir.cost import PT_ROWS
 from ktir.layout import round_up
 from ktir.machine.formats import DL16, F16, FP8, I8, Format
+from ktir.machine.readings import WORTH_SPREADING
 from ktir.opfuncs import BY_PACKINGS, IDENTITY, LEFT, OPFUNCS, RIGHT, Kind
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.builder import Builder, storage_shape
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.groups import peaks_of
 from ktir.passes.torch_to_ktir.indices import clipped
 from ktir.passes.torch_to_ktir.loops import Cut
-from ktir.passes.torch_to_ktir.narrow import _quantised, in_dl16
-from ktir.passes.torch_to_ktir.primitives import matmul, narrow_format, reduce, scaled
-from ktir.passes.torch_to_ktir.quantize import LEAST_PEAK, _quantised_weight, scheme_for
-from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
+from ktir.passes.torch_to_ktir.narrow import in_dl16, quantised
+from ktir.passes.torch_to_ktir.primitives import matmul, narrow_format, scaled
+from ktir.passes.torch_to_ktir.quantize import quantised_weight, scheme_for
+from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Computed, DeviceValue
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import STICK_BYTES
@@ -59,7 +61,7 @@ class Pick(NamedTuple):
         # The sticks are those that a product in place reads: each scale or bias has its own.
         lane = len(step.shape) - 1 if table.shape[2] > 1 else None
         size = prod(step.shape) * (STICK_BYTES if lane is None else step.format.bits // 8)
-        if 2 * size >= moves.WORTH_SPREADING:  # a gate takes two such gathers
+        if 2 * size >= WORTH_SPREADING:  # a gate takes two such gathers
             step = builder.compute(
                 replace(step.compute, spread=True), step.operands, step.shape, step.format
             )
@@ -83,7 +85,7 @@ class Matrices:
         self.depth = round_up(depth, self.grain)
         rows = moves.pad(rows, [(0, self.depth - depth)], 0)
         if limits := self.format.limits if self.format.is_narrow else None:
-            rows, scales = _quantised_weight(rows.to(FLOAT32).transpose(), self.format, limits[1])
+            rows, scales = quantised_weight(rows.to(FLOAT32).transpose(), self.format, limits[1])
             rows, scales = rows.transpose(), self._as_table(scales, DL16)
         elif rows.dtype == FLOAT32 and rows.builder.options.rounds_products:
             (rows, scales), self.format = scaled(rows, [-1]), DL16
@@ -151,8 +153,7 @@ def along_columns(builder: Builder, width: int) -> Iterator[None]:
 def _for_quantising(columns: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Gives columns that fill a narrow format's range, and the scale of each."""
     assert format.limits is not None
-    peaks = pointwise("clip", reduce("absmax", columns, [1]), constants=(LEAST_PEAK, inf))
-    scales = peaks / format.limits[1]
+    scales = peaks_of(columns.transpose()).transpose() / format.limits[1]
     return columns / scales, scales
 
 
@@ -164,7 +165,7 @@ def _product(rows: Tensor, columns: Tensor) -> Tensor:
     shape = groups, _, width = (*rows.shape[:2], columns.shape[2])
     if held.is_narrow:
         opfunc, format = BY_PACKINGS[LEFT[held], RIGHT[held], None], DL16
-        packed = _quantised(builder, columns.view.permute(range(groups == 1, 3)), RIGHT[held])
+        packed = quantised(builder, columns.view.permute(range(groups == 1, 3)), RIGHT[held])
         right = View.of(packed, columns.shape)
     else:
         opfunc, format = OPFUNCS["batchmatmul"], narrow_format(rows, columns)

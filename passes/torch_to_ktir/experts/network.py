@@ -23,7 +23,7 @@ class Product(NamedTuple):
     x: Tensor
     weights: Tensor
     bias: Tensor | None
-    index: Tensor
+    choices: Tensor
 
 
 class Network(NamedTuple):
@@ -54,7 +54,7 @@ class _Activation:
     source: Product
 
     def __init__(self, product: Product) -> None:
-        self._result, self._index = product.x, product.index
+        self._result, self._choices = product.x, product.choices
         self.parts: dict[View, Matrices] = {}
         """The rows of the first weight that give each slice of its product."""
         self._inputs: dict[View, list[View]] = {}
@@ -81,11 +81,11 @@ class _Activation:
 
     def _part(self, source: Product, view: View) -> Matrices:
         is_other = self.parts and source is not self.source
-        if is_other or source.index.view != self._index.view or not view.moves(2):
+        if is_other or source.choices.view != self._choices.view or not view.moves(2):
             raise _Opaque
         self.source, total = source, source.weights.shape[1]
         features = view.offsets[-1], view.shape[2], view.dims[2][0].step
-        if View.of(view.buffer, (*source.index.shape, total)).slice(2, *features) != view:
+        if View.of(view.buffer, (*source.choices.shape, total)).slice(2, *features) != view:
             raise _Opaque
         bias = source.bias and source.bias.slice(1, *features)
         return Matrices(source.weights.slice(1, *features), bias)
