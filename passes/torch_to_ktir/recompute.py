@@ -66,7 +66,7 @@ def through(view: View, operand: DeviceValue, access: Access) -> View:
 
 def is_pointwise(step: DeviceValue) -> bool:
     """Whether one pointwise op made all of a buffer, so that a part of it can be made again."""
-    if not isinstance(step, Computed) or step.into or step.loop or step.compute.index:
+    if not isinstance(step, Computed) or step.into or step.loop or step.compute.index is not None:
         return False
     is_plain = step.compute.result == plain_access(range(len(step.compute.sizes)))
     kind, is_narrow = step.compute.opfunc.kind, bool(step.compute.opfunc.packings)

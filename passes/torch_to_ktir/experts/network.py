@@ -16,6 +16,9 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, align
 from ktir.passes.torch_to_ktir.values import Computed
 from ktir.passes.torch_to_ktir.view import View
 
+MAX_DEPTH = 200
+"""The longest chain of ops that is taken for an activation."""
+
 
 class Product(NamedTuple):
     """The operands of a `ktir::expert_product`."""
@@ -62,7 +65,7 @@ class _Activation:
         if not self.parts or self.source.weights.shape[0] != product.weights.shape[0]:
             raise _Opaque
 
-    def _visit(self, view: View) -> None:
+    def _visit(self, view: View, depth: int = 0) -> None:
         step, made = view.buffer, self._result.builder.expert_products
         if view in self.parts or view in self._inputs:
             return
@@ -70,12 +73,14 @@ class _Activation:
             source = made[step]
             assert isinstance(source, Product)
             self.parts[view] = self._part(source, view)
+        elif depth > MAX_DEPTH:
+            raise _Opaque
         elif is_pointwise(step):
             assert isinstance(step, Computed)
             pairs = zip(step.operands, step.compute.inputs, strict=True)
             self._inputs[view] = [through(view, operand, access) for operand, access in pairs]
             for each in self._inputs[view]:
-                self._visit(each)
+                self._visit(each, depth + 1)
         elif view.moves(0) or view.moves(1):
             raise _Opaque
 
