@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ktir.machine.backend_checks import is_convolution
 from ktir.machine.geometry import Geometry
-from ktir.planning.dataflow import Dataflow, Node, Value
+from ktir.opfuncs import Kind
+from ktir.planning.dataflow import Dataflow, Node, Origin, Value
 from ktir.planning.memory.sections import sections
 from ktir.planning.memory.transfers import may_shuffle
 
@@ -25,7 +26,7 @@ class SectionOp(NamedTuple):
     uncut: frozenset[int] | None
     """The loops along which the next reduction downstream runs; None if nothing can follow."""
     exact: bool
-    """Whether it shares a buffer with a convolution, which no fold may therefore pad."""
+    """Whether no fold may pad it, as when it shares a buffer with a convolution."""
     repeats: int
     stands_apart: bool
     """Whether it cannot share a time loop with the op before: a repetition starts or ends between
@@ -44,6 +45,11 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...
     apart |= {b for a, b in pairwise(flow.nodes) if a.result in replaced or b.result in replaced}
     convolutions = (node for node in flow.nodes if is_convolution(node.geometry))
     gapless = {buffers[value] for node in convolutions for value in (*node.operands, node.result)}
+    # A program that padded a weight in groups would hold a copy of its own. The groups give its
+    # cores enough to share without that.
+    gapless |= {
+        buffers[n.operands[1]] for n in flow.nodes if flow.shares_weights and _is_grouped(n)
+    }
 
     kept = _kept_until(flow)
     released: dict[int, list[Value]] = {}
@@ -84,6 +90,13 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...
         )
         found.append((nodes, tuple(steps)))
     return found
+
+
+def _is_grouped(node: Node) -> bool:
+    """Whether it is a batch of matmuls with a narrow weight."""
+    if node.compute.opfunc.kind is not Kind.CONTRACTION or not node.compute.roles().batch:
+        return False
+    return node.operands[1].origin is Origin.CONSTANT and node.operands[1].layout.format.is_narrow
 
 
 def _kept_until(flow: Dataflow) -> dict[Value, int]:

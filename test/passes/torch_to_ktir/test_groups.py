@@ -93,6 +93,13 @@ def test_equal_layers_widen_their_own_weights():
     assert distance(program(ids, use_cache=False).logits, expected) < 0.03
 
 
+def test_prompts_and_steps_hold_one_copy_of_each_weight():
+    config = models.granite_8b(1, layers=2)[0].config
+    (row,) = ktir.size(config, cards=1, context=512, quantize="int4").to_dict()["rows"]
+    layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12800)
+    assert row["weight_bytes"] < 3 * 4096 * 49159 + 2 * layer * 0.54
+
+
 def in_8_bits(model, *call, **options):
     program = ktir.compile(model, *call, quantize="int4", **options)
     return [op.module for op in program.report().ops if op.opfunc == "batchmatmulint8"]
