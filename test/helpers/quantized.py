@@ -37,27 +37,28 @@ def quantise(x, scheme, rounded=lambda x: x):
     return scaled.to(FLOAT8).float() if scheme == "fp8" else scaled.round(), scales
 
 
-def in_groups(weight):
-    """A weight rounded to 4 bits with the best of nine scales for each 128 inputs, in float32."""
-    groups = F.pad(weight, (0, -weight.shape[1] % 128)).unflatten(1, (-1, 128))
+def split(x):
+    return F.pad(x, (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
+
+
+def searched(weight):
+    """A weight's groups of 128 inputs in 4 bits, and the best of nine scales for each."""
+    groups = split(weight)
     low, high = groups.aminmax(dim=-1, keepdim=True)
     peaks = torch.where(high > -low, high, low)
     peaks[peaks.abs() < 2**-20] = 2**-20
-    best, least = groups, torch.tensor(torch.inf)
+    best, least = peaks, torch.tensor(torch.inf)
     for top in torch.linspace(7, 9, 9):
         scales = peaks / -top
-        rounded = (groups / scales).round().clamp(-8, 7) * scales
-        loss = ((rounded - groups) ** 2 * groups.abs()).sum(-1, keepdim=True)
-        best, least = torch.where(loss < least, rounded, best), torch.minimum(loss, least)
-    return best.flatten(1)[:, : weight.shape[1]]
+        misses = (groups / scales).round().clamp(-8, 7) * scales - groups
+        loss = (misses**2 * groups.abs()).sum(-1, keepdim=True)
+        best, least = torch.where(loss < least, scales, best), torch.minimum(loss, least)
+    return (groups / best).round().clamp(-8, 7), best
 
 
-def in_halves(x, rounded=lambda x: x):
-    """Rows of `x` as `high + low / 16`, for numbers of 4 bits, and the scale of each row."""
-    scales = rounded(rounded(x.abs().amax(-1, keepdim=True)).clamp_min(2**-20) / (119 / 16))
-    scaled = rounded(x / scales)
-    high = rounded(scaled + 17 / 32).floor()
-    return high + (rounded(scaled - high) * 16).round().clamp(-8, 7) / 16, scales
+def in_groups(weight):
+    """A weight as `"int4"` rounds it, in float32."""
+    return torch.mul(*searched(weight)).flatten(1)[:, : weight.shape[1]]
 
 
 class QuantisedLinear(nn.Module):
@@ -67,15 +68,28 @@ class QuantisedLinear(nn.Module):
         super().__init__()
         self.scheme, self.rounded, self.bias = scheme, rounded, linear.bias
         weight = linear.weight.detach().float()
-        grouped = scheme == "int4" and (in_groups(weight), torch.ones(1, 1))
-        self.weight, self.scales = grouped or quantise(weight, scheme)
+        self.weight, self.scales = (
+            searched(weight) if scheme == "int4" else quantise(weight, scheme)
+        )
 
     def forward(self, x):
-        rounded = self.rounded
-        halves = self.scheme == "int4" and in_halves(x.float(), rounded)
-        rows, scales = halves or quantise(x.float(), self.scheme, rounded)
-        y = rounded(rounded(F.linear(rows, self.weight)) * scales) * rounded(self.scales.T[0])
+        y = self._in_halves(x.float()) if self.scheme == "int4" else self._whole(x.float())
         return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def _whole(self, x):
+        rounded = self.rounded
+        rows, scales = quantise(x, self.scheme, rounded)
+        return rounded(rounded(F.linear(rows, self.weight)) * scales) * rounded(self.scales.T[0])
+
+    def _in_halves(self, x):
+        rounded = self.rounded
+        steps = rounded(rounded(x.abs().amax(-1, keepdim=True)).clamp_min(2**-20) / (119 / 16))
+        scaled = rounded(x / steps)
+        high = rounded(scaled + 17 / 32).floor()
+        low = (rounded(scaled - high) * 16).round().clamp(-8, 7)
+        sums = torch.einsum("...gk,ngk->...ng", split(torch.stack([high, low])), self.weight)
+        high, low = rounded(rounded(rounded(sums) * rounded(self.scales[..., 0])).sum(-1))
+        return rounded(high + low / 16) * steps
 
 
 def quantised(model, scheme, exclude=(), **how):

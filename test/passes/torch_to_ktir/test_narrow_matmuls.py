@@ -149,6 +149,9 @@ def test_a_layer_whose_scales_are_one(m, k, n, scheme, planner, runs):
 
     layer, x = nn.Linear(k, n, bias=False), whole(m, k)
     layer.weight.data = whole(n, k)
+    if scheme == "int4":  # Each group peaks at -8, and DL16 holds the sums of each half.
+        layer.weight.data = integers(n, k, top=2).float()
+        layer.weight.data[:, ::128] = -8
     program = ktir.compile(layer, (x,), quantize=scheme, planner=planner, strict=True)
     assert opfuncs(program)[f"batchmatmul{scheme}"] == 1
     for result in runs(program, x):
