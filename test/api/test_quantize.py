@@ -218,7 +218,9 @@ def test_smollm2(scheme):
     ours = ktir.compile(half, quantize=scheme, strict=True)(**inputs).logits
     assert distance(ours, theirs) < distance(theirs, reference)
     # PyTorch's own float16 run shows how far apart two right answers end up after 30 layers.
-    control = quantised(half, scheme)(**inputs).logits
+    # int4 has several more steps, which that run must round as the device does.
+    control = quantised(half, scheme, **{"rounded": dl16} if scheme == "int4" else {})
+    control = control(**inputs).logits
     assert distance(ours, theirs) < 1.15 * distance(control, theirs)
     assert distance(ours, reference) == pytest.approx(distance(theirs, reference), rel=0.15)
     losses = [np.log(perplexity(logits, inputs["input_ids"])) for logits in (ours, theirs)]
