@@ -1,16 +1,20 @@
 """Mixtures of experts as transformers has them."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers as hf
 from torch_mlir import ir
 
 import ktir
+from helpers.decoders import decoder
 from helpers.oracle import error, reference
 from helpers.random_experts import FORMS, RandomExperts, in_form
 from helpers.runs import three_runs
 from helpers.workloads import Function, expert_block, meta
 from ktir.dialect.context import mlir_context
+from ktir.integrations.hugging_face import pages
 from ktir.report.card import resident_buffers
 
 SIZES = {"hidden_size": 192, "intermediate_size": 176, "num_local_experts": 8}
@@ -155,3 +159,19 @@ def test_a_rotation_by_complex_numbers(tmp_path):
     args = torch.randn(3, 5, 16).half(), torch.randn(5, 8)
     for (result,) in three_runs(ktir.compile(rotate, args, strict=True), args, tmp_path):
         assert error(result, rotate(*args)) <= 5e-3
+
+
+def test_a_long_prompt_goes_in_long_chunks():
+    model = decoder("mixtral", num_hidden_layers=1, max_position_embeddings=4096).float()
+    ids = torch.randint(2, 50, (1, 2050), generator=torch.Generator().manual_seed(0))
+    generator = ktir.compile_generator(model, max_length=2176, fast_math=True)
+    settings = {"max_new_tokens": 2, "do_sample": False}
+    with patch.object(pages, "Step", wraps=pages.Step) as steps:
+        assert torch.equal(generator.generate(ids, **settings), model.generate(ids, **settings))
+    steps.assert_any_call(0, 2048, 2048)
+
+
+def test_prefill_and_decode_hold_the_experts_once():
+    config = hf.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=64)
+    (row,) = ktir.size(config, context=[2600], batch=[1], cards=[1]).to_dict()["rows"]
+    assert 1 <= row["weight_bytes"] / (2 * 128 * 3 * 2048 * 768) <= 1.05

@@ -12,6 +12,7 @@ from helpers.decoders import decoder
 from helpers.oracle import error
 from ktir.integrations.hugging_face.batching import Batching, Shape
 from ktir.integrations.hugging_face.paged_model import PagedModel, Work
+from ktir.integrations.hugging_face.pages import EXPERT_CHUNKS
 
 PAGE = 16
 IDS = torch.randint(2, 300, (3, 100), generator=torch.manual_seed(1))
@@ -123,8 +124,12 @@ def test_a_missing_page_is_refused():
 def test_every_launch_has_a_listed_shape_and_each_token_is_taken_once(recurs):
     dice = random.Random(0)
     for _ in range(300):
-        batching = Batching(dice.choice([1, 60, 128, 700, 2048]), dice.randint(1, 7), recurs)
-        most, work = dice.choice([1, 100, 600]), []
+        length, longer = (
+            dice.choice([1, 60, 128, 700, 2048, 7000]),
+            dice.choice([(), EXPERT_CHUNKS]),
+        )
+        batching = Batching(length, dice.randint(1, 7), recurs, longer=longer)
+        most, work = dice.choice([1, 100, 600, 2048, 6500]), []
         for _ in range(dice.randint(1, 9)):
             start = dice.choice([0, dice.randrange(batching.max_length)])
             work.append((start, min(dice.choice([1, most]), batching.max_length - start)))

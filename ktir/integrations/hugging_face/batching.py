@@ -45,6 +45,8 @@ class Batching:
     attends: bool = True
     is_ragged: bool = True
     """Whether sequences of different lengths can share a step."""
+    longer: tuple[int, ...] = ()
+    """The sizes of chunk that the model takes beyond the usual ones, longest first."""
 
     @property
     def capacity(self) -> int:
@@ -68,7 +70,7 @@ class Batching:
         for number, (start, count) in enumerate(work):
             stop = start + count
             while start < stop:
-                step = next_step(start, stop - start, self.capacity, self.recurs)
+                step = next_step(start, stop - start, self.capacity, self.recurs, self.longer)
                 if batches and self._joins(batches[-1], number, step):
                     batches[-1].append((number, step))
                 else:
@@ -85,6 +87,7 @@ class Batching:
         """Lists every shape that `launches` can give, if no sequence has more tokens at once."""
         most_tokens = min(most_tokens, self.max_length)
         sizes = {next_step(1, most_tokens, 2 * LONG_CHUNK, self.recurs).size, SHORT_CHUNK, 1}
+        sizes |= {size for size in self.longer if size <= most_tokens}
         counts = {bucket_for(n + 1, 1, self.max_batch) for n in range(self.max_batch)}
         shapes = set()
         for size in sizes:

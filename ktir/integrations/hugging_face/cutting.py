@@ -41,7 +41,9 @@ class Cutter:
 
     def next_step(self, start: int, count: int) -> Step:
         if self.takes_chunks:
-            return next_step(start, count, self._capacity, self._decoder.recurs)
+            return next_step(
+                start, count, self._capacity, self._decoder.recurs, self._decoder.longer
+            )
         whole = Step(0, count, round_up(count, SHORT_CHUNK), pads_left=True)
         return Step(start, 1, 1) if start else whole
 

@@ -50,6 +50,11 @@ def static_experts(target: Target | None) -> Iterator[None]:
         yield
 
 
+def has_experts(model: torch.nn.Module) -> bool:
+    """Whether a model has experts of the kind that `static_experts` stands in for."""
+    return any(hasattr(each, "is_concatenated") for each in model.modules())
+
+
 def _as_products(experts: Any, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     def project(rows: Tensor, name: str, shares: Tensor | None = None) -> Tensor:
         weight = getattr(experts, name)

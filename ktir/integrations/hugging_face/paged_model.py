@@ -80,7 +80,13 @@ class PagedModel:
         self._engine = Engine(model, setup)
         self._decoder, self._loan, self._page = Decoder(model), Loan(), SHORT_CHUNK
         self._needs, self._scans = self._engine.needs_of_one()
-        self.batching = Batching(max_length, max_batch, self._decoder.recurs, self._decoder.attends)
+        self.batching = Batching(
+            max_length,
+            max_batch,
+            self._decoder.recurs,
+            self._decoder.attends,
+            longer=self._decoder.longer,
+        )
         self._variants: dict[Shape, Variant] = {}
         for weight in model.parameters():
             private(weight)
@@ -147,6 +153,7 @@ class PagedModel:
         if self._engine.has_own_code:
             raise UnsupportedError(f"{kind} runs code from outside transformers, or has hooks")
         calls = [(0, SHORT_CHUNK + 6), (SHORT_CHUNK + 6, 1), (3, LONG_CHUNK + 2), (most - 1, 1)]
+        calls += [(0, size + SHORT_CHUNK) for size in self.batching.longer if size <= most]
         calls += [(x.window + 1, n) for x in self.groups if x.window for n in (1, SHORT_CHUNK)]
         for start, count in calls:
             if (count := min(count, most - start)) > 0 and (

@@ -14,7 +14,7 @@ The step's own rows come last, so to the model this is a batch that is padded on
 its own attention and makes its own masks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ BLANK, WASTE, FIRST_SLOT = 0, 1, 2
 nothing reads, since a mask would not hide a NaN in it."""
 
 SHORT_CHUNK, LONG_CHUNK = 64, 512
+EXPERT_CHUNKS = (4096, 2048)
+"""Longer chunks for mixtures of experts, which waste less work the more tokens they can sort."""
 SMALLEST_BUCKET = 128
 
 
@@ -54,19 +56,24 @@ class Step:
         return tokens[:, (torch.arange(self.size) - self.real.start).clamp(0, self.count - 1)]
 
 
-def next_step(start: int, count: int, capacity: int, recurs: bool) -> Step:
+def next_step(
+    start: int, count: int, capacity: int, recurs: bool, longer: Sequence[int] = ()
+) -> Step:
     """Gives the step that takes the first of `count` tokens.
 
     A recurrent state would take in padding, except at the start, while it is still zeros. So 70
     tokens are 64 and then 6 with 58 of padding, or else 58 of padding with 6 and then 64.
+    One of the `longer` sizes is taken only when there are tokens to fill it.
     """
+    filled = [n for n in longer if n <= count]
     if not recurs:
-        wanted = {LONG_CHUNK: count > 2 * SHORT_CHUNK, SHORT_CHUNK: count > 1 or not start}
+        wanted = dict.fromkeys(filled, True)
+        wanted |= {LONG_CHUNK: count > 2 * SHORT_CHUNK, SHORT_CHUNK: count > 1 or not start}
         size = next((n for n, wants in wanted.items() if wants and start + n <= capacity), 1)
     elif not start and count % SHORT_CHUNK:
         return Step(0, count % SHORT_CHUNK, SHORT_CHUNK, pads_left=True)
     else:
-        size = next(n for n in (LONG_CHUNK, SHORT_CHUNK, 1) if n <= count)
+        size = next(n for n in (*filled, LONG_CHUNK, SHORT_CHUNK, 1) if n <= count)
     return Step(start, min(count, size), size)
 
 

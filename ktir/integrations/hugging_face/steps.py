@@ -22,9 +22,12 @@ from ktir.integrations.hugging_face.cache import (
     attention_groups,
     cache_over,
     layer_kinds,
+    windows_of,
 )
+from ktir.integrations.hugging_face.experts import has_experts
 from ktir.integrations.hugging_face.media import embedded
 from ktir.integrations.hugging_face.pages import (
+    EXPERT_CHUNKS,
     LONG_CHUNK,
     SMALLEST_BUCKET,
     Paging,
@@ -103,6 +106,9 @@ class Decoder(Stateful):
         self.takes_positions = f"{self.prefix}position_ids" in self.takes
         self.ends_with_step = not self.prefix
         """The decoder of T5 takes a key's row for its position, so it gets the unused rows last."""
+        slides = any(windows_of(model.config))
+        self.longer = EXPERT_CHUNKS if has_experts(model) and not slides else ()
+        """Longer sizes of chunk. A sliding layer's ring of slots has no room for those."""
 
     def bucket_for(self, step: Step, capacity: int) -> int:
         """Gives how many rows the program for a step covers."""
