@@ -68,8 +68,6 @@ def size(
         tp_plan: As for `ktir.compile`.
         target: As for `ktir.compile`.
     """
-    from ktir.integrations.hugging_face.workloads import Workloads
-
     poisson = {"prompt": prompt, "output": output, "requests": requests, "seed": seed}
     traffic = _traffic(rate, trace, {name: x for name, x in poisson.items() if x is not None})
     swept: dict[str, list[Any]] = {} if traffic is None else {"rate": _rates(rate, traffic)}
@@ -95,13 +93,15 @@ def size(
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
 
     with paused_collector():
+        from ktir.integrations.hugging_face.workloads import Workloads
+
         workloads = Workloads(model, cache_dtype)
     card, own = target or Target(), workloads.skeleton.format
     costs = cache(lambda format, n: Costs(workloads.skeleton, n, format, tp_plan, card))
 
+    @paused_collector()
     def of_batch(row: Row) -> Row:
-        with paused_collector():
-            workload = workloads.serving(row["batch"], row["context"])
+        workload = workloads.serving(row["batch"], row["context"])
         return batches.batch_figures(workload, partial(costs, row["quantize"]), row, card)
 
     if traffic is None:
