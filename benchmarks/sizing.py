@@ -154,6 +154,13 @@ def later(_):
 
 
 def lora(_):
+    """peft keeps adapters in float32, so the precision of products matters."""
+    for precision in "high", "highest":
+        torch.set_float32_matmul_precision(precision)
+        _lora_step(precision)
+
+
+def _lora_step(precision):
     import peft
 
     model, inputs = granite_8b(512)
@@ -167,9 +174,8 @@ def lora(_):
     sizes = (
         f"{key} {report[f'{key}_bytes'] / 1e9:.2f} GB" for key in ("memory", "weight", "state")
     )
-    print(
-        f"LoRA: {report['time_us'] / 1000:.0f} ms, {', '.join(sizes)}; {seconds:.0f} s to compile"
-    )
+    figures = f"{report['time_us'] / 1000:.0f} ms, {', '.join(sizes)}"
+    print(f"LoRA at {precision!r}: {figures}; {seconds:.0f} s to compile", flush=True)
 
 
 def main():
