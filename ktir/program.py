@@ -21,6 +21,7 @@ from ktir.runtime.entry import Entry
 from ktir.runtime.footprint import figures_of, memory_of
 from ktir.runtime.saved import Saved, packed, planned_again, unpacked, write_saved
 from ktir.runtime.variant import Args, Kwargs, Variant
+from ktir.sim.device import Writes
 from ktir.support.activity import announce
 from ktir.support.changes import Changes
 from ktir.support.files import StrPath
@@ -185,6 +186,7 @@ class Program:
         """Gives an entry point's variant for a call, and compiles it if need be."""
         with self._lock:
             variant, self._latest = entry.select(args, kwargs), entry
+            variant.keeps_state = self.cards.writes is Writes.CARD
             return variant
 
     def run(

@@ -38,7 +38,10 @@ from ktir.target import Target
 
 
 def build_report(
-    module: ir.Operation, stages: Sequence[str], ir_of: Callable[[str], str]
+    module: ir.Operation,
+    stages: Sequence[str],
+    ir_of: Callable[[str], str],
+    keeps_state: bool = False,
 ) -> Report:
     """`module` is at the `scratchpad` stage. The page asks `ir_of` for the text of `stages`."""
     planned, target = read_schedule(module), target_of(module)
@@ -75,7 +78,7 @@ def build_report(
         min_ddr_bytes=least.ddr_bytes,
         macs=sum(each.macs for each in entries) if stated is None else stated,
         floor_us=cost.floor_us(*least, target),
-        card=card_use(module, planned, target),
+        card=card_use(module, planned, target, keeps_state),
         weights=weight_bytes_of(module),
         widened_weights=sum(
             attribute_of(op, "name") == "torch.ktir.widened"

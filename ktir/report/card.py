@@ -1,14 +1,14 @@
 """What a plan asks of the card besides its ops: room in LPDDR5, copies and collectives."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
 from torch_mlir import ir
 
-from ktir.dialect.bindings import body
+from ktir.dialect.bindings import body, users
 from ktir.dialect.derivations import derivations_of
-from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, host_program
+from ktir.dialect.host_program import CopyBack, CopyIn, CopyOut, HostStep, host_program
 from ktir.dialect.interface import arguments_of
 from ktir.dialect.module import options_of
 from ktir.dialect.schedule import Exchange, LayerCall, Schedule, read_schedule
@@ -30,11 +30,15 @@ class CardUse(NamedTuple):
     collective_us: float
 
 
-def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUse:
+def card_use(
+    module: ir.Operation, schedule: Schedule, target: Target, keeps_state: bool = False
+) -> CardUse:
+    """With `keeps_state`, the runtime leaves state on the card wherever it can."""
     steps = list(host_program(schedule))
     arguments = zip(body(schedule.function).arguments, arguments_of(module), strict=True)
     state = {value for value, argument in arguments if argument.kind == "buffer"}
     state.update(step.copy.host for step in steps if isinstance(step, CopyBack))
+    staying = _staying(steps) if keeps_state else set()
     weight_bytes, state_bytes, sizes = 0, 0, []
     for step in steps:
         if isinstance(step, CopyIn | CopyOut | CopyBack):
@@ -45,7 +49,7 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
                 weight_bytes += buffer.size * (buffer.resident and host not in state)
             else:
                 elements = regions.count([copied_out(op)])
-            if not (isinstance(step, CopyIn) and buffer.resident):
+            if not (buffer.resident if isinstance(step, CopyIn) else op in staying):
                 sizes.append(elements * buffer.layout.format.bits // 8)
     copy_ns = len(sizes) * target.pcie_latency_ns + sum(sizes) / target.pcie_bytes_per_ns
     cards = options_of(module).cards
@@ -53,6 +57,17 @@ def card_use(module: ir.Operation, schedule: Schedule, target: Target) -> CardUs
     links = [collective_us(step, cards, target) for step in steps if isinstance(step, Exchange)]
     copies = len(sizes), sum(sizes), copy_ns / 1000
     return CardUse(schedule.end, weight_bytes, state_bytes, *copies, len(links), sum(links))
+
+
+def _staying(steps: Sequence[HostStep]) -> set[ir.Operation]:
+    """Gives the write-backs of state that has no other use than one upload, which is resident."""
+    uploads = {x.copy.op for x in steps if isinstance(x, CopyIn) and x.copy.buffer.resident}
+    found = set()
+    for op, host, _ in (step.copy for step in steps if isinstance(step, CopyBack)):
+        others = set(users(host)) - {op}
+        if len(others) <= 1 and others <= uploads:
+            found.add(op)
+    return found
 
 
 class ResidentKey(NamedTuple):

@@ -105,6 +105,8 @@ class Variant:
     """Whether the model is on the `meta` device, so that its weights have no values."""
     call: "Call | None" = None
     """The latest call that a model's entry point chose this variant for."""
+    keeps_state: bool = False
+    """Whether its program leaves the model's state on the card, so that no call copies it back."""
     _built: list[Simulator | Team] = field(default_factory=list)
     """The simulator, once there is one. Copies share the list."""
 
@@ -148,7 +150,9 @@ class Variant:
     def report(self) -> Report:
         with mlir_context():
             ir_of = partial(self.stages.text, pretty=True)
-            return build_report(self.stages["scratchpad"], self.stages.names, ir_of)
+            return build_report(
+                self.stages["scratchpad"], self.stages.names, ir_of, self.keeps_state
+            )
 
     @cached_property
     def launches(self) -> bool:
