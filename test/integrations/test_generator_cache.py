@@ -151,3 +151,18 @@ def test_a_model_that_reads_the_length_in_python_takes_steps():
     for length in 9, 30:
         assert_generates_as_pytorch(generator, model, prompts(length, 5), use_cache=True)
     assert [len(x.variants) for x in generator.program.entries.values()] == [1, 1]
+
+
+def test_frequencies_follow_the_model_and_not_a_call_that_failed():
+    twins = Twins(decoder("llama", **SMALL, **copy.deepcopy(ROTARY["llama"]), num_hidden_layers=1))
+    twins(ids(1, 9))
+    for model in twins.model, twins.wide:
+        for frequencies in model.model.rotary_emb.buffers():
+            frequencies.mul_(0.25)
+    twins(ids(1, 9))
+    caches = twins(ids(1, 28))
+    with pytest.raises(ktir.Error, match="out of range"):
+        twins.generator(torch.full((1, 60), 999), cache=caches[0], logits_to_keep=1)
+    twins(ids(1, 3), caches)
+    for length in 60, 30, 9, 30:  # The first 30 has the frequencies of 60, as in PyTorch.
+        twins(ids(1, length))

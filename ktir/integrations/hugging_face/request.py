@@ -13,7 +13,7 @@ from ktir.frontend.varying.family import bucket_for
 from ktir.integrations.hugging_face.media import FEATURES, Media, dealt_out
 from ktir.integrations.hugging_face.pages import SMALLEST_BUCKET
 from ktir.integrations.hugging_face.rotary import Frequencies
-from ktir.integrations.hugging_face.sequence import CardCache
+from ktir.integrations.hugging_face.sequence import CardCache, undo_on_failure
 from ktir.integrations.hugging_face.steps import Arguments, Decoder
 
 MAIN = ("input_ids", "inputs_embeds")
@@ -132,6 +132,7 @@ class Reader:
             if x.shape[0] not in (1, batch) or x.shape[1] not in (1, count):
                 raise Error(f"{name} has the shape {list(x.shape)}, for tokens of {[batch, count]}")
             tokens[name] = x.expand(batch, count, *x.shape[2:])
+        undo_on_failure(self._frequencies.checkpoint())
         frequencies = self._frequencies.up_to(before + count - 1 if at is None else int(at.max()))
         return Request(tokens, mask.bool(), only_last, self._padded(encoded), frequencies, own=own)
 

@@ -6,12 +6,15 @@ those as an input.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ktir.frontend.python_state.snapshot import TRACING
 
 
 class _Switch(NamedTuple):
@@ -22,6 +25,25 @@ class _Switch(NamedTuple):
 
     def name(self, attribute: str) -> str:
         return f"{self.layer_type}_{attribute}" if self.layer_type else attribute
+
+    def after(self, positions: Sequence[int]) -> Tensor:
+        """Gives the frequencies that the module, as it is now, would have after these calls."""
+        config, name = self.module.config, self.name("inv_freq")
+        with torch.inference_mode(False), torch.no_grad():
+            with TRACING:
+                module = copy.deepcopy(self.module, {id(config): config})
+            layer_type = [self.layer_type] if self.layer_type else []
+            for position in () if getattr(module, name).is_meta else positions:
+                module.forward(torch.zeros(1), torch.tensor([[position]]), *layer_type)
+        frequencies: Tensor = getattr(module, name)
+        return frequencies.float().clone()
+
+    def remembered(self, positions: Sequence[int]) -> tuple[int, ...]:
+        """A dynamic embedding keeps the frequencies of its longest call until a short one comes."""
+        if self.kind != "dynamic":
+            return ()
+        is_short = positions[-1] + 1 < self.module.original_max_seq_len
+        return (positions[-1],) if is_short else (min(positions), max(positions))
 
 
 def _switches(model: nn.Module) -> Iterator[_Switch]:
@@ -48,20 +70,19 @@ class Frequencies:
     """Follows a model's rotary embeddings from call to call, as they would change in PyTorch."""
 
     def __init__(self, model: nn.Module) -> None:
-        with torch.inference_mode(False):
-            self._copies = [x._replace(module=copy.deepcopy(x.module)) for x in _switches(model)]
+        self._earlier: dict[_Switch, tuple[int, ...]] = dict.fromkeys(_switches(model), ())
+        """Positions that bring each module from its own state to where the calls have left it."""
 
     def up_to(self, position: int) -> list[Tensor]:
         """Gives the frequencies for a call whose largest position is this one."""
-        found = []
-        for switch in self._copies:
-            module, name = switch.module, switch.name("inv_freq")
-            if not getattr(module, name).is_meta:
-                layer_type = [switch.layer_type] if switch.layer_type else []
-                with torch.inference_mode(False), torch.no_grad():
-                    module.forward(torch.zeros(1), torch.tensor([[position]]), *layer_type)
-            found.append(getattr(module, name).float().clone())
+        calls = {switch: (*earlier, position) for switch, earlier in self._earlier.items()}
+        found = [switch.after(positions) for switch, positions in calls.items()]
+        self._earlier = {switch: switch.remembered(each) for switch, each in calls.items()}
         return found
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function that forgets all later calls."""
+        return partial(setattr, self, "_earlier", self._earlier)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ ReadBack = Callable[[Iterable[HostTensor]], None]
 Result = TypeVar("Result")
 _COVERED = ContextVar[WeakSet["CardCache"]]("covered")
 """The caches that the running call of the user's would put back, or drop, if it failed."""
+_UNDOS = ContextVar[list[Callable[[], None]]]("undos")
 
 
 class Home(NamedTuple):
@@ -328,20 +329,26 @@ class _Layer(hf.DynamicLayer):
         self._cache.take(self._name.format(name), value)
 
 
+def undo_on_failure(undo: Callable[[], None]) -> None:
+    """Has `atomically` take back a change that is not to a cache, if the running call fails."""
+    _UNDOS.get([]).append(undo)
+
+
 def atomically(run: Callable[[], Result], cache: CardCache | None = None) -> Result:
     """Makes a call of the user's. If it fails anywhere, the cache that they gave is put back."""
 
     def covering() -> Result:
-        covered = _COVERED.get(WeakSet())
-        if cache is None or cache in covered:
-            _COVERED.set(covered)
-            return run()
-        _COVERED.set(WeakSet([*covered, cache]))
-        restore = cache.checkpoint()
+        covered, undos, restores = _COVERED.get(WeakSet()), _UNDOS.get([]), []
+        if cache is not None and cache not in covered:
+            covered, restores = WeakSet([*covered, cache]), [cache.checkpoint()]
+        _COVERED.set(covered)
+        _UNDOS.set(undos)
+        earlier = len(undos)
         try:
             return run()
         except BaseException:
-            restore()
+            for undo in *restores, *reversed(undos[earlier:]):
+                undo()
             raise
 
     # No interrupt can leave a mark behind in a copy of the context.
