@@ -78,7 +78,8 @@ def test_a_step_neither_moves_the_pools_nor_takes_longer_with_larger_ones(name, 
     expected, times = copy.deepcopy(model).float()(IDS[:1, :11]).logits[0], []
     for pages in 512, 16:
         served, groups = paged(model, pages)
-        times.append(served.variant(Shape(1, 1, 128)).report().to_dict()["time_us"])
+        report = served.variant(Shape(1, 1, 128)).report().to_dict()
+        times.append((report["time_us"], report["copy_us"]))
     assert times[0] == pytest.approx(times[1], rel=1e-6)
 
     def work(start, stop, first):
@@ -91,6 +92,10 @@ def test_a_step_neither_moves_the_pools_nor_takes_longer_with_larger_ones(name, 
         logits = served.run([work(0, 9, 8), work(10, 11, 1)])
     assert error(logits, expected[[8, 10]]) <= 2e-2
     assert profile.to_dict()["downloaded_bytes"] == logits.nbytes
+    with ktir.profile() as profile:
+        served.run([work(11, 12, 1)])
+    moved = profile.to_dict()["uploaded_bytes"] + profile.to_dict()["downloaded_bytes"]
+    assert served.program.report().to_dict()["copy_bytes"] == moved
     assert "@layer_0" in served.program.ir("graph")
 
 
@@ -118,6 +123,22 @@ def test_a_missing_page_is_refused():
     served, _ = paged(decoder("llama"))
     with pytest.raises(ktir.Error, match="no page"):
         served.run([Work([5], 20, [[0, 1], [2, 3]])])
+
+
+def test_recurrent_states_are_taken_in_turn_and_only_from_a_sequences_own_past():
+    model = decoder("lfm2", layer_types=["conv", "full_attention"])
+    expected = copy.deepcopy(model).float()(IDS[:1, :12]).logits[0]
+    served, _ = paged(model)
+
+    def work(start, stop, rows=(1,), states=(2, 2)):
+        return Work(IDS[0, start:stop].tolist(), start, [rows, states])
+
+    served.run([work(0, 9, states=(0, 2))])
+    missing = work(5, 6, states=(0, 3)), work(5, 20), work(5, 6, [64]), work(5, 6, [-1])
+    for bad in work(0, 3, [4], (2, 3)), *missing:
+        with pytest.raises(ktir.Error, match="page"):
+            served.run([work(9, 10), work(0, 3, [5], (0, 6)), bad])
+    assert error(served.run([work(n, n + 1) for n in (9, 10, 11)]), expected[9:]) <= 2e-2
 
 
 @pytest.mark.parametrize("recurs", [False, True])

@@ -79,6 +79,7 @@ class PagedModel:
         setup = Setup(self.program, self._new_entry, self._lender, self.cache_dtype)
         self._engine = Engine(model, setup)
         self._decoder, self._loan, self._page = Decoder(model), Loan(), SHORT_CHUNK
+        self._pages = 0
         self._needs, self._scans = self._engine.needs_of_one()
         self.batching = Batching(
             max_length,
@@ -132,6 +133,7 @@ class PagedModel:
             for name, x in pools.items()
         }
         self._loan, self._page = self._lender.lend(shapes, self.model.device), page
+        self._pages = pages
         paging = Paging(tuple(groups), shared, tuple(self._scans), self.cache_dtype)
         self._decoder = Decoder(self.model, paging)
         self._decoder._buffers.update(self._loan.state)
@@ -177,10 +179,12 @@ class PagedModel:
     def run(self, work: Sequence[Work]) -> Tensor:
         """Takes the steps, in order, and gives the logits after each sequence's last token."""
         logits: dict[int, Tensor] = {}
+        if not work:
+            raise Error("there must be work for at least one sequence")
         for each in work:
-            if not each.tokens or each.start + len(each.tokens) > self.batching.max_length:
-                raise Error(f"a sequence must have 1 to {self.batching.max_length} tokens")
-        for launch in self.batching.launches([(x.start, len(x.tokens)) for x in work]):
+            self._require_valid(each)
+        launches = self.batching.launches([(x.start, len(x.tokens)) for x in work])
+        for launch in (part for each in launches for part in self._in_turn(each, work)):
             with torch.no_grad():
                 rows = self.program.run(
                     self.variant(launch.shape), (), self.arguments(launch, work)
@@ -189,6 +193,37 @@ class PagedModel:
                 number: row[-1] for (number, _), row in zip(launch.steps, rows, strict=False)
             }
         return torch.stack([logits[number] for number in range(len(work))])
+
+    def _require_valid(self, work: Work) -> None:
+        stop, groups = work.start + len(work.tokens), self._decoder.paging.groups
+        if not 0 <= work.start < stop <= self.batching.max_length:
+            raise Error(f"a sequence must have 1 to {self.batching.max_length} tokens")
+        for group, listed in zip(groups, work.pages, strict=True):
+            first, last = group.first_seen(work.start) // self._page, (stop - 1) // self._page
+            if group.recurs:
+                first, last = int(not work.start), 1
+                if not work.start and listed[0]:
+                    raise Error(f"a new sequence cannot begin with the state in page {listed[0]}")
+            used = listed[first : last + 1]
+            if last >= len(listed) or not all(0 < page < self._pages for page in used):
+                raise Error("a sequence has no page for tokens that its next step needs")
+
+    def _in_turn(self, launch: Launch, work: Sequence[Work]) -> list[Launch]:
+        """Cuts a launch before a sequence that goes on from a state which one of its steps makes.
+
+        A step writes its keys before it reads any, but it reads all recurrent states first.
+        """
+        parts: list[list[tuple[int, Step]]] = [[]]
+        written: set[int] = set()
+        for number, step in launch.steps:
+            pairs = zip(self._decoder.paging.groups, work[number].pages, strict=True)
+            states = [pages for group, pages in pairs if group.recurs]
+            if any(written.intersection(pages) for pages in states):
+                parts.append([])
+                written.clear()
+            parts[-1].append((number, step))
+            written.update(new for _, new in states)
+        return [Launch(self.batching.shape_of([step for _, step in x]), x) for x in parts]
 
     def arguments(self, launch: Launch, work: Sequence[Work]) -> Arguments:
         """Gives those of a `Decoder`. Rows that only fill the batch use nobody's slots."""
@@ -213,14 +248,10 @@ class PagedModel:
             if group.recurs:
                 old, new = torch.where(pages > 0, self._first_state + pages - 1, BLANK).split(1, 1)
                 slots.append(Tables(old if step.start == work.start else new, new))
-                used = pages[:, 1:]
             else:
                 at = torch.arange(step.stop)
                 pages = pages[:, at // self._page]
                 slots.append(FIRST_SLOT + (pages - 1) * self._page + at % self._page)
-                used = pages[:, group.first_seen(step.start) :]
-            if not used.all():
-                raise Error("a sequence has no page for tokens that its next step needs")
         return self._call(step, bucket, work.tokens[step.start - work.start :][: step.count], slots)
 
     def _call(
