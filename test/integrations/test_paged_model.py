@@ -95,7 +95,7 @@ def test_a_step_neither_moves_the_pools_nor_takes_longer_with_larger_ones(name, 
     with ktir.profile() as profile:
         served.run([work(11, 12, 1)])
     moved = profile.to_dict()["uploaded_bytes"] + profile.to_dict()["downloaded_bytes"]
-    assert served.program.report().to_dict()["copy_bytes"] == moved
+    assert report["copy_bytes"] == moved
     assert "@layer_0" in served.program.ir("graph")
 
 
