@@ -195,6 +195,17 @@ class Norm(Dims):
     """A p-norm over `dim`."""
 
 
+class Loss(Dims):
+    """A function of each element of `self` and of a `target`, and then a `reduction`."""
+
+    NONE, MEAN, SUM = range(3)
+    """PyTorch's numbers for the reductions."""
+
+
+class ClassLoss(Dims):
+    """A loss over the classes in dim 1, or its gradient. It skips a `target` of `ignore_index`."""
+
+
 class Repeat(Dims):
     """The whole tensor, several times along each dim."""
 

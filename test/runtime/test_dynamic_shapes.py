@@ -3,16 +3,20 @@ import random
 import warnings
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.utils._sympy.functions import FloorDiv, PythonMod
 
 import ktir
 from helpers import models
 from helpers.oracle import error
 from ktir.errors import RecompileWarning
 from ktir.frontend.varying import bucket
+from ktir.frontend.varying.formulas import normal
+from ktir.frontend.varying.template import value_of
 
 BOTH = ({0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=200)},)
 LENGTH = ({1: Dim("length", min=1, max=200)},)
@@ -23,6 +27,19 @@ TABLE = torch.randn(256, 16, generator=torch.manual_seed(2))
 
 def attend(x, **options):
     return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], **options)[:, 0]
+
+
+def labels(x):
+    return (x[..., 0] > 0).long() * 3 - (x[..., 1] > 1).long() * ((x[..., 0] > 0).long() * 3 + 100)
+
+
+def in_chunks(x):
+    """Running sums within chunks of 16, and then over the chunks, as a state-space layer has."""
+    batch, length, _ = x.shape
+    chunks = F.pad(x, (0, 0, 0, (16 - length % 16) % 16)).reshape(batch, -1, 16, 16).cumsum(2)
+    before = F.pad(chunks[:, :, -1], (0, 0, 1, 0)).cumsum(1)
+    total = chunks + before[:, :-1, None] - before[:, -1, None, None]
+    return total.reshape(batch, -1, 16)[:, :length] / 8
 
 
 # Each takes and gives [batch, length, 16].
@@ -48,6 +65,15 @@ PADDED = {
     "last": lambda x: x + x[:, -1, None] - x[:, -1:] / 2,
     "prefixed": lambda x: x + torch.cat([x[:, :1] * 2, x], 1).mean(1, keepdim=True),
     "positions": lambda x: x + TABLE[: x.shape[1]] + TABLE[torch.arange(x.shape[1])],
+    "labelled": lambda x: x + F.cross_entropy(x.view(-1, 16), labels(x).view(-1))
+    + F.cross_entropy(x.mT, labels(x), W[0].abs(), label_smoothing=0.1),
+    "next token": lambda x: x + F.nll_loss(x[:, :-1].flatten(0, 1), labels(x)[:, 1:].flatten())
+    + x[:, 1:].flatten(0, 1).exp().mean(0),
+    "shifted labels": lambda x: x + F.pad(labels(x), (0, 1), value=-100)[:, 1:, None] / 99,
+    "losses": lambda x: x + F.mse_loss(x, x.tanh()) + F.huber_loss(x, -x, reduction="sum") / 999
+    + F.binary_cross_entropy(x.sigmoid(), (x > 1).float(), reduction="none"),
+    "first and rest": lambda x: x + x.split([1, x.shape[1] - 1], 1)[1].mean(1, keepdim=True),
+    "runs": lambda x: x + x.flatten(1)[:, -16:, None].mT + x.flatten(1)[:, 3:].mean(),
     "norm": lambda x: F.layer_norm(x, (16,)) + F.normalize(x, dim=1),
 }  # fmt: skip
 EXACT = {
@@ -59,6 +85,8 @@ EXACT = {
     "branch": lambda x: x * 2 if x.shape[1] > 20 else x.flip(1),
     "flat position": lambda x: x[0].T.argmax(),
     "shrinking": lambda x: TABLE[: -x.shape[1]].sum(0),
+    "rest and last": lambda x: x.split([x.shape[1] - 1, 1], 1)[1],
+    "padded before": lambda x: F.pad(x, (0, 0, 99 - x.shape[1], 0))[:, -1:],
     "norm over all": lambda x: F.layer_norm(x, x.shape[1:]),
     "merged two ways": lambda x: (x.flatten(0, 1).T @ x.transpose(0, 1).flatten(0, 1))[0],
     "causal over all": lambda x: attend(x.flatten(0, 1)[None], is_causal=True).view(x.shape),
@@ -91,6 +119,25 @@ def test_sizes_share_a_bucket(name):
 @pytest.mark.parametrize("name", EXACT)
 def test_a_size_without_a_rule_is_exact(name):
     assert compilations(EXACT[name], [(3, 5), (3, 37)]) == 2
+
+
+def test_a_scan_in_chunks_shares_a_bucket():
+    assert compilations(in_chunks, [(3, 37), (4, 17), (3, 63), (3, 50)]) == 1
+
+
+def test_a_formula_keeps_its_value_in_normal_form():
+    draw, sizes = random.Random(0), sympy.symbols("a b", integer=True, positive=True)
+
+    def formula(depth):
+        if not depth:
+            return draw.choice([*sizes, *sizes, sympy.Integer(draw.randint(1, 20))])
+        x, y, n = formula(depth - 1), formula(depth - 1), draw.choice([2, 4, 6, 16])
+        forms = x + y, x - n * y, x * y, n - x, FloorDiv(x, n), PythonMod(x, n)
+        return draw.choice(forms)
+
+    for each in (formula(3) for _ in range(60)):
+        for values in ({size: draw.randint(1, 70) for size in sizes} for _ in range(4)):
+            assert value_of(normal(each), values) == value_of(each, values), each
 
 
 @pytest.mark.parametrize("seed", range(6))

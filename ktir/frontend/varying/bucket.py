@@ -20,7 +20,7 @@ from ktir.frontend.capture.finishing import import_function
 from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.importer import location_of
 from ktir.frontend.torch_private import FakeTensorMode, pytree
-from ktir.frontend.varying.padding import Factors, Padding, arguments_of, forms_of
+from ktir.frontend.varying.padding import Factors, Padding, forms_of
 from ktir.frontend.varying.rules import make_exact
 from ktir.frontend.varying.site import Site
 from ktir.frontend.varying.template import PLACE, Formula, Sizes, Template, value_of
@@ -83,6 +83,7 @@ class Bucket:
         return import_function(self._graph, inputs, weights, written)
 
     def emit(self, op: Callable[..., object], *args: Any, **kwargs: Any) -> fx.Node:
+        op = aten.reshape.default if op in _VIEWS else op
         args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
         kwargs = {k: torch.device("cpu") if k == "device" else x for k, x in kwargs.items()}
         node = self._graph.call_function(op)
@@ -137,15 +138,10 @@ class Bucket:
                 raise Misfit(f"{_where(node)} does not give shape {list(shapes[0])} at these sizes")
 
     def _call(self, node: Any) -> fx.Node:
-        op = aten.reshape.default if node.target in _VIEWS else node.target
-        if not self.padding or op is operator.getitem or not self.padding.symbols_of(node):
-            return self.emit(op, *node.args, **node.kwargs)
+        if not self.padding or node.target is operator.getitem or not self.padding.symbols_of(node):
+            return self.emit(node.target, *node.args, **node.kwargs)
         site = Site(self.padding, node, self)
-        if (result := make_exact(site)) is not None:
-            return result
-        arguments = arguments_of(node) | site.changes
-        keywords = {p.name: arguments.pop(p.name) for p in op._schema.arguments if p.kwarg_only}
-        return self.emit(op, *arguments.values(), **keywords)
+        return make_exact(site) or site.changed()
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)

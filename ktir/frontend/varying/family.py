@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 
 from ktir.frontend.varying.bucket import Bucket, Misfit, padding_of
+from ktir.frontend.varying.padding import log
 from ktir.frontend.varying.ranges import Range
 from ktir.frontend.varying.template import Sizes, Template
 from ktir.support.host import HostTensor
@@ -58,7 +59,8 @@ class Family:
     def _padded(self, key: Hashable, sizes: Sizes) -> Bucket | None:
         try:
             return Bucket(self.template, self._padding, sizes)
-        except Misfit:
+        except Misfit as reason:
+            log.info("Compiling for exact sizes, and not for the bucket: %s", reason)
             self._misfits.add(key)
             return None
 

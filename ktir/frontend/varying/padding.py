@@ -5,8 +5,10 @@ first puts its identity in the padding: `x.sum(1)` becomes `where(arange(64) < n
 A size that meets an op with no rule is never padded.
 
 A reshape may merge dims, so each dim is a tuple of factors: [b, s, 8] as [b*s, 8] has (b, s), (8,).
+The real positions of a dim are its first ones if only its first factor is padded, as in (s, 8).
 """
 
+import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from math import prod
@@ -16,11 +18,14 @@ import torch
 from torch import fx
 
 from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.frontend.varying.formulas import normal, quotient
 from ktir.frontend.varying.template import Form, Formula, Sizes, Template, value_of
 from ktir.passes.torch_to_ktir.dims import Dims, Pointwise, Reshape
 from ktir.passes.torch_to_ktir.table import op_named
 
 Factors = tuple[sympy.Expr, ...]
+
+log = logging.getLogger("ktir")
 
 
 class NoRule(Exception):
@@ -61,6 +66,20 @@ class Padding:
     def factors(self, node: fx.Node, dim: int) -> Factors:
         return self._factors[node][dim]
 
+    def is_single(self, factors: Factors) -> bool:
+        """Whether the real positions are the first ones."""
+        return not any(map(self.is_padded, factors[1:]))
+
+    def met_by(self, node: fx.Node) -> dict[sympy.Expr, Factors]:
+        """The factors of each padded size among an op's operands."""
+        known: dict[sympy.Expr, Factors] = {}
+        for each in (dim for x in node.all_input_nodes for dim in self._factors[x]):
+            # Dims that an op pairs up, or sums over, need their padding in the same places.
+            size = normal(prod(each))
+            if self.is_padded(size) and known.setdefault(size, each) != each:
+                raise NoRule(size.free_symbols)
+        return known
+
     def covers(self, real: Sizes, padded: Sizes) -> bool:
         """Whether no dim shrinks on the way to the bucket, as one of `100 - s` would."""
         return all(value_of(size, padded) >= value_of(size, real) for size in self._derived)
@@ -79,6 +98,7 @@ class Padding:
                     check(self, node)
                 self._factors[node] = self._infer(node) if node.op != "output" else []
             except NoRule as refusal:
+                log.info("Compiling for each size that %s meets: it cannot be padded", node.target)
                 yield set(*refusal.args) & self.symbols or self.symbols_of(node)
 
     def _infer(self, node: fx.Node) -> list[Factors]:
@@ -86,14 +106,17 @@ class Padding:
             return []
         if isinstance(dims_of(node), Reshape) and self.symbols_of(node):
             return self._regrouped(self._factors[node.all_input_nodes[0]], form.shape)
-        sources = node.all_input_nodes[0] if node.target is operator.getitem else node
-        known: dict[sympy.Expr, Factors] = {}
-        for each in (dim for x in sources.all_input_nodes for dim in self._factors[x]):
-            # Dims that an op pairs up, or sums over, need their padding in the same places.
-            size: sympy.Expr = prod(each)
-            if self.is_padded(size) and known.setdefault(size, each) != each:
-                raise NoRule(size.free_symbols)
-        return [known.get(size, (size,)) for size in form.shape]
+        known = self.met_by(node.all_input_nodes[0] if node.target is operator.getitem else node)
+        return [known.get(size) or self._single(size) for size in form.shape]
+
+    def _single(self, size: sympy.Expr) -> Factors:
+        """A dim whose first 16*c positions are real is also c runs of 16, and may be cut so."""
+        if size.is_Symbol or not self.is_padded(size):
+            return (size,)
+        parts = sympy.Mul.make_args(sympy.factor_terms(size, fraction=False))
+        run = normal(sympy.Mul(*(part for part in parts if not self.is_padded(part))))
+        runs = quotient(size, run) if run != 1 and run.is_positive else None
+        return (size,) if runs is None else (runs, run)
 
     def _regrouped(self, before: Iterable[Factors], shape: Iterable[sympy.Expr]) -> list[Factors]:
         """Each padded factor must stay whole, but the sizes between them may be cut anyhow."""
@@ -118,16 +141,16 @@ class Padding:
         merged: list[sympy.Expr] = []
         for each in factors:
             if merged and not self.is_padded(each) and not self.is_padded(merged[-1]):
-                merged[-1] *= each
+                merged[-1] = normal(merged[-1] * each)
             elif each != 1:
                 merged.append(each)
         return merged
 
 
 def _quotient(size: sympy.Expr, by: sympy.Expr) -> sympy.Expr:
-    if by == 0 or (quotient := sympy.cancel(size / by)).as_numer_denom()[1] != 1:
+    if (exact := quotient(size, by)) is None:
         raise NoRule
-    return quotient
+    return exact
 
 
 def dims_of(node: fx.Node) -> Dims:

@@ -18,6 +18,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Along,
     Arange,
     Attention,
+    ClassLoss,
     Concatenation,
     Constant,
     Convolution,
@@ -28,6 +29,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Index,
     Interleave,
     Lookup,
+    Loss,
     MaxPool,
     Mean,
     Norm,
@@ -43,6 +45,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Scatter,
     Select,
     Slice,
+    Split,
     Triangle,
     Variance,
 )
@@ -105,7 +108,6 @@ def _pointwise(kind: Pointwise, site: Site, /, **arguments: object) -> fx.Node |
 @_rule.register(Arange)
 def _arange(kind: Arange, site: Site, /, end: Integer, **arguments: object) -> None:
     site.require_unpadded(*arguments.values())
-    site.require_whole(site.result.shape[0])
 
 
 def _mixed(kind: Along, site: Site) -> list[int]:
@@ -177,6 +179,38 @@ def _variance(
     return site.cast(site.emit(aten.sqrt.default, result) if kind.root else result)
 
 
+@_rule.register(Loss)
+def _loss(kind: Loss, site: Site, /, reduction: int, **arguments: object) -> fx.Node | None:
+    """Each element's loss is worked out, and then the real ones are added up."""
+    site.require_unpadded(*arguments.values())
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, fx.Node)}
+    x = tensors["self"]
+    shape, dims = site.form(x).shape, list(range(site.rank(x)))
+    if site.form(tensors["target"]).shape != shape:
+        raise NoRule
+    # PyTorch checks that a probability is one, so it must not see the padding.
+    site.set(**{name: site.masked(tensors[name], dims, 0) for name in ("self", "target")})
+    if reduction == Loss.NONE:
+        return None
+    site.set(reduction=Loss.NONE)
+    each = site.changed()
+    each = site.emit(aten.to.dtype, each, torch.promote_types(site.result.dtype, torch.float32))
+    if reduction == Loss.MEAN:
+        return site.cast(_average(site, each, x, dims, False))
+    return site.cast(site.emit(aten.sum.default, site.masked(x, dims, 0, each)))
+
+
+@_rule.register(ClassLoss)
+def _class_loss(
+    kind: ClassLoss, site: Site, /, self: fx.Node, target: fx.Node, ignore_index: int, **a: object
+) -> None:
+    """The padding gets the label that the loss leaves out, of its count as of its sum."""
+    if site.form(target).dtype != torch.int64:
+        raise NoRule
+    site.require_unpadded(site.size(self, [min(site.rank(self) - 1, 1)]), ignore_index, a)
+    site.set(target=site.masked(target, range(site.rank(target)), ignore_index))
+
+
 @_rule.register(Product)
 def _product(kind: Product, site: Site, /, **arguments: fx.Node) -> None:
     left, right, *_ = list(arguments)[kind.left :]
@@ -245,6 +279,7 @@ def _convolution(
         spatial_sizes = (site.form(input).shape[dim] for dim in spatial)
         site.require_unpadded(*spatial_sizes)
     site.require_single(input, spatial)
+    site.require_whole(spatial)
     site.set(input=site.masked(input, spatial, 0))
 
 
@@ -253,6 +288,7 @@ def _max_pool(kind: MaxPool, site: Site, /, self: fx.Node, **rest: object) -> No
     spatial = _mixed(kind, site)
     site.require_unpadded(*rest.values())
     site.require_single(self, spatial)
+    site.require_whole(spatial)
     site.set(self=site.masked(self, spatial, -inf))
 
 
@@ -262,15 +298,17 @@ def _pad(
     site: Site,
     /,
     self: fx.Node,
-    pad: list[int],
+    pad: list[Integer],
     value: float | None,
     mode: str = "constant",
 ) -> None:
     dims = [-1 - n // 2 for n, amount in enumerate(pad) if amount != 0]
-    site.require_unpadded(pad, value)
+    # What is added at the end may vary, since the padding before it gets the same value.
+    site.require_unpadded(pad[::2], value)
     site.require_single(self, dims)
-    if mode != "constant" or not all(isinstance(amount, int) and amount >= 0 for amount in pad):
-        site.require_unpadded(site.size(self, dims))
+    site.require_whole(dims)
+    if mode != "constant":
+        site.require_unpadded(pad, site.size(self, dims))
     site.set(self=site.masked(self, set(dims), value or 0))
 
 
@@ -279,6 +317,18 @@ def _cat(kind: Concatenation, site: Site, /, tensors: list[fx.Node], dim: int) -
     *before, last = (x for x in tensors if site.form(x).shape != (0,))
     site.require_unpadded(*(site.size(x, [dim]) for x in before))
     site.require_single(last, [dim] * bool(before))
+    site.require_whole([dim] * bool(before))
+
+
+@_rule.register(Split)
+def _split(kind: Split, site: Site, /, self: fx.Node, dim: int, **_: object) -> None:
+    """Each piece that holds anything must start where it would without padding."""
+    pieces = [form.shape[dim] for form in forms_of(site.node)]
+    if sum(pieces) != (size := site.form(self).shape[dim]):
+        site.require_unpadded(size, *pieces)
+    site.require_single(self, [dim])
+    site.require_whole([dim])
+    site.require_unpadded(*(sum(pieces[:n]) for n, piece in enumerate(pieces) if piece != 0))
 
 
 @_rule.register(Slice)
@@ -297,7 +347,7 @@ def _slice(
         return None
     site.require_unpadded(start, step)
     site.require_single(self, [dim])
-    site.require_whole(length)
+    site.require_whole([dim])
     if not start or not site.is_padded(size) or (isinstance(start, int) and start > 0):
         return None
     if not isinstance(start, int) or not isinstance(step, int) or not length.is_Integer:

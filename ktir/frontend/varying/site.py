@@ -1,15 +1,15 @@
 """One op of a template, as its rule for padding sees it."""
 
 from collections.abc import Callable, Iterable
-from math import isinf, prod
+from math import inf, prod
 from typing import Protocol
 
 import sympy
 import torch
 from torch import fx
 
-from ktir.frontend.torch_private import pytree
-from ktir.frontend.varying.padding import Factors, NoRule, Padding, forms_of
+from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.frontend.varying.padding import Factors, NoRule, Padding, arguments_of, forms_of
 from ktir.frontend.varying.template import Form, Formula
 
 aten = torch.ops.aten
@@ -55,16 +55,26 @@ class Site:
     def require_single(self, node: fx.Node, dims: Iterable[int]) -> None:
         """The real positions along these dims must be the first ones."""
         for dim in dims:
-            if len(factors := self._padding.factors(node, dim)) > 1:
+            if not self._padding.is_single(factors := self._padding.factors(node, dim)):
                 self.require_unpadded(*factors)
 
-    def require_whole(self, size: sympy.Expr) -> None:
-        """A new dim must not be taken for a merged one that happens to have its size."""
-        if size.is_Mul:
-            self.require_unpadded(size)
+    def require_whole(self, dims: Iterable[int]) -> None:
+        """New dims of the results must not be taken for merged ones that have their sizes."""
+        known = self._padding.met_by(self.node)
+        for size in (form.shape[dim] for dim in dims for form in forms_of(self.node)):
+            if not self._padding.is_single(known.get(size, ())):
+                self.require_unpadded(size)
 
     def emit(self, op: Callable[..., object], *args: object, **kwargs: object) -> fx.Node:
         return self._builder.emit(op, *args, **kwargs) if self._builder else self.node
+
+    def changed(self) -> fx.Node:
+        """The op itself, with the arguments that have been set."""
+        op = self.node.target
+        assert isinstance(op, OpOverload)
+        arguments = arguments_of(self.node) | self.changes
+        keywords = {p.name: arguments.pop(p.name) for p in op._schema.arguments if p.kwarg_only}
+        return self.emit(op, *arguments.values(), **keywords)
 
     def count(self, size: sympy.Expr) -> fx.Node:
         """The size as it is in a call, in a tensor with no dims."""
@@ -72,7 +82,9 @@ class Site:
 
     def real(self, node: fx.Node, dim: int) -> fx.Node:
         """A vector that is true at the real positions along a dim."""
-        return self._builder.real(self._padding.factors(node, dim)) if self._builder else self.node
+        if self._padding.is_single(factors := self._padding.factors(node, dim)):
+            factors = (self.form(node).shape[dim],)
+        return self._builder.real(factors) if self._builder else self.node
 
     def widened(self, node: fx.Node) -> fx.Node:
         is_narrow = self.form(node).dtype in (torch.float16, torch.bfloat16)
@@ -87,9 +99,9 @@ class Site:
         """A tensor with `fill` in its padding, or else a `value` that has the tensor's shape."""
         value, (shape, dtype) = value or node, (self.form(node).shape, self.form(node).dtype)
         if dtype == torch.bool:
-            fill = fill > 0
-        elif not dtype.is_floating_point and not dtype.is_complex and isinf(fill):
-            fill = torch.iinfo(dtype).max if fill > 0 else torch.iinfo(dtype).min
+            fill = fill != 0 and fill != -inf
+        elif not dtype.is_floating_point and not dtype.is_complex:
+            fill = int(min(max(fill, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
         for dim in sorted(dim % len(shape) for dim in dims if shape):
             if self.is_padded(shape[dim]):
                 upright = [-1, *[1] * (len(shape) - dim - 1)]

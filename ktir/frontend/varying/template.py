@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -14,6 +15,7 @@ from ktir.frontend.calling.places import Order, Place
 from ktir.frontend.calling.signature import Signature
 from ktir.frontend.calling.trees import Tree
 from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.frontend.varying.formulas import normal
 
 Sizes = Mapping[sympy.Symbol, int]
 
@@ -39,8 +41,13 @@ class Formula:
 
 
 def value_of(formula: sympy.Basic | int, sizes: Sizes) -> Any:
+    return _value_of(formula, tuple(sizes.items()))
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _value_of(formula: sympy.Basic | int, sizes: tuple[tuple[sympy.Symbol, int], ...]) -> Any:
     value = sympy.sympify(formula, strict=True).xreplace(
-        {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        {symbol: sympy.Integer(size) for symbol, size in sizes}
     )
     if value.is_Boolean:
         return bool(value)
@@ -93,7 +100,7 @@ def template_of(
     order = [*weights, *(x for x in traced.find_nodes(op="placeholder") if x not in weights)]
     for node in [*order, *(x for x in traced.nodes if x.op != "placeholder")]:
         if isinstance(value := node.meta.get("val"), _SYMBOLIC):
-            copies[node] = Formula(value.node.expr)
+            copies[node] = Formula(normal(value.node.expr))
             symbols |= value.node.expr.free_symbols
         elif type(value) in (int, bool, float):
             copies[node] = value
@@ -132,7 +139,7 @@ def _is_plain(target: object) -> bool:
 
 def _form(tensor: torch.Tensor) -> Form:
     dims = (x.node.expr if isinstance(x, torch.SymInt) else x for x in tensor.shape)
-    return Form(tuple(map(sympy.sympify, dims)), tensor.dtype)
+    return Form(tuple(normal(sympy.sympify(dim)) for dim in dims), tensor.dtype)
 
 
 def _conditions(

@@ -12,6 +12,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Pointwise,
     Positionwise,
     Reduction,
+    Split,
     argument,
 )
 from ktir.passes.torch_to_ktir.table import Place, declare
@@ -26,6 +27,7 @@ declare("arange", "arange.*", dims=Arange())
 declare("eye", "eye.m", "broadcast_tensors", dims=Positionwise())
 declare("sort", "argsort", dims=Along(argument(1)))
 declare("sort.stable", "argsort.stable", dims=Along(argument(2)))
+declare("tensor_split.indices", "tensor_split.sections", dims=Split(argument(2)))
 declare("nansum", "count_nonzero", "count_nonzero.dim_IntList", dims=Reduction(argument(1), 0))
 declare("logsumexp", dims=Reduction(argument(1), -inf))
 declare("linalg_vector_norm", "norm.*", dims=Norm())
