@@ -93,6 +93,8 @@ def _by_sequences(a: Scores, attend: Attend, choices: Mapping[Computed, Choice])
     if not 0 < fitting < count:
         return attend(a)
     together = largest_divisor(count, fitting)
+    if together * _runs(together, a) < target.cores:  # The cores' shares would not be whole sticks.
+        return attend(a)
     a = replace(a, query=a.query * a.scale, scale=1)
 
     def body(trip: Trip, *results: Tensor) -> list[Tensor]:
@@ -112,6 +114,12 @@ def _by_sequences(a: Scores, attend: Attend, choices: Mapping[Computed, Choice])
     return sums / (maximum(total, 1) if a.is_safe else total)
 
 
+def _runs(sequences: int, a: Scores) -> int:
+    """Gives into how many runs of whole sticks the cores can cut the keys of each sequence."""
+    keys, most = a.shape[-1], max(a.query.builder.target.cores // sequences, 1)
+    return 1 if keys % LANES else largest_divisor(keys // LANES, most)
+
+
 def _sums(a: Scores) -> list[Tensor]:
     """Gives each query's weighted sum of the values, and the sum of its weights.
 
@@ -119,8 +127,7 @@ def _sums(a: Scores) -> list[Tensor]:
     rate, so each run is a matrix of its own, and the runs' results are added afterwards.
     """
     (count, *heads, queries, keys), width = a.shape, a.value.shape[-1]
-    most = max(a.query.builder.target.cores // count, 1)
-    runs = 1 if keys % LANES else largest_divisor(keys // LANES, most)
+    runs = _runs(count, a)
     terms = a.terms(a.whole())[0].to(a.value.dtype).wide().movedim(0, -2)
     terms = terms.reshape((*heads, queries, count * keys)).dense()
     total = reduce("sum", terms.reshape((*heads, queries, count, keys)), [-1])
