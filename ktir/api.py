@@ -86,7 +86,7 @@ def compile(
             `$KTIR_CACHE_DIR`; with neither, nothing is stored.
         cards: How many cards share the model, from 1 (the default) to 8.
         tp_plan: How they divide it: patterns of module paths, each with `"colwise"` or
-            `"rowwise"`. The default is the model's own.
+            `"rowwise"`. The default is the model's own, or else one that is found from its graph.
         card: A `ktir.Card` to share with other programs. One that does not fit is refused.
     """
     options = {name: value for name, value in locals().items() if name in _OPTIONS}
@@ -206,7 +206,7 @@ def _planner(model: object, options: Mapping[str, Any]) -> Planner:
     if not isinstance(card, Card | None):
         raise Error(f"card must be a ktir.Card, but is {card!r}")
     settings = card.settings_from(settings) if card else settings
-    return Planner(settings, passes, model if callable(model) else None)
+    return Planner(settings, passes)
 
 
 def _resume(source: StrPath | ir.Module | ir.Operation | ir.OpView, planner: Planner) -> Variant:

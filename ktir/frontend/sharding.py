@@ -1,4 +1,7 @@
-"""A `tp_plan` in the form that a module's options keep: the user's, or else the model's own."""
+"""A `tp_plan` in the form that a module's options keep: the user's, or else the model's own.
+
+A model with neither gets an empty one, and `ktir-shard` then finds its division from the graph.
+"""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -21,12 +24,7 @@ def plan_for(model: object, given: object) -> Plan:
     if given is not None:
         return tuple((_anchored(pattern, paths), style) for pattern, style in parse_plan(given))
     own = (entry for adapter in adapters() for entry in adapter.own_plan(modules))
-    if plan := [entry for entry in own if STYLES.get(entry[1])]:
-        return tuple(plan)
-    raise Error(
-        f"{type(owner).__name__} has no tp_plan of its own, so it works on 1 card only; "
-        f"for more, say how to divide its linear layers, as in tp_plan={_EXAMPLE}"
-    )
+    return tuple(entry for entry in own if STYLES.get(entry[1]))
 
 
 def parse_plan(given: object) -> Plan:

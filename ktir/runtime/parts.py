@@ -80,7 +80,7 @@ class Part:
         picks = [np.arange(size) for size in rows.shape[: max(listed, shard.dim) + 1]]
         if where[-1] is not ...:
             picks[listed] = where[-1]
-        is_real = picks[shard.dim] < len(positions)
+        is_real = positions[picks[shard.dim]] >= 0
         picks[shard.dim] = positions[picks[shard.dim][is_real]]
         return np.ix_(*picks), rows.compress(is_real, shard.dim)
 

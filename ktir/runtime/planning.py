@@ -1,20 +1,18 @@
 """From a module at any stage to its planned stages, with the caller's settings."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from ktir.dialect.interface import host_work_of
-from ktir.dialect.module import options_of, stage_of
-from ktir.errors import Error, HostOpWarning, TooLargeError, UnsupportedError, warn
+from ktir.dialect.module import options_of
+from ktir.errors import HostOpWarning, TooLargeError, UnsupportedError, warn
 from ktir.machine.options import MAX_CARDS
-from ktir.passes.aten.shard import workable_cards
 from ktir.passes.framework.base import Pass
 from ktir.runtime.cache import cached_in
 from ktir.runtime.compilation import Stages
-from ktir.runtime.settings import Settings, settings_for
+from ktir.runtime.settings import Settings
 from ktir.support.activity import announce
 from ktir.support.memo import make_room
 
@@ -24,18 +22,14 @@ class Planner(NamedTuple):
 
     settings: Settings
     passes: Sequence[Pass] = ()
-    model: object = None
-    """It serves only to say how many cards would hold one that is too large."""
 
     def plan(self, module: ir.Operation, precision: str | None = None) -> Stages:
         """`precision` is that of float32 products, if the module comes from a call."""
         make_room()
-        return plan(module, self.settings.with_precision(precision), self.passes, self.model)
+        return plan(module, self.settings.with_precision(precision), self.passes)
 
 
-def plan(
-    module: ir.Operation, settings: Settings, passes: Sequence[Pass] = (), model: object = None
-) -> Stages:
+def plan(module: ir.Operation, settings: Settings, passes: Sequence[Pass] = ()) -> Stages:
     """Runs the passes up to the stage at which every decision has been made."""
     announce("compilations")
     settings.apply(module)
@@ -44,9 +38,7 @@ def plan(
     try:
         planned = stages[stages.planned]
     except TooLargeError as error:
-        raise TooLargeError(
-            f"{error}; {_advice(module, model, error.cards)}", error.cards
-        ) from None
+        raise TooLargeError(f"{error}; {_advice(error.cards)}", error.cards) from None
     for work in host_work_of(planned):
         if work.kind == "host":
             message = f"{work.op} at {work.source} cannot run on the device: {work.reason}"
@@ -56,15 +48,9 @@ def plan(
     return stages
 
 
-def _advice(module: ir.Operation, model: object, least: int) -> str:
-    counts, tp_plan = range(1, MAX_CARDS + 1), options_of(module).tp_plan
-    with suppress(Error):
-        tp_plan = tp_plan or settings_for(model, cards=2).options.get("tp_plan", ())
-    workable = (
-        workable_cards(module, tp_plan) if tp_plan and stage_of(module) == "torch" else counts
-    )
-    if least and (enough := [cards for cards in workable if cards >= least]):
-        return f"{enough[0]} cards would hold it" + ("" if tp_plan else ", given a tp_plan")
+def _advice(cards: int) -> str:
+    if 0 < cards <= MAX_CARDS:
+        return f"it needs at least {cards} cards"
     return (
         f"no number of cards up to {MAX_CARDS} would hold it, so quantise it or use smaller sizes"
     )

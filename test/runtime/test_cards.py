@@ -116,31 +116,72 @@ def fused_attention(qkv):
         (96, lambda y: F.embedding(torch.arange(30), y.view(30, 16))),
         (96, lambda y: y[:, :1]),
         (101, torch.flatten),
-        (101, lambda y: y @ torch.ones(101, 3, dtype=y.dtype)),
+        (101, lambda y: y.reciprocal() @ torch.eye(101, 3, dtype=y.dtype)),
     ],
     ids=["fused", "table", "column", "flattened", "summed"],
 )
-def test_what_follows_a_divided_layer_costs_one_gather(width, rest):
+def test_what_follows_a_divided_layer_costs_one_collective(width, rest):
     model = Divided(width, rest)
     program = ktir.compile(model, (X,), cards=2, tp_plan={"first": "colwise"}, strict=True)
     assert error(program(X), reference(model, X)) <= 1e-2
-    assert program.ir("graph").count("ktir.all_gather") == 1
+    assert program.ir("graph").count("ktir.all_") == 1
+
+
+def collectives(program):
+    return [program.ir("graph").count(f"ktir.all_{kind}") for kind in ("reduce", "gather")]
+
+
+@pytest.mark.parametrize(
+    ("heads", "shared", "cards", "attention"),
+    [
+        (6, 3, 2, "sdpa"),
+        (9, 3, 4, "eager"),
+        (6, 2, 4, "sdpa"),
+        (2, 2, 4, "sdpa"),
+        (3, 1, 5, "sdpa"),
+    ],
+)
+def test_heads_that_the_cards_do_not_divide(heads, shared, cards, attention, tmp_path):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": shared, "head_dim": 16}
+    model = decoder("llama", num_hidden_layers=1, hidden_size=16 * heads, **sizes)
+    model.set_attn_implementation(attention)
+    ids = prompts(9)["input_ids"]
+    program = ktir.compile(model, (ids,), {"use_cache": False}, cards=cards, strict=True)
+    expected = copy.deepcopy(model).float()(ids).logits
+    assert error(program.check(ids, use_cache=False).logits, expected) <= 2e-2
+    assert collectives(program) == [3, 1]  # The embedding and the head have one each.
+    if cards == 2:
+        assert_every_route_matches(model, ids, cards, tmp_path)
+
+
+def test_a_division_is_found_for_a_fused_projection(tmp_path):
+    model = decoder("gpt2", num_hidden_layers=1, hidden_size=48, num_attention_heads=3)
+    assert_every_route_matches(model, prompts(9)["input_ids"], 2, tmp_path)
+    program = ktir.compile(model, kwargs=prompts(9) | {"use_cache": False}, cards=2)
+    assert collectives(program) == [2, 0]
+
+
+@pytest.mark.parametrize("cards", [2, 3])
+def test_a_division_is_found_after_a_layer_that_pairs_with_none(cards):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 200, batch_first=True)
+    model = nn.Sequential(nn.Linear(64, 64), layer, nn.Linear(64, 3)).half().eval()
+    x = torch.stack([X, -X])
+    program = ktir.compile(model, (x,), cards=cards, strict=True)
+    assert error(program.check(x), reference(model, x)) <= 1e-2
+    assert collectives(program) == [2, 0]
 
 
 def test_refusals():
-    with pytest.raises(ktir.Error, match="Sequential has no tp_plan"):
-        ktir.compile(mlp(), (X,), cards=2)
     with pytest.raises(ktir.Error, match="'3', which matches no module"):
         ktir.compile(mlp(), (X,), cards=2, tp_plan={"3": "colwise"})
     with pytest.raises(ktir.Error, match="from 1 to 8"):
         ktir.compile(mlp(), (X,), cards=9, tp_plan=PLAN)
-    with pytest.raises(ktir.Error, match=r"self_attn.*would work are 1, 2, 4, 8"):
-        ktir.compile(decoder("llama"), kwargs=prompts(4) | {"use_cache": False}, cards=3)
 
 
 def test_a_model_that_is_too_large_says_how_many_cards_hold_it():
     model, inputs = models.granite_8b(tokens=1, layers=2)
-    with pytest.raises(ktir.Error, match="; 4 cards would hold it"):
+    with pytest.raises(ktir.Error, match="; it needs at least 3 cards"):
         ktir.compile(
             model, kwargs=inputs | {"use_cache": False}, target=ktir.Target(ddr_bytes=600 << 20)
         )

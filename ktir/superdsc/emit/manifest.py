@@ -73,7 +73,7 @@ class Manifest:
     def fields(self) -> Json:
         """The manifest, but for what it says about the other files."""
         limits = ("cores", "lx_bytes", "span_bytes", "ddr_bytes")
-        shards = {name: shard._asdict() for name, shard in self.shards.items()}
+        shards = {name: shard.fields() for name, shard in self.shards.items()}
         return {
             "target": {name: getattr(self._target, name) for name in limits},
             **({"cards": self.cards, "shards": shards} if self.cards > 1 else {}),

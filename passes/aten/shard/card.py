@@ -9,8 +9,17 @@ from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.machine.shards import Shard
 from ktir.passes.aten.shard.division import Division, is_reshape, pieces_of, start_of
 from ktir.passes.aten.shard.labels import dims_of
-from ktir.passes.torch_to_ktir.dims import Constant, Expand, Interleave, Lookup, Product, Slice
-from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64
+from ktir.passes.torch_to_ktir.dims import (
+    Cast,
+    Constant,
+    Expand,
+    Interleave,
+    Lookup,
+    Permutation,
+    Product,
+    Slice,
+)
+from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_FLOATS, INT64
 
 Shape = tuple[int, ...]
 
@@ -29,6 +38,8 @@ class CardFunction:
         self._forms: dict[Slot, dict[Shard | None, Slot]] = {}
         """For each of the model's tensors, the parts of it that this card has so far."""
         self._makers: dict[Slot, Call] = {}
+        self.clean: set[Slot] = set()
+        """The card's tensors whose padding holds zeros. Any other's may hold anything."""
 
     def bind(self, slot: Slot, shard: Shard | None) -> Slot:
         self._forms[slot] = {shard: (own := local(slot, shard))}
@@ -39,7 +50,7 @@ class CardFunction:
         forms = self._forms.setdefault(slot, {None: slot})  # a literal is whole
         if shard not in forms:
             first, own = next(iter(forms.items()))
-            if first and not (shard and _is_finer(shard, first)):
+            if first and not (shard and is_finer(shard, first)):
                 if None not in forms:
                     forms[None] = self._gather(own, first, slot)
                 first, own = None, forms[None]
@@ -60,6 +71,9 @@ class CardFunction:
             self._forms[result] = {None: self._op("ktir.all_reduce", term, like=term)}
         else:
             self._append(_resized(own, call, division) if division else own)
+            is_move = is_reshape(call) or isinstance(dims_of(call), Permutation | Cast)
+            if is_move and self.clean.issuperset(leaves(args, Slot)):
+                self.clean.update(filter(None, results))
 
     def _term(self, call: Call, division: Division, result: Slot) -> Slot:
         """This card's share of a sum. Only the first card adds the bias."""
@@ -67,11 +81,28 @@ class CardFunction:
             return self._lookup(call, rows, result)
         args, dims = list(call.args), dims_of(call)
         assert isinstance(dims, Product)
+        first = len(list(leaves(args[: dims.left], Slot)))
+        for n, other in (0, 1), (1, 0):
+            factor, shard = args[dims.left + n], division.shards[first + n]
+            # Only floats can hold what a zero in the other factor does not cancel.
+            cancels = factor.dtype not in DEVICE_FLOATS and args[dims.left + other] in self.clean
+            if shard and shard.is_padded and factor not in self.clean and not cancels:
+                args[dims.left + n] = self._without_padding(factor, shard)
         if (at := dims.bias) is not None and (bias := args[at]) is not None:
             is_later = self._op("ne.Scalar", self._scalar(), 0, like=Slot((), BOOL))
             args[at] = self._op("masked_fill.Scalar", bias, is_later, 0, like=bias)
         self._append(call._replace(args=tuple(args)))
         return result
+
+    def _without_padding(self, x: Slot, shard: Shard) -> Slot:
+        places = self._op(
+            "add.Tensor", run := self._count(shard.run), self.number, shard.run, like=run
+        )
+        is_padding = self._op("ge.Scalar", places, shard.block, like=Slot(run.shape, BOOL))
+        blocks = shard.blocks, shard.run
+        is_padding = self._op("expand", is_padding, blocks, False, like=Slot(blocks, BOOL))
+        is_padding = self._reshape(is_padding, (shard.width, *[1] * len(x.shape[shard.dim + 1 :])))
+        return self._op("masked_fill.Scalar", x, is_padding, 0, like=x)
 
     def _lookup(self, call: Call, rows: Shard, result: Slot) -> Slot:
         """Zeros for the rows of other cards. An index that no card holds stays out of range."""
@@ -96,26 +127,27 @@ class CardFunction:
         like = Slot((self._cards, *own.shape), own.dtype)
         every = self._op("ktir.all_gather", own, self._cards, like=like)
         every = self._slice(every, 0, shard.parts, step=self._cards // shard.parts)
-        outer, run = (*before, shard.blocks), (shard.width // shard.blocks, *after)
+        outer, run = (*before, shard.blocks), (shard.run, *after)
         every = self._reshape(every, (shard.parts, *outer, *run))
         order = (*range(1, len(outer) + 1), 0, *range(len(outer) + 1, len(every.shape)))
         like = Slot((*outer, shard.parts, *run), own.dtype)
         joined = self._op("permute", every, order, like=like)
-        joined = self._reshape(joined, (*before, shard.parts * shard.width, *after))
-        return self._slice(joined, shard.dim, whole.shape[shard.dim])
+        joined = self._reshape(joined, (*outer, shard.parts * shard.run, *after))
+        return self._reshape(self._slice(joined, len(outer), shard.block), whole.shape)
 
     def _take(self, held: Slot, shard: Shard, parts: int) -> Slot:
         """This card's part of a tensor that it holds whole, or one of fewer `parts` of."""
         if not shard.is_padded and self._is_uniform(held, shard.dim):
             return self._slice(held, shard.dim, shard.width)
-        count, run, number = shard.parts // parts, shard.width // shard.blocks, self.number
+        number, block = self.number, held.shape[shard.dim] // shard.blocks
         which = self._op("floor_divide.Scalar", number, self._cards // shard.parts, like=number)
-        which = self._op("remainder.Scalar", which, count, like=number)
-        like = Slot((count * shard.width,), INT64)
-        every = self._op("arange", like.shape[0], None, None, None, None, like=like)
-        every = self._op("clamp_max", every, held.shape[shard.dim] - 1, like=like)
-        every = self._reshape(every, (shard.blocks, count, run))
-        own = self._op("index_select", every, 1, which, like=Slot((shard.blocks, 1, run), INT64))
+        which = self._op("remainder.Scalar", which, shard.parts // parts, like=number)
+        own = self._op("add.Tensor", run := self._count(shard.run), which, shard.run, like=run)
+        own = self._op("clamp_max", own, block - 1, like=run)
+        blocks = self._reshape(self._count(shard.blocks), (shard.blocks, 1))
+        own = self._op(
+            "add.Tensor", own, blocks, block, like=Slot((shard.blocks, shard.run), INT64)
+        )
         own = self._reshape(own, (shard.width,))
         return self._op("index_select", held, shard.dim, own, like=local(held, shard))
 
@@ -136,6 +168,9 @@ class CardFunction:
                 self._is_uniform(source, n) for n in _covering(slot.shape, dim, source.shape)
             )
         return isinstance(dims_of(call), Constant)
+
+    def _count(self, end: int) -> Slot:
+        return self._op("arange", end, None, None, None, None, like=Slot((end,), INT64))
 
     def _scalar(self) -> Slot:
         return self._reshape(self.number, ())
@@ -163,9 +198,10 @@ class CardFunction:
         return any(self.number in leaves(call.args, Slot) for call in self.calls)
 
 
-def _is_finer(shard: Shard, held: Shard) -> bool:
+def is_finer(shard: Shard, held: Shard) -> bool:
+    """Whether each card finds its part of `shard` within the part that it holds."""
     is_alike = shard._replace(parts=held.parts) == held and shard.parts % held.parts == 0
-    return is_alike and not shard.is_padded
+    return is_alike and not shard.is_padded and not held.is_padded
 
 
 def _covering(shape: Sequence[int], dim: int, other: Sequence[int]) -> list[int]:
@@ -190,5 +226,5 @@ def _resized(own: Call, call: Call, division: Division) -> Call:
         return own
     if not isinstance(dims_of(call), Slice):
         return own._replace(name="aten.split.Tensor", args=(x, shard.width, shard.dim))
-    start = start_of(call) // shard.parts
+    start = start_of(call) // shard.size * shard.width
     return own._replace(args=(x, shard.dim, start, start + shard.width, 1))

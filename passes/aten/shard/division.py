@@ -17,15 +17,10 @@ class Division(NamedTuple):
 
 
 class Misfit(Exception):
-    """A dim does not divide as the op needs, but might with these `parts` or `blocks`."""
+    """A dim is not divided as the op needs, but the `better` shard would do."""
 
-    def __init__(self, message: str, better: Shard | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, better: Shard) -> None:
         self.better = better
-
-
-class Unsummable(Misfit):
-    """The cards' terms would not add up. Unless the plan asks for that sum, a gather will do."""
 
 
 def is_reshape(call: Call) -> bool:
@@ -51,15 +46,21 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         dim = own.index(label) if label in own else None
         shards.append(None if dim is None else shard._replace(dim=dim, size=tensor.shape[dim]))
     if any(each and each.size != shard.size for each in shards):
-        return _grouped(shards) if isinstance(dims_of(call), Attention | Interleave) else None
+        is_grouped = isinstance(dims_of(call), Attention | Interleave)
+        return _grouped(shards, shard) if is_grouped else None
     is_partial = shards[-1] is None
     if is_partial and shard.parts < cards:
-        raise Unsummable(f"its input has only {shard.parts} heads or other parts")
-    if is_partial and shard.is_padded and not isinstance(dims_of(call), Lookup):
-        raise Unsummable(f"it sums over {shard.size} features")
+        return None  # cards with the same part would count its terms twice
     if is_partial and shard.blocks > 1 and isinstance(dims_of(call), Lookup):
         return None  # a card finds its rows by their offset
     return Division(shards, is_partial)
+
+
+def scaled(shard: Shard, other: Shard) -> Shard | None:
+    """Gives `other` the runs of `shard`, in proportion: 2 heads of 3 are 128 features of 192."""
+    if other.size % other.blocks or shard.run * other.block % shard.block:
+        return None
+    return other._replace(parts=shard.parts).with_run(shard.run * other.block // shard.block)
 
 
 def regrouped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
@@ -72,18 +73,16 @@ def regrouped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> 
 
 
 def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
-    if (result := regrouped(shard, before, after)) is None:
+    """A reshape into heads needs whole heads on each card, so it shares them or pads them."""
+    if (groups := regrouped(shard, before, after)) is None:
         return None
-    count = result.size // result.blocks
-    if (result.size, result.blocks) == (shard.size, shard.blocks):
+    if result := scaled(shard, groups):
         return result
-    if shard.is_padded and count >= shard.size:
-        return None  # merged with other dims, which would leave padding in between
-    if shard.is_padded or result.is_padded:
-        shares = not shard.is_padded and shard.parts % count == 0
-        better = shard._replace(parts=count) if shares else None
-        raise Misfit(f"its {shard.size} features form {count} heads or other groups", better)
-    return result
+    if shard.parts % groups.block == 0:
+        groups = groups._replace(parts=groups.block)
+    if better := scaled(groups.with_run(-(-groups.block // groups.parts)), shard):
+        raise Misfit(better)
+    return None
 
 
 def pieces_of(call: Call, dim: int) -> int | None:
@@ -111,21 +110,22 @@ def _cut(tensors: list[Slot], position: int, shard: Shard, pieces: int) -> Divis
     if position:
         shard = shard._replace(size=size, blocks=shard.blocks * pieces)
     elif shard.blocks % pieces:
-        better = shard._replace(blocks=shard.blocks * pieces)
-        if better.is_padded:
+        if shard.block % pieces:
             return None
-        raise Misfit(f"its features are cut into pieces of {size // pieces}", better)
+        raise Misfit(shard._replace(blocks=shard.blocks * pieces, pitch=0))
     piece = shard._replace(size=size // pieces, blocks=shard.blocks // pieces)
-    return None if shard.is_padded else Division([shard, *[piece] * (len(tensors) - 1)])
+    return Division([shard, *[piece] * (len(tensors) - 1)])
 
 
-def _grouped(shards: list[Shard | None]) -> Division | None:
-    """With fewer key-value heads than cards, a card has the one that its own heads read."""
+def _grouped(shards: list[Shard | None], given: Shard) -> Division | None:
+    """A card has the key-value heads that its own heads read. Neighbours may read the same one."""
     divided = []
     for shard in shards:
-        if shard and shard.blocks == 1 and shard.parts % shard.size == 0 and shard != shards[-1]:
-            shard = shard._replace(parts=shard.size)
-        if shard and shard.is_padded:
-            raise Misfit(f"it has {shard.size} heads")
-        divided.append(shard if shard and shard.parts > 1 else None)
+        own = shard and scaled(given, shard)
+        if shard and not own:
+            is_shared = shard.blocks == 1 and shard.parts % shard.size == 0
+            if given.is_padded or shard is shards[-1] or not is_shared:
+                return None
+            own = Shard(shard.dim, shard.size, shard.size)
+        divided.append(own if own and own.parts > 1 else None)
     return Division(divided)

@@ -1,54 +1,22 @@
-"""From the modules that a `tp_plan` names to a division of every op and argument."""
+"""From the seeds of a division to a division of every op and argument."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from itertools import repeat
 
 from ktir.dialect.aten import AtenFunction, Call, Slot, leaves
-from ktir.dialect.locations import source_of
-from ktir.errors import Error
-from ktir.machine.options import STYLES
 from ktir.machine.shards import Shard
-from ktir.passes.aten.shard.division import (
-    Division,
-    Misfit,
-    Unsummable,
-    divide,
-    is_reshape,
-    regrouped,
-)
+from ktir.passes.aten.shard.card import is_finer
+from ktir.passes.aten.shard.division import Division, Misfit, divide, is_reshape, regrouped, scaled
 from ktir.passes.aten.shard.labels import dims_of, labels_of, tensors_of
-from ktir.passes.torch_to_ktir.dims import (
-    Cast,
-    Gather,
-    Index,
-    Lookup,
-    Paged,
-    Permutation,
-    Product,
-    Unbind,
-)
+from ktir.passes.aten.shard.seeds import Seed
+from ktir.passes.torch_to_ktir.dims import Attention, Cast, Paged, Product, Unbind
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT8
 
-_PICKS = Index | Gather | Permutation | Cast
-"""Ops whose result still counts as the parameter that it comes from."""
-
-
-class Indivisible(Error):
-    """The plan does not work for this number of cards."""
-
-
-@dataclass
-class Seed:
-    """An op whose weight the plan divides."""
-
-    module: str
-    position: int
-    shard: Shard
-    gathers: bool
-    is_revised: bool = False
+MOST_REVISIONS = 3
+"""A fused projection is cut into blocks, then into heads, and then into groups of heads."""
 
 
 @dataclass
@@ -58,39 +26,12 @@ class Sharding:
     arguments: dict[Slot, Shard] = field(default_factory=dict)
 
 
-def seeds_of(
-    calls: Sequence[Call], names: Mapping[Slot, str], plan: Sequence[tuple[str, str]], cards: int
-) -> dict[int, Seed]:
-    """A pattern names a module, or a parameter such as one that holds every expert's weight."""
-    seeds, origins = {}, dict(names)
-    for number, call in enumerate(calls):
-        tensors, labels = tensors_of(call), labels_of(call)
-        if isinstance(dims_of(call), _PICKS) and tensors[0] in origins:
-            origins[tensors[-1]] = origins[tensors[0]]
-        if not isinstance(kind := dims_of(call), Product | Lookup) or not labels:
-            continue
-        usual = (
-            len(list(leaves(call.args[: kind.left + 1], Slot))) if isinstance(kind, Product) else 0
-        )
-        named = [(origins[x], n) for n, x in enumerate(tensors[:-1]) if x in origins]
-        own = [(source_of(call.location).module, usual)] * (len(labels[usual]) == 2)
-        for path, position in (*named, *own):
-            style = next((style for pattern, style in plan if fnmatchcase(path, pattern)), None)
-            wanted = {"colwise": ("m", "n"), "rowwise": ("k",)}.get(
-                STYLES.get(style or "") or "", ()
-            )
-            if dims := [dim for dim, label in enumerate(labels[position]) if label in wanted]:
-                shard = Shard(dims[-1], tensors[position].shape[dims[-1]], cards)
-                seeds[number] = Seed(path, position, shard, "gather_output" in (style or ""))
-                break
-    return seeds
-
-
 def propagate(
     function: AtenFunction, mutates: Mapping[int, int], seeds: dict[int, Seed], cards: int
 ) -> Sharding:
     """`mutates` has, for each result that replaces an argument, that argument's position."""
-    while (forward := _Forward(function.calls, seeds, cards)).revised:
+    whole = [slot for position, slot in enumerate(function.results) if position not in mutates]
+    while (forward := _Forward(function.calls, seeds, cards)).revised or forward.prune(whole):
         pass
     wanted = defaultdict[Slot, set[Shard | None]](set)
     for position, slot in enumerate(function.results):
@@ -114,12 +55,14 @@ class _Forward:
         self.divisions: dict[int, Division] = {}
         self.revised, self._cards = False, cards
         self._divided: dict[Slot, tuple[Shard, Seed]] = {}
+        self._gathered: list[Slot] = []
         self._readers = defaultdict[Slot, list[Call]](list)
         for call in calls:
             for slot in leaves(call.args, Slot):
                 self._readers[slot].append(call)
         for number, call in enumerate(calls):
             found = self._seeded(call, seeds[number]) if number in seeds else self._follow(call)
+            self._compare(call, found)
             if found is not None:
                 self.divisions[number], seed = found
                 pairs = zip(tensors_of(call), found[0].shards, strict=True)
@@ -130,15 +73,57 @@ class _Forward:
     def shard(self, slot: Slot) -> Shard | None:
         return self._divided[slot][0] if slot in self._divided else None
 
+    def prune(self, results: Sequence[Slot]) -> bool:
+        """Lets a layer that no plan names stay whole, if dividing it only led to a gather."""
+        seeds = [self._divided[x][1] for x in (*self._gathered, *results) if x in self._divided]
+        useless = [seed for seed in seeds if seed.starts and not seed.may_be_gathered]
+        for seed in useless:
+            seed.starts = False
+        return bool(useless)
+
     def _seeded(self, call: Call, seed: Seed) -> tuple[Division, Seed] | None:
-        """A row-wise weight follows the parts and blocks in which its input arrives."""
+        """A row-wise weight follows the runs and blocks in which its input arrives."""
         labels = labels_of(call)
         assert labels is not None
-        label = labels[seed.position][seed.shard.dim]
+        label = labels[seed.position][seed.shard.dim] if seed.is_planned else "k"
         for position, slot in enumerate(leaves(call.args, Slot)):
             if (shard := self.shard(slot)) and labels[position][shard.dim] == label:
-                return self._divide(call, position, shard, seed, is_planned=True)
-        return self._divide(call, seed.position, seed.shard, seed, is_planned=True)
+                if label == "k" and shard.parts < self._cards:
+                    shard = shard._replace(parts=self._cards, pitch=0)
+                return self._divide(call, position, shard, seed)
+        if not seed.is_planned and (found := self._follow(call)):
+            return found
+        return self._divide(call, seed.position, seed.shard, seed) if seed.starts else None
+
+    def _compare(self, call: Call, found: tuple[Division, Seed] | None) -> None:
+        """Notes the operands that an op would have to gather, and revises seeds to spare that.
+
+        Nine heads on two cards are runs of five. But their three key-value heads are runs of two,
+        which serve six, so the longer run wins. A lone key-value head is best left whole.
+        """
+        shards = found[0].shards if found else repeat(None)
+        for slot, wanted in zip(leaves(call.args, Slot), shards, strict=False):
+            held = self.shard(slot)
+            if not held or held == wanted or (wanted and is_finer(wanted, held)):
+                continue
+            self._gathered.append(slot)
+            if not found or found[0].is_partial or (seed := self._divided[slot][1]) is found[1]:
+                continue
+            if wanted and (wanted.dim, wanted.blocks) == (held.dim, held.blocks):
+                if held.run < wanted.run:
+                    self._revise(seed, held, wanted)
+                else:
+                    self._revise(found[1], wanted, held)
+            elif isinstance(dims_of(call), Attention | Product):
+                self._revise(seed, held, held._replace(parts=1, pitch=0))
+
+    def _revise(self, seed: Seed, shard: Shard, better: Shard) -> None:
+        """Changes a seed so that the value which got `shard` from it gets `better`."""
+        blocks = seed.shard.blocks * better.blocks // shard.blocks
+        wanted = scaled(better, seed.shard._replace(blocks=blocks))
+        if wanted and wanted != seed.shard and seed.revisions < MOST_REVISIONS:
+            seed.shard, self.revised = wanted, True
+            seed.revisions += 1
 
     def _follow(self, call: Call) -> tuple[Division, Seed] | None:
         operands = enumerate(leaves(call.args, Slot))
@@ -158,31 +143,23 @@ class _Forward:
         return is_paged or (bool(readers) and all(map(_widens, readers)))
 
     def _divide(
-        self, call: Call, position: int, shard: Shard, seed: Seed, is_planned: bool = False
+        self, call: Call, position: int, shard: Shard, seed: Seed
     ) -> tuple[Division, Seed] | None:
         try:
             self._require_blocks(call, shard)
             division = divide(call, position, shard, self._cards) if shard.parts > 1 else None
         except Misfit as misfit:
-            if isinstance(misfit, Unsummable) and not is_planned:
-                return None
-            if (better := misfit.better) is None:
-                raise Indivisible(f"cannot divide {seed.module}: {misfit}") from None
-            if not seed.is_revised:
-                blocks = better.blocks // shard.blocks
-                wanted = seed.shard._replace(parts=better.parts, blocks=blocks)
-                seed.shard = seed.shard if wanted.is_padded else wanted
-                seed.is_revised = self.revised = True
-            return self._divide(call, position, better, seed) if self.revised else None
+            self._revise(seed, shard, misfit.better)
+            return None
         return division and (division, seed)
 
     def _require_blocks(self, call: Call, shard: Shard) -> None:
         """The 3 in `qkv.reshape(tokens, 3, heads, width).unbind(1)` counts blocks, not heads."""
         x, *_, result = tensors_of(call)
         if is_reshape(call) and (groups := regrouped(shard, x.shape, result.shape)):
-            better = shard._replace(blocks=shard.blocks * groups.size // groups.blocks)
-            if not better.is_padded and self._is_taken_apart(result, groups.dim):
-                raise Misfit(f"its features are {groups.size} tensors", better)
+            divides = groups.block > 1 and shard.block % groups.block == 0
+            if divides and shard.block > groups.block and self._is_taken_apart(result, groups.dim):
+                raise Misfit(shard._replace(blocks=shard.blocks * groups.block, pitch=0))
 
     def _is_taken_apart(self, slot: Slot, dim: int) -> bool:
         """Whether a dim is only moved about, until single positions are picked from it."""
