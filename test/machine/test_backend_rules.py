@@ -247,4 +247,4 @@ def test_report_names_forms_that_only_some_back_ends_take():
 
     attention = torch.nn.functional.scaled_dot_product_attention
     assert "restickify-from-lx" in unconfirmed(lambda x, w: (x @ w).T @ x, *[(1024, 1024)] * 2)
-    assert "long-bundle" in unconfirmed(attention, *[(1, 32, 16384, 128)] * 3)
+    assert "long-bundle" in unconfirmed(attention, *[(1, 32, 32768, 128)] * 3)

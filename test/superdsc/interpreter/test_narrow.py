@@ -18,9 +18,9 @@ STICKS = {
 }
 
 
-def export(scheme, folder):
-    """The file of each OpFunc in a layer of 2x128 by 128x64."""
-    x = torch.ones(2, 128).half()
+def export(scheme, folder, tokens=2):
+    """The file of each OpFunc in a layer with a weight of 128x64."""
+    x = torch.ones(tokens, 128).half()
     program = ktir.compile(
         nn.Linear(128, 64).half(), (x,), quantize=scheme, lx_planning=False, cores=1
     )
@@ -43,13 +43,15 @@ def test_a_matmul_states_the_specifications_sticks(scheme, tmp_path):
 
 
 def test_int4_is_packed_from_four_sticks_by_eights(tmp_path):
-    file, device = export("int4", tmp_path)["csqint4"], ktir.superdsc.Device()
+    """The two rows are the two halves of one token's 8 bits."""
+    file, device = export("int4", tmp_path, tokens=1)["csqint4"], ktir.superdsc.Device()
     source, result = dsc_of(json.loads(file.read_text()))["scheduleTree_"]
     symbols = [
         int(node["startAddressCoreCorelet_"]["data_"]["[0, 0, 0]"]) for node in (source, result)
     ]
     x = np.random.default_rng(0).integers(-8, 8, (2, 128))
-    device.write(0, x)
+    assert source["layoutDimOrder_"][-1] == "out"  # so each row's first stick comes first
+    device.write(0, x.reshape(2, 2, 64).transpose(1, 0, 2).reshape(2, 128))
     device.run(file, symbols=dict(zip(symbols, (0, 1024), strict=True)))
     stick = device.read(1024, (128,), format="SENINT8").astype(int) & 255
     group, row, half, lane = np.indices((8, 2, 2, 8)).reshape(4, -1)
