@@ -32,6 +32,8 @@ TORCH_SPYRE_GAP_NS = 366_000
 def _require_positive(name: str, value: float) -> None:
     if type(value) not in (int, float) or not 0 < value < inf:
         raise Error(f"{name} must be a positive number, but is {value!r}")
+    if not 1e-18 <= value <= 1e18:  # beyond these, a modelled time can overflow
+        raise Error(f"{name} must be between 1e-18 and 1e18")
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,11 @@ class Target:
 def from_fields(kind: type[Settings], values: object, name: str) -> Settings:
     """Builds a target, or other settings, from a dictionary that a file holds as `name`."""
     known = [field.name for field in fields(kind)]
-    if not isinstance(values, dict) or not values.keys() <= set(known):
-        raise Error(f"{name} must be a dictionary with keys among {', '.join(known)}")
+    expected = f"{name} must be a dictionary with keys among {', '.join(known)}"
+    if not isinstance(values, dict):
+        raise Error(expected)
+    if unknown := [key for key in values if key not in known]:
+        raise Error(f"{expected}, but has {unknown[0]!r}")
     if "calibration" in values:
         calibration = from_fields(Calibration, values["calibration"], "calibration")
         values = values | {"calibration": calibration}

@@ -6,8 +6,9 @@ one that Torch-Spyre's work division makes.
 
 import csv
 from collections.abc import Iterator
-from math import inf
+from math import inf, prod
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from ktir.compute import Access, Compute, Sizes, Subscript, plain_access
@@ -26,6 +27,10 @@ BATCHED = "batched matmuls"
 UNSTATED = "tiled matmuls, split assumed"
 LAUNCH_GAP = "launch_gap"
 """The `op` of the row that has the gap between launches, and no kernel."""
+COLUMNS = (
+    *("op", "B", "M", "K", "N", "rows", "cols", "cores"),
+    *("split_b", "split_m", "split_n", "split_k", "tiles", "lx", "kernel_us", "note"),
+)
 
 Row = dict[str, str]
 Step = tuple[Geometry, tuple[bool, ...]]
@@ -51,14 +56,37 @@ def read_timings(path: Path) -> tuple[list[Kernel], float | None]:
     """Gives a file's kernels, and the gap between launches in microseconds if it has that."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            rows = list(csv.DictReader(file))
-        kernels = [kernel_of(row) for row in rows if row["op"] != LAUNCH_GAP]
-        gaps = [float(row["kernel_us"]) for row in rows if row["op"] == LAUNCH_GAP]
-    except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
-        raise Error(f"{path} is not a file of kernel times: {error!r}") from None
-    if not kernels or not all(0 < kernel.measured_us < inf for kernel in kernels):
+            reader = csv.DictReader(file, skipinitialspace=True)
+            rows = [(reader.line_num, row) for row in reader if any(row.values())]
+    except (OSError, ValueError, csv.Error) as error:
+        raise Error(f"{path} is not a file of kernel times: {error}") from None
+    kernels, gaps = [], []
+    for line, row in rows:
+        try:
+            if missing := [name for name in COLUMNS if name not in row]:
+                raise Error(f"there is no column {missing[0]!r}; line 1 names them, with commas")
+            if None in row or None in row.values():  # as when a time has a decimal comma
+                raise Error("it must have one cell for each column")
+            time_us, is_gap = float(row["kernel_us"]), row["op"] == LAUNCH_GAP
+            if not (0 < time_us < inf or (is_gap and time_us == 0)):
+                raise Error(f"kernel_us must be a positive time, but is {time_us}")
+            if is_gap:
+                gaps.append(time_us)
+            else:
+                kernels.append(kernel_of(row))
+        except (ValueError, Error) as error:
+            raise Error(f"{path} is not a file of kernel times: line {line}: {error}") from None
+    if not kernels:
         raise Error(f"{path} must list kernels, each with a positive time")
-    return kernels, gaps[0] if gaps else None
+    return kernels, fmean(gaps) if gaps else None
+
+
+def _count(row: Row, column: str, most: float = inf) -> int:
+    if not row[column].strip().isdecimal() or int(row[column]) < 1:
+        raise Error(f"{column} must be a positive integer, but is {row[column]!r}")
+    if int(row[column]) > most:
+        raise Error(f"{column} must be at most {most}, but is {row[column]}")
+    return int(row[column])
 
 
 def kernel_of(row: Row) -> Kernel:
@@ -79,10 +107,13 @@ def matmul(shape: Sizes, split: Sizes, tiles: int = 1, shared: bool = False) -> 
 
 
 def _matmul(row: Row) -> Kernel:
-    shape = tuple(int(row[dim]) for dim in "BMKN")
-    split = tuple(int(row[f"split_{dim}"]) for dim in "bmnk" if row[f"split_{dim}"])
+    shape = tuple(_count(row, dim) for dim in "BMKN")
+    columns = [f"split_{dim}" for dim in "bmnk"]
+    split = tuple(_count(row, x) for x in columns) if any(map(row.get, columns)) else ()
+    if prod(split) > MAX_CORES:
+        raise Error(f"the split takes {prod(split)} cores, but a card has {MAX_CORES}")
     group = BATCHED if shape[0] > 1 else MATMUL if split else UNSTATED
-    geometry = matmul(shape, split or (1, 4, 8, 1), int(row["tiles"]), row["op"] == "bmm_shared")
+    geometry = matmul(shape, split or (1, 4, 8, 1), _count(row, "tiles"), row["op"] == "bmm_shared")
     resident = row["lx"].split("+")
     steps = ((geometry, ("a" in resident, False, "out" in resident)),)
     swept = row["note"] == "forced split"
@@ -106,8 +137,9 @@ class Op(NamedTuple):
 
 
 def _vector(row: Row) -> Kernel:
-    name, shape = row["op"], (int(row["rows"]), int(row["cols"]))
-    cores, tiles = int(row["cores"] or MAX_CORES), int(row["tiles"])
+    name, shape = row["op"], (_count(row, "rows"), _count(row, "cols"))
+    cores = _count(row, "cores", MAX_CORES) if row["cores"] else MAX_CORES
+    tiles = _count(row, "tiles")
     sizes = (*shape, 8) if name == "swap_outer" else shape
     fits = 2 * shape[0] * shape[1] // (cores * tiles) <= Target().lx_bytes
     use_lx = row["lx"] == "on" and fits

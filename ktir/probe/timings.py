@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from ktir.probe.bench import REFUSALS, Bench
-from ktir.probe.kernels import LAUNCH_GAP, Row, kernel_of
+from ktir.probe.kernels import COLUMNS, LAUNCH_GAP, Row, kernel_of
 from ktir.support.files import StrPath, atomic_file
-
-_COLUMNS = """op B M K N rows cols cores split_b split_m split_n split_k tiles lx kernel_us note"""
 
 _MATMULS = {
     (1, 512, 4096, 4096): [(1, 4, 8, 1), (1, 32, 1, 1), (1, 1, 32, 1), (1, 4, 4, 2), (1, 2, 2, 1)],
@@ -37,7 +35,7 @@ def _rows() -> Iterator[Row]:
 
 def _row(**cells: object) -> Row:
     cells = {"tiles": 1, "lx": "off", "kernel_us": 0} | cells
-    return {name: str(cells.get(name, "")) for name in _COLUMNS.split()}
+    return {name: str(cells.get(name, "")) for name in COLUMNS}
 
 
 def time_kernels(bench: Bench) -> Iterator[tuple[Row, str | None]]:
@@ -58,6 +56,6 @@ def time_kernels(bench: Bench) -> Iterator[tuple[Row, str | None]]:
 def write_timings(path: StrPath, rows: list[Row], source: str) -> None:
     """Writes the file that `benchmarks/fit_cost_model.py` reads."""
     with atomic_file(path) as fresh, fresh.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, [*_COLUMNS.split(), "source"])
+        writer = csv.DictWriter(file, [*COLUMNS, "source"])
         writer.writeheader()
         writer.writerows(row | {"source": source} for row in rows)
