@@ -23,6 +23,7 @@ from ktir.superdsc.emit.formats import constant_bits
 from ktir.superdsc.emit.model import ABSENT, Axis, Constant, Dim
 
 ROW, BOTH = plain_access((0,)), plain_access((0, 1))
+_PICKED = Subscript(indirect=True), Subscript.of(1)
 _PRODUCT = plain_access((0, 2)), plain_access((2, 1))
 
 
@@ -108,12 +109,30 @@ def _renamed(op: Op, opfunc: str, **constants: float) -> Op:
     return op._replace(sdsc=replace(op.sdsc, opfunc=opfunc, constants=listed))
 
 
-def _gather(rows: Tensor, format: Format = DL16, **fields: Any) -> tuple[Op, Array]:
-    """Gives an op that picks rows of one stick from a table, and the table."""
-    table, sizes = _integers(8, format.lanes, below=16), (*rows.layout.shape, format.lanes)
-    tensors = _dense(table, format), rows, _blank(*sizes, format=format)
-    maps = (Subscript(indirect=True), Subscript.of(1)), BOTH
-    return _op("identity", *tensors, maps=maps, sizes=sizes, index=ROW, **fields), table
+def _gather(
+    rows: Tensor, table: Tensor, result: Tensor, opfunc: str = "identity", **fields: Any
+) -> Op:
+    sizes = result.layout.shape
+    return _op(opfunc, table, rows, result, maps=(_PICKED, BOTH), sizes=sizes, index=ROW, **fields)
+
+
+def _scatter(rows: Tensor, source: Tensor, table: Tensor, **fields: Any) -> Op:
+    return _op("identity", source, rows, table, maps=(BOTH, _PICKED), index=ROW, **fields)
+
+
+def _there_and_back(bench: Bench, order: Array, rows: Tensor, *first: Op, **fields: Any) -> Finding:
+    """Gathers a table's rows in some order, and scatters them in the same one."""
+    x = _integers(len(order), 64, below=500)
+    ops = (
+        _gather(rows, _dense(x), _blank(*x.shape), **fields),
+        _scatter(rows, _dense(x), _blank(*x.shape), **fields),
+    )
+    found = bench.run(*first, *ops, read=[op.tensors[-1] for op in ops])
+    return Finding(found, [x[order], x[np.argsort(order)]])
+
+
+def _permutation(count: int) -> Array:
+    return np.random.default_rng(count).permutation(count)
 
 
 def _packed(packing: Packing, shape: tuple[int, ...], values: Array | float = 0.0) -> Tensor:
@@ -148,18 +167,23 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(op, rolled=True), -x)
 
 
-@_probe("split-gather", "cores can share the indices of a gather")
+@_probe("split-gather", "cores can share the indices of a gather or a scatter")
 def _(bench: Bench) -> Finding:
-    rows = np.abs(_integers(64, below=8))
-    op, table = _gather(_dense(rows, I32), spread=True, fold=Fold(((0, 2),)))
-    return Finding(bench.run(op), table[rows.astype(int)])
+    order = _permutation(64)
+    return _there_and_back(bench, order, _dense(order, I32), spread=True, fold=Fold(((0, 2),)))
 
 
-@_probe("fp8-gather", "a gather can move fp8")
+@_probe("fp8-gather", "a scatter and a gather can move fp8, and fp8todl16 can gather its input")
 def _(bench: Bench) -> Finding:
-    rows = np.abs(_integers(32, below=8))
-    op, table = _gather(_dense(rows, I32), FP8)
-    return Finding(bench.run(op), table[rows.astype(int)])
+    x, order = _integers(32, 128, below=16), _permutation(32)
+    rows, table = _dense(order, I32), _packed(LEFT[FP8], x.shape, x)
+    found = _results(
+        bench,
+        _scatter(rows, table, _packed(LEFT[FP8], x.shape)),
+        _gather(rows, table, _packed(LEFT[FP8], x.shape)),
+        _gather(rows, table, _blank(*x.shape), "fp8todl16"),
+    )
+    return Finding(found, [x[np.argsort(order)], x[order], x[order]])
 
 
 @_probe("shuffle-broadcast", "a shuffle can send one tile to several cores")
@@ -178,12 +202,10 @@ def _(bench: Bench) -> Finding:
     return Finding(bench.run(*ops), x.repeat(2))
 
 
-@_probe("device-indices", "fp32toint32 makes indices that a gather can use")
+@_probe("device-indices", "fp32toint32 makes indices that a gather or a scatter can use")
 def _(bench: Bench) -> Finding:
-    rows, indices = np.abs(_integers(32, below=8)), _blank(32, format=I32)
-    op, table = _gather(indices)
-    found = bench.run(_op("fp32toint32", _dense(rows, F32), indices), op)
-    return Finding(found, table[rows.astype(int)])
+    order, rows = _permutation(32), _blank(32, format=I32)
+    return _there_and_back(bench, order, rows, _op("fp32toint32", _dense(order, F32), rows))
 
 
 @_probe("float32-broadcast", "a float32 op can broadcast its first input along the stick")
@@ -211,17 +233,22 @@ def _(bench: Bench) -> Finding:
     return Finding(found, np.concatenate(expected), 0.02)
 
 
-@_probe("integer-formats", "int8 and int4 are quantised and packed as fp8 is")
+@_probe("integer-formats", "int8 and int4 round to even, saturate, and are packed as fp8 is")
 def _(bench: Bench) -> Finding:
-    """The host packs the int8 weights. The device packs those in int4, whatever its nibbles."""
-    a, b = _integers(2, 128), _integers(128, 64)
+    """The host packs the int8 weights. The device packs those in int4, whatever its nibbles.
+
+    The left operand has ties, and values beyond either range. The weights are so small that DL16
+    holds each sum exactly.
+    """
+    a, b = _integers(2, 128, below=12) / 2, _integers(128, 64, below=2)
+    a[:, :2] = [[200, 0.75], [-0.75, -200]]
     left8, left4, right4 = _quantise(a, LEFT[I8]), _quantise(a, LEFT[I4]), _quantise(b, RIGHT[I4])
     products = (
         _matmul("batchmatmulint8", left8.tensors[-1], _packed(RIGHT[I8], b.shape, b)),
         _matmul("batchmatmulint4", left4.tensors[-1], right4.tensors[-1]),
     )
     found = bench.run(left8, left4, right4, *products, read=[x.tensors[-1] for x in products])
-    return Finding(found, [a @ b] * 2)
+    return Finding(found, [np.rint(a).clip(-limit, limit - 1) @ b for limit in (128, 8)])
 
 
 @_probe("nibble-order", "the first int4 of a byte is in its low bits")
@@ -357,10 +384,12 @@ def _(bench: Bench) -> Finding:
     return Finding(_results(bench, *ops), np.full(129, 126))
 
 
-@_probe("function-accuracy", "exp, log, tanh, sigmoid, rsqrt and reciprocal are right to one bit")
+@_probe("function-accuracy", "exp and the like are right to one bit, in their fast forms too")
 def _(bench: Bench) -> Finding:
     x = np.arange(9, 73) / 8
     meanings = {"exp": np.exp(x), "log": np.log(x), "tanh": np.tanh(x), "rsqrt": x**-0.5}
     meanings |= {"sigmoid": 1 / (1 + np.exp(-x)), "reciprocal": 1 / x}
-    ops = (_op(name, _dense(x), _blank(64)) for name in meanings)
-    return Finding(_results(bench, *ops), [*meanings.values()], 2**-8)
+    fast = {f"fast{name}": meanings[name] for name in ("exp", "sigmoid")}
+    ops = [_op(name, _dense(x), _blank(64)) for name in meanings]
+    ops += [_renamed(_op("neg", _dense(x), _blank(64)), name) for name in fast]
+    return Finding(_results(bench, *ops), [*(meanings | fast).values()], 2**-9)

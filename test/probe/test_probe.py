@@ -77,7 +77,8 @@ def high_nibble_first(patch):
 
 
 def one_rate(patch):
-    patch.setattr(cost, "matrix_speedup", lambda geometry: 1)
+    slots = cost.matrix_slots
+    patch.setattr(cost, "matrix_slots", lambda macs, rows, _, sums: slots(macs, rows, 16, sums))
     patch.setattr(cost, "_work", cost._work.__wrapped__)
 
 
@@ -128,6 +129,10 @@ def is_float32_broadcast(op):
     return first.format is FP32 and len(op.inputs) > 1 and first.stick not in first.varies
 
 
+def is_scatter(op):
+    return op.table is op.output
+
+
 FLIPS = {
     "restickify-32-bit": refusing(
         lambda op: op.opfunc.kind is Kind.RESTICKIFY and op.output.format is FP32
@@ -168,6 +173,31 @@ FLIPS = {
 }
 
 
+def quantising(change):
+    return after("csqint8ch csqint4", change)
+
+
+PARTS = {
+    "a scatter of fp8": (
+        "fp8-gather",
+        refusing(lambda op: op.output.format is formats.FP8 and is_scatter(op)),
+    ),
+    "a gather that widens": (
+        "fp8-gather",
+        refusing(lambda op: op.index and op.name == "fp8todl16"),
+    ),
+    "a split scatter": (
+        "split-gather",
+        refusing(lambda op: is_scatter(op) and op.work.cores.size > 1),
+    ),
+    "integer ties": ("integer-formats", quantising(lambda x: np.floor(x + 0.5))),
+    "integer overflow": ("integer-formats", quantising(lambda x: (x + 128) % 256 - 128)),
+    "a fast form": ("function-accuracy", after("fastexp", lambda x: x * 1.01)),
+    "two bits": ("function-accuracy", after("log", lambda x: x * (1 + 2**-9 * 1.4))),
+}
+"""A reading that claims several things fails if any one of them is false."""
+
+
 def failures(runtime="interpreter"):
     return {each.name: each.why for each in probe(runtime).readings if not each.holds}
 
@@ -191,6 +221,13 @@ def test_every_probe_passes_and_every_bundle_keeps_the_rules(tmp_path, monkeypat
 @pytest.mark.parametrize("name", FLIPS)
 def test_a_flipped_reading_fails_its_own_probe_alone(name, monkeypatch):
     FLIPS[name](monkeypatch)
+    assert list(failures()) == [name]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_of_a_reading_is_probed(part, monkeypatch):
+    name, flip = PARTS[part]
+    flip(monkeypatch)
     assert list(failures()) == [name]
 
 
