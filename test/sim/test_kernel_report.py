@@ -38,6 +38,16 @@ def test_exported_kernels_cost_what_their_program_does(case, tmp_path):
             assert each.spilled.ddr_bytes > each.ddr_bytes
 
 
+def test_int4_is_packed_and_unpacked_within_the_ops_that_use_it(tmp_path):
+    model, x = torch.nn.Linear(512, 512, bias=False).half(), torch.zeros(2, 512).half()
+    program = ktir.compile(model, (x,), quantize="int4")
+    program.export_ktir(tmp_path)
+    planned = {op["opfunc"]: op["time_us"] for op in program.report().to_dict()["ops"]}
+    for opfunc in ("csqint4", "batchmatmulint4"):
+        (path,) = tmp_path.glob(f"{opfunc}_*.mlir")
+        assert ktir.load_kernel(path).report().time_us == pytest.approx(planned[opfunc], rel=0.1)
+
+
 def rows_kernel(code):
     """Two cores take `%n` rows of 16 in turn. The code makes `%out` from the row `%in`."""
     row = {"type": "1x64xf16", "at": "%row, %c0"}

@@ -1,5 +1,7 @@
 """What each op of a kernel is to the cost model: device work, or only another way to address."""
 
+from math import prod
+
 from ktir.sim.decode import Op
 
 _CASTS = {
@@ -7,6 +9,7 @@ _CASTS = {
     *("arith.extsi", "arith.extui", "arith.trunci", "arith.bitcast", "arith.index_cast"),
     *("spyreop.numeric_cast", "spyreop.identity"),
 }
+_BIT_OPS = {"arith.shli", "arith.shrsi", "arith.shrui", "arith.andi", "arith.ori"}
 _FEWEST_LANES = 32
 _LOOPS = ("scf.for", "scf.while", "scf.parallel", "scf.forall")
 
@@ -17,7 +20,7 @@ def is_work(op: Op) -> bool:
         return False
     if op.name.startswith(("arith.", "math.")):
         return op.name not in _CASTS and op.name != "arith.constant"
-    if not op.name.startswith("linalg."):
+    if not op.name.startswith("linalg.") or regroups_nibbles(op):
         return False
     return not op.blocks or is_restickify(op) or is_move(op) or not (_is_copy(op) or _is_mask(op))
 
@@ -27,6 +30,20 @@ def is_move(op: Op) -> bool:
     if op.name not in ("linalg.generic", "linalg.copy") or op.blocks[0].ops:
         return op.name == "ktdp.store"
     return _loops(op, 0) == _loops(op, -1)
+
+
+def regroups_nibbles(op: Op) -> bool:
+    """Whether an op only splits each byte into two int4 values, or joins two into a byte.
+
+    Upstream has no int4, so a kernel does this around ops that take such sticks as they are.
+    """
+    if op.name != "linalg.generic" or len(op.results) != 1:
+        return False
+    ends = op.operand_types[0], op.types[0]
+    fewer, more = sorted(abs(prod(each.shape or ())) for each in ends)
+    names = {inner.name for inner in op.blocks[0].ops} - {"arith.constant"}
+    is_bytes = all(each.element.size == 1 for each in ends)
+    return is_bytes and more == 2 * fewer and bool(names) and names <= _BIT_OPS
 
 
 def _is_copy(op: Op) -> bool:

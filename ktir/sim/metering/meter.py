@@ -27,10 +27,11 @@ from ktir.sim.metering.kinds import (
     is_work,
     loops_of,
     matrix_factors,
+    regroups_nibbles,
     scales,
 )
 from ktir.sim.metering.steps import Product, Step
-from ktir.sim.metering.traffic import Access, access_of, extent_of, ring_of
+from ktir.sim.metering.traffic import Access, Ring, access_of, extent_of, ring_of
 from ktir.sim.ops.exchange import Future
 from ktir.sim.ops.ktdp import Tile, parts_of
 from ktir.sim.ops.linalg import Reduction, loop_sizes
@@ -67,6 +68,17 @@ class Flow(NamedTuple):
     """What is equal for two values that are the same block of an operand."""
     loaded_bits: int = 0
     """The width that it had in memory, if it comes straight from there."""
+    sticks: int = 0
+    """How many sticks it has, if each holds one element."""
+
+
+class Touched(NamedTuple):
+    """What a tile reaches."""
+
+    in_ddr: list[tuple[Hashable, Access]]
+    exchange: Step | None
+    """The exchange, if it reaches the LX of other cores."""
+    is_sparse: bool
 
 
 class Meter(Interpreter):
@@ -166,6 +178,7 @@ class Meter(Interpreter):
         if op.name == "tensor.extract_slice":
             offsets = [each.tobytes() for each in operands if isinstance(each, np.ndarray)]
             return flow._replace(block=(flow.block, *offsets))
+        bits = bits // 2 if regroups_nibbles(op) else bits
         for source in flow.sources:
             if source.maker and bits < source.bits:  # the op itself rounds its result
                 source.bits = source.maker.result_bits = bits
@@ -181,12 +194,15 @@ class Meter(Interpreter):
             return True
         if len(flows) != 1 or len(flows[0].sources) != 1 or not (step := flows[0].sources[0].maker):
             return False
+        if is_restickify(step.op) and is_move(op):
+            step.copy = step.copy or op
+            return step.copy is op
         return (step.reduces and scales(op)) or (step.partial_sums > 1 and is_move(op))
 
     def _made(self, step: Step, elements: int, bits: int) -> Flow:
         step.bits, step.result_bits = step.bits or bits, bits
         self._sources.append(source := Source(elements, bits, next(self._clock), maker=step))
-        return Flow((source,), bits, source)
+        return Flow((source,), bits, source, sticks=elements * step.is_sparse)
 
     def _step(self, op: Op, first: Flow, points: int, *others: Flow) -> Step:
         """Add a block to an op: so many points on each core that is here, and these inputs."""
@@ -225,6 +241,7 @@ class Meter(Interpreter):
         if not (factors := self._work[op]):
             step = self._step(op, flows[0], points, *flows[1:])
             step.reduces = prod(shape) > prod(self.shape_of(result))
+            step.is_sparse = 0 < prod(shape) <= max(flow.sticks for flow in flows)
             return step
         left, right = (flows[n] for n in factors)
         rest = (flow for n, flow in enumerate(flows) if n not in factors)
@@ -237,9 +254,8 @@ class Meter(Interpreter):
         product.rights.add(right.block)
         return step
 
-    def _accesses(self, op: Op, tile: Tile) -> tuple[list[tuple[Hashable, Access]], Step | None]:
-        """What a tile touches in LPDDR5, and the exchange if it touches the LX of other cores."""
-        in_ddr, remote = list[tuple[Hashable, Access]](), []
+    def _accesses(self, op: Op, tile: Tile) -> Touched:
+        in_ddr, remote, is_sparse = list[tuple[Hashable, Access]](), [], False
         for view, part in parts_of(self, tile):
             if view.op is None:
                 continue
@@ -248,6 +264,7 @@ class Meter(Interpreter):
             if row is not None and (type(row) is not int or not 0 < row < _MOST_ELEMENTS):
                 raise Error(f"has a view whose {LX_ROW} is {row}, not a number of elements")
             access = access_of(memory, part, self.grid, self._picked)
+            is_sparse |= access.is_sparse
             if space != "ct_local" and not row:
                 self._picked += access.picked
                 in_ddr.append(((op, memory.place), access))
@@ -259,27 +276,26 @@ class Meter(Interpreter):
             if (row or core >= 0) and (access.starts * STICK_BYTES // pitch != access.cores).any():
                 remote.append((access, pitch))
         if not remote:
-            return in_ddr, None
+            return Touched(in_ddr, None, is_sparse)
         step = self._step(tile.op, Flow(bits=size * 8), prod(tile.selection.shape))
         step.ring = ring_of([access for access, _ in remote], remote[0][1])
-        return in_ddr, step
+        return Touched(in_ddr, step, is_sparse)
 
     def _load(self, op: Op, tile: Tile, elements: int, bits: int) -> Flow:
         sources, block = list(self._flow(getattr(tile.view, "tensor", None)).sources), []
-        for each in (tile, *tile.indices):
-            in_ddr, exchange = self._accesses(op, each)
+        touched = [self._accesses(op, each) for each in (tile, *tile.indices)]
+        for in_ddr, exchange, _ in touched:
             for site, access in in_ddr:
                 sources.append(Source(elements, bits, next(self._clock), load=(op, site, access)))
                 self._sources.append(sources[-1])
                 block.append(access.starts[:1].tobytes())
             sources += self._made(exchange, elements, bits).sources if exchange else ()
         starts = (s.start for s in tile.selection.subscripts if not isinstance(s.start, Strided))
-        return Flow(
-            tuple(sources), bits, (*block, *(np.asarray(s).tobytes() for s in starts)), bits
-        )
+        block += (np.asarray(start).tobytes() for start in starts)
+        return Flow(tuple(sources), bits, tuple(block), bits, elements * touched[0].is_sparse)
 
     def _store(self, op: Op, value: Strided, tile: Tile) -> None:
-        flow, (in_ddr, _) = self._flow(value), self._accesses(op, tile)
+        flow, in_ddr = self._flow(value), self._accesses(op, tile).in_ddr
         makers = [source.maker for source in flow.sources]
         # The ring delivers to LX alone, so it takes a copy to bring its data to LPDDR5.
         step = makers[0] if makers and all(m and not (m.ring and in_ddr) for m in makers) else None
@@ -298,7 +314,7 @@ class Meter(Interpreter):
         flow = self._flow(*future.partials[position : position + 1])
         if op.name == "ktdp.inter_tile_consume":
             step = self._step(op, Flow(bits=bits), elements)
-            step.ring = max(elements * bits // 8, 1), 1, True
+            step.ring = Ring(max(elements * bits // 8, 1), 1, True)
             return flow
         makers = [source.maker for source in flow.sources if source.maker]
         step = makers[0] if makers else self._step(op, flow, elements)

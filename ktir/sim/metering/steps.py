@@ -9,8 +9,8 @@ from ktir import cost
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op
 from ktir.sim.metering.kinds import is_move, is_restickify
-from ktir.sim.metering.traffic import Access, stream_of
-from ktir.target import Calibration
+from ktir.sim.metering.traffic import Access, Ring, stream_of
+from ktir.target import STICK_BYTES, Calibration
 
 Site = tuple[int, Hashable]
 """The position of an operand, or -1 for the result, and the load or store of the kernel's text."""
@@ -51,9 +51,12 @@ class Step:
     partial_sums: int = 1
     shared: int = 0
     """The elements of each core's partial results."""
-    ring: tuple[int, int, bool] | None = None
-    """If it only moves data between cores: the bytes in a run, the sources that each core has, and
-    whether several cores get the same bytes."""
+    ring: Ring | None = None
+    """The exchange, if it only moves data between cores."""
+    is_sparse: bool = False
+    """Whether it has one element in each stick. The vector unit takes the whole stick anyway."""
+    copy: Op | None = None
+    """For a restickify, the first op that copies its result, and so only says where that goes."""
 
     def modelled(self, calibration: Calibration) -> tuple[cost.Cost, Array]:
         """Also gives the bytes of LPDDR5 that each core moves."""
@@ -61,8 +64,9 @@ class Step:
         moved = np.zeros(cores, np.int64)
         if self.ring:
             size = points * self.bits // 8
-            run, split, is_broadcast = self.ring
-            return cost.ring_cost(size, run, split, size * is_broadcast, calibration), moved
+            run, split, is_broadcast, sent = self.ring
+            most, broadcast = max(size, sent), size * is_broadcast
+            return cost.ring_cost(most, run, split, broadcast, calibration), moved
         streams: dict[Site, cost.Stream] = {}
         for key, accesses in (self.reads | self.writes).items():
             streams[key], own = stream_of(accesses, cores)
@@ -94,7 +98,8 @@ class Step:
                 passes = cost.restickify_passes(self.bits)
             # The vector unit multiplies in one op and sums in another.
             ops = 2 if self.product else 1
-            arithmetic = points * passes * ops * max(self.bits, self.result_bits) / 8
+            width = STICK_BYTES if self.is_sparse else max(self.bits, self.result_bits) / 8
+            arithmetic = points * passes * ops * width
         return cost.Work(
             cores=int(np.count_nonzero(self.points)),
             trips=1,

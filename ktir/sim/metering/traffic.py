@@ -24,6 +24,21 @@ class Access(NamedTuple):
     """How many rows were picked by indices."""
     crosses_sticks: bool
     """Whether the tile's last dim steps from stick to stick while another runs along them."""
+    is_sparse: bool
+    """Whether each of its several elements has a stick to itself."""
+
+
+class Ring(NamedTuple):
+    """An exchange between the cores' LX."""
+
+    run: int
+    """The bytes that are adjacent."""
+    sources: int
+    """The most cores that one core reaches."""
+    is_broadcast: bool
+    """Whether several cores get the same bytes, or fewer cores send than receive."""
+    sent: int = 0
+    """The most bytes that one core gives out."""
 
 
 def extent_of(memory: Strided, rank: int) -> int:
@@ -60,7 +75,8 @@ def access_of(memory: Strided, selection: Selection, grid: Grid, picked_before: 
     moving = [stride for stride, extent in zip(strides, shape, strict=False) if extent > 1]
     crosses = 1 in moving and moving[-1] * size >= STICK_BYTES
     stops = -(-(first + length * size) // STICK_BYTES) if prod(shape) else first // STICK_BYTES
-    return Access(cores[mask], first // STICK_BYTES, stops, picked, crosses)
+    is_sparse = min(moving, default=0) * size >= STICK_BYTES
+    return Access(cores[mask], first // STICK_BYTES, stops, picked, crosses, is_sparse)
 
 
 def stream_of(accesses: Sequence[Access], cores: int) -> tuple[Stream, Array]:
@@ -77,14 +93,19 @@ def stream_of(accesses: Sequence[Access], cores: int) -> tuple[Stream, Array]:
     return stream, own * STICK_BYTES
 
 
-def ring_of(accesses: Sequence[Access], pitch: int) -> tuple[int, int, bool]:
-    """For accesses to LX, of which each core has `pitch` bytes: the bytes in a run, the most cores
-    that one core reaches, and whether several reach the same bytes."""
+def ring_of(accesses: Sequence[Access], pitch: int) -> Ring:
+    """The exchange that these accesses to LX make, where each core has `pitch` bytes."""
     owners, starts, stops = (np.concatenate([each[n] for each in accesses]) for n in range(3))
     homes = starts * STICK_BYTES // pitch
     reached = np.bincount(np.unique([owners, homes], axis=1)[0]).max()
-    is_shared = _covered(starts, stops)[0].sum() < (stops - starts).sum()
-    return min(int((stops - starts).max()) * STICK_BYTES, pitch), int(reached), bool(is_shared)
+    sticks, _, order = _covered(starts, stops)
+    is_shared = sticks.sum() < (stops - starts).sum()
+    senders = np.unique(homes[order], return_inverse=True)[1]
+    sent = np.bincount(senders, sticks) * STICK_BYTES
+    # A run can pass from one core's row into the next, so the bytes say how many cores send.
+    fans_out = sent.sum() <= pitch * (len(np.unique(owners)) - 1) and sent.max() >= pitch
+    run = min(int((stops - starts).max()) * STICK_BYTES, pitch)
+    return Ring(run, int(reached), bool(is_shared or fans_out), min(int(sent.max()), pitch))
 
 
 def _covered(starts: Array, stops: Array) -> tuple[Array, int, Array]:
