@@ -62,7 +62,7 @@ def rates(options):
     ktir.size(small, 1, 1, rate=1, prompt=2, output=1, requests=1)
     _, export = timed(lambda: torch.export.export(model, (), inputs | {"use_cache": False}))
     load = {"rate": (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4), "prompt": 1100, "output": 64}
-    sizing, seconds = timed(lambda: ktir.size(model, (1, 2, 4), **load))
+    sizing, seconds = timed(lambda: ktir.size(model, (1, 2, 4), 32, **load))
     print(sizing)
     print(f"{len(sizing.rows)} rows: {seconds:.1f} s, {seconds / export:.1f} exports (<= 10)")
     if options.page:
@@ -75,7 +75,7 @@ def served(_):
     load = {"rate": 1e9, "prompt": 1100, "output": 64, "requests": 32}
     for gap in 0, TORCH_SPYRE_GAP_NS:
         target = ktir.Target(launch_gap_ns=gap)
-        for row in ktir.size(model, 1, quantize=(None, "fp8"), target=target, **load).rows:
+        for row in ktir.size(model, 1, 32, quantize=(None, "fp8"), target=target, **load).rows:
             print(f"Gaps of {gap} ns, {row['format']}: {row['busy_ms'] / 1000:.1f} s")
 
 

@@ -94,9 +94,10 @@ def _add_sizing(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, folder, config.json or PEFT adapter")
     add("--cards", type=_counts, default="1,2,4,8", metavar="N,...", help="(1,2,4,8)")
-    add("--batch", type=_counts, metavar="N,...", help="(1, or under load at most 32)")
+    add("--batch", type=_counts, metavar="N,...", help="(1, or under load at most 8)")
     add("--context", type=_counts, metavar="N,...", help="(2048, or the longest request)")
     add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
+    add("--dtype", metavar="NAME", help="(float16, or under load as for `ktir serve`)")
     add("--cache-dtype", choices=("fp8",), help="keep keys and values in 8 bits")
     add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
     add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")

@@ -134,7 +134,7 @@ def generate(flags: argparse.Namespace) -> Outcome:
 
 
 def size(flags: argparse.Namespace) -> Outcome:
-    names = ("cards", "batch", "context", "quantize", "cache_dtype", "tp_plan")
+    names = ("cards", "batch", "context", "quantize", "dtype", "cache_dtype", "tp_plan")
     limits = ("first_token_ms", "next_token_ms")
     load = ("rate", "prompt", "output", "requests", "seed", "trace")
     given = {name: getattr(flags, name) for name in (*names, *limits, *load)}

@@ -9,12 +9,13 @@ from typing import Any
 
 from ktir.dialect.context import mlir_context
 from ktir.errors import Error
+from ktir.integrations.vllm import MAX_SEQUENCES
 from ktir.runtime.compilation import log
 from ktir.runtime.settings import settings_for
 from ktir.sizing import batches, load
 from ktir.sizing.costs import Costs
 from ktir.sizing.load_result import LoadSizing
-from ktir.sizing.result import Row, Sizing
+from ktir.sizing.result import DTYPES, Row, Sizing
 from ktir.sizing.servers import Servers
 from ktir.sizing.trace_file import read_trace
 from ktir.sizing.traffic import Poisson, Trace, Traffic
@@ -41,6 +42,7 @@ def size(
     requests: int | None = None,
     seed: int | None = None,
     trace: StrPath | None = None,
+    dtype: str | None = None,
     cache_dtype: str | None = None,
     tp_plan: object = None,
     target: Target | None = None,
@@ -52,7 +54,7 @@ def size(
     Args:
         model: A Hugging Face name, folder, config or model, or a PEFT adapter.
         cards: Numbers of cards. Under load, they are those of one replica.
-        batch: Numbers of sequences that are served at once: 1, or under load at most 32.
+        batch: Numbers of sequences that are served at once: 1, or under load at most 8.
         context: Their lengths in tokens: 2048, or under load at most that of the longest request.
         quantize: Formats as for `ktir.compile`, with `None` or `"none"` for the model's own.
         first_token_ms: A limit on the time to the first token, for choosing the fewest cards.
@@ -64,6 +66,8 @@ def size(
         requests: How many of them one replica gets (200).
         seed: That of their times (0).
         trace: A CSV file of requests, with the columns `time`, `prompt` and `output`.
+        dtype: `"float16"`, `"bfloat16"` or `"float32"`. It is float16, or under load that which
+            `ktir serve` would take.
         cache_dtype: As for `ktir.compile_generator`.
         tp_plan: As for `ktir.compile`.
         target: As for `ktir.compile`.
@@ -71,7 +75,7 @@ def size(
     poisson = {"prompt": prompt, "output": output, "requests": requests, "seed": seed}
     traffic = _traffic(rate, trace, {name: x for name, x in poisson.items() if x is not None})
     swept: dict[str, list[Any]] = {} if traffic is None else {"rate": _rates(rate, traffic)}
-    batch = (32 if traffic else 1) if batch is None else batch
+    batch = (MAX_SEQUENCES if traffic else 1) if batch is None else batch
     context = (traffic.longest if traffic else 2048) if context is None else context
     counts = {"cards": cards, "batch": batch, "context": context}
     swept |= {name: _counts(name, values) for name, values in counts.items()}
@@ -80,6 +84,8 @@ def size(
     swept["quantize"] = _listed(["none" if x is None else x for x in _listed(quantize)])
     if not swept["quantize"]:
         raise Error("quantize must list at least one format")
+    if dtype not in (None, *DTYPES):
+        raise Error(f"dtype must be one of {', '.join(DTYPES)}, but is {dtype!r}")
     limits = {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms}
     for name, limit in limits.items():
         if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < inf):
@@ -95,8 +101,11 @@ def size(
     with paused_collector():
         from ktir.integrations.hugging_face.workloads import Workloads
 
-        workloads = Workloads(model, cache_dtype)
-    card, own = target or Target(), workloads.skeleton.format
+        workloads = Workloads(model, cache_dtype, dtype or "float16")
+    card = target or Target()
+    if traffic and not dtype and (served := Servers(workloads, card).default_dtype) != "float16":
+        workloads, dtype = Workloads(model, cache_dtype, served), served
+    format_of = partial(_format_name, workloads.skeleton.format, dtype or "float16")
     costs = cache(lambda format, n: Costs(workloads.skeleton, n, format, tp_plan, card))
 
     @paused_collector()
@@ -106,7 +115,7 @@ def size(
 
     if traffic is None:
         with mlir_context():
-            rows = _sweep(swept, own, dict.fromkeys(batches.FIGURES), of_batch)
+            rows = _sweep(swept, format_of, dict.fromkeys(batches.FIGURES), of_batch)
             return Sizing(rows, limits, tuple(workloads.left_out(sees_images=True)))
 
     servers = Servers(workloads, card)
@@ -122,19 +131,22 @@ def size(
 
     with mlir_context():
         unknown = {"replicas": 1, "sustained": False} | dict.fromkeys(load.FIGURES)
-        rows = _sweep(swept, own, unknown, under_load)
+        rows = _sweep(swept, format_of, unknown, under_load)
         return LoadSizing(rows, limits, tuple(workloads.left_out(sees_images=False)))
 
 
 def _sweep(
-    swept: Mapping[str, list[Any]], own: str | None, unknown: Row, figures: Callable[[Row], Row]
+    swept: Mapping[str, list[Any]],
+    format_of: Callable[[str], str],
+    unknown: Row,
+    figures: Callable[[Row], Row],
 ) -> list[Row]:
-    """Gives a row for each combination. `own` is the format of a quantised checkpoint."""
+    """Gives a row for each combination."""
     rows: list[Row] = [dict(zip(swept, x, strict=True)) for x in product(*swept.values())]
     for number, row in enumerate(rows, start=1):
         choice = ", ".join(f"{name} {value}" for name, value in row.items())
         log.info("Sizing %d of %d: %s", number, len(rows), choice)
-        row["format"] = _format_name(own, row["quantize"])
+        row["format"] = format_of(row["quantize"])
         row |= {"fits": False, "reason": None} | unknown
         try:
             row |= figures(row)
@@ -171,11 +183,12 @@ def _rates(values: object, traffic: Traffic) -> list[float | None]:
     return list(dict.fromkeys(map(float, rates)))
 
 
-def _format_name(own: str | None, quantize: str) -> str:
+def _format_name(own: str | None, dtype: str, quantize: str) -> str:
+    """`own` is the format of a quantised checkpoint."""
     if own and quantize == "int4":  # which keeps a checkpoint's own 4 bits
         own = own.replace("int4 widened to float16", "int4")
     formats = dict.fromkeys(x for x in (own, quantize) if x and x != "none")
-    return ", the rest in ".join(formats) or "float16"
+    return ", the rest in ".join(formats) or dtype
 
 
 def _listed(values: object) -> list[Any]:

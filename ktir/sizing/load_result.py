@@ -80,7 +80,12 @@ class LoadSizing(Sizing):
             "the times to the first token are only those of this run."
         )
         is_overloaded = any(row["fits"] and not row["sustained"] for row in self.rows)
-        return super()._warnings() + [overloaded] * is_overloaded
+        wide = (
+            "In float32, products miss the matrix unit. Give `--dtype bfloat16`, both here and to "
+            "`ktir serve`, for the figures of a 16-bit server."
+        )
+        is_wide = any(row["format"] == "float32" for row in self.rows)
+        return super()._warnings() + [overloaded] * is_overloaded + [wide] * is_wide
 
     def _plots(self, rows: list[Row]) -> list[Plot]:
         hint = "rate {rate:.4g}, {replicas} of {cards} cards, batch {batch}, {format}"

@@ -14,6 +14,8 @@ from ktir.target import WATTS
 Row = dict[str, Any]
 """Figures by their names, in types that `json` can write."""
 Limits = dict[str, float | None]
+DTYPES = "float16", "bfloat16", "float32"
+"""The formats that are not quantised."""
 
 NOTE = (
     "All of this is modelled; nothing ran on a card. Memory is one card's. The first token is that "
@@ -105,7 +107,7 @@ class Sizing:
                 row["cards"],
                 label=f"{row['batch']}×{row['context']}",  # noqa: RUF001
                 hint=hint.format(**row),
-                is_hollow=row["format"] != "float16",
+                is_hollow=row["format"] not in DTYPES,
             )
             for row in rows
         ]

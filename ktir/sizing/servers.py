@@ -33,9 +33,8 @@ class Replica:
 
     def memory(self) -> dict[str, int]:
         """Gives the bytes of one card, for the programs that have been needed so far."""
-        programs, worker = self._known.values(), self._server.worker
-        own = sum(pool.nbytes for pool in self._steps.paged.decoder.buffers(recurse=False))
-        whole = worker.pages * worker.paged.page_bytes(worker.groups, self._server.page)
+        programs = self._known.values()
+        own, whole = self._steps.paged.pool_bytes, self._server.pool_bytes
         # The cards divide and pad the whole model's pools as they do those of the skeleton.
         state = max(sum(each.state.values()) for each in programs) * whole // own
         held = {"weight_bytes": weight_bytes(programs), "state_bytes": state}
@@ -52,7 +51,7 @@ class Replica:
 
 
 class Servers:
-    """Starts the servers of one model, each of them once."""
+    """Starts the servers of one model."""
 
     def __init__(self, workloads: "Workloads", target: Target) -> None:
         if not workloads.decodes or workloads.model.config.is_encoder_decoder:
@@ -63,16 +62,25 @@ class Servers:
         prepare_vllm()
         self._workloads, self._target = workloads, target
         self._whole, self._steps = cache(workloads.whole_paged), cache(workloads.served)
-        self._server = cache(self._start)
+
+    @property
+    def default_dtype(self) -> str:
+        from ktir.integrations.vllm.clock import default_dtype
+
+        return default_dtype(self._workloads.model.config.model_type)
 
     def replica(self, cards: int, batch: int, context: int, costs: Costs) -> Replica:
-        server = self._server(cards, batch, context)
+        server = self._start(cards, batch, context, costs)
         pools = tuple(server.worker.groups), server.worker.pages, server.page
         return Replica(server, self._steps(context, batch, *pools), costs)
 
-    def _start(self, cards: int, batch: int, context: int) -> "VirtualServer":
+    def _start(self, cards: int, batch: int, context: int, costs: Costs) -> "VirtualServer":
+        from ktir.integrations.hugging_face.paged_model import Footprint
         from ktir.integrations.vllm.clock import VirtualServer
 
         paged = self._whole(context, batch)
         paged.memory_bytes = cards * self._target.ddr_bytes
-        return VirtualServer(paged)
+        traced, pool_bytes = self._workloads.smallest_step()
+        cost = costs.of(traced)
+        growth = cards * sum(cost.state.values()) / pool_bytes
+        return VirtualServer(paged, Footprint(cards * weight_bytes([cost]), growth))

@@ -6,6 +6,9 @@ import transformers as hf
 import ktir
 from helpers.browser import Document, drawn, in_browser
 from helpers.decoders import decoder, prompts
+from ktir.dialect.context import mlir_context
+from ktir.integrations.hugging_face.workloads import Workloads
+from ktir.sizing.costs import Costs
 from ktir.tools import cli
 
 
@@ -39,6 +42,24 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
     assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.05)
 
 
+def test_a_sliding_layer_has_room_for_its_window_and_a_chunk():
+    model = decoder("gemma2")
+    (row,) = ktir.size(model.config, 1, 1, 1024).rows
+    generator = ktir.compile_generator(model, 1024)
+    generator.generate(**prompts(2), max_new_tokens=1)
+    held = generator.program.report().to_dict()["state_bytes"]
+    assert row["state_bytes"] == pytest.approx(held, rel=0.01)
+
+
+def test_a_context_of_an_odd_length_decodes_no_slower_than_a_longer_one():
+    config = hf.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8)
+    steps = Workloads(config, None)
+    with mlir_context():
+        costs = Costs(steps.skeleton, 1, "none", None, ktir.Target())
+        odd, longer = (costs.of(steps.serving(32, n).next).ms for n in (1216, 2048))
+    assert odd < longer
+
+
 def test_the_gaps_between_launches_count(tmp_path, capsys):
     (model := decoder("llama", num_hidden_layers=1)).config.save_pretrained(tmp_path)
     generator = ktir.compile_generator(model, 64)
@@ -65,7 +86,7 @@ def test_it_names_the_fewest_cards(sizing):
     assert (one["fits"], one["reason"], one["tokens_per_s"]) == (False, "memory", None)
     assert two["tokens_per_s"] == pytest.approx(2000 / two["next_token_ms"])
     assert two["joules_per_token"] == pytest.approx(150 / two["tokens_per_s"])
-    assert not three["fits"] and "would work are 1, 2, 4, 8" in three["reason"]
+    assert three["fits"] and three["weight_bytes"] < one["weight_bytes"]
     assert sizing.to_dict()["fewest_cards"][0]["cards"] == 2
     assert "the fewest cards that meet the limits are 2" in str(sizing) and "modelled" in str(
         sizing
@@ -78,7 +99,7 @@ def test_it_names_the_fewest_cards(sizing):
 def test_the_page(sizing, tmp_path):
     sizing.write_html(page := tmp_path / "size.html", title="<script>alert(1)</script>")
     document = Document(drawn(page.as_uri(), tmp_path))
-    assert document.tags.count("circle") == 1 and document.tags.count("tr") == 4
+    assert document.tags.count("circle") == 2 and document.tags.count("tr") == 4
     assert "<script>alert(1)" in document.text and "script" not in document.tags
 
 
@@ -102,6 +123,7 @@ def test_the_command_sizes_an_encoder(tmp_path, capsys):
         *({"quantize": "fp4"}, {"quantize": []}, {"quantize": [[]]}, {"next_token_ms": "3"}),
         *({"rate": 0}, {"rate": []}, {"rate": float("nan")}, {"prompt": 5}, {"trace": 3}),
         *({"output": 0, "rate": 1}, {"context": 64, "rate": 1}, {"cache_dtype": "fp4"}),
+        {"dtype": "int8"},
     ],
 )
 def test_bad_values(bad):

@@ -13,6 +13,7 @@ from ktir.integrations.hugging_face.pages import (
     SHORT_CHUNK,
     SMALLEST_BUCKET,
     Step,
+    decode_rows,
     next_step,
 )
 from ktir.layout import round_up
@@ -50,13 +51,13 @@ class Batching:
 
     @property
     def capacity(self) -> int:
-        """The largest bucket. It has room for padding after any token."""
+        """The largest bucket for a chunk. It has room for padding after any token."""
         return round_up(self.max_length, SHORT_CHUNK) + SHORT_CHUNK * (not self.recurs)
 
     def shape_of(self, steps: Sequence[Step]) -> Shape:
         size = steps[0].size
         rows = max(step.start for step in steps) + size
-        most = self.capacity if size > 1 else round_up(self.max_length, SHORT_CHUNK)
+        most = self.capacity if size > 1 else decode_rows(self.max_length)
         bucket = bucket_for(rows, SMALLEST_BUCKET, most) if self.attends else size
         return Shape(bucket_for(len(steps), 1, self.max_batch), size, bucket)
 

@@ -52,6 +52,14 @@ class Work(NamedTuple):
     """
 
 
+class Footprint(NamedTuple):
+    """What a model takes of all its cards together, according to a plan."""
+
+    weight_bytes: int
+    growth: float
+    """Their bytes for each byte of the pools, with padding and with heads that several hold."""
+
+
 class PagedModel:
     """Takes a decoder over, which nothing else may change afterwards. Call `allocate` first."""
 
@@ -75,6 +83,7 @@ class PagedModel:
         self.cache_dtype = cast(str | None, options.pop("cache_dtype", None))
         self.program, self._new_entry = empty_program(model, options, Writes.CARD)
         self.memory_bytes = memory_of_cards(model, options)
+        self._cards = cast(int, options.get("cards") or 1)
         self._lender = Lender(max_length, self.memory_bytes)
         setup = Setup(self.program, self._new_entry, self._lender, self.cache_dtype)
         self._engine = Engine(model, setup)
@@ -112,6 +121,21 @@ class PagedModel:
         pools = self._pools(groups)[0]
         return sum(x.nbytes * (page if name.startswith(ROWS) else 1) for name, x in pools.items())
 
+    @property
+    def pool_bytes(self) -> int:
+        return sum(pool.nbytes for pool in self._loan.state.values())
+
+    @property
+    def smallest_shape(self) -> Shape:
+        return self.batching.shape_of([Step(0, 1, 1)])
+
+    def footprint(self, groups: Sequence[Group], page: int) -> Footprint:
+        """Plans a step over the smallest pools, so call it before `allocate`."""
+        self.allocate(groups, 2, page)
+        card = self.variant(self.smallest_shape).report().card
+        cards = self._cards
+        return Footprint(cards * card.weight_bytes, cards * card.state_bytes / self.pool_bytes)
+
     def allocate(self, groups: Sequence[Group], pages: int, page: int = SHORT_CHUNK) -> None:
         """Makes pools of so many pages, each of `page` tokens or of one recurrent state.
 
@@ -121,7 +145,7 @@ class PagedModel:
         self.program.entries = {x: self._new_entry(self._decoder) for x in ("prefill", "decode")}
         self._variants.clear()
         # A model that asks its cache for one length cannot have sequences of several in a batch.
-        probe = self.variant(self.batching.shape_of([Step(0, 1, 1)]))
+        probe = self.variant(self.smallest_shape)
         self.batching = replace(self.batching, is_ragged=not probe.reads("start"))
 
     def make_pools(self, groups: Sequence[Group], pages: int, page: int = SHORT_CHUNK) -> None:

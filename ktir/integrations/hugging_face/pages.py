@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ktir.frontend.varying.family import bucket_for
 from ktir.layout import round_up
 
 BLANK, WASTE, FIRST_SLOT = 0, 1, 2
@@ -75,6 +76,17 @@ def next_step(
     else:
         size = next(n for n in (*filled, LONG_CHUNK, SHORT_CHUNK, 1) if n <= count)
     return Step(start, min(count, size), size)
+
+
+def decode_rows(max_length: int) -> int:
+    """Gives the largest bucket for decoding: a power of two, or one and a half times one.
+
+    The cores share a sequence's rows in equal runs of whole sticks. The 19 sticks of 1,216 rows
+    make no such runs, so keys would pass through LPDDR5, and take about as long as 2,048 do.
+    """
+    power = bucket_for(max_length, SHORT_CHUNK, None)
+    between = round_up(power * 3 // 4, SHORT_CHUNK)
+    return between if between >= max_length else power
 
 
 class Group(NamedTuple):

@@ -27,15 +27,16 @@ class Adapter(NamedTuple):
 
 
 class Skeleton:
-    """A model on `meta`, in float16, which ends as soon as it has two layers of each kind.
+    """A model on `meta`, which ends as soon as it has two layers of each kind.
 
     Two equal layers are compiled as one function, just as forty are. So the second stands for all
     the later ones: of 40 equal layers, the first counts once and the second 39 times.
     """
 
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, dtype: torch.dtype = torch.float16) -> None:
         """`source` is a name, a folder, a config or a model. It may be a PEFT adapter."""
         config, self.adapters = _configs_of(source)
+        self._dtype = dtype
         with loading(config.model_type) as hf:
             classes = [getattr(hf, name, None) for name in config.architectures or ()]
             if isinstance(source, nn.Module):
@@ -60,7 +61,7 @@ class Skeleton:
     def whole(self) -> Any:
         """Builds the model with all of its layers."""
         with loading(self._config.model_type):
-            model = on_meta(self._kind, self._config, torch.float16)
+            model = on_meta(self._kind, self._config, self._dtype)
             for name, adapter in self.adapters.items():
                 _add_adapter(model, name, adapter, list(self.adapters))
         return model

@@ -33,6 +33,7 @@ from ktir.integrations.hugging_face.pages import (
     Paging,
     Step,
     Tables,
+    decode_rows,
     tables_for,
 )
 from ktir.integrations.hugging_face.rotary import with_frequencies
@@ -114,6 +115,7 @@ class Decoder(Stateful):
         """Gives how many rows the program for a step covers."""
         rows = step.start + step.size
         most = capacity if rows <= capacity else capacity + LONG_CHUNK  # padding takes no slots
+        most = decode_rows(most) if step.size == 1 else most
         return bucket_for(rows, SMALLEST_BUCKET, most) if self.attends else step.size
 
     def _first_row(self, step: Step, bucket: int) -> int:

@@ -25,7 +25,7 @@ from ktir.integrations.hugging_face.lending import Lender
 from ktir.integrations.hugging_face.loading import random_inputs
 from ktir.integrations.hugging_face.media import Media, Tower
 from ktir.integrations.hugging_face.paged_model import PagedModel
-from ktir.integrations.hugging_face.pages import SHORT_CHUNK, Group, Step
+from ktir.integrations.hugging_face.pages import LONG_CHUNK, SHORT_CHUNK, Group, Step
 from ktir.integrations.hugging_face.rotary import fixed_length
 from ktir.integrations.hugging_face.skeleton import Skeleton
 from ktir.integrations.hugging_face.stand_in import generator_of
@@ -61,9 +61,9 @@ class Workload(NamedTuple):
 class Workloads:
     """Traces a model's programs, each of them once."""
 
-    def __init__(self, source: object, cache_dtype: str | None) -> None:
+    def __init__(self, source: object, cache_dtype: str | None, dtype: str = "float16") -> None:
         require_cache_dtype(cache_dtype)
-        self.skeleton, self._cache_dtype = Skeleton(source), cache_dtype
+        self.skeleton, self._cache_dtype = Skeleton(source, getattr(torch, dtype)), cache_dtype
         self._options = {"cache_dtype": cache_dtype, "target": _ROOMY}
         self.model = model = self.skeleton.model
         self.decodes, config = self.skeleton.generates, model.config
@@ -124,6 +124,11 @@ class Workloads:
         paged.allocate([group for group in cut if group.layers], pages, page)
         return PagedSteps(paged)
 
+    def smallest_step(self) -> tuple[Traced, int]:
+        """Gives the program that decodes one short sequence, and the host's bytes for its pools."""
+        paged = self._steps.paged
+        return self._steps.of(paged.smallest_shape), paged.pool_bytes
+
     @cached_property
     def _steps(self) -> "PagedSteps":
         """A step takes as long under any rotary frequencies, and over pools of any size."""
@@ -132,13 +137,13 @@ class Workloads:
         return PagedSteps(paged)
 
     def _state(self, batch: int, context: int) -> dict[str, float]:
-        """A sequence has whole pages, and in a sliding layer only those that its window meets."""
+        """A sequence has whole pages, and in a sliding layer only a window and a long chunk."""
         decoder, state = self._steps.paged.decoder, dict[str, float]()
         pools, rows = dict(decoder.named_buffers(recurse=False)), round_up(context, SHORT_CHUNK)
         for name in *pools, *decoder.paging.shared:
             layer, pool = layer_of(name), decoder.paging.shared.get(name, name)
             groups = (x for x in decoder.paging.groups if layer in x.layers and not x.recurs)
-            slots = next(groups).width(SHORT_CHUNK, rows) if name.startswith(ROWS) else 1
+            slots = next(groups).width(LONG_CHUNK, rows) if name.startswith(ROWS) else 1
             needed = self.skeleton.layers_like(layer) * batch * slots
             state[pool] = state.get(pool, 0) + needed / pools[pool].shape[1]
         return state
@@ -155,7 +160,7 @@ class Workloads:
             largest = max(grids, key=prod)
             tiles, sizes = 1 + prod(largest) // size**2, {"image_sizes": [largest]}
         shape = tiles, getattr(config.vision_config, "num_channels", 3), size, size
-        pixels = torch.empty(shape, dtype=torch.float16, device="meta")
+        pixels = torch.empty(shape, dtype=model.dtype, device="meta")
         media = Media({"pixel_values": pixels}, sizes)
         try:
             return _traced(Tower(model, "image"), media._asdict())
@@ -167,7 +172,7 @@ class Workloads:
         if name == "input_ids":
             ids = torch.ones(batch, length, dtype=torch.long, device="meta")
             inputs = {"input_ids": ids, "attention_mask": ids.clone()}
-        elif example := random_inputs(model, torch.float16, batch, 1):
+        elif example := random_inputs(model, model.dtype, batch, 1):
             inputs = {name: example[name]}
         else:
             raise UnsupportedError(f"the config does not give the size of {name}")
@@ -192,7 +197,7 @@ class Workloads:
         with mlir_context():
             result = yielded_by(main_of(self._encoding(1, context)))[0]
             _, length, width = host_info(result.type).shape
-        states = torch.zeros(batch, length, width, dtype=torch.float16)
+        states = torch.zeros(batch, length, width, dtype=self.model.dtype)
         given = {"encoder_outputs": (states,), "decoder_input_ids": torch.zeros(batch, 1).long()}
         program, lender = _Rehearsal(), Lender(context, _ROOMY.ddr_bytes)
         generator = generator_of(

@@ -9,6 +9,9 @@ import os
 VERSION = "0.36.0"
 """The one release of vLLM that the plugin fits. A worker's interface changes with each."""
 
+MAX_SEQUENCES = 8
+"""How many a server takes at once by default. Each doubling adds programs to compile."""
+
 
 def select_platform() -> str | None:
     """Answers vLLM's search for a platform. A plugin beats CUDA, so it must be asked for."""

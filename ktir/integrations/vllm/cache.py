@@ -4,6 +4,8 @@ The plugin forms the groups itself, and describes each to vLLM as one layer. Eve
 size that it really takes, so vLLM's figures for memory are true.
 """
 
+from collections.abc import Callable
+
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
@@ -15,7 +17,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
 from ktir.integrations.hugging_face.lending import simulated_bytes
-from ktir.integrations.hugging_face.paged_model import PagedModel
+from ktir.integrations.hugging_face.paged_model import Footprint, PagedModel
 from ktir.integrations.hugging_face.pages import Group
 
 
@@ -66,16 +68,21 @@ def describe(group: Group, page_bytes: int, config: VllmConfig) -> KVCacheLayerC
     return SlidingWindowManager.layer_config(rows, sliding_window=group.window)
 
 
-def pool_bytes(paged: PagedModel, groups: list[KVCacheLayerConfig], config: VllmConfig) -> int:
+def pool_bytes(
+    paged: PagedModel,
+    groups: list[KVCacheLayerConfig],
+    config: VllmConfig,
+    footprint: Callable[[], Footprint],
+) -> int:
     """Gives room for a full batch at the full length, or else all that there is room for."""
     if asked := config.cache_config.kv_cache_memory_bytes:
         return int(asked)
     each = sum(group.max_memory_usage_bytes(config) for group in groups)
     wanted = groups[0].spec.page_size_bytes + each * config.scheduler_config.max_num_seqs
     share = config.cache_config.resolved_gpu_memory_utilization
-    weights = sum(weight.nbytes for weight in paged.model.parameters())
-    limits = [paged.memory_bytes * share - weights]
+    weight_bytes, growth = footprint()
+    limits = [(paged.memory_bytes * share - weight_bytes) / growth]
     if paged.model.device.type != "meta":
-        limits.append(simulated_bytes() * share - weights)
+        limits.append(simulated_bytes() * share - sum(x.nbytes for x in paged.model.parameters()))
     # One sequence is tried even if it seems not to fit, since the plan knows better and says why.
     return int(max(min(wanted, *limits), groups[0].spec.page_size_bytes + each))

@@ -6,7 +6,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from itertools import count
 
+import torch
 from vllm.config import VllmConfig
+from vllm.config.model import _resolve_auto_dtype
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
@@ -18,7 +20,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from ktir.errors import Error
-from ktir.integrations.hugging_face.paged_model import PagedModel
+from ktir.integrations.hugging_face.paged_model import Footprint, PagedModel
 from ktir.integrations.vllm.platform import KtirPlatform
 from ktir.integrations.vllm.sequences import Sequences
 from ktir.integrations.vllm.worker import PagedWorker
@@ -32,12 +34,17 @@ class ClockWorker(PagedWorker):
 
     now: float
     step_time: StepTime
+    planned: Footprint
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        """`VirtualServer` sets `paged`."""
+        """`VirtualServer` sets `paged` and `planned`."""
+
+    def footprint(self) -> Footprint:
+        return self.planned
 
     def initialize_from_config(self, config: KVCacheConfig) -> None:
         self.pages: int = config.num_blocks
+        self.paged.make_pools(self.groups, self.pages, self.cache_config.block_size)
         self.sequences = Sequences(self.groups, config.kv_cache_groups)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
@@ -53,14 +60,14 @@ class ClockWorker(PagedWorker):
 class VirtualServer:
     """The engine that `ktir serve` would start for a model on `meta`, with its limits."""
 
-    def __init__(self, paged: PagedModel) -> None:
+    def __init__(self, paged: PagedModel, footprint: Footprint) -> None:
         if not isinstance(current_platform, KtirPlatform):
             raise Error("vLLM was imported for another platform; set KTIR_VLLM=1 before that")
 
         def executor(config: VllmConfig) -> UniProcExecutor:
             made = UniProcExecutor(config)
             self.worker: ClockWorker = made.driver_worker.worker
-            self.worker.paged = paged
+            self.worker.paged, self.worker.planned = paged, footprint
             return made
 
         try:
@@ -71,6 +78,7 @@ class VirtualServer:
             raise Error(f"vLLM refuses it: {reason}") from error
         gc.unfreeze()  # which is all that there would be to undo when it shuts down
         self.page: int = self.worker.cache_config.block_size
+        self.pool_bytes = paged.pool_bytes  # The next server of this model will make other pools.
         self._serials = count()
 
     def serve(
@@ -111,6 +119,12 @@ class VirtualServer:
         return Request(str(serial), tokens, wanted, None, block_hasher=hasher)
 
 
+def default_dtype(model_type: str) -> str:
+    """Names the dtype that `ktir serve` takes for a kind of model, unless it is given one."""
+    dtype = _resolve_auto_dtype(model_type, torch.float32, is_pooling_model=False)
+    return str(dtype).removeprefix("torch.")
+
+
 def _config_for(paged: PagedModel) -> VllmConfig:
     """vLLM reads a model's config from a folder only."""
     stated = copy.deepcopy(paged.model.config)
@@ -119,6 +133,7 @@ def _config_for(paged: PagedModel) -> VllmConfig:
         stated.save_pretrained(folder)
         return EngineArgs(
             folder,
+            dtype=paged.model.dtype,
             skip_tokenizer_init=True,
             language_model_only=True,
             worker_cls=f"{__name__}.{ClockWorker.__name__}",

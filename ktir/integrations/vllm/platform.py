@@ -7,6 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ktir.integrations.hugging_face.pages import LONG_CHUNK
+from ktir.integrations.vllm import MAX_SEQUENCES
 from ktir.integrations.vllm.install import require_vllm
 
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from vllm.pooling_params import PoolingParams
     from vllm.sampling_params import SamplingParams
 
-MAX_LENGTH, MAX_SEQUENCES, STEP_TOKENS = 2048, 8, LONG_CHUNK
-"""The defaults. Each doubling of the first two adds programs to compile at start-up."""
+MAX_LENGTH, STEP_TOKENS = 2048, LONG_CHUNK
+"""The defaults. Each doubling of the length adds programs to compile at start-up."""
 
 _HERE = "ktir.integrations.vllm"
 

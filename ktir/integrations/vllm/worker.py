@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ktir.integrations.hugging_face.paged_model import PagedModel
+from ktir.integrations.hugging_face.paged_model import Footprint, PagedModel
 from ktir.integrations.vllm.cache import describe, even_groups, pool_bytes
 from ktir.integrations.vllm.sequences import Sequences
 
@@ -63,7 +63,10 @@ class PagedWorker(Worker):
 
     def determine_available_memory(self) -> int:
         described = [*self.get_kv_cache_layer_configs().values()]
-        return pool_bytes(self.paged, described, self.vllm_config)
+        return pool_bytes(self.paged, described, self.vllm_config, self.footprint)
+
+    def footprint(self) -> Footprint:
+        return self.paged.footprint(self.groups, self.cache_config.block_size)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """vLLM has shortened it to fit the pool, and the programs take shorter sequences too."""

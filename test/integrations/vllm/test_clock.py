@@ -27,7 +27,12 @@ def trace_of(folder, *requests):
 
 @pytest.mark.parametrize(
     ("name", "cards", "changes"),
-    [("llama", 2, {"num_hidden_layers": 4}), ("qwen2", 1, SLIDING), ("granitemoehybrid", 1, {})],
+    [
+        ("llama", 2, {"num_hidden_layers": 4}),
+        ("qwen2", 1, SLIDING),
+        ("granitemoehybrid", 1, {}),
+        ("gemma2", 1, {}),
+    ],
 )
 def test_the_clock_gives_the_time_of_the_same_requests_really_run(
     start, tmp_path, name, cards, changes
@@ -37,12 +42,47 @@ def test_the_clock_gives_the_time_of_the_same_requests_really_run(
     trace = trace_of(tmp_path, *((0, *each) for each in requests))
     (row,) = ktir.size(model.config, cards, 2, 100, trace=trace, target=target).rows
     options = {"cards": cards, "target": target}
-    llm = start(model, options, max_model_len=100, max_num_seqs=2, dtype="float16")
+    llm = start(model, options, max_model_len=100, max_num_seqs=2)
     ids = [torch.randint(2, 300, (n,), generator=torch.manual_seed(n)) for n, _ in requests]
     wanted = [SamplingParams(max_tokens=count, ignore_eos=True) for _, count in requests]
     with ktir.profile() as profile:
         llm.generate([{"prompt_token_ids": each.tolist()} for each in ids], wanted, use_tqdm=False)
     assert row["busy_ms"] == pytest.approx(sum(map(profile.to_dict().get, BUSY)) / 1000, rel=1e-9)
+    held = profile.programs[0].cards[0].resident_bytes
+    assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.01)
+
+
+def test_a_model_that_overflows_float16_is_sized_as_it_is_served():
+    config = decoder("gemma2", num_hidden_layers=1).config
+    load = {"rate": 1, "prompt": 5, "output": 1, "requests": 1}
+    wide, narrow = (ktir.size(config, 1, dtype=x, **load) for x in (None, "bfloat16"))
+    assert "--dtype bfloat16" in str(wide) and narrow.rows[0]["format"] == "bfloat16"
+    assert wide.rows[0]["state_bytes"] >= narrow.rows[0]["state_bytes"]
+    assert wide.rows[0]["batch"] == 8
+    assert "float16" in ktir.size(config, 1, dtype="float16", **load).rows[0]["reason"]
+
+
+def test_the_pool_takes_the_room_that_the_planned_weights_leave(start):
+    """The weights would not fit in float16, and heads of 16 take four times their bytes."""
+    model = decoder("llama", num_hidden_layers=1, intermediate_size=8192)
+    options = {"quantize": "int8", "target": ktir.Target(ddr_bytes=6_000_000)}
+    load = {"rate": 1, "prompt": 5, "output": 1, "requests": 1}
+    (row,) = ktir.size(model.config, 1, 8, 2048, **options, **load).rows
+    assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(0.92 * 6e6, rel=0.02)
+    config = start(model, options).llm_engine.vllm_config
+    page_bytes = 64 * 2 * 2 * 64 * 2
+    assert config.cache_config.num_gpu_blocks == pytest.approx(
+        row["state_bytes"] / page_bytes, abs=2
+    )
+
+
+def test_a_row_does_not_depend_on_the_rest_of_the_sweep():
+    """The pool fills the cards, so each number of them has a pool of its own."""
+    config = decoder("llama", num_hidden_layers=1).config
+    load = {"rate": (1, 2), "prompt": 5, "output": 1, "requests": 1}
+    sizing = ktir.size(config, (1, 2), 8, 2048, target=ktir.Target(ddr_bytes=6_000_000), **load)
+    held = [(row["fits"], row["state_bytes"]) for row in sizing.rows]
+    assert held[:2] == held[2:] and all(fits for fits, _ in held)
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +139,8 @@ def test_replicas_take_the_requests_of_a_trace_in_turn(lone, tmp_path):
 
 def test_what_cannot_be_served_has_a_reason():
     target = ktir.Target(ddr_bytes=100_000)
-    one, three = ktir.size(CONFIG, (1, 3), rate=1, target=target, **LOAD).rows
+    (one,) = ktir.size(CONFIG, 1, rate=1, target=target, **LOAD).rows
     assert (one["fits"], one["sustained"], one["reason"]) == (False, False, "memory")
-    assert not three["fits"] and "cards" in three["reason"]
     (long,) = ktir.size(CONFIG, 1, rate=1, prompt=3000).rows
     assert not long["fits"] and "max_model_len" in long["reason"]
 

@@ -99,6 +99,11 @@ def test_reranking(start, name, options):
             {},
             "dense layers",
         ),
+        (
+            {},
+            {"hf_overrides": {"architectures": ["BertSpladeSparseEmbeddingModel"]}},
+            "has no Bert",
+        ),
         ({}, {"convert": "classify"}, "no head"),
         ({}, {"hf_overrides": {"architectures": ["BertForSequenceClassification"]}}, "lacks"),
     ],
