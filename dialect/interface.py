@@ -18,7 +18,7 @@ from ktir.support.memo import memoized
 
 _REASONS = {
     "load": "it depends on no input",
-    "prep": "it prepares indices, masks or positions",
+    "prep": "it prepares indices, masks, positions or patches",
     "host": "it has no lowering",
 }
 

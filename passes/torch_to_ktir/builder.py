@@ -81,10 +81,13 @@ class Builder:
             value = np.asarray(number).astype(dtype)
         return self._once((value.tobytes(), dtype), Host((), dtype, value))
 
-    def call(self, call: Call, reason: str = "", draws: bool = False) -> Sequence[Host | None]:
+    def call(
+        self, call: Call, reason: str = "", draws: bool = False, ready: Ready | None = None
+    ) -> Sequence[Host | None]:
         """Record host work on `Host` tensors. With a `reason` it is a graph break.
 
-        One that `draws` random numbers is like no other, and is made anew on each call.
+        One that `draws` random numbers is like no other, and is made anew on each call. The results
+        are `ready` when the last operand is, by default.
         """
         args = repr(substitute(call.args, Host, id))  # in which 1 is not 1.0
         key = (call.name, args, *map(id, call.bodies))
@@ -92,7 +95,8 @@ class Builder:
         if results is None:
             operands = list(leaves(call.args, Host))
             latest = max((host.ready for host in operands), default=Ready.LOAD)
-            ready = Ready.HOST if reason else max(latest, Ready.PREP) if draws else latest
+            if ready is None:
+                ready = Ready.HOST if reason else max(latest, Ready.PREP) if draws else latest
             learned = any(host.learned for host in operands)
             work = HostWork(call, ready, self.origin, reason)
             results = self._called[key] = [
@@ -108,6 +112,14 @@ class Builder:
         name = name if name.startswith("ktir.") else f"aten.{name}"
         call = Call(name, args, [Slot(shape, dtype)], self.origin.location)
         return self.result_of(call)
+
+    def prepared(self, argument: Host, shape: Shape) -> Host:
+        """Gives an input in a shape, for the host to rearrange before the first launch."""
+        slot = Slot(shape, argument.dtype)
+        call = Call("aten.reshape", (argument, shape), [slot], self.origin.location)
+        (result,) = self.call(call, ready=Ready.PREP)
+        assert result is not None
+        return result
 
     def result_of(self, call: Call, reason: str = "") -> Host:
         """Records a call, and gives its one result."""

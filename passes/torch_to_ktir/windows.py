@@ -40,15 +40,19 @@ def windows_of(rank: int, out: Slot, *settings: Ints) -> list[Window]:
     return [Window(*fields) for fields in zip(out.shape[-rank:], *columns, strict=True)]
 
 
+def borders(sizes: Ints, windows: Sequence[Window]) -> list[tuple[int, int]]:
+    """How far the windows reach before and after each dim. The dims after theirs need nothing."""
+    pairs = zip(windows, sizes, strict=False)
+    widths = [(w.before, max(w.reach - w.before - n, 0)) for w, n in pairs]
+    return widths + [(0, 0)] * (len(sizes) - len(windows))
+
+
 def bordered(
     x: Tensor, windows: Sequence[Window], value: float, dim: int | None = None, kept: Ints = ()
 ) -> Tensor:
     """With all that the windows reach. They lie along the last dims, or along those from `dim`."""
     sizes = x.shape[-len(windows) if dim is None else dim :]
-    widths = [
-        (w.before, max(w.reach - w.before - n, 0)) for w, n in zip(windows, sizes, strict=False)
-    ]
-    return moves.pad(x, widths + [(0, 0)] * (len(sizes) - len(windows)), value, kept)
+    return moves.pad(x, borders(sizes, windows), value, kept)
 
 
 def cropped(x: Tensor, dim: int, window: Window) -> tuple[Tensor, Window]:

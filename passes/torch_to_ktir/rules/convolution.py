@@ -12,6 +12,7 @@ from ktir.machine.backend_checks import MAX_DEPTHWISE_TAPS, MAX_TAPS
 from ktir.machine.formats import F16, F32
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dims import Convolution
+from ktir.passes.torch_to_ktir.patches import patches, uploaded_patches
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce, scaled
 from ktir.passes.torch_to_ktir.table import Place, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
@@ -24,7 +25,6 @@ from ktir.passes.torch_to_ktir.windows import (
     bordered,
     cropped,
     slide,
-    tap_blocks,
     windows_of,
 )
 from ktir.target import STICK_BYTES
@@ -52,6 +52,10 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     is_depthwise = groups == channels == outputs > 1
     is_plain = groups == 1 and (x.format is not F32 or x.builder.options.rounds_products)
     suits = x.format is not F32 if is_depthwise else is_plain and _fills_cores(x, weight, windows)
+    # `conv2d` must send its result through LPDDR5, which costs more than reading smaller patches.
+    are_small = 2 * channels < F16.lanes or channels * prod(kernel) <= outputs
+    if groups == 1 and are_small and (sent := uploaded_patches(x, windows)):
+        return _by_patches(sent, weight).reshape(shape)
     if suits and (result := _by_opfunc(x, weight, windows, groups)) is not None:
         return result.reshape(shape)
     if is_plain and (sizes := _frame_sizes(x, weight, windows)):
@@ -62,8 +66,13 @@ def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int)
     if is_depthwise:
         filters = weight.reshape((groups, 1, 1, prod(kernel)))
         return reduce("sum", patches(x, windows, groups).wide() * filters, [-1]).reshape(shape)
-    filters = weight.movedim(1, -1).reshape((groups, 1, outputs // groups, inputs * prod(kernel)))
-    return matmul(patches(x, windows, groups), filters.transpose()).movedim(-1, 2).reshape(shape)
+    return _by_patches(patches(x, windows, groups), weight).reshape(shape)
+
+
+def _by_patches(rows: Tensor, weight: Tensor) -> Tensor:
+    groups, outputs = rows.shape[1], weight.shape[0]
+    filters = weight.movedim(1, -1).reshape((groups, 1, outputs // groups, rows.shape[-1]))
+    return matmul(rows, filters.transpose()).movedim(-1, 2)
 
 
 def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor | None:
@@ -165,10 +174,29 @@ def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window], sizes: list
     x = x.permute((0, 3, 5, 1, 2, 4)).reshape((batch, prod(sizes) * inputs, height, width))
     filters = weight.permute((2, 5, 0, 4, 7, 1, 3, 6))
     filters = filters.reshape((prod(counts) * outputs, x.shape[1], *filters.shape[-2:]))
-    y = _convolve(x.dense(), filters, framed, 1)
+    is_line = framed[0] == Window(height, 1, 1, 1, 0)
+    if is_line and framed[1].taps == 2 and filters.shape[0] < x.shape[1]:
+        y = _by_shifts(x, filters, framed[1])
+    else:
+        y = _convolve(x.dense(), filters, framed, 1)
     y = y.reshape((batch, *counts, outputs, *y.shape[2:])).permute((0, 3, 4, 1, 5, 2))
     y = y.reshape((batch, outputs, prod(y.shape[2:4]), prod(y.shape[4:])))
     return y.slice(2, 0, windows[0].positions).slice(3, 0, windows[1].positions)
+
+
+def _by_shifts(x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    """Along rows, at a stride of 1: the whole image meets each tap, and the products are shifted.
+
+    `conv2d` sends its image and its result through LPDDR5. Here only a shifted product goes there.
+    """
+    rows, parts = x.movedim(1, -1).wide(), []
+    for tap in range(window.taps):
+        product = matmul(rows, weight.select(3, tap).select(2, 0).transpose())
+        before = window.before - tap
+        after = max(window.positions - before - x.shape[3], 0)
+        whole = moves.pad(product, [(max(before, 0), after), (0, 0)], 0)
+        parts.append(whole.slice(2, max(-before, 0), window.positions))
+    return sum(parts[1:], parts[0]).movedim(-1, 1)
 
 
 def _by_halves(
@@ -215,20 +243,6 @@ def _fills_cores(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> bool:
     strided = any(window.stride > 1 for window in windows)
     shares = x.shape[0] * -(-weight.shape[0] // F16.lanes)
     return 2 * x.shape[1] >= F16.lanes and (not strided or 2 * shares >= x.builder.target.cores)
-
-
-def patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """[N, groups, rows, columns, K], where K counts a window's taps and then a group's channels.
-
-    The dims are unfolded in turn, so a 7x7 window takes 14 copies at most, and not 49.
-    """
-    x = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])).movedim(2, -1)
-    for dim, window in reversed(list(enumerate(windows, 2))):
-        x = bordered(x, [window], 0, dim)
-        blocks = [block.movedim(dim + 1, -2) for block in tap_blocks(x, dim, window)]
-        x = moves.concatenate([b.reshape((*b.shape[:-2], prod(b.shape[-2:]))) for b in blocks], -1)
-        x = x.merged(-1)
-    return x
 
 
 def _convolve_planes(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from ktir.dialect.aten import Call, Slot
+from ktir.passes.torch_to_ktir.patches import patches
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
-from ktir.passes.torch_to_ktir.rules.convolution import convolution, patches
+from ktir.passes.torch_to_ktir.rules.convolution import convolution
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.windows import Ints, Window, windows_of
