@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from math import prod
@@ -7,22 +7,26 @@ from torch_mlir import ir
 
 from ktir.dialect.attention import Band, read_attention
 from ktir.dialect.attributes import HOST_DTYPES, read_plan
-from ktir.dialect.ops import AttentionOp
-from ktir.layout import round_up
+from ktir.dialect.bindings import users
+from ktir.dialect.ops import AttentionOp, ComputeOp
+from ktir.opfuncs import IDENTITY
 from ktir.passes.framework.base import Pass
-from ktir.passes.graph import blockwise, gathered
+from ktir.passes.graph import blockwise, gathered, ragged_keys
 from ktir.passes.graph.band_blocks import LANES
 from ktir.passes.graph.row_sums import divided, product_pays, sums_by_product
 from ktir.passes.graph.splicing import Reader, replace_ops
 from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT32
-from ktir.passes.torch_to_ktir.loops import empty
-from ktir.passes.torch_to_ktir.moves import arange, box, pad, update
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import maximum
 from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
 from ktir.passes.torch_to_ktir.tensor import Tensor
+from ktir.passes.torch_to_ktir.values import Parameter
 from ktir.passes.torch_to_ktir.view import View
+
+LONG = 8 * LANES
+"""Beyond so many keys, it pays to save a pass over them, or over their scores."""
+_ENDS = "func.return", "ktir.download"
 
 
 class TileAttention(Pass):
@@ -54,8 +58,11 @@ def _spelled_out(op: ir.Operation, reader: Reader) -> Sequence[Tensor]:
     (*_, queries, keys), is_masked = scores.shape, scores.changes or scores.band != Band()
     if blockwise.pays(scores):
         results = iter(blockwise.blockwise(scores))
-    elif keys % LANES and min(queries, keys) > 8 * LANES and not is_masked:
-        results = _in_whole_sticks(scores)
+    elif keys % LANES and min(queries, keys) > LONG and not is_masked:
+        results = ragged_keys.in_whole_sticks(scores)
+    elif queries < LANES and keys > LONG:
+        key, value = (_from_copy(x, op, reader) for x in (scores.key, scores.value))
+        results = _at_once(replace(scores, key=key, value=value), ragged_keys.weighed)
     else:
         results = _at_once(scores)
     result, *logs = islice(results, len(op.results))
@@ -83,7 +90,33 @@ def _read(op: ir.Operation, reader: Reader, depth: int = 0) -> Scores:
     return Scores(query, key, value, shape, attention.scale, band, (*changes,), attention.is_safe)
 
 
-def _at_once(a: Scores) -> Iterator[Tensor]:
+def _from_copy(x: Tensor, op: ir.Operation, reader: Reader) -> Tensor:
+    """Reads keys or values from the copy that their function returns, such as a new cache.
+
+    They would pass through LPDDR5 in any case, and so are written there once, and not twice.
+    """
+    buffer = x.view.buffer
+    for user in users(reader.values[buffer]) if isinstance(buffer, Parameter) else ():
+        copy = user.opview
+        if not isinstance(copy, ComputeOp) or copy.compute.opfunc is not IDENTITY:
+            continue
+        is_kept = any(each.name in _ENDS for each in users(copy.result))
+        if not is_kept or len(user.operands) > 1 or user.block != op.block:
+            continue
+        compute = copy.compute
+        read = View.through(buffer, compute.inputs[0], compute.sizes)
+        written = View.through(reader.buffer(copy.result), compute.result, compute.sizes)
+        places = dict(zip(read.axes, written.axes, strict=True))
+        is_same = read.is_whole and written.buffer.format is buffer.format
+        if is_same and places.keys() == {axis for axis in x.view.axes if axis.dim is not None}:
+            if op.is_before_in_block(user):
+                user.move_before(op)
+            dims = tuple(tuple(places.get(axis, axis) for axis in axes) for axes in x.view.dims)
+            return x.with_view(written._replace(dims=dims))
+    return x
+
+
+def _at_once(a: Scores, weighed: Callable[[Tensor, Tensor], Tensor] = matmul) -> Iterator[Tensor]:
     """Gives the result, and then the logsumexp, which is not even built unless the op has it."""
     scores = a.whole()
     terms, total = a.terms(scores)
@@ -92,27 +125,7 @@ def _at_once(a: Scores) -> Iterator[Tensor]:
         if product_pays(a, prod(a.shape[:-1])):
             divisor = sums_by_product(terms.wide())
             divisor = maximum(divisor, 1) if a.may_see_nothing else divisor
-        yield divided(matmul(terms.wide(), a.value), divisor)  # whichever has the shorter rows
+        yield divided(weighed(terms.wide(), a.value), divisor)  # whichever has the shorter rows
     else:
         yield matmul((terms / total).to(a.value.dtype), a.value)
-    yield reduce("max", scores, [-1]) + log(total.to(FLOAT32))
-
-
-def _in_whole_sticks(a: Scores) -> Iterator[Tensor]:
-    """Copies of the first key fill the last stick, so that no pass need clear the scores' tail.
-
-    They change no maximum, their values are zeros, and a product leaves them out of the total.
-    """
-    matrix, heads = [len(a.shape) - 2, len(a.shape) - 1], a.shape[:-2]
-    key, value = a.key.compact(matrix), a.value.compact(matrix)
-    *batch, keys, width = key.shape
-    shape = (*batch, round_up(keys, LANES), width)
-    key = update(empty(key, shape), box(shape, len(batch), range(keys)), key)
-    key = update(key, box(shape, len(batch), range(keys, shape[-2])), key.slice(-2, 0, 1).dense())
-    value, real = pad(value, [(0, shape[-2] - keys), (0, 0)], 0), arange(key, 0, shape[-2]) < keys
-    key, value = (x.expand((*heads, *x.shape[-2:])) for x in (key, value))
-    scores = (a := replace(a, key=key, shape=(*a.shape[:-1], shape[-2]))).whole()
-    weights = a.terms(scores)[0].wide()
-    total = matmul(weights, real.to(weights.dtype).unsqueeze(1))
-    yield matmul(weights, value) / total
     yield reduce("max", scores, [-1]) + log(total.to(FLOAT32))
