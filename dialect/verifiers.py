@@ -19,7 +19,7 @@ from ktir.dialect.bindings import attribute_of, body, ops_in
 from ktir.dialect.compute import operands_of, read_compute
 from ktir.errors import Error
 from ktir.machine.formats import DL16, F32, FORMATS, FP8, I32
-from ktir.opfuncs import IDENTITY, Kind
+from ktir.opfuncs import IDENTITY, MOMENTS, NORM_SCALE, Kind
 from ktir.support.memo import memoized
 from ktir.target import MAX_TRIPS
 
@@ -33,8 +33,14 @@ def compute(op: ir.Operation) -> None:
     if into is not None and _stored(tensor_info(into.type)) != _stored(tensors[-1]):
         raise Error(f"writes into {into.type} but gives {op.result.type}")
     _verify_compute(compute, tensors, bool(into))
+    if compute.opfunc is NORM_SCALE and not _holds_moments(operands[0]):
+        raise Error(f"expects the result of {MOMENTS}, since a copy of that loses its second lane")
     if (fold := op.attributes.get("fold")) is not None:
         read_fold(fold, len(compute.sizes))
+
+
+def _holds_moments(value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and attribute_of(value.owner, "opfunc") == MOMENTS.name
 
 
 def _stored(tensor: TensorInfo) -> TensorInfo:

@@ -16,7 +16,7 @@ Each op of a model goes to the first of these places that takes it:
 | Place | Takes | Shown as |
 |---|---|---|
 | load time | any op of weights and constants alone | a `"load"` function, run once |
-| preparation | index, mask and position arithmetic; large integers | `prep_ops` in the report |
+| preparation | indices, masks, positions; large integers; patches | `prep_ops` in the report |
 | the device | the ops below, and any op that PyTorch decomposes into them | `ops` in the report |
 | a graph break | any other op with results of known shape | a warning, and `host_ops` |
 
@@ -104,7 +104,8 @@ comparisons and extremes; any other op there is a graph break.
 | the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
 | float32 `tanh`, `softplus`, `mish`, `elu` and GELU | the 16-bit OpFuncs |
 | `erf` | the `tanh` of a cubic, within 4e-4 |
-| norms, `var`, `std`, `log_softmax`, `glu`, powers | plain formulas in the tensor's own width |
+| a float16 layer norm over one dim | [the device's fused ops](planning.md#layer-norms) |
+| other norms, `var`, `std`, `log_softmax`, `glu`, powers | plain formulas in the tensor's width |
 | average pools | sums in the tensor's own width |
 | floor division, `fmod` | one rounded quotient |
 | `sin`, `cos`, `tan` | right for angles up to 2^25 |

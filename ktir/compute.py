@@ -8,7 +8,7 @@ from typing import NamedTuple
 from propcache.api import cached_property
 
 from ktir.machine.fold import Fold
-from ktir.opfuncs import OpFunc
+from ktir.opfuncs import NORM, OpFunc
 
 Sizes = tuple[int, ...]
 
@@ -139,6 +139,13 @@ class Compute:
                     position, tap = sorted(subscript.loops, key=lambda loop: loop in self.reduced)
                     if tap in self.reduced and position not in self.reduced:
                         yield dim, position, tap
+
+    @property
+    def normalised(self) -> tuple[int, ...] | None:
+        """For an op of a fused norm, the loop that must lie along the sticks, if it has one."""
+        if self.opfunc is NORM:
+            return loops_of(self.inputs[3])
+        return self.reduced if self.opfunc.paired is not None else None
 
     def roles(self) -> "Roles":
         """Classify the loops of a contraction by the operands that they index."""

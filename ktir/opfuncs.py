@@ -90,6 +90,12 @@ class OpFunc:
     """Whether the first input is read through sliding windows."""
     packings: tuple[Packing | None, ...] = ()
     """If any operand is narrow, an entry for each input and the result; None is 16-bit."""
+    paired: int | None = None
+    """The operand, or -1 for the result, of which the op uses two lanes of each sparse stick.
+
+    For an input, `meaning` takes both values. For the result, it takes one more argument before
+    the constants, which is the number of the lane.
+    """
 
     @property
     def unit(self) -> str:
@@ -139,6 +145,10 @@ def _gelu(m: _Math[_E], x: _E) -> _E:
 
 def _softplus(m: _Math[_E], x: _E, beta: float, threshold: float) -> _E:
     return m.where(m.greater(x * beta, threshold), x, m.log1p(m.exp(x * beta)) / beta)
+
+
+def _moment(m: _Math[_E], x: _E, lane: _E, scale: float, is_centred: float) -> _E:
+    return m.where(m.greater(lane, 0.0), x * x, x * 0.0 if is_centred else x)
 
 
 def _pointwise(name: str, arity: int, meaning: Callable[..., object], **traits: Any) -> OpFunc:
@@ -219,6 +229,31 @@ _TABLE = (
     _reduction("max", MAX),
     _reduction("min", MIN),
     _reduction("absmax", Monoid("maximum", 0.0), lambda m, x: m.abs(x)),
+    OpFunc(
+        "exx2",
+        Kind.REDUCTION,
+        1,
+        _moment,
+        float32=False,
+        constants=("exx2scale", "useZeroMean"),
+        monoid=SUM,
+        scale="exx2scale",
+        paired=-1,
+    ),
+    _pointwise(
+        "layernormscale",
+        1,
+        lambda m, mean, squares, eps: 1.0 / m.sqrt(squares - mean * mean + eps),
+        float32=False,
+        constants=("eps",),
+        paired=0,
+    ),
+    _pointwise(
+        "layernormnorm",
+        5,
+        lambda m, x, mean, scale, gain, bias: (x - mean) * scale * gain + bias,
+        float32=False,
+    ),
     _window("maxpoolfwd", 1, MAX),
     _window("avgpoolfwd", 1, SUM, scale="nmap"),
     _window("depthwiseconv2dnative", 2, SUM),
@@ -244,4 +279,7 @@ OPFUNCS = {opfunc.name: opfunc for opfunc in _TABLE}
 IDENTITY = OPFUNCS["identity"]
 RESTICKIFY = OPFUNCS["ReStickifyOpHBM"]
 SHUFFLE = OPFUNCS["shuffle"]
+MOMENTS, NORM_SCALE, NORM = (OPFUNCS[name] for name in ("exx2", "layernormscale", "layernormnorm"))
+"""A fused layer norm. The first leaves a row's mean and mean square in one stick, which the other
+two must read where it was written, since a copy of a sparse stick keeps only its first lane."""
 BY_PACKINGS = {opfunc.packings: opfunc for opfunc in _TABLE if opfunc.packings}

@@ -69,7 +69,9 @@ INTRINSICS = {
     NUMERIC_CAST: Intrinsic("%", ("f16", "f32")),
     "spyreop.exx2": Intrinsic("%", _FLOATS, results=2),
     "spyreop.layernormscale": Intrinsic("% squares %", _FLOATS),
-    "spyreop.layernormnorm": Intrinsic("% squares % scale % weight % bias %", _FLOATS),
+    "spyreop.layernormnorm": Intrinsic(
+        "% squares % scale % weight % bias %", _FLOATS, "layernormnorm"
+    ),
     "spyreop.addi32toi32": Intrinsic("% , %", ("i32",)),
     "spyreop.addi64toi64": Intrinsic("% , %", ("i64",)),
     "spyreop.muli32toi32": Intrinsic("% , %", ("i32",)),

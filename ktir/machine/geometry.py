@@ -305,7 +305,8 @@ class Geometry:
             return {n for n in (0, result) if lanes[n] is None}
         if lanes[result] is not None or (kind is Kind.REDUCTION and lanes[0] is not None):
             return set()
-        return {*range(int(kind is Kind.CONTRACTION), inputs), result}
+        keeps_first = kind is Kind.CONTRACTION or self.compute.opfunc.paired == 0
+        return {*range(int(keeps_first), inputs), result}
 
     def _walk(self, access: Access, layout: Layout, lane: int | None) -> Walk:
         subscripts = dict(enumerate(access))

@@ -20,6 +20,7 @@ class Reading(Enum):
     DEVICE_INDICES = "only later back ends have fp32toint32, which makes indices on the device"
     FLOAT32_BROADCAST = "an August back end crashed on a float32 first input that is broadcast"
     GELU_FORM = "gelufwd is taken to be the tanh form"
+    EXX2_LANES = "the formulas and the lanes of the fused layer norm's three OpFuncs are inferred"
     UNUSED_OPFUNC = "the specification lists this OpFunc, but Torch-Spyre never emits it"
     INTEGER_FORMATS = "int8 and int4 are taken to be quantised and packed as fp8 is"
     FP8_GATHER = (
@@ -53,6 +54,7 @@ def readings_of(geometry: Geometry, in_lx: tuple[bool, ...], unrolled: int) -> l
         Reading.DEVICE_INDICES: opfunc.name == "fp32toint32",
         Reading.FLOAT32_BROADCAST: formats[0] is F32 and _spreads_first_input(geometry),
         Reading.GELU_FORM: opfunc.name == "gelufwd",
+        Reading.EXX2_LANES: geometry.compute.normalised is not None,
         Reading.UNUSED_OPFUNC: opfunc.name in ("maxpoolfwd", "mish"),
         Reading.INTEGER_FORMATS: I8 in formats or I4 in formats,
         Reading.FP8_GATHER: geometry.index is not None and formats[0] is FP8,

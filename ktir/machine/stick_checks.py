@@ -85,6 +85,7 @@ def check_sticks(geometry: Geometry) -> None:
         )
     if not legal or any(geometry.grains[loop] > 1 for w in compute.windows() for loop in w[1:]):
         raise Error(f"breaks the stick rule of {compute.opfunc}: {kind.value}")
+    _check_norm(geometry)
     _check_arrangement(geometry, inputs)
     _check_packings(geometry)
     _check_indexing(geometry)
@@ -102,6 +103,17 @@ def _is_dense(walk: Walk) -> bool:
     if walk is walk.geometry.result:
         return walk.layout.size(walk.layout.stick) > 1 or len(along.terms) > 1
     return not along.nests(walk.geometry.extents)
+
+
+def _check_norm(geometry: Geometry) -> None:
+    compute = geometry.compute
+    if compute.normalised is None:
+        return
+    lane, paired = geometry.first.lane, compute.opfunc.paired
+    if compute.normalised != (() if lane is None else (lane,)):
+        raise Error(f"needs the dim that {compute.opfunc} normalises alone in the stick")
+    if geometry.layouts[1 if paired is None else paired].stick != UNIT:
+        raise Error("needs a stick for the moments of each row")
 
 
 def _check_arrangement(geometry: Geometry, inputs: tuple[Walk, ...]) -> None:

@@ -309,18 +309,23 @@ def _(bench: Bench) -> Finding:
     return Finding(_results(bench, *ops), [*tests.values()])
 
 
-@_probe("exx2-lanes", "exx2 puts the mean in lane 0, and the mean of squares in lane 1")
+@_probe("exx2-lanes", "exx2 puts its scaled sums in lanes 0 and 1, where the layer norm finds them")
 def _(bench: Bench) -> Finding:
     x, moments, scale = np.abs(_integers(4, 64)), _sparse(4, np.zeros(1)), _sparse(4)
-    total = _op("sum", _dense(x), moments, reduced=(1,))
+    gain, bias = _integers(64), _integers(64)[::-1] + 32
+    operands = _dense(x), moments, scale, _dense(gain), _dense(bias), _blank(4, 64)
+    column = plain_access((1,))
     ops = (
-        _renamed(total, "exx2", exx2scale=1 / 64, useZeroMean=0),
-        _renamed(_op("neg", moments, scale), "layernormscale", eps=0.5),
+        _op("exx2", _dense(x), moments, reduced=(1,), constants=(1 / 128, 0)),
+        _op("layernormscale", moments, scale, constants=(0.5,)),
+        _op("layernormnorm", *operands, maps=(BOTH, ROW, ROW, column, column, BOTH)),
     )
-    found = _results(bench, *ops)
-    lanes, scales = found[:256].reshape(4, 64), found[256:]
-    expected = x.mean(1), (x * x).mean(1), (x.var(1) + 0.5) ** -0.5
-    return Finding([lanes[:, 0], lanes[:, 1], scales], expected, 0.02)
+    lanes, scales, norm = np.split(_results(bench, *ops), [256, 260])
+    mean, squares = x.sum(1, keepdims=True) / 128, (x * x).sum(1, keepdims=True) / 128
+    inverse = (squares - mean * mean + 0.5) ** -0.5
+    expected = mean, squares, inverse, (x - mean) * inverse * gain + bias
+    found = lanes[::64], lanes[1::64], scales, norm
+    return Finding(np.concatenate(found), np.concatenate(expected, axis=None), 0.02)
 
 
 @_probe("topk-order", "top-k gives the largest first, and the lower index first among equals")

@@ -6,12 +6,19 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from ktir.dialect.affine import box, inequalities
-from ktir.dialect.bindings import create, index_constant, region_of, segment_sizes, to_attribute
+from ktir.dialect.bindings import (
+    constant,
+    create,
+    index_constant,
+    region_of,
+    segment_sizes,
+    to_attribute,
+)
 from ktir.dialect.scalars import Math, Scalar, value_of
 from ktir.dialect.upstream.ktdp import TileFutureType
-from ktir.machine.formats import F32, Format
+from ktir.machine.formats import F16, F32, Format
 from ktir.opfuncs import SHUFFLE, Monoid
-from ktir.passes.lower_to_loops.nest import LoopNest, NestOperand, keeps_bits
+from ktir.passes.lower_to_loops.nest import BOTH_LANES, LoopNest, NestOperand, keeps_bits
 from ktir.passes.lower_to_loops.nibbles import pack, unpack
 from ktir.passes.lower_to_loops.shuffles import build_shuffle
 from ktir.passes.lower_to_loops.storage import Shape, element_type, narrow, tensor_of, widen
@@ -98,6 +105,11 @@ def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir
         origin = addresses.origin(geometry.fold, lane, geometry.tile[lane])
     start = _empty(shape) if monoid is None else _filled(shape, monoid.neutral)
     spans = [view.element_axes for view in (*nest.inputs, nest.result)]
+    if compute.opfunc.paired == 0:
+        inputs, spans = _lanes_of(inputs[0], shape_of(spans[0])), [spans[0][:-1]] * 2 + spans[1:]
+    elif compute.opfunc.paired is not None:
+        lanes = constant(ir.Attribute.parse(f"dense<[0.0, 1.0]> : {tensor_of((2,), F16)}"))
+        inputs, spans = [*inputs, widen(lanes, (2,), F16)], [*spans[:-1], (BOTH_LANES,), spans[-1]]
     op = generic(nest.axes, [*inputs, start], spans, tensor_of(shape))
     with region_of(op, [element_type(F32)] * (len(inputs) + 1)) as arguments:
         *elements, so_far = map(Scalar, arguments)
@@ -108,6 +120,22 @@ def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir
             term = getattr(Math, monoid.combine)(so_far, term)
         create("linalg.yield", [_saturated(term, nest.result.format).value])
     return op.result
+
+
+def _lanes_of(pairs: ir.Value, shape: Shape) -> list[ir.Value]:
+    """Takes apart a tile whose last dim has the two values of each stick."""
+    *outer, count = shape
+
+    def lane(position: int) -> ir.Value:
+        attributes = {
+            "static_offsets": ir.DenseI64ArrayAttr.get([0] * len(outer) + [position]),
+            "static_sizes": ir.DenseI64ArrayAttr.get([*outer, 1]),
+            "static_strides": ir.DenseI64ArrayAttr.get([1] * len(shape)),
+            **segment_sizes(1, 0, 0, 0),
+        }
+        return create("tensor.extract_slice", [pairs], [tensor_of(tuple(outer))], attributes).result
+
+    return list(map(lane, range(count)))
 
 
 def _saturated(number: Scalar, format: Format) -> Scalar:

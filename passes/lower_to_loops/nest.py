@@ -25,6 +25,8 @@ class Axis(NamedTuple):
 
 UNIT_AXIS = Axis(loop=-1, step=1, extent=1)
 """Stands in where no loop does: under a scalar, and under an offset that no stride divides."""
+BOTH_LANES = Axis(loop=-2, step=1, extent=2)
+"""Along a sparse stick that holds two values. It is the last axis of such an operand's tile."""
 
 
 class Dim(NamedTuple):
@@ -97,6 +99,9 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
     compute = geometry.compute
     every = [axis for loop in range(len(compute.sizes)) for axis in _digits(geometry, loop)]
     dims = [_dims(walk, lx, every) for walk, lx in zip(geometry.walks, in_lx, strict=True)]
+    pair = Dim(BOTH_LANES, stride=1)
+    if compute.opfunc.paired == -1:
+        dims[-1] += (pair,)
     written = [dim.axis for dim in dims[-1]]
     others = dict.fromkeys([*(dim.axis for own in dims for dim in own), *every])
     others = dict.fromkeys(axis for axis in others if axis not in written)
@@ -121,6 +126,9 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
 
     source = parallel if keeps_bits(geometry) else None
     inputs = tuple(view(position, source) for position in range(len(compute.inputs)))
+    if compute.opfunc.paired == 0:
+        (own,) = inputs
+        inputs = (replace(own, dims=(*own.dims, pair), axes=(*own.axes, BOTH_LANES)),)
     index = None if compute.index is None else view(-2, None)
     return LoopNest(geometry, axes, inputs, index, view(-1, parallel))
 

@@ -68,6 +68,8 @@ def is_pointwise(step: DeviceValue) -> bool:
     """Whether one pointwise op made all of a buffer, so that a part of it can be made again."""
     if not isinstance(step, Computed) or step.into or step.loop or step.compute.index is not None:
         return False
+    if step.compute.normalised is not None:  # the ops of a fused norm take whole rows
+        return False
     is_plain = step.compute.result == plain_access(range(len(step.compute.sizes)))
     kind, is_narrow = step.compute.opfunc.kind, bool(step.compute.opfunc.packings)
     return is_plain and kind in (Kind.POINTWISE, Kind.CONVERSION) and not is_narrow

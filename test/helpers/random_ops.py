@@ -18,8 +18,9 @@ from ktir.opfuncs import OPFUNCS, Kind
 from ktir.target import Target
 
 SIZES = (1, 2, 3, 4, 6, 8, 40, 64, 100, 128)
-DRAWN = [opfunc for opfunc in OPFUNCS.values() if opfunc.name not in ("shuffle", "fp32toint32")]
-"""Neither of those can stand alone. test_shuffles.py and test_device_indices.py have them."""
+NOT_ALONE = ("shuffle", "fp32toint32", "exx2", "layernormscale", "layernormnorm")
+"""These are in test_shuffles.py, test_device_indices.py and test_fused_norm.py."""
+DRAWN = [opfunc for opfunc in OPFUNCS.values() if opfunc.name not in NOT_ALONE]
 
 
 def random_op(opfunc, random: Random, exportable=False) -> Geometry:

@@ -62,17 +62,21 @@ CASES = {
     "large image": (large_image, torch.float16, 1),
     "wide lookup": (wide_lookup, torch.float16, 1),
     "layer in spyreop": (layer, torch.float16, 2, "spyreop"),
+    "fused norms": (layer, torch.float16, 4, "math", True),
+    "fused norms in spyreop": (layer, torch.float16, 2, "spyreop", True),
     "shuffles in spyreop": (feed_forward, torch.float16, 8, "spyreop"),
     "convnet in spyreop": (convnet, torch.bfloat16, 2, "spyreop"),
 }
 
 
 class Export:
-    def __init__(self, folder, build, dtype, cores, intrinsics="math"):
+    def __init__(self, folder, build, dtype, cores, intrinsics="math", fast_math=False):
         torch.manual_seed(0)
         model, x = build()
         self.args = (x.to(dtype) if x.is_floating_point() else x,)
-        self.program = ktir.compile(model.eval().to(dtype), self.args, cores=cores)
+        self.program = ktir.compile(
+            model.eval().to(dtype), self.args, cores=cores, fast_math=fast_math
+        )
         self.program.export_ktir(folder, self.args, intrinsics=intrinsics)
         self.intrinsics = intrinsics
         self.paths, self.loops = (

@@ -165,6 +165,8 @@ def peeled(node: Node, target: Target) -> list[Node]:
     compute = node.compute
     if compute.opfunc.kind not in (Kind.REDUCTION, Kind.CONTRACTION) or node.fold:
         return [node]
+    if compute.opfunc.paired is not None:  # no op adds both lanes
+        return [node]
     geometry = node.geometry
     loop = compute.roles().k[0] if compute.opfunc.kind is Kind.CONTRACTION else compute.reduced[0]
     middle = _before_tail(geometry, loop, target) or _half_for_span(node, loop, target)

@@ -12,7 +12,7 @@ from itertools import groupby
 from ktir.cost import op_cost
 from ktir.machine.geometry import Geometry, Ownership, geometry_of
 from ktir.machine.ring import can_read_shuffled
-from ktir.opfuncs import Kind
+from ktir.opfuncs import MOMENTS, Kind
 from ktir.planning.dataflow import Dataflow, Node, Value, copy_of
 from ktir.planning.folds.spans import overlong
 from ktir.planning.memory.ownership import fold_owning, lx_ownership
@@ -213,6 +213,7 @@ def _worthwhile(flow: Dataflow, stays: list[_Stay], target: Target, joint: bool)
     """
     readers, leaving, replaced = flow.readers(), flow.leaving(), flow.replaced()
     in_lx = {use for stay in stays if stay.saves_traffic for use in stay.uses}
+    moments = {node.result for node in flow.nodes if node.compute.opfunc is MOMENTS}
     kept = []
     for stay in stays:
         value, size = stay.value, stay.ownership.bytes
@@ -223,7 +224,7 @@ def _worthwhile(flow: Dataflow, stays: list[_Stay], target: Target, joint: bool)
             continue
         is_needed_outside = value in leaving or stay.served < len(readers[value])
         if stay.is_loaded or (stay.writer is not None and is_needed_outside):
-            stay.copy = _copy_through_ddr(stay, target)
+            stay.copy = None if value in moments else _copy_through_ddr(stay, target)
             if stay.copy is None:
                 continue
         start = 3 * stay.reads[0][0] if stay.writer is None else 3 * stay.writer + 1

@@ -77,6 +77,9 @@ def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
         walked = compute.inputs[0][0 if compute.index is None else -1 :]
         yield from map(Choice, reversed(loops_of(walked)))
         return
+    if compute.normalised is not None:
+        yield Choice(next(iter(compute.normalised), None))
+        return
     barred = {*loops_of(compute.index or ()), *(n for w in compute.windows() for n in w[1:])}
     arrangements = (False, True) if layouts[-1].format is F32 else (False,)
     for lane in reversed(range(len(compute.sizes))):

@@ -14,7 +14,7 @@ _STEP = 2.0**-10
 """DL16's rounding, relative to the value."""
 _AS_INFINITE = 2.0**127
 _NARROW = {name for name, opfunc in OPFUNCS.items() if not opfunc.float32}
-_OF_SQUARES = ("mul", "mean")
+_OF_SQUARES = ("mul", "mean", "exx2")
 """The compiler gives these DL16 in a norm, which scales its row if a flush could show."""
 
 Part = tuple[Op, tuple[int, str] | None]

@@ -26,7 +26,6 @@ def _scale(mean: Array, squares: Array) -> Array:
 
 _FUNCTIONS: dict[str, arith.Ufunc] = {
     "spyreop.layernormscale": _scale,
-    "spyreop.layernormnorm": lambda x, mean, scale, gain, bias: (x - mean) * scale * gain + bias,
     "spyreop.idx32toaddr": lambda index, base, stride: base + stride * index,
 }
 _INTEGER_OPS = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from ktir.passes.torch_to_ktir.dims import Along, every_dim
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.fused_norm import fused_layer_norm
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import maximum, rsqrt
 from ktir.passes.torch_to_ktir.rules.reductions import moments
@@ -90,6 +91,8 @@ _NORMALISED = Along(lambda x, shape, *_: range(-len(shape), 0))
 def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if fused := fused_layer_norm(x, len(shape), weight, bias, _visible(eps)):
+        return fused
     is_widened = x.dtype == FLOAT16 and not x.builder.options.fast_math
     standardise = _standardise_widened if is_widened else _standardise_rows
     standard, mean, scale = standardise(x, len(shape), eps)
