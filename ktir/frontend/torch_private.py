@@ -1,8 +1,9 @@
 """Every private name of PyTorch's that the front end uses. Check these first on an upgrade."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +15,10 @@ from torch._C import _functorch as functorch
 from torch._C import _get_privateuse1_backend_name as backend_name
 from torch._C import _should_allow_numbers_as_tensors as takes_numbers
 from torch._decomp import decomposition_table
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._export import config as export_config
 from torch._export.utils import _compiling_state_context as compiling_state
@@ -23,8 +26,11 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler._cache import CacheArtifactManager
 from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
     _resolve_process_group as resolve_process_group,
 )
@@ -44,6 +50,7 @@ __all__ = [
     "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
+    "FunctionalTensor",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
@@ -55,6 +62,7 @@ __all__ = [
     "decomposition_table",
     "detect_fake_mode",
     "disable_current_modes",
+    "dynamo_config",
     "export_config",
     "functorch",
     "functorch_config",
@@ -138,6 +146,58 @@ def guard_storage_offsets(graph: torch.fx.Graph) -> None:
         if source and isinstance(value, torch.Tensor) and isinstance(value.storage_offset(), int):
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def source_names(graph: torch.fx.Graph) -> dict[int, str]:
+    """Where Dynamo found each input of its graph, as in `L['self']._parameters['bias']`."""
+    sources = (getattr(x, "_dynamo_source", None) for x in graph.find_nodes(op="placeholder"))
+    return {position: source.name for position, source in enumerate(sources) if source}
+
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., object]:
+    """Gives what takes a composite op apart, whatever `decomposed_by` says later."""
+    return op.py_kernels.get(_COMPOSITE) or partial(op._op_dk, _COMPOSITE)
+
+
+@contextmanager
+def decomposed_by(op: OpOverload, function: Callable[..., object]) -> Iterator[None]:
+    """Has PyTorch's tracers call a function for a composite op. Eager calls stay as they are."""
+    keys = {_COMPOSITE, torch._C.DispatchKey.Autograd} & {_COMPOSITE, *op.py_kernels}
+    try:
+        with patch.dict(op.py_kernels, dict.fromkeys(keys, function)):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+def around_calls(backend: str, context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Has each call of what `torch.compile` gives for a back end run in a context.
+
+    Dynamo asks a back end for one, but `torch.compile` shows it only a wrapper.
+    """
+
+    def context_for(wrapper: WrapBackendDebug) -> AbstractContextManager[object]:
+        return context() if wrapper._compiler_name == backend else nullcontext()
+
+    WrapBackendDebug.backend_ctx_ctor = context_for  # type: ignore[attr-defined]
+
+
+def compile_cache_folder() -> Path:
+    return Path(cache_dir())
+
+
+def record_cache_file(path: str, content: bytes) -> None:
+    """Has `save_cache_artifacts` carry a file, which loading puts in `compile_cache_folder`."""
+    from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
+
+    # `record_artifact` would take the content for JSON, but loading writes any bytes as they are.
+    if (file := AutotuneCacheArtifact(path, content)) not in CacheArtifactManager._seen_artifacts:
+        CacheArtifactManager._new_cache_artifacts[file.type()].append(file)
+        CacheArtifactManager._seen_artifacts.add(file)
 
 
 def as_if_exporting() -> AbstractContextManager[object]:

@@ -7,12 +7,15 @@ stage, which states the options and the target, and all the code that the passes
 import hashlib
 import io
 import os
+import re
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,39 +23,101 @@ from torch_mlir import ir
 
 import ktir.dialect
 import ktir.passes
-from ktir.dialect.module import stage_of
+from ktir.dialect.module import STAGES, stage_of
 from ktir.errors import CacheWarning, warn
 from ktir.passes.framework.base import Pass
 from ktir.runtime.compilation import Maker, log
 from ktir.support.fingerprint import Unknowable, fingerprint, version_of
 
+DEFAULT_BYTES = 1 << 30
+
+_NAME = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(STAGES)})")
 _IMPORTED_AT = time.time()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def cached_in(
-    folder: Path, module: ir.Operation, passes: Sequence[Pass]
-) -> Callable[[str, Maker], Maker] | None:
-    """What makes a stage's maker use the folder, or None if this compilation has no sound key."""
+class Store(ABC):
+    """Keeps bytes under names."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """Gives what was written, or None if that is absent or damaged."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Raises `OSError` if it cannot."""
+
+
+@dataclass(frozen=True)
+class Folder(Store):
+    """It holds at most `limit` bytes of stages, and drops those that were used longest ago."""
+
+    path: Path
+    limit: int = DEFAULT_BYTES
+
+    def read(self, name: str) -> bytes | None:
+        file, data = self.path / name, b""
+        with suppress(OSError):
+            if file.is_file():
+                data = file.read_bytes()
+                os.utime(file)
+        return data if data[:_CHECKSUM_BYTES] == _checksum(name, data[_CHECKSUM_BYTES:]) else None
+
+    def write(self, name: str, data: bytes) -> None:
+        """Writers of one entry write the same bytes, so it does not matter which rename is last."""
+        if len(data) <= self.limit:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".writing-", dir=self.path) as space:
+                (fresh := Path(space, name)).write_bytes(data)
+                os.replace(fresh, self.path / name)
+        self._trim()
+
+    def _trim(self) -> None:
+        """Other processes may be removing the same files. Those that are not stages stay."""
+        found = []
+        for file in self.path.glob("*.*"):
+            with suppress(OSError):
+                if _NAME.fullmatch(file.name):
+                    found.append(((status := file.stat()).st_mtime_ns, status.st_size, file))
+        excess = sum(size for _, size, _ in found) - self.limit
+        for _, size, file in sorted(found):
+            if excess > 0:
+                file.unlink(missing_ok=True)
+                excess -= size
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def cached_in(store: Store, module: ir.Operation, passes: Sequence[Pass]) -> "Cached | None":
+    """Gives a compilation's stages in a store, or None if it has no sound key."""
     try:
         code = _own_source(), fingerprint([list(passes), _foreign_rules(module)])
     except Unknowable as reason:
         log.info("Not using the cache, since the plan may depend on %s", reason)
         return None
-    key = hashlib.sha256(repr(code).encode() + bytecode_of(module)).hexdigest()
-    return partial(partial, _Entry(folder, key).stage)
+    return Cached(store, hashlib.sha256(repr(code).encode() + bytecode_of(module)).hexdigest())
 
 
-class _Entry:
-    def __init__(self, folder: Path, key: str) -> None:
-        self._folder, self._key = folder, key
+class Cached:
+    """Call it with a stage and its maker, for a maker that uses the store."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store, self._key = store, key
         self._is_kept = True
+        self.found: set[str] = set()
+        """The stages that were read, and so not made."""
 
-    def stage(self, stage: str, make: Maker) -> ir.Operation:
-        path = self._folder / f"{self._key}.{stage}"
-        if (module := _read(path)) is not None:
-            log.info("Read stage %s from the cache", stage)
-            return module
+    def __call__(self, stage: str, make: Maker) -> Maker:
+        return partial(self._stage, stage, make)
+
+    def _stage(self, stage: str, make: Maker) -> ir.Operation:
+        if data := self._store.read(name := f"{self._key}.{stage}"):
+            with suppress(ir.MLIRError):
+                module = ir.Module.parse(data[_CHECKSUM_BYTES:]).operation
+                log.info("Read stage %s from the cache", stage)
+                self.found.add(stage)
+                return module
         try:
             with warnings.catch_warnings(record=True, action="always") as raised:
                 module = make()
@@ -63,32 +128,15 @@ class _Entry:
         self._is_kept &= not raised
         if self._is_kept:
             try:
-                _write(path, bytecode_of(module))
+                self._store.write(name, _checksum(name, code := bytecode_of(module)) + code)
             except OSError as error:
                 self._is_kept = False
-                warn(f"cannot write to the cache {self._folder}: {error.strerror}", CacheWarning)
+                warn(f"cannot write to the cache {self._store}: {error.strerror}", CacheWarning)
         return module
 
 
-def _read(path: Path) -> ir.Operation | None:
-    with suppress(OSError, ir.MLIRError):
-        data = path.read_bytes() if path.is_file() else b""
-        checksum, bytecode = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        if checksum == _checksum(path, bytecode):
-            return ir.Module.parse(bytecode).operation
-    return None
-
-
-def _write(path: Path, bytecode: bytes) -> None:
-    """Writers of one entry write the same bytes, so it does not matter which rename is last."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as space:
-        (fresh := Path(space, path.name)).write_bytes(_checksum(path, bytecode) + bytecode)
-        os.replace(fresh, path)
-
-
-def _checksum(path: Path, bytecode: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + bytecode).digest()
+def _checksum(name: str, bytecode: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + bytecode).digest()
 
 
 def bytecode_of(module: ir.Operation) -> bytes:

@@ -29,7 +29,7 @@ from ktir.runtime.compilation import Stages, log
 from ktir.runtime.entry import Entry
 from ktir.runtime.planning import Planner
 from ktir.runtime.saved_weights import ALL_SHARDS, WEIGHTS, read_weights, write_weights
-from ktir.runtime.settings import Settings, cache_folder
+from ktir.runtime.settings import Settings, cache_store
 from ktir.runtime.variant import MainSignature, Signature, Variant, Weights
 from ktir.support.files import LEDGER, StrPath, atomic_folder, read_ledger, whole_folder
 from ktir.support.pool import Pool
@@ -204,7 +204,7 @@ def _entry(records: Sequence[_Record], weights: Weights | None) -> Entry:
 
     with mlir_context():
         module = records[0].stages[records[0].stages.planned]
-        settings = Settings(target_of(module), None, vars(options_of(module)), cache_folder(None))
+        settings = Settings(target_of(module), None, vars(options_of(module)), cache_store(None))
     return Entry(Planner(settings), buckets=Buckets.from_json(records[0].described, weights))
 
 

@@ -11,6 +11,7 @@ from torch_mlir import ir
 from ktir.dialect.module import options_of, stage_of, store_settings, target_of
 from ktir.errors import Error
 from ktir.machine.options import MAX_CARDS, SPLIT_ROLES, Options
+from ktir.runtime.cache import DEFAULT_BYTES, Folder, Store
 from ktir.target import MAX_CORES, Target
 
 Splits = Mapping[str, Mapping[str, int]]
@@ -25,7 +26,7 @@ class Settings:
     target: Target | None = None
     cores: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    cache: Path | None = None
+    cache: Store | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Target | None):
@@ -81,7 +82,7 @@ def settings_for(
         from ktir.frontend.sharding import plan_for
 
         options["tp_plan"] = plan_for(model, options.get("tp_plan"))
-    return Settings(target, cores, options, cache_folder(cache_dir))
+    return Settings(target, cores, options, cache_store(cache_dir))
 
 
 def _is_settled(name: str, stage: str) -> bool:
@@ -105,12 +106,19 @@ def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:
     )
 
 
-def cache_folder(given: object) -> Path | None:
+def cache_store(given: object) -> Store | None:
     """An empty path turns the cache off, whatever the environment says."""
+    if isinstance(given, Store):
+        return given
     path = os.environ.get("KTIR_CACHE_DIR", "") if given is None else given
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise Error(f"cache_dir must be the path of a folder, but is {path!r}")
-    return Path(os.path.abspath(os.path.expanduser(os.fsdecode(path)))) if path else None
+    if not path:
+        return None
+    limit = os.environ.get("KTIR_CACHE_BYTES", "").strip() or str(DEFAULT_BYTES)
+    if not limit.isdecimal():
+        raise Error(f"KTIR_CACHE_BYTES must be a number of bytes, but is {limit!r}")
+    return Folder(Path(os.path.abspath(os.path.expanduser(os.fsdecode(path)))), int(limit))
 
 
 def _default_cores() -> int:

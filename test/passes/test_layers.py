@@ -4,8 +4,6 @@ import copy
 import inspect
 import re
 from collections import Counter
-from functools import wraps
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -253,17 +251,11 @@ def test_nested_compile_regions_become_calls():
         return x
 
     torch.manual_seed(0)
-    args, programs = (X, *(torch.randn(64, 64).half() / 8 for _ in range(3))), []
-
-    def compile(*args, compile=ktir.compile, **options):
-        programs.append(compile(*args, **options))
-        return programs[-1]
-
-    compile = wraps(ktir.compile)(compile)
-    with patch.object(ktir, "compile", compile):
+    args = X, *(torch.randn(64, 64).half() / 8 for _ in range(3))
+    with ktir.profile() as profile:
         result = torch.compile(model, backend="ktir", fullgraph=True)(*args)
     assert error(result, reference(model, *args)) <= TOLERANCE
-    assert list(map(calls, programs)) == [[3]]
+    assert list(map(calls, profile.programs)) == [[3]]
 
 
 def test_the_text_of_the_torch_stage_gives_the_same_layers():

@@ -185,6 +185,29 @@ def test_a_folder_that_cannot_be_written_only_warns(tmp_path):
         ktir.compile(torch.neg, (X,), cache_dir=True)
 
 
+def test_the_folder_drops_what_was_used_longest_ago(tmp_path):
+    folder, (first, second, third) = cache.Folder(tmp_path, 250), (f"{x * 64}.graph" for x in "abc")
+    (tmp_path / "notes.graph").write_bytes(bytes(1000))
+    for age, name in enumerate([first, second]):
+        folder.write(name, bytes(100))
+        os.utime(tmp_path / name, (age, age))
+    folder.read(first)
+    folder.write(third, bytes(100))
+    folder.write(second, bytes(251))
+    assert {file.name for file in tmp_path.iterdir()} == {first, third, "notes.graph"}
+
+
+def test_the_limit_comes_from_the_environment(tmp_path, monkeypatch):
+    ktir.compile(layer(), (X,), cache_dir=tmp_path / "whole")
+    limit = sum(map(len, files(tmp_path / "whole").values())) - 1
+    monkeypatch.setenv("KTIR_CACHE_BYTES", str(limit))
+    ktir.compile(layer(), (X,), cache_dir=tmp_path / "cut")
+    assert 0 < sum(map(len, files(tmp_path / "cut").values())) <= limit
+    monkeypatch.setenv("KTIR_CACHE_BYTES", "1 GB")
+    with pytest.raises(ktir.Error, match="KTIR_CACHE_BYTES must be a number of bytes"):
+        ktir.compile(layer(), (X,), cache_dir=tmp_path)
+
+
 def test_torch_compile_uses_the_cache(tmp_path, caplog):
     caplog.set_level(logging.INFO, "ktir")
     for is_warm in (False, True):

@@ -1,9 +1,8 @@
 """`torch.compile(model, backend="ktir", options={...})`, for inference and for training."""
 
-import copy
 import inspect
-import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,13 +18,19 @@ from ktir.frontend.fx_passes.normalize import inline_regions, views_as_reshapes
 from ktir.frontend.torch_private import (
     TracingContext,
     aot_autograd,
+    around_calls,
+    dynamo_config,
     functorch_config,
     guard_storage_offsets,
     make_boxed_func,
 )
+from ktir.integrations.dynamo import plans
 from ktir.integrations.dynamo.collectives import ALREADY_DIVIDED, adopt_collectives
+from ktir.integrations.dynamo.composites import kept_whole, restore_composites
+from ktir.integrations.dynamo.piece import Piece
 from ktir.integrations.dynamo.strided import replace_strided, require_whole
-from ktir.machine.options import is_within
+from ktir.integrations.dynamo.weights import holding_leases, weights_of
+from ktir.runtime.settings import cache_store
 
 aten = torch.ops.aten
 
@@ -46,22 +51,29 @@ def backend(
     graph: fx.GraphModule, examples: Sequence[object], options: dict[str, Any] | None = None
 ) -> Compiled:
     """Compile the forward and the backward graph. `options` are those of `ktir.compile`."""
-    settings = options or {}
+    settings = dict(options or {})
     parameters = inspect.signature(ktir.compile).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    known.remove("dynamic_shapes")
+    if "dynamic_shapes" in settings:
+        raise ktir.Error("torch.compile finds the sizes that vary; leave out dynamic_shapes")
     if unknown := sorted(settings.keys() - set(known)):
         raise ktir.Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+    settings["cache_dir"] = plans.store_for(cache_store(settings.get("cache_dir")))
 
     require_one_precision(graph.graph)
 
     def compile_graph(
         module: fx.GraphModule, _: Sequence[object], forward: bool = False
     ) -> Compiled:
+        restore_composites(module)
         inline_regions(module)
         if forward:
             _view_the_inputs(module)
         addressed = replace_strided(module)
-        program = adapt(module, partial(program_for, forward=forward))
+        weights = weights_of(module, graph.graph) if forward else {}
+        program = adapt(module, partial(program_for, weights=weights, forward=forward))
+        program = partial(holding_leases, program, [*weights])
         if forward and settings.get("dtype"):
             program = partial(_sparing_unwritten, program, _written_inputs(), settings["dtype"])
         if addressed is not None:
@@ -76,7 +88,7 @@ def backend(
             lambda *args: [x.detach() if torch.is_tensor(x) else x for x in program([*args])]
         )
 
-    def program_for(module: fx.GraphModule, forward: bool) -> Compiled:
+    def program_for(module: fx.GraphModule, weights: dict[int, str], forward: bool) -> Compiled:
         # The graph may be given a tensor with other gaps than these views were traced with.
         views_as_reshapes(module)
         cards = adopt_collectives(module)
@@ -87,11 +99,9 @@ def backend(
         own: dict[str, Any] = settings | (
             {"cards": cards, "tp_plan": ALREADY_DIVIDED} if cards > 1 else {}
         )
-        if forward and settings.get("quantize") is not None:
-            return _WithWeights(module, own)
-        plain = {name: value for name, value in own.items() if not name.startswith("quantize")}
-        # Without arguments it is compiled for each set of shapes, so symbolic sizes work too.
-        return ktir.compile(module, **plain)
+        if not forward:
+            own |= {"quantize": None, "quantize_exclude": None}
+        return Piece(module, weights, own)
 
     compile_all = aot_autograd(
         inference_compiler=partial(compile_graph, forward=True),
@@ -100,8 +110,23 @@ def backend(
     )
     # PyTorch would replay the views of an input on the base that it shares with another.
     replays = functorch_config.view_replay_for_aliased_outputs and not _overlap(examples)
-    with writing_by_value(), functorch_config.patch(view_replay_for_aliased_outputs=replays):
+    with (
+        writing_by_value(),
+        kept_whole(),
+        functorch_config.patch(view_replay_for_aliased_outputs=replays),
+    ):
         return compile_all(graph, examples)
+
+
+backend.reset = plans.MADE.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
+
+
+def _with_recurrent_layers() -> AbstractContextManager[object]:
+    """Dynamo would leave them to the CPU. Where gradients may be needed, it still does."""
+    return nullcontext() if torch.is_grad_enabled() else dynamo_config.patch(allow_rnn=True)
+
+
+around_calls("ktir", _with_recurrent_layers)
 
 
 def _written_inputs() -> dict[int, int]:
@@ -173,52 +198,3 @@ def _on_whole_tensors(
 def _refuse_unfold(*args: object) -> NoReturn:
     """PyTorch undoes the view as it would for a gradient, which zeroes what it leaves out."""
     raise ktir.UnsupportedError("the model writes through unfold; write to a slice, or to a clone")
-
-
-class _WithWeights:
-    """A graph whose parameters are weights again, not arguments, so that they can be quantised.
-
-    Modules of one class may share a graph, so there is a program for each set of parameters.
-    """
-
-    def __init__(self, module: fx.GraphModule, settings: dict[str, Any]) -> None:
-        facts = TracingContext.get().fw_metadata
-        assert facts is not None
-        self._static = [
-            n for n in facts.static_input_indices if not facts.input_info[n].mutates_data
-        ]
-        self._module, self._programs = module, dict[Hashable, ktir.Program]()
-        paths = [_strip_frame(node) for node in module.graph.nodes]
-        # A pattern may be meant for another of the model's graphs.
-        given = settings.get("quantize_exclude") or ()
-        patterns = [given] if isinstance(given, str) else given
-        used = [each for each in patterns if any(is_within(path, each) for path in paths)]
-        self._settings: dict[str, Any] = settings | {"quantize_exclude": used}
-
-    def __call__(self, *args: torch.Tensor) -> Sequence[torch.Tensor]:
-        key = tuple((args[n].data_ptr(), args[n].shape) for n in self._static)
-        if key not in self._programs:
-            self._programs[key] = ktir.compile(self._bound(args), **self._settings)
-        program: Compiled = self._programs[key]
-        return program(*(arg for n, arg in enumerate(args) if n not in self._static))
-
-    def _bound(self, args: Sequence[torch.Tensor]) -> fx.GraphModule:
-        module = fx.GraphModule(self._module, copy.deepcopy(self._module.graph))
-        placeholders = module.graph.find_nodes(op="placeholder")
-        with module.graph.inserting_after(placeholders[-1] if placeholders else None):
-            for position in self._static:
-                node = placeholders[position]
-                module.register_buffer(node.name, args[position].detach())
-                node.replace_all_uses_with(module.graph.get_attr(node.name))
-        for position in self._static:
-            module.graph.erase_node(placeholders[position])
-        module.recompile()
-        return module
-
-
-def _strip_frame(node: fx.Node) -> str:
-    """Dynamo starts a module's path with the local variable through which it was reached."""
-    stack = node.meta.get("nn_module_stack", {})
-    stack = {key: (re.sub(r"^L\['\w+'\]\.?", "", path), cls) for key, (path, cls) in stack.items()}
-    node.meta["nn_module_stack"] = stack
-    return next(reversed(stack.values()))[0] if stack else ""
