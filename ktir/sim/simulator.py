@@ -60,35 +60,35 @@ class Simulator:
             raise Error(f"the simulator runs the loops stage, but this module is at {stage}")
         main, known = decode_function(main_of(module)), functions(module)
         layers = {name: decode_function(layer) for name, layer in layers_of(module).items()}
-        self._main = with_layers_inlined(main, layers)
-        ops = list(self._main.walk())
+        self.main = with_layers_inlined(main, layers)
+        ops = list(self.main.walk())
         launched = {op.attributes["callee"] for op in ops if op.name == LaunchOp.OPERATION_NAME}
         defined = {name for name, function in known.items() if len(function.regions[0].blocks)}
         if missing := launched - defined:
             raise Error(f"@main launches @{min(missing)}, which has no body")
-        self._target = target_of(module)
+        self.target = target_of(module)
         decoded = {name: decode_function(known[name]) for name in launched}
-        self._functions = {
-            name: CoreFunction(op, decoded, self._target.cores) for name, op in decoded.items()
+        self.functions = {
+            name: CoreFunction(op, decoded, self.target.cores) for name, op in decoded.items()
         }
         launches = (
-            op for op in reversed(self._main.blocks[0].ops) if op.name == LaunchOp.OPERATION_NAME
+            op for op in reversed(self.main.blocks[0].ops) if op.name == LaunchOp.OPERATION_NAME
         )
         self._untraced = list({op.attributes["callee"]: op for op in launches}.values())
         """The first launch of each function, leaving out those in loops."""
-        self._host = HostValues(self._main, _derivations(module, main), host_call)
+        self._host = HostValues(self.main, _derivations(module, main), host_call)
         targets = {
             op.operands[1]
             for op in ops
             if op.name in (CopyBackOp.OPERATION_NAME, AssignOp.OPERATION_NAME)
         }
-        self.written = [n for n, x in enumerate(self._main.blocks[0].arguments) if x in targets]
+        self.written = [n for n, x in enumerate(self.main.blocks[0].arguments) if x in targets]
         """The positions of the arguments that a run changes."""
         self._kept = sorted(_arguments_behind_residents(ops, self._host.derivations))
         self._own, self._loaded_for = Card(shared=False), list[HostTensor]()
         self._loaded: Loaded | None = None
         chose_dl16 = options_of(module).numerics == "dl16"
-        self._observer, workspace = ProgramObserver(self._target, chose_dl16), Workspace()
+        self._observer, workspace = ProgramObserver(self.target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
@@ -133,14 +133,14 @@ class Simulator:
                 tape = self._checked_tape if check else self._plain_tape
                 observer = self._observer if check else None
                 loaded = self._load(card, defers=writes is not Writes.HOST)
-                run = _Run(loaded, self._functions, self._host, tape, observer, writes)
+                run = _Run(loaded, self.functions, self._host, tape, observer, writes)
                 run.before_launch = before_launch
                 run.begin(self.written)
                 unfilled, loaded.unfilled = loaded.unfilled, []
                 with committing(unfilled):
                     if not check:  # the checker follows each op as it is traced
                         self._trace_ahead(loaded)
-                    results = yield from run.main(self._main.blocks[0])
+                    results = yield from run.main(self.main.blocks[0])
                 accept(results)
                 yield np.empty(0)
                 run.commit(changes)
@@ -154,17 +154,17 @@ class Simulator:
         """Traces the functions before any runs, so that their kernels are compiled in one batch."""
         while self._untraced:
             op = self._untraced.pop()
-            function = self._functions[op.attributes["callee"]]
+            function = self.functions[op.attributes["callee"]]
             pointers = [loaded.pointers[n] for n in op.operands if n in loaded.pointers]
             if len(pointers) == len(op.operands) == len(function.op.blocks[0].arguments):
-                function.trace_ahead(pointers, self._plain_tape, _no_buffer)
+                function.trace_ahead(pointers, self._plain_tape, no_buffer)
 
     def _load(self, card: Card, defers: bool) -> Loaded:
         """Resident buffers are found by their host tensors, so they follow one that is replaced."""
         kept = [*self._kept, *(self.written if defers else ())] if card.shared else []
         sources = [self._host.sources[n] for n in kept]
         if self._loaded is None or sources != self._loaded_for or not self._loaded.is_on(card):
-            self._loaded = Loaded(card, self._main, self._target, self._host.identify, defers)
+            self._loaded = Loaded(card, self.main, self.target, self._host.identify, defers)
             self._loaded_for = sources
         return self._loaded
 
@@ -291,7 +291,7 @@ class _Run:
             if type(pointer.base) is Resident and pointer.base in self.loaded.updated:
                 pointer.base.stamp = None
         try:
-            trace = launch(self.new_tape, _no_buffer)
+            trace = launch(self.new_tape, no_buffer)
         except BaseException:
             for pointer in pointers if self.writes is Writes.HOST else ():
                 self.overwrite(pointer.base)
@@ -311,7 +311,7 @@ class _Run:
         if stamp is None or buffer.stamp != stamp:
             array = self.host.array(source)
             if (limit := op.attributes.get("limit")) is not None:
-                _check_indices(op, array, limit)
+                check_indices(op, array, limit)
             self.overwrite(buffer)
             self.loaded.card.upload(array, buffer, op.attributes["dci"], op.attributes.get("fill"))
             if stamp is not None:
@@ -358,7 +358,7 @@ class _Run:
         where: Where = (...,)
         if (dim := op.attributes.get("dim")) is not None:
             rows = self.host.array(*listed) if listed else np.arange(*op.attributes["range"])
-            _check_indices(op, rows, (type.shape or ())[dim])
+            check_indices(op, rows, (type.shape or ())[dim])
             where = (*[slice(None)] * dim, rows.ravel())
         if op in self.deferred:
             if self.observer:
@@ -383,7 +383,7 @@ def _fields(op: Op, *names: str) -> list[Any]:
     return [op.attributes.get(name) for name in names]
 
 
-def _check_indices(op: Op, indices: Array, limit: int) -> None:
+def check_indices(op: Op, indices: Array, limit: int) -> None:
     if indices.size and (indices.min() < 0 or indices.max() >= limit):
         wrong = indices[(indices < 0) | (indices >= limit)].flat[0]
         raise Error(f"{op.source}: index {wrong} is out of range for a dim of size {limit}")
@@ -393,7 +393,7 @@ def _not_a_number() -> None:
     raise Error("@main uses a result of the host where a pointer or a constant belongs")
 
 
-def _no_buffer(is_lx: bool) -> Allocation:
+def no_buffer(is_lx: bool) -> Allocation:
     raise Fault("views an address that is outside every buffer, since it comes from no pointer")
 
 
