@@ -12,6 +12,8 @@ from ktir.sim.memory import Allocation, Memory, Place
 from ktir.sim.tensors import Shape, Strided
 from ktir.sim.transfer import transfer
 
+_NOTHING = np.empty(0, np.uint8)
+
 
 def device_tensors(
     buffer: Allocation, nests: Sequence[Nest], origin: Place, element: Element
@@ -44,14 +46,34 @@ def _unpacked(buffer: Allocation) -> Allocation:
     )
 
 
-def _pairs(
-    array: Array, buffer: Allocation, nests: Sequence[Nest]
-) -> Iterator[tuple[Strided, Strided]]:
-    assert buffer.element is not None
-    if buffer.memory.pitch:
-        raise Fault(f"copies between the host and {buffer}, but only LPDDR5 can be reached")
-    device = device_tensors(buffer, nests, buffer.memory.origin, buffer.element)
-    return zip(host_tensors(array, nests), device, strict=True)
+class _Copy:
+    """The steps of one copy to or from a buffer, for any host array of one element type."""
+
+    def __init__(self, buffer: Allocation, nests: Sequence[Nest], held: Element, is_in: bool):
+        assert buffer.element is not None
+        if buffer.memory.pitch:
+            raise Fault(f"copies between the host and {buffer}, but only LPDDR5 can be reached")
+        self._host = Place.of(_NOTHING)
+        host = (Strided(self._host, n.host_offset, n.sizes, n.host_strides, held) for n in nests)
+        device = device_tensors(buffer, nests, buffer.memory.origin, buffer.element)
+        pairs = zip(host, device, strict=True)
+        self._steps = [transfer(a, b) if is_in else transfer(b, a) for a, b in pairs]
+
+    def __call__(self, array: Array) -> None:
+        host = self._host
+        host.bytes, host.address = array.reshape(-1).view(np.uint8), array.ctypes.data
+        try:
+            for step in self._steps:
+                step()
+        finally:
+            host.bytes = _NOTHING
+
+
+def _copy(array: Array, buffer: Allocation, nests: Sequence[Nest], is_in: bool) -> None:
+    """A card runs one program at a time, so no two threads share a buffer's copies."""
+    if (key := (tuple(nests), array.dtype, is_in)) not in buffer.copies:
+        buffer.copies[key] = _Copy(buffer, nests, element_of(array.dtype), is_in)
+    buffer.copies[key](array)
 
 
 def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float | None) -> None:
@@ -60,18 +82,14 @@ def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float
         copy_in(array, unpacked := _unpacked(buffer), nests, fill)
         buffer.bytes[:] = unpacked.bytes[::2] & 0xF | unpacked.bytes[1::2] << 4
         return
-    pairs = _pairs(np.ascontiguousarray(array), buffer, nests)
-    if fill is not None:
+    if fill is not None and not buffer.memory.pitch:
         bytes = buffer.bytes
         whole = len(bytes) - len(bytes) % buffer.element.size
         bytes[:whole].view(buffer.element.storage)[:] = buffer.element.encode(np.asarray(fill))
-    for host, device in pairs:
-        transfer(host, device)()
+    _copy(np.ascontiguousarray(array), buffer, nests, is_in=True)
 
 
 def copy_out(buffer: Allocation, nests: Sequence[Nest], shape: Shape, element: Element) -> Array:
     array = np.zeros(shape, element.storage)
-    source = _unpacked(buffer) if buffer.element is NIBBLES else buffer
-    for host, device in _pairs(array, source, nests):
-        transfer(device, host)()
+    _copy(array, _unpacked(buffer) if buffer.element is NIBBLES else buffer, nests, is_in=False)
     return array

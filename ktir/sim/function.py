@@ -45,6 +45,11 @@ class CoreFunction:
         self.op, self.functions, self.most_cores = op, functions, most_cores
         self._traces: dict[Hashable, Trace] = {}
 
+    @property
+    def has_small_ops(self) -> bool:
+        """Whether a hot tape would compile ops that some trace leaves to NumPy."""
+        return any(trace.tape.has_small_ops for trace in self._traces.values())
+
     def launch(self, arguments: Sequence[Argument], new_tape: NewTape, absolute: Absolute) -> Trace:
         return self.prepared(arguments)(new_tape, absolute)
 

@@ -7,6 +7,7 @@ that the chain ends, the trace has dropped all except the last, and so only that
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -20,19 +21,17 @@ from ktir.sim.native.functions import OURS, TEMPLATES, Pointwise
 from ktir.sim.native.nests import LANES, nests
 from ktir.sim.native.threads import Job
 from ktir.sim.pointers import Binding
+from ktir.sim.steps import Action, Aimed
 from ktir.sim.tensors import Shape, Strided, coalesce, dense_strides, is_injective
-from ktir.sim.transfer import Action, transfer
+from ktir.sim.transfer import transfer
 
-LEAST_ELEMENTS = 1 << 14
 _MOST_TERMS = 24
-_WORTH_A_THREAD = 1 << 18
+_WORTH_A_THREAD = 1 << 15
 
 
-def can_fuse(
-    function: Pointwise, operands: Sequence[Strided], result: Element, moving: Shape
-) -> bool:
-    """Decides by shapes and types alone, since `exp` must give the same bits on every run."""
-    if prod(moving) < LEAST_ELEMENTS or not (function in TEMPLATES or function in OURS):
+def can_fuse(function: Pointwise, operands: Sequence[Strided], result: Element) -> bool:
+    """Decides by types alone, since `exp` must give the same bits whether or not it is fused."""
+    if not (function in TEMPLATES or function in OURS):
         return False
     numbers = operands[1:] if function is np.where else operands
     return (
@@ -159,13 +158,13 @@ def _is_same(term: Strided | Apply, tensor: Strided) -> bool:
 
 def _step(
     kernel: jit.Kernel, inputs: Sequence[Strided], outputs: Sequence[Strided], threads: int
-) -> Action:
+) -> Aimed:
     arrays, lead = [*inputs, *outputs], outputs[0]
     shape, _, *strides = coalesce(lead.shape, lead.strides, *(each.strides for each in arrays))
     parts = nests(shape, tuple(strides), tuple(each.element.size for each in arrays), threads)
     starts = [(each.place, each.offset * each.element.size) for each in arrays]
     job = Job(kernel, parts)
-    return lambda: job.run(*[place.address + skip for place, skip in starts])
+    return Aimed(lambda: job.on(*[place.address + skip for place, skip in starts]))
 
 
 def _guarded(
@@ -178,18 +177,22 @@ def _guarded(
     inputs, others = ([replace(each, lease=None) for each in some] for some in (inputs, others))
     in_memory = [each for each in inputs if isinstance(each.place, Binding)]
 
-    def step() -> None:
-        for source in in_memory:
-            if _clashes(source, target):
-                spare = Place.of(np.empty(target.count, target.element.storage))
-                dense = dense_strides(target.shape, target.order)
-                aside = Strided(spare, 0, target.shape, dense, target.element)
-                _step(kernel, inputs, [aside, *others], threads)()
-                transfer(aside, target)()
-                return
-        direct()
+    def bind() -> Action:
+        if not any(_clashes(source, target) for source in in_memory):
+            return direct.bind()
+        spare = Place.of(np.empty(target.count, target.element.storage))
+        aside = Strided(
+            spare, 0, target.shape, dense_strides(target.shape, target.order), target.element
+        )
+        steps = _step(kernel, inputs, [aside, *others], threads), transfer(aside, target)
+        return partial(_in_turn, [step.bind() for step in steps], spare)
 
-    return step
+    return Aimed(bind)
+
+
+def _in_turn(steps: Sequence[Action], alive: Place) -> None:
+    for step in steps:
+        step()
 
 
 def _clashes(source: Strided, target: Strided) -> bool:

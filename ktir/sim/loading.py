@@ -14,6 +14,7 @@ from ktir.sim.faults import Fault
 from ktir.sim.function import Launch
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
+from ktir.sim.replay import Replays
 from ktir.target import STICK_BYTES, Target
 
 Identify = Callable[[int], Hashable | None]
@@ -53,6 +54,7 @@ class Loaded:
         self.pointers = {value: Pointer(buffers[op]) for value, op in declared.items()}
         self.launches: dict[Op, tuple[list[Pointer[Allocation]], Launch]] = {}
         """For those outside loops, whose pointers never change."""
+        self.replays = Replays()
         self.homes = {op: residents[held] for op, held in holdings.items() if not op.results}
         """Where each `ktir.copy_back` that can be deferred leaves its value."""
         backs = (op.operands[0] for op in main.walk() if op.name == CopyBackOp.OPERATION_NAME)

@@ -2,8 +2,9 @@
 
 import mmap
 from bisect import bisect
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -97,6 +98,8 @@ class Allocation:
     element: Element | None
     label: str = ""
     """The name that stands for the memory's in messages, if the buffer has one to itself."""
+    copies: dict[Hashable, Callable[[Array], None]] = field(default_factory=dict, init=False)
+    """The copies to and from the host that have been prepared for it."""
 
     @property
     def bytes(self) -> Array:

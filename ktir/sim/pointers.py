@@ -69,6 +69,11 @@ class Binding(Place):
             for reach in self.reaches:
                 self.check(reach)
 
+    @property
+    def aimed_at(self) -> tuple[Allocation, int]:
+        """The arguments of the latest `aim`."""
+        return self.buffer, self.offset - self.buffer.memory.origin.offset - self.buffer.address
+
     def reach(self, reach: Reach) -> None:
         """Check an access now, and again wherever the pointer is aimed later."""
         start, stop = lowest(reach.start), highest(reach.stop)

@@ -30,7 +30,7 @@ from ktir.errors import Error, RangeWarning, warn
 from ktir.machine.formats import Array
 from ktir.sim.check import CheckedTape, ProgramObserver
 from ktir.sim.copies import copy_in, copy_out
-from ktir.sim.decode import Block, Op, Type, decode_function
+from ktir.sim.decode import Op, Type, decode_function
 from ktir.sim.device import Card, Resident, Writes
 from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
@@ -43,6 +43,7 @@ from ktir.sim.loading import Loaded
 from ktir.sim.memory import Allocation, Workspace
 from ktir.sim.native.pages import committing
 from ktir.sim.pointers import Pointer
+from ktir.sim.replay import Replay, Replays
 from ktir.sim.tape import Tape
 from ktir.support.changes import Changes
 from ktir.support.host import HostCall, HostTensor
@@ -90,6 +91,10 @@ class Simulator:
         chose_dl16 = options_of(module).numerics == "dl16"
         self._observer, workspace = ProgramObserver(self.target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
+        self._hot_tape = partial(Tape, workspace, is_hot=True)
+        self._stretches = [
+            (kind, list(ops)) for kind, ops in groupby(self.main.blocks[0].ops, _kind_of)
+        ]
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
 
@@ -135,12 +140,16 @@ class Simulator:
                 loaded = self._load(card, defers=writes is not Writes.HOST)
                 run = _Run(loaded, self.functions, self._host, tape, observer, writes)
                 run.before_launch = before_launch
+                if not check and not before_launch:
+                    run.replays, run.hot_tape = loaded.replays, self._hot_tape
+                    run.replays.begin(self.functions)
+                    run.values |= run.replays.values
                 run.begin(self.written)
                 unfilled, loaded.unfilled = loaded.unfilled, []
                 with committing(unfilled):
                     if not check:  # the checker follows each op as it is traced
                         self._trace_ahead(loaded)
-                    results = yield from run.main(self.main.blocks[0])
+                    results = yield from run.main(self._stretches, self.main.blocks[0].yielded)
                 accept(results)
                 yield np.empty(0)
                 run.commit(changes)
@@ -194,6 +203,10 @@ class _Run:
     observer: ProgramObserver | None
     writes: Writes
     before_launch: LaunchHook | None = None
+    replays: Replays | None = None
+    """None if somebody is to see each launch."""
+    hot_tape: NewTape | None = None
+    recording: Replay | None = None
     values: dict[int, Any] = field(default_factory=lambda: defaultdict(_not_a_number))
     """Pointers and integers."""
     budget: int = MAX_OPS
@@ -211,16 +224,32 @@ class _Run:
         at_once = set(written) - {op.operands[1] for op in waits}
         self.loaded.card.read_back([self.host.sources[n] for n in at_once])
 
-    def main(self, body: Block) -> Steps:
-        for exchanges, ops in groupby(body.ops, lambda op: op.name == ExchangeOp.OPERATION_NAME):
-            if exchanges:
+    def main(self, stretches: Sequence[tuple[str, list[Op]]], results: Sequence[int]) -> Steps:
+        for kind, ops in stretches:
+            if kind == "exchange":
                 for op in ops:
                     self.receive(op, (yield self.send(op)))
+            elif kind == "device" and self.replays:
+                self.stretch(ops, self.replays)
             else:
                 self.block(ops)
         for complaint in self.observer.ranges.complaints() if self.observer else ():
             warn(complaint, RangeWarning)
-        return [self.host.result(value) for value in body.yielded]
+        return [self.host.result(value) for value in results]
+
+    def stretch(self, ops: list[Op], replays: Replays) -> None:
+        """Runs ops in which the host has no part, by their replay if there is one."""
+        if replay := replays.made.get(ops[0]):
+            for buffer in self.copied_back.keys() & replay.written if self.copied_back else ():
+                del self.copied_back[buffer]
+            replay.play()
+            return
+        self.recording = replay = Replay(replays.room) if replays.room else None
+        self.block(ops)
+        self.recording = None
+        if replay and replay.room >= 0:
+            replays.values |= {value: self.values[value] for op in ops for value in op.results}
+            replays.made[ops[0]], replays.room = replay, replay.room
 
     def commit(self, changes: Changes) -> None:
         self.host.commit(changes)
@@ -282,16 +311,22 @@ class _Run:
 
     def launch(self, op: Op) -> None:
         pointers, launch = self.loaded.launches.get(op) or self._prepared(op)
+        callee, new_tape = op.attributes["callee"], self.new_tape
         if self.before_launch:
-            self.before_launch(op.attributes["callee"], pointers)
+            self.before_launch(callee, pointers)
+        if self.replays and self.replays.runs == 1:
+            self.replays.launches[callee] += 1
+        elif self.replays and self.hot_tape and callee in self.replays.hot:
+            new_tape = self.hot_tape
         if self.observer:
             self.observer.launch(op, self.trip)
         # State is marked beforehand, since there is no telling how far an interrupted launch got.
-        for pointer in pointers:
-            if type(pointer.base) is Resident and pointer.base in self.loaded.updated:
-                pointer.base.stamp = None
+        state = self.loaded.updated.intersection(pointer.base for pointer in pointers)
+        for buffer in state:
+            if type(buffer) is Resident:
+                buffer.stamp = None
         try:
-            trace = launch(self.new_tape, no_buffer)
+            trace = launch(new_tape, no_buffer)
         except BaseException:
             for pointer in pointers if self.writes is Writes.HOST else ():
                 self.overwrite(pointer.base)
@@ -299,6 +334,8 @@ class _Run:
         for binding in trace.bindings:
             if binding.written:
                 self.overwrite(binding.buffer)
+        if self.recording:
+            self.recording.add(op, trace, state)
 
     def overwrite(self, buffer: Allocation) -> None:
         self.copied_back.pop(buffer, None)
@@ -371,6 +408,12 @@ class _Run:
         self.copied_back[buffer] = argument
 
 
+def _kind_of(op: Op) -> str:
+    if op.name == ExchangeOp.OPERATION_NAME:
+        return "exchange"
+    return "device" if all(each.name in _WITHOUT_HOST for each in (op, *op.walk())) else "host"
+
+
 @contextmanager
 def _blamed_on(op: Op) -> Iterator[None]:
     try:
@@ -410,3 +453,5 @@ _RULES: dict[str, Callable[[_Run, Op], None]] = {
     CopyBackOp.OPERATION_NAME: _Run.copy_back,
     AssignOp.OPERATION_NAME: _Run.assign,
 }
+_WITHOUT_HOST = {"arith.constant", "affine.apply", "scf.for"}
+_WITHOUT_HOST |= {BufferOp.OPERATION_NAME, LaunchOp.OPERATION_NAME}

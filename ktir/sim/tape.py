@@ -20,10 +20,11 @@ from ktir.sim.decode import Op
 from ktir.sim.elements import Element
 from ktir.sim.fusion import Chain, can_fuse
 from ktir.sim.grid import Grid
-from ktir.sim.memory import Constant, Place, Workspace
+from ktir.sim.memory import Allocation, Constant, Place, Workspace
 from ktir.sim.native import jit
 from ktir.sim.native.functions import OURS, Pointwise
 from ktir.sim.pointers import Binding
+from ktir.sim.steps import Action, Aimed
 from ktir.sim.tensors import (
     Shape,
     Strided,
@@ -35,11 +36,12 @@ from ktir.sim.tensors import (
     extents,
     reshaped_strides,
 )
-from ktir.sim.transfer import Action, transfer
+from ktir.sim.transfer import transfer
 
 Site = tuple[Op | None, Op]
 """The ops that made the view and the tile of a load or a store."""
 
+_WORTH_FUSING = 1 << 14
 _LONGEST = 1 << 17
 _MOST_TERMS = 1 << 33
 
@@ -49,8 +51,10 @@ class TooEarly(Exception):
 
 
 class Tape:
-    def __init__(self, workspace: Workspace, grid: Grid, op: Op) -> None:
+    def __init__(self, workspace: Workspace, grid: Grid, op: Op, is_hot: bool = False) -> None:
+        """A hot tape will be played so often that even its small ops are worth compiling."""
         self.workspace, self.grid = workspace, grid
+        self._least_fused = 2 if is_hot else _WORTH_FUSING
         self.op = op
         """The op being traced."""
         self.steps: list[Action] = []
@@ -60,6 +64,7 @@ class Tape:
         """True while the launches before this one have yet to run."""
         self.irregular = 0
         """Elements whose known addresses were not linear."""
+        self.has_small_ops = False
         self._unread: WeakSet[Strided] = WeakSet()
         self._chain: Chain | None = None
 
@@ -170,13 +175,14 @@ class Tape:
         order = max(tensors, key=lambda t: (t.count, not isinstance(t.place, Binding))).order
         moving = broadcast(extents(shape, tensor.strides_in(shape)) for tensor in tensors)
         result = self.allocate(shape, moving, order, element.wide)
-        fuses = can_fuse(function, tensors, element, moving)
-        if fuses and jit.is_on():
+        fuses = can_fuse(function, tensors, element)
+        if fuses and prod(moving) >= self._least_fused and jit.is_on():
             if not (self._chain and self._chain.takes(tensors, moving)):
                 self._end_chain()
             self._chain = self._chain or Chain(self.workspace, moving)
             self._chain.apply(function, tensors, result)
         else:
+            self.has_small_ops |= fuses and jit.is_on()
             settled = [self.settle(tensor, order) for tensor in tensors]
             self.record(
                 _in_numpy(OURS.get(function, function) if fuses else function, settled, result)
@@ -226,7 +232,7 @@ class Tape:
                 out[...] = 0
             out[rows.chosen] = window[starts]
 
-        self.record(gather)
+        self.record(_through(source.place, gather))
         return result
 
     def put(self, target: Strided, selection: Selection, value: Strided) -> None:
@@ -251,7 +257,7 @@ class Tape:
             window, starts = rows.find()
             window[starts] = array[rows.chosen]
 
-        self.record(scatter)
+        self.record(_through(target.place, scatter))
 
     def locate(self, source: Strided, selection: Selection) -> Located:
         for start, _ in selection.subscripts:
@@ -284,6 +290,18 @@ class Tape:
     def finish(self) -> None:
         """The function has returned."""
         self._end_chain()
+
+
+def _through(place: Place, step: Action) -> Action:
+    """For a step that looks up where a pointer is each time that it runs."""
+    if not isinstance(place, Binding):
+        return step
+
+    def again(buffer: Allocation, offset: int) -> None:
+        place.aim(buffer, offset)
+        step()
+
+    return Aimed(lambda: partial(again, *place.aimed_at))
 
 
 def _in_numpy(function: Pointwise, tensors: Sequence[Strided], result: Strided) -> Action:

@@ -1,28 +1,27 @@
 """The strided copy that every load, store, conversion and host copy comes down to."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 
 from ktir.machine.formats import Array
 from ktir.sim.elements import Element
 from ktir.sim.native.copies import foresee, kernel_for
-from ktir.sim.native.jit import Routine
 from ktir.sim.native.nests import nests
 from ktir.sim.native.threads import Job
+from ktir.sim.steps import Action, Aimed
 from ktir.sim.tensors import Shape, Strided, coalesce, is_injective
 from ktir.support.memo import memoized
 
-Action = Callable[[], object]
-
 _NUMPY_BLOCK = 1 << 16
-_WORTH_A_THREAD = 1 << 18
+_WORTH_A_THREAD = 1 << 15
 _STREAMS = 16
 """Rows read side by side in a transposition. More would evict each other from the cache."""
 _CALL_ELEMENTS = 4096
 """NumPy converts about this many elements in the time that it takes to start."""
 
 
-def transfer(source: Strided, target: Strided) -> Action:
+def transfer(source: Strided, target: Strided) -> Aimed:
     """A step that copies `source`, broadcast, over `target`. They must not overlap.
 
     It looks up both places when it runs, so a pointer may have moved by then.
@@ -34,27 +33,28 @@ def transfer(source: Strided, target: Strided) -> Action:
     )
     from_place, from_offset, from_bytes = source.place, source.offset, source.offset * given.size
     to_place, to_offset, to_bytes = target.place, target.offset, target.offset * wanted.size
-    run, work = None, prod(shape) + _CALL_ELEMENTS
+    job, work = None, prod(shape) + _CALL_ELEMENTS
     foresee(given, via, wanted, work)
 
-    def compiled() -> Routine | None:
-        if not (kernel := kernel_for(given, via, wanted, work)):
-            return None
-        # Threads must not race for an element that a hand-written store covers twice.
-        threads = prod(shape) // _WORTH_A_THREAD if is_injective(shape, to_strides) else 1
-        strides, sizes = (from_strides, to_strides), (given.size, wanted.size)
-        return Job(kernel, nests(shape, strides, sizes, threads)).run
+    def compiled(work: int) -> Job | None:
+        nonlocal job
+        if job is None and (kernel := kernel_for(given, via, wanted, work)):
+            # Threads must not race for an element that a hand-written store covers twice.
+            threads = prod(shape) // _WORTH_A_THREAD if is_injective(shape, to_strides) else 1
+            strides, sizes = (from_strides, to_strides), (given.size, wanted.size)
+            job = Job(kernel, nests(shape, strides, sizes, threads))
+        return job
 
-    def step() -> None:
-        nonlocal run
-        if run or (run := compiled()):
-            run(from_place.address + from_bytes, to_place.address + to_bytes)
-        else:
-            source = Strided(from_place, from_offset, shape, from_strides, given).array(shape)
-            target = Strided(to_place, to_offset, shape, to_strides, wanted).array(shape)
-            _copy(source, target, _converter(given, via, wanted))
+    def bind() -> Action:
+        addresses = from_place.address + from_bytes, to_place.address + to_bytes
+        if found := job or compiled(0):
+            return found.on(*addresses)
+        source = Strided(from_place, from_offset, shape, from_strides, given).array(shape)
+        target = Strided(to_place, to_offset, shape, to_strides, wanted).array(shape)
+        in_numpy = partial(_copy, source, target, _converter(given, via, wanted))
+        return lambda: (later.on(*addresses) if (later := compiled(work)) else in_numpy)()
 
-    return step
+    return Aimed(bind)
 
 
 @memoized

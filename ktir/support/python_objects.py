@@ -27,6 +27,7 @@ import numpy as np
 from ktir.support.memo import memoized
 
 State = TypeVar("State")
+Probe = Callable[[], object]
 
 ABSENT = object()
 _BOOKKEEPING = ("__slotnames__", "__annotations__", "__warningregistry__", "__builtins__")
@@ -79,6 +80,10 @@ class Holder:
     views: tuple[Iterable[object], ...]
     """Going through these gives the content as it is at that moment."""
 
+    def quick(self) -> tuple[Sequence[Iterable[object]], Sequence[Probe]]:
+        """Gives views and probes that change if the content does, and run no Python if possible."""
+        return self.views, ()
+
     def read(self) -> list[object]:
         return list(chain(*self.views))
 
@@ -127,6 +132,9 @@ class _Attributes(Holder):
     def __init__(self, owner: object, find: Callable[[], dict[str, object]]) -> None:
         self.views, self._owner, self._find = (self,), owner, find
 
+    def quick(self) -> tuple[Sequence[Iterable[object]], Sequence[Probe]]:
+        return (vars(self._owner).keys(), vars(self._owner).values()), ()
+
     def __iter__(self) -> Iterator[object]:
         found = self._find()
         return chain(found, found.values())
@@ -148,7 +156,10 @@ class _Attributes(Holder):
 class _Globals(_Attributes):
     def __init__(self, scope: dict[str, object], names: Sequence[str]) -> None:
         super().__init__(scope, lambda: {name: scope[name] for name in names if name in scope})
-        self._scope = scope
+        self._scope, self._names = scope, names
+
+    def quick(self) -> tuple[Sequence[Iterable[object]], Sequence[Probe]]:
+        return (), [partial(self._scope.get, name, ABSENT) for name in self._names]
 
     def _set(self, name: str, value: object) -> None:
         self._scope[name] = value
@@ -192,23 +203,31 @@ def _slots(cls: type) -> tuple[str, ...]:
     return tuple(name for name, each in chain(*members) if isinstance(each, MemberDescriptorType))
 
 
-def named(owner: object, names: Sequence[str]) -> Holder:
+class Named(_Attributes):
     """Those of some attributes that an object has."""
 
-    def find() -> dict[str, object]:
-        try:
-            return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
-        except ValueError:  # an empty cell
-            return {}
+    def __init__(self, owner: object, names: Sequence[str]) -> None:
+        def find() -> dict[str, object]:
+            try:
+                return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+            except ValueError:  # an empty cell
+                return {}
 
-    return _Attributes(owner, find)
+        super().__init__(owner, find)
+        self._names = names
+
+    def quick(self) -> tuple[Sequence[Iterable[object]], Sequence[Probe]]:
+        """The probe of a cell that has since been emptied raises `ValueError`."""
+        if type(self._owner) is CellType and not self._find():
+            return self.views, ()
+        return (), [partial(getattr, self._owner, name, ABSENT) for name in self._names]
 
 
 def function_holders(function: FunctionType, names: Sequence[str]) -> list[Holder]:
     """A function's code, defaults and attributes, and its globals that have these names."""
     scope = function.__globals__
     return [
-        named(function, ("__code__", "__defaults__", "__kwdefaults__")),
+        Named(function, ("__code__", "__defaults__", "__kwdefaults__")),
         Items(vars(function)),
         _Globals(scope, names),
     ]
@@ -232,7 +251,7 @@ def holders_of(value: Any, with_attributes: bool = True) -> list[Holder]:
     elif cls is FunctionType:
         return function_holders(value, globals_named(value.__code__))
     elif cls is CellType:
-        return [named(value, ("cell_contents",))]
+        return [Named(value, ("cell_contents",))]
     elif issubclass(cls, type | ModuleType):
         items = vars(value).items
         return [_Attributes(value, lambda: {k: v for k, v in items() if k not in _BOOKKEEPING})]
@@ -240,7 +259,7 @@ def holders_of(value: Any, with_attributes: bool = True) -> list[Holder]:
         return [_array(value)]
     if with_attributes and cls is not OrderedDict and cls not in WRAPPERS:
         holders += [Items(vars(value))] if cls.__dictoffset__ else []
-        holders += [named(value, _slots(cls))] if _slots(cls) else []
+        holders += [Named(value, _slots(cls))] if _slots(cls) else []
     return holders
 
 

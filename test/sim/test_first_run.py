@@ -34,7 +34,7 @@ def batches(monkeypatch):
 
 def answer(kernel):
     out = np.zeros(1, np.int64)
-    kernel.routine()(out.ctypes.data)
+    kernel.routine(out.ctypes.data, None)
     return out[0]
 
 
@@ -51,7 +51,7 @@ def test_a_kernel_outlives_an_interrupted_batch(monkeypatch):
     kernels = [jit.Kernel(ANSWER.format(n), pointers=1) for n in (1, 2)]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(jit, "_compile", interrupt)
-        kernels[0].routine()
+        kernels[0].compile()
     assert [answer(kernel) for kernel in kernels] == [1, 2]
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ktir.sim import fusion
 from ktir.sim.elements import BF16, BOOL, DL16, F16, F32, element_of
 from ktir.sim.grid import grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
@@ -19,9 +18,8 @@ SPECIAL = np.array([0.0, -0.0, 1.0, -2.5, 1e-40, 3e38, np.inf, -np.inf, np.nan],
 
 @pytest.fixture
 def tape(monkeypatch):
-    monkeypatch.setattr(fusion, "LEAST_ELEMENTS", 2)
     monkeypatch.setattr(products, "LEAST_WORK", 1)
-    return Tape(Workspace(), next(grids(())), None)
+    return Tape(Workspace(), next(grids(())), None, is_hot=True)
 
 
 def tensor(array, element=None):
@@ -147,7 +145,7 @@ def test_numpy_alone_gives_the_same_bits(tape, monkeypatch, dtype, rows, width):
     a, b = (random.normal(size=s).astype(dtype) for s in ((rows, 900, 1), (1, 900, 128)))
 
     def run():
-        own = Tape(Workspace(), tape.grid, None)
+        own = Tape(Workspace(), tape.grid, None, is_hot=True)
         left, right = (own.spread(tensor(x), (rows, 900, 128)) for x in (a, b))
         sums = own.contract(left, right, (-2,)).sliced(-2, 0, 1)
         small = own.apply(np.tanh, [own.apply(np.divide, [sums, np.float32(30)], F32)], F32)

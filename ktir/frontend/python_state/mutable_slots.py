@@ -18,9 +18,9 @@ from ktir.support.python_objects import (
     Encoded,
     Holder,
     Items,
+    Named,
     function_holders,
     globals_named,
-    named,
 )
 
 _MACHINERY = sys.stdlib_module_names | {"ktir", "torch", "torch_mlir", "numpy"}
@@ -72,7 +72,7 @@ def _function(function: FunctionType) -> list[Holder]:
     scope, code = function.__globals__, function.__code__
     names, further = globals_named(code), list[Holder]()
     if any(scope.get(name) is nn.functional for name in names):  # which people patch
-        further.append(named(nn.functional, [n for n in code.co_names if n in vars(nn.functional)]))
+        further.append(Named(nn.functional, [n for n in code.co_names if n in vars(nn.functional)]))
     if is_library(scope.get("__name__")):
         names = tuple(name for name in names if isinstance(scope.get(name), FunctionType))
     elif "environ" in code.co_names or "getenv" in code.co_names:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
-from operator import is_
+from operator import call, is_
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -82,8 +82,10 @@ class Snapshot(Walk):
         self._places: dict[Hashable, int] = {}
         self.run(roots)
         self.key = Key(tuple(self.tokens), self._alive)
-        self._views = [view for each in self.watched for view in (*each.holder.views, _END)]
-        self._contents = [value for each in self.watched for value in (*each.content, *_END)]
+        quick = [each.holder.quick() for each in self.watched]
+        self._views = [view for views, _ in quick if views for view in (*views, _END)]
+        self._probes = [probe for _, probes in quick for probe in probes]
+        self._contents = self._read_contents()
         self._facts = self._read_facts()
         self._memos = [(f, f.cache_info().misses) for f in self.objects if type(f) is _MEMOIZED]
 
@@ -91,7 +93,10 @@ class Snapshot(Walk):
         """Whether every place still holds the very same object."""
         if not same(roots, self.roots):
             return False
-        contents = list(chain.from_iterable(self._views))
+        try:
+            contents = self._read_contents()
+        except ValueError:
+            return False
         return same(contents, self._contents) and self._read_facts() == self._facts
 
     def restore(self, stand_ins: Mapping[int, object] = {}) -> None:
@@ -155,6 +160,9 @@ class Snapshot(Walk):
     def shapes(self) -> dict[str, torch.Size]:
         found = enumerate(self.objects)
         return {self.name(number): each.shape for number, each in found if is_dense(each)}
+
+    def _read_contents(self) -> list[object]:
+        return [*chain.from_iterable(self._views), *map(call, self._probes)]
 
     def _read_facts(self) -> list[object]:
         return [*map(type, self.objects), *map(_facts, self._tensors)]

@@ -1,6 +1,6 @@
 """The pointwise functions that compiled code has. Each gives the bits that NumPy's path does.
 
-NumPy's own `exp` and `tanh` cannot be called from there, so large tensors get ours on either path.
+NumPy's own `exp` and `tanh` cannot be called from there, so both paths use ours for float32.
 Those are written once, for any `x` that acts as an array of float32.
 """
 

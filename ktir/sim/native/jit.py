@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from torch_mlir import ir
@@ -14,16 +14,23 @@ from torch_mlir.passmanager import PassManager
 from ktir.sim.elements import Element
 
 Routine = Callable[..., None]
+_ROUTINE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 _LOWERING = "builtin.module(convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts)"
 # An engine looks up only names with this prefix. It gives them to wrappers of the public functions,
 # which are slow to compile and to call, so a kernel is internal and a constant holds its address.
-_ADDRESS = """
-llvm.mlir.global constant @_mlir_address() : !llvm.ptr {
-  %kernel = llvm.mlir.addressof @kernel : !llvm.ptr
-  llvm.return %kernel : !llvm.ptr
-}
+_ENTRY = """
+llvm.func internal @entry(%p0: !llvm.ptr, %table: !llvm.ptr) {{
+  {loads}
+  llvm.call @kernel({names}) : ({types}) -> ()
+  llvm.return
+}}
+llvm.mlir.global constant @_mlir_address() : !llvm.ptr {{
+  %entry = llvm.mlir.addressof @entry : !llvm.ptr
+  llvm.return %entry : !llvm.ptr
+}}
 """
+_OWN_SYMBOL = r"@(?!sched_yield)\w+"
 _ALIASES = {"floats": "f32", "halves": "f16", "words": "i32", "shorts": "i16", "flags": "i1"}
 _engines: list[object] = []  # a kernel's code lives as long as its engine
 _waiting: list["Kernel"] = []
@@ -42,7 +49,7 @@ def is_waiting() -> bool:
 @cache
 def _has_jit() -> bool:
     try:
-        Kernel("llvm.func internal @kernel() { llvm.return }", pointers=0).routine()
+        Kernel("llvm.func internal @kernel() { llvm.return }", pointers=0).compile()
     except (ImportError, RuntimeError):
         return False
     return True
@@ -60,35 +67,44 @@ class Kernel:
     """The internal function `@kernel` of some text, which is compiled when it is first needed.
 
     All the kernels that are waiting by then are compiled with it, since to set up an engine takes
-    as long as to compile a kernel.
+    as long as to compile a kernel. Each is called in the same way: with its first pointer, and
+    a table of the others.
     """
 
     def __init__(self, text: str, pointers: int) -> None:
-        self._text, self._pointers, self._address = text, pointers, 0
+        names = [f"%p{n}" for n in range(pointers)]
+        loads = (
+            f"{name}_at = llvm.getelementptr %table[{n}] : (!llvm.ptr) -> !llvm.ptr, i64\n"
+            f"{name} = llvm.load {name}_at : !llvm.ptr -> !llvm.ptr\n"
+            for n, name in enumerate(names[1:])
+        )
+        types = ", ".join(["!llvm.ptr"] * pointers)
+        self._text = text + _ENTRY.format(loads="".join(loads), names=", ".join(names), types=types)
+        self.address = 0
         with _lock:
             _waiting.append(self)
 
+    @cached_property
     def routine(self) -> Routine:
         """The compiled function. It runs without the GIL."""
-        if not self._address:
-            self._compile_batch()
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * self._pointers)(self._address)
+        self.compile()
+        return _ROUTINE(self.address)
 
-    def _compile_batch(self) -> None:
+    def compile(self) -> None:
         with _lock:
-            if not self._address:  # another thread may have compiled it by now
+            if not self.address:  # another thread may have compiled it by now
                 batch = dict.fromkeys([self, *_waiting])
                 _waiting.clear()
                 addresses = _compile([kernel._text for kernel in batch])
                 for kernel, address in zip(batch, addresses, strict=True):
-                    kernel._address = address
+                    kernel.address = address
 
 
 def _compile(texts: Sequence[str]) -> list[int]:
     """Gives the address of each text's `@kernel`. A suffix keeps the texts' symbols apart."""
     from torch_mlir.execution_engine import ExecutionEngine
 
-    numbered = (re.sub(r"@\w+", rf"\g<0>_{n}", text + _ADDRESS) for n, text in enumerate(texts))
+    numbered = (re.sub(_OWN_SYMBOL, rf"\g<0>_{n}", text) for n, text in enumerate(texts))
     with _context(), ir.Location.unknown():
         module = ir.Module.parse("".join(numbered))
         PassManager.parse(_LOWERING).run(module.operation)

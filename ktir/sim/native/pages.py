@@ -56,12 +56,12 @@ def committing(arrays: Sequence[Array]) -> Iterator[None]:
         yield
         return
     rows = [(0, len(arrays)), *((array.ctypes.data, array.nbytes) for array in reversed(arrays))]
-    table, routine = np.array(rows, np.int64), _kernel().routine()
+    table, routine = np.array(rows, np.int64), _kernel().routine
 
     def commit(held: object = arrays) -> None:  # they must live as long as the thread needs them
-        routine(table.ctypes.data)
+        routine(table.ctypes.data, None)
 
-    with helped_by(commit, 1):
+    with helped_by(commit):
         try:
             yield
         finally:

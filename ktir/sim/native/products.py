@@ -3,7 +3,7 @@
 BLAS would want all of it widened first. A result does not depend on the number of threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from math import prod
 
@@ -13,7 +13,8 @@ from ktir.machine.formats import Array
 from ktir.sim.elements import DL16, F16, F32, FP8, WHOLE, Element
 from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES
-from ktir.sim.native.threads import THREADS, Job
+from ktir.sim.native.threads import THREADS, Job, address_of
+from ktir.sim.steps import Aimed
 from ktir.sim.tensors import Shape, Strided
 
 LEAST_WORK = 1 << 17
@@ -25,7 +26,7 @@ _PANEL = 384
 _AHEAD = 4096
 """Bytes by which the matrix is fetched early."""
 _FEW_ROWS, _BLOCK_ROWS = 3, 42 * _STRIP
-_WORTH_A_THREAD = 1 << 20
+_WORTH_A_THREAD = 1 << 18
 
 # `%shape` holds three lengths, and then offsets: the matrix's for each term, the left operand's for
 # each `LANES` terms, and its offset for each row. `%jobs` holds their number, and then for each a
@@ -115,7 +116,7 @@ def multiply_in_numpy(left: Array, matrix: Array, out: Array) -> None:
 
 def multiply(
     left: Strided, matrix: Strided, out: Strided, depth: Shape, rows: Shape, others: Shape
-) -> Callable[[], None]:
+) -> Aimed:
     """`left` is dense scratch, unless we `can_read` it.
 
     `out` is dense along `rows` and the last of `others`.
@@ -144,7 +145,7 @@ def multiply(
     tile = (1, _COLUMNS) if height <= _FEW_ROWS else (_STRIP, strip_width())
     job = Job(_compile(left.element, matrix.element, *tile), parts)
     a, b, c = (each.place for each in tensors)
-    return lambda: job.run(shape, a.address, b.address, c.address)
+    return Aimed(lambda: job.on(address_of(shape), a.address, b.address, c.address))
 
 
 @cache

@@ -50,7 +50,7 @@ def test_int4_is_packed_from_four_sticks_by_eights(tmp_path):
         int(node["startAddressCoreCorelet_"]["data_"]["[0, 0, 0]"]) for node in (source, result)
     ]
     x = np.random.default_rng(0).integers(-8, 8, (2, 128))
-    assert source["layoutDimOrder_"][-1] == "out"  # so each row's first stick comes first
+    assert source["layoutDimOrder_"] == ["out", "mb"]  # so each row's first stick comes first
     device.write(0, x.reshape(2, 2, 64).transpose(1, 0, 2).reshape(2, 128))
     device.run(file, symbols=dict(zip(symbols, (0, 1024), strict=True)))
     stick = device.read(1024, (128,), format="SENINT8").astype(int) & 255
