@@ -9,7 +9,7 @@ QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_g
 	planning/test_small_target.py planning/test_steps_pay.py sim/test_faults.py \
 	superdsc/emit/test_programs.py)
 
-.PHONY: demo quick test goldens models replay lint typecheck vllm test-vllm
+.PHONY: demo quick test test-slow goldens models replay lint typecheck vllm test-vllm
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
@@ -22,6 +22,9 @@ test: $(INSTALLED)
 	$(BIN)/lit -sv .
 	$(BIN)/pytest -q -n 2
 
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 -m 'slow and not models' $(ARGS)
+
 goldens: $(INSTALLED)
 	EXPECTTEST_ACCEPT=1 $(BIN)/pytest -q test/planning/test_golden_plans.py
 
@@ -31,7 +34,7 @@ models: $(INSTALLED)
 vllm: $(VLLM)/.installed
 
 test-vllm: vllm
-	$(VLLM)/bin/pytest -q test/integrations/vllm $(ARGS)
+	$(VLLM)/bin/pytest -q -m 'not models' test/integrations/vllm $(ARGS)
 
 replay: $(INSTALLED)
 	$(BIN)/python -m benchmarks.replay $(REV) $(ARGS)

@@ -32,11 +32,6 @@ def device_tensors(
         yield Strided(origin, offset, nest.sizes, nest.device_strides, element)
 
 
-def host_tensors(array: Array, nests: Sequence[Nest]) -> Iterator[Strided]:
-    place, element = Place.of(array), element_of(array.dtype)
-    return (Strided(place, n.host_offset, n.sizes, n.host_strides, element) for n in nests)
-
-
 def _unpacked(buffer: Allocation) -> Allocation:
     """A stand-in for a buffer of int4, in which each element has a byte to itself."""
     packed = buffer.bytes.view(np.int8)

@@ -6,7 +6,7 @@ whether the trace still holds.
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,7 +22,7 @@ from torch import nn
 from ktir.frontend.calling.trees import SCALARS, is_value
 from ktir.frontend.python_state.mutable_slots import holders_of, is_library, is_record
 from ktir.support.changes import Changes
-from ktir.support.python_objects import Holder, Walk, parts_of
+from ktir.support.python_objects import Holder, Probe, Walk, parts_of
 
 TRACING = threading.RLock()
 """A model that is being traced holds fake tensors, which no other thread may take for its state."""
@@ -80,12 +80,12 @@ class Snapshot(Walk):
         self._alive: list[object] = []
         self._tensors: list[torch.Tensor] = []
         self._places: dict[Hashable, int] = {}
+        self._views: list[Iterable[object]] = []
+        self._probes: list[Probe] = []
+        self._viewed: list[object] = []
+        self._probed: list[object] = []
         self.run(roots)
         self.key = Key(tuple(self.tokens), self._alive)
-        quick = [each.holder.quick() for each in self.watched]
-        self._views = [view for views, _ in quick if views for view in (*views, _END)]
-        self._probes = [probe for _, probes in quick for probe in probes]
-        self._contents = self._read_contents()
         self._facts = self._read_facts()
         self._memos = [(f, f.cache_info().misses) for f in self.objects if type(f) is _MEMOIZED]
 
@@ -94,10 +94,14 @@ class Snapshot(Walk):
         if not same(roots, self.roots):
             return False
         try:
-            contents = self._read_contents()
-        except ValueError:
+            probed = list(map(call, self._probes))
+        except ValueError:  # a cell was emptied
             return False
-        return same(contents, self._contents) and self._read_facts() == self._facts
+        return (
+            same(probed, self._probed)
+            and same(list(chain.from_iterable(self._views)), self._viewed)
+            and self._read_facts() == self._facts
+        )
 
     def restore(self, stand_ins: Mapping[int, object] = {}) -> None:
         """Put everything back, with stand-ins for the objects that have these `id`s."""
@@ -161,8 +165,17 @@ class Snapshot(Walk):
         found = enumerate(self.objects)
         return {self.name(number): each.shape for number, each in found if is_dense(each)}
 
-    def _read_contents(self) -> list[object]:
-        return [*chain.from_iterable(self._views), *map(call, self._probes)]
+    def _watch(self, number: int, part: int, holder: Holder) -> list[object]:
+        """Gives a holder's content, and remembers how to tell quickly whether it has changed."""
+        # These are read first, so that a write by another thread in between counts as a change.
+        views, probes = holder.quick()
+        if views:
+            self._views += *views, _END
+            self._viewed += chain(*views, _END)
+        self._probes += probes
+        self._probed += map(call, probes)
+        self.watched.append(Watched(number, part, holder, content := holder.read()))
+        return content
 
     def _read_facts(self) -> list[object]:
         return [*map(type, self.objects), *map(_facts, self._tensors)]
@@ -202,8 +215,7 @@ class Snapshot(Walk):
         # Of the hundreds of methods that a library's class may have, a call runs one.
         is_shallow = issubclass(cls, type) and is_library(value.__module__)
         for part, holder in enumerate(holders):
-            content = holder.read()
-            self.watched.append(Watched(number, part, holder, content))
+            content = self._watch(number, part, holder)
             self.tokens.append(_END)
             for position, each in enumerate(content):
                 step = holder.label(content, position)
