@@ -1,12 +1,13 @@
 """The steps that a tape records."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 Action = Callable[[], object]
 
 
-class Aimed(NamedTuple):
+@dataclass(slots=True)
+class Aimed:
     """A step that reads or writes through a function's pointers, which each launch aims anew."""
 
     bind: Callable[[], Action]
