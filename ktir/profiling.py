@@ -12,7 +12,7 @@ from ktir.runtime.variant import Variant
 from ktir.support.activity import LISTENERS
 from ktir.support.files import StrPath, atomic_file
 
-_TIMES = ("time_us", "gap_us", "copy_us", "collective_us")
+_TIMES = ("time_us", "gap_us", "collective_us")
 _COUNTS = ("compilations", "uploaded_bytes", "downloaded_bytes")
 _TRACKS = ("calls", "device ops")
 
@@ -22,6 +22,8 @@ class Profile:
 
     def __init__(self) -> None:
         self._calls: list[tuple[Program, Variant]] = []
+        self._are_on_card: list[bool] = []
+        """For each call, whether its arguments and results are tensors of the torch device."""
         self._counts, self._lock = Counter[str](), threading.Lock()
         self._figures = cache(lambda variant: variant.report().totals())
 
@@ -44,6 +46,10 @@ class Profile:
         """Totals over the calls."""
         figures = [self._figures(variant) for _, variant in self._calls]
         times = {name: sum(each[name] for each in figures) for name in _TIMES}
+        # A host op makes its copies wherever the arguments are.
+        pairs = zip(figures, self._are_on_card, strict=True)
+        copies = (each["copy_us"] for each, on_card in pairs if each["host_ops"] or not on_card)
+        times["copy_us"] = sum(copies) + self._counts["copy_us"]
         return times | {"calls": len(figures)} | {name: self._counts[name] for name in _COUNTS}
 
     def write_trace(self, path: StrPath) -> None:
@@ -71,8 +77,9 @@ class Profile:
 
     def _hear(self, kind: str, value: Any) -> None:
         with self._lock:
-            if kind == "call":
+            if kind in ("call", "call_on_card"):
                 self._calls.append(value)
+                self._are_on_card.append(kind == "call_on_card")
             else:
                 self._counts[kind] += value
 

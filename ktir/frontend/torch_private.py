@@ -38,12 +38,10 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_mod
 from torch.nn.modules import module as every_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
+from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._sympy import functions as size_functions
-from torch.utils.backend_registration import (
-    _setup_privateuseone_for_python_backend as setup_backend,
-)
 
 __all__ = [
     "DefaultBackend",
@@ -71,7 +69,6 @@ __all__ = [
     "make_boxed_func",
     "pytree",
     "resolve_process_group",
-    "setup_backend",
     "size_functions",
     "storage_at",
     "takes_numbers",
@@ -92,6 +89,9 @@ PRECISION_SETTERS: tuple[Callable[..., object], ...] = (
     set_precision_switch,
 )
 create_empty_tensor = torch._C._acc.create_empty_tensor
+DeviceGuard = torch._C._acc.DeviceGuard
+DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+AutogradEngine = torch._C._ImperativeEngine
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 _INCLUDED, _EXCLUDED = (
@@ -205,11 +205,29 @@ def as_if_exporting() -> AbstractContextManager[object]:
     return patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
 
 
-def all_operators() -> Iterator[OpOverload]:
+def setup_backend(name: str, module: object, guard: DeviceGuard) -> None:
+    """Registers a device that is written in Python."""
+    unnamed = backend_registration._privateuse1_backend_name
+    backend_registration._setup_privateuseone_for_python_backend(name, module, None, guard)
+    # By this copy of the name, `torch.nn` would expect nested tensors and fused layers of it.
+    backend_registration._privateuse1_backend_name = unnamed
+
+
+def set_engine(engine: AutogradEngine) -> None:
+    torch.autograd.Variable._execution_engine = engine
+
+
+def replace_accelerator_functions(**functions: Callable[..., object]) -> None:
+    """Replaces the bindings that `torch.accelerator` calls."""
+    for name, function in functions.items():
+        setattr(torch._C, f"_accelerator_{name}", function)
+
+
+def all_operators(namespace: str = "aten") -> Iterator[OpOverload]:
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("aten::"):
-            stem, _, overload = name.removeprefix("aten::").partition(".")
-            yield getattr(getattr(torch.ops.aten, stem), overload or "default")
+        if name.startswith(f"{namespace}::"):
+            stem, _, overload = name.removeprefix(f"{namespace}::").partition(".")
+            yield getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
 
 
 def has_kernel(op: OpOverload, key: str) -> bool:

@@ -1,7 +1,9 @@
 """A process has room for one device, and keeps it, so each script runs in a new one."""
 
+import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ with ktir.profile() as profile:
     runpy.run_path(sys.argv[1])
 print(sum(program.report().to_dict()["macs"] for program in profile.programs))
 """
+IMPORTED = "import runpy, sys, ktir.spyre; runpy.run_path(sys.argv[1])"
 
 
 def python(*arguments):
@@ -33,6 +36,37 @@ def test_scripts_under_the_launcher(name):
     done = python("-m", "ktir.spyre", SCRIPTS / f"{name}.py")
     assert done.returncode == 0, done.stderr
     assert not hasattr(torch, "spyre")
+
+
+@pytest.mark.slow
+def test_the_device_leaves_its_neighbours_alone():
+    done = python(SCRIPTS / "neighbours.py")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_trainer_fine_tunes_as_on_the_cpu():
+    script = SCRIPTS / "fine_tuning.py"
+    runs = python(script), python("-c", PROFILED, script), python("-c", IMPORTED, script, "--cpu")
+    assert not any(done.returncode for done in runs), [done.stderr for done in runs]
+    lines = (line for done in runs for line in done.stdout.splitlines() if '"device"' in line)
+    plain, ours, kept_off = map(json.loads, lines)
+    assert kept_off == plain
+    assert (plain["device"], ours["device"]) == ("cpu", "spyre")
+    assert plain["first"][-1] < plain["first"][2] - 0.1
+    assert ours["first"] == pytest.approx(plain["first"], rel=1e-4)
+    assert ours["resumed"] == pytest.approx(plain["first"], rel=1e-4)
+    assert int(runs[1].stdout.split()[-1]) > 100_000
+
+
+@pytest.mark.slow
+def test_collectives_take_device_tensors(tmp_path):
+    def rank(n):
+        return python("-m", "ktir.spyre", SCRIPTS / "ranks.py", str(n), tmp_path / "store")
+
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(rank, range(2)))
+    assert not any(done.returncode for done in runs), [done.stderr for done in runs]
 
 
 def test_a_slot_that_is_taken():

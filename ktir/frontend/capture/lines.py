@@ -28,7 +28,8 @@ class Lines:
 
     def __init__(self, paths: Mapping[int, str]) -> None:
         """`paths` has that of each module, by its `id`."""
-        self._paths, self._outermost = paths, sys._getframe(1)
+        # To hold the frame would make a cycle, which keeps every caller's tensors alive.
+        self._paths, self._outermost = paths, id(sys._getframe(1))
         self._calls: dict[FrameType, tuple[_Sites | None, _Module]] = {}
         self._traces: dict[_Sites, str] = {}
 
@@ -48,7 +49,7 @@ class Lines:
         What lies outside a module's call stays the same while that runs, so it is read once.
         """
         sites: list[tuple[str, int, str]] = []
-        while frame is not self._outermost:
+        while id(frame) != self._outermost:
             if frame is None:
                 return None, None
             if (code := frame.f_code) is MODULE_CALL:

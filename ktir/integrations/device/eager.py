@@ -15,7 +15,7 @@ from ktir.frontend.torch_private import (
     takes_numbers,
 )
 from ktir.integrations.device import programs
-from ktir.integrations.device.memory import CPU, NAME, is_spyre, to_device, to_host
+from ktir.integrations.device.memory import CPU, NAME, count_copy, is_spyre, to_device, to_host
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
@@ -46,6 +46,12 @@ def run(op: OpOverload, *args: object, **kwargs: object) -> Any:
         results = op(*given, **options, **spares), None
         if outs and not schema_of(op).returns:
             results = tuple(spares.values()), None
+        if reason or op.overloadpacket is aten._local_scalar_dense:
+            for tensor in _tensors((args, kwargs)):
+                if not tensor.is_cpu:
+                    count_copy("downloaded", tensor)
+            for tensor in _tensors(results):
+                count_copy("uploaded", tensor)
         if reason and op.overloadpacket not in WARNED:
             WARNED.add(op.overloadpacket)
             message = f"{op.overloadpacket} cannot run on the device: {reason}; it runs on the host"

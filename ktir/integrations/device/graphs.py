@@ -1,6 +1,7 @@
 """`torch.compile` for the device: ktir takes each graph that touches it, whole."""
 
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter
 
 import torch
@@ -8,8 +9,9 @@ from torch import fx
 
 from ktir.frontend.capture.running import outputs_of
 from ktir.frontend.torch_private import DefaultBackend, disable_current_modes, pytree
-from ktir.integrations.device.memory import CPU, NAME, Adopter, to_host
+from ktir.integrations.device.memory import CPU, NAME, Adopter, count_copy, to_host
 from ktir.integrations.dynamo import backend
+from ktir.support.activity import on_card
 
 
 def _is_here(value: object) -> bool:
@@ -29,6 +31,7 @@ def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> backe
     results = outputs_of(module.graph)
     values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
     are_here = list(map(_is_here, values))
+    leaving = [not here for here in are_here]
     for node in module.graph.nodes:
         call = node.args, node.kwargs
         node.args, node.kwargs = fx.node.map_aggregate(call, lambda x: CPU if _is_here(x) else x)
@@ -38,7 +41,12 @@ def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> backe
     program = compile(module)
 
     def run(*args: object) -> list[torch.Tensor]:
-        given = program(*pytree.tree_map_only(torch.Tensor, to_host, args))
+        with on_card():
+            given = program(*pytree.tree_map_only(torch.Tensor, to_host, args))
+        for direction, values in ("uploaded", args), ("downloaded", compress(given, leaving)):
+            for x in values:
+                if isinstance(x, torch.Tensor) and x.is_cpu:
+                    count_copy(direction, x)
         adopt = Adopter(x for x in args if isinstance(x, torch.Tensor) and _is_here(x))
         return [adopt(x) if here else x for x, here in zip(given, are_here, strict=True)]
 

@@ -16,7 +16,8 @@ from ktir.frontend.torch_private import (
     schema_of,
 )
 from ktir.integrations.device import eager, memory
-from ktir.integrations.device.memory import is_spyre, set_storage, to_device, to_host
+from ktir.integrations.device.memory import count_copy, is_spyre, set_storage, to_device, to_host
+from ktir.integrations.device.optimisers import FUSED
 from ktir.passes.torch_to_ktir.table import op_named
 
 aten = torch.ops.aten
@@ -62,6 +63,8 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     if source.device == target.device and source.dtype != target.dtype:
         source = eager.run(aten._to_copy.default, source, dtype=target.dtype)
     to_host(target).copy_(to_host(source))
+    if source.device != target.device:
+        count_copy(*(("downloaded", source) if target.is_cpu else ("uploaded", target)))
     return target
 
 
@@ -75,6 +78,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = to_device(torch.empty_like(to_host(x), dtype=torch.bool).bernoulli_(1 - p))
+    count_copy("uploaded", mask)
     return aten.native_dropout_backward(x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
 
 
@@ -165,6 +169,7 @@ def register() -> list[Library]:
     for name in _METADATA.split():
         kernels[name] = partial(getattr(aten, name).default.redispatch, CPU_KEYS)
     kernels |= {name: torch.compiler.disable(function) for name, function in _OWN.items()}
+    kernels |= {name: _kernel(function) for name, function in FUSED.items()}
     kernels["_copy_from"] = _kernel(_copy)
     for name, kernel in kernels.items():
         library.impl(name, kernel, KEY)

@@ -3,14 +3,20 @@
 So PyTorch itself keeps track of strides, aliases and versions, as it does for any device.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 
 from ktir.frontend.calling.places import extent
 from ktir.frontend.torch_private import CPU_KEYS, create_empty_tensor, storage_at
+from ktir.integrations.device import allocator
+from ktir.integrations.device.allocator import TARGET, Allocation
+from ktir.support.activity import announce
 
 aten = torch.ops.aten
 
@@ -26,14 +32,22 @@ def is_spyre(device: torch.device | str | int) -> bool:
     return bool(device.type == NAME)
 
 
-def _relabelled(storage: UntypedStorage, device: torch.device) -> Any:
-    alias: Any = storage_at(storage.data_ptr(), device, storage.nbytes())
-    alias.owner = storage  # which keeps the memory alive for as long as any view needs it
-    return alias
+def _labelled(allocation: Allocation, device: torch.device | None = None) -> Any:
+    device = device or torch.device(NAME, 0)
+    storage: Any = storage_at(allocation.address, device, len(allocation.bytes))
+    storage.allocation = allocation  # which lives for as long as any view needs it
+    return storage
 
 
 def _allocate(size: int) -> Any:
-    return _relabelled(torch.UntypedStorage(size), torch.device(NAME, 0))
+    return _labelled(allocator.allocate(size))
+
+
+def count_copy(direction: str, tensor: torch.Tensor) -> None:
+    """Tells a profile that a tensor's values were "uploaded" to the card or "downloaded"."""
+    if size := tensor.nbytes:
+        announce(f"{direction}_bytes", size)
+        announce("copy_us", (TARGET.pcie_latency_ns + size / TARGET.pcie_bytes_per_ns) / 1000)
 
 
 def empty_like(like: torch.Tensor) -> torch.Tensor:
@@ -43,11 +57,16 @@ def empty_like(like: torch.Tensor) -> torch.Tensor:
     return set_storage(tensor, storage, 0, like.shape, like.stride())
 
 
+def allocation_of(tensor: torch.Tensor) -> Allocation:
+    allocation: Allocation = tensor.untyped_storage().allocation  # type: ignore[attr-defined]
+    return allocation
+
+
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same memory."""
     if tensor.device.type != NAME:
         return tensor
-    storage = _relabelled(tensor.untyped_storage(), CPU)
+    storage = _labelled(allocation_of(tensor), CPU)
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
     host.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     host = host.conj() if tensor.is_conj() else host
@@ -79,7 +98,7 @@ class Adopter:
                 self._bases[base] = self(base)
             return self._bases[base].as_strided(host.shape, host.stride(), offset)
         if (address := storage.data_ptr()) not in self._storages or not storage.nbytes():
-            self._storages[address] = _relabelled(storage, torch.device(NAME, 0))
+            self._storages[address] = _adopted(storage)
         tensor = create_empty_tensor((0,), host.dtype)
         return set_storage(tensor, self._storages[address], offset, host.shape, host.stride())
 
@@ -103,26 +122,61 @@ def set_storage(
     return tensor
 
 
-def _resize(storage: Any, size: int) -> object:
+def _adopted(storage: UntypedStorage) -> Any:
+    return _labelled(allocator.over(storage))
+
+
+def _move(storage: Any, allocation: Allocation) -> Any:
     """In place, so that every view follows. Pointers swap only with an empty storage's."""
-    new, kept = _allocate(size), min(size, storage.nbytes())
-    new.owner[:kept].copy_(_relabelled(storage, CPU)[:kept])
+    old = storage.allocation.bytes[: len(allocation.bytes)]
+    allocation.bytes[: len(old)] = old
     storage._swap_data_ptr_(_allocate(0))
-    storage._swap_data_ptr_(new)
-    storage.owner = new.owner
+    storage._swap_data_ptr_(_labelled(allocation))
+    storage.allocation = allocation
     return storage
+
+
+def _resize(storage: Any, size: int) -> object:
+    if storage.allocation.shared is not None:
+        raise RuntimeError("a storage that is shared between processes cannot be resized")
+    return _move(storage, allocator.allocate(size))
+
+
+def _share(storage: Any) -> Any:
+    if storage.allocation.shared is None:
+        shared = UntypedStorage(storage.nbytes(), device=CPU).share_memory_()
+        _move(storage, allocator.over(shared)).allocation.shared = shared
+    return storage
+
+
+def _reduce(storage: Any) -> Any:
+    """Another process gets the same memory, as it does for the CPU and for a GPU."""
+    if storage.device.type != NAME:
+        return reduce_storage(storage)
+    return _adopted, (_share(storage).allocation.shared,)
 
 
 def register() -> None:
     """Python cannot give the device an allocator, and these methods crash for want of one."""
     cls: Any = torch.UntypedStorage
-    construct, new, resize = cls.__new__, cls.new, cls.resize_
+    construct = cls.__new__
 
     def constructing(kind: type[UntypedStorage], *args: object, **options: Any) -> object:
         if options.get("device") is None or not is_spyre(options["device"]):
             return construct(kind, *args, **options)
-        return _relabelled(construct(kind, *args), torch.device(NAME, 0))
+        return _adopted(construct(kind, *args))
+
+    def replace(name: str, ours: Callable[..., object]) -> None:
+        theirs = getattr(cls, name)
+
+        @wraps(theirs)
+        def method(self: UntypedStorage, *args: object, **kwargs: object) -> object:
+            return (ours if self.device.type == NAME else theirs)(self, *args, **kwargs)
+
+        setattr(cls, name, method)
 
     cls.__new__ = staticmethod(constructing)
-    cls.new = lambda self: _allocate(0) if is_spyre(self.device) else new(self)
-    cls.resize_ = lambda self, size: (_resize if is_spyre(self.device) else resize)(self, size)
+    replace("new", lambda storage: _allocate(0))
+    replace("resize_", _resize)
+    replace("share_memory_", _share)
+    ForkingPickler.register(cls, _reduce)

@@ -1,11 +1,38 @@
 """`torch.spyre`. There is one card, every op blocks, and random numbers are the CPU's."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch.types import Device
 
+from ktir.integrations.device.allocator import TARGET
 from ktir.integrations.device.memory import NAME, is_spyre
+
+memory = torch.accelerator.memory
+empty_cache = memory.empty_cache
+mem_get_info = memory.get_memory_info
+memory_stats = memory.memory_stats
+memory_allocated = memory.memory_allocated
+max_memory_allocated = memory.max_memory_allocated
+memory_reserved = memory.memory_reserved
+max_memory_reserved = memory.max_memory_reserved
+reset_peak_memory_stats = memory.reset_peak_memory_stats
+reset_accumulated_memory_stats = memory.reset_accumulated_memory_stats
+
+
+class DeviceProperties(NamedTuple):
+    name: str
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    return DeviceProperties("Spyre (simulated)", TARGET.ddr_bytes, TARGET.cores)
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
 
 
 def is_available() -> bool:
@@ -43,10 +70,6 @@ def synchronize(device: Device = None) -> None:
     """Nothing is ever left to wait for."""
 
 
-def empty_cache() -> None:
-    """Memory is freed with its tensor."""
-
-
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
@@ -70,27 +93,41 @@ def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     torch.set_rng_state(new_state)
 
 
-class Stream:
-    """Work is done as it is issued, so every stream is in order and idle."""
+class Event:
+    """Work is done as it is issued, so every event has happened."""
 
-    def __init__(self, device: Device = None, priority: int = 0) -> None:
-        self.device, self.priority = torch.device(NAME, 0), priority
+    def record(self, stream: "Stream | None" = None) -> None:
+        """Nothing is ever left to wait for."""
 
-    def query(self) -> bool:
-        return True
+    wait = record
 
     def synchronize(self) -> None:
         """Nothing is ever left to wait for."""
 
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def query(self) -> bool:
+        return True
 
 
-def stream(stream: Stream | None) -> AbstractContextManager[Stream | None]:
-    return stream or nullcontext()
+class Stream(torch.Stream):
+    """Work is done as it is issued, so every stream is in order and idle."""
+
+    def __new__(cls, device: Device = None, priority: int = 0) -> "Stream":
+        device = f"{NAME}:{device or 0}" if device is None or isinstance(device, int) else device
+        set_device(device)
+        return super().__new__(cls, device, priority=priority)
+
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
+        self.priority = priority
+
+    def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
+        return event or Event()
+
+    def wait_event(self, event: Event | torch.Event) -> None:
+        """Nothing is ever left to wait for."""
+
+
+def stream(stream: Stream | None) -> AbstractContextManager[object]:
+    return nullcontext(stream)
 
 
 def default_stream(device: Device = None) -> Stream:

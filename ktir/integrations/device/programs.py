@@ -11,6 +11,7 @@ import ktir
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.capture.precision import matmul_precision
 from ktir.frontend.torch_private import OpOverload, pytree
+from ktir.support.activity import on_card
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
@@ -70,7 +71,8 @@ def run(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> tu
     if isinstance(program := _program(form), str):
         raise UnsupportedError(program)
     layouts = _layouts(form, tuple(tensor.stride() for tensor in tensors))
-    return program(*tensors), layouts
+    with on_card():
+        return program(*tensors), layouts
 
 
 def _is_float32(leaf: object) -> bool:

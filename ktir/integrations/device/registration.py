@@ -5,7 +5,19 @@ from torch.library import Library
 
 from ktir.errors import Error
 from ktir.frontend.torch_private import backend_name, setup_backend
-from ktir.integrations.device import autocast, graphs, kernels, layout, memory, module
+from ktir.integrations.device import (
+    allocator,
+    autocast,
+    autograd,
+    collectives,
+    graphs,
+    kernels,
+    layout,
+    loading,
+    memory,
+    module,
+)
+from ktir.integrations.hugging_face.device_lists import add_device
 
 
 def register() -> list[Library]:
@@ -15,10 +27,12 @@ def register() -> list[Library]:
             f"PyTorch has room for one device from outside, and {whose} has taken it; do not "
             "import that, and set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if it loads by itself"
         )
-    setup_backend(memory.NAME, module)
+    autograd.register()
+    setup_backend(memory.NAME, module, autograd.Guard())
+    allocator.register()
     memory.register()
     graphs.register()
-    # Any device from outside is taken to have its nested tensors and fused layers.
-    torch.backends.mha.set_fastpath_enabled(False)
+    loading.register()
+    add_device(memory.NAME)
     torch.Tensor.device_tensor_layout = layout.device_tensor_layout  # type: ignore[attr-defined]
-    return [*kernels.register(), *autocast.register()]
+    return [*kernels.register(), *autocast.register(), *collectives.register()]
