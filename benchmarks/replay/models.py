@@ -72,8 +72,8 @@ def ragged_reductions(x, y):
 
 
 @case(f16(8, 64))
-def host_sort(x):
-    return (x + 1).sort(-1).values * 2
+def host_gamma(x):
+    return (x.abs() + 1).lgamma() * 2
 
 
 def convolutions() -> Call:

@@ -66,6 +66,17 @@ def widened(weight: Tensor) -> Tensor:
 widened.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("ktir::required", mutates_args=())
+def required(x: Tensor, test: Tensor, message: str) -> Tensor:
+    """Gives `x` if the test is true throughout, and otherwise fails the call."""
+    if not test.all():
+        raise ValueError(message)
+    return x.clone()
+
+
+required.register_fake(lambda x, *_: torch.empty_like(x))
+
+
 @torch.library.custom_op("ktir::paged_read", mutates_args=())
 def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
     """Takes rows from a pool of `[heads, slots, ...]`, and gives `[batch, heads, rows, ...]`.

@@ -112,6 +112,8 @@ def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
         return int(prod(args[0].shape) // prod(out.shape))
     if stem in ("index_add", "scatter_add"):
         return 1 + int(prod(args[2].shape) * abs(args[4] if args[4:] else 1))
+    if stem == "put" and args[3]:
+        return 1 + int(prod(args[1].shape))
     if stem.endswith("index_put") and args[3]:
         return 1 + int(prod(prod(index.shape) for index in args[1] if index))
     if stem == "cumsum":

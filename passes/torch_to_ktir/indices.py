@@ -154,6 +154,13 @@ def checked(index: Tensor, size: int, wraps: bool = False) -> Tensor:
     return (index if index.on_host else clipped(index, size)).expand(shape)
 
 
+def require(test: Tensor, message: str) -> None:
+    """Has each call fail with a message, unless the host finds the test true throughout."""
+    builder = test.builder
+    host = test.host or builder.download(test.view, test.dtype)
+    builder.checks.append(builder.aten("ktir.required", (host, host, message), test.shape, BOOL))
+
+
 def same(a: Tensor, b: Tensor, size: int) -> Tensor:
     """Where two tensors of positions below `size` agree. Small ones need no widening."""
     formats = {x.view.buffer.format.bits for x in (a, b) if not x.on_host}

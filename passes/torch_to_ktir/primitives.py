@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from functools import reduce as fold
 from math import prod
 
 import numpy as np
@@ -20,8 +21,10 @@ from ktir.passes.torch_to_ktir.view import common_loops, flat
 
 
 def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
-    """Apply a reduction OpFunc over some dims, which stay with size 1."""
+    """Apply a reduction OpFunc, or `prod`, over some dims, which stay with size 1."""
     reduced = sorted({x.dim(dim) for dim in dims}) if x.rank else []
+    if name == "prod":
+        return fold(_product, reduced, x)
     shape = tuple(1 if dim in reduced else size for dim, size in enumerate(x.shape))
     if len(x.view.axes) > MAX_LOOPS:
         kept = [dim for dim in range(x.rank) if dim not in reduced]
@@ -43,6 +46,15 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     if name == "sum" and repeats:
         return result * prod(axes[loop][1].size for loop in repeats)
     return pointwise("abs", result) if name == "absmax" and not loops else result
+
+
+def _product(x: Tensor, dim: int) -> Tensor:
+    """No OpFunc gives a product, so the halves of the dim are multiplied in turn."""
+    half, odd = divmod(x.shape[dim], 2)
+    if not half:
+        return x
+    total = _product(x.slice(dim, 0, half) * x.slice(dim, half, half), dim)
+    return total * x.slice(dim, 2 * half, 1) if odd else total
 
 
 def narrow_format(*operands: Tensor) -> Format:

@@ -34,6 +34,7 @@ class Reduction(NamedTuple):
 
 
 SUM = Reduction("sum", "add", 0)
+PRODUCT = Reduction("prod", "mul", 1)
 MAX = Reduction("max", "maximum", -inf)
 MIN = Reduction("min", "minimum", inf)
 

@@ -10,7 +10,7 @@ import torch
 from torch_mlir import ir
 
 import ktir
-from helpers.small_models import Counter, Mlp, mlp, rows, sorter
+from helpers.small_models import Counter, Mlp, gamma, mlp, rows
 from ktir.dialect.module import STAGES
 from ktir.tools import opt
 
@@ -115,13 +115,13 @@ def test_both_exports_are_written(program, tmp_path):
 
 
 def test_a_host_op_warns_once_at_the_callers_line_and_strict_refuses_it():
-    with pytest.warns(ktir.HostOpWarning, match=r"sort.*small_models\.py:\d+") as caught:
-        program = ktir.compile(*sorter())
+    with pytest.warns(ktir.HostOpWarning, match=r"lgamma.*small_models\.py:\d+") as caught:
+        program = ktir.compile(*gamma())
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
-        assert_close(program(rows()), sorter()[0], rows())
-    for source in (sorter(), [program.ir("spmd", locations=True)]):
-        with pytest.raises(ktir.UnsupportedError, match=r"(?s)(?=.*sort).*small_models\.py:\d+"):
+        assert_close(program(rows()), gamma()[0], rows())
+    for source in (gamma(), [program.ir("spmd", locations=True)]):
+        with pytest.raises(ktir.UnsupportedError, match=r"(?s)(?=.*lgamma).*small_models\.py:\d+"):
             ktir.compile(*source, strict=True)
 
 

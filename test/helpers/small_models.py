@@ -13,11 +13,11 @@ class Mlp(nn.Module):
         return self.down(self.up(x).tanh()).softmax(-1)
 
 
-class Sorter(nn.Module):
-    """The device cannot sort, so this has a host op."""
+class Gamma(nn.Module):
+    """The device has no `lgamma`, so this has a host op."""
 
     def forward(self, x):
-        return (x + 1).sort(-1).values * 2
+        return (x.abs() + 1).lgamma() * 2
 
 
 class Counter(nn.Module):
@@ -39,8 +39,8 @@ def mlp():
     return Mlp().half().eval(), (rows(),)
 
 
-def sorter():
-    return Sorter(), (rows(),)
+def gamma():
+    return Gamma(), (rows(),)
 
 
 def overflowing():

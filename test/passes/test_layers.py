@@ -202,13 +202,13 @@ def test_the_report_names_each_layers_own_module_and_line(tmp_path):
 
 
 def test_a_refusal_names_each_layers_own_module_and_line():
-    def sort(block, x, h):
-        return h.sort().values
+    def gamma(block, x, h):
+        return h.lgamma()
 
     with pytest.raises(ktir.UnsupportedError) as refusal:
-        ktir.compile(stack(3, sort), X, strict=True)
+        ktir.compile(stack(3, gamma), X, strict=True)
     for n in range(3):
-        assert f"aten.sort at {line_of(sort, 'h.sort')} ({n})" in str(refusal.value)
+        assert f"aten.lgamma at {line_of(gamma, 'h.lgamma')} ({n})" in str(refusal.value)
 
 
 def test_a_bad_index_names_its_own_layer():

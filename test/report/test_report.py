@@ -6,7 +6,7 @@ from torch import nn
 
 import ktir
 from helpers.precision import matmul_precision
-from helpers.small_models import mlp, rows, sorter
+from helpers.small_models import gamma, mlp, rows
 from ktir.cost import MODEL_ERROR
 
 
@@ -60,9 +60,9 @@ def test_a_restickify_has_a_cause():
 
 def test_host_ops_are_listed():
     with pytest.warns(ktir.HostOpWarning):
-        report = ktir.compile(*sorter()).report()
+        report = ktir.compile(*gamma()).report()
     [name] = report.to_dict()["host_ops"]
-    assert "sort" in name and name in str(report)
+    assert "lgamma" in name and name in str(report)
 
 
 def test_the_text_says_how_far_to_trust_it():
@@ -126,7 +126,7 @@ def test_what_host_ops_hold_heads_the_report_and_has_to_fit():
 def test_gaps_stand_beside_the_time_and_count_in_the_latency():
     x, target = torch.ones(8, 64).half(), ktir.Target(launch_gap_ns=250_000)
     plain, gapped = (
-        ktir.compile(lambda x: (x + 1).sort().values * 2, (x,), target=each).report().to_dict()
+        ktir.compile(lambda x: (x + 1).lgamma() * 2, (x,), target=each).report().to_dict()
         for each in (None, target)
     )
     assert (plain["gap_us"], gapped["launches"], gapped["gap_us"]) == (0, 2, 500)

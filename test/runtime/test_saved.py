@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ktir
-from helpers.small_models import Counter, Mlp, mlp, rows, sorter
+from helpers.small_models import Counter, Mlp, gamma, mlp, rows
 from ktir.dialect.module import STAGES
 
 FILES = [".ktir-files", "program.json", "signature.json", "weights.safetensors"]
@@ -57,7 +57,7 @@ def test_a_loaded_program_is_the_same_program(original, tmp_path):
 
 def test_a_new_process_needs_no_model_code_and_unpickles_nothing(tmp_path):
     with pytest.warns(ktir.HostOpWarning):
-        program = ktir.compile(*sorter())
+        program = ktir.compile(*gamma())
     program.save(tmp_path / "saved")
     np.savez(tmp_path / "data.npz", x=rows().numpy(), y=program(rows().numpy()))
     script = """

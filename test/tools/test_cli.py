@@ -199,10 +199,10 @@ def test_a_hugging_face_folder_is_verified_and_planned_from_its_config(command):
 
 
 def test_a_host_op_is_one_line_of_warning(command):
-    status, _, err = command("compile", f"{MODELS}:sorter")
+    status, _, err = command("compile", f"{MODELS}:gamma")
     assert status == 0 and err.startswith("ktir: warning:") and err.count("\n") == 1
-    status, _, err = command("compile", f"{MODELS}:sorter", "--strict")
-    assert status == 1 and "aten.sort" in err
+    status, _, err = command("compile", f"{MODELS}:gamma", "--strict")
+    assert status == 1 and "aten.lgamma" in err
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from ktir.frontend.fx_passes.functional import storages
 from ktir.frontend.torch_private import FakeTensorMode, OpOverload, pytree
 
 _MOST_KNOWN = 1 << 12
-_LAID_OUT_BY_DEVICE = ("attention", "conv")
-"""The CPU's kernels for these give other strides than the meta device's do."""
+_LAID_OUT_BY_DEVICE = ("attention", "conv", "native_layer_norm", "native_batch_norm")
+"""The CPU's kernels for these give other strides or dtypes than the meta device's do."""
 
 
 class _Result(NamedTuple):

@@ -6,7 +6,7 @@ from math import prod
 from ktir.dialect.aten import Call, Slot
 from ktir.passes.torch_to_ktir.dims import Einsum, Positionwise, Product
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from ktir.passes.torch_to_ktir.primitives import matmul
+from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.quantize import quantised_product, scheme_for
 from ktir.passes.torch_to_ktir.table import Place, declare, idiom, rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
@@ -68,6 +68,23 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, *, out:
     return result + bias * beta if beta else result
 
 
+@rule("addbmm", place=Place.DEVICE, macs=lambda call: call.size * prod(call.args[1].shape[::2]))
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, *, out: Slot) -> Tensor:
+    """The batch joins the dim that is summed."""
+    depth = b.shape[0] * b.shape[1]
+    a, b = a.transpose(0, 1).reshape((out.shape[0], depth)), b.reshape((depth, out.shape[1]))
+    return addmm(bias, a, b, beta, alpha, out=out)
+
+
+@rule("bilinear", place=Place.DEVICE, macs=lambda call: call.size * prod(call.args[2].shape[1:]))
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Tensor:
+    rows, (outputs, height, width) = prod(out.shape[:-1]), weight.shape
+    halfway = matmul(b.reshape((1, rows, width)).wide(), weight.transpose())
+    total = reduce("sum", halfway * a.reshape((rows, height)), [-1])
+    result = total.reshape((outputs, rows)).transpose().reshape(out.shape)
+    return result if bias is None else result + bias
+
+
 def _grouped_macs(call: Call) -> int:
     """Each row meets one group's matrix."""
     rows, weights, *_ = call.args
@@ -78,5 +95,5 @@ declare("*::*grouped_mm*", macs=_grouped_macs)
 declare("mm.dtype", "bmm.dtype", dims=Product(), place=Place.OUTER)
 declare("addmm.dtype", "baddbmm.dtype", dims=Product(left=1, bias=0), place=Place.DEVICE)
 declare("einsum", dims=Einsum(), place=Place.DEVICE)
-declare("addbmm", "inner", "tensordot", place=Place.DEVICE)
+declare("inner", "tensordot", place=Place.DEVICE)
 declare("outer", dims=Positionwise(), place=Place.POSITIONS)

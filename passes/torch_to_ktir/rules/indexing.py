@@ -119,10 +119,12 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 @rule("index_put", "_unsafe_index_put", dims=IndexPut(), linear=(0, 2))
 def index_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor:
     given = [index for index in indices if index is not None]
-    if len(given) == 1 and given[0].dtype == BOOL and prod(value.shape) == 1:
-        trailing = x.rank - (len(indices) - 1) - given[0].rank
-        mask, value = given[0].reshape(given[0].shape + (1,) * trailing), value.reshape(())
-        return where(mask, x + value if accumulate else value.to(x.dtype), x)
+    if len(given) == 1 and given[0].dtype == BOOL:
+        trailing = x.rank - indices.index(given[0]) - given[0].rank
+        own = value.shape[max(value.rank - trailing, 0) :]
+        if prod(own) == prod(value.shape):  # every chosen place gets the same
+            mask, value = given[0].reshape(given[0].shape + (1,) * trailing), value.reshape(own)
+            return where(mask, x + value if accumulate else value.to(x.dtype), x)
     order, start, linear = _linear_index(x, indices)
     moved = x.permute(order)
     rows = _merge(moved, start, len(given))

@@ -1,7 +1,7 @@
 """Signs, rounding and remainders, from `floor` and comparisons."""
 
 from math import ceil as ceiling
-from math import frexp, inf, nan
+from math import frexp, inf, nan, pi
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.bounds import EXACT
@@ -40,6 +40,12 @@ def sign(x: Tensor) -> Tensor:
 def signbit(x: Tensor) -> Tensor:
     """The reciprocal tells the two zeros apart."""
     return minimum(x, 1 / x) < 0
+
+
+@rule("angle", dims=Pointwise())
+def angle(x: Tensor, *, out: Slot) -> Tensor:
+    x = x.to(out.dtype)
+    return where(x < 0, pi, where(isnan(x), x, 0))
 
 
 @rule("copysign.Tensor", "copysign.Scalar", dims=Pointwise())

@@ -8,6 +8,7 @@ from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.dims import Along, Reduction, argument, every_dim
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
+from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.recompute import afresh
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
 from ktir.passes.torch_to_ktir.rules.reductions import Dims, dims_of
@@ -53,23 +54,11 @@ def _scan_in_time(combine: Combine, x: Tensor, dim: int) -> Tensor:
     return repeat(x.shape[dim] - 1, step, first, written(totals, totals.slice(dim, 0, 1), first))[1]
 
 
-def _fold(combine: Combine, x: Tensor, dim: int) -> Tensor:
-    """Reduce a dim to size 1, by combining its halves."""
-    half, odd = divmod(x.shape[dim], 2)
-    if not half:
-        return x
-    total = _fold(combine, combine(x.slice(dim, 0, half), x.slice(dim, half, half)), dim)
-    return combine(total, x.slice(dim, 2 * half, 1)) if odd else total
-
-
 @rule("prod.dim_int", "prims.prod", dims=Reduction(argument(1), 1))
 def product(x: Tensor, dims: Dims, *_: object, out: Slot) -> Tensor:
     if 0 in x.shape:
         return x.full(out.shape, 1, out.dtype)
-    x = _factors(x, out)
-    for dim in dims_of(x, dims) if x.rank else ():
-        x = _fold(mul, x, dim)
-    return x.reshape(out.shape)
+    return reduce("prod", _factors(x, out), dims_of(x, dims)).reshape(out.shape)
 
 
 rule("prod", dims=Reduction(every_dim, 1))(lambda x, _, *, out: product(x, None, out=out))

@@ -1,6 +1,6 @@
 """Scatters of single elements, scatters that accumulate, and bags of embeddings."""
 
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from ktir.dialect.aten import Slot
@@ -9,12 +9,14 @@ from ktir.passes.torch_to_ktir.dims import Scatter, argument
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.indices import checked, clipped, same
 from ktir.passes.torch_to_ktir.primitives import reduce
-from ktir.passes.torch_to_ktir.rules.indexing import ranked, select_along
+from ktir.passes.torch_to_ktir.rules.indexing import index_put, ranked, select_along
 from ktir.passes.torch_to_ktir.rules.rearrangements import placed
+from ktir.passes.torch_to_ktir.rules.transcendentals import constant_power
 from ktir.passes.torch_to_ktir.segments import (
     FEW,
     MAX,
     MIN,
+    PRODUCT,
     SUM,
     accumulate,
     column,
@@ -26,14 +28,17 @@ from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import HostWork, NoLowering
 
 _REDUCTIONS = {"sum": SUM, "add": SUM, "mean": SUM, "amax": MAX, "amin": MIN}
+_REDUCTIONS |= {"prod": PRODUCT, "multiply": PRODUCT}
 _BAG_MODES = ("sum", "mean", "amax")
 
 
 def _reduced(x: Tensor, index: Tensor, rows: Tensor, name: str, with_own: bool = True) -> Tensor:
     """`accumulate`, by PyTorch's name for the reduction."""
-    if name not in _REDUCTIONS or (name == "mean" and is_integral(x.dtype)):
-        raise NoLowering(f"the device has no scatter that takes the {name} of {x.dtype}")
     how = _REDUCTIONS[name]
+    if (name == "mean" or how is PRODUCT) and is_integral(x.dtype):
+        raise NoLowering(f"the device has no scatter that takes the {name} of {x.dtype}")
+    if how is PRODUCT:  # in 16 bits, a partial product may overflow
+        x, rows = x.to(FLOAT32), rows.to(FLOAT32)
     if with_own and name != "mean":
         return accumulate(x, index, rows, how)
     index = column(index, rows).compact(keep=[0])
@@ -107,6 +112,29 @@ def index_reduce(
 @rule("index_add", linear=(0, 3))
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     return index_reduce(x, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
+@rule("put", linear=(0, 2))
+def put(x: Tensor, index: Tensor, source: Tensor, adds: bool) -> Tensor:
+    if 0 in index.shape:
+        return x
+    line, places, values = (each.reshape([prod(each.shape)]) for each in (x, index, source))
+    return index_put(line, [places], values, adds).reshape(x.shape)
+
+
+@rule("embedding_renorm")
+def embedding_renorm(table: Tensor, index: Tensor, limit: float, order: float) -> Tensor:
+    """Shortens the rows that are named. One that is named twice is written twice, alike."""
+    if not 0 < order < inf:
+        raise NoLowering(f"the device has no renorm of order {order}")
+    if 0 in index.shape:
+        return table
+    index = checked(index.reshape([prod(index.shape)]), table.shape[0], wraps=True)
+    rows = moves.take(table, 0, index).to(FLOAT32)
+    like = Slot(rows.shape, FLOAT32)
+    powers = constant_power(pointwise("abs", rows), order, out=like)
+    norms = constant_power(reduce("sum", powers, [1]), 1 / order, out=like)
+    return moves.scatter(table, 0, index, rows * where(norms > limit, limit / (norms + 1e-7), 1))
 
 
 @rule("embedding_dense_backward")

@@ -6,7 +6,6 @@ The host runs these, or PyTorch decomposes them, which happens only after a grap
 from math import inf
 
 from ktir.passes.torch_to_ktir.dims import (
-    Along,
     Arange,
     Norm,
     Pointwise,
@@ -25,8 +24,6 @@ declare("prims.normal", "prims.uniform", place=Place.RANDOM)
 declare("addcdiv", "addcmul", "lerp.*", "ktir::widened", dims=Pointwise())
 declare("arange", "arange.*", dims=Arange())
 declare("eye", "eye.m", "broadcast_tensors", dims=Positionwise())
-declare("sort", "argsort", dims=Along(argument(1)))
-declare("sort.stable", "argsort.stable", dims=Along(argument(2)))
 declare("tensor_split.indices", "tensor_split.sections", dims=Split(argument(2)))
 declare("nansum", "count_nonzero", "count_nonzero.dim_IntList", dims=Reduction(argument(1), 0))
 declare("logsumexp", dims=Reduction(argument(1), -inf))

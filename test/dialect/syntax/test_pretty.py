@@ -29,7 +29,7 @@ class Cache(nn.Module):
     def forward(self, ids, positions):
         (table,) = self.layers.values()
         self.rows.index_copy_(0, positions, y := table(ids))
-        return y.float().softmax(-1).clamp(0, 0.3).sort().values
+        return y.float().softmax(-1).clamp(0, 0.3).lgamma()
 
 
 def half(*shape):

@@ -58,6 +58,8 @@ MOVES = {
     "index_copy": (lambda x, i, y: x.index_copy(1, i, y), (2, 9, 5), ids(7, 0), (2, 2, 5)),
     "index_put": (lambda x, i, y: _written(x, (i, i), y), (4, 5, 3), ids(-1, 2), (3,)),
     "masked_put": (lambda x: _written(x, x > 0, 2.0), (4, 5)),
+    "masked_rows": (lambda x, row: _written(x, x[..., 0] > 0, row), (3, 4, 5), (5,)),
+    "put": (lambda x, i, y: x.put(i, y), (4, 5), ids([-1, 2], [7, 0]), (4,)),
     "write_strided": (lambda x, y: _written(x, (1, slice(1, None, 2)), y), (3, 8), (4,)),
     "write_into_zeros": (lambda x: _written(x.new_zeros(4, 9), (..., 2), x), (4,)),
     "rank_8": (lambda x: x.permute(7, 5, 3, 1, 6, 4, 2, 0), (2,) * 8),
@@ -86,6 +88,17 @@ ARITHMETIC = {
     "gelu": (lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), x.erf()), (4, 70)),
     "smooth": (lambda x: [f(x) for f in (F.silu, F.mish, F.softplus, F.logsigmoid)], (4, 70)),
     "relu_kin": (lambda x: [f(x) for f in (F.leaky_relu, F.elu, F.selu, F.hardswish)], (4, 70)),
+    "put_adding": (lambda x, i, y: x.put(i, y, True), (4, 5), ids(-1, 2, 19), (3,)),
+    "scattered_products": (
+        lambda x, i, y: (x.index_reduce(0, i, y, "prod"), x[:30].index_reduce(0, i, y, "prod")),
+        *((200, 5), torch.arange(70) % 30, (70, 5)),
+    ),
+    "renormed_embedding": (
+        lambda t, i: [F.embedding(i, t + 0, max_norm=2, norm_type=p) for p in (1, 2, 2.5)],
+        *((9, 5), ids([8, 0, 3], [1, 1, 2])),
+    ),
+    "addbmm": (lambda c, a, b: c.addbmm(a, b, beta=2, alpha=0.5), (5,), (3, 4, 6), (3, 6, 5)),
+    "bilinear": (F.bilinear, (2, 3, 6), (2, 3, 7), (5, 6, 7), (5,)),
     "gated": (lambda x, w: (F.glu(x), F.prelu(x, w)), (2, 3, 8), (3,)),
     "sums": (lambda x: (x.sum(), x.sum((0, 2), keepdim=True), x.mean(1), x.amin(-1)), (3, 4, 5)),
     "sum_of_broadcast": (lambda x: x.expand(7, 3, 5).sum((0, 1)), (3, 5)),
@@ -164,6 +177,14 @@ def test_moves_and_choices_are_exact(name):
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_arithmetic(name):
     assert_matches(*_build(ARITHMETIC[name], torch.float16))
+
+
+def test_a_norms_statistics_have_the_dtype_that_the_cpu_gives():
+    def function(x):
+        return torch.native_layer_norm(x, [9], None, None, 1e-5)
+
+    x = torch.randn(3, 9).half()
+    assert [y.dtype for y in ktir.compile(function)(x)] == [y.dtype for y in function(x)]
 
 
 PRODUCTS = ["addmm", "attention_causal"]

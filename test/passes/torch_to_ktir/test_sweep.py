@@ -44,7 +44,7 @@ def named(home, names):
 
 UNARY = {
     "exact": named(torch, "abs neg floor ceil trunc fix round frac sign sgn isnan isinf isfinite")
-    | named(torch, "logical_not relu")
+    | named(torch, "logical_not relu angle")
     | {"relu6": F.relu6, "hardtanh": F.hardtanh, "signbit": lambda x: x.signbit() & ~x.isnan()}
     | {"clamp": lambda x: (x.clamp(-2, 3), x.clip(max=1), x.clamp_min(0), x.clamp_max(0))}
     | {"nan_to_num": lambda x: x.nan_to_num(1, 2, 3)},

@@ -107,14 +107,14 @@ def test_a_launch_has_its_own_buffers_and_stays_within_them(buffers, message, tm
 
 
 class Tally(nn.Module):
-    """The device adds to its rows. A call with one row also sorts them all, on the host."""
+    """The device adds to its rows. A call with one row also reads them all, on the host."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("rows", torch.full((8, 64), 1 + 2**-10).half())
 
     def forward(self, at, x):
-        seen = self.rows.sort(0).values if len(at) == 1 else x
+        seen = self.rows.nextafter(x) if len(at) == 1 else x
         self.rows.index_copy_(0, at, x)
         return self.rows.sum(0), seen
 

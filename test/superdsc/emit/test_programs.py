@@ -57,10 +57,10 @@ def test_every_file_meets_the_schemas(model, schema, tmp_path):
 
 
 def test_host_ops_are_exported_as_text(tmp_path):
-    module, (x,) = small_models.sorter()
-    with pytest.warns(match="sort"):
+    module, (x,) = small_models.gamma()
+    with pytest.warns(match="lgamma"):
         ktir.compile(module, (x,)).export_superdsc(tmp_path)
-    assert "sort" in (tmp_path / manifest(tmp_path)["host"]).read_text()
+    assert "lgamma" in (tmp_path / manifest(tmp_path)["host"]).read_text()
     assert error(ktir.superdsc.run(tmp_path, x)[0], module(x.float()).numpy()) < 5e-3
 
 

@@ -16,7 +16,7 @@ def error(result, reference):
 @pytest.mark.parametrize("schema", ["lean", "classic"])
 def test_host_functions_run_between_launches(schema, tmp_path):
     def function(ids, table, w):
-        return torch.sort(table[ids + 1] @ w).values * 2
+        return (table[ids + 1] @ w).abs().add(1).lgamma() * 2
 
     torch.manual_seed(0)
     args = torch.tensor([3, 0, 8]), torch.randn(10, 70), torch.randn(70, 20)
