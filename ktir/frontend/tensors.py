@@ -41,7 +41,7 @@ def cast_dtype(value: TensorLike, dtype: torch.dtype | None) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     dtype = NUMPY_DTYPES[torch_dtype(tensor)]
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         found = f"one on {tensor.device} with layout {tensor.layout}"
         raise Error(f"expected a dense tensor with its values on the CPU, but got {found}")
     tensor = tensor.detach().resolve_conj().resolve_neg()

@@ -23,7 +23,6 @@ BLOCK_ELEMENTS = (1 << 17, 1 << 20)
 """How much of the right operand is widened at a time: little for a few rows, when the time goes
 into reading it, and more for many rows, which BLAS packs again on each call."""
 _ELEMENTS_PER_ROW = 1 << 13
-_FEW_ROWS = 64
 
 
 def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
@@ -33,10 +32,6 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
     rows = tuple(axis for axis in left.order if axis not in batch + depth)
     columns = tuple(axis for axis in right.order if axis not in batch + depth)
     element = (left.rounding or left.element).wide
-    match right.order:
-        case (*_, column, inner) if column in columns and inner in summed:
-            if prod(left.shape[axis] for axis in rows) * left.shape[inner] ** 2 <= _FEW_ROWS:
-                return _contract_interleaved(tape, left, right, summed, inner)
 
     def pack(tensor: Strided, first: Shape, second: Shape) -> Strided:
         """A stack of dense matrices, transposed if that keeps the fastest axis fastest."""
@@ -62,7 +57,7 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
     def dense(order: Shape, held: Element = element) -> Strided:
         return tape.allocate(left.shape, _only(left.shape, order), order, held)
 
-    is_ours = products.can_multiply(left, right, rows, columns)
+    is_ours = products.can_multiply(left, right, depth, rows, columns)
     product: Callable[..., object] = products.multiply_in_numpy if is_ours else np.matmul
     if is_ours and jit.is_on():
         factors, held = left, left.rounding or left.element
@@ -77,24 +72,6 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
         result = dense(batch + rows + columns)
         multiply(pack(left, rows, depth), right, result)
     return result
-
-
-def _contract_interleaved(
-    tape: "Tape", left: Strided, right: Strided, summed: Shape, inner: int
-) -> Strided:
-    """For a right operand with a few terms of each sum side by side, as narrow weights have.
-
-    Prising those apart is slower than to take them as more columns, take their factors as more
-    rows, and add up the diagonal.
-    """
-    shape, apart = (left.shape[inner], *left.shape), [left.strides[inner], *left.strides]
-    apart[inner] = 0
-    rest = tuple(axis for axis in summed if axis != inner)
-    factors = left.viewed(shape, tuple(apart)), right.viewed(shape, (0, *right.strides))
-    crossed = contract(tape, *factors, rest)
-    across, *diagonal = crossed.strides
-    diagonal[inner] += across
-    return tape.reduce(np.add, crossed.viewed(left.shape, tuple(diagonal)), (inner,))
 
 
 def _only(shape: Shape, axes: Shape) -> Shape:

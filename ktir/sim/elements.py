@@ -150,6 +150,27 @@ FP8 = replace(
         %small = arith.extf %half : !halves to !floats
         %factor = arith.sitofp #256 : !words to !floats
         %wide = arith.mulf %small, %factor : !floats""",
+    # Adding 2**14 rounds a subnormal to a multiple of 2**-9. Too large a value becomes NaN, 0x7F.
+    narrow="""
+        %word = arith.bitcast %wide : !floats to !words
+        %magnitude = arith.andi %word, #0x7FFFFFFF : !words
+        %kept = arith.shrui %magnitude, #20 : !words
+        %odd = arith.andi %kept, #1 : !words
+        %bias = arith.addi %odd, #0x7FFFF : !words
+        %biased = arith.addi %magnitude, %bias : !words
+        %nearest = arith.shrui %biased, #20 : !words
+        %rebiased = arith.subi %nearest, #960 : !words
+        %normal = arith.minsi %rebiased, #0x7F : !words
+        %absolute = arith.bitcast %magnitude : !words to !floats
+        %lifted = arith.addf %absolute, #16384.0 : !floats
+        %lifted_word = arith.bitcast %lifted : !floats to !words
+        %subnormal = arith.andi %lifted_word, #0xF : !words
+        %is_small = arith.cmpi ult, %magnitude, #0x3C800000 : !words
+        %code = arith.select %is_small, %subnormal, %normal : !flags, !words
+        %high = arith.shrui %word, #24 : !words
+        %sign = arith.andi %high, #0x80 : !words
+        %signed = arith.ori %code, %sign : !words
+        %stored = arith.trunci %signed : !words to !bits""",
 )
 WHOLE = replace(
     _plain("i8 as f32", np.int8, np.float32),

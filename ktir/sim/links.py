@@ -1,7 +1,6 @@
 """How the cards of one model reach each other."""
 
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,14 +49,17 @@ class LockStep(NamedTuple):
 
 def run_together(runs: Sequence[Steps], link: Link) -> list[Array]:
     """Take each card from one collective to the next in turn. Gives the first one's results."""
-    with np.errstate(all="ignore"), ExitStack() as stack:
-        sent = [next(stack.enter_context(closing(run))) for run in runs]
-        while True:
-            received, sent, results = link.gather(sent), [], []
-            for run in runs:
-                try:
-                    sent.append(run.send(received))
-                except StopIteration as end:
-                    results.append(end.value)
-            if results:
-                return list(results[0])
+    try:
+        with np.errstate(all="ignore"):
+            sent, results = [next(run) for run in runs], []
+            while not results:
+                received, sent = link.gather(sent), []
+                for run in runs:
+                    try:
+                        sent.append(run.send(received))
+                    except StopIteration as end:
+                        results.append(end.value)
+            return list(results[0])
+    finally:
+        for run in reversed(runs):
+            run.close()

@@ -92,9 +92,9 @@ class Simulator:
         self._observer, workspace = ProgramObserver(self.target, chose_dl16), Workspace()
         self._plain_tape = partial(Tape, workspace)
         self._hot_tape = partial(Tape, workspace, is_hot=True)
-        self._stretches = [
-            (kind, list(ops)) for kind, ops in groupby(self.main.blocks[0].ops, _kind_of)
-        ]
+        # A buffer depends on nothing, and would only cut a stretch of the host's ops in two.
+        ordered = sorted(self.main.blocks[0].ops, key=lambda op: op.name != BufferOp.OPERATION_NAME)
+        self._stretches = [(kind, list(ops)) for kind, ops in groupby(ordered, _kind_of)]
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
 

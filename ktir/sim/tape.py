@@ -43,6 +43,7 @@ Site = tuple[Op | None, Op]
 
 _WORTH_FUSING = 1 << 14
 _LONGEST = 1 << 17
+_SHORT_RUN = 4
 _MOST_TERMS = 1 << 33
 
 
@@ -209,7 +210,12 @@ class Tape:
             rows = self.allocate(left, left, (), tensor.element).array()
             self.record(partial(function.reduce, array, reduced[:-1], out=rows, keepdims=True))
             array, reduced = rows, reduced[-1:]
+        others: list[Array] = []
+        if reduced == (array.ndim - 1,) and 1 < sizes[-1] <= _SHORT_RUN:  # a term at a time
+            array, *others = np.split(array, sizes[-1], -1)
         self.record(partial(function.reduce, array, reduced, out=out, keepdims=True))
+        for term in others:
+            self.record(partial(function, out, term, out=out))
         return result
 
     def contract(self, left: Strided, right: Strided, axes: Shape) -> Strided:
@@ -309,6 +315,9 @@ def _in_numpy(function: Pointwise, tensors: Sequence[Strided], result: Strided) 
     sizes, *steps = coalesce(result.extents, result.strides, *strides)
     out, *arrays = (t.array(sizes, s) for t, s in zip([result, *tensors], steps, strict=True))
     if isinstance(function, np.ufunc):
+        if out.ndim > 1 and sizes[-1] <= _SHORT_RUN:  # NumPy would start a loop for each run
+            out, *arrays = (np.moveaxis(each, -1, 0) for each in (out, *arrays))
+            return partial(function, *arrays, out=out, order="C")
         return partial(function, *arrays, out=out)
     if function is np.where and arrays[1].dtype == arrays[2].dtype == out.dtype:
         bits = [array.view(f"i{out.itemsize}") for array in (out, *arrays[1:])]

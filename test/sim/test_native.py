@@ -1,9 +1,11 @@
 """Compiled formulas and matrix products against NumPy, on a tape of their own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from ktir.sim.elements import BF16, BOOL, DL16, F16, F32, element_of
+from ktir.sim.elements import BF16, BOOL, DL16, F16, F32, FP8, WHOLE, element_of
 from ktir.sim.grid import grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
 from ktir.sim.native import products
@@ -132,9 +134,24 @@ def test_products_of_whole_numbers_are_exact(tape, batch, rows, terms, columns, 
     a = a.transpose(0, 2, 1, 3) if transposed else a.transpose(0, 2, 1, 3).copy()
     b = random.integers(-8, 9, (batch, 1, terms, columns)).astype(dtype)
     left, right = (tape.spread(tensor(x), (batch, rows, terms, columns)) for x in (a, b))
-    assert products.can_multiply(left, right, (-3,), (-1,))
+    assert products.can_multiply(left, right, (-2,), (-3,), (-1,))
     ours = played(tape, tape.contract(left, right, (-2,)).sliced(-2, 0, 1))
     np.testing.assert_array_equal(ours[:, :, 0], a[..., 0].astype(int) @ b[:, 0].astype(int))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize(("element", "side_by_side"), [(WHOLE, 2), (WHOLE, 4), (FP8, 2), (F16, 2)])
+def test_products_read_interleaved_weights_where_they_lie(tape, rows, element, side_by_side):
+    random, shape = np.random.default_rng(0), (rows, 400, 128, side_by_side)
+    a = random.integers(-8, 9, (rows, 400, 1, side_by_side))
+    b = random.integers(-8, 9, (1, *shape[1:]))
+    left, right = (
+        tape.spread(replace(tensor(x.astype(element.storage)), element=element), shape)
+        for x in (a, b)
+    )
+    assert products.can_multiply(left, right, (-3, -1), (-4,), (-2,))
+    ours = played(tape, tape.contract(left, right, (-3, -1)).sliced(-3, 0, 1).sliced(-1, 0, 1))
+    np.testing.assert_array_equal(ours[:, 0, :, 0], np.einsum("rki,kci->rc", a[:, :, 0], b[0]))
 
 
 @pytest.mark.parametrize("dtype", ["e", "f"])

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ktir.sim.elements import BF16, DL16, F16, F32
+from ktir.sim.elements import BF16, DL16, F16, F32, FP8
 from ktir.sim.memory import Place
 from ktir.sim.native import copies
 from ktir.sim.tensors import Strided, reshaped_strides
@@ -37,7 +37,7 @@ def test_widening_every_code(element, step):
     assert_same_bits(converted(stored, element, F32, step=step), element.decode(stored), F32)
 
 
-@pytest.mark.parametrize(("element", "step"), list(product(HALVES, (1, 2))), ids=str)
+@pytest.mark.parametrize(("element", "step"), list(product((*HALVES, FP8), (1, 2))), ids=str)
 @np.errstate(invalid="ignore")
 def test_narrowing_on_and_beside_every_tie(element, step):
     ties = np.array([0, 0x1000, 0x2000, 0x3000, 0x6000, 0x8000, 0x10000], np.uint32)

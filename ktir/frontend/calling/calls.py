@@ -5,8 +5,9 @@ import hashlib
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.modules import module as every_module
@@ -18,6 +19,10 @@ from ktir.frontend.capture.precision import matmul_precision
 from ktir.frontend.tensors import TensorLike, torch_dtype
 
 T = TypeVar("T")
+Names = tuple[tuple[str, ...], tuple[str, ...]]
+"""The names of a function's positional parameters, and then those of all its parameters."""
+
+_PARAMETERS = WeakKeyDictionary[FunctionType, dict[bool, Names]]()
 
 GLOBAL_HOOKS = every_module._global_forward_pre_hooks, every_module._global_forward_hooks
 
@@ -35,17 +40,16 @@ class Spec(NamedTuple):
             steps = tuple(abs(step) // tensor.itemsize for step in tensor.strides)
         else:
             steps = tensor.stride() if tensor.layout == torch.strided else (0,) * tensor.ndim
-        strides = tuple(step * (size > 1) for size, step in zip(tensor.shape, steps, strict=True))
-        is_meta = getattr(tensor, "is_meta", False)
-        return cls(tuple(tensor.shape), torch_dtype(tensor), strides, is_meta)
+        if min(shape := tuple(tensor.shape), default=2) < 2:
+            steps = tuple(step * (size > 1) for size, step in zip(shape, steps, strict=True))
+        return cls(shape, torch_dtype(tensor), steps, getattr(tensor, "is_meta", False))
 
 
 class Call:
     """Describes one call of a model, and keeps none of the caller's tensors."""
 
     def __init__(self, model: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
-        every = _parameters(model)
-        self.parameters = tuple(p.name for p in every.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        self.parameters, every = _parameters(getattr(model, "forward", model))
         self.positional = len(args)
         # In the order of the model's parameters, since IR and exports take tensors by position.
         kwargs = {name: kwargs[name] for name in every if name in kwargs} | kwargs
@@ -102,12 +106,23 @@ def by_name(names: Sequence[str], args: Sequence[T], kwargs: dict[str, T]) -> di
     return positional | kwargs
 
 
-def _parameters(model: object) -> Mapping[str, inspect.Parameter]:
-    function = getattr(model, "forward", model)
+def _parameters(function: object) -> Names:
+    """Reading a signature takes longer than a small model's run, so each function's is kept."""
+    plain = function.__func__ if type(function) is MethodType else function
+    if type(plain) is not FunctionType:
+        return _read_parameters(function)
+    known, is_method = _PARAMETERS.setdefault(plain, {}), plain is not function
+    if is_method not in known:
+        known[is_method] = _read_parameters(function)
+    return known[is_method]
+
+
+def _read_parameters(function: object) -> Names:
     try:
-        return inspect.signature(function).parameters if callable(function) else {}
+        every = inspect.signature(function).parameters if callable(function) else {}
     except (TypeError, ValueError):
-        return {}
+        return (), ()
+    return tuple(p.name for p in every.values() if p.kind <= p.POSITIONAL_OR_KEYWORD), tuple(every)
 
 
 def _identities(tree: Tree) -> list[object]:

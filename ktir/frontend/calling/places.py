@@ -5,7 +5,6 @@ and may share memory with other results, with an argument or with a tensor of th
 write would show the difference, so the values are moved to where PyTorch would have had them.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +16,6 @@ from torch import Tensor
 from ktir.frontend.calling.calls import Spec
 from ktir.frontend.fx_passes.functional import storages
 from ktir.frontend.tensors import to_numpy, to_torch, torch_dtype
-from ktir.machine.formats import Array
 
 Size: TypeAlias = int | sympy.Expr
 """A number, or for a program whose sizes vary a formula."""
@@ -135,21 +133,21 @@ def places_of(results: Sequence[object], bases: Mapping[int, Base]) -> list[Plac
 
 
 def rebuild(
-    arrays: Sequence[Array], places: Sequence[Place], base_of: Callable[[Place], object]
+    results: Sequence[Tensor], places: Sequence[Place], base_of: Callable[[Place], object]
 ) -> dict[int, Tensor]:
     """The results that are not in their places yet, by position, each as a tensor that is.
 
     `base_of` gives the tensor or the array that a place lies in, or None if it is not at hand.
     """
-    members = Counter(place.number for place in places if place.kind == "new")
+    shared = {x.number for n, x in enumerate(places) if x.kind == "new" and x.number != n}
     moved, groups = dict[int, Tensor](), dict[int, dict[int, Tensor]]()
     for n, place in enumerate(places):
-        if len(place.strides) != (values := to_torch(arrays[n])).ndim:
+        if len(place.strides) != (values := results[n]).ndim:
             continue
         if place.kind != "new":
             if (view := _view_of(base_of(place), place, values)) is not None:
                 moved[n] = view.conj() if place.conjugates else view
-        elif members[place.number] > 1 or (place.offset, place.strides) != (0, values.stride()):
+        elif place.number in shared or (place.offset, place.strides) != (0, values.stride()):
             groups.setdefault(place.number, {})[n] = values
     for group in groups.values():
         memory = _allocate([(values, places[n]) for n, values in group.items()])
@@ -157,7 +155,7 @@ def rebuild(
         bases = {values.dtype: memory.view(values.dtype).detach() for values in group.values()}
         for n, values in reversed(group.items()):
             moved[n] = _view(bases[values.dtype], values, places[n], 0)
-            to_numpy(moved[n])[...] = arrays[n]  # torch would refuse an expanded one
+            to_numpy(moved[n])[...] = to_numpy(values)  # torch would refuse an expanded one
     return moved
 
 

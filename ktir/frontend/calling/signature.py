@@ -1,7 +1,7 @@
 """How a Python call maps to the tensors of `main`, and its results back."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,6 +68,8 @@ class Signature:
     described: dict[str, str | None] | None = None
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
+    _matched: set[Hashable] = field(default_factory=set, init=False, compare=False, repr=False)
+    """The form of the last call that matched, since the next is likely to have the same."""
 
     def flatten(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[HostTensor]:
         named = self._named(by_name(self.parameters, args, kwargs))
@@ -87,14 +89,18 @@ class Signature:
 
     def match(self, tree: Tree, specs: Sequence[Spec]) -> None:
         """Raise unless these arguments have the shapes and constants that were compiled for."""
-        self._named(dict.fromkeys(tree.keys))
         if self.described is not None:
             _check_described(self.described, describe(tree))
+        if (form := (trees.hashable(tree), *specs)) in self._matched:
+            return
+        self._named(dict.fromkeys(tree.keys))
         _check_leaves(self.arguments, tree, is_loaded=self.binding is None)
         paths = (path for path, leaf in tree.paths() if leaf.kind == "tensor")
         found = sorted(zip(paths, specs, strict=True), key=lambda pair: pair[0])
         for input, (_, spec) in zip(sorted(self.inputs, key=_name), found, strict=True):
             _check_tensor(input, spec)
+        self._matched.clear()
+        self._matched.add(form)
 
     def accept(self, arrays: Sequence[Array]) -> None:
         verdicts = arrays[-1] if self.guards else ()
@@ -121,9 +127,10 @@ class Signature:
         given: dict[int, object] = {}
         if call is not None:
             named = self._named(by_name(self.parameters, *call))
-            given = dict(enumerate(x for _, x, _ in trees.nodes(named, trees.flatten(named)[1])))
-        moved = rebuild(cast, self.places, partial(self._base_of, given, weights or {}))
-        tensors = [moved[n] if n in moved else to_torch(x) for n, x in enumerate(cast)]
+            given = dict(enumerate(trees.parts(named)))
+        tensors = list(map(to_torch, cast))
+        moved = rebuild(tensors, self.places, partial(self._base_of, given, weights or {}))
+        tensors = [moved.get(n, x) for n, x in enumerate(tensors)]
         plain = (to_numpy(moved[n]) if n in moved else x for n, x in enumerate(cast))
         outputs: list[object] = [*(tensors if like_torch else plain)]
         if call is not None:

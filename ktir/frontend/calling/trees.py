@@ -125,8 +125,17 @@ def _attributes(container: object) -> dict[Attribute, object]:
     own = getattr(container, "__dict__", {})
     if own is container:
         return {_ITSELF: None}
+    if not own:
+        return {}
     is_output = dataclasses.is_dataclass(container)  # of Hugging Face's, whose fields are items
     return {} if is_output else {Attribute(name): value for name, value in own.items()}
+
+
+def parts(value: object) -> list[object]:
+    """Lists each part of a value, in the order of `nodes`."""
+    found: list[object] = []
+    flatten(value, found.append)
+    return found
 
 
 def nodes(value: object, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:

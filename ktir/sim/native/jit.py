@@ -188,6 +188,10 @@ class Code:
     def repeat(self, pointer: str, scalar: str) -> str:
         """Loads one element into every lane."""
         value = self.op(f"llvm.load {pointer} {{alignment = 1}} : !llvm.ptr -> {scalar}")
+        return self.spread(value, scalar)
+
+    def spread(self, value: str, scalar: str) -> str:
+        """Puts one value in every lane."""
         blank = self.op(f"llvm.mlir.poison : {self.of(scalar)}")
         first = self.op(f"llvm.insertelement {value}, {blank}[%c0 : i64] : {self.of(scalar)}")
         return self.op(

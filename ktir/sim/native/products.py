@@ -86,13 +86,21 @@ _APART = """
     %r = arith.addf %product, %c : !floats"""
 
 
-def can_multiply(left: Strided, matrix: Strided, rows: Shape, columns: Shape) -> bool:
+def can_multiply(left: Strided, matrix: Strided, depth: Shape, rows: Shape, columns: Shape) -> bool:
     """Decides by shapes and layouts, since the order of a sum must be the same on every run."""
     return (
         _work(matrix.count, prod(left.shape[axis] for axis in rows)) >= LEAST_WORK
         and left.element.wide is matrix.element.wide is F32
-        and can_read(matrix, columns, _COLUMNS)
+        and can_read(matrix, columns, _COLUMNS, _interleaved(matrix, depth))
     )
+
+
+def _interleaved(matrix: Strided, depth: Shape) -> int:
+    """Counts the terms of one sum that lie side by side, as 2 do in a stick of int8 weights."""
+    inner, *outer = matrix.order[::-1] or (0,)
+    count = matrix.shape[inner] if inner in depth and matrix.strides[inner] == 1 else 1
+    fits = count * matrix.element.size in (2, 4)
+    return count if fits and all(matrix.strides[axis] % count == 0 for axis in outer) else 1
 
 
 def _work(elements: int, rows: int) -> int:
@@ -100,9 +108,9 @@ def _work(elements: int, rows: int) -> int:
     return elements * max(rows, _FEW_ROWS)
 
 
-def can_read(tensor: Strided, axes: Shape, lanes: int = LANES) -> bool:
+def can_read(tensor: Strided, axes: Shape, lanes: int = LANES, step: int = 1) -> bool:
     """Whether the last of the axes lies in whole vectors of a type that compiled code knows."""
-    in_vectors = axes and tensor.strides[axes[-1]] == 1 and tensor.shape[axes[-1]] % lanes == 0
+    in_vectors = axes and tensor.strides[axes[-1]] == step and tensor.shape[axes[-1]] % lanes == 0
     return bool(in_vectors and tensor.element.widen and not tensor.rounding)
 
 
@@ -143,7 +151,7 @@ def multiply(
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
     tile = (1, _COLUMNS) if height <= _FEW_ROWS else (_STRIP, strip_width())
-    job = Job(_compile(left.element, matrix.element, *tile), parts)
+    job = Job(_compile(left.element, matrix.element, _interleaved(matrix, depth), *tile), parts)
     a, b, c = (each.place for each in tensors)
     return Aimed(lambda: job.on(address_of(shape), a.address, b.address, c.address))
 
@@ -156,7 +164,7 @@ def strip_width() -> int:
 
 
 @cache
-def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Kernel:
+def _compile(left: Element, right: Element, interleaved: int, strip: int, width: int) -> jit.Kernel:
     """A strip of one row widens the matrix in registers, and taller ones share a widened panel.
 
     A strip that overhangs its block repeats the last row.
@@ -169,10 +177,24 @@ def _compile(left: Element, right: Element, strip: int, width: int) -> jit.Kerne
         return code.op("arith.addi %first, %j : i64")
 
     def stick_of_matrix(code: jit.Code) -> str:
-        at = code.at("%matrix", code.entry("%steps", term(code)))
-        for line in range(0, _COLUMNS * right.size, 64):
+        # Interleaved terms are loaded together, as one integer, and ours is shifted out of it.
+        offset, size = code.entry("%steps", term(code)), interleaved * right.size
+        within = code.op(
+            f"arith.andi {offset}, {code.op(f'arith.constant {size - 1} : i64')} : i64"
+        )
+        at = code.at("%matrix", code.op(f"arith.subi {offset}, {within} : i64"))
+        for line in range(0, _COLUMNS * size, 64):
             code.prefetch(at, _AHEAD + line)
-        return code.widen(right, code.load(at, f"i{right.size * 8}"))
+        stored = code.load(at, whole := f"i{size * 8}")
+        if interleaved > 1:
+            narrow = code.op(f"arith.trunci {within} : i64 to {whole}")
+            bits = code.op(
+                f"arith.muli {narrow}, {code.op(f'arith.constant 8 : {whole}')} : {whole}"
+            )
+            stored = code.op(f"arith.shrui {stored}, {code.spread(bits, whole)} : {code.of(whole)}")
+            one = code.of(f"i{right.size * 8}")
+            stored = code.op(f"arith.trunci {stored} : {code.of(whole)} to {one}")
+        return code.widen(right, stored)
 
     if strip == 1:
         columns = stick_of_matrix(terms)

@@ -7,6 +7,7 @@ nothing has been posted for a millisecond or so.
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,7 +16,8 @@ from struct import pack
 
 from ktir.sim.native.jit import Kernel
 
-THREADS = min(os.cpu_count() or 1, 16)
+_CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+THREADS = min(_CPUS, 16)
 
 # The board holds a lock, the number of parts that nobody has taken, the number that are done, and
 # the posted job. A job holds a kernel, its arguments, the number of its parts, and those parts.
