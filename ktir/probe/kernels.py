@@ -5,6 +5,7 @@ one that Torch-Spyre's work division makes.
 """
 
 import csv
+import re
 from collections.abc import Iterator
 from math import inf, prod
 from pathlib import Path
@@ -67,6 +68,9 @@ def read_timings(path: Path) -> tuple[list[Kernel], float | None]:
                 raise Error(f"there is no column {missing[0]!r}; line 1 names them, with commas")
             if None in row or None in row.values():  # as when a time has a decimal comma
                 raise Error("it must have one cell for each column")
+            row = {name: row[name].strip().lower() for name in COLUMNS}
+            if not set(row["lx"].split("+")) <= {"", "on", "off", "none", "a", "out"}:
+                raise Error(f"lx must be on, off, none, a, out or a+out, but is {row['lx']!r}")
             time_us, is_gap = float(row["kernel_us"]), row["op"] == LAUNCH_GAP
             if not (0 < time_us < inf or (is_gap and time_us == 0)):
                 raise Error(f"kernel_us must be a positive time, but is {time_us}")
@@ -82,11 +86,13 @@ def read_timings(path: Path) -> tuple[list[Kernel], float | None]:
 
 
 def _count(row: Row, column: str, most: float = inf) -> int:
-    if not row[column].strip().isdecimal() or int(row[column]) < 1:
+    """pandas writes 64 as 64.0 in a column that has empty cells."""
+    whole = re.fullmatch(r"(\d+)(\.0)?", row[column])
+    if not whole or (count := int(whole[1])) < 1:
         raise Error(f"{column} must be a positive integer, but is {row[column]!r}")
-    if int(row[column]) > most:
+    if count > most:
         raise Error(f"{column} must be at most {most}, but is {row[column]}")
-    return int(row[column])
+    return count
 
 
 def kernel_of(row: Row) -> Kernel:
