@@ -114,7 +114,8 @@ comparisons and extremes; any other op there is a graph break.
 Where a model widens float16 values, works on them and rounds them again, its products, sums of two,
 means, `rsqrt`, `silu` and `sigmoid` are done in DL16, with 10 bits and magnitudes from 1e-9 to 8e9.
 Differences, running sums, exponentials other than decays, and the squares of computed values stay
-in float32.
+in float32. So does all that leads to a difference or an exponential, to a sine, a logarithm
+or a softmax, or to a float32 result, back to the last matrix product.
 
 ## Rules
 

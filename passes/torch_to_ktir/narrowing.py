@@ -7,6 +7,8 @@ Models widen a tensor, work on it and round it again, as in a norm or a state-sp
 The product is then rounded to DL16 at once, so it takes half the bytes and no conversions. That is
 done only for ops whose error stays in proportion to their operands. So a difference, a running sum
 and an exponential stay in float32, and so does any op on a large tensor that is truly float32.
+So does all that leads to a float32 result, or to an op that would magnify the rounding: an angle
+of 999 in ten bits has no sine to speak of.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +18,7 @@ from math import isinf, prod
 
 from ktir.dialect.aten import AtenFunction, Call, Slot, leaves, substitute
 from ktir.machine.formats import DL16, F16
-from ktir.passes.torch_to_ktir.dims import Cast
+from ktir.passes.torch_to_ktir.dims import Cast, Convolution, Product
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.moves import arange, concatenate
 from ktir.passes.torch_to_ktir.narrow import in_dl16
@@ -45,6 +47,7 @@ class Narrowing:
                 x in self._rounded or (x and is_cast and x.dtype == FLOAT16) for x in call.results
             ):
                 self._rounded.update(x for x in leaves(call.args, Slot) if x.dtype == FLOAT32)
+        self._rounded -= _needed_in_full(function)
         for call in function.calls:
             op, first = op_named(call.name), next(leaves(call.args, Slot), None)
             is_half = first and (first.dtype == FLOAT16 or first in self._widened)
@@ -74,6 +77,27 @@ class Narrowing:
             return name == _FILL and (args[0].producer or ("",))[0] == _CUMSUM
         is_square = "pow" in call.name or call.args[1:2] == call.args[:1]
         return not is_square or call.args[0] in self._widened
+
+
+def _needed_in_full(function: AtenFunction) -> set[Slot]:
+    """Gives the values whose every bit may show. A product rounds its operands in any case."""
+    makers = {x: call for call in function.calls for x in call.results}
+
+    def is_decay(call: Call) -> bool:
+        fill = makers.get(call.args[0]) if call.name == "aten.exp" else None
+        sums = makers.get(fill.args[0]) if fill and fill.name == _FILL else None
+        return sums is not None and sums.name == _CUMSUM
+
+    needed = {x for x in function.results if x.dtype == FLOAT32}
+    for call in reversed(function.calls):
+        op = op_named(call.name)
+        if isinstance(op.dims, Product | Convolution):
+            needed.difference_update(call.results)
+            continue
+        is_steady = op.lazy or isinstance(op.dims, Cast) or call.name in _STEADY or is_decay(call)
+        if not is_steady or not needed.isdisjoint(call.results):
+            needed.update(x for x in leaves(call.args, Slot) if x.dtype == FLOAT32)
+    return needed
 
 
 def _may_round(args: Sequence[object]) -> bool:
@@ -134,3 +158,7 @@ _FORMS: dict[str, Callable[..., Tensor | None]] = {
     **{f"aten.{n}": partial(pointwise, n) for n in ("silu", "sigmoid", "exp")},
     "aten.rsqrt": rsqrt,
 }
+_STEADY = {*_FORMS, _CUMSUM} - {"aten.exp"}
+_STEADY |= {f"aten.{name}" for name in ("div.Tensor", "neg", "sqrt", "sum.dim_IntList", "tanh")}
+_STEADY |= {f"aten.{name}" for name in ("relu", "where.self", "tril", "triu", "stack")}
+"""The ops whose results are about as exact as their operands."""

@@ -48,6 +48,24 @@ def test_what_needs_the_range_of_float32_stays_in_it(name):
     torch.testing.assert_close(result, function(x), rtol=1e-2, atol=0)
 
 
+MAGNIFIED = {
+    "an angle": lambda x: (x.float() * 333.3).sin().half(),
+    "a logarithm near 1": lambda x: (x.float() * 1e-4 + 1).log().half(),
+    "a difference": lambda x: ((x.float() + 300).pow(2) - (x.float() + 299).pow(2)).half(),
+    "a softmax": lambda x: (x.float() * 0.3 + 500).softmax(-1).half(),
+    "a result that is rounded too": lambda x: torch.cat(
+        [y := x.float() * 9e8 * 30, y.rsqrt().half()]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MAGNIFIED)
+def test_what_would_show_the_rounding_gets_float32(name):
+    x, function = torch.linspace(1, 9, 256).view(2, 128).half(), MAGNIFIED[name]
+    result, expected = ktir.compile(function, x, fast_math=True, strict=True)(x), function(x)
+    torch.testing.assert_close(result, expected, rtol=0, atol=5e-3 * float(expected.abs().max()))
+
+
 class Mixer(torch.nn.Module):
     def __init__(self):
         super().__init__()

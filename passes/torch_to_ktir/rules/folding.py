@@ -10,6 +10,7 @@ from ktir.dialect.aten import Slot
 from ktir.machine.formats import F16
 from ktir.passes.torch_to_ktir.dims import Pointwise
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
+from ktir.passes.torch_to_ktir.narrow import in_dl16
 from ktir.passes.torch_to_ktir.quantize import scheme_for
 from ktir.passes.torch_to_ktir.table import OPS, idiom, op_named
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor
@@ -34,7 +35,15 @@ def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _times(weight: Tensor, factor: Operand) -> Tensor:
-    return (weight.to(FLOAT32) * factor).to(weight.dtype)
+    """The result stays float32 on the host, since it may be beyond the range of float16."""
+    return weight.to(FLOAT32) * factor
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Slot) -> Tensor:
+    """A weight that `_times` has changed goes to the device as DL16."""
+    if weight.dtype == FLOAT32:
+        weight = replace(in_dl16(weight), is_wide=False)
+    return OPS[LINEAR].result(x, weight, bias, out=out)
 
 
 @contextmanager
@@ -50,23 +59,23 @@ def _in_place_of(x: Tensor) -> Iterator[None]:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = Slot((*x.shape[:-1], weight.shape[0]), x.dtype)
-    parts = in_parts(x, weight, bias, out=out)
-    return parts or OPS[LINEAR].result(x, weight, bias, out=out)
+    return _in_parts(x, weight, bias, out) or _product(x, weight, bias, out)
 
 
 @idiom("mul.Tensor")
 def multiplier(x: Tensor, factor: Operand, *, out: Slot) -> Tensor | None:
     """Under `fast_math`, `linear(x, w) * c` is `linear(x, w * c)`, which rounds the weight again.
 
-    A factor far from 1 could take a weight out of the range of float16.
+    A factor far from 1 could take a weight out of the range of DL16.
     """
     name, args = x.producer or ("", ())
     if name != LINEAR or not x.builder.options.fast_math or isinstance(factor, Tensor):
         return None
     if not _is_plain(*args) or not 1 / 16 <= abs(factor) <= 16:
         return None
+    rows, weight, bias = args
     with _in_place_of(x):
-        return _linear(args[0], _times(args[1], factor), args[2] and _times(args[2], factor))
+        return _linear(rows, _times(weight, factor), bias and _times(bias, factor).to(bias.dtype))
 
 
 @idiom("linear")
@@ -88,18 +97,21 @@ def in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Te
 
     Programs that share their weights must cut them alike, so those do without this.
     """
+    return _in_parts(x, weight, bias, out) if _is_plain(x, weight, bias) else None
+
+
+def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, out: Slot) -> Tensor | None:
     builder, (*rows, width) = x.builder, x.shape
     share = 2 * prod(rows) * width * SHARING_ROWS / builder.target.cores / builder.target.lx_bytes
     sticks, rest = divmod(width, SHARING_ROWS * F16.lanes)
     counts = [n for n in range(2, MOST_PARTS + 1) if sticks % n == 0 and share / n <= PART_OF_LX]
     if builder.options.shares_weights or rest or share <= 3 / 4 or not counts:
         return None
-    if not _is_plain(x, weight, bias) or not _has_own_columns(x):
+    if not _has_own_columns(x):
         return None
     total, size, first = None, width // counts[0], len(builder.steps)
     for start in range(0, width, size):
-        part = _columns(x, start, size).wide(), weight.slice(1, start, size), None
-        product = OPS[LINEAR].result(*part, out=out)
+        product = _product(_columns(x, start, size).wide(), weight.slice(1, start, size), None, out)
         total = product if total is None else total + product
     for step in builder.steps[first:]:  # The parts fit only if the cores share rows, as usual.
         if isinstance(step, Computed) and step.compute.opfunc.name == "batchmatmul":

@@ -42,6 +42,28 @@ def test_gains_and_multipliers_are_folded_only_under_fast_math(numerics, tmp_pat
         assert [op.opfunc for op in ops].count("mul") == count
 
 
+class Scaled(nn.Module):
+    def __init__(self, gain, size, factor):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gain = nn.Parameter((torch.rand(256) + 1) * gain) if gain else None
+        self.weight, self.factor = nn.Parameter(torch.randn(70, 256) * size), factor
+
+    def forward(self, x):
+        if self.gain is None:
+            return F.linear(x, self.weight) * self.factor
+        return F.linear(x * self.gain, self.weight)
+
+
+@pytest.mark.parametrize(
+    ("gain", "size", "factor", "spread"),
+    [(1e-5, 0.03, 1, 3000), (2e4, 3, 1, 1e-3), (None, 1e-5, 1 / 16, 3000), (None, 5e3, 16, 1e-3)],
+)
+def test_a_folded_weight_may_leave_the_range_of_float16(gain, size, factor, spread, tmp_path):
+    model, args = Scaled(gain, size, factor), ((torch.randn(9, 256) * spread).half(),)
+    assert "mul" not in [op.opfunc for op in checked(model, args, tmp_path, fast_math=True)]
+
+
 @pytest.mark.parametrize("fast_math", [False, True])
 def test_a_layer_too_wide_for_lx_is_taken_in_parts(fast_math, tmp_path):
     target, args = ktir.Target(cores=4, lx_bytes=1 << 16), (torch.randn(2, 15, 70).half(),)
