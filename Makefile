@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm
+TITAN := .venv-torchtitan
 TYPED := build/typed/ktir
 REV ?= HEAD
 QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_geometry.py \
@@ -9,7 +10,7 @@ QUICK := $(addprefix test/,test_imports.py machine/test_layout.py machine/test_g
 	planning/test_small_target.py planning/test_steps_pay.py sim/test_faults.py \
 	superdsc/emit/test_programs.py)
 
-.PHONY: demo quick test test-slow goldens models replay lint typecheck vllm test-vllm
+.PHONY: demo quick test test-slow goldens models replay lint typecheck vllm test-vllm test-torchtitan
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
@@ -36,6 +37,9 @@ vllm: $(VLLM)/.installed
 test-vllm: vllm
 	$(VLLM)/bin/pytest -q -m 'not models' test/integrations/vllm $(ARGS)
 
+test-torchtitan: $(TITAN)/.installed
+	$(TITAN)/bin/pytest -q -m slow test/integrations/test_torchtitan.py $(ARGS)
+
 replay: $(INSTALLED)
 	$(BIN)/python -m benchmarks.replay $(REV) $(ARGS)
 
@@ -59,4 +63,10 @@ $(VLLM)/.installed: pyproject.toml constraints.txt ktir/integrations/vllm/instal
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --editable '.[hf,dev]'
 	$(VLLM)/bin/python -m ktir.integrations.vllm.install
+	touch $@
+
+# torchtitan brings Triton and much else, which the other tests should not come to rely on.
+$(TITAN)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(TITAN)
+	$(TITAN)/bin/pip install --quiet --constraint constraints.txt --editable '.[hf,dev,torchtitan]'
 	touch $@

@@ -51,7 +51,7 @@ class RecompileWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn from the first line outside ktir."""
+    """Warn from the first line outside ktir and the wrappers that hide it from Dynamo."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-    inside = takewhile(lambda name: name.startswith("ktir."), names)
+    inside = takewhile(lambda name: name.startswith(("ktir.", "torch._dynamo.eval_frame")), names)
     warnings.warn(message, category, 1 + len(list(inside)))

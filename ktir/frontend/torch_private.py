@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import wrapt
 from torch import _TorchCompileInductorWrapper as DefaultBackend
 from torch._C import DisableTorchFunction
 from torch._C import _construct_storage_from_data_pointer as storage_at
@@ -221,6 +222,24 @@ def replace_accelerator_functions(**functions: Callable[..., object]) -> None:
     """Replaces the bindings that `torch.accelerator` calls."""
     for name, function in functions.items():
         setattr(torch._C, f"_accelerator_{name}", function)
+
+
+def replace_sharded_randomness(
+    device_type: str, region: Callable[[int, torch.Generator | None], AbstractContextManager[None]]
+) -> None:
+    """Has a `DTensor`'s random ops run in `region`, which is told where the local shard starts."""
+
+    def replace(module: Any) -> None:
+        theirs = (cls := module.OffsetBasedRNGTracker)._distribute_region
+
+        def either(tracker: Any, spec: Any, generator: torch.Generator | None = None) -> object:
+            if spec.mesh.device_type != device_type:
+                return theirs(tracker, spec, generator)
+            return region(tracker._compute_rng_offsets(spec)[0], generator)
+
+        cls._distribute_region = either
+
+    wrapt.register_post_import_hook(replace, "torch.distributed.tensor._random")
 
 
 def all_operators(namespace: str = "aten") -> Iterator[OpOverload]:

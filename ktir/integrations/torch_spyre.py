@@ -7,6 +7,7 @@ for the rest `_C.pyi`, `execution/kernel_runner.py` and `csrc/` at 9a6b71e4.
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,6 +29,8 @@ class TorchSpyre:
     poisons = False
 
     def __init__(self) -> None:
+        if "ktir.spyre" in sys.modules:
+            raise Error("the runtime torch-spyre needs a process that has not imported ktir.spyre")
         needs = {
             "the package torch_spyre is not installed": find_spec("torch_spyre"),
             "dbo-opt is not on the PATH": shutil.which("dbo-opt"),

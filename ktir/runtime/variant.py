@@ -136,7 +136,7 @@ class Variant:
         check: bool = False,
         changes: Changes | None = None,
     ) -> list[Array]:
-        arguments, simulator = self.bind(inputs), self._simulator
+        arguments, simulator = self.bind(inputs), self.simulator
         refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
         if check:
             cards.read_back(self.weights.values())
@@ -183,7 +183,7 @@ class Variant:
     def rehearsal(self, inputs: Sequence[HostTensor]) -> list[HostTensor]:
         """All the arguments of `main`, with copies in place of those that a run would change."""
         arguments = self.bind(inputs)
-        for n in self._simulator.written:
+        for n in self.simulator.written:
             arguments[n] = ArrayTensor(arguments[n].array().copy())
         return arguments
 
@@ -208,7 +208,7 @@ class Variant:
             return Evaluator(module)
 
     @property
-    def _simulator(self) -> Simulator | Team:
+    def simulator(self) -> Simulator | Team:
         if not self._built:
             with mlir_context():
                 self._built.append(self.simulator_of(self.stages["loops"]))

@@ -30,6 +30,10 @@ def on_card() -> Iterator[None]:
         _IS_ON_CARD.reset(token)
 
 
+def is_on_card() -> bool:
+    return _IS_ON_CARD.get()
+
+
 @contextmanager
 def unannounced() -> Iterator[None]:
     """Marks work that the simulator does for its own ends, and that a card would not do."""

@@ -31,7 +31,7 @@ def test_scripts_match_the_cpu(name):
     assert int(done.stdout) > 1000
 
 
-@pytest.mark.parametrize("name", ["tensors", "habits"])
+@pytest.mark.parametrize("name", ["tensors", "habits", "repeats"])
 def test_scripts_under_the_launcher(name):
     done = python("-m", "ktir.spyre", SCRIPTS / f"{name}.py")
     assert done.returncode == 0, done.stderr
@@ -67,6 +67,15 @@ def test_collectives_take_device_tensors(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(rank, range(2)))
     assert not any(done.returncode for done in runs), [done.stderr for done in runs]
+
+
+@pytest.mark.slow
+def test_what_scripts_for_the_card_call(monkeypatch):
+    monkeypatch.chdir(SCRIPTS)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    done = python("-m", "ktir.spyre", "-m", "for_the_card")
+    assert done.returncode == 0, done.stderr
+    assert "no module named no.such" in python("-m", "ktir.spyre", "-m", "no.such").stderr
 
 
 def test_a_slot_that_is_taken():

@@ -26,7 +26,7 @@ def matmul_precision() -> str:
     `torch.get_float32_matmul_precision` raises once a newer `fp32_precision` switch is set. The
     switch for CUDA's matmuls follows every way of setting it, old or new.
     """
-    return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+    return "high" if precision_switch("cuda", "matmul") == "tf32" else "highest"
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from ktir.frontend.torch_private import replace_accelerator_functions
 from ktir.layout import round_up
 from ktir.machine.formats import Array
-from ktir.sim.memory import Place
+from ktir.sim.ports import Block
 from ktir.target import STICK_BYTES, Target
 
 TARGET = Target()
@@ -37,7 +37,7 @@ _bytes, _blocks = _Statistic(), _Statistic()
 _failures = _Statistic()
 
 
-class Allocation(Place):
+class Allocation(Block):
     """The bytes of one storage. They count as whole sticks until the last view of them is gone."""
 
     __slots__ = ("_size", "shared")
@@ -75,7 +75,8 @@ def allocate(size: int) -> Allocation:
 def over(storage: torch.UntypedStorage) -> Allocation:
     """Makes the memory of a CPU storage part of the card's."""
     allocation = Allocation(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy())
-    allocation.shared = storage if storage.is_shared() else None
+    if storage.is_shared():
+        allocation.shared, allocation.is_private = storage, False
     return allocation
 
 

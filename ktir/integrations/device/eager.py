@@ -1,21 +1,25 @@
 """Running one op on device tensors: as a program if there is one, and otherwise on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from ktir.errors import Error, HostOpWarning, warn
+from ktir.frontend.capture.precision import matmul_precision
 from ktir.frontend.fx_passes.functional import out_of_place, parameters_of
 from ktir.frontend.torch_private import (
     OpOverload,
     OpOverloadPacket,
+    fresh_dispatch,
     pytree,
     schema_of,
     takes_numbers,
 )
 from ktir.integrations.device import programs
 from ktir.integrations.device.memory import CPU, NAME, count_copy, is_spyre, to_device, to_host
+from ktir.integrations.device.prepared import Prepared
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
@@ -26,13 +30,95 @@ _INDEXED = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 _INDEXED |= {aten._unsafe_index, aten._unsafe_index_put}
 """Ops whose indices may be on the CPU, on any device."""
 
+Operands = list[torch.Tensor | float]
+
 WARNED: set[OpOverloadPacket] = set()
 
 
+_MOST_CALLS = 256
+"""An op remembers this many prepared calls."""
+
+
+class Kernel:
+    """One op. A call that is like an earlier one goes straight to that one's plan."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self._op, self._calls = op, dict[Hashable, Prepared | None]()
+
+    @cached_property
+    def _pure(self) -> OpOverload | None:
+        """The op that gives this one's result as a new tensor, if that is all that it does."""
+        op, schema = self._op, schema_of(self._op)
+        if torch.Tag.nondeterministic_seeded in op.tags or op.overloadpacket in _COPIES:
+            return None
+        if not schema.is_mutable:
+            return op
+        writes = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+        is_in_place = _writes_first(op) and len(writes) == len(schema.returns) == 1
+        return out_of_place(op) if is_in_place and str(writes[0].type) == "Tensor" else None
+
+    @cached_property
+    def _takes_floats(self) -> bool:
+        return self._pure in programs.WITH_TENSORS
+
+    def run(self, *args: object, **kwargs: object) -> object:
+        if self._pure is not None:
+            operands: Operands = []
+            floats = self._takes_floats and getattr(args[0], "dtype", None) is torch.float32
+            facts = _facts((*args, *kwargs.values()), operands, floats)
+            key = facts, *kwargs, torch.get_default_dtype(), matmul_precision()
+            if (call := self._calls.get(key)) is None and key not in self._calls:
+                if len(self._calls) >= _MOST_CALLS:
+                    self._calls.pop(next(iter(self._calls)), None)
+                with fresh_dispatch():
+                    call = self._calls[key] = self._prepare(args, kwargs, operands)
+            if call:
+                try:
+                    return call(operands)
+                except Error:
+                    pass  # nothing was written, and the long way gives PyTorch's own error
+        with fresh_dispatch():
+            return run(self._op, *args, **kwargs)
+
+    def _prepare(
+        self, args: Sequence[object], kwargs: dict[str, object], operands: Operands
+    ) -> Prepared | None:
+        assert self._pure is not None
+        _require_one_device(self._op, args, kwargs)
+        args = _with_tensors_for_numbers(self._op, args)
+        given, options = pytree.tree_map_only(torch.device, _on_host, (args, kwargs))
+        form, tensors = programs.form_of(self._pure, given, options)
+        is_plain = all(x.numel() and not x.is_neg() and not x.is_complex() for x in tensors)
+        on_host = any(x.is_cpu and x.ndim for x in tensors)
+        if not tensors or len(tensors) != len(operands) or on_host or not is_plain:
+            return None
+        try:
+            return Prepared(self._pure, form, tensors, schema_of(self._op).is_mutable)
+        except Error:
+            return None
+
+
+kernel_of = cache(Kernel)
+
+
+def _facts(values: Iterable[object], operands: Operands, floats: bool) -> Hashable:
+    """Gives all that a prepared call assumes, and adds to `operands` what it does not."""
+    facts: list[Hashable] = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            operands.append(x)
+            facts.append((x.shape, x.stride(), x.dtype, x.device, x.is_neg()))
+        elif floats and type(x) is float:
+            operands.append(x)
+            facts.append(float)
+        else:
+            facts.append(_facts(x, operands, floats) if type(x) is list else repr(x))
+    return tuple(facts)
+
+
 def run(op: OpOverload, *args: object, **kwargs: object) -> Any:
-    _require_one_device(
-        op, (args[0], args[2:], kwargs) if op.overloadpacket in _INDEXED else (args, kwargs)
-    )
+    """The long way, which serves any call."""
+    _require_one_device(op, args, kwargs)
     args = _with_tensors_for_numbers(op, args)
     outs = {p.name: kwargs.pop(p.name) for p in schema_of(op).arguments if p.is_out}
     given, options = pytree.tree_map(_on_host, (args, kwargs))
@@ -69,8 +155,9 @@ def _on_host(value: object) -> object:
     return to_host(value) if isinstance(value, torch.Tensor) else value
 
 
-def _require_one_device(op: OpOverload, arguments: object) -> None:
+def _require_one_device(op: OpOverload, args: Sequence[object], kwargs: object) -> None:
     """A CPU tensor with no dims counts as a number, unless the op writes to it."""
+    arguments = (args[0], args[2:], kwargs) if op.overloadpacket in _INDEXED else (args, kwargs)
     written = _tensors(arguments)[:1] if op.overloadpacket.__name__.endswith("_") else []
     for tensor in _tensors(arguments):
         is_number = tensor.is_cpu and not tensor.ndim and not any(tensor is x for x in written)
@@ -109,6 +196,10 @@ def _on_device(
             raise Error("it has no lowering")
         pure = op  # such as batch norm, whose program updates the statistics
     results, layouts = programs.run(pure, args, kwargs)
+    if op is aten.cat.out:  # FSDP casts gradients as it joins them
+        dtype = _tensors(outs)[0].dtype
+        if dtype != results.dtype and torch.can_cast(results.dtype, dtype):
+            results = programs.run(aten._to_copy.default, [results], {"dtype": dtype})[0]
     if outs and [x.dtype for x in _tensors(results)] != [x.dtype for x in _tensors(outs)]:
         raise Error("its result has another dtype than out")
     if _writes_first(op):

@@ -62,7 +62,7 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     """A copy to or from the host converts as it goes. On the device, a cast is an op."""
     if source.device == target.device and source.dtype != target.dtype:
         source = eager.run(aten._to_copy.default, source, dtype=target.dtype)
-    to_host(target).copy_(to_host(source))
+    to_host(target).copy_(to_host(source, only_reads=True))
     if source.device != target.device:
         count_copy(*(("downloaded", source) if target.is_cpu else ("uploaded", target)))
     return target
@@ -80,6 +80,10 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     mask = to_device(torch.empty_like(to_host(x), dtype=torch.bool).bernoulli_(1 - p))
     count_copy("uploaded", mask)
     return aten.native_dropout_backward(x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _equal(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return x.shape == y.shape and bool(torch.eq(x, y).all())
 
 
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -124,6 +128,7 @@ _OWN: dict[str, Callable[..., object]] = {
     "_copy_from": _copy,
     "_to_copy": _to_copy,
     "native_dropout": _dropout,
+    "equal": _equal,
     "record_stream": lambda tensor, stream: None,
 }
 _COMPOSITE: dict[str, Callable[..., object]] = {
@@ -161,10 +166,15 @@ def _kernel(function: Callable[..., object]) -> Callable[..., object]:
     return hidden
 
 
+def _fallback(op: OpOverload, *args: object, **kwargs: object) -> object:
+    return eager.kernel_of(op).run(*args, **kwargs)
+
+
 def register() -> list[Library]:
     library, rest = Library("aten", "IMPL"), Library("_", "IMPL")
     kernels = {
-        op.name().removeprefix("aten::"): _kernel(partial(eager.run, op)) for op in _whole_ops()
+        op.name().removeprefix("aten::"): torch.compiler.disable(eager.kernel_of(op).run)
+        for op in _whole_ops()
     }
     for name in _METADATA.split():
         kernels[name] = partial(getattr(aten, name).default.redispatch, CPU_KEYS)
@@ -180,5 +190,5 @@ def register() -> list[Library]:
         library.impl("_copy_from", fallthrough_kernel, key)
     # With an accelerator present, a DataLoader pins its batches, which here means nothing.
     library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
-    rest.fallback(_kernel(eager.run), KEY)
+    rest.fallback(torch.compiler.disable(_fallback), KEY)
     return [library, rest]

@@ -3,11 +3,14 @@
 So PyTorch itself keeps track of strides, aliases and versions, as it does for any device.
 """
 
+import ctypes
+import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
@@ -16,25 +19,33 @@ from ktir.frontend.calling.places import extent
 from ktir.frontend.torch_private import CPU_KEYS, create_empty_tensor, storage_at
 from ktir.integrations.device import allocator
 from ktir.integrations.device.allocator import TARGET, Allocation
+from ktir.sim.ports import Block, forget_copies
 from ktir.support.activity import announce
 
 aten = torch.ops.aten
 
 NAME = "spyre"
 CPU = torch.device("cpu")
+_LOCAL_RANK = int(os.environ.get("LOCAL_RANK") or 0)
+_SET = aten.set_.source_Storage_storage_offset.redispatch
 
 
 def is_spyre(device: torch.device | str | int) -> bool:
-    """Raises for a second card."""
+    """Raises for a second card. Under `torchrun`, the local rank also names this process's one."""
     device = torch.device(device)
-    if device.type == NAME and device.index not in (None, 0):
+    if device.type == NAME and device.index not in (None, 0, _LOCAL_RANK):
         raise RuntimeError(f"invalid device ordinal: there is one card, so {device} does not exist")
     return bool(device.type == NAME)
 
 
-def _labelled(allocation: Allocation, device: torch.device | None = None) -> Any:
-    device = device or torch.device(NAME, 0)
-    storage: Any = storage_at(allocation.address, device, len(allocation.bytes))
+@cache
+def _card() -> torch.device:
+    """The name means nothing to PyTorch until the device is registered."""
+    return torch.device(NAME, 0)
+
+
+def _labelled(allocation: Block, device: torch.device | None = None) -> Any:
+    storage: Any = storage_at(allocation.address, device or _card(), len(allocation.bytes))
     storage.allocation = allocation  # which lives for as long as any view needs it
     return storage
 
@@ -50,23 +61,42 @@ def count_copy(direction: str, tensor: torch.Tensor) -> None:
         announce("copy_us", (TARGET.pcie_latency_ns + size / TARGET.pcie_bytes_per_ns) / 1000)
 
 
+def fresh(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], size: int
+) -> tuple[torch.Tensor, Allocation]:
+    """Gives a new device tensor, and its `size` bytes."""
+    tensor, allocation = create_empty_tensor((0,), dtype), allocator.allocate(size)
+    _SET(CPU_KEYS, tensor, _labelled(allocation), 0, shape, strides)
+    return tensor, allocation
+
+
 def empty_like(like: torch.Tensor) -> torch.Tensor:
     """A new device tensor with the shape, the strides and the dtype of a `meta` one."""
-    tensor = create_empty_tensor((0,), like.dtype)
-    storage = _allocate(extent(like.shape, like.stride()) * like.itemsize)
-    return set_storage(tensor, storage, 0, like.shape, like.stride())
+    size = extent(like.shape, like.stride()) * like.itemsize
+    return fresh(like.dtype, like.shape, like.stride(), size)[0]
 
 
-def allocation_of(tensor: torch.Tensor) -> Allocation:
-    allocation: Allocation = tensor.untyped_storage().allocation  # type: ignore[attr-defined]
+def allocation_of(tensor: torch.Tensor) -> Block:
+    storage: Any = tensor.untyped_storage()
+    if (allocation := getattr(storage, "allocation", None)) is None:
+        # PyTorch made this storage, as a slice of one that nothing here can name.
+        forget_copies()
+        allocation = Block(np.ctypeslib.as_array(_bytes_at(storage.data_ptr(), storage.nbytes())))
+        allocation.is_private = False
     return allocation
 
 
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor over the same memory."""
+def _bytes_at(address: int, size: int) -> "ctypes.Array[ctypes.c_uint8]":
+    return (ctypes.c_uint8 * size).from_address(address)
+
+
+def to_host(tensor: torch.Tensor, only_reads: bool = False) -> torch.Tensor:
+    """A CPU tensor over the same memory. Any write to it must come before the next op."""
     if tensor.device.type != NAME:
         return tensor
-    storage = _labelled(allocation_of(tensor), CPU)
+    storage = _labelled(allocation := allocation_of(tensor), CPU)
+    if not only_reads:
+        allocation.copies.clear()
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
     host.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     host = host.conj() if tensor.is_conj() else host
@@ -116,9 +146,7 @@ def set_storage(
         raise RuntimeError(f"a tensor on {NAME} cannot take a storage on {storage.device}")
     if (size := extent(shape, strides, offset) * tensor.itemsize) > storage.nbytes():
         _resize(storage, size)
-    aten.set_.source_Storage_storage_offset.redispatch(
-        CPU_KEYS, tensor, storage, offset, shape, strides
-    )
+    _SET(CPU_KEYS, tensor, storage, offset, shape, strides)
     return tensor
 
 
@@ -145,7 +173,7 @@ def _resize(storage: Any, size: int) -> object:
 def _share(storage: Any) -> Any:
     if storage.allocation.shared is None:
         shared = UntypedStorage(storage.nbytes(), device=CPU).share_memory_()
-        _move(storage, allocator.over(shared)).allocation.shared = shared
+        _move(storage, allocator.over(shared))
     return storage
 
 

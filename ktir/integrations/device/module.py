@@ -7,6 +7,7 @@ import torch
 from torch.types import Device
 
 from ktir.integrations.device.allocator import TARGET
+from ktir.integrations.device.layout import SpyreTensorLayout as SpyreTensorLayout
 from ktir.integrations.device.memory import NAME, is_spyre
 
 memory = torch.accelerator.memory
@@ -19,6 +20,23 @@ memory_reserved = memory.memory_reserved
 max_memory_reserved = memory.max_memory_reserved
 reset_peak_memory_stats = memory.reset_peak_memory_stats
 reset_accumulated_memory_stats = memory.reset_accumulated_memory_stats
+
+
+_spyre_get_allocator_stats = memory_stats
+_spyre_reset_peak_stats = reset_peak_memory_stats
+_spyre_reset_accumulated_stats = reset_accumulated_memory_stats
+
+_downcast_warning = True
+
+
+def get_downcast_warning() -> bool:
+    """Torch-Spyre warns that it keeps int64 in 32 bits. Here all 64 are kept, so nothing warns."""
+    return _downcast_warning
+
+
+def set_downcast_warning(enabled: bool) -> None:
+    global _downcast_warning
+    _downcast_warning = enabled
 
 
 class DeviceProperties(NamedTuple):
@@ -41,6 +59,10 @@ def is_available() -> bool:
 
 def is_initialized() -> bool:
     return True
+
+
+def _lazy_init() -> None:
+    """The import has started the device."""
 
 
 def _is_in_bad_fork() -> bool:
@@ -135,3 +157,7 @@ def default_stream(device: Device = None) -> Stream:
 
 
 current_stream = default_stream
+
+
+def set_stream(stream: Stream) -> None:
+    """Every stream is in order with every other."""

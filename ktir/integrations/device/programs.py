@@ -1,8 +1,10 @@
 """One op as a program. It is compiled once for each set of shapes, dtypes and constants."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -11,14 +13,18 @@ import ktir
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.capture.precision import matmul_precision
 from ktir.frontend.torch_private import OpOverload, pytree
-from ktir.support.activity import on_card
+from ktir.sim.tensors import Shape
+from ktir.support.activity import is_on_card, on_card
 from ktir.support.memo import memoized
 
 aten = torch.ops.aten
 
 KEPT_PROGRAMS = 1024
 
-_WITH_TENSORS: dict[OpOverload, Callable[..., object]] = {
+# A trainer that logs at INFO would otherwise get several lines of progress for every op.
+logging.getLogger("ktir").addFilter(lambda x: x.levelno != logging.INFO or not is_on_card())
+
+WITH_TENSORS: dict[object, Callable[..., object]] = {
     aten.add.Tensor: lambda x, y, alpha=1: x + _times(y, alpha),
     aten.sub.Tensor: lambda x, y, alpha=1: x - _times(y, alpha),
     aten.mul.Tensor: torch.mul,
@@ -34,7 +40,7 @@ def _times(x: torch.Tensor, factor: torch.Tensor | float) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Form:
+class Form:
     """A call, apart from the values in its tensors."""
 
     function: Callable[..., object]
@@ -51,28 +57,60 @@ class _Form:
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
         return self.function(*args, **kwargs)
 
-    def examples(self) -> list[tuple[torch.Size, torch.dtype]]:
+    def examples(self) -> list[tuple[Shape, torch.dtype]]:
         return [fact for fact in self.facts if isinstance(fact, tuple)]
+
+    def resized(self, shapes: Iterable[Shape]) -> "Form":
+        given = iter(shapes)
+        facts = ((next(given), x[1]) if isinstance(x, tuple) else x for x in self.facts)
+        return replace(self, facts=tuple(facts))
+
+    @property
+    def kind(self) -> "Form":
+        """The call, apart from its sizes too."""
+        return self.resized(repeat(()))
+
+
+def form_of(
+    op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Form, list[torch.Tensor]]:
+    """Gives a call's form, and the tensors that its program takes."""
+    leaves, tree = pytree.tree_flatten((tuple(args), dict(kwargs)))
+    function = op
+    if op in WITH_TENSORS and all(map(_is_float32, leaves)):
+        function, leaves = WITH_TENSORS[op], list(map(_as_input, leaves))
+    facts = ((tuple(x.shape), x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in leaves)
+    constants = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    form = Form(function, tree, (*facts,), torch.get_default_dtype(), matmul_precision(), constants)
+    return form, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def program_for(form: Form) -> "ktir.Program":
+    """Raises `ktir.Error` if the device cannot run the op, or if the arguments are at fault."""
+    if isinstance(program := _program(form), str):
+        raise UnsupportedError(program)
+    return program
 
 
 def run(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> tuple[Any, object]:
-    """What the op gives for CPU tensors, and the same on `meta` with the strides it should have.
-
-    Raises `ktir.Error` if the device cannot run it, or if the arguments are at fault.
-    """
-    leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
-    function: Callable[..., object] = op
-    if op in _WITH_TENSORS and all(map(_is_float32, leaves)):
-        function, leaves = _WITH_TENSORS[op], list(map(_as_input, leaves))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    facts = tuple((x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in leaves)
-    constants = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-    form = _Form(function, tree, facts, torch.get_default_dtype(), matmul_precision(), constants)
-    if isinstance(program := _program(form), str):
-        raise UnsupportedError(program)
-    layouts = _layouts(form, tuple(tensor.stride() for tensor in tensors))
+    """What the op gives for CPU tensors, and the same on `meta` with the strides it should have."""
+    form, tensors = form_of(op, args, kwargs)
+    is_complex = op is aten.mul.Tensor and [x.dtype for x in tensors] == [torch.complex64] * 2
+    strides = tuple(x.stride() for x in tensors)
+    planned, tensors = (
+        form_of(_complex_product, [*map(torch.view_as_real, tensors)], {})
+        if is_complex
+        else (form, tensors)
+    )
     with on_card():
-        return program(*tensors), layouts
+        program, laid_out = program_for(planned), layouts(form, strides)
+        results: Any = program(*tensors)
+    return torch.view_as_complex(results.contiguous()) if is_complex else results, laid_out
+
+
+def _complex_product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """The device has no complex numbers, but the front end turns this into real arithmetic."""
+    return torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(y))
 
 
 def _is_float32(leaf: object) -> bool:
@@ -88,7 +126,7 @@ def _as_input(leaf: object) -> object:
 
 
 @lru_cache(maxsize=KEPT_PROGRAMS)
-def _program(form: _Form) -> "ktir.Program | str":
+def _program(form: Form) -> "ktir.Program | str":
     """The program, or why there is none."""
     examples = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in form.examples()]
     try:
@@ -100,7 +138,7 @@ def _program(form: _Form) -> "ktir.Program | str":
 
 
 @memoized
-def _layouts(form: _Form, strides: tuple[tuple[int, ...], ...]) -> object:
+def layouts(form: Form, strides: tuple[tuple[int, ...], ...]) -> object:
     pairs = zip(form.examples(), strides, strict=True)
     try:
         return form.call(

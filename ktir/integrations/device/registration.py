@@ -16,6 +16,9 @@ from ktir.integrations.device import (
     loading,
     memory,
     module,
+    operators,
+    package,
+    shards,
 )
 from ktir.integrations.hugging_face.device_lists import add_device
 
@@ -33,6 +36,13 @@ def register() -> list[Library]:
     memory.register()
     graphs.register()
     loading.register()
+    package.register()
+    shards.register()
     add_device(memory.NAME)
     torch.Tensor.device_tensor_layout = layout.device_tensor_layout  # type: ignore[attr-defined]
-    return [*kernels.register(), *autocast.register(), *collectives.register()]
+    return [
+        *kernels.register(),
+        *autocast.register(),
+        *collectives.register(),
+        *operators.register(),
+    ]

@@ -1,0 +1,125 @@
+"""Torch-Spyre's own tests, run against our torch device.
+
+    python benchmarks/torch_spyre_tests.py CHECKOUT [device] [ops] [-k PATTERN] [--log FILE]
+
+CHECKOUT is a clone of Torch-Spyre, which need not be built. Its tests run unedited. Those that
+it expects to fail on the card are run like any other, and those that it skips are left out.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+import ktir
+import ktir.spyre
+from ktir.integrations.device import eager
+
+SUITES = {
+    "device": [
+        *("test_spyre.py", "test_stream.py", "test_spyre_generator.py", "test_modules.py"),
+        *("test_fallbacks.py", "test_allocator_e2e.py", "tensor/test_resize.py"),
+    ],
+    "ops": [f"inductor/test_{name}.py" for name in ("overwrite", "fp8_operations", "inductor_ops")],
+}
+WRONG = "gives other values"
+REASONS = {
+    r"DID NOT RAISE|not raised": "expects a refusal of something that works here",
+    r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
+    r"torch_spyre|_device_daemon": "uses the insides of Torch-Spyre",
+    r"Generator": "needs a generator on the device",
+    r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
+    r"Expected 128 but got 4\.": "expects the size of a storage to count its padding",
+    r"not implemented for '": "PyTorch's CPU, which is the reference, refuses it too",
+    r"not close|not equal|mismatch": WRONG,
+}
+
+
+class Names:
+    """An enum of Torch-Spyre's C++ module. Tables that list test cases only name its members."""
+
+    def __getattr__(self, name):
+        return name
+
+
+def lend_tables(checkout):
+    """The op tests read their lists of dtypes from Python files of the package."""
+    sys.modules["torch_spyre._inductor"].__path__.append(str(checkout / "torch_spyre/_inductor"))
+    sys.modules["torch_spyre"].__path__.append(str(checkout / "torch_spyre"))
+    for name in "DataFormats", "ElementArrangement":
+        setattr(sys.modules["torch_spyre._C"], name, type(name, (Names,), {})())
+
+
+class Tally:
+    def __init__(self, log):
+        self.tests, self._log, self._uses_host = defaultdict(list), log, False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item):
+        eager.WARNED.clear()
+        torch.compiler.reset()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ktir.HostOpWarning)
+            try:
+                return (yield)
+            finally:
+                self._uses_host = any(each.category is ktir.HostOpWarning for each in caught)
+
+    def pytest_runtest_logreport(self, report):
+        if report.passed and report.when != "call":
+            return
+        message = report.longreprtext if report.failed else ""
+        outcome = "passes, with an op on the host" if self._uses_host else "passes"
+        if report.skipped:
+            outcome = "skipped by Torch-Spyre"
+        elif report.failed:
+            error = "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message
+            known = (why for pattern, why in REASONS.items() if re.search(pattern, error))
+            outcome = next(known, error.partition("\n")[0][:120])
+        self.tests[outcome].append(report.nodeid)
+        entry = {"test": report.nodeid, "outcome": outcome, "message": message}
+        print(json.dumps(entry | {"seconds": report.duration}), file=self._log, flush=True)
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            pytest.exit(f"cannot read {report.nodeid}:\n{report.longreprtext}", 2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("suites", nargs="*", default=list(SUITES), metavar="device|ops")
+    parser.add_argument("-k", default="", help="runs only the tests that match, as in pytest")
+    parser.add_argument("--log", default=os.devnull, help="gets a line of JSON for each test")
+    arguments = parser.parse_args()
+    if not (tests := arguments.checkout.resolve() / "tests").is_dir():
+        parser.error(f"{arguments.checkout} is not a checkout of Torch-Spyre")
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite named {min(unknown)}")
+    sys.dont_write_bytecode = True
+    lend_tables(tests.parent)
+    options = ["-c", os.devnull, "--rootdir", str(tests), "--noconftest", "--runxfail", "-qq"]
+    options += ["-p", "no:cacheprovider", "--tb=short", "--no-summary", "-k", arguments.k]
+    with open(arguments.log, "w") as log:
+        tallies = {suite: Tally(log) for suite in arguments.suites}
+        for suite, tally in tallies.items():
+            files = [str(tests / name) for name in SUITES[suite]]
+            if pytest.main([*options, *files], [tally]) not in (0, 1, 5):
+                sys.exit(f"pytest could not run the {suite} tests")
+    for suite, tally in tallies.items():
+        counts = Counter({outcome: len(names) for outcome, names in tally.tests.items()})
+        print(f"\n{suite}: {counts.total()} tests")
+        for outcome, count in counts.most_common():
+            print(f"{count:6} {outcome}")
+    sys.exit(any(WRONG in tally.tests for tally in tallies.values()))
+
+
+if __name__ == "__main__":
+    main()
