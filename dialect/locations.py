@@ -7,6 +7,11 @@ from torch_mlir import ir
 
 from ktir.support.memo import memoized
 
+BACKWARD = "backward"
+"""What a module's path ends in for the ops that work out its gradients."""
+CHECKPOINT = "ktir.checkpoint"
+"""The path of the ops from which a training step works out activations a second time."""
+
 
 class Source(NamedTuple):
     module: str = ""
@@ -16,6 +21,10 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown line"
         return f"{place} ({self.module})" if self.module else place
+
+
+def is_backward(path: str) -> bool:
+    return path.rpartition(".")[2] == BACKWARD
 
 
 @memoized

@@ -48,7 +48,7 @@ def options_of(module: ir.Operation) -> Options:
 
 _OPTIONAL = {"fast_math", "float32_matmul_precision", "cards", "tp_plan", "shares_weights"}
 _OPTIONAL |= {"pcie_bytes_per_ns", "pcie_latency_ns", "link_bytes_per_ns", "link_latency_ns"}
-_OPTIONAL |= {"launch_gap_ns"}
+_OPTIONAL |= {"replicas", "launch_gap_ns"}
 """The optional fields are written only if they differ from their defaults."""
 
 

@@ -143,7 +143,7 @@ def load(folder: StrPath) -> Program:
 
 
 def empty_program(
-    model: object, options: Mapping[str, Any], writes: Writes
+    model: object, options: Mapping[str, Any], writes: Writes, replicas: int = 1
 ) -> tuple[Program, Callable[..., Entry]]:
     """Gives a program for an integration to fill, and a function that makes its entry points.
 
@@ -151,6 +151,7 @@ def empty_program(
     """
     if unknown := sorted(options.keys() - (_OPTIONS - {"dynamic_shapes"})):
         raise Error(f"{unknown[0]!r} is not one of the options that apply here")
+    options = {**options, "replicas": replicas}
     _entry(options, model)  # which compiles nothing, but refuses a bad option
     program = _program(model, {}, options.get("card"), writes)
     return program, partial(_entry, {**options, "shares_weights": True}, warns=False)
@@ -181,8 +182,13 @@ def _entry(
     dynamic_shapes: object = None,
     fixed: bool = False,
     warns: bool = True,
+    planned_as: object = None,
 ) -> Entry:
-    planner, card = _planner(model, options), options.get("card")
+    """`planned_as` has the modules that the options name, if the model only replays its ops."""
+    planner, card = (
+        _planner(model if planned_as is None else planned_as, options),
+        options.get("card"),
+    )
     if not callable(model):
         name = type(model).__name__
         raise Error(f"cannot compile a {name}: expected a module, a function, an export or MLIR")

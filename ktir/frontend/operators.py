@@ -102,6 +102,15 @@ def paged_write(pool: Tensor, slots: Tensor, rows: Tensor, are_distinct: bool) -
 paged_write.register_fake(lambda pool, *_: torch.empty_like(pool))
 
 
+@torch.library.custom_op("ktir::after", mutates_args=())
+def after(x: Tensor, earlier: list[Tensor]) -> Tensor:
+    """A copy of `x` that is made only once the `earlier` tensors have been."""
+    return x.clone()
+
+
+after.register_fake(lambda x, _: torch.empty_like(x))
+
+
 @torch.library.custom_op("ktir::all_reduce", mutates_args=())
 def all_reduce(x: Tensor) -> Tensor:
     """The sum of every card's tensor."""

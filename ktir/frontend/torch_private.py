@@ -16,11 +16,12 @@ from torch._C import _functorch as functorch
 from torch._C import _get_privateuse1_backend_name as backend_name
 from torch._C import _should_allow_numbers_as_tensors as takes_numbers
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
-from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
 from torch._export import config as export_config
 from torch._export.utils import _compiling_state_context as compiling_state
 from torch._functorch import config as functorch_config
@@ -36,15 +37,18 @@ from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
     _resolve_process_group as resolve_process_group,
 )
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_modules
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.modules import module as every_module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
-from torch.utils import backend_registration
+from torch.utils import backend_registration, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._sympy import functions as size_functions
 
 __all__ = [
+    "BatchNorm",
     "DefaultBackend",
     "DisableTorchFunction",
     "FakeTensor",
@@ -108,6 +112,45 @@ for _key in "AutocastCPU", "AutocastPrivateUse1":
 def is_in_custom_function() -> bool:
     """Whether an `autograd.Function` runs. Unlike `no_grad`, it turns forward gradients off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def latest_autograd_number() -> int:
+    """That of the node of the backward pass which autograd made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """That of the node which the backward pass is running, if there is one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def around_recomputation(again: Callable[..., object]) -> AbstractContextManager[object]:
+    """Within it, a checkpoint calls `again(function, *args)` to run its function a second time."""
+    usual = checkpoint._checkpoint_without_reentrant_generator
+
+    def generator(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        return usual(partial(again, function), *args, **kwargs)
+
+    return patch.object(checkpoint, usual.__name__, generator)
+
+
+class SymbolicMode(FakeTensorMode):
+    """Works out shapes with PyTorch's Python kernels, since some of those in C++ fix a size.
+
+    The model itself runs without them, and so as the ops that it is made of in eager PyTorch.
+    """
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> object:
+        with enable_python_dispatcher():
+            return super().dispatch(*args, **kwargs)
+
+
+def free_size(facts: ShapeEnv, name: str, value: int) -> Any:
+    """A symbolic size, which is `value` in the call that is traced."""
+    source = ConstantSource(name)
+    symbol = facts.create_symbol(value, source, DimDynamic.DYNAMIC)
+    return facts.create_symintnode(symbol, hint=value, source=source)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -47,6 +47,8 @@ class Options:
     cards: int = 1
     tp_plan: tuple[tuple[str, str], ...] = ()
     """(module path pattern, style) for each module that the cards divide. The first match wins."""
+    replicas: int = 1
+    """Into how many teams the `cards` fall. Each holds the whole model, and a part of the batch."""
 
     @property
     def rounds_products(self) -> bool:
@@ -68,6 +70,8 @@ class Options:
             raise Error(f"quantize_exclude must be a list of module paths, but is {patterns!r}")
         if type(self.cards) is not int or not 1 <= self.cards <= MAX_CARDS:
             raise Error(f"cards must be a number from 1 to {MAX_CARDS}, but is {self.cards!r}")
+        if type(self.replicas) is not int or self.replicas < 1 or self.cards % self.replicas:
+            raise Error(f"replicas must divide the {self.cards} cards, but is {self.replicas!r}")
         for entry in self.tp_plan if isinstance(self.tp_plan, tuple) else [self.tp_plan]:
             if not isinstance(entry, tuple) or [*map(type, entry)] != [str, str]:
                 raise Error(f"tp_plan needs a pattern and a style in each entry, not {entry!r}")

@@ -5,7 +5,7 @@ The ops of a layer are there once, in the place of its first call.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import groupby
@@ -156,6 +156,8 @@ class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     shares_weights: bool = False
+    sources: dict[Value, list[Hashable]] = field(default_factory=dict)
+    """What `main` has for each upload: its tensor, or in a layer one for each call."""
 
     def values(self) -> Iterator[Value]:
         """Every value, once each."""

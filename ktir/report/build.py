@@ -32,6 +32,7 @@ from ktir.opfuncs import RESTICKIFY, Kind
 from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.report.card import card_use
 from ktir.report.minimum import minimum_of
+from ktir.report.recomputation import recomputation_of
 from ktir.report.report import LxRange, OpEntry, Report
 from ktir.report.why import MOVES, Home, Situation, loop_names, splits_of
 from ktir.target import Target
@@ -89,6 +90,7 @@ def build_report(
         float32_products_us=sum(
             entry.time_us for op, entry in zip(ops, entries, strict=True) if op in products
         ),
+        recomputation=recomputation_of(schedule, [entry.time_us for entry in entries]),
         host_macs=sum(macs_of(call) for function in hosted for call in function.calls),
         host_work=host_work_of(module),
         lx=_lx_ranges(ops),

@@ -10,6 +10,7 @@ from ktir.machine.options import Options
 from ktir.machine.readings import Reading
 from ktir.report.card import CardUse
 from ktir.report.page import render_page
+from ktir.report.recomputation import Recomputation
 from ktir.report.why import Situation, explain
 from ktir.support.files import StrPath, atomic_file
 from ktir.target import Target
@@ -97,6 +98,7 @@ class Report:
     """How many quantised weights the card holds as floats."""
     float32_products_us: float
     """The time of the products that run on the vector unit."""
+    recomputation: Recomputation
     host_macs: int
     host_work: list[HostWork]
     lx: list[LxRange]
@@ -139,6 +141,7 @@ class Report:
             "macs": self.macs,
             "wasted_macs": self._wasted_macs(),
             **self.card._asdict(),
+            **self.recomputation._asdict(),
             "program_bytes": self.program_bytes or self.card.memory_bytes,
             "entries": [dict(entry) for entry in self.entries],
             "card_bytes": self.target.ddr_bytes,
@@ -152,6 +155,7 @@ class Report:
             "lx_peak_bytes": max((each.address + each.size for each in self.lx), default=0),
             "lx_bytes": self.target.lx_bytes,
             "cards": self.options.cards,
+            "replicas": self.options.replicas,
             "cores": self.target.cores,
             "planner": self.options.planner,
             "numerics": self.options.numerics,

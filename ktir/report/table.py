@@ -133,6 +133,9 @@ def summary(report: dict[str, Any]) -> RenderableType:
         lines["Collectives"] = (
             "{collectives} among {cards} cards, {collective_us:,.1f} us (assumed)".format(**report)
         )
+    if report["recomputed_us"]:
+        saved, time_us = size_text(report["recomputation_saves_bytes"]), report["recomputed_us"]
+        lines["Checkpoints"] = f"save about {saved} of LPDDR5, and take {time_us:,.1f} us again"
     grid = _grid(lines)
     heading = " ".join(filter(None, (report["left_out"], report["advice"])))
     return Group(Text(heading, style="bold"), grid) if heading else grid

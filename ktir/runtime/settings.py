@@ -82,6 +82,12 @@ def settings_for(
         from ktir.frontend.sharding import plan_for
 
         options["tp_plan"] = plan_for(model, options.get("tp_plan"))
+    if (replicas := options.pop("replicas", 1)) != 1 or type(replicas) is not int:
+        cards = Options(cards=options.get("cards", 1)).cards
+        if type(replicas) is not int or not 1 <= cards * replicas <= MAX_CARDS:
+            most = MAX_CARDS // cards
+            raise Error(f"replicas must be a number from 1 to {most} here, but is {replicas!r}")
+        options |= {"cards": cards * replicas, "replicas": replicas}
     return Settings(target, cores, options, cache_store(cache_dir))
 
 
@@ -89,7 +95,7 @@ def _is_settled(name: str, stage: str) -> bool:
     if name in ("strict", "calibration", "launch_gap_ns") or stage == "torch":
         return False
     lowered = ("numerics", "fast_math", "quantize", "quantize_exclude", "cards", "tp_plan")
-    return stage != "graph" or name in (*lowered, "float32_matmul_precision")
+    return stage != "graph" or name in (*lowered, "replicas", "float32_matmul_precision")
 
 
 def parse_splits(splits: Splits) -> tuple[tuple[str, tuple[int, ...]], ...]:

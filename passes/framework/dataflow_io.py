@@ -6,7 +6,7 @@ given.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -110,6 +110,14 @@ class Gathered:
                     exit.replaces = next(filter(None, map(self._values.get, uploads)), None)
             if isinstance(op.opview, (UploadOp, EmptyOp, *COLLECTIVES)):
                 self._values[op.result] = value_of(op.result)
+            if isinstance(op.opview, UploadOp):
+                self.flow.sources[self._values[op.result]] = self._in_main(op.operands[0], holder)
+
+    def _in_main(self, host: ir.Value, holder: ir.Operation) -> list[Hashable]:
+        calls = [call for call, layer in self._calls.items() if layer == holder]
+        if calls and isinstance(host, ir.BlockArgument):
+            return [call.operands[host.arg_number] for call in calls]
+        return [host]
 
     def _gather_call(self, call: ir.Operation, layer: ir.Operation) -> None:
         is_first = layer not in self._returns

@@ -128,6 +128,10 @@ class Positionwise(Dims):
     """The op mixes no positions, and sizes among its arguments only give its shape."""
 
 
+class After(Positionwise):
+    """A copy of the first tensor. Any part of each other one will do, since it only waits."""
+
+
 class Constant(Dims):
     """A tensor of a stated `size` whose elements are all equal."""
 
@@ -180,7 +184,11 @@ class Select(Unbind):
     """The one position at `index`."""
 
 
-class Mean(Reduction):
+class Sum(Reduction):
+    """A sum, so that parts of it can be added up apart."""
+
+
+class Mean(Sum):
     """A sum that is divided by the number of its terms."""
 
 
@@ -226,6 +234,10 @@ class Lookup(Dims):
     """The rows of a `weight` at some `indices`."""
 
 
+class LookupGradient(Dims):
+    """For each row of a table, the sum of `grad_output` at the `indices` that name it."""
+
+
 class Paged(Dims):
     """Rows of `[batch, heads, rows, ...]` to or from the `slots` of `[heads, slots, ...]`."""
 
@@ -238,5 +250,17 @@ class Convolution(Dims):
     """Windows of an `input`, each multiplied by a `weight`."""
 
 
+class ConvolutionGradient(Dims):
+    """From `grad_output`, the gradients of the `input`, the `weight` and the bias."""
+
+
 class Attention(Dims):
     """A `query`, a `key` and a `value`, whose dim -3 counts the heads."""
+
+
+class AttentionGradient(Dims):
+    """From `grad_out`, the gradients of the `query`, the `key` and the `value`."""
+
+
+class Collective(Dims):
+    """Cards combine the elements that they hold at each position, perhaps along a new first dim."""

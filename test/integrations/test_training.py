@@ -7,22 +7,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from torch import nn, optim
 
 import ktir
 from helpers.decoders import decoder
 from helpers.oracle import error
-
-
-class Classifier(nn.Module):
-    def __init__(self, *layers):
-        super().__init__()
-        self.layers = nn.Sequential(*layers)
-
-    def forward(self, x, labels):
-        return F.cross_entropy(self.layers(x), labels)
+from helpers.training import Classifier, adamw, curve, eager
 
 
 def mlp():
@@ -50,36 +41,10 @@ def lora():
     return model, lambda: dict.fromkeys(("input_ids", "labels"), torch.randint(9, (2, 12)))
 
 
-def adamw(model):
-    return optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-3)
-
-
 def built(case, steps):
     torch.manual_seed(0)
     model, batch = case()
     return model, [batch() for _ in range(steps)]
-
-
-def eager(model, optimizer, max_grad_norm=None):
-    def step(**batch):
-        optimizer.zero_grad()
-        (loss := getattr(result := model(**batch), "loss", result)).backward()
-        if max_grad_norm:
-            nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
-def curve(step, batches, start=0, scheduler=None):
-    losses = []
-    for seed, batch in enumerate(batches, start):
-        torch.manual_seed(seed)
-        losses.append(step(**batch).item())
-        if scheduler:
-            scheduler.step()
-    return torch.tensor(losses)
 
 
 def halved(batches):

@@ -57,7 +57,7 @@ def test_a_frozen_weight_is_held_once_and_meta_plans_as_the_cpu_does():
         model = peft.get_peft_model(model, adapters).to(device).train()
         optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 0.1)
         step = ktir.compile_training(model, optimizer, strict=True)
-        ids = torch.arange(64, device=device)[None]
+        ids = torch.arange(64, device=device).reshape(2, 32)
         step(input_ids=ids, labels=ids)
         report = step.report().to_dict()
         assert report["weight_bytes"] < 1.15 * frozen

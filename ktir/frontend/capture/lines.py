@@ -20,7 +20,7 @@ LIBRARIES = (
 """The code in these is not the model's own."""
 
 _Sites = tuple[tuple[str, int, str], ...]
-_Module = dict[str, tuple[str, None]] | None
+_Module = dict[str, tuple[str, str]] | None
 
 
 class Lines:
@@ -56,7 +56,7 @@ class Lines:
                 if frame not in self._calls:
                     outer, module = self._above(frame.f_back)
                     path = self._paths.get(id(frame.f_locals["self"]))
-                    self._calls[frame] = outer, module if path is None else {path: (path, None)}
+                    self._calls[frame] = outer, module if path is None else {path: (path, "")}
                 outer, module = self._calls[frame]
                 return None if outer is None else (*sites, *outer), module
             if _is_the_models(code.co_filename, code.co_name):

@@ -18,10 +18,12 @@ from ktir.passes.torch_to_ktir.dims import (
     Along,
     Arange,
     Attention,
+    AttentionGradient,
     ClassLoss,
     Concatenation,
     Constant,
     Convolution,
+    ConvolutionGradient,
     Dims,
     Einsum,
     Expand,
@@ -29,6 +31,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Index,
     Interleave,
     Lookup,
+    LookupGradient,
     Loss,
     MaxPool,
     Mean,
@@ -237,9 +240,9 @@ def _einsum(
     site.set(tensors=[site.masked(x, summed(letters), 0) for x, letters in pairs])
 
 
-@_rule.register(Attention)
+@_rule.register(Attention | AttentionGradient)
 def _attention(
-    kind: Attention,
+    kind: Dims,
     site: Site,
     /,
     query: fx.Node,
@@ -247,26 +250,34 @@ def _attention(
     value: fx.Node,
     attn_mask: fx.Node | None,
     is_causal: bool,
-    **rest: int,
+    **rest: object,
 ) -> None:
-    if len(forms_of(site.node)) > 1:  # the form that also gives the log of each row's sum
-        raise NoRule
     queries, keys = site.form(query).shape, site.form(key).shape
-    site.require_unpadded(*rest.values(), *queries[-1:], *keys[-3:-2] * rest["enable_gqa"])
+    is_kernel = "enable_gqa" not in rest  # which may always share heads, and takes no booleans
+    site.require_unpadded(*rest.values(), *queries[-1:])
+    site.require_unpadded(*keys[-3:-2] * bool(is_kernel or rest["enable_gqa"]))
     if rest["dropout_p"] or (is_causal and (queries[-2] != keys[-2] or attn_mask is not None)):
         raise NoRule
+    if isinstance(kind, AttentionGradient):  # which is a sum over the queries
+        for name, x in (rest | {"query": query}).items():
+            if isinstance(x, fx.Node):
+                site.set(**{name: site.masked(x, [2], 0)})
+        attn_mask = attn_mask and site.masked(attn_mask, [-2], 0)
     if not site.is_padded(keys[-2]):
+        site.set(attn_mask=attn_mask)
         return
     site.set(key=site.masked(key, [-2], 0), value=site.masked(value, [-2], 0))
     if is_causal:
         site.require_single(key, [-2])
-    else:
-        real = site.emit(aten.unsqueeze.default, site.real(key, -2), 0)
-        if attn_mask is not None and site.form(attn_mask).dtype == torch.bool:
-            real = site.emit(aten.logical_and.default, attn_mask, real)
-        elif attn_mask is not None:
-            real = site.emit(aten.where.ScalarOther, real, attn_mask, -inf)
-        site.set(attn_mask=real)
+        return
+    real = site.emit(aten.unsqueeze.default, site.real(key, -2), 0)
+    if attn_mask is None and is_kernel:
+        attn_mask = site.emit(aten.zeros.default, [1, 1], dtype=site.form(query).dtype)
+    if attn_mask is not None and not is_kernel and site.form(attn_mask).dtype == torch.bool:
+        real = site.emit(aten.logical_and.default, attn_mask, real)
+    elif attn_mask is not None:
+        real = site.emit(aten.where.ScalarOther, real, attn_mask, -inf)
+    site.set(attn_mask=real)
 
 
 @_rule.register(Convolution)
@@ -281,6 +292,24 @@ def _convolution(
     site.require_single(input, spatial)
     site.require_whole(spatial)
     site.set(input=site.masked(input, spatial, 0))
+
+
+@_rule.register(ConvolutionGradient)
+def _convolution_gradient(
+    kind: ConvolutionGradient,
+    site: Site,
+    /,
+    grad_output: fx.Node,
+    input: fx.Node,
+    weight: fx.Node,
+    **rest: object,
+) -> None:
+    spatial = range(2, site.rank(weight))
+    site.require_unpadded(*site.form(weight).shape, *rest.values())
+    for name, x in ("grad_output", grad_output), ("input", input):
+        site.require_unpadded(site.size(x, spatial if rest["transposed"] else ()))
+        site.require_single(x, spatial)
+        site.set(**{name: site.masked(x, [0, *spatial], 0)})
 
 
 @_rule.register(MaxPool)
@@ -408,6 +437,17 @@ def _indices(site: Site, index: fx.Node, x: fx.Node, dim: int, wraps: bool = Fal
 @_rule.register(Lookup)
 def _embedding(kind: Lookup, site: Site, /, weight: fx.Node, indices: fx.Node, **_: object) -> None:
     site.set(indices=_indices(site, indices, weight, 0))
+
+
+@_rule.register(LookupGradient)
+def _embedding_gradient(
+    kind: LookupGradient, site: Site, /, grad_output: fx.Node, indices: fx.Node, **rest: object
+) -> None:
+    if rest["scale_grad_by_freq"]:
+        raise NoRule
+    site.require_unpadded(*rest.values())
+    dims = range(site.rank(indices))
+    site.set(grad_output=site.masked(grad_output, dims, 0), indices=site.masked(indices, dims, 0))
 
 
 @_rule.register(Gather)

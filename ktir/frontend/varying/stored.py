@@ -40,9 +40,9 @@ def to_json(template: Template) -> dict[str, object]:
             case fx.Node():
                 return {"node": numbers[value]}
             case Formula():
-                return {"formula": _formula(value.value)}
+                return {"formula": write_formula(value.value)}
             case Form():
-                return {"shape": list(map(_formula, value.shape)), "dtype": plain(value.dtype)}
+                return {"shape": list(map(write_formula, value.shape)), "dtype": plain(value.dtype)}
             case torch.device():
                 return {"device": "cpu"}
             case _ if isinstance(value, _NAMED):
@@ -65,10 +65,10 @@ def to_json(template: Template) -> dict[str, object]:
         "nodes": list(map(described, template.graph.nodes)),
         "weights": template.weights,
         "written": template.written,
-        "conditions": list(map(_formula, template.conditions)),
+        "conditions": list(map(write_formula, template.conditions)),
         "limits": {str(symbol): most for symbol, most in template.limits.items()},
         "signature": template.signature.to_json(),
-        "places": [each.with_sizes(_formula) for each in template.places],
+        "places": [each.with_sizes(write_formula) for each in template.places],
         "orders": template.orders,
     }
 
@@ -85,9 +85,9 @@ def from_json(described: Any) -> Template:
             case {"node": number}:
                 return nodes[number]
             case {"formula": formula}:
-                return Formula(_read_formula(formula))
+                return Formula(read_formula(formula))
             case {"shape": shape, "dtype": dtype}:
-                return Form(tuple(map(_read_formula, shape)), value(dtype))
+                return Form(tuple(map(read_formula, shape)), value(dtype))
             case {"device": _}:
                 return torch.device("cpu")
             case {"torch": name} if isinstance(found := vars(torch).get(name), _NAMED):
@@ -112,15 +112,15 @@ def from_json(described: Any) -> Template:
         graph,
         tuple(map(str, described["weights"])),
         tuple(map(int, described["written"])),
-        tuple(map(_read_formula, described["conditions"])),
-        {_read_formula(name): int(most) for name, most in described["limits"].items()},
+        tuple(map(read_formula, described["conditions"])),
+        {read_formula(name): int(most) for name, most in described["limits"].items()},
         Signature.from_json(described["signature"]),
-        tuple(Place.from_json(each, _read_formula) for each in described.get("places", ())),
+        tuple(Place.from_json(each, read_formula) for each in described.get("places", ())),
         tuple(tuple(map(int, order)) for order in described.get("orders", ())),
     )
 
 
-def _formula(formula: sympy.Basic) -> Written:
+def write_formula(formula: sympy.Basic) -> Written:
     if formula.is_Symbol:
         return str(formula)
     if formula in (sympy.true, sympy.false):
@@ -129,12 +129,12 @@ def _formula(formula: sympy.Basic) -> Written:
         return int(formula) if formula.is_Integer else float(formula)
     if (name := type(formula).__name__) not in _FUNCTIONS:
         raise Error(f"a saved program cannot hold the size {formula}")
-    return [name, *map(_formula, formula.args)]
+    return [name, *map(write_formula, formula.args)]
 
 
-def _read_formula(plain: object) -> sympy.Basic:
+def read_formula(plain: object) -> sympy.Basic:
     if isinstance(plain, str):
         return sympy.Symbol(plain, integer=True, positive=True)
     if isinstance(plain, list):
-        return _FUNCTIONS[plain[0]](*map(_read_formula, plain[1:]))
+        return _FUNCTIONS[plain[0]](*map(read_formula, plain[1:]))
     return sympy.sympify(plain, strict=True)

@@ -1,6 +1,8 @@
 """A model's loss and its gradients, traced by autograd into one graph."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,33 +14,58 @@ from ktir.frontend.calling import trees
 from ktir.frontend.calling.calls import Call
 from ktir.frontend.capture.aliasing import last_writes
 from ktir.frontend.capture.exporting import refusal
+from ktir.frontend.capture.lines import Lines
 from ktir.frontend.fx_passes import normalize
 from ktir.frontend.fx_passes.functional import storages, view_chain, views_of, written_by
 from ktir.frontend.libraries import traceable_libraries
 from ktir.frontend.python_state import host_rng
 from ktir.frontend.python_state.snapshot import TRACING, Snapshot, is_dense
-from ktir.integrations.training.draws import draw_ahead
-from ktir.integrations.training.stand_ins import Watch, keeping_activations, standing_in
+from ktir.frontend.varying.template import PLACE
+from ktir.integrations.training.checkpoints import order_recomputations, recomputing
+from ktir.integrations.training.draws import Draw, Rewinds, draw_ahead, draws_as_inputs
+from ktir.integrations.training.lengths import Lengths, Symbols
+from ktir.integrations.training.places import Places, take_views_again
+from ktir.integrations.training.plain_ops import cumulative_averages, decompositions
+from ktir.integrations.training.stand_ins import Watch, standing_in
 
 aten = torch.ops.aten
 
 Loss = Callable[[Any], Tensor]
+Model = nn.Module
 
 
 class Gradients(NamedTuple):
     graph: fx.GraphModule
-    """From the model's tensors, the batch's and a scale, to the loss and the scaled gradients."""
+    """From the model's tensors, the batch's, a scale and the draws, to the loss, the scale that it
+    used and the scaled gradients."""
     names: list[str]
     """The parameters that have one."""
+    sparse: set[str]
+    """The tables that ask for a sparse one."""
     written: set[str]
     """The tensors that the model changes."""
-    draws: bool
+    draws: list[Draw]
+    python_draws: bool
     """Whether it holds numbers from Python's or NumPy's generator, and so is good for one step."""
+    lengths: Lengths
+    condition: str | None
+    """What those must meet for the graph to hold."""
 
     def is_like(self, other: "Gradients") -> bool:
         pairs = zip(_constants(self.graph), _constants(other.graph), strict=True)
         is_same = (self.graph.code, *self[1:]) == (other.graph.code, *other[1:])
         return is_same and all(x.dtype == y.dtype and torch.equal(x, y) for x, y in pairs)
+
+
+class Objective(NamedTuple):
+    """What is differentiated, whatever the batch."""
+
+    model: nn.Module
+    loss: Loss | None
+    dtype: torch.dtype | None
+    """With one, the model runs as under `torch.autocast`."""
+    is_divided: bool
+    """Whether several cards share the step."""
 
 
 class _WithLoss(nn.Module):
@@ -63,60 +90,28 @@ def hooks_of(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
 
 
 def trace_gradients(
-    model: nn.Module,
-    loss: Loss | None,
-    call: Call,
-    trained: Collection[str],
-    dtype: torch.dtype | None,
-    snapshot: Snapshot,
+    objective: Objective, call: Call, lengths: Lengths, trained: Collection[str], snapshot: Snapshot
 ) -> Gradients:
-    """With a `dtype`, the model runs as under `torch.autocast`."""
-    own, names, written = tensors_of(model), list[str](), set[str]()
+    own, spells_out = tensors_of(objective.model), objective.is_divided or bool(lengths)
+    device, table = next(iter(own.values())).device, decompositions() if spells_out else None
 
-    def run(state: list[Tensor], batch: list[Tensor], scale: Tensor) -> list[Tensor]:
-        tensors = {
-            n: x.detach().requires_grad_(n in trained) for n, x in zip(own, state, strict=True)
-        }
-        args, kwargs = call.split(trees.unflatten(call.tree, batch))
-        given = {f"model.{name}": x for name, x in tensors.items()}
-        # oneDNN's LSTM hands the backward pass a workspace whose size a trace does not know.
-        without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with standing_in(snapshot, own, tensors), keeping_activations(), without_onednn:
-            with Watch() as watch:
-                for name in trained:
-                    for hook in hooks_of(own[name]):
-                        tensors[name].register_hook(hook)
-                with torch.autocast("cpu", dtype, enabled=dtype not in (None, torch.float32)):
-                    value = torch.func.functional_call(
-                        _WithLoss(model, loss), given, (args, kwargs)
-                    )
-            wanted, wide = [tensors[name] for name in trained], value.float()
-            _refuse_other_leaves(wide, own.values())
-            if watch.shows_gradients(wide):
-                scale = torch.ones_like(scale)
-            found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
-        _write_assigned(tensors, given.values())
-        writes = last_writes().keys()
-        written.update(name for name, tensor in tensors.items() if storages(tensor) & writes)
-        names[:] = (name for name, each in zip(trained, found, strict=True) if each is not None)
-        return [value.detach(), scale, *(each for each in found if each is not None)]
+    def trace() -> tuple[fx.GraphModule, _Run, Symbols]:
+        run = _Run(objective, call, trained, snapshot, spells_out)
+        symbols = Symbols(call, lengths, device)
+        state = [symbols.mode.from_tensor(torch.empty_like(x).detach()) for x in own.values()]
+        with symbols.mode:
+            examples = *state, *symbols.batch, torch.empty((), device=device)
+            return make_fx(lambda *tensors: run(tensors), table)(*examples), run, symbols
 
-    state = [
-        torch.empty_like(x, device="cpu").detach() if not x.is_meta else x for x in own.values()
-    ]
-    device = state[0].device
-    batch = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in call.specs]
     with TRACING, torch.enable_grad(), traceable_libraries(None), snapshot.restoring():
         try:
-            tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
-            examples = state, batch, torch.empty((), device=device)
             before = host_rng.state()
-            graph, after = tracer(*examples), Snapshot(snapshot.roots).key
-            draws = host_rng.state() != before
+            (graph, run, symbols), after = trace(), Snapshot(snapshot.roots).key
+            python_draws = host_rng.state() != before
             # A model may note something on its first call, as long as that changes no later one.
             if after != snapshot.key:
                 host_rng.restore(before)
-                if tracer(*examples).code != graph.code or Snapshot(snapshot.roots).key != after:
+                if trace()[0].code != graph.code or Snapshot(snapshot.roots).key != after:
                     raise UnsupportedError(
                         f"the model changes {snapshot.first_change()} at each step; use a buffer"
                     )
@@ -125,16 +120,82 @@ def trace_gradients(
         except Exception as error:
             raise Error(refusal(error)) from error
     _require_plain_constants(graph, own, snapshot)
-    held = dict(zip(graph.graph.find_nodes(op="placeholder"), own, strict=False))
+    *arguments, scale = graph.graph.find_nodes(op="placeholder")
+    held = dict(zip(arguments, own, strict=False))
     for node in graph.graph.find_nodes(op="call_function", target=aten.native_batch_norm.default):
         # In training it updates its statistics, although its schema does not say so.
         if node.args[5]:
-            written.update(held[x] for each in node.args[3:5] if (x := _source(each)) in held)
+            run.written.update(held[x] for each in node.args[3:5] if (x := _source(each)) in held)
     for node in graph.graph.find_nodes(op="call_function", target=aten.unsafe_split.Tensor):
         node.target = aten.split.Tensor  # recurrent cells write to these views
+    order_recomputations(graph.graph, scale)
+    run.rewinds.reuse_draws()
+    draws = draws_as_inputs(graph.graph, symbols.formula) if spells_out else []
     draw_ahead(graph.graph)
+    take_views_again(graph.graph)
+    for node in graph.graph.nodes:
+        node.meta = {name: node.meta[name] for name in PLACE if node.meta.get(name)}
+    graph.graph.set_codegen(fx.graph.CodeGen())
     normalize.views_as_reshapes(graph)
-    return Gradients(graph, names, written, draws)
+    found = run.names, run.sparse, run.written, draws, python_draws
+    return Gradients(graph, *found, lengths, symbols.condition())
+
+
+@dataclass
+class _Run:
+    """The forward and the backward pass on a tracer's tensors, and what they show."""
+
+    objective: Objective
+    call: Call
+    trained: Collection[str]
+    snapshot: Snapshot
+    spells_out: bool
+    names: list[str] = field(default_factory=list)
+    sparse: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    rewinds: Rewinds = field(init=False)
+
+    def __call__(self, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        (model, loss, dtype, _), trained = self.objective, self.trained
+        own = tensors_of(model)
+        *batch, scale = arguments[len(own) :]
+        places = Places(Lines({id(module): path for path, module in model.named_modules()}))
+        self.rewinds, watch = Rewinds(places.graph), Watch(self.spells_out)
+        pairs = zip(own, arguments, strict=False)
+        tensors = {name: x.detach().requires_grad_(name in trained) for name, x in pairs}
+        given = {f"model.{name}": x for name, x in tensors.items()}
+        call = self.call.split(trees.unflatten(self.call.tree, batch))
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            with places.recomputing(), watch:
+                yield
+
+        with (
+            standing_in(self.snapshot, own, tensors),
+            recomputing(again),
+            self.rewinds.following(),
+            cumulative_averages(),
+            # oneDNN's LSTM hands the backward pass a workspace whose size a trace does not know.
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):
+            with watch:
+                for name in trained:
+                    for hook in hooks_of(own[name]):
+                        tensors[name].register_hook(hook)
+                with torch.autocast("cpu", dtype, enabled=dtype not in (None, torch.float32)):
+                    value = torch.func.functional_call(_WithLoss(model, loss), given, call)
+            wanted, wide = [tensors[name] for name in trained], value.float()
+            _refuse_other_leaves(wide, own.values())
+            if watch.shows_gradients(wide):
+                scale = torch.ones_like(scale)
+            found = torch.autograd.grad(wide, wanted, scale, allow_unused=True)
+        _write_assigned(tensors, given.values())
+        writes = last_writes().keys()
+        self.written.update(name for name, tensor in tensors.items() if storages(tensor) & writes)
+        self.sparse = {name for name in trained if any(x is tensors[name] for x in watch.sparse)}
+        self.names = [name for name, each in zip(trained, found, strict=True) if each is not None]
+        return value.detach(), scale, *(each for each in found if each is not None)
 
 
 def _refuse_other_leaves(loss: Tensor, own: Iterable[Tensor]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from ktir.errors import UnsupportedError
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend.torch_private import GLOBAL_OPTIMIZER_HOOKS
 
 Group = dict[str, Any]
@@ -58,7 +58,13 @@ def _is_pytorchs(function: object) -> bool:
     return home.startswith("torch.") and (inner is None or _is_pytorchs(inner))
 
 
-def rule_of(group: Group) -> Rule:
+def rule_of(group: Group, sparse: str | None = None) -> Rule:
+    """`sparse` names the parameter if PyTorch would give it a sparse gradient."""
+    if sparse and ("betas" in group or group["weight_decay"]):
+        raise Error(
+            f"{sparse} has a sparse gradient, for which PyTorch has neither Adam nor weight "
+            "decay; use plain SGD, or build the table with sparse=False"
+        )
     decays = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay")
     if "betas" not in group:
         moments = ("momentum_buffer",) * bool(group["momentum"])

@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from ktir.errors import UnsupportedError
 from ktir.frontend.python_state.snapshot import Snapshot, same
 from ktir.frontend.torch_private import pytree
+from ktir.integrations.training.plain_ops import batch_norm
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -48,27 +46,14 @@ def _substitute(snapshot: Snapshot, values: Mapping[int, Tensor]) -> None:
             watched.holder.write(new)
 
 
-@contextmanager
-def keeping_activations() -> Iterator[None]:
-    """Checkpointing is turned off, since a trace of it would draw each mask a second time."""
-
-    def run(function: Callable[..., object], preserve: bool, *args: object) -> object:
-        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked):
-            return function(*args)
-
-    idle: dict[str, Any] = dict.fromkeys(("__enter__", "__exit__"), lambda *args: None)
-    with (
-        patch.object(CheckpointFunction, "apply", run),
-        patch.multiple(saved_tensors_hooks, **idle),
-    ):
-        yield
-
-
 class Watch(TorchFunctionMode):
     """For the calls that a trace would miss, or could not differentiate."""
 
-    _has_hooks = False
+    def __init__(self, spells_out: bool) -> None:
+        """With `spells_out`, a batch norm becomes the sums that it is made of."""
+        self._spells_out, self._has_hooks = spells_out, False
+        self.sparse: list[Tensor] = []
+        """The tables whose gradients are sparse in PyTorch, and dense here."""
 
     def __torch_function__(
         self,
@@ -83,6 +68,11 @@ class Watch(TorchFunctionMode):
             return torch.bmm(*args[:2])
         if func is F.scaled_dot_product_attention and args and args[0].is_meta:
             return _attention_as_on_cpu(args, kwargs or {})
+        if func is F.batch_norm and self._spells_out:
+            func = batch_norm
+        if func in (F.embedding, F.embedding_bag) and kwargs and kwargs.get("sparse"):
+            self.sparse.append(args[1])
+            kwargs = {**kwargs, "sparse": False}
         self._has_hooks |= func is Tensor.register_hook
         return func(*args, **kwargs or {})
 

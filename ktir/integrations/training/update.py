@@ -4,14 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from ktir.errors import Error
 from ktir.frontend.calling.backward import KeepsStateOnCard
 from ktir.integrations.training.gradients import Gradients
+from ktir.integrations.training.lengths import holds, sizes_of
 from ktir.integrations.training.optimisers import Rule
 
 MASTER = "master"
 """The key of the float32 copy of a narrower parameter."""
+ACCUMULATED = "accumulated"
+"""The key of the gradients that a parameter has had since its last update, each divided by n."""
 
 
 class Cohort(NamedTuple):
@@ -25,40 +29,64 @@ class Update(nn.Module, KeepsStateOnCard):
     """Its buffers are the model's tensors, and the optimiser's as `name:key`."""
 
     def __init__(
-        self, gradients: Gradients, cohorts: Sequence[Cohort], limit: float | None, checks: bool
+        self,
+        gradients: Gradients,
+        cohorts: Sequence[Cohort],
+        limit: float | None,
+        checks: bool,
+        accumulate: int,
     ) -> None:
         """With `checks`, a step whose gradients have overflowed changes nothing, and says so."""
         super().__init__()
-        self._differentiate, self._names = _opaque(gradients.graph), gradients.names
+        self._differentiate, self._names = _opaque(gradients), gradients.names
         self._written = sorted(map(_key, gradients.written))
         self._cohorts, self._limit, self._checks = cohorts, limit, checks
+        self._accumulate = accumulate
 
     def hold(self, tensors: Mapping[str, Tensor]) -> None:
         self._buffers.update({_key(name): tensor for name, tensor in tensors.items()})
 
-    def forward(self, batch: list[Tensor], scale: Tensor, rates: list[Tensor]) -> list[Tensor]:
+    def forward(
+        self,
+        batch: list[Tensor],
+        scale: Tensor,
+        rates: list[Tensor],
+        draws: Sequence[Tensor] = (),
+        is_due: Tensor | None = None,
+    ) -> list[Tensor]:
+        """`is_due` says whether a step that accumulates also updates, so one plan does both."""
         held: Mapping[str, Tensor] = dict(self.named_buffers(remove_duplicate=False))
         own = {name: x for name, x in held.items() if ":" not in name}
         # What the model writes to its tensors counts only if the step does.
         new = {name: own[name].clone() for name in self._written}
-        loss, scale, *scaled = self._differentiate([*(own | new).values()], batch, scale)
-        grads, factor, verdict = [each.float() for each in scaled], 1 / scale, []
+        loss, scale, *scaled = self._differentiate([*(own | new).values()], batch, scale, draws)
+        grads = {_key(name): each.float() for name, each in zip(self._names, scaled, strict=True)}
+        factor: Tensor | float = 1 / scale
+        if is_due is not None:
+            share, factor = factor / self._accumulate, 1
+            for key in (_key(name) for each in self._cohorts for name in each.names):
+                total = held[f"{key}:{ACCUMULATED}"]
+                grads[key] = total + grads[key] * share if key in grads else total
+                new[f"{key}:{ACCUMULATED}"] = torch.where(is_due, 0, grads[key])
+        verdict = []
         if self._limit is not None or self._checks:
-            norm = sum((each * factor).square().sum() for each in grads).sqrt()  # type: ignore[union-attr]
+            norm = sum(_times(each, factor).square().sum() for each in grads.values()).sqrt()  # type: ignore[union-attr]
             verdict = [norm < torch.inf] * self._checks
         if self._limit is not None:
             factor = factor * (self._limit / (norm + 1e-6)).clamp_max(1)
         for (rule, names), vector in zip(self._cohorts, rates, strict=True):
             numbers = vector.unbind()
-            for name in names:
-                key, grad = _key(name), grads[self._names.index(name)] * factor
+            for key in map(_key, names):
                 master = f"{key}:{MASTER}" if f"{key}:{MASTER}" in held else key
                 old = {moment: held[f"{key}:{moment}"] for moment in rule.moments}
                 value = held[master]
                 if key in new:  # the model has written to its parameter
                     value = torch.where(new[key] == held[key], value, new[key].float())
-                new[master], moments = rule(value, grad, old, numbers)
-                new |= {key: new[master]} | {f"{key}:{m}": x for m, x in moments.items()}
+                moved, moments = rule(value, _times(grads[key], factor), old, numbers)
+                if is_due is not None:
+                    moved = torch.where(is_due, moved, value)
+                    moments = {m: torch.where(is_due, x, old[m]) for m, x in moments.items()}
+                new |= {master: moved, key: moved} | {f"{key}:{m}": x for m, x in moments.items()}
         for name, value in new.items():
             value = value.to(held[name].dtype)
             held[name].copy_(torch.where(verdict[0], value, held[name]) if verdict else value)
@@ -69,6 +97,18 @@ def _key(name: str) -> str:
     return name.replace(".", "/")
 
 
-def _opaque(graph: nn.Module) -> Callable[..., Any]:
+def _times(gradient: Tensor, factor: Tensor | float) -> Tensor:
+    return gradient * factor if isinstance(factor, Tensor) else gradient
+
+
+def _opaque(gradients: Gradients) -> Callable[..., Any]:
     """As a plain function it is no child, so its constants are not among the buffers."""
-    return lambda *args: graph(*args)
+    graph, lengths, condition = gradients.graph, gradients.lengths, gradients.condition
+
+    def run(state: list[Tensor], batch: list[Tensor], scale: Tensor, draws: list[Tensor]) -> Any:
+        if not holds(condition, sizes_of(lengths, [each.shape for each in batch])):
+            raise Error("the model takes another path for these sizes")
+        with fx.traceback.preserve_node_meta():  # so that each op keeps its place in the model
+            return fx.Interpreter(graph).run(*state, *batch, scale, *draws)
+
+    return run

@@ -3,7 +3,7 @@
 Time is counted in the bytes that LPDDR5 moves meanwhile. Most ops take as long as their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from math import prod
 from typing import NamedTuple
@@ -249,12 +249,16 @@ def _hold_weights_once(flow: Dataflow, forms: list[tuple[Form, ...]], settled: b
     A backward pass multiplies by the transpose of a weight. With its operands swapped, it reads the
     very tensor that the forward pass does, so the card need not hold a second.
     """
-    sticks: dict[Value, int | None] = {}
+    sticks: dict[Hashable, int | None] = {}
     for position, node in enumerate(flow.nodes):
         weights = [n for n, x in enumerate(node.operands) if x.origin is Origin.CONSTANT]
         if node.compute.opfunc.kind is Kind.CONTRACTION and len(weights) == 1 and forms[position]:
             (n,) = weights
-            wanted = sticks.setdefault(node.operands[n], _stick_read(forms[position][0], n))
+            weight = node.operands[n]
+            held = [(x, weight.layout.shape) for x in flow.sources.get(weight, [weight])]
+            known = (sticks[each] for each in held if each in sticks)
+            wanted = next(known, _stick_read(forms[position][0], n))
+            sticks |= {each: wanted for each in held if each not in sticks}
             alike = (x for x in _allowed(node, True, settled) if _stick_read(x, n) == wanted)
             if _stick_read(forms[position][0], n) != wanted:
                 forms[position] = tuple(alike) or forms[position]

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from ktir.dialect.aten import Call, Slot, leaves, substitute
 from ktir.machine.shards import Shard
 from ktir.passes.aten.shard.division import Division, is_reshape, pieces_of, start_of
+from ktir.passes.aten.shard.grid import Axis, CallList
 from ktir.passes.aten.shard.labels import dims_of
 from ktir.passes.torch_to_ktir.dims import (
     Cast,
@@ -15,6 +16,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Expand,
     Interleave,
     Lookup,
+    Mean,
     Permutation,
     Product,
     Slice,
@@ -28,16 +30,14 @@ def local(slot: Slot, shard: Shard | None) -> Slot:
     return Slot(shard.local(slot.shape) if shard else slot.shape, slot.dtype)
 
 
-class CardFunction:
+class CardFunction(CallList):
     """Every card runs the same ops. What differs is its arguments, one of which is its `number`."""
 
-    def __init__(self, cards: int, location: ir.Location) -> None:
-        self.calls: list[Call] = []
-        self.number = Slot((1,), INT64)
-        self._cards, self._location = cards, location
+    def __init__(self, axis: Axis, location: ir.Location) -> None:
+        super().__init__(location)
+        self._axis, self._cards, self.number = axis, axis.size, axis.number
         self._forms: dict[Slot, dict[Shard | None, Slot]] = {}
         """For each of the model's tensors, the parts of it that this card has so far."""
-        self._makers: dict[Slot, Call] = {}
         self.clean: set[Slot] = set()
         """The card's tensors whose padding holds zeros. Any other's may hold anything."""
 
@@ -65,22 +65,39 @@ class CardFunction:
         results = [slot and self.bind(slot, next(shards, None)) for slot in call.results]
         own = call._replace(args=args, results=results)
         if division and division.is_partial:
-            (result,), (term,) = call.results, results
-            assert result and term
-            term = self._term(own, division, term)
-            self._forms[result] = {None: self._op("ktir.all_reduce", term, like=term)}
+            for result, term in zip(call.results, self._terms(call, own, division), strict=True):
+                if result and term and None in self._forms[result]:
+                    total = self._op("ktir.all_reduce", term, self._axis, like=term)
+                    self._forms[result] = {None: total}
         else:
             self._append(_resized(own, call, division) if division else own)
             is_move = is_reshape(call) or isinstance(dims_of(call), Permutation | Cast)
             if is_move and self.clean.issuperset(leaves(args, Slot)):
                 self.clean.update(filter(None, results))
 
-    def _term(self, call: Call, division: Division, result: Slot) -> Slot:
-        """This card's share of a sum. Only the first card adds the bias."""
-        if (rows := division.shards[0]) and isinstance(dims_of(call), Lookup):
-            return self._lookup(call, rows, result)
-        args, dims = list(call.args), dims_of(call)
-        assert isinstance(dims, Product)
+    def _terms(self, whole: Call, call: Call, division: Division) -> Sequence[Slot | None]:
+        """This card's share of each sum that an op gives."""
+        dims, result, first = dims_of(call), call.results[0], division.shards[0]
+        if result and first and isinstance(dims, Lookup):
+            return [self._lookup(call, first, result)]
+        if isinstance(dims, Product):
+            self._product(call, dims, division)
+            return call.results
+        shards = iter(division.shards)
+
+        def cleaned(x: Slot) -> Slot:
+            is_padded = (shard := next(shards)) and shard.is_padded and x.dtype in DEVICE_FLOATS
+            return self._without_padding(x, shard) if shard and is_padded else x
+
+        self._append(call._replace(args=substitute(call.args, Slot, cleaned)))
+        if result and isinstance(dims, Mean):
+            share = prod(call.args[0].shape) / prod(whole.args[0].shape)
+            return [self._op("mul.Scalar", result, share, like=result)]
+        return call.results
+
+    def _product(self, call: Call, dims: Product, division: Division) -> None:
+        """Only the first card adds the bias."""
+        args = list(call.args)
         first = len(list(leaves(args[: dims.left], Slot)))
         for n, other in (0, 1), (1, 0):
             factor, shard = args[dims.left + n], division.shards[first + n]
@@ -92,7 +109,6 @@ class CardFunction:
             is_later = self._op("ne.Scalar", self._scalar(), 0, like=Slot((), BOOL))
             args[at] = self._op("masked_fill.Scalar", bias, is_later, 0, like=bias)
         self._append(call._replace(args=tuple(args)))
-        return result
 
     def _without_padding(self, x: Slot, shard: Shard) -> Slot:
         places = self._op(
@@ -125,7 +141,7 @@ class CardFunction:
     def _gather(self, own: Slot, shard: Shard, whole: Slot) -> Slot:
         before, after = own.shape[: shard.dim], own.shape[shard.dim + 1 :]
         like = Slot((self._cards, *own.shape), own.dtype)
-        every = self._op("ktir.all_gather", own, self._cards, like=like)
+        every = self._op("ktir.all_gather", own, self._axis, like=like)
         every = self._slice(every, 0, shard.parts, step=self._cards // shard.parts)
         outer, run = (*before, shard.blocks), (shard.run, *after)
         every = self._reshape(every, (shard.parts, *outer, *run))
@@ -169,9 +185,6 @@ class CardFunction:
             )
         return isinstance(dims_of(call), Constant)
 
-    def _count(self, end: int) -> Slot:
-        return self._op("arange", end, None, None, None, None, like=Slot((end,), INT64))
-
     def _scalar(self) -> Slot:
         return self._reshape(self.number, ())
 
@@ -183,19 +196,6 @@ class CardFunction:
             return x
         like = Slot((*x.shape[:dim], count, *x.shape[dim + 1 :]), x.dtype)
         return self._op("slice.Tensor", x, dim, 0, count * step, step, like=like)
-
-    def _op(self, name: str, *args: object, like: Slot) -> Slot:
-        name = name if name.startswith("ktir.") else f"aten.{name}"
-        self._append(Call(name, args, [result := local(like, None)], self._location))
-        return result
-
-    def _append(self, call: Call) -> None:
-        self.calls.append(call)
-        self._makers.update(dict.fromkeys(filter(None, call.results), call))
-
-    @property
-    def uses_number(self) -> bool:
-        return any(self.number in leaves(call.args, Slot) for call in self.calls)
 
 
 def is_finer(shard: Shard, held: Shard) -> bool:

@@ -6,14 +6,23 @@ from typing import NamedTuple
 from ktir.dialect.aten import Call, Slot
 from ktir.machine.shards import Shard
 from ktir.passes.aten.shard.labels import dims_of, labels_of, tensors_of
-from ktir.passes.torch_to_ktir.dims import Attention, Interleave, Lookup, Reshape, Slice, Split
+from ktir.passes.torch_to_ktir.dims import (
+    Attention,
+    AttentionGradient,
+    Interleave,
+    Lookup,
+    Reshape,
+    Slice,
+    Split,
+)
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
 
 
 class Division(NamedTuple):
     shards: list[Shard | None]
     """One for each of the op's tensors, operands first. None is the whole tensor."""
     is_partial: bool = False
-    """Whether each card gives only a term of the result."""
+    """Whether each card gives only a term of the results that have no shard."""
 
 
 class Misfit(Exception):
@@ -46,9 +55,14 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         dim = own.index(label) if label in own else None
         shards.append(None if dim is None else shard._replace(dim=dim, size=tensor.shape[dim]))
     if any(each and each.size != shard.size for each in shards):
-        is_grouped = isinstance(dims_of(call), Attention | Interleave)
-        return _grouped(shards, shard) if is_grouped else None
-    is_partial = shards[-1] is None
+        # Cards that share a head would each have only a term of its gradient.
+        may_share = isinstance(dims_of(call), Attention | Interleave)
+        is_grouped = may_share or isinstance(dims_of(call), AttentionGradient)
+        return _grouped(shards, shard, may_share) if is_grouped else None
+    terms = [x for x, own in zip(tensors, shards, strict=True) if x in call.results and not own]
+    if any(each.dtype not in DEVICE_FLOATS for each in terms):
+        return None
+    is_partial = bool(terms)
     if is_partial and shard.parts < cards:
         return None  # cards with the same part would count its terms twice
     if is_partial and shard.blocks > 1 and isinstance(dims_of(call), Lookup):
@@ -117,13 +131,13 @@ def _cut(tensors: list[Slot], position: int, shard: Shard, pieces: int) -> Divis
     return Division([shard, *[piece] * (len(tensors) - 1)])
 
 
-def _grouped(shards: list[Shard | None], given: Shard) -> Division | None:
+def _grouped(shards: list[Shard | None], given: Shard, may_share: bool) -> Division | None:
     """A card has the key-value heads that its own heads read. Neighbours may read the same one."""
     divided = []
     for shard in shards:
         own = shard and scaled(given, shard)
         if shard and not own:
-            is_shared = shard.blocks == 1 and shard.parts % shard.size == 0
+            is_shared = may_share and shard.blocks == 1 and shard.parts % shard.size == 0
             if given.is_padded or shard is shards[-1] or not is_shared:
                 return None
             own = Shard(shard.dim, shard.size, shard.size)

@@ -1,8 +1,8 @@
 """Which dims of an op's tensors go together, as the letters of an einsum say it.
 
 `linear(x, weight)` is `mk, nk -> mn`. The cards can divide an op along any one label: each tensor
-that has the label is divided along that dim, and the others are needed whole. If no result has
-the label, each card gives a partial sum. A dim without a label cannot be divided. The labels
+that has the label is divided along that dim, and the others are needed whole. If a result lacks
+the label, each card gives a term of it. A dim without a label cannot be divided. The labels
 follow from the `dims` in the op's record.
 """
 
@@ -13,12 +13,19 @@ from ktir.dialect.aten import Call, Slot, leaves
 from ktir.passes.torch_to_ktir.dims import (
     Along,
     Attention,
+    AttentionGradient,
+    ClassLoss,
+    Collective,
+    Convolution,
+    ConvolutionGradient,
     Dims,
     GroupedProduct,
     Index,
     IndexPut,
     Interleave,
     Lookup,
+    LookupGradient,
+    Loss,
     Paged,
     Permutation,
     Pointwise,
@@ -26,6 +33,7 @@ from ktir.passes.torch_to_ktir.dims import (
     Reduction,
     Routed,
     Stack,
+    Sum,
 )
 from ktir.passes.torch_to_ktir.table import op_named
 
@@ -90,6 +98,47 @@ def _reduction(dims: Reduction, call: Call, tensors: list[Slot]) -> list[Labels]
 
 
 @_labels.register
+def _sum(dims: Sum, call: Call, tensors: list[Slot]) -> list[Labels] | None:
+    labelled = _reduction(dims, call, tensors)
+    return labelled and [_all_but(tensors[0], ()), *labelled[1:]]
+
+
+@_labels.register
+def _collective(dims: Collective, call: Call, tensors: list[Slot]) -> list[Labels]:
+    labels = _all_but(tensors[0], ())
+    return [labels, [*[None] * (len(tensors[1].shape) - len(labels)), *labels]]
+
+
+@_labels.register
+def _class_loss(dims: ClassLoss, call: Call, tensors: list[Slot]) -> list[Labels] | None:
+    """Rows can be divided for the gradient, and for a loss that leaves them apart."""
+    is_gradient = call.name.endswith("_backward")
+    x, _, weight, reduction, *_ = call.args[is_gradient:]
+    if len(x.shape) < 2 or not (is_gradient or reduction == Loss.NONE):
+        return None
+    return [_batched(each, each is not weight) for each in tensors]
+
+
+def _batched(slot: Slot, is_batch: bool = True) -> Labels:
+    return [0 if is_batch and dim == 0 else None for dim in range(len(slot.shape))]
+
+
+@_labels.register
+def _convolution(dims: Convolution, call: Call, tensors: list[Slot]) -> list[Labels] | None:
+    x, *weights, result = tensors
+    if len(x.shape) != len(weights[0].shape):
+        return None
+    return [_batched(x), *(_batched(each, False) for each in weights), _batched(result)]
+
+
+@_labels.register
+def _convolution_gradient(
+    dims: ConvolutionGradient, call: Call, tensors: list[Slot]
+) -> list[Labels]:
+    return [_batched(x, n < 2 or x is call.results[0]) for n, x in enumerate(tensors)]
+
+
+@_labels.register
 def _interleave(dims: Interleave, call: Call, tensors: list[Slot]) -> list[Labels] | None:
     """Along the repeated dim, each element of the operand stands for a group."""
     return None if call.args[2] is None else [_all_but(each, ()) for each in tensors]
@@ -128,8 +177,14 @@ def _index(dims: Index | IndexPut, call: Call, tensors: list[Slot]) -> list[Labe
 @_labels.register
 def _lookup(dims: Lookup, call: Call, tensors: list[Slot]) -> list[Labels]:
     """The rows count as summed over: each card gives zeros for those that it does not hold."""
-    positions = [None] * len(tensors[1].shape)
-    return [["k", "n"], [*positions], [*positions, "n"]]
+    positions = _all_but(tensors[1], ())
+    return [["k", "n"], positions, [*positions, "n"]]
+
+
+@_labels.register
+def _lookup_gradient(dims: LookupGradient, call: Call, tensors: list[Slot]) -> list[Labels] | None:
+    positions, by_frequency = _all_but(tensors[1], ()), call.args[4]
+    return None if by_frequency else [[*positions, "n"], positions, [None, "n"]]
 
 
 @_labels.register
@@ -175,3 +230,12 @@ def _attention(dims: Attention, call: Call, tensors: list[Slot]) -> list[Labels]
         if len(own) > 2 and each.shape[-3] > 1:
             own[-3] = labels[-3]
     return labelled + [labels[: len(result.shape)] for result in tensors[count:]]
+
+
+@_labels.register
+def _attention_gradient(dims: AttentionGradient, call: Call, tensors: list[Slot]) -> list[Labels]:
+    labels, mask = _all_but(tensors[0], (-2, -1)), call.args[8]
+    return [
+        _broadcast(x, labels, tensors[0].shape) if x is mask else labels[: len(x.shape)]
+        for x in tensors
+    ]

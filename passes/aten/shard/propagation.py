@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 
 from ktir.dialect.aten import AtenFunction, Call, Slot, leaves
@@ -12,7 +13,7 @@ from ktir.passes.aten.shard.card import is_finer
 from ktir.passes.aten.shard.division import Division, Misfit, divide, is_reshape, regrouped, scaled
 from ktir.passes.aten.shard.labels import dims_of, labels_of, tensors_of
 from ktir.passes.aten.shard.seeds import Seed
-from ktir.passes.torch_to_ktir.dims import Attention, Cast, Paged, Product, Unbind
+from ktir.passes.torch_to_ktir.dims import After, Attention, Cast, Paged, Product, Unbind
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT8
 
 MOST_REVISIONS = 3
@@ -27,11 +28,19 @@ class Sharding:
 
 
 def propagate(
-    function: AtenFunction, mutates: Mapping[int, int], seeds: dict[int, Seed], cards: int
+    function: AtenFunction,
+    mutates: Mapping[int, int],
+    seeds: dict[int, Seed],
+    cards: int,
+    batch: Mapping[Slot, Shard],
 ) -> Sharding:
-    """`mutates` has, for each result that replaces an argument, that argument's position."""
+    """`mutates` has, for each result that replaces an argument, that argument's position.
+
+    A division starts from the weights of the `seeds`, or from the inputs in `batch`.
+    """
     whole = [slot for position, slot in enumerate(function.results) if position not in mutates]
-    while (forward := _Forward(function.calls, seeds, cards)).revised or forward.prune(whole):
+    walk = partial(_Forward, function.calls, seeds, cards, batch)
+    while (forward := walk()).revised or forward.prune(whole):
         pass
     wanted = defaultdict[Slot, set[Shard | None]](set)
     for position, slot in enumerate(function.results):
@@ -51,10 +60,16 @@ class _Forward:
     out to be two heads. That revises its seed, and the walk must then be made again.
     """
 
-    def __init__(self, calls: Sequence[Call], seeds: dict[int, Seed], cards: int) -> None:
+    def __init__(
+        self, calls: Sequence[Call], seeds: dict[int, Seed], cards: int, batch: Mapping[Slot, Shard]
+    ) -> None:
         self.divisions: dict[int, Division] = {}
         self.revised, self._cards = False, cards
-        self._divided: dict[Slot, tuple[Shard, Seed]] = {}
+        self._divided = {
+            slot: (shard, Seed(0, shard, revisions=MOST_REVISIONS)) for slot, shard in batch.items()
+        }
+        self._at_hand = set(batch)
+        """The inputs, and integers made from them. Every card can have these whole for nothing."""
         self._gathered: list[Slot] = []
         self._readers = defaultdict[Slot, list[Call]](list)
         for call in calls:
@@ -64,8 +79,12 @@ class _Forward:
             found = self._seeded(call, seeds[number]) if number in seeds else self._follow(call)
             self._compare(call, found)
             if found is not None:
-                self.divisions[number], seed = found
-                pairs = zip(tensors_of(call), found[0].shards, strict=True)
+                division, seed = found
+                if self._is_at_hand(call):
+                    self._at_hand.update(filter(None, call.results))
+                else:
+                    self.divisions[number] = division
+                pairs = zip(tensors_of(call), division.shards, strict=True)
                 for slot, shard in () if seed.gathers else pairs:
                     if shard and slot in call.results:
                         self._divided[slot] = shard, seed
@@ -128,16 +147,29 @@ class _Forward:
     def _follow(self, call: Call) -> tuple[Division, Seed] | None:
         operands = enumerate(leaves(call.args, Slot))
         given = [(n, *self._divided[slot]) for n, slot in operands if slot in self._divided]
-        if given and all(self._may_divide(slot, call) for slot in call.results if slot):
+        if given and isinstance(dims_of(call), After):
+            shards = list(map(self.shard, leaves(call.args, Slot)))
+            return Division([*shards, shards[0]]), given[0][2]
+        may_divide = (self._may_divide(slot, call) for slot in call.results if slot)
+        if given and (self._is_at_hand(call) or all(may_divide)):
             for position, shard, seed in sorted(given, key=lambda each: -each[1].parts):
                 if found := self._divide(call, position, shard, seed):
                     return found
         return None
 
+    def _is_at_hand(self, call: Call) -> bool:
+        divided = (slot for slot in leaves(call.args, Slot) if slot in self._divided)
+        are_integers = all(slot.dtype.kind in "biu" for slot in call.results if slot)
+        return bool(self._at_hand) and are_integers and self._at_hand.issuperset(divided)
+
     def _may_divide(self, result: Slot, call: Call) -> bool:
-        """Floats and booleans can be gathered later, as can float8 that is paged or widened."""
+        """Floats and booleans can be gathered later, as can float8 that is paged or widened.
+
+        The positions of a pool's maxima need not be, if only its gradient reads them.
+        """
         if result.dtype != FLOAT8:
-            return bool(result.dtype in DEVICE_FLOATS or result.dtype == bool)
+            is_paired = {each.name for each in self._readers[result]} == {f"{call.name}_backward"}
+            return bool(result.dtype in DEVICE_FLOATS or result.dtype == bool or is_paired)
         readers = self._readers[result]
         is_paged = any(isinstance(dims_of(each), Paged) for each in (call, *readers))
         return is_paged or (bool(readers) and all(map(_widens, readers)))

@@ -90,3 +90,10 @@ def _layers(
         if isinstance(kind, Product | Lookup) and (labels := labels_of(call)):
             before = call.args[: kind.left + 1] if isinstance(kind, Product) else ()
             yield number, labels, len(list(leaves(before, Slot))), origins
+
+
+def batch_shards(inputs: Sequence[Slot], replicas: int) -> dict[Slot, Shard]:
+    """The batch is the first dim of the first input, and of every other that is as long."""
+    size = next((x.shape[0] for x in inputs if x.shape), 1)
+    shard = Shard(0, size, replicas).with_run(-(-size // replicas))
+    return {x: shard for x in inputs if size > 1 and x.shape[:1] == (size,)}

@@ -5,6 +5,7 @@ from math import inf, prod
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Along, last
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import equal, isnan, maximum, minimum
@@ -43,7 +44,7 @@ def _bins(x: Tensor, size: int, count: int) -> Tensor:
 
 
 def _register(rank: int) -> None:
-    @rule(f"max_pool{rank}d_with_indices")
+    @rule(f"max_pool{rank}d_with_indices", dims=Along(last(rank)))
     def sliding(
         x: Tensor, kernel: Ints, stride: Ints, *settings: *tuple[Ints, Ints, bool], out: Slot
     ) -> list[Tensor]:
@@ -58,7 +59,7 @@ def _register(rank: int) -> None:
         values = OPS[f"aten.max_pool{rank}d"].result(x, kernel, stride, *settings, out=out)
         return [values, _first_maxima(bordered(x, windows, -inf), places, members)]
 
-    @rule(f"adaptive_max_pool{rank}d")
+    @rule(f"adaptive_max_pool{rank}d", dims=Along(last(rank)))
     def adaptive(x: Tensor, _: Ints, *, out: Slot) -> list[Tensor]:
         counts = out.shape[-rank:]
         members = [_bins(x, *pair) for pair in zip(x.shape[-rank:], counts, strict=True)]

@@ -2,6 +2,7 @@
 
 from ktir.dialect.locations import source_of
 from ktir.errors import UnsupportedError
+from ktir.passes.torch_to_ktir.dims import Collective
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor
@@ -9,7 +10,7 @@ from ktir.passes.torch_to_ktir.values import Collected
 from ktir.passes.torch_to_ktir.view import View
 
 
-@rule("ktir::all_reduce", lazy=True)
+@rule("ktir::all_reduce", dims=Collective(), lazy=True)
 def all_reduce(x: Tensor) -> Tensor:
     """The sum of every card's tensor. IBM's collective adds only 16-bit floats, so each card
     gathers any other kind and adds it up itself."""
@@ -18,7 +19,7 @@ def all_reduce(x: Tensor) -> Tensor:
     return reduce("sum", all_gather(x, x.builder.options.cards), [0]).reshape(x.shape)
 
 
-@rule("ktir::all_gather", lazy=True)
+@rule("ktir::all_gather", dims=Collective(), lazy=True)
 def all_gather(x: Tensor, cards: int) -> Tensor:
     """Every card's tensor, along a new first dim."""
     return _collected(x, (cards,))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from ktir.dialect.aten import Call, Slot
+from ktir.dialect.locations import is_backward, source_of
 from ktir.passes.torch_to_ktir.dims import Einsum, Positionwise, Product
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
@@ -18,6 +19,9 @@ def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
     rows = a.unsqueeze(0) if a.rank == 1 else a
     if format := scheme_for(a, b, out):
         return quantised_product(rows, b, format).reshape(out.shape)
+    if b.on_host and rows.rank == 2 and is_backward(source_of(a.builder.origin.location).module):
+        # With one loop over the rows, the operands can trade places, and the weight is held once.
+        rows = rows.merged(0) if len(rows.view.dims[0]) > 1 and not rows.on_host else rows
     return matmul(rows, b.unsqueeze(1) if b.rank == 1 else b).reshape(out.shape)
 
 

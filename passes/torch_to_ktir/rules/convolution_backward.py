@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from ktir.dialect.aten import Call, Slot
+from ktir.passes.torch_to_ktir.dims import ConvolutionGradient
 from ktir.passes.torch_to_ktir.patches import patches
 from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.rules.convolution import convolution
@@ -27,7 +28,7 @@ def _macs(call: Call) -> int:
     return int(prod((x if transposed else grad).shape) * prod(weight.shape[1:]) * sum(wanted[:2]))
 
 
-@rule("convolution_backward", macs=_macs)
+@rule("convolution_backward", dims=ConvolutionGradient(), macs=_macs)
 def convolution_backward(
     grad: Tensor,
     x: Tensor,

@@ -122,7 +122,8 @@ def adaptive_pool(name: str, x: Tensor, sizes: Ints) -> Tensor:
 @rule("adaptive_avg_pool1d", dims=Along(last(1)))
 @rule("adaptive_avg_pool2d", dims=Along(last(2)))
 @rule("adaptive_avg_pool3d")
-@rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+@rule("_adaptive_avg_pool2d", dims=Along(last(2)))
+@rule("_adaptive_avg_pool3d", dims=Along(last(3)))
 def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
     return adaptive_pool("mean", x, sizes)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
+from ktir.passes.torch_to_ktir.dims import Along, last
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.argmax_pooling import numbered, quotient
@@ -76,7 +77,7 @@ def _register(rank: int) -> None:
     def adaptive(grad: Tensor, x: Tensor) -> list[Cover]:
         return [Cover.adaptive(x, x.shape[dim], grad.shape[dim]) for dim in range(-rank, 0)]
 
-    @rule(f"max_pool{rank}d_with_indices_backward")
+    @rule(f"max_pool{rank}d_with_indices_backward", dims=Along(last(rank)))
     def of_max(
         grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, *args: *tuple[Ints, Ints, bool, Tensor]
     ) -> Tensor:
@@ -84,11 +85,11 @@ def _register(rank: int) -> None:
         _, covers = sliding(grad, x, kernel, stride or kernel, dilation, padding)
         return _of_maxima(grad, x, indices, covers)
 
-    @rule(f"adaptive_max_pool{rank}d_backward")
+    @rule(f"adaptive_max_pool{rank}d_backward", dims=Along(last(rank)))
     def of_adaptive_max(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
         return _of_maxima(grad, x, indices, adaptive(grad, x))
 
-    @rule(f"avg_pool{rank}d_backward")
+    @rule(f"avg_pool{rank}d_backward", dims=Along(last(rank)))
     def of_average(
         grad: Tensor,
         x: Tensor,
@@ -106,7 +107,7 @@ def _register(rank: int) -> None:
             lengths.append(length if divisor is None else length.full((1,), 1))
         return _of_means(grad, covers, lengths) / (divisor or 1)
 
-    @rule(f"_adaptive_avg_pool{rank}d_backward")
+    @rule(f"_adaptive_avg_pool{rank}d_backward", dims=Along(last(rank)))
     def of_adaptive_average(grad: Tensor, x: Tensor) -> Tensor:
         lengths = []
         for size, count in zip(x.shape[-rank:], grad.shape[-rank:], strict=True):

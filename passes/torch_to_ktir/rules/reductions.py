@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from ktir.dialect.aten import Slot
 from ktir.machine.formats import DL16
-from ktir.passes.torch_to_ktir.dims import Along, Mean, Reduction, Variance, argument, every_dim
+from ktir.passes.torch_to_ktir.dims import (
+    Along,
+    Mean,
+    Reduction,
+    Sum,
+    Variance,
+    argument,
+    every_dim,
+)
 from ktir.passes.torch_to_ktir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, limits_of
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import absolute, exp, maximum, sqrt
@@ -37,7 +45,7 @@ def _reduction(opfunc: str, whole: str, along: str, dims: Reduction) -> None:
     rule(whole, dims=all_dims, place=place)(lambda x, *_, out: lower(x, None, out=out))
 
 
-_reduction("sum", "sum", "sum.dim_IntList prims.sum", Reduction(argument(1), 0))
+_reduction("sum", "sum", "sum.dim_IntList prims.sum", Sum(argument(1), 0))
 declare("sum", "sum.dim_IntList", "prims.sum", linear=(0,))
 _reduction("mean", "mean", "mean.dim", Mean(argument(1)))
 _reduction("max", "max", "amax prims.amax", Reduction(argument(1), -inf))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir import moves
-from ktir.passes.torch_to_ktir.dims import Scatter, argument
+from ktir.passes.torch_to_ktir.dims import LookupGradient, Scatter, argument
 from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral
 from ktir.passes.torch_to_ktir.indices import checked, clipped, same
 from ktir.passes.torch_to_ktir.primitives import reduce
@@ -137,7 +137,7 @@ def embedding_renorm(table: Tensor, index: Tensor, limit: float, order: float) -
     return moves.scatter(table, 0, index, rows * where(norms > limit, limit / (norms + 1e-7), 1))
 
 
-@rule("embedding_dense_backward")
+@rule("embedding_dense_backward", dims=LookupGradient())
 def embedding_gradient(
     grad: Tensor, index: Tensor, size: int, padding: int, by_frequency: bool, *, out: Slot
 ) -> Tensor:

@@ -7,6 +7,7 @@ from math import prod
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.builder import Builder
 from ktir.passes.torch_to_ktir.dims import (
+    After,
     Along,
     Cast,
     Constant,
@@ -26,10 +27,10 @@ from ktir.passes.torch_to_ktir.dims import (
     argument,
     every_dim,
 )
-from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, is_float8
+from ktir.passes.torch_to_ktir.dtypes import DEVICE_DTYPES, FLOAT32, is_float8
 from ktir.passes.torch_to_ktir.rules.narrow import narrow_cast
 from ktir.passes.torch_to_ktir.table import Place, declare, rule
-from ktir.passes.torch_to_ktir.tensor import Tensor, full
+from ktir.passes.torch_to_ktir.tensor import Tensor, full, where
 
 
 @rule(
@@ -45,6 +46,17 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, full
 @rule("resolve_conj", "resolve_neg", "prims.view_of", "prims.clone", lazy=True, dims=Pointwise())
 def same(x: Tensor, *_: object) -> Tensor:
     return x
+
+
+@rule("ktir::after", dims=After(), place=Place.DEVICE)
+def after(x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
+    """Only data orders the ops of a plan, so the first element of each chooses `x` or `x`."""
+    test = x.full((), 0, FLOAT32)
+    for each in x, *earlier:
+        for dim in range(each.rank):
+            each = each.slice(dim, 0, 1)
+        test = test + each.reshape(()).to(FLOAT32) if 0 not in each.shape else test
+    return where(test > 0, x, x)
 
 
 @rule("to.dtype", "_to_copy", "type_as", narrow=True, dims=Cast(), place=Place.POSITIONS)
