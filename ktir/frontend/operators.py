@@ -77,6 +77,38 @@ def required(x: Tensor, test: Tensor, message: str) -> Tensor:
 required.register_fake(lambda x, *_: torch.empty_like(x))
 
 
+@torch.library.custom_op("ktir::packed_recurrence", mutates_args=())
+def packed_recurrence(
+    x: Tensor,
+    states: list[Tensor],
+    weights: list[Tensor],
+    is_real: Tensor,
+    kind: str,
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> list[Tensor]:
+    """Runs `torch.lstm` or its like over padded sequences, longest first, as if they were packed.
+
+    `is_real` is `[steps, batch]`, like the first dims of `x`. This gives the output, which means
+    nothing at a step that is not real, and the states after each sequence's last step.
+    """
+    sizes, state = is_real.sum(1), states if kind == "lstm" else states[0]
+    settings = has_biases, layers, dropout, train, bidirectional
+    rows, *last = getattr(torch, kind)(x[is_real], sizes[sizes > 0], state, weights, *settings)
+    return [rows.new_zeros(*is_real.shape, rows.shape[1]).index_put((is_real,), rows), *last]
+
+
+packed_recurrence.register_fake(
+    lambda x, states, *args: [
+        x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + args[-1])),
+        *(state.new_empty(state.shape) for state in states),
+    ]
+)
+
+
 @torch.library.custom_op("ktir::paged_read", mutates_args=())
 def paged_read(pool: Tensor, slots: Tensor) -> Tensor:
     """Takes rows from a pool of `[heads, slots, ...]`, and gives `[batch, heads, rows, ...]`.

@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import torch
 import wrapt
+from torch import _VF as builtin_functions
+from torch import _safe_softmax as safe_softmax
 from torch import _TorchCompileInductorWrapper as DefaultBackend
 from torch._C import DisableTorchFunction
 from torch._C import _construct_storage_from_data_pointer as storage_at
@@ -17,6 +19,7 @@ from torch._C import _get_privateuse1_backend_name as backend_name
 from torch._C import _should_allow_numbers_as_tensors as takes_numbers
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import _trace_wrapped_higher_order_op as mod_indexing
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -27,6 +30,7 @@ from torch._export.utils import _compiling_state_context as compiling_state
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops.flex_attention import FlexAttentionHOP as FlexAttentionOperator
 from torch._inductor import config as inductor_config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -38,6 +42,7 @@ from torch.distributed.distributed_c10d import (  # type: ignore[attr-defined]
 )
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_modules
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn.attention.flex_attention import _vmap_for_bhqkv as for_every_score
 from torch.nn.modules import module as every_module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -53,6 +58,7 @@ __all__ = [
     "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
+    "FlexAttentionOperator",
     "FunctionalTensor",
     "HigherOrderOperator",
     "OpOverload",
@@ -61,19 +67,23 @@ __all__ = [
     "TracingContext",
     "aot_autograd",
     "backend_name",
+    "builtin_functions",
     "compiling_state",
     "decomposition_table",
     "detect_fake_mode",
     "disable_current_modes",
     "dynamo_config",
     "export_config",
+    "for_every_score",
     "functorch",
     "functorch_config",
     "inductor_config",
     "lazy_graph_modules",
     "make_boxed_func",
+    "mod_indexing",
     "pytree",
     "resolve_process_group",
+    "safe_softmax",
     "size_functions",
     "storage_at",
     "takes_numbers",

@@ -97,6 +97,10 @@ def split_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Band, list[Tensor]
     if (stripe := stripe_of(mask.host, shape)) and (own := stripe.where(1, shape)):
         return own, []
     stem, args = _made_by(mask.host, broadcasts=True)
+    if stem == "reshape" and args[0].shape[-2:] == shape[-2:]:  # as in `mask[:, None]`
+        band, tests = split_mask(Tensor.of(mask.builder, args[0]), shape)
+        if band != Band():
+            return band, [x.expand(args[0].shape).reshape(args[1]) for x in tests]
     if stem not in ("__and__", "bitwise_and", "logical_and") or any(
         not isinstance(arg, Host) or arg.dtype != BOOL for arg in args
     ):

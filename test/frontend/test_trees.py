@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 import ktir
 from helpers.stateful import X
@@ -58,12 +58,6 @@ def test_the_attributes_of_a_list_are_arguments_too(tmp_path):
     assert torch.equal(ktir.load(tmp_path)(Scaled(X, 3)), X * 3)
     with pytest.raises(ktir.Error, match="scale was 3 at compile time, not 4"):
         ktir.load(tmp_path)(Scaled(X, 4))
-
-
-def test_a_recurrence_over_a_packed_sequence_is_refused():
-    model, packed = torch.nn.GRU(8, 16), pack_padded_sequence(torch.ones(9, 3, 8), [9, 4, 2])
-    with pytest.raises(ktir.Error, match="depends on a tensor's values"):
-        ktir.compile(model)(packed)
 
 
 @pytest.mark.parametrize(

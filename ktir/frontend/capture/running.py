@@ -15,7 +15,9 @@ from ktir.frontend.calling.calls import Call
 from ktir.frontend.calling.places import Place
 from ktir.frontend.capture.aliasing import Aliases
 from ktir.frontend.capture.casts import Casts
+from ktir.frontend.capture.flex import spelling_out_flex_attention
 from ktir.frontend.capture.overflow_branches import FiniteValues
+from ktir.frontend.capture.packed import keeping_sequences_padded
 from ktir.frontend.capture.recording import Originals, Watcher, node_of
 from ktir.frontend.fx_passes.scalar_indices import WritesThroughViews
 from ktir.frontend.importer import location_of
@@ -93,7 +95,8 @@ class Run:
         with Recorder(snapshot, arguments, call.tree, originals) as recorder, ExitStack() as stack:
             for mode in modes:
                 stack.enter_context(mode)
-            result = function(*args, **kwargs)
+            with spelling_out_flex_attention(), keeping_sequences_padded():
+                result = function(*args, **kwargs)
             self.findings.update(draws=host_rng.state() != before, guards=self._guards.lines)
             self._aliases.watch_inputs(())
             self.findings.update(results=recorder.finish(result, _line_of))

@@ -105,7 +105,10 @@ def drop_no_ops(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         packet = packet_of(node)
         source: Any = node.args[0] if node.args else None
-        if packet in _CASTS and node.meta["val"].dtype != source.meta["val"].dtype:
+        if packet in _CASTS and not isinstance(source, fx.Node):  # `vmap` casts even a number
+            node.target, node.args = aten.scalar_tensor.default, (source,)
+            node.kwargs = {"dtype": node.meta["val"].dtype}
+        elif packet in _CASTS and node.meta["val"].dtype != source.meta["val"].dtype:
             node.target, node.kwargs = aten.to.dtype, {}
             node.args = (source, node.meta["val"].dtype)
         elif (

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.forward_ad import unpack_dual
 
+from ktir.frontend.capture.flex import spelling_out_flex_attention
 from ktir.frontend.torch_private import (
     FunctionalTensor,
     OpOverload,
@@ -76,6 +77,7 @@ def kept_whole() -> Iterator[None]:
     """Puts the twins into the graphs that this thread traces."""
     with ExitStack() as stack:
         stack.callback(_IS_TRACING.reset, _IS_TRACING.set(True))
+        stack.enter_context(spelling_out_flex_attention())
         for each in _COMPOSITES:
             stack.enter_context(decomposed_by(each.op, each.traced))
         yield

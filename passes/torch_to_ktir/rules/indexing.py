@@ -24,7 +24,7 @@ from ktir.passes.torch_to_ktir.dims import (
     last,
 )
 from ktir.passes.torch_to_ktir.dtypes import BOOL, INT64, is_integral
-from ktir.passes.torch_to_ktir.indices import checked, on_host, same
+from ktir.passes.torch_to_ktir.indices import checked, on_host, require, same
 from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.segments import FEW, MAX, SUM
 from ktir.passes.torch_to_ktir.table import Place, rule
@@ -36,6 +36,12 @@ Indices = Sequence[Tensor | None]
 
 def ranked(x: Tensor) -> Tensor:
     return x if x.rank else x.reshape([1])
+
+
+@rule("ktir::required")
+def required(x: Tensor, test: Tensor, message: str) -> Tensor:
+    require(test, message)
+    return x
 
 
 @rule("embedding", dims=Lookup(), place=Place.DEVICE)

@@ -14,7 +14,7 @@ from ktir.passes.torch_to_ktir.macs import macs_of
 from ktir.passes.torch_to_ktir.rules.activations import relu, sigmoid, tanh
 from ktir.passes.torch_to_ktir.rules.contractions import linear
 from ktir.passes.torch_to_ktir.table import rule
-from ktir.passes.torch_to_ktir.tensor import Tensor, full
+from ktir.passes.torch_to_ktir.tensor import Tensor, full, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 from ktir.target import MAX_TRIPS, STICK_BYTES
 
@@ -101,8 +101,13 @@ def _in_whole_sticks(weight: Tensor, gates: int) -> Tensor:
     return padded.reshape((gates * (size + extra), *rest))
 
 
-def _direction(kind: str, x: Tensor, states: Tensors, weights: Tensors, backwards: bool) -> Tensors:
-    """The last states, and the output of each step of `x`, which is [steps, batch, features]."""
+def _direction(
+    kind: str, x: Tensor, states: Tensors, weights: Tensors, masks: Tensors, backwards: bool
+) -> Tensors:
+    """The last states, and the output of each step of `x`, which is [steps, batch, features].
+
+    If there is a mask, a sequence keeps its states through the steps at which that is false.
+    """
     (gates, cell), dtype = _CELLS[kind], x.dtype
     size = weights[0].shape[0] // gates
     weights, projection = (weights[:-1], weights[-1]) if len(weights) % 2 else (weights, None)
@@ -115,15 +120,17 @@ def _direction(kind: str, x: Tensor, states: Tensors, weights: Tensors, backward
         return [row.slice(-1, n * row.shape[-1] // gates, size) for n in range(gates)]
 
     def step(*carried: Tensor) -> Tensors:
-        *states, row = carried
-        own = _linear(states[0].to(dtype), of_state, state_bias)
-        output, *others = cell(split(row), split(own), *states)
-        output = _linear(output, projection) if projection else output
-        return output, *others, output
+        olds, (row, *tests) = carried[: len(states)], carried[len(states) :]
+        own = _linear(olds[0].to(dtype), of_state, state_bias)
+        output, *others = cell(split(row), split(own), *olds)
+        news = [_linear(output, projection) if projection else output, *others]
+        for test in tests:
+            news = [where(test, new, old) for new, old in zip(news, olds, strict=True)]
+        return *news, news[0]
 
     starts = [*states[:-1], states[-1].to(FLOAT32 if gates > 1 else dtype)]
     outputs = x.full((x.shape[0], *states[0].shape), 0)
-    return [y.to(dtype) for y in _scan(step, starts, [inputs], [outputs], backwards)]
+    return [y.to(dtype) for y in _scan(step, starts, [inputs, *masks], [outputs], backwards)]
 
 
 def _layers(
@@ -132,6 +139,7 @@ def _layers(
     given: Tensor | Tensors,
     weights: Tensors,
     *args: *tuple[bool, int, float, bool, bool, bool],
+    masks: Tensors = (),
 ) -> Tensors:
     _, layers, dropout, train, bidirectional, batch_first = args
     if dropout and train and layers > 1:
@@ -142,7 +150,7 @@ def _layers(
         outputs = []
         for n in range(layer * ways, (layer + 1) * ways):
             starts, own = [s.select(0, n) for s in states], weights[n * each : (n + 1) * each]
-            *last, output = _direction(kind, x, starts, own, backwards=bool(n % ways))
+            *last, output = _direction(kind, x, starts, own, masks, backwards=bool(n % ways))
             lasts.append([state.unsqueeze(0) for state in last])
             outputs.append(output)
         x = moves.concatenate(outputs, -1)
@@ -154,6 +162,18 @@ def _layer_macs(call: Call) -> int:
     """Every weight matrix meets each step of each sequence."""
     x, _, weights, *_ = call.args
     return int(prod(x.shape[:2]) * sum(prod(w.shape) for w in weights if len(w.shape) == 2))
+
+
+@rule("ktir::packed_recurrence", macs=_layer_macs)
+def packed_recurrence(
+    x: Tensor,
+    states: Tensors,
+    weights: Tensors,
+    is_real: Tensor,
+    kind: str,
+    *settings: *tuple[bool, int, float, bool, bool],
+) -> Tensors:
+    return _layers(kind, x, states, weights, *settings, False, masks=[is_real.unsqueeze(2)])
 
 
 def _recurrent_layer(kind: str) -> None:

@@ -7,7 +7,13 @@ import numpy as np
 
 from ktir.dialect.aten import Slot, leaves
 from ktir.dialect.attention import Band
-from ktir.passes.torch_to_ktir.bands import band_added_by, band_hidden_by, number_in, stripe_of
+from ktir.passes.torch_to_ktir.bands import (
+    band_added_by,
+    band_hidden_by,
+    number_in,
+    split_mask,
+    stripe_of,
+)
 from ktir.passes.torch_to_ktir.dtypes import BOOL, DEVICE_FLOATS, FLOAT32
 from ktir.passes.torch_to_ktir.quantize import scheme_for
 from ktir.passes.torch_to_ktir.rules.attention import attend
@@ -105,8 +111,33 @@ def _stated(step: _Step, shape: Shape) -> Change:
     return change._replace(arguments=tuple(stated(*each) for each in enumerate(change.arguments)))
 
 
+def _hides_for_good(change: Change) -> bool:
+    return change.name == "keep" and number_in(change.arguments[1]) == -inf
+
+
+def _hides_by(change: Change, test: Tensor) -> bool:
+    """A bucket hides its padding from the softmax, and then clears it for the product as well."""
+    own = change.operands[0].host if _hides_for_good(change) else None
+    return own is not None and own is test.host
+
+
+def _take_masks(steps: list[_Step], shape: Shape) -> tuple[Band, list[Change]]:
+    """Removes the last steps that only hide keys, and gives them as a band and the other masks."""
+    band, masks = Band(), list[Change]()
+    if steps and (last := _band(steps, shape)):
+        band = last
+        steps.pop()
+    while steps and _hides_for_good(steps[-1].change):
+        own, tests = split_mask(_stated(steps.pop(), shape).operands[0], shape)
+        band, masks = band & own, masks + [Change("keep", (test, -inf)) for test in tests]
+    return band, masks
+
+
 def spelled_out(weights: Tensor, value: Tensor, *, out: Slot) -> Tensor | None:
     softmax, stem, args = _source(weights)
+    cleared = None
+    if stem == "where" and number_in(args[2]) == 0 and args[1].shape == softmax.shape:
+        cleared, (softmax, stem, args) = args[0], _source(args[1])
     if stem not in _SOFTMAXES or args[1] not in (-1, args[0].rank - 1):
         return None
     if min(weights.rank, value.rank) < 2 or 0 in weights.shape or not (found := _steps(args[0])):
@@ -114,22 +145,30 @@ def spelled_out(weights: Tensor, value: Tensor, *, out: Slot) -> Tensor | None:
     (steps, product), shape = found, weights.shape
     if out.shape[:-1] != shape[:-1] or product.dtype != out.dtype or product.producer is None:
         return None
+    if cleared and not (steps and _hides_by(steps[-1].change, cleared)):
+        return None
     query, key = product.producer[1]
     if not query.shape[-1] or scheme_for(query, key) or scheme_for(weights, value):
         return None
-    band = _band(steps, shape) if steps else None
+    is_safe, scale = stem == "_safe_softmax", 1.0
+    band, masks = _take_masks(steps, shape)
     changes: list[Change] = []
-    for step in steps[:-1] if band else steps:
+    for step in steps:
         if step.result.dtype != out.dtype and WIDEN not in changes:
             changes.append(WIDEN)
         changes.append(_stated(step, shape))
-    if softmax.dtype == FLOAT32 != out.dtype and WIDEN not in changes:
+    changes += masks
+    # A safe softmax comes from inside PyTorch's own attention, and so does its float32.
+    if softmax.dtype == FLOAT32 != out.dtype and WIDEN not in changes and (steps or not is_safe):
         changes.append(WIDEN)
+    match query.producer:
+        case "aten.mul.Tensor", (Tensor() as unscaled, float(factor)) if is_safe:
+            query, scale = unscaled, factor
     query, key = (
         x.expand((*product.shape[:-2], *x.shape[-2:])).reshape((*shape[:-2], *x.shape[-2:]))
         for x in (query, key)
     )
-    described = shape, 1, band or Band(), tuple(changes), stem == "_safe_softmax"
+    described = shape, scale, band, tuple(changes), is_safe
     return attend(Scores(query, key.transpose(), value, *described))[0]
 
 
