@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.frontend.quantised import require_known_method
 from ktir.frontend.sources import Example
 from ktir.frontend.torch_private import pytree
@@ -53,6 +53,14 @@ def load_config(name: str, **source: Any) -> "PreTrainedConfig":
     if scheme := getattr(config, "quantization_config", None):
         require_known_method(scheme.get("quant_method"))
     return config
+
+
+def require_known_class(config: "PreTrainedConfig") -> None:
+    """Without it, transformers would take its plain model, which may not even be causal."""
+    import transformers
+
+    if unknown := [x for x in (config.architectures or ())[:1] if not hasattr(transformers, x)]:
+        raise UnsupportedError(f"transformers has no {unknown[0]}, and no other code is run")
 
 
 def load_model(

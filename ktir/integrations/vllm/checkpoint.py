@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import transformers
 from vllm.config import VllmConfig
 
-from ktir.errors import UnsupportedError
-from ktir.integrations.hugging_face.loading import load_config, load_model
+from ktir.integrations.hugging_face.loading import load_config, load_model, require_known_class
 
 
 def load_checkpoint(config: VllmConfig, unused: tuple[str, ...] = ()) -> Any:
@@ -22,7 +20,5 @@ def load_checkpoint(config: VllmConfig, unused: tuple[str, ...] = ()) -> Any:
         stated = model.hf_overrides(stated)
     else:
         model._apply_dict_overrides(stated, model.hf_overrides)
-    # transformers would take its plain model instead, though such a one may not even be causal.
-    if unknown := [x for x in (stated.architectures or ())[:1] if not hasattr(transformers, x)]:
-        raise UnsupportedError(f"transformers has no {unknown[0]}, and no other code is run")
+    require_known_class(stated)
     return load_model(model.model, stated, model.dtype, meta=False, may_lack=unused, **source)
