@@ -1,4 +1,4 @@
-"""Real checkpoints behind sentence-transformers and pipelines, with `model.compile(backend="ktir")`.
+"""Checkpoints behind sentence-transformers and pipelines, with `model.compile(backend="ktir")`.
 
     python benchmarks/drop_in.py [--batch N] [--half] [embed rerank classify find_entities]
 
@@ -78,7 +78,6 @@ def measure(task, flags):
     uploaded = sum(uploads) / sum(each.numel() for each in model.parameters())
     with torch.inference_mode():
         ratios = [call_ratios(model, *call, flags.repeats) for call in calls.values()]
-    print(ratios, list(calls))  # DEBUG
     modelled, cpu = map(max, zip(*ratios, strict=True))
     print(
         f"{task.__name__:14} {error(found, expected):8.1e} {profile.to_dict()['compilations']:13}"

@@ -61,7 +61,7 @@ class Forest(nn.Module):
 
 
 @torch.no_grad()
-def main() -> ktir.Card:
+def main() -> None:
     torch.manual_seed(0)
     members = {
         Description(): torch.randint(VOCABULARY, (BATCH, WORDS)),
@@ -69,7 +69,9 @@ def main() -> ktir.Card:
         Forest(): torch.randn(BATCH, FEATURES).half(),
     }
     card, scores, expected = ktir.Card(), [], []
-    programs = [ktir.compile(m.half().eval(), x, card=card, strict=True) for m, x in members.items()]
+    programs = [
+        ktir.compile(m.half().eval(), x, card=card, strict=True) for m, x in members.items()
+    ]
     for program, (model, x) in zip(programs, members.items(), strict=True):
         scores.append(program(x).float())
         expected.append(model.float()(x.float() if x.is_floating_point() else x))
@@ -80,7 +82,6 @@ def main() -> ktir.Card:
     print(report := card.report())
     print(f"That is {BATCH * report.calls_per_s:,.0f} transactions a second, modelled.")
     print(f"The scores differ from PyTorch's by at most {(risk - reference).abs().max():.0e}.")
-    return card
 
 
 if __name__ == "__main__":

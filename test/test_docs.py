@@ -124,6 +124,11 @@ def test_the_demo_runs(tmp_path, monkeypatch):
     assert ktir.superdsc.verify(tmp_path / "superdsc") and (tmp_path / "report.html").exists()
 
 
+def test_the_ensemble_shares_a_card(capsys):
+    runpy.run_path(ROOT / "examples/ensemble.py")["main"]()
+    assert re.search(r"Description.*History.*Forest.*rounds fit", capsys.readouterr().out, re.S)
+
+
 def test_the_reference_is_current():
     expected = runpy.run_path(ROOT / "docs/generate_reference.py")["reference"]()
     found = (ROOT / "docs/reference.md").read_text()

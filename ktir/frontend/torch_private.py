@@ -21,7 +21,9 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import _trace_wrapped_higher_order_op as mod_indexing
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import trace_rules
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import OptimizeContext, innermost_backend
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
@@ -94,6 +96,9 @@ GLOBAL_OPTIMIZER_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hoo
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+fused_attention = torch._native_multi_head_attention
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 precision_switch = torch._C._get_fp32_precision_getter
@@ -238,6 +243,28 @@ def around_calls(backend: str, context: Callable[[], AbstractContextManager[obje
         return context() if wrapper._compiler_name == backend else nullcontext()
 
     WrapBackendDebug.backend_ctx_ctor = context_for  # type: ignore[attr-defined]
+
+
+def capture_library_modules(backend: Callable[..., object]) -> None:
+    """Has `module.compile()` reach a back end even if the module is one of PyTorch's own.
+
+    Dynamo starts only in a frame of the user's, and a call of an `nn.Sequential` has none.
+    """
+
+    def compile(own: Any, context: Any, args: tuple[Any], _: object) -> object:
+        (function,) = args
+        is_ours = getattr(innermost_backend(context.callback), "compiler_fn", None) is backend
+        if not is_ours or getattr(function, "__code__", None) is not MODULE_CALL:
+            return own(function)
+        module = function.__self__
+
+        def call(*args: object, **kwargs: object) -> object:
+            return torch.nn.Module._call_impl(module, *args, **kwargs)
+
+        call.__code__ = call.__code__.replace()  # Dynamo keeps only a few graphs for each code
+        return own(call if trace_rules.check(module.forward) else function)
+
+    wrapt.wrap_function_wrapper(OptimizeContext, "__call__", compile)
 
 
 def compile_cache_folder() -> Path:

@@ -206,6 +206,37 @@ def test_plans_travel_with_pytorchs_cache_artifacts(monkeypatch, tmp_path, caplo
     assert not plans_again()
 
 
+@torch.no_grad()
+def test_one_line_reaches_pytorchs_own_modules():
+    """Ten kinds are more than Dynamo would compile one function for."""
+    for width in range(8, 18):
+        model = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 3))
+        model.register_forward_hook(lambda _, args, result: -result)
+        expected = model(x := torch.randn(5, width))
+        model.compile(backend="ktir", options={"quantize_exclude": ["0", "2"], "quantize": "int8"})
+        with ktir.profile() as profile:
+            torch.testing.assert_close(model(x), expected)
+        assert {op.module for op in profile.programs[0].report().ops} >= {"0", "2"}
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_pytorchs_fused_layers_run_on_the_device(norm_first):
+    activation, x = "gelu" if norm_first else "relu", torch.randn(2, 9, 32)
+    layer = nn.TransformerEncoderLayer(32, 2, 48, 0, activation, 0.1, True, norm_first).eval()
+    for parameter in layer.parameters():
+        parameter += torch.randn_like(parameter) / 4
+    padding = torch.arange(9) >= torch.tensor([[9], [5]])
+    future = torch.ones(9, 9).triu(1).bool() if norm_first else None
+
+    def run(x):
+        attended = layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+        return layer(x, future, padding), layer(x), *attended
+
+    compiled = torch.compile(run, backend="ktir", fullgraph=True, options={"strict": True})
+    torch.testing.assert_close(compiled(x), run(x), rtol=1e-4, atol=1e-4)
+
+
 def test_dynamic_shapes_is_left_to_dynamo():
     with pytest.raises(Exception, match="leave out dynamic_shapes"):
         compiled(Pooler(), dynamic_shapes={})(torch.randn(2, 5, 64))

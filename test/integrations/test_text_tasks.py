@@ -30,6 +30,7 @@ def save_tiny(kind, labels, folder):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", KINDS, ids=lambda task: task.__name__)
 def test_one_line_is_enough(task, tmp_path):
     torch.compiler.reset()

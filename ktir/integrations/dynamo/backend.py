@@ -19,6 +19,7 @@ from ktir.frontend.torch_private import (
     TracingContext,
     aot_autograd,
     around_calls,
+    capture_library_modules,
     dynamo_config,
     functorch_config,
     guard_storage_offsets,
@@ -27,6 +28,7 @@ from ktir.frontend.torch_private import (
 from ktir.integrations.dynamo import plans
 from ktir.integrations.dynamo.collectives import ALREADY_DIVIDED, adopt_collectives
 from ktir.integrations.dynamo.composites import kept_whole, restore_composites
+from ktir.integrations.dynamo.fused_layers import replace_fused_layers
 from ktir.integrations.dynamo.piece import Piece
 from ktir.integrations.dynamo.strided import replace_strided, require_whole
 from ktir.integrations.dynamo.weights import holding_leases, weights_of
@@ -62,6 +64,7 @@ def backend(
     settings["cache_dir"] = plans.store_for(cache_store(settings.get("cache_dir")))
 
     require_one_precision(graph.graph)
+    replace_fused_layers(graph)
 
     def compile_graph(
         module: fx.GraphModule, _: Sequence[object], forward: bool = False
@@ -127,6 +130,7 @@ def _with_recurrent_layers() -> AbstractContextManager[object]:
 
 
 around_calls("ktir", _with_recurrent_layers)
+capture_library_modules(backend)
 
 
 def _written_inputs() -> dict[int, int]:
