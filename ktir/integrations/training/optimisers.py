@@ -31,6 +31,11 @@ class Rule(NamedTuple):
         g = -g if self.maximizes else g
         return self.update(self, p, g + decay * p if self.decays else g, old, *rest)
 
+    @property
+    def idle_rates(self) -> tuple[float, ...]:
+        """Gives rates under which a gradient of zero changes no parameter and no moment."""
+        return (0, 0, 1, 0) if self.update is _sgd else (0, 1, 0, 0, 0, 1, 1)
+
 
 def require_known(optimizer: object) -> optim.Optimizer:
     kinds = optim.SGD, optim.Adam, optim.AdamW
@@ -102,4 +107,4 @@ def _adam(rule: Rule, p: Tensor, g: Tensor, old: Moments, *rates: Tensor) -> tup
     new = {"exp_avg": mean, "exp_avg_sq": square}
     if "max_exp_avg_sq" in rule.moments:
         square = new["max_exp_avg_sq"] = torch.maximum(old["max_exp_avg_sq"], square)
-    return p * kept - size * mean / (square.sqrt() * correction + eps), new
+    return p * kept - size / correction * mean / (square.sqrt() + eps / correction), new

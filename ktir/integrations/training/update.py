@@ -1,6 +1,7 @@
 """The module that is compiled: a traced graph of gradients, and then the update."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -74,22 +75,26 @@ class Update(nn.Module, KeepsStateOnCard):
             verdict = [norm < torch.inf] * self._checks
         if self._limit is not None:
             factor = factor * (self._limit / (norm + 1e-6)).clamp_max(1)
+        if verdict:
+            new = {name: torch.where(verdict[0], x, held[name]) for name, x in new.items()}
+        conditions = verdict if is_due is None else [*verdict, is_due]
+        updates = reduce(torch.logical_and, conditions) if conditions else None
         for (rule, names), vector in zip(self._cohorts, rates, strict=True):
+            # To choose the rates costs less than to choose between old and new state.
+            if updates is not None:
+                vector = torch.where(updates, vector, vector.new_tensor(rule.idle_rates))
             numbers = vector.unbind()
             for key in map(_key, names):
                 master = f"{key}:{MASTER}" if f"{key}:{MASTER}" in held else key
                 old = {moment: held[f"{key}:{moment}"] for moment in rule.moments}
-                value = held[master]
+                value, grad = held[master], _times(grads[key], factor)
                 if key in new:  # the model has written to its parameter
                     value = torch.where(new[key] == held[key], value, new[key].float())
-                moved, moments = rule(value, _times(grads[key], factor), old, numbers)
-                if is_due is not None:
-                    moved = torch.where(is_due, moved, value)
-                    moments = {m: torch.where(is_due, x, old[m]) for m, x in moments.items()}
+                grad = grad if updates is None else torch.where(updates, grad, 0)
+                moved, moments = rule(value, grad, old, numbers)
                 new |= {master: moved, key: moved} | {f"{key}:{m}": x for m, x in moments.items()}
         for name, value in new.items():
-            value = value.to(held[name].dtype)
-            held[name].copy_(torch.where(verdict[0], value, held[name]) if verdict else value)
+            held[name].copy_(value.to(held[name].dtype))
         return [loss, *verdict]
 
 

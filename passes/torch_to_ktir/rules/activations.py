@@ -10,6 +10,9 @@ from ktir.passes.torch_to_ktir.rules.transcendentals import erfc, expm1, log1p
 from ktir.passes.torch_to_ktir.table import rule
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
 
+_TANH_LOGIT = sqrt(8 / pi), 0.044715 * sqrt(8 / pi)
+"""The tanh form of the GELU is x times the sigmoid of a cubic, and these are its odd terms."""
+
 
 def _takes_16_bits(x: Tensor) -> bool:
     return x.dtype in (FLOAT16, BFLOAT16) or x.builder.options.fast_math
@@ -56,16 +59,29 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     if x.builder.options.fast_math or (approximate == "tanh" and _takes_16_bits(x)):
         return pointwise("gelufwd", x)
     if approximate == "tanh":
-        return x * sigmoid(x * horner(x * x, (sqrt(8 / pi), 0.044715 * sqrt(8 / pi))))
-    return x * (_normal_share(x) if _takes_16_bits(x) else erfc(x * -sqrt(0.5)) * 0.5)
+        return x * sigmoid(x * horner(x * x, _TANH_LOGIT))
+    return x * _normal_share(x)
+
+
+@rule("gelu_backward", dims=Pointwise())
+def gelu_gradient(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+    """Beyond 16, the slope is 0 or 1 in float32 too."""
+    x = clamp(x, -16, 16)
+    if approximate != "tanh":
+        return grad * (_normal_share(x) + x * exp(x * x * -0.5) * sqrt(0.5 / pi))
+    x, (line, cube) = x.to(FLOAT32), _TANH_LOGIT
+    logit = x * horner(square := x * x, _TANH_LOGIT)
+    return grad * (sigmoid(logit) * (x * sigmoid(-logit) * horner(square, (line, 3 * cube)) + 1))
 
 
 def _normal_share(x: Tensor) -> Tensor:
-    """The normal distribution function, as the sigmoid of a fit to its logit.
+    """The normal distribution function. In 16 bits, it is the sigmoid of a fit to its logit.
 
     The constants are exact in float16 and in DL16. With them the GELU is within 7e-5 before
     rounding. Even for bfloat16 the logit is float16, where an overflow does no harm.
     """
+    if not _takes_16_bits(x):
+        return erfc(x * -sqrt(0.5)) * 0.5
     bend = tanh(pointwise("mul", x, x, dtype=FLOAT16) * 0.05401611328125)
     logit = pointwise("mul", x, bend * 1.337890625 + 1.595703125, dtype=FLOAT16)
     return pointwise("sigmoid", logit, dtype=x.dtype)

@@ -81,6 +81,21 @@ def test_convolutions(name):
     assert_matches(*_with_gradients(*CONVOLUTIONS[name]))
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float16, 2e-3), (torch.bfloat16, 8e-3)]
+)
+def test_the_slope_of_a_gelu(approximate, dtype, tolerance):
+    x = torch.cat([torch.linspace(-20, 20, 1020), torch.tensor([6e4, -6e4, 0, 1e-4])]).to(dtype)
+
+    def slope(grad, x):
+        return torch.ops.aten.gelu_backward(grad, x, approximate=approximate)
+
+    expected = slope(torch.ones(1024).double(), x.double())
+    found = ktir.compile(slope, strict=True).check(torch.ones_like(x), x)
+    assert (found - expected).abs().max() <= tolerance
+
+
 @pytest.mark.parametrize("label", [5, -1])
 def test_a_class_out_of_range_is_refused(label):
     with pytest.raises(ktir.Error, match="range"):
