@@ -13,8 +13,8 @@ class Recomputation(NamedTuple):
     recomputed_us: float
     """The time of the forward ops that run a second time."""
     recomputation_saves_bytes: int
-    """What they hand to the backward pass, less the most of that which is held at one time, and
-    less what is kept for them to start from."""
+    """What they hand to the backward pass, less the most of that which LPDDR5 holds at one time,
+    and less what is kept for them to start from."""
 
 
 def recomputation_of(schedule: Schedule, times: Sequence[float]) -> Recomputation:
@@ -30,9 +30,10 @@ def recomputation_of(schedule: Schedule, times: Sequence[float]) -> Recomputatio
             time_us += time
     changes, total = Counter[int](), -sum(x.layout.bytes for x in kept - handed.keys())
     for buffer in handed.keys() & made.keys():
-        changes[made[buffer]] += buffer.layout.bytes
-        changes[handed[buffer] + 1] -= buffer.layout.bytes
         total += buffer.layout.bytes
+        if not buffer.memory.in_lx:
+            changes[made[buffer]] += buffer.layout.bytes
+            changes[handed[buffer] + 1] -= buffer.layout.bytes
     peak = max(accumulate(change for _, change in sorted(changes.items())), default=0)
     return Recomputation(time_us, max(total - peak, 0))
 

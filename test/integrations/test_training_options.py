@@ -154,6 +154,7 @@ def test_batch_norm_spans_the_replicas(momentum, replicas):
     assert step.report().to_dict()["macs"] == -(-5 // replicas) * whole
 
 
+@pytest.mark.slow
 def test_a_batch_that_varies_leaves_its_padding_out(monkeypatch):
     monkeypatch.setattr(bucket, "FILLER", torch.nan)
     varying = ({0: Dim("batch", max=8)},) * 2
@@ -201,6 +202,7 @@ class Blocks(nn.Module):
         return x.float().square().mean()
 
 
+@pytest.mark.slow
 def test_checkpoints_save_what_the_report_says():
     reports = []
     for checkpoints in False, True:
@@ -213,6 +215,28 @@ def test_checkpoints_save_what_the_report_says():
     assert saved > plain["memory_bytes"] / 3 and "Checkpoints" in str(step.report())
     assert saving["recomputation_saves_bytes"] == pytest.approx(saved, rel=0.2)
     assert plain["recomputation_saves_bytes"] == plain["recomputed_us"] == 0
+
+
+@pytest.mark.slow
+def test_checkpoints_keep_their_dropout_while_a_length_varies():
+    model = decoder("llama", use_cache=False, attention_dropout=0.2).float().train()
+    model.gradient_checkpointing_enable()
+    batches = [
+        {"input_ids": ids, "attention_mask": mask, "labels": ids.where(ids > 0, -100)}
+        for ids, mask in map(padded, (9, 20, 33))
+    ]
+    varying = {name: {1: LENGTH} for name in batches[0]}
+    assert assert_follows(model, batches, dynamic_shapes=varying)[1] == 1
+
+
+def test_meta_plans_mixed_precision_as_the_cpu_does():
+    figures = []
+    for device in "cpu", "meta":
+        with torch.device(device):
+            model, (batch,) = mlp([8])
+        step = ktir.compile_training(model, sgd(model), kwargs=batch, dtype=torch.float16)
+        figures.append([step.report().to_dict()[x] for x in ("time_us", "float32_products_us")])
+    assert figures[0] == figures[1] and not figures[0][1]
 
 
 @pytest.mark.slow

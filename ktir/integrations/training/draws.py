@@ -66,9 +66,9 @@ class Rewinds:
     """Follows a model that saves the generator's state and goes back to it, as checkpoints do."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph, self._saved = graph, dict[int, tuple[Tensor, fx.Node]]()
-        self._rewinds: list[tuple[fx.Node, fx.Node]] = []
-        """After each first node, the generator is as it was after the second."""
+        self._latest, self._saved = next(iter(reversed(graph.nodes))), dict[int, Tensor]()
+        self._events: list[fx.Node | tuple[str, int]] = []
+        """The draws, and among them each "save" and "restore" with the id of its state."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -76,31 +76,42 @@ class Rewinds:
 
         def save() -> Tensor:
             state = get_state()
-            self._saved[id(state)] = state, next(iter(reversed(self._graph.nodes)))
+            self._saved[id(state)] = state
+            self._note(("save", id(state)))
             return state
 
         def restore(state: Tensor) -> None:
             if id(state) not in self._saved:
                 return set_state(state)
-            latest = next(iter(reversed(self._graph.nodes)))
-            return self._rewinds.append((latest, self._saved[id(state)][1]))
+            return self._note(("restore", id(state)))
 
         with patch.multiple(torch, get_rng_state=save, set_rng_state=restore):
             yield
+        if self._saved:
+            self._note()
+
+    def _note(self, *events: tuple[str, int]) -> None:
+        """The draws that have been traced since the last note come first."""
+        while self._latest.next.op != "root":
+            self._latest = self._latest.next
+            self._events += [self._latest] * _is_random(self._latest)
+        self._events += events
 
     def reuse_draws(self) -> None:
         """The same op on the same state of the generator gives the numbers that it gave before."""
-        rewinds, firsts = dict(self._rewinds), dict[Hashable, fx.Node]()
-        states: dict[fx.Node, fx.Node | None] = {}
+        firsts, states = dict[Hashable, fx.Node](), dict[int, fx.Node | None]()
         state = None  # the latest draw, which stands for the generator's state
-        for node in list(self._graph.nodes) if rewinds else ():
-            if _is_random(node):
-                kinds = fx.map_arg((node, node.args[1:]), lambda x: x.meta.get("val"))
-                state = firsts.setdefault((state, node.target, repr(kinds)), node)
-                if state is not node:
-                    _copy_draw(state, node)
-            states[node] = state
-            state = states[node] = states[rewinds[node]] if node in rewinds else state
+        for event in self._events:
+            match event:
+                case "save", key:
+                    states[key] = state
+                case "restore", key:
+                    state = states[key]
+                case fx.Node() as node:
+                    kinds = fx.map_arg((node, node.args[1:]), lambda x: x.meta.get("val"))
+                    state = firsts.setdefault((state, node.target, repr(kinds)), node)
+                    if state is not node:
+                        _copy_draw(state, node)
 
 
 def _copy_draw(first: fx.Node, node: fx.Node) -> None:

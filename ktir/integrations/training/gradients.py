@@ -94,12 +94,19 @@ def trace_gradients(
 ) -> Gradients:
     own, spells_out = tensors_of(objective.model), objective.is_divided or bool(lengths)
     device, table = next(iter(own.values())).device, decompositions() if spells_out else None
+    # Autocast does not reach tensors on `meta`, so the trace takes them to be on the CPU.
+    is_disguised = device.type == "meta" and objective.dtype not in (None, torch.float32)
+    device = torch.device("cpu") if is_disguised else device
 
     def trace() -> tuple[fx.GraphModule, _Run, Symbols]:
         run = _Run(objective, call, trained, snapshot, spells_out)
         symbols = Symbols(call, lengths, device)
-        state = [symbols.mode.from_tensor(torch.empty_like(x).detach()) for x in own.values()]
+        blanks = [torch.empty_like(x, device="meta") for x in own.values()]
         with symbols.mode:
+            state = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+                for x in blanks
+            ]
             examples = *state, *symbols.batch, torch.empty((), device=device)
             return make_fx(lambda *tensors: run(tensors), table)(*examples), run, symbols
 
@@ -133,6 +140,8 @@ def trace_gradients(
     draws = draws_as_inputs(graph.graph, symbols.formula) if spells_out else []
     draw_ahead(graph.graph)
     take_views_again(graph.graph)
+    if is_disguised:
+        _move_to_meta(graph)
     for node in graph.graph.nodes:
         node.meta = {name: node.meta[name] for name in PLACE if node.meta.get(name)}
     graph.graph.set_codegen(fx.graph.CodeGen())
@@ -222,6 +231,18 @@ def _write_assigned(tensors: Mapping[str, Tensor], successors: Iterable[Tensor |
             writes.append((tensor.detach(), new.detach().clone()))
     for tensor, new in writes:
         tensor.copy_(new)
+
+
+def _move_to_meta(graph: fx.GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("meta"))
+        if (
+            node.op == "get_attr"
+            and isinstance(x := getattr(graph, node.target), Tensor)
+            and x.ndim
+        ):
+            setattr(graph, node.target, x.to("meta"))
 
 
 def _constants(graph: fx.GraphModule) -> list[Tensor]:
