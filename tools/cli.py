@@ -112,6 +112,12 @@ def _add_sizing(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=_count, metavar="N", help="how many one replica gets (200)")
     add("--seed", type=int, metavar="N", help="that of their times (0)")
     add("--trace", metavar="FILE", help="requests in CSV, with the columns time, prompt and output")
+    add = parser.add_argument_group("fine-tuning").add_argument
+    add("--train", type=_words, nargs="?", const=True, metavar="HOW,...", help="(full,lora)")
+    add("--replicas", type=_counts, metavar="N,...", help="copies that divide the batch (1)")
+    add("--accumulate", type=_count, metavar="N", help="the steps in one update (1)")
+    add("--lora-rank", type=_count, metavar="N", help="of adapters on every linear layer (16)")
+    add("--checkpointing", action="store_true", default=None, help="recompute each layer")
 
 
 def _shared_flags() -> shell.Parser:

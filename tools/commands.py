@@ -137,7 +137,8 @@ def size(flags: argparse.Namespace) -> Outcome:
     names = ("cards", "batch", "context", "quantize", "dtype", "cache_dtype", "tp_plan")
     limits = ("first_token_ms", "next_token_ms")
     load = ("rate", "prompt", "output", "requests", "seed", "trace")
-    given = {name: getattr(flags, name) for name in (*names, *limits, *load)}
+    tuning = ("train", "replicas", "accumulate", "lora_rank", "checkpointing")
+    given = {name: getattr(flags, name) for name in (*names, *limits, *load, *tuning)}
     sizing = ktir.size(flags.model.removeprefix("hf:"), **given, target=target_from(flags))
     if flags.page:
         sizing.write_html(flags.page, title=flags.model)

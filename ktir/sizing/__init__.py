@@ -1,4 +1,4 @@
-"""`ktir.size`: how many cards a model needs, from the plans of the programs that would serve it."""
+"""`ktir.size`: how many cards a model needs, from the plans that would serve or train it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -12,18 +12,20 @@ from ktir.errors import Error
 from ktir.integrations.vllm import MAX_SEQUENCES
 from ktir.runtime.compilation import log
 from ktir.runtime.settings import settings_for
-from ktir.sizing import batches, load
+from ktir.sizing import batches, load, training
 from ktir.sizing.costs import Costs
 from ktir.sizing.load_result import LoadSizing
 from ktir.sizing.result import DTYPES, Row, Sizing
 from ktir.sizing.servers import Servers
 from ktir.sizing.trace_file import read_trace
 from ktir.sizing.traffic import Poisson, Trace, Traffic
+from ktir.sizing.training_result import METHODS, TrainingSizing
 from ktir.support.collector import paused_collector
 from ktir.support.files import StrPath
 from ktir.target import Target
 
 _POISSON = {"prompt": 1024, "output": 64, "requests": 200, "seed": 0}
+_TUNING = {"replicas": 1, "accumulate": 1, "lora_rank": 16, "checkpointing": False}
 _MOST_TOKENS = 10**8
 
 
@@ -42,6 +44,11 @@ def size(
     requests: int | None = None,
     seed: int | None = None,
     trace: StrPath | None = None,
+    train: bool | str | Sequence[str] | None = None,
+    replicas: int | Sequence[int] | None = None,
+    accumulate: int | None = None,
+    lora_rank: int | None = None,
+    checkpointing: bool | None = None,
     dtype: str | None = None,
     cache_dtype: str | None = None,
     tp_plan: object = None,
@@ -49,7 +56,8 @@ def size(
 ) -> Sizing:
     """Model each combination of the values given. No weights are loaded.
 
-    With a `rate` or a `trace`, it models a server under that load, and needs vLLM.
+    With a `rate` or a `trace`, it models a server under that load, and needs vLLM. With `train`,
+    it models a step of fine-tuning.
 
     Args:
         model: A Hugging Face name, folder, config or model, or a PEFT adapter.
@@ -66,12 +74,25 @@ def size(
         requests: How many of them one replica gets (200).
         seed: That of their times (0).
         trace: A CSV file of requests, with the columns `time`, `prompt` and `output`.
+        train: `"full"`, `"lora"` or a list of them. `True` stands for both.
+        replicas: Numbers of copies of the model that divide a batch in training (1).
+        accumulate: As for `ktir.compile_training` (1).
+        lora_rank: That of the adapters on every linear layer, unless the model has its own (16).
+        checkpointing: Whether each layer's activations are worked out again in the backward pass.
         dtype: `"float16"`, `"bfloat16"` or `"float32"`. It is float16, or under load that which
             `ktir serve` would take.
         cache_dtype: As for `ktir.compile_generator`.
         tp_plan: As for `ktir.compile`.
         target: As for `ktir.compile`.
     """
+    stated = replicas, accumulate, lora_rank, checkpointing
+    tuning: dict[str, object] = dict(zip(_TUNING, stated, strict=True))
+    serving = {"rate": rate, "trace": trace, "cache_dtype": cache_dtype}
+    limits = {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms}
+    for name in (k for k, x in (serving | limits if train else tuning).items() if x is not None):
+        raise Error(
+            f"{name} {'does not apply to training' if train else 'applies only with train'}"
+        )
     poisson = {"prompt": prompt, "output": output, "requests": requests, "seed": seed}
     traffic = _traffic(rate, trace, {name: x for name, x in poisson.items() if x is not None})
     swept: dict[str, list[Any]] = {} if traffic is None else {"rate": _rates(rate, traffic)}
@@ -86,7 +107,9 @@ def size(
         raise Error("quantize must list at least one format")
     if dtype not in (None, *DTYPES):
         raise Error(f"dtype must be one of {', '.join(DTYPES)}, but is {dtype!r}")
-    limits = {"first_token_ms": first_token_ms, "next_token_ms": next_token_ms}
+    if train:
+        tuning = _TUNING | {name: x for name, x in tuning.items() if x is not None}
+        swept = _trainings(train, tuning, swept)
     for name, limit in limits.items():
         if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < inf):
             raise Error(f"{name} must be a number that is not negative, but is {limit!r}")
@@ -106,6 +129,12 @@ def size(
     if traffic and not dtype and (served := Servers(workloads, card).default_dtype) != "float16":
         workloads, dtype = Workloads(model, cache_dtype, served), served
     format_of = partial(_format_name, workloads.skeleton.format, dtype or "float16")
+    if train:
+        with mlir_context():
+            of_step = training.sizer(workloads, tuning, tp_plan, card)
+            rows = _sweep(swept, format_of, dict.fromkeys(training.FIGURES), of_step)
+            return TrainingSizing(rows, {}, tuple(workloads.left_out(sees_images=False)))
+
     costs = cache(lambda format, n: Costs(workloads.skeleton, n, format, tp_plan, card))
 
     @paused_collector()
@@ -153,6 +182,23 @@ def _sweep(
         except Error as error:
             row["reason"] = str(error).partition("\n")[0]
     return rows
+
+
+def _trainings(
+    train: object, tuning: Mapping[str, object], swept: dict[str, list[Any]]
+) -> dict[str, list[Any]]:
+    """Adds the methods and the replicas to what is swept, and refuses a bad option of training."""
+    methods = _listed([*METHODS] if train is True else train)
+    if not all(isinstance(each, str) and each in METHODS for each in methods):
+        raise Error(f"train must be {' or '.join(METHODS)}, or a list of them, but is {train!r}")
+    if swept["quantize"] != ["none"]:
+        raise Error("quantize does not apply to training")
+    for name in "accumulate", "lora_rank":
+        if type(value := tuning[name]) is not int or value < 1:
+            raise Error(f"{name} must be a positive whole number, but is {value!r}")
+    if type(tuning["checkpointing"]) is not bool:
+        raise Error(f"checkpointing must be True or False, but is {tuning['checkpointing']!r}")
+    return {"train": methods, "replicas": _counts("replicas", tuning["replicas"]), **swept}
 
 
 def _traffic(rate: object, trace: StrPath | None, given: dict[str, int]) -> Traffic | None:

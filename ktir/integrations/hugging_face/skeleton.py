@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from itertools import product
 from types import ModuleType
@@ -36,7 +36,7 @@ class Skeleton:
     def __init__(self, source: object, dtype: torch.dtype = torch.float16) -> None:
         """`source` is a name, a folder, a config or a model. It may be a PEFT adapter."""
         config, self.adapters = _configs_of(source)
-        self._dtype = dtype
+        self.dtype = dtype
         with loading(config.model_type) as hf:
             classes = [getattr(hf, name, None) for name in config.architectures or ()]
             if isinstance(source, nn.Module):
@@ -47,24 +47,44 @@ class Skeleton:
             config.use_cache = False
         self.model, self.generates = self.whole(), kind is not None
         self.format = _format_of(self.model)
-        self.core = self.model.get_decoder() if self.generates else self.model
+        self.core = self._core_of(self.model)
         """The part that has the layers."""
         text = copy.deepcopy(config).get_text_config(decoder=self.generates or None)
         count = getattr(text, "num_decoder_layers", None) or getattr(text, "num_hidden_layers", 0)
-        stacks = (x for x in self.core.modules() if isinstance(x, nn.ModuleList))
-        layers = next((stack for stack in stacks if len(stack) == count), nn.ModuleList())
-        self._counts = Counter(_stand_ins(layers, getattr(text, "layer_types", None)))
-        del layers[max(self._counts, default=0) + 1 :]
-        paths = {module: path for path, module in self.model.named_modules()}
-        self._numbers = {f"{paths[layer]}.": number for number, layer in enumerate(layers)}
+        self._depth, types = count, getattr(text, "layer_types", None)
+        self.kinds: list[Hashable] = [
+            (types[n] if types else None, *((k, x.shape) for k, x in layer.named_parameters()))
+            for n, layer in enumerate(self._layers_of(self.model))
+        ]
+        """For each layer of the whole model, what equal layers have in common."""
+        self._counts = Counter(_stand_ins(self.kinds))
+        paths = self._shorten(self.model, max(self._counts, default=0) + 1)
+        self._numbers = {f"{path}.": number for number, path in enumerate(paths)}
 
-    def whole(self) -> Any:
-        """Builds the model with all of its layers."""
+    def whole(self, adapters: Mapping[str, Adapter] | None = None) -> Any:
+        """Builds the model with all of its layers, and with its own adapters or else these."""
+        adapters = self.adapters if adapters is None else adapters
         with loading(self._config.model_type):
-            model = on_meta(self._kind, self._config, self._dtype)
-            for name, adapter in self.adapters.items():
-                _add_adapter(model, name, adapter, list(self.adapters))
+            model = on_meta(self._kind, self._config, self.dtype)
+            for name, adapter in adapters.items():
+                _add_adapter(model, name, adapter, list(adapters))
         return model
+
+    def cut(self, depth: int, adapters: Mapping[str, Adapter]) -> tuple[Any, list[str]]:
+        """Builds the model with only its first layers, and gives their paths too."""
+        return (model := self.whole(adapters)), self._shorten(model, depth)
+
+    def _core_of(self, model: Any) -> Any:
+        return model.get_decoder() if self.generates else model
+
+    def _layers_of(self, model: nn.Module) -> nn.ModuleList:
+        stacks = (x for x in self._core_of(model).modules() if isinstance(x, nn.ModuleList))
+        return next((stack for stack in stacks if len(stack) == self._depth), nn.ModuleList())
+
+    def _shorten(self, model: nn.Module, depth: int) -> list[str]:
+        del (layers := self._layers_of(model))[depth:]
+        paths = {module: path for path, module in model.named_modules()}
+        return [paths[layer] for layer in layers]
 
     def is_cache(self, name: str) -> bool:
         """Tells whether an argument of a program is a part of the cache."""
@@ -81,12 +101,11 @@ class Skeleton:
         )
 
 
-def _stand_ins(layers: nn.ModuleList, types: list[str] | None) -> list[int]:
+def _stand_ins(kinds: list[Hashable]) -> list[int]:
     """Gives, for each layer, the number of the one that stands for it."""
     alike, numbers = dict[Hashable, list[int]](), []
-    for number, layer in enumerate(layers):
-        shapes = ((name, each.shape) for name, each in layer.named_parameters())
-        earlier = alike.setdefault((types[number] if types else None, *shapes), [])
+    for number, kind in enumerate(kinds):
+        earlier = alike.setdefault(kind, [])
         earlier.append(number)
         numbers.append(earlier[:2][-1])
     return numbers
