@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import ktir
 import ktir.spyre
@@ -29,11 +31,13 @@ SUITES = {
     ],
     "ops": [f"inductor/test_{name}.py" for name in ("overwrite", "fp8_operations", "inductor_ops")],
 }
+TOO_LARGE = "left out for the size of an input"
+TOO_LONG = "stopped at the time limit"
 WRONG = "gives other values"
 REASONS = {
     r"DID NOT RAISE|not raised": "expects a refusal of something that works here",
     r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
-    r"torch_spyre|_device_daemon": "uses the insides of Torch-Spyre",
+    r"torch_spyre|_device_daemon|spyre\.inductor": "uses the insides of Torch-Spyre",
     r"Generator": "needs a generator on the device",
     r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
     r"Expected 128 but got 4\.": "expects the size of a storage to count its padding",
@@ -57,19 +61,47 @@ def lend_tables(checkout):
         setattr(sys.modules["torch_spyre._C"], name, type(name, (Names,), {})())
 
 
+class WithoutLargeTensors(torch.overrides.TorchFunctionMode):
+    """The op tests make all their inputs as they are imported, which takes 7 GB."""
+
+    def __init__(self, largest):
+        super().__init__()
+        self._largest = largest
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.randn, torch.rand, torch.empty):
+            shell = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if shell.numel() > self._largest:
+                return shell
+        return function(*args, **kwargs or {})
+
+
 class Tally:
-    def __init__(self, log):
+    def __init__(self, log, largest, seconds):
         self.tests, self._log, self._uses_host = defaultdict(list), log, False
+        self._largest, self._seconds = largest, seconds
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self):
+        with WithoutLargeTensors(self._largest):
+            return (yield)
+
+    def pytest_runtest_setup(self, item):
+        inputs = tree_leaves([cell.cell_contents for cell in item.function.__closure__ or ()])
+        if any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
+            pytest.skip(TOO_LARGE)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item):
         eager.WARNED.clear()
+        signal.setitimer(signal.ITIMER_PROF, self._seconds)
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ktir.HostOpWarning)
             try:
                 return (yield)
             finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
                 self._uses_host = any(each.category is ktir.HostOpWarning for each in caught)
 
     def pytest_runtest_logreport(self, report):
@@ -78,7 +110,10 @@ class Tally:
         message = report.longreprtext if report.failed else ""
         outcome = "passes, with an op on the host" if self._uses_host else "passes"
         if report.skipped:
-            outcome = "skipped by Torch-Spyre"
+            outcome = next(
+                (why for why in (TOO_LARGE, TOO_LONG) if why in report.longreprtext),
+                "skipped by Torch-Spyre",
+            )
         elif report.failed:
             error = "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message
             known = (why for pattern, why in REASONS.items() if re.search(pattern, error))
@@ -97,6 +132,10 @@ def main():
     parser.add_argument("checkout", type=Path)
     parser.add_argument("suites", nargs="*", default=list(SUITES), metavar="device|ops")
     parser.add_argument("-k", default="", help="runs only the tests that match, as in pytest")
+    parser.add_argument(
+        "--largest", type=int, default=1 << 24, help="the most elements in an input"
+    )
+    parser.add_argument("--seconds", type=float, default=20, help="the CPU time for one test")
     parser.add_argument("--log", default=os.devnull, help="gets a line of JSON for each test")
     arguments = parser.parse_args()
     if not (tests := arguments.checkout.resolve() / "tests").is_dir():
@@ -104,11 +143,14 @@ def main():
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite named {min(unknown)}")
     sys.dont_write_bytecode = True
+    signal.signal(signal.SIGPROF, lambda *_: pytest.skip(TOO_LONG))
     lend_tables(tests.parent)
     options = ["-c", os.devnull, "--rootdir", str(tests), "--noconftest", "--runxfail", "-qq"]
     options += ["-p", "no:cacheprovider", "--tb=short", "--no-summary", "-k", arguments.k]
     with open(arguments.log, "w") as log:
-        tallies = {suite: Tally(log) for suite in arguments.suites}
+        tallies = {
+            suite: Tally(log, arguments.largest, arguments.seconds) for suite in arguments.suites
+        }
         for suite, tally in tallies.items():
             files = [str(tests / name) for name in SUITES[suite]]
             if pytest.main([*options, *files], [tally]) not in (0, 1, 5):

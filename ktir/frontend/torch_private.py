@@ -17,13 +17,14 @@ from torch._C import _construct_storage_from_data_pointer as storage_at
 from torch._C import _functorch as functorch
 from torch._C import _get_privateuse1_backend_name as backend_name
 from torch._C import _should_allow_numbers_as_tensors as takes_numbers
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import _trace_wrapped_higher_order_op as mod_indexing
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import trace_rules
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import OptimizeContext, innermost_backend
+from torch._dynamo.eval_frame import OptimizeContext, innermost_backend, skip_code
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
@@ -184,6 +185,25 @@ def has_fake_mode() -> bool:
 def fresh_dispatch() -> AbstractContextManager[object]:
     """The dispatcher as a new thread finds it. Inside a kernel, it has autograd turned off."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+def cpu_kernel(op: OpOverload) -> Callable[..., object]:
+    """Gives the op as the CPU does it, whatever devices its tensors name."""
+    return partial(op._handle.redispatch_boxed, CPU_KEYS)
+
+
+def hidden_from_dynamo(function: Callable[..., object]) -> Callable[..., object]:
+    """Does what `torch.compiler.disable` does for a kernel, in a fraction of the time."""
+
+    def hidden(*args: object, **kwargs: object) -> object:
+        prior = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(prior)
+
+    skip_code(hidden.__code__)
+    return hidden
 
 
 def after_setting_precision(notice: Callable[..., None]) -> AbstractContextManager[object]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from math import prod
+from weakref import finalize, ref
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from ktir.sim.decode import Op
 from ktir.sim.device import Card, Resident
 from ktir.sim.elements import NIBBLES
 from ktir.sim.faults import Fault
-from ktir.sim.function import CoreFunction, NewTape
+from ktir.sim.function import CoreFunction, Launch, NewTape
 from ktir.sim.loading import Loaded
-from ktir.sim.memory import Allocation, Workspace
+from ktir.sim.memory import Allocation, Memory, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.ports import Block, Operand, Result, Tiling, Value
-from ktir.sim.replay import HOT, Replay
+from ktir.sim.replay import HOT, MOST_STEPS, Replay
 from ktir.sim.simulator import Simulator, check_indices, no_buffer
 from ktir.sim.steps import Action
 from ktir.sim.tape import Tape
@@ -29,42 +30,58 @@ from ktir.support.host import HostCall
 Located = tuple[Block, int]
 """A block, and the byte at which a view of it starts."""
 
-_MOST_STEPS = 1 << 12
+_MOST_LAUNCHES = 1 << 12
 
 
 class NotDirect(Error):
     """The plan needs `Simulator.run`, as one that writes to its arguments does."""
 
 
-class _Launch:
-    """One launch. After it has been made, it is replayed, unless one of its buffers may move."""
+class _Stretch:
+    """Consecutive launches. They get a replay for each placement of the buffers that may move."""
 
-    def __init__(
-        self, op: Op, function: CoreFunction, pointers: list[Pointer[Allocation]], new_tape: NewTape
-    ) -> None:
-        function.trace_ahead(pointers, new_tape, no_buffer)
-        self.buffers = {pointer.base for pointer in pointers}
-        self.written, self.is_fixed = set[Allocation](), False
-        self._op, self._function, self._launch = op, function, function.prepared(pointers)
-        self._new_tape, self._replay = new_tape, Replay(-1)
+    def __init__(self, new_tape: NewTape) -> None:
+        self.homes, self.written = dict[Allocation, Memory](), set[Allocation]()
+        self.moving: list[Allocation] | None = None
+        """None until the first run has ended."""
+        self._plain_tape = self._hot_tape = new_tape
+        self._launches: list[tuple[Op, CoreFunction, Launch]] = []
+        self._replays: dict[tuple[int, ...], Replay] = {}
+
+    def add(self, op: Op, function: CoreFunction, pointers: list[Pointer[Allocation]]) -> None:
+        function.trace_ahead(pointers, self._plain_tape, no_buffer)
+        self.homes.update((pointer.base, pointer.base.memory) for pointer in pointers)
+        self._launches.append((op, function, function.prepared(pointers)))
 
     def heat(self, hot_tape: NewTape) -> None:
-        if self._function.has_small_ops:
-            self._new_tape, self._replay = hot_tape, Replay(-1)
+        self._hot_tape = hot_tape
+        self._replays.clear()
 
     def __call__(self) -> None:
-        if self._replay.room >= 0:
-            self._replay.play()
+        placement = tuple([id(buffer.memory) for buffer in self.moving or ()])
+        if replay := self._replays.get(placement):
+            replay.play()
             return
-        try:
-            trace = self._launch(self._new_tape, no_buffer)
-        except Fault as fault:
-            raise fault.explain(self._op) from None
-        if self.is_fixed:
-            (replay := Replay(_MOST_STEPS)).add(self._op, trace, ())
-            self._replay = replay
-        elif not self.written:
-            self.written = {binding.buffer for binding in trace.bindings if binding.written}
+        replay = Replay(-1 if self.moving is None else MOST_STEPS)
+        for op, function, launch in self._launches:
+            try:
+                trace = launch(
+                    self._hot_tape if function.has_small_ops else self._plain_tape, no_buffer
+                )
+            except Fault as fault:
+                raise fault.explain(op) from None
+            replay.add(op, trace, ())
+            self.written.update(binding.buffer for binding in trace.bindings if binding.written)
+        if replay.room >= 0:
+            self._replays[placement] = replay
+            for buffer in self.moving or ():
+                if buffer.memory is not self.homes[buffer]:
+                    finalize(buffer.memory, _forget, ref(self), placement)
+
+
+def _forget(stretch: "ref[_Stretch]", placement: tuple[int, ...]) -> None:
+    if alive := stretch():
+        alive._replays.pop(placement, None)
 
 
 class Direct:
@@ -86,8 +103,9 @@ class Direct:
         self._functions, self._host_call = simulator.functions, host_call
         self._loaded = Loaded(card, simulator.main, simulator.target, lambda _: None, defers=True)
         self._new_tape, self._runs = partial(Tape, workspace), 0
-        self._launches: list[_Launch] = []
+        self._stretches: list[_Stretch] = []
         self._values = {n: Value(type) for n, type in zip(body.arguments, body.types, strict=True)}
+        self._launches = 0
         self._numbers: dict[int, int] = {}
         self._pointers = dict(self._loaded.pointers)
         self._steps: list[Action] = []
@@ -122,8 +140,8 @@ class Direct:
         may_keep, self._runs = bool(self._may_keep), self._runs + 1
         if self._runs == HOT:
             hot_tape = partial(self._new_tape, is_hot=True)
-            for launch in self._launches:
-                launch.heat(hot_tape)
+            for stretch in self._stretches:
+                stretch.heat(hot_tape)
         try:
             for operand, (block, offset) in zip(operands, sources, strict=True):
                 operand.open(block, offset, may_keep)
@@ -142,17 +160,17 @@ class Direct:
 
     def _settle(self) -> None:
         """Draws on what the first run has shown the launches to write."""
-        written = {buffer for launch in self._launches for buffer in launch.written}
+        written = {buffer for stretch in self._stretches for buffer in stretch.written}
         moving = {each.buffer for each in self._tilings.values() if each.is_worth_keeping}
-        for launch in self._launches:
-            launch.is_fixed = moving.isdisjoint(launch.buffers)
+        for stretch in self._stretches:
+            stretch.moving = [*moving.intersection(stretch.homes)]
         self._may_keep = written.isdisjoint(moving)
         done = [each for each in self._once if each.buffer not in written]
         self._steps = [step for step in self._steps if step not in done]
 
     def _record(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            if len(self._steps) > _MOST_STEPS:
+            if self._launches > _MOST_LAUNCHES:
                 raise NotDirect("its loops are too long")
             match op.name:
                 case BufferOp.OPERATION_NAME:
@@ -205,8 +223,11 @@ class Direct:
     def _launch(self, op: Op) -> None:
         function = self._functions[op.attributes["callee"]]
         pointers = [self._pointers[n] for n in op.operands]
-        self._launches.append(_Launch(op, function, pointers, self._new_tape))
-        self._steps.append(self._launches[-1])
+        if not self._stretches or self._steps[-1] is not self._stretches[-1]:
+            self._stretches.append(_Stretch(self._new_tape))
+            self._steps.append(self._stretches[-1])
+        self._stretches[-1].add(op, function, pointers)
+        self._launches += 1
 
     def _copy_in(self, op: Op) -> None:
         source, pointer = op.operands

@@ -11,8 +11,10 @@ from ktir.frontend.torch_private import (
     CPU_KEYS,
     OpOverload,
     all_operators,
+    cpu_kernel,
     fresh_dispatch,
     has_kernel,
+    hidden_from_dynamo,
     schema_of,
 )
 from ktir.integrations.device import eager, memory
@@ -173,11 +175,11 @@ def _fallback(op: OpOverload, *args: object, **kwargs: object) -> object:
 def register() -> list[Library]:
     library, rest = Library("aten", "IMPL"), Library("_", "IMPL")
     kernels = {
-        op.name().removeprefix("aten::"): torch.compiler.disable(eager.kernel_of(op).run)
+        op.name().removeprefix("aten::"): hidden_from_dynamo(eager.kernel_of(op).run)
         for op in _whole_ops()
     }
     for name in _METADATA.split():
-        kernels[name] = partial(getattr(aten, name).default.redispatch, CPU_KEYS)
+        kernels[name] = cpu_kernel(getattr(aten, name).default)
     kernels |= {name: torch.compiler.disable(function) for name, function in _OWN.items()}
     kernels |= {name: _kernel(function) for name, function in FUSED.items()}
     kernels["_copy_from"] = _kernel(_copy)
@@ -190,5 +192,5 @@ def register() -> list[Library]:
         library.impl("_copy_from", fallthrough_kernel, key)
     # With an accelerator present, a DataLoader pins its batches, which here means nothing.
     library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
-    rest.fallback(torch.compiler.disable(_fallback), KEY)
+    rest.fallback(hidden_from_dynamo(_fallback), KEY)
     return [library, rest]

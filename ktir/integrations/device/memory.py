@@ -16,7 +16,7 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from ktir.frontend.calling.places import extent
-from ktir.frontend.torch_private import CPU_KEYS, create_empty_tensor, storage_at
+from ktir.frontend.torch_private import cpu_kernel, create_empty_tensor, storage_at
 from ktir.integrations.device import allocator
 from ktir.integrations.device.allocator import TARGET, Allocation
 from ktir.sim.ports import Block, forget_copies
@@ -27,7 +27,7 @@ aten = torch.ops.aten
 NAME = "spyre"
 CPU = torch.device("cpu")
 _LOCAL_RANK = int(os.environ.get("LOCAL_RANK") or 0)
-_SET = aten.set_.source_Storage_storage_offset.redispatch
+_SET = cpu_kernel(aten.set_.source_Storage_storage_offset)
 
 
 def is_spyre(device: torch.device | str | int) -> bool:
@@ -66,7 +66,7 @@ def fresh(
 ) -> tuple[torch.Tensor, Allocation]:
     """Gives a new device tensor, and its `size` bytes."""
     tensor, allocation = create_empty_tensor((0,), dtype), allocator.allocate(size)
-    _SET(CPU_KEYS, tensor, _labelled(allocation), 0, shape, strides)
+    _SET(tensor, _labelled(allocation), 0, shape, strides)
     return tensor, allocation
 
 
@@ -146,7 +146,7 @@ def set_storage(
         raise RuntimeError(f"a tensor on {NAME} cannot take a storage on {storage.device}")
     if (size := extent(shape, strides, offset) * tensor.itemsize) > storage.nbytes():
         _resize(storage, size)
-    _SET(CPU_KEYS, tensor, storage, offset, shape, strides)
+    _SET(tensor, storage, offset, shape, strides)
     return tensor
 
 

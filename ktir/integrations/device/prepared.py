@@ -108,8 +108,9 @@ class Prepared:
         leaves = [leaf if leaf is None else next(tensors) for leaf in self._leaves]
         return pytree.tree_unflatten(leaves, self._tree)
 
+    @np.errstate(all="ignore")
     def _run(self, sources: Sequence[Located], targets: Sequence[Located]) -> None:
-        with _TURN, np.errstate(all="ignore"):
+        with _TURN:
             self._direct(self._operands, sources, self._results, targets)
         announce("call_on_card", self._call)
 
