@@ -8,16 +8,18 @@ it expects to fail on the card are run like any other, and those that it skips a
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
 import signal
 import sys
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+from _pytest.runner import runtestprotocol
 from torch.utils._pytree import tree_leaves
 
 import ktir
@@ -33,9 +35,12 @@ SUITES = {
 }
 TOO_LARGE = "left out for the size of an input"
 TOO_LONG = "stopped at the time limit"
+TESTS_IN_A_FORK = 400
+CRASH = "crashes"
 WRONG = "gives other values"
 REASONS = {
     r"DID NOT RAISE|not raised": "expects a refusal of something that works here",
+    r"DID NOT WARN": "expects a warning of the host for an op that needs none here",
     r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
     r"torch_spyre|_device_daemon|spyre\.inductor": "uses the insides of Torch-Spyre",
     r"Generator": "needs a generator on the device",
@@ -76,55 +81,67 @@ class WithoutLargeTensors(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class Tally:
-    def __init__(self, log, largest, seconds):
-        self.tests, self._log, self._uses_host = defaultdict(list), log, False
-        self._largest, self._seconds = largest, seconds
+class Runner:
+    """A pytest plugin. Tests run in a fork, which is replaced if one kills it or takes too long."""
+
+    def __init__(self, arguments, log):
+        self.counts, self._arguments, self._log = Counter(), arguments, log
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self):
-        with WithoutLargeTensors(self._largest):
+        with WithoutLargeTensors(self._arguments.largest):
             return (yield)
-
-    def pytest_runtest_setup(self, item):
-        inputs = tree_leaves([cell.cell_contents for cell in item.function.__closure__ or ()])
-        if any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
-            pytest.skip(TOO_LARGE)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item):
-        eager.WARNED.clear()
-        signal.setitimer(signal.ITIMER_PROF, self._seconds)
-        torch.compiler.reset()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ktir.HostOpWarning)
-            try:
-                return (yield)
-            finally:
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                self._uses_host = any(each.category is ktir.HostOpWarning for each in caught)
-
-    def pytest_runtest_logreport(self, report):
-        if report.passed and report.when != "call":
-            return
-        message = report.longreprtext if report.failed else ""
-        outcome = "passes, with an op on the host" if self._uses_host else "passes"
-        if report.skipped:
-            outcome = next(
-                (why for why in (TOO_LARGE, TOO_LONG) if why in report.longreprtext),
-                "skipped by Torch-Spyre",
-            )
-        elif report.failed:
-            error = "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message
-            known = (why for pattern, why in REASONS.items() if re.search(pattern, error))
-            outcome = next(known, error.partition("\n")[0][:120])
-        self.tests[outcome].append(report.nodeid)
-        entry = {"test": report.nodeid, "outcome": outcome, "message": message}
-        print(json.dumps(entry | {"seconds": report.duration}), file=self._log, flush=True)
 
     def pytest_collectreport(self, report):
         if report.failed:
             pytest.exit(f"cannot read {report.nodeid}:\n{report.longreprtext}", 2)
+
+    def pytest_runtestloop(self, session):
+        context, items = multiprocessing.get_context("fork"), session.items
+        while batch := items[self.counts.total() :][:TESTS_IN_A_FORK]:
+            ours, theirs = context.Pipe(duplex=False)
+            (worker := context.Process(target=self._work, args=(batch, theirs))).start()
+            theirs.close()
+            for item in batch:
+                try:
+                    self._note(item, *ours.recv())
+                except EOFError:
+                    worker.join()
+                    self._note(item, TOO_LONG if worker.exitcode == -signal.SIGPROF else CRASH, "")
+                    break
+            worker.join()
+        return True
+
+    def _note(self, item, outcome, message):
+        self.counts[outcome] += 1
+        entry = {"test": item.nodeid, "outcome": outcome, "message": message}
+        print(json.dumps(entry), file=self._log, flush=True)
+
+    def _work(self, items, pipe):
+        for item, following in zip(items, [*items[1:], None], strict=True):
+            signal.setitimer(signal.ITIMER_PROF, self._arguments.seconds)
+            inputs = tree_leaves([cell.cell_contents for cell in item.function.__closure__ or ()])
+            if any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
+                pipe.send((TOO_LARGE, ""))
+                continue
+            eager.WARNED.clear()
+            torch.compiler.reset()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", ktir.HostOpWarning)
+                reports = runtestprotocol(item, log=False, nextitem=following)
+            uses_host = any(each.category is ktir.HostOpWarning for each in caught)
+            pipe.send(verdict(reports, uses_host))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def verdict(reports, uses_host):
+    if message := "".join(report.longreprtext for report in reports if report.failed):
+        error = "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message
+        known = (why for pattern, why in REASONS.items() if re.search(pattern, error))
+        return next(known, error.partition("\n")[0][:120]), message
+    if any(report.skipped for report in reports):
+        return "skipped by Torch-Spyre", ""
+    return "passes, with an op on the host" if uses_host else "passes", ""
 
 
 def main():
@@ -143,24 +160,21 @@ def main():
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite named {min(unknown)}")
     sys.dont_write_bytecode = True
-    signal.signal(signal.SIGPROF, lambda *_: pytest.skip(TOO_LONG))
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
     lend_tables(tests.parent)
     options = ["-c", os.devnull, "--rootdir", str(tests), "--noconftest", "--runxfail", "-qq"]
     options += ["-p", "no:cacheprovider", "--tb=short", "--no-summary", "-k", arguments.k]
+    counts = {}
     with open(arguments.log, "w") as log:
-        tallies = {
-            suite: Tally(log, arguments.largest, arguments.seconds) for suite in arguments.suites
-        }
-        for suite, tally in tallies.items():
-            files = [str(tests / name) for name in SUITES[suite]]
-            if pytest.main([*options, *files], [tally]) not in (0, 1, 5):
+        for suite in arguments.suites:
+            runner, files = Runner(arguments, log), [str(tests / name) for name in SUITES[suite]]
+            if pytest.main([*options, *files], [runner]) not in (0, 5):
                 sys.exit(f"pytest could not run the {suite} tests")
-    for suite, tally in tallies.items():
-        counts = Counter({outcome: len(names) for outcome, names in tally.tests.items()})
-        print(f"\n{suite}: {counts.total()} tests")
-        for outcome, count in counts.most_common():
-            print(f"{count:6} {outcome}")
-    sys.exit(any(WRONG in tally.tests for tally in tallies.values()))
+            counts[suite] = runner.counts
+            print(f"{suite}: {runner.counts.total()} tests")
+            for outcome, count in runner.counts.most_common():
+                print(f"{count:6} {outcome}")
+    sys.exit(any(each[WRONG] or each[CRASH] for each in counts.values()))
 
 
 if __name__ == "__main__":

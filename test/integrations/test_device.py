@@ -1,6 +1,7 @@
 """A process has room for one device, and keeps it, so each script runs in a new one."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,9 @@ with ktir.profile() as profile:
     runpy.run_path(sys.argv[1])
 print(sum(program.report().to_dict()["macs"] for program in profile.programs))
 """
+TWO_RANKS = (
+    "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+)
 IMPORTED = "import runpy, sys, ktir.spyre; runpy.run_path(sys.argv[1])"
 
 
@@ -57,6 +61,21 @@ def test_trainer_fine_tunes_as_on_the_cpu():
     assert ours["first"] == pytest.approx(plain["first"], rel=1e-4)
     assert ours["resumed"] == pytest.approx(plain["first"], rel=1e-4)
     assert int(runs[1].stdout.split()[-1]) > 100_000
+
+
+@pytest.mark.slow
+def test_trainer_on_two_ranks(tmp_path, monkeypatch):
+    def logged(*command):
+        monkeypatch.setenv("SHARED_FOLDER", str(tmp_path / str(len(command))))
+        done = python("-m", "torch.distributed.run", *TWO_RANKS.split(), *command)
+        assert done.returncode == 0, done.stderr
+        return json.loads(re.findall(r'{"device".*?}', done.stdout)[0])
+
+    script = SCRIPTS / "fine_tuning.py"
+    plain, ours = logged(script, "--cpu"), logged("-m", "ktir.spyre", script)
+    assert (plain["device"], ours["device"]) == ("cpu", "spyre")
+    assert ours["first"] == pytest.approx(plain["first"], rel=1e-4)
+    assert ours["resumed"] == pytest.approx(plain["first"], rel=1e-4)
 
 
 @pytest.mark.slow

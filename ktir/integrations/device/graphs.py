@@ -13,6 +13,8 @@ from ktir.integrations.device.memory import CPU, NAME, Adopter, count_copy, to_h
 from ktir.integrations.dynamo import backend
 from ktir.support.activity import on_card
 
+aten = torch.ops.aten
+
 
 def _is_here(value: object) -> bool:
     device = value.device if isinstance(value, torch.Tensor) else value
@@ -24,10 +26,24 @@ def _touches_device(module: fx.GraphModule) -> bool:
     return any(map(_is_here, pytree.tree_leaves(values)))
 
 
+def _widen_scales(graph: fx.Graph) -> None:
+    """The card's `_scaled_mm` takes float16 scales, which the CPU's refuses."""
+    for node in graph.find_nodes(op="call_function", target=aten._scaled_mm.default):
+        for position, scale in enumerate(node.args[2:4], 2):
+            if (value := scale.meta["val"]).dtype == torch.float16:
+                with graph.inserting_before(node):
+                    wide = graph.call_function(
+                        aten._to_copy.default, (scale,), {"dtype": torch.float32}
+                    )
+                wide.meta = node.meta | {"val": value.float()}
+                node.update_arg(position, wide)
+
+
 def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> backend.Compiled:
     """A program takes and gives CPU tensors, so each one changes its label on the way."""
     if not _touches_device(module):
         return compile(module)
+    _widen_scales(module.graph)
     results = outputs_of(module.graph)
     values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
     are_here = list(map(_is_here, values))

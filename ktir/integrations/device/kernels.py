@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.library import Library, fallthrough_kernel
@@ -88,6 +89,12 @@ def _equal(x: torch.Tensor, y: torch.Tensor) -> bool:
     return x.shape == y.shape and bool(torch.eq(x, y).all())
 
 
+def _scaled_mm(a: torch.Tensor, b: torch.Tensor, *rest: Any, **options: object) -> object:
+    """The card's takes float16 scales, which the CPU's refuses."""
+    scales = (x.float() if x.dtype == torch.float16 else x for x in rest[:2])
+    return eager.kernel_of(aten._scaled_mm.default).run(a, b, *scales, *rest[2:], **options)
+
+
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return gates if bias is None else gates + bias
 
@@ -130,6 +137,7 @@ _OWN: dict[str, Callable[..., object]] = {
     "_copy_from": _copy,
     "_to_copy": _to_copy,
     "native_dropout": _dropout,
+    "_scaled_mm": _scaled_mm,
     "equal": _equal,
     "record_stream": lambda tensor, stream: None,
 }

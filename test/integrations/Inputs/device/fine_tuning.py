@@ -1,6 +1,7 @@
 """LoRA under `Trainer`, with nothing in it about the device. It prints what it logged."""
 
 import json
+import os
 import sys
 import tempfile
 
@@ -41,7 +42,8 @@ def losses(trainer):
     return [each[key] for each in logged for key in ("loss", "eval_loss") if key in each]
 
 
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as own:
+    folder = os.environ.get("SHARED_FOLDER", own)
     (first := trainer(folder)).train()
     (resumed := trainer(folder)).train(resume_from_checkpoint=f"{folder}/checkpoint-2")
 device = next(resumed.model.parameters()).device.type

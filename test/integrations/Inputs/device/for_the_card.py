@@ -42,6 +42,16 @@ def overwritten(x, whole):
     return spyre.overwrite_f(x[2:3], whole, [0], [0])
 
 
+def multiplied(x, scale):
+    narrow = spyre.quantize_fp8_with_scale(x, scale)
+    return torch._scaled_mm(narrow, narrow.T, scale, scale, out_dtype=torch.float16)
+
+
+whole_numbers, two = torch.randint(-2, 3, (16, 32)).half(), torch.tensor([2.0]).half()
+for wrap in (lambda function: function), torch.compile:
+    squares = wrap(multiplied)(whole_numbers.to("spyre"), two.to("spyre"))
+    assert squares.cpu().equal(whole_numbers @ whole_numbers.T)
+
 scale = torch.full((8, 1), 2.0**-8).half()
 rounded = (host * 256).clamp(-448, 448).to(torch.float8_e4m3fn).half() / 256
 for wrap in (lambda function: function), torch.compile:
