@@ -47,6 +47,7 @@ REASONS = {
     r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
     r"Expected 128 but got 4\.": "expects the size of a storage to count its padding",
     r"not implemented for '": "PyTorch's CPU, which is the reference, refuses it too",
+    r"values for attribute 'dtype' do not match": "expects another dtype",
     r"not close|not equal|mismatch": WRONG,
 }
 
@@ -84,7 +85,8 @@ class WithoutLargeTensors(torch.overrides.TorchFunctionMode):
 class Runner:
     """A pytest plugin. Tests run in a fork, which is replaced if one kills it or takes too long."""
 
-    def __init__(self, arguments, log):
+    def __init__(self, arguments, log, known):
+        self._known = known
         self.counts, self._arguments, self._log = Counter(), arguments, log
 
     @pytest.hookimpl(wrapper=True)
@@ -97,8 +99,9 @@ class Runner:
             pytest.exit(f"cannot read {report.nodeid}:\n{report.longreprtext}", 2)
 
     def pytest_runtestloop(self, session):
-        context, items = multiprocessing.get_context("fork"), session.items
-        while batch := items[self.counts.total() :][:TESTS_IN_A_FORK]:
+        context, known = multiprocessing.get_context("fork"), self._known
+        self.counts.update(known[item.nodeid] for item in session.items if item.nodeid in known)
+        while batch := [x for x in session.items if x.nodeid not in known][:TESTS_IN_A_FORK]:
             ours, theirs = context.Pipe(duplex=False)
             (worker := context.Process(target=self._work, args=(batch, theirs))).start()
             theirs.close()
@@ -114,6 +117,7 @@ class Runner:
 
     def _note(self, item, outcome, message):
         self.counts[outcome] += 1
+        self._known[item.nodeid] = outcome
         entry = {"test": item.nodeid, "outcome": outcome, "message": message}
         print(json.dumps(entry), file=self._log, flush=True)
 
@@ -153,7 +157,11 @@ def main():
         "--largest", type=int, default=1 << 24, help="the most elements in an input"
     )
     parser.add_argument("--seconds", type=float, default=20, help="the CPU time for one test")
-    parser.add_argument("--log", default=os.devnull, help="gets a line of JSON for each test")
+    parser.add_argument(
+        "--log",
+        default=os.devnull,
+        help="a line of JSON for each test; a later run goes on from it",
+    )
     arguments = parser.parse_args()
     if not (tests := arguments.checkout.resolve() / "tests").is_dir():
         parser.error(f"{arguments.checkout} is not a checkout of Torch-Spyre")
@@ -165,9 +173,14 @@ def main():
     options = ["-c", os.devnull, "--rootdir", str(tests), "--noconftest", "--runxfail", "-qq"]
     options += ["-p", "no:cacheprovider", "--tb=short", "--no-summary", "-k", arguments.k]
     counts = {}
-    with open(arguments.log, "w") as log:
+    with open(arguments.log, "a+") as log:
+        log.seek(0)
+        known = {entry["test"]: entry["outcome"] for entry in map(json.loads, log)}
         for suite in arguments.suites:
-            runner, files = Runner(arguments, log), [str(tests / name) for name in SUITES[suite]]
+            runner, files = (
+                Runner(arguments, log, known),
+                [str(tests / name) for name in SUITES[suite]],
+            )
             if pytest.main([*options, *files], [runner]) not in (0, 5):
                 sys.exit(f"pytest could not run the {suite} tests")
             counts[suite] = runner.counts
