@@ -39,15 +39,15 @@ TESTS_IN_A_FORK = 400
 CRASH = "crashes"
 WRONG = "gives other values"
 REASONS = {
+    r"test_allocation_size[^$]*but got 4\.": "expects a storage's size to count its padding",
+    r"test_mm_autocast_fp32[^$]*'dtype' do not": "compares autocast with a run that has none",
     r"DID NOT RAISE|not raised": "expects a refusal of something that works here",
     r"DID NOT WARN": "expects a warning of the host for an op that needs none here",
     r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
     r"torch_spyre|_device_daemon|spyre\.inductor": "uses the insides of Torch-Spyre",
     r"Generator": "needs a generator on the device",
     r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
-    r"Expected 128 but got 4\.": "expects the size of a storage to count its padding",
     r"not implemented for '": "PyTorch's CPU, which is the reference, refuses it too",
-    r"values for attribute 'dtype' do not match": "expects another dtype",
     r"not close|not equal|mismatch": WRONG,
 }
 
@@ -141,7 +141,8 @@ class Runner:
 def verdict(reports, uses_host):
     if message := "".join(report.longreprtext for report in reports if report.failed):
         error = "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message
-        known = (why for pattern, why in REASONS.items() if re.search(pattern, error))
+        name = reports[0].nodeid.rpartition("::")[2]
+        known = (why for pattern, why in REASONS.items() if re.search(pattern, f"{name}: {error}"))
         return next(known, error.partition("\n")[0][:120]), message
     if any(report.skipped for report in reports):
         return "skipped by Torch-Spyre", ""
