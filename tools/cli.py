@@ -92,7 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_sizing(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name, folder, config.json or PEFT adapter")
+    kinds = "a Hugging Face name, folder, config.json or PEFT adapter, FILE.py:FACTORY or FILE.pt2"
+    add("model", nargs="+", metavar="MODEL", help=f"{kinds}; several share the cards")
     add("--cards", type=_counts, default="1,2,4,8", metavar="N,...", help="(1,2,4,8)")
     add("--batch", type=_counts, metavar="N,...", help="(1, or under load at most 8)")
     add("--context", type=_counts, metavar="N,...", help="(2048, or the longest request)")

@@ -139,9 +139,10 @@ def size(flags: argparse.Namespace) -> Outcome:
     load = ("rate", "prompt", "output", "requests", "seed", "trace")
     tuning = ("train", "replicas", "accumulate", "lora_rank", "checkpointing")
     given = {name: getattr(flags, name) for name in (*names, *limits, *load, *tuning)}
-    sizing = ktir.size(flags.model.removeprefix("hf:"), **given, target=target_from(flags))
+    models = [name.removeprefix("hf:") for name in flags.model]
+    sizing = ktir.size(models, **given, target=target_from(flags))
     if flags.page:
-        sizing.write_html(flags.page, title=flags.model)
+        sizing.write_html(flags.page, title=" and ".join(flags.model))
     return Outcome(
         sizing.to_dict(), Group(sizing.__rich__(), _wrote([flags.page] * bool(flags.page)))
     )

@@ -20,7 +20,7 @@ from ktir.runtime.saved import is_saved
 from ktir.runtime.settings import Settings
 from ktir.support.arrays import converted, read_arrays
 from ktir.support.host import ArrayTensor
-from ktir.support.plugins import import_source
+from ktir.support.plugins import FACTORY, import_source
 from ktir.target import TORCH_SPYRE_GAP_NS, Target
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def open_model(flags: argparse.Namespace) -> Model:
     options = options_from(flags)
     inputs = read_arrays(flags.inputs) if flags.inputs else None
     is_checkpoint = is_hugging_face(name)
-    factory = re.fullmatch(r"(.+\.py):(\w+)", name)
+    factory = FACTORY.fullmatch(name)
     if not is_checkpoint and (flags.meta or flags.batch or flags.seq):
         raise Error("--batch, --seq and --meta apply only to Hugging Face models")
     if not (is_checkpoint or factory or path.exists()):

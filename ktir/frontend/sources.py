@@ -75,6 +75,18 @@ def from_factory(file: str, name: str) -> Example:
         raise Error(f"{file} defines no function named '{name}'")
     with running(f"{file}:{name}"):
         made = factory()
+    if (example := example_in(made)) is None:
+        raise Error(f"{file}:{name} must return a model, (model, args) or (model, args, kwargs)")
+    return example
+
+
+def made_by(source: object) -> object:
+    """Calls a factory, which is a function with no parameters. Anything else stands for itself."""
+    is_factory = inspect.isfunction(source) and not inspect.signature(source).parameters
+    return source() if is_factory else source  # type: ignore[operator]
+
+
+def example_in(made: object) -> Example | None:
     match made if isinstance(made, tuple) else (made,):
         case (torch.export.ExportedProgram() as model,):
             return Example(model, *model.example_inputs or ())
@@ -86,7 +98,7 @@ def from_factory(file: str, name: str) -> Example:
             return Example(model, tuple(args) if isinstance(args, tuple | list) else (args,))
         case (model, [*args], Mapping() as kwargs) if callable(model):
             return Example(model, tuple(args), dict(kwargs))
-    raise Error(f"{file}:{name} must return a model, (model, args) or (model, args, kwargs)")
+    return None
 
 
 def from_archive(path: str) -> Example:

@@ -1,28 +1,31 @@
 """`ktir.size`: how many cards a model needs, from the plans that would serve or train it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from math import inf
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ktir.dialect.context import mlir_context
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.integrations.vllm import MAX_SEQUENCES
 from ktir.runtime.compilation import log
 from ktir.runtime.settings import settings_for
 from ktir.sizing import batches, load, training
 from ktir.sizing.costs import Costs
 from ktir.sizing.load_result import LoadSizing
+from ktir.sizing.members import Member, member_of
 from ktir.sizing.result import DTYPES, Row, Sizing
 from ktir.sizing.servers import Servers
 from ktir.sizing.trace_file import read_trace
 from ktir.sizing.traffic import Poisson, Trace, Traffic
 from ktir.sizing.training_result import METHODS, TrainingSizing
-from ktir.support.collector import paused_collector
 from ktir.support.files import StrPath
 from ktir.target import Target
+
+if TYPE_CHECKING:
+    from ktir.integrations.hugging_face.workloads import Workloads
 
 _POISSON = {"prompt": 1024, "output": 64, "requests": 200, "seed": 0}
 _TUNING = {"replicas": 1, "accumulate": 1, "lora_rank": 16, "checkpointing": False}
@@ -60,9 +63,12 @@ def size(
     it models a step of fine-tuning.
 
     Args:
-        model: A Hugging Face name, folder, config or model, or a PEFT adapter.
+        model: A Hugging Face name, folder, config or model, or a PEFT adapter. Any other model is
+            given as `(model, args)`, as a function that returns that, or as `"FILE.py:FUNCTION"`.
+            A list of models shares the cards.
         cards: Numbers of cards. Under load, they are those of one replica.
-        batch: Numbers of sequences that are served at once: 1, or under load at most 8.
+        batch: Numbers of sequences that are served at once. It is 1 or that of the example, or
+            under load at most 8.
         context: Their lengths in tokens: 2048, or under load at most that of the longest request.
         quantize: Formats as for `ktir.compile`, with `None` or `"none"` for the model's own.
         first_token_ms: A limit on the time to the first token, for choosing the fewest cards.
@@ -96,6 +102,7 @@ def size(
     poisson = {"prompt": prompt, "output": output, "requests": requests, "seed": seed}
     traffic = _traffic(rate, trace, {name: x for name, x in poisson.items() if x is not None})
     swept: dict[str, list[Any]] = {} if traffic is None else {"rate": _rates(rate, traffic)}
+    given = {"batch": batch, "context": context}
     batch = (MAX_SEQUENCES if traffic else 1) if batch is None else batch
     context = (traffic.longest if traffic else 2048) if context is None else context
     counts = {"cards": cards, "batch": batch, "context": context}
@@ -113,39 +120,39 @@ def size(
     for name, limit in limits.items():
         if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < inf):
             raise Error(f"{name} must be a number that is not negative, but is {limit!r}")
-    if not isinstance(model, str | PathLike) and not hasattr(
-        getattr(model, "config", model), "model_type"
-    ):
-        kind = type(model).__name__
-        raise Error(f"model must be a Hugging Face name, folder, config or model, not a {kind}")
     for count, format in product(swept["cards"], swept["quantize"]):
         settings_for(None, target, cards=count, quantize=None if format == "none" else format)
 
-    with paused_collector():
-        from ktir.integrations.hugging_face.workloads import Workloads
+    models, card = model if isinstance(model, list) else [model], target or Target()
+    if not (members := [member_of(each, cache_dtype, dtype) for each in models]):
+        raise Error("the list of models is empty")
 
-        workloads = Workloads(model, cache_dtype, dtype or "float16")
-    card = target or Target()
+    def format_of(quantize: str) -> str:
+        return " and ".join(dict.fromkeys(each.format(quantize) for each in members))
+
+    if not (traffic or train):
+        if all(each.batch for each in members):
+            if given["context"] is not None:
+                raise Error("context applies only to a Hugging Face model of text")
+            swept["context"] = [None]
+        if given["batch"] is None and members[0].batch:
+            swept["batch"] = [members[0].batch]
+        with mlir_context():
+            of_batch = batches.sizer(members, tp_plan, card)
+            rows = _sweep(swept, format_of, dict.fromkeys(batches.FIGURES), of_batch)
+            left_out = (x for each in members for x in each.workloads.left_out(sees_images=True))
+            return Sizing(rows, limits, tuple(left_out))
+
+    workloads = _language_model(members)
     if traffic and not dtype and (served := Servers(workloads, card).default_dtype) != "float16":
-        workloads, dtype = Workloads(model, cache_dtype, served), served
-    format_of = partial(_format_name, workloads.skeleton.format, dtype or "float16")
-    if train:
+        workloads = _language_model(members := [member_of(models[0], cache_dtype, served)])
+    if traffic is None:
         with mlir_context():
             of_step = training.sizer(workloads, tuning, tp_plan, card)
             rows = _sweep(swept, format_of, dict.fromkeys(training.FIGURES), of_step)
             return TrainingSizing(rows, {}, tuple(workloads.left_out(sees_images=False)))
 
     costs = cache(lambda format, n: Costs(workloads.skeleton, n, format, tp_plan, card))
-
-    @paused_collector()
-    def of_batch(row: Row) -> Row:
-        workload = workloads.serving(row["batch"], row["context"])
-        return batches.batch_figures(workload, partial(costs, row["quantize"]), row, card)
-
-    if traffic is None:
-        with mlir_context():
-            rows = _sweep(swept, format_of, dict.fromkeys(batches.FIGURES), of_batch)
-            return Sizing(rows, limits, tuple(workloads.left_out(sees_images=True)))
 
     servers = Servers(workloads, card)
 
@@ -162,6 +169,12 @@ def size(
         unknown = {"replicas": 1, "sustained": False} | dict.fromkeys(load.FIGURES)
         rows = _sweep(swept, format_of, unknown, under_load)
         return LoadSizing(rows, limits, tuple(workloads.left_out(sees_images=False)))
+
+
+def _language_model(members: Sequence[Member]) -> "Workloads":
+    if len(members) > 1 or members[0].batch:
+        raise UnsupportedError("a rate, a trace or training needs one Hugging Face model of text")
+    return cast("Workloads", members[0].workloads)
 
 
 def _sweep(
@@ -227,14 +240,6 @@ def _rates(values: object, traffic: Traffic) -> list[float | None]:
     if isinstance(traffic, Trace) and traffic.rate is None:
         raise Error("the trace's requests all come at once, so it cannot be given a rate")
     return list(dict.fromkeys(map(float, rates)))
-
-
-def _format_name(own: str | None, dtype: str, quantize: str) -> str:
-    """`own` is the format of a quantised checkpoint."""
-    if own and quantize == "int4":  # which keeps a checkpoint's own 4 bits
-        own = own.replace("int4 widened to float16", "int4")
-    formats = dict.fromkeys(x for x in (own, quantize) if x and x != "none")
-    return ", the rest in ".join(formats) or dtype
 
 
 def _listed(values: object) -> list[Any]:

@@ -1,24 +1,68 @@
 """The figures for a batch of sequences that all have one length."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from ktir.errors import Error
 from ktir.sizing.costs import Cost, Costs, weight_bytes
+from ktir.sizing.members import Member
 from ktir.sizing.result import Row
+from ktir.support.collector import paused_collector
 from ktir.target import WATTS, Target
 
 if TYPE_CHECKING:
-    from ktir.integrations.hugging_face.workloads import Workload
+    from ktir.integrations.workload import Workload
 
 FIGURES = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms tokens_per_s
 sequences_per_s first_token_bound next_token_bound joules_per_token""".split()  # noqa: SIM905
 
 
+def sizer(members: Sequence[Member], tp_plan: object, target: Target) -> Callable[[Row], Row]:
+    """Gives the function that works out a row. Several models take turns on the same cards."""
+
+    @cache
+    def costs(number: int, format: str, cards: int) -> Costs:
+        return Costs(members[number].workloads.skeleton, cards, format, tp_plan, target)
+
+    def of_member(number: int, row: Row) -> Row:
+        member = members[number]
+        row = row | {"context": None if member.batch else row["context"]}
+        workload = member.workloads.serving(row["batch"], row["context"])
+        return batch_figures(workload, partial(costs, number, row["quantize"]), row, target)
+
+    @paused_collector()
+    def figures(row: Row) -> Row:
+        if len(members) == 1:
+            return of_member(0, row)
+        each = [{"name": x.name} | of_member(n, row) for n, x in enumerate(members)]
+        return _together(each, row, target)
+
+    return figures
+
+
+def _together(members: list[Row], row: Row, target: Target) -> Row:
+    """Each model has memory of its own, and a request passes through all of them in turn."""
+
+    def total(name: str) -> float:
+        return sum(each.get(name, 0) for each in members)
+
+    found: Row = {name: total(name) for name in FIGURES if name.endswith("_bytes")}
+    if found["memory_bytes"] > target.ddr_bytes:
+        return found | {"reason": "memory", "models": members}
+    for name in "first_token", "next_token":
+        if slowest := max(members, key=lambda x: x.get(f"{name}_ms", 0)).get(f"{name}_bound"):
+            found |= {f"{name}_ms": total(f"{name}_ms"), f"{name}_bound": slowest}
+    rate, time = ("tokens", "next") if "next_token_ms" in found else ("sequences", "first")
+    found[f"{rate}_per_s"] = 1000 * row["batch"] / found[f"{time}_token_ms"]
+    return found | {"fits": True, "models": members}
+
+
 def batch_figures(
     workload: "Workload", costs_on: Callable[[int], Costs], row: Row, target: Target
 ) -> Row:
-    """`row` has the `cards`, the `batch` and the `context`."""
+    """`row` has the `cards`, the `batch` and the `context`, which only text has."""
     costs = costs_on(row["cards"])
     first = [(costs.of(program), count) for program, count in workload.first.items()]
     if workload.image is not None:
@@ -26,8 +70,10 @@ def batch_figures(
     programs = [cost for cost, _ in first]
     times, state_bytes = _times("first_token", first), 0
     if workload.next is None:
-        sequences = 1000 * row["batch"] / times["first_token_ms"]
-        times |= {"sequences_per_s": sequences, "tokens_per_s": sequences * row["context"]}
+        if not times["first_token_ms"]:
+            raise Error("the model has no work for the card")
+        times["sequences_per_s"] = sequences = 1000 * row["batch"] / times["first_token_ms"]
+        times["tokens_per_s"] = row["context"] and sequences * row["context"]
     else:
         programs.append(last := costs.of(workload.next))
         times |= _times("next_token", [(last, 1)]) | {"tokens_per_s": 1000 * row["batch"] / last.ms}
@@ -36,7 +82,7 @@ def batch_figures(
     memory = sum(held.values()) + max(each.scratch_bytes for each in programs)
     if memory > target.ddr_bytes:
         return held | {"memory_bytes": memory, "reason": "memory"}
-    joules = WATTS * row["cards"] / times["tokens_per_s"]
+    joules = times["tokens_per_s"] and WATTS * row["cards"] / times["tokens_per_s"]
     return held | times | {"memory_bytes": memory, "fits": True, "joules_per_token": joules}
 
 
@@ -47,5 +93,5 @@ def _times(name: str, runs: list[tuple[Cost, int]]) -> Row:
     )
     return {
         f"{name}_ms": sum(total.values()) / 1000,
-        f"{name}_bound": max(total, key=total.__getitem__),
+        f"{name}_bound": max(total, key=total.__getitem__, default=None),
     }

@@ -19,7 +19,7 @@ from ktir.support.collector import paused_collector
 from ktir.target import Target
 
 if TYPE_CHECKING:
-    from ktir.integrations.hugging_face.skeleton import Skeleton
+    from ktir.integrations.workload import Outline
 
 
 class Cost(NamedTuple):
@@ -46,7 +46,7 @@ class Costs:
     """Plans each program once, for one number of cards and one format."""
 
     def __init__(
-        self, skeleton: "Skeleton", cards: int, quantize: str, tp_plan: object, target: Target
+        self, skeleton: "Outline", cards: int, quantize: str, tp_plan: object, target: Target
     ) -> None:
         from ktir.frontend.capture.precision import matmul_precision
 

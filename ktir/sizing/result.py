@@ -99,13 +99,14 @@ class Sizing:
             if any(row["sequences_per_s"] for row in rows)
             else ("next_token_ms", "tokens_per_s", "ms between tokens", "tokens per second")
         )
-        hint = "cards {cards}, batch {batch}, context {context}, {format}"
+        context = "context {context}, " if any(row["context"] for row in rows) else ""
+        hint = "cards {cards}, batch {batch}, " + context + "{format}"
         points = [
             Point(
                 row[across],
                 row[up],
                 row["cards"],
-                label=f"{row['batch']}×{row['context']}",  # noqa: RUF001
+                label="×".join(str(row[x]) for x in ("batch", "context") if row[x]),  # noqa: RUF001
                 hint=hint.format(**row),
                 is_hollow=row["format"] not in DTYPES,
             )
@@ -133,7 +134,8 @@ class Sizing:
     def _finding(self, best: Row, aim: str) -> str:
         found = f"the fewest cards that {aim} are {best['cards']}, in {best['format']}"
         found = found if best["cards"] else f"none of these {aim}"
-        return f"Batch {best['batch']}, context {best['context']}: {found}."
+        context = f", context {best['context']}" if best["context"] else ""
+        return f"Batch {best['batch']}{context}: {found}."
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         """Without the columns that no row fills."""

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from pathlib import Path
 from types import ModuleType
 
 from ktir.errors import Error
+
+FACTORY = re.compile(r"(.+\.py):(\w+)")
+"""This matches the name of a function in a file, as in `models.py:tiny`."""
 
 
 def import_source(name: str) -> ModuleType:

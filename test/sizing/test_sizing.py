@@ -164,8 +164,6 @@ def test_a_part_that_is_not_sized_is_named():
     audio = {"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 1}
     sizing = ktir.size(hf.Qwen2AudioConfig(text_config=text, audio_config=audio), 1, 1, 64)
     assert sizing.to_dict()["left_out"] == ["audio"] and str(sizing).startswith("Only the decoder")
-    with pytest.raises(ktir.UnsupportedError, match="only a model that generates text"):
-        ktir.size(hf.CLIPConfig(text_config=SMALL, vision_config=SMALL))
 
 
 def test_an_adapter_is_sized_with_its_base_model(tmp_path):

@@ -1,5 +1,6 @@
 """Checkpoints by name or folder. No remote code is run."""
 
+import inspect
 import re
 import warnings
 from collections.abc import Iterator
@@ -129,18 +130,26 @@ def random_inputs(
     def features(*shape: int) -> torch.Tensor:
         return torch.randn(batch, *shape, generator=generator).to(dtype)
 
+    def images(config: "PreTrainedConfig") -> torch.Tensor:
+        size = getattr(config, "image_size", 224)
+        size = size if isinstance(size, tuple | list) else (size, size)
+        frames = [config.num_frames] if hasattr(config, "num_frames") else []
+        return features(*frames, getattr(config, "num_channels", 3), *size)
+
     match model.main_input_name:
+        case "input_ids" if all(hasattr(model, f"get_{x}_features") for x in ("text", "image")):
+            inputs = {"input_ids": tokens(), "pixel_values": images(config.vision_config)}
         case "input_ids":
             inputs = {"input_ids": tokens()}
         case "pixel_values":
-            size = getattr(config, "image_size", 224)
-            size = size if isinstance(size, tuple | list) else (size, size)
-            inputs = {"pixel_values": features(getattr(config, "num_channels", 3), *size)}
+            inputs = {"pixel_values": images(config)}
+        case "past_values" if hasattr(config, "num_input_channels"):
+            inputs = {"past_values": features(config.context_length, config.num_input_channels)}
         case "input_features" if hasattr(config, "num_mel_bins"):
             frames = 2 * config.max_source_positions
             inputs = {"input_features": features(config.num_mel_bins, frames)}
         case _:
             return {}
-    if config.is_encoder_decoder:
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
         inputs["decoder_input_ids"] = tokens()
     return inputs

@@ -101,6 +101,19 @@ class Skeleton:
         )
 
 
+def named_model(source: object, dtype: torch.dtype) -> Any:
+    """Builds a whole model on `meta`, of the class that it has or that its config names."""
+    config, adapters = _configs_of(source)
+    with loading(config.model_type) as hf:
+        kind = getattr(hf, (config.architectures or ["AutoModel"])[0], hf.AutoModel)
+        if isinstance(source, nn.Module):
+            kind = type(getattr(source, "get_base_model", lambda: source)())
+        model = on_meta(kind, config, dtype)
+        for name, adapter in adapters.items():
+            _add_adapter(model, name, adapter, list(adapters))
+    return model
+
+
 def _stand_ins(kinds: list[Hashable]) -> list[int]:
     """Gives, for each layer, the number of the one that stands for it."""
     alike, numbers = dict[Hashable, list[int]](), []

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
-from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch_mlir import ir
 
 from ktir.api import empty_program
 from ktir.dialect.attributes import host_info
@@ -18,6 +17,7 @@ from ktir.dialect.module import main_of
 from ktir.dialect.regions import yielded_by
 from ktir.errors import Error, UnsupportedError
 from ktir.frontend.capture.model import import_model
+from ktir.frontend.sources import Example
 from ktir.integrations.hugging_face.batching import Launch, Shape
 from ktir.integrations.hugging_face.cache import ROWS, layer_of
 from ktir.integrations.hugging_face.generation import Setup
@@ -27,9 +27,10 @@ from ktir.integrations.hugging_face.media import Media, Tower
 from ktir.integrations.hugging_face.paged_model import PagedModel
 from ktir.integrations.hugging_face.pages import LONG_CHUNK, SHORT_CHUNK, Group, Step
 from ktir.integrations.hugging_face.rotary import fixed_length
-from ktir.integrations.hugging_face.skeleton import Skeleton
+from ktir.integrations.hugging_face.skeleton import Skeleton, named_model
 from ktir.integrations.hugging_face.stand_in import generator_of
 from ktir.integrations.hugging_face.storage import require_cache_dtype
+from ktir.integrations.workload import Calls, Traced, Workload
 from ktir.layout import round_up
 from ktir.program import Program
 from ktir.runtime.cards import Cards
@@ -39,23 +40,26 @@ from ktir.sim.device import Writes
 from ktir.support.collector import paused_collector
 from ktir.target import Target
 
-Traced: TypeAlias = ir.Operation
-"""A program as a module at the `torch` stage, which can be planned for any number of cards."""
-
 _ROOMY = Target(ddr_bytes=1 << 50)
+_CAPTION = 16
+"""The tokens of the text that a model such as CLIP gets beside each image."""
 
 
-class Workload(NamedTuple):
-    """The programs that serve a batch of sequences."""
+class NotText(UnsupportedError):
+    """A model neither generates text nor encodes it."""
 
-    first: Mapping[Traced, int]
-    """Those that lead to one sequence's first token, with how often each runs."""
-    next: Traced | None = None
-    """The one that gives every sequence its next token."""
-    state: Mapping[str, float] = {}
-    """For each of that one's caches, how many times its size the whole model needs."""
-    image: Traced | None = None
-    """The vision tower, which runs before the first token, and on one card."""
+
+def workloads_of(source: object, cache_dtype: str | None, dtype: str) -> "Workloads | Calls":
+    """A model of images, sound or series is called once, on inputs of the size in its config."""
+    with suppress(NotText):
+        return Workloads(source, cache_dtype, dtype)
+    model = named_model(source, getattr(torch, dtype))
+    if not (inputs := random_inputs(model, model.dtype, 1, _CAPTION)):
+        raise UnsupportedError(
+            f"the config does not give the size of {model.main_input_name}; "
+            "size (model, args), or FILE.py:FACTORY"
+        )
+    return Calls(Example(model, (), {name: x.to("meta") for name, x in inputs.items()}))
 
 
 class Workloads:
@@ -70,7 +74,7 @@ class Workloads:
         text = config.get_text_config()
         is_text = model.main_input_name == "input_ids" and (self.decodes or text is config)
         if not (self.decodes if config.is_encoder_decoder else is_text):
-            raise UnsupportedError("only a model that generates text, or encodes it, can be sized")
+            raise NotText("the model neither generates text nor encodes it")
         self._positions = getattr(text, "max_position_embeddings", None)
         self._positions = self._positions or getattr(text, "max_target_positions", None)
         tables = (x for x in self.skeleton.core.modules() if isinstance(x, nn.Embedding))
