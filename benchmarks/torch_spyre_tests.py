@@ -10,6 +10,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import re
 import signal
 import sys
@@ -101,6 +102,7 @@ class Runner:
     def pytest_runtestloop(self, session):
         context, known = multiprocessing.get_context("fork"), self._known
         self.counts.update(known[item.nodeid] for item in session.items if item.nodeid in known)
+        random.Random(0).shuffle(session.items)  # so that a run cut short is a fair sample
         while batch := [x for x in session.items if x.nodeid not in known][:TESTS_IN_A_FORK]:
             ours, theirs = context.Pipe(duplex=False)
             (worker := context.Process(target=self._work, args=(batch, theirs))).start()

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from ktir.frontend.capture.running import outputs_of
-from ktir.frontend.torch_private import DefaultBackend, disable_current_modes, pytree
+from ktir.frontend.torch_private import DefaultBackend, OpOverload, disable_current_modes, pytree
 from ktir.integrations.device.memory import CPU, NAME, Adopter, count_copy, to_host
 from ktir.integrations.dynamo import backend
 from ktir.support.activity import on_card
@@ -26,24 +28,33 @@ def _touches_device(module: fx.GraphModule) -> bool:
     return any(map(_is_here, pytree.tree_leaves(values)))
 
 
-def _widen_scales(graph: fx.Graph) -> None:
-    """The card's `_scaled_mm` takes float16 scales, which the CPU's refuses."""
+def _widen_scaled_products(graph: fx.Graph) -> None:
+    """The card's `_scaled_mm` takes float16 scales and a bias with no dims. The CPU's does not."""
+
+    def call(op: OpOverload, *args: Argument, **kwargs: Argument) -> fx.Node:
+        values: Any = fx.map_arg(args, lambda x: x.meta["val"])
+        made = graph.call_function(op, args, kwargs)
+        made.meta["val"] = op(*values, **kwargs)
+        return made
+
     for node in graph.find_nodes(op="call_function", target=aten._scaled_mm.default):
-        for position, scale in enumerate(node.args[2:4], 2):
-            if (value := scale.meta["val"]).dtype == torch.float16:
-                with graph.inserting_before(node):
-                    wide = graph.call_function(
-                        aten._to_copy.default, (scale,), {"dtype": torch.float32}
+        with graph.inserting_before(node):
+            for position, scale in enumerate(node.args[2:4], 2):
+                if scale.meta["val"].dtype == torch.float16:
+                    node.update_arg(
+                        position, call(aten._to_copy.default, scale, dtype=torch.float32)
                     )
-                wide.meta = node.meta | {"val": value.float()}
-                node.update_arg(position, wide)
+            if len(node.args) > 4 and (bias := node.args[4]) and not bias.meta["val"].ndim:
+                if not isinstance(columns := node.meta["val"].shape[1], int):
+                    columns = call(aten.sym_size.int, node.args[1], 1)
+                node.update_arg(4, call(aten.expand.default, bias, [columns]))
 
 
 def _over_host_memory(module: fx.GraphModule, compile: backend.Compile) -> backend.Compiled:
     """A program takes and gives CPU tensors, so each one changes its label on the way."""
     if not _touches_device(module):
         return compile(module)
-    _widen_scales(module.graph)
+    _widen_scaled_products(module.graph)
     results = outputs_of(module.graph)
     values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
     are_here = list(map(_is_here, values))

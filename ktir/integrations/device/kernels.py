@@ -90,9 +90,10 @@ def _equal(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 def _scaled_mm(a: torch.Tensor, b: torch.Tensor, *rest: Any, **options: object) -> object:
-    """The card's takes float16 scales, which the CPU's refuses."""
+    """The card's takes float16 scales and a bias with no dims. The CPU's does not."""
     scales = (x.float() if x.dtype == torch.float16 else x for x in rest[:2])
-    return eager.kernel_of(aten._scaled_mm.default).run(a, b, *scales, *rest[2:], **options)
+    bias = [x if x is None or x.ndim else x.expand(b.shape[1]) for x in rest[2:3]]
+    return eager.kernel_of(aten._scaled_mm.default).run(a, b, *scales, *bias, *rest[3:], **options)
 
 
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -44,13 +44,13 @@ def overwritten(x, whole):
 
 def multiplied(x, scale):
     narrow = spyre.quantize_fp8_with_scale(x, scale)
-    return torch._scaled_mm(narrow, narrow.T, scale, scale, out_dtype=torch.float16)
+    return torch._scaled_mm(narrow, narrow.T, scale, scale, scale[0], out_dtype=torch.float16)
 
 
 whole_numbers, two = torch.randint(-2, 3, (16, 32)).half(), torch.tensor([2.0]).half()
 for wrap in (lambda function: function), torch.compile:
     squares = wrap(multiplied)(whole_numbers.to("spyre"), two.to("spyre"))
-    assert squares.cpu().equal(whole_numbers @ whole_numbers.T)
+    assert squares.cpu().equal(whole_numbers @ whole_numbers.T + 2)
 
 scale = torch.full((8, 1), 2.0**-8).half()
 rounded = (host * 256).clamp(-448, 448).to(torch.float8_e4m3fn).half() / 256
