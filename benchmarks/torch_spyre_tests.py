@@ -45,7 +45,7 @@ REASONS = {
     r"DID NOT RAISE|not raised": "expects a refusal of something that works here",
     r"DID NOT WARN": "expects a warning of the host for an op that needs none here",
     r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
-    r"torch_spyre|_device_daemon|spyre\.inductor": "uses the insides of Torch-Spyre",
+    r"torch_spyre|_device_daemon|spyre\.inductor|no generated source": "uses the insides of Torch-Spyre",
     r"Generator": "needs a generator on the device",
     r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
     r"not implemented for '": "PyTorch's CPU, which is the reference, refuses it too",

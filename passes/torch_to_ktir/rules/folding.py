@@ -63,11 +63,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @idiom("mul.Tensor")
-def multiplier(x: Tensor, factor: Operand, *, out: Slot) -> Tensor | None:
+def multiplier(x: Operand, factor: Operand, *, out: Slot) -> Tensor | None:
     """Under `fast_math`, `linear(x, w) * c` is `linear(x, w * c)`, which rounds the weight again.
 
     A factor far from 1 could take a weight out of the range of DL16.
     """
+    if not isinstance(x, Tensor):
+        return multiplier(factor, x, out=out) if isinstance(factor, Tensor) else None
     name, args = x.producer or ("", ())
     if name != LINEAR or not x.builder.options.fast_math or isinstance(factor, Tensor):
         return None

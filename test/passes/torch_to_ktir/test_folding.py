@@ -42,6 +42,13 @@ def test_gains_and_multipliers_are_folded_only_under_fast_math(numerics, tmp_pat
         assert [op.opfunc for op in ops].count("mul") == count
 
 
+@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize("op", [torch.mul, torch.add, torch.sub])
+def test_a_number_may_come_first(op, fast_math):
+    x = torch.arange(8.0).half()
+    assert ktir.compile(lambda x: op(5, x), (x,), fast_math=fast_math)(x).equal(op(5, x))
+
+
 class Scaled(nn.Module):
     def __init__(self, gain, size, factor):
         super().__init__()
