@@ -62,7 +62,7 @@ def traffic() -> bool:
 
 
 def models() -> bool:
-    print(f"{'':16}  baseline us   joint us  speed-up  joint / floor  fast_math")
+    print(f"{'':16}  baseline us   joint us  speed-up  joint / floor  fast_math us  / floor")
     builders = {name: partial(checkpoint, name) for name in CHECKPOINTS}
     speedups, fast = [], []
     for name, build in (builders | {"granite 8b": partial(granite_8b, 512)}).items():
@@ -75,7 +75,7 @@ def models() -> bool:
         speedups.append(baseline["time_us"] / joint["time_us"])
         times = f"{baseline['time_us']:13.0f}{joint['time_us']:11.0f}"
         ratios = f"{speedups[-1]:10.2f}{joint['time_us'] / joint['floor_us']:15.2f}"
-        print(f"{name:16}{times}{ratios}{fast[-1]:11.2f}", flush=True)
+        print(f"{name:16}{times}{ratios}{loose['time_us']:14.0f}{fast[-1]:9.2f}", flush=True)
     print(f"geometric mean {geometric_mean(speedups):.2f} (>= {LEAST_SPEEDUP})")
     print(f"over the floor under fast_math {geometric_mean(fast):.3f} (<= {MOST_OVER_FLOOR})")
     is_near_floor = geometric_mean(fast) <= MOST_OVER_FLOOR

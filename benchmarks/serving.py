@@ -36,6 +36,7 @@ LIMITS = {
     "Granite, 3 layers, 32 against 4,096": (partial(cached, 32, 1, 4096, 3), 3 * 7.8, inf),
     "Mamba-2 of Tiny, 4,096": (partial(mamba, 4096), 33.4, inf),
     "Mamba-2 of Small, 4,096": (partial(mamba, 4096, 4096), 82.4, inf),
+    "Mamba-2 of Small, 4,096, fast_math": (partial(mamba, 4096, 4096), 32, inf),
     "Mamba-2 of Small, 32,768": (partial(mamba, 32768, 4096), inf, inf),
     "BERT, 8 x 512, fast_math": (workloads.bert_batch, inf, 3.5),
 }

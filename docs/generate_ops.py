@@ -25,7 +25,9 @@ Each op of a model goes to the first of these places that takes it:
 ## Limits
 
 - The device computes on float16, bfloat16, float32 and bool. Ops on float64 or complex numbers,
-  casts from floats to integers, and random numbers are graph breaks.
+  casts from floats to integers, and random numbers are graph breaks. But the device casts to int32
+  or int64 from float16, or straight after a `clamp` to limits under 2^24. An infinity or NaN then
+  fails the call, since it has no integer.
 - The turn of a rotary embedding, `cat(-x2, x1) * sin`, runs as a product with a constant matrix.
   That is exact for finite values. An infinity in `x` makes its whole head NaN, where PyTorch
   spoils two elements; every score of that head is then not finite in either.

@@ -1,24 +1,28 @@
 """Signs, rounding and remainders, from `floor` and comparisons."""
 
+from dataclasses import replace
 from math import ceil as ceiling
 from math import frexp, inf, nan, pi
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.bounds import EXACT
 from ktir.passes.torch_to_ktir.dims import Pointwise, Quotient
-from ktir.passes.torch_to_ktir.dtypes import FLOAT32, INT64, is_integral, limits_of
-from ktir.passes.torch_to_ktir.indices import clipped, range_of
+from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32, INT64, is_integral, limits_of
+from ktir.passes.torch_to_ktir.indices import clipped, range_of, require
+from ktir.passes.torch_to_ktir.primitives import reduce
 from ktir.passes.torch_to_ktir.rules.arithmetic import (
     absolute,
     equal,
     floor,
+    is_finite,
     isinf,
     isnan,
     maximum,
     minimum,
     not_equal,
 )
-from ktir.passes.torch_to_ktir.table import Place, rule
+from ktir.passes.torch_to_ktir.sorting import as_integers
+from ktir.passes.torch_to_ktir.table import Place, idiom, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import NoLowering
 
@@ -62,6 +66,23 @@ def ceil(x: Tensor) -> Tensor:
 @rule("trunc", "fix", "prims.trunc", dims=Pointwise())
 def trunc(x: Tensor) -> Tensor:
     return where(x < 0, ceil(x), floor(x))
+
+
+@idiom("to.dtype")
+def to_integers(x: Tensor, *_: object, out: Slot) -> Tensor | None:
+    """Casts floats that are known to be small: float16, or those that have just been clamped."""
+    if out.dtype.name not in ("int32", "int64") or is_integral(x.dtype) or 0 in x.shape:
+        return None
+    limits = (-65504.0, 65504.0) if x.dtype == FLOAT16 else (-inf, inf)
+    match x.producer:
+        case "aten.clamp", (_, int() | float() as low, int() | float() as high) if low <= high:
+            # A limit may have been rounded outwards, to the 8 bits of bfloat16 at worst.
+            limits = max(limits[0], low - abs(low) / 128), min(limits[1], high + abs(high) / 128)
+    if max(map(abs, limits)) >= EXACT:
+        return None
+    require(reduce("min", is_finite(x), range(x.rank)), "an infinity or NaN is cast to an integer")
+    whole = as_integers(trunc(x.to(FLOAT32)), *map(int, limits))
+    return replace(whole, dtype=out.dtype)
 
 
 @rule("frac", dims=Pointwise())

@@ -128,3 +128,21 @@ def test_a_histogram_without_limits_refuses_an_infinity():
     program = ktir.compile(lambda x: x.histc(4), (noise(9),), strict=True)
     with pytest.raises(ktir.Error, match="histc needs finite data"):
         program(awkward(9))
+
+
+CASTS = {
+    "float16": (torch.float16, lambda x: (x.long(), x.int() * 3)),
+    "bfloat16": (torch.bfloat16, lambda x: x.clamp(-1023, 1023).long()),
+    "bins": (torch.float32, lambda x: torch.arange(300.0).to(x)[x.clamp(0, 299.5).long()]),
+}
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_small_floats_become_integers(name):
+    dtype, function = CASTS[name]
+    x = (noise(3, 70).float() * torch.logspace(-2, 4, 70)).to(dtype)
+    assert_exact(function, x)
+    program = ktir.compile(function, x)
+    x[1, 5] = nan
+    with pytest.raises(ktir.Error, match="NaN is cast to an integer"):
+        program(x)
