@@ -13,6 +13,7 @@ from ktir.passes.torch_to_ktir.rules.arithmetic import (
     equal,
     floor,
     is_finite,
+    maximum,
     minimum,
 )
 from ktir.passes.torch_to_ktir.rules.indexing import gather, ranked, select_along
@@ -20,6 +21,9 @@ from ktir.passes.torch_to_ktir.sorting import as_integers, exact_floats, sort
 from ktir.passes.torch_to_ktir.table import declare, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, where
 from ktir.passes.torch_to_ktir.values import NoLowering, Shape
+
+_NEXT_FLOAT = 1.25 * 2.0**-24
+"""Adding this share of a float32, or taking it off, gives the next float32."""
 
 rule("sort", dims=Along(argument(1)))(sort)
 rule("sort.stable", dims=Along(argument(2)))(lambda x, _, *args: sort(x, *args))
@@ -133,8 +137,8 @@ def histc(x: Tensor, bins: int, low: Operand, high: Operand) -> Tensor:
     if low == high:
         require(reduce("min", is_finite(x), [0]), "histc needs finite data, or limits")
         low, high = reduce("min", x, [0]), reduce("max", x, [0])
-        is_point = equal(low, high)
-        low, high = low - is_point, high + is_point
+        gap = where(equal(low, high), maximum(maximum(low, -low) * _NEXT_FLOAT, 1), 0)
+        low, high = low - gap, high + gap
     else:
         low, high = x.full((), low), x.full((), high)
     own = minimum(floor((x - low) * bins / (high - low)), bins - 1)

@@ -124,6 +124,11 @@ def test_histograms():
     assert_exact(function, awkward(9, 70, dtype=torch.float32), noise(50, 60, dtype=torch.float32))
 
 
+def test_a_histogram_of_one_value_that_is_too_large_to_take_a_step_of_1():
+    values = torch.tensor([1e9, -1e30, 2**24, -(2**24), 2**24 - 1, 2**25 - 2])
+    assert_exact(lambda x: [each.expand(3).histc(6) for each in x], values)
+
+
 def test_a_histogram_without_limits_refuses_an_infinity():
     program = ktir.compile(lambda x: x.histc(4), (noise(9),), strict=True)
     with pytest.raises(ktir.Error, match="histc needs finite data"):
