@@ -84,17 +84,18 @@ def _described(op: OpEntry) -> str:
 
 
 def tables(entries: Iterable[dict[str, Any]]) -> RenderableType:
-    """Shows what `compare` gives. Modules that differ only in a layer's number share a row."""
+    """Shows what `compare` gives. Layers that have changed alike share a row."""
     parts: list[RenderableType] = []
     for entry in entries:
         rows = (_total(name, entry["a"][name], entry["b"][name]) for name in _TOTALS)
         parts.append(table([f"Entry point {printable(entry['name'])}", ">A", ">B", ">B / A"], rows))
-        alike = defaultdict[str, list[dict[str, Any]]](list)
+        alike = defaultdict[tuple[str, ...], list[dict[str, Any]]](list)
         for module in entry["modules"]:
             if module["removed"] or module["added"] or module["a"] != module["b"]:
-                alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", module["module"])].append(module)
+                pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", module["module"])
+                alike[pattern, *module["removed"][:1], *module["added"][:1]].append(module)
         names = sorted(alike, key=lambda name: -abs(sum(x["delta_us"] for x in alike[name])))
-        changed = [_row(name, alike[name]) for name in names[:ROWS]]
+        changed = [_row(name[0], alike[name]) for name in names[:ROWS]]
         if rest := [module for name in names[ROWS:] for module in alike[name]]:
             changed.append((*_row("others", rest)[:-1], ""))
         columns = ["Module", ">Count", ">A us", ">B us", ">Change", ">A LPDDR5", ">B LPDDR5", "Ops"]

@@ -65,6 +65,14 @@ def test_entry_points_are_paired_by_name_and_layers_share_a_row(diff):
     assert "layers.*.mlp" in diff("a", "b")[1]
 
 
+def test_unlike_modules_of_a_sequence_have_their_own_rows(diff):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Sigmoid()).half()
+    for name, cores in ("a", 1), ("b", 2):
+        ktir.compile(model, (torch.ones(4, 64).half(),), cores=cores).save(name)
+    rows = {line.split()[0]: line for line in diff("a", "b")[1].splitlines() if line.strip()}
+    assert "*" not in rows and {"0", "1"} <= rows.keys()
+
+
 def test_other_files_are_refused(diff, tmp_path):
     (tmp_path / "notes.txt").write_text("")
     assert "is not a saved program" in diff("notes.txt", "notes.txt", "--json")[1]["message"]
