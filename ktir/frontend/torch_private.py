@@ -233,6 +233,12 @@ def source_names(graph: torch.fx.Graph) -> dict[int, str]:
     return {position: source.name for position, source in enumerate(sources) if source}
 
 
+def wrapped_numbers(graph: torch.fx.Graph) -> set[int]:
+    """The inputs of Dynamo's graph that are numbers in the model, and that it passes as tensors."""
+    facts = enumerate(x.meta.get("grapharg") for x in graph.find_nodes(op="placeholder"))
+    return {n for n, each in facts if each and each.pass_arg_as_tensor and not each.is_tensor}
+
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

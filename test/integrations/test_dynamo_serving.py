@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import ktir
 from helpers.oracle import error
@@ -76,6 +77,51 @@ def test_a_recurrent_layer_is_one_time_loop(kind):
         assert error(compiled(lambda x: layer(x))(x), layer(x)) < 1e-5
     (program,) = profile.programs
     assert max(op["trips"] for op in program.report().to_dict()["ops"]) == 12
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_takes_packed_sequences(kind):
+    layer = kind(8, 8, bidirectional=kind is nn.GRU).eval()
+
+    def model(x, lengths):
+        output, state = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(output)[0], *state
+
+    with ktir.profile() as profile:
+        for lengths in [2, 5, 3], [9, 1, 9]:
+            args = torch.randn(9, 3, 8), torch.tensor(lengths)
+            for ours, expected in zip(compiled(model)(*args), model(*args), strict=True):
+                assert error(ours, expected) < 1e-5
+    trips = [op["trips"] for x in profile.programs for op in x.report().to_dict()["ops"]]
+    assert max(trips) == 16
+    assert torch._VF.gru is torch.gru
+
+
+def test_floats_that_vary_share_a_plan_with_no_host_op():
+    def model(x, heat):
+        return (x / heat).softmax(-1) + (2 * heat + 1) / x.shape[0] + (x > heat)
+
+    with ktir.profile() as profile:
+        for rows, heat in (2, 0.5), (2, 0.7), (2, 1.3):
+            x = torch.randn(rows, 8)
+            assert error(compiled(model, dynamic=True)(x, heat), model(x, heat)) < 1e-5
+    assert profile.to_dict()["compilations"] == 1
+
+
+def test_a_float_that_varies_reaches_the_backward_graph():
+    def loss(x, heat):
+        return (x / heat).sin().sum() * (heat + 1)
+
+    with torch.enable_grad():
+        for heat in 0.5, 0.7, 1.3:
+            x = torch.randn(8, requires_grad=True)
+            ours, expected = (torch.autograd.grad(f(x, heat), x) for f in (compiled(loss), loss))
+            assert error(*ours, *expected) < 1e-5
+
+
+def test_a_float64_tensor_is_not_taken_for_a_float():
+    with pytest.raises(ktir.Error, match="no float64"):
+        compiled(lambda x, y: x * (y + 1).float())(torch.ones(8), torch.tensor(0.5).double())
 
 
 @pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,7 +19,6 @@ from ktir.frontend.torch_private import (
     aot_autograd,
     around_calls,
     capture_library_modules,
-    dynamo_config,
     functorch_config,
     guard_storage_offsets,
     make_boxed_func,
@@ -28,8 +26,10 @@ from ktir.frontend.torch_private import (
 from ktir.integrations.dynamo import plans
 from ktir.integrations.dynamo.collectives import ALREADY_DIVIDED, adopt_collectives
 from ktir.integrations.dynamo.composites import kept_whole, restore_composites
+from ktir.integrations.dynamo.floats import Floats, with_floats_outside
 from ktir.integrations.dynamo.fused_layers import replace_fused_layers
 from ktir.integrations.dynamo.piece import Piece
+from ktir.integrations.dynamo.recurrent import with_recurrent_layers
 from ktir.integrations.dynamo.strided import replace_strided, require_whole
 from ktir.integrations.dynamo.weights import holding_leases, weights_of
 from ktir.runtime.settings import cache_store
@@ -65,6 +65,7 @@ def backend(
 
     require_one_precision(graph.graph)
     replace_fused_layers(graph)
+    floats = Floats(graph.graph)
 
     def compile_graph(
         module: fx.GraphModule, _: Sequence[object], forward: bool = False
@@ -75,7 +76,8 @@ def backend(
             _view_the_inputs(module)
         addressed = replace_strided(module)
         weights = weights_of(module, graph.graph) if forward else {}
-        program = adapt(module, partial(program_for, weights=weights, forward=forward))
+        compile = partial(adapt, compile=partial(program_for, weights=weights, forward=forward))
+        program = with_floats_outside(module, floats.positions(module.graph, forward), compile)
         program = partial(holding_leases, program, [*weights])
         if forward and settings.get("dtype"):
             program = partial(_sparing_unwritten, program, _written_inputs(), settings["dtype"])
@@ -92,6 +94,9 @@ def backend(
         )
 
     def program_for(module: fx.GraphModule, weights: dict[int, str], forward: bool) -> Compiled:
+        graph = module.graph
+        if not outputs_of(graph) and all(x.op != "call_function" for x in graph.nodes):
+            return lambda *_: []  # Dynamo leaves such graphs between two of its breaks
         # The graph may be given a tensor with other gaps than these views were traced with.
         views_as_reshapes(module)
         cards = adopt_collectives(module)
@@ -123,13 +128,7 @@ def backend(
 
 backend.reset = plans.MADE.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
-
-def _with_recurrent_layers() -> AbstractContextManager[object]:
-    """Dynamo would leave them to the CPU. Where gradients may be needed, it still does."""
-    return nullcontext() if torch.is_grad_enabled() else dynamo_config.patch(allow_rnn=True)
-
-
-around_calls("ktir", _with_recurrent_layers)
+around_calls("ktir", with_recurrent_layers)
 capture_library_modules(backend)
 
 
