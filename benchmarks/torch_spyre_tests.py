@@ -47,6 +47,8 @@ REASONS = {
     r"does not support int64|int64 downcast": "expects the warning that int64 is narrowed",
     r"torch_spyre|_device_daemon|spyre\.inductor": "uses the insides of Torch-Spyre",
     r"no generated source": "reads the code that Inductor generates",
+    r"missing 1 required positional argument: .enable_gqa": "has a fault of its own",
+    r"device_tensor_layout was not updated": "expects a tensor to change its layout",
     r"Generator": "needs a generator on the device",
     r"tensor\(.*device='spyre|Regex pattern did not match": "expects other wording",
     r"not implemented for '": "PyTorch's CPU, which is the reference, refuses it too",
