@@ -26,7 +26,7 @@ LIMITS = {
     "causal attention, 2,048": (partial(attention, 2048), 2.4, 3),
     "causal attention, 8,192": (partial(attention, 8192), 32, 3),
     "causal attention, 32,768": (partial(attention, 32768), 520, 4),
-    "causal attention, 131,072": (partial(attention, 131072), inf, inf),
+    "causal attention, 131,072": (partial(attention, 131072), 7222, inf),
     "Granite layer, 512": (partial(layers, 512, 1), 4.2, inf),
     "Granite layer, 8,192": (partial(layers, 8192, 1), 102, inf),
     "Granite layer, 32,768": (partial(layers, 32768, 1), 850, inf),

@@ -101,7 +101,8 @@ def blockwise(a: Scores) -> list[Tensor]:
         rows, width = LANES * prod(a.shape[:-1]), NARROW
     reach = int(a.band.seen(queries, keys).max())
     widest = width
-    if reach > width and not (_is_narrowly_long(a) or _dtype(a) == FLOAT32 or a.operands):
+    is_plain = not (_is_narrowly_long(a) or _dtype(a) == FLOAT32 or a.operands)
+    if reach > width and is_plain and _leaves_room(a):
         # Each block pays to rescale its rows' sums, so fewer rows and more keys are quicker. A
         # block with no mask can also have the room that a mask would take.
         rows, widest = max(rows // 2, 1), 4 * width
@@ -130,6 +131,12 @@ def blockwise(a: Scores) -> list[Tensor]:
     result = empty(a.value, (*heads, queries, a.value.shape[-1]))
     logs = empty(a.value.to(FLOAT32), (*heads, queries, 1))
     return list(over_heads(0, lambda x: x, result, logs))
+
+
+def _leaves_room(a: Scores) -> bool:
+    """Whether a wide block of scores fits in LX beside the copy of one head's keys or values."""
+    target, head = a.query.builder.target, a.shape[-1] * max(a.key.shape[-1], a.value.shape[-1])
+    return head * a.key.dtype.itemsize <= target.cores * target.lx_bytes // LX_SHARE
 
 
 def _with_scaled_scores(a: Scores) -> list[Tensor]:
