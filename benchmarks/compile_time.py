@@ -1,6 +1,6 @@
 """Time compilation against torch.export and a cold Inductor compile.
 
-    python benchmarks/compile_time.py [--repeats N] [models|cache|granite|chain|growth|memory|opt]
+    python benchmarks/compile_time.py [--repeats N] [PART ...]
 
 Every timing is taken in a new process, so no cache is warm. Each tool first handles a toy
 model there, which leaves its imports out. Exits with 1 if a figure is over its limit.
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -178,6 +179,36 @@ def growth(repeats: int) -> list[bool]:
     return met
 
 
+def show_growth(what: str, *runs: Callable[[], object]) -> list[bool]:
+    """Compares a run with one of ten times the size, in time and in Python's memory."""
+    seconds, peaks = [], []
+    for run in runs:
+        start = time.process_time()
+        run()
+        seconds.append(time.process_time() - start)
+        tracemalloc.start()
+        run()
+        peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
+        tracemalloc.stop()
+    row = partial(show, f"ten times the {what}")
+    return [row(seconds[1], "once", seconds[0], 13), row(peaks[1], "once", peaks[0], 13, "MiB")]
+
+
+def loops(_: int) -> list[bool]:
+    """Verifies the export of a recurrence, which is one time loop."""
+    import torch
+
+    import ktir
+
+    layer = torch.nn.LSTM(64, 64).half()
+    with tempfile.TemporaryDirectory() as short, tempfile.TemporaryDirectory() as long:
+        for folder, steps in (short, 400), (long, 4000):
+            ktir.compile(layer, torch.ones(steps, 8, 64).half()).export_superdsc(folder)
+        ktir.superdsc.verify(short)
+        runs = (partial(ktir.superdsc.verify, folder) for folder in (short, long))
+        return show_growth("trips to verify", *runs)
+
+
 def memory(_: int) -> list[bool]:
     """A server's process, before and after 200 compilations that follow the first 50."""
     import torch
@@ -235,9 +266,8 @@ def opt(repeats: int) -> list[bool]:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (models, bucket, cache, granite, chain, growth, memory, opt)
-    }
+    every = models, bucket, cache, granite, chain, growth, loops, memory, opt
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--repeats", type=int, default=3)

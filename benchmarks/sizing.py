@@ -1,18 +1,20 @@
 """Plan whole large models on `meta`. Compile times are set against a peer in the same run.
 
 python benchmarks/sizing.py [sweep] [lone] [listed] [llama] [published] [later] [lora] [--page FILE]
-.venv-vllm/bin/python benchmarks/sizing.py [rates] [served] [--page FILE]
+.venv-vllm/bin/python benchmarks/sizing.py [rates] [requests] [served] [--page FILE]
 """
 
 import argparse
 import sys
 import time
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from compile_time import show_growth
 
 import ktir
 from ktir.target import TORCH_SPYRE_GAP_NS
@@ -67,6 +69,17 @@ def rates(options):
     print(f"{len(sizing.rows)} rows: {seconds:.1f} s, {seconds / export:.1f} exports (<= 10)")
     if options.page:
         sizing.write_html(options.page, "Granite 3 8B")
+
+
+def requests(_):
+    """Ten times as many requests, of a small model whose programs take little time to plan."""
+    small = hf.GraniteConfig(hidden_size=64, num_attention_heads=1, num_hidden_layers=1)
+
+    def run(count):
+        ktir.size(small, 1, 8, rate=100, prompt=64, output=16, requests=count)
+
+    run(10)
+    show_growth("requests", partial(run, 500), partial(run, 5000))
 
 
 def served(_):
@@ -182,7 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parts = {part.__name__: part for part in (sweep, lone, listed, llama, published, later, lora)}
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parts |= {part.__name__: part for part in (rates, served)}  # these need vLLM
+    parts |= {part.__name__: part for part in (rates, requests, served)}  # these need vLLM
     parser.add_argument("--page", help="where to write the sweep's page")
     options = parser.parse_args()
     for part in options.parts:

@@ -20,6 +20,7 @@ DTYPES = "float16", "bfloat16", "float32"
 NOTE = (
     "All of this is modelled; nothing ran on a card. Memory is one card's. The first token is that "
     "of one prompt as long as the context, and the next is with every sequence at that length. "
+    "For a model that does not generate, the first time is that of one call. "
     "Times include collectives and the target's gaps between launches, whose costs are assumed, "
     "but not copies or host work. "
     f"Energy is an upper bound, at {WATTS} W a card."
