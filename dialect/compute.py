@@ -44,7 +44,7 @@ def operands_of(op: ir.Operation) -> tuple[list[ir.Value], ir.Value | None]:
 
 
 def trips_around(op: ir.Operation) -> tuple[int, ...]:
-    """Those of each time loop that holds an op, outermost first."""
+    """Gives the trip count of each time loop that holds an op, outermost first."""
     parent = op.operation.parent
     if parent is None or parent.name != "ktir.time_loop":
         return ()

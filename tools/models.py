@@ -100,7 +100,7 @@ class Model:
 
 
 def options_from(flags: argparse.Namespace) -> dict[str, Any]:
-    """Those of `ktir.compile`, but for `dtype`."""
+    """Gives the options of `ktir.compile` that the flags state, apart from `dtype`."""
     options = {key: value for key in _OPTIONS if (value := getattr(flags, key, None)) is not None}
     if target := target_from(flags):
         options["target"] = target

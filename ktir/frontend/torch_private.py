@@ -131,12 +131,12 @@ def is_in_custom_function() -> bool:
 
 
 def latest_autograd_number() -> int:
-    """That of the node of the backward pass which autograd made last."""
+    """Gives the number of the node of the backward pass that autograd made last."""
     return torch._C._autograd._get_sequence_nr() - 1
 
 
 def running_autograd_number() -> int | None:
-    """That of the node which the backward pass is running, if there is one."""
+    """Gives the number of the node that the backward pass is running, if there is one."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 

@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     """The programs that serve a batch of sequences."""
 
     first: Mapping[Traced, int]
-    """Those that lead to one sequence's first token, with how often each runs."""
+    """The programs that lead to one sequence's first token, with how often each runs."""
     next: Traced | None = None
     """The one that gives every sequence its next token."""
     state: Mapping[str, float] = {}
@@ -39,7 +39,7 @@ class Outline(Protocol):
 
     generates: bool
     format: str | None
-    """That of its linear layers, if it differs from the dtype that was asked for."""
+    """The format of the linear layers, if it differs from the dtype that was asked for."""
 
     def repeats(self, path: str) -> int: ...
 

@@ -20,7 +20,7 @@ STYLES = {
     **{f"embedding_{style}": style for style in ("colwise", "rowwise")},
     "replicate": None,
 }
-"""Those of a `tp_plan`, as Hugging Face spells them, and the way in which each divides a weight."""
+"""The styles of a `tp_plan`, as Hugging Face spells them, and how each divides a weight."""
 
 
 def is_within(path: str, pattern: str) -> bool:

@@ -23,7 +23,7 @@ class CardUse(NamedTuple):
     weight_bytes: int
     state_bytes: int
     copies: int
-    """Those of each call. What is resident is uploaded once, and is not among them."""
+    """The number of copies in each call. What is resident is uploaded once, and is not counted."""
     copy_bytes: int
     copy_us: float
     collectives: int

@@ -32,7 +32,7 @@ class Buckets:
     def __init__(self, ranges: Sequence[Range], shapes: Shapes) -> None:
         self.ranges, self.families = ranges, list[Family]()
         self.shapes = shapes
-        """Those of the latest call."""
+        """The shapes of the latest call."""
         self.failure: Error | None = None
         """Why the model could not be traced with sizes that vary."""
 

@@ -23,7 +23,7 @@ class Whole:
     """How the program that wrote it last divides it."""
     seen: Hashable = None
     changes: int = 0
-    """Those that no part has made."""
+    """The number of writes to the host's tensor that came from no card."""
 
     def look(self) -> None:
         version = self.source.version()

@@ -138,7 +138,7 @@ class Card:
         return copy_out(buffer, dci, type.shape or (), type.element)
 
     def version(self, source: HostTensor) -> Hashable | None:
-        """That of a tensor's newest values, whether the host or the card has them."""
+        """Gives the version of a tensor's newest values, whether the host or the card has them."""
         version = source.version()
         if (deferred := self._deferred.get(source)) is None:
             return version

@@ -112,7 +112,7 @@ class Direct:
         self._tilings: dict[int, Tiling] = {}
         self._constants = {body.arguments[position] for position in constants}
         self._once: list[Tiling] = []
-        """Those of constants in resident buffers, which last unless a launch writes there."""
+        """The uploads of constants to resident buffers, which last unless a launch writes there."""
         self._users: defaultdict[int, list[Op]] = defaultdict(list)
         for op in simulator.main.walk():
             for value in op.operands:

@@ -49,7 +49,7 @@ class HostValues:
         self._kept: dict[int, tuple[Stamp, Array]] = {}
         self._versions: dict[int, tuple[HostTensor, Hashable]] = {}
         self.sources: list[HostTensor] = []
-        """Those of the arguments, whose numbers as values are their positions."""
+        """The tensors behind the arguments, whose numbers as values are their positions."""
         self.arguments: dict[int, HostTensor] = {}
         self._arrays: dict[int, Array] = {}
         self._writes: dict[int, list[tuple[Where, Array]]] = {}

@@ -53,7 +53,7 @@ class Replay:
 
 
 class Replays:
-    """Those of one program on one card. Its first run makes none, since there may be no other."""
+    """The replays of one program on one card. A first run makes none, since it may be the last."""
 
     def __init__(self) -> None:
         self.made: dict[Op, Replay] = {}

@@ -211,7 +211,7 @@ class _Run:
     """Pointers and integers."""
     budget: int = MAX_OPS
     trip: int | None = None
-    """That of the innermost time loop that is open."""
+    """The current trip of the innermost time loop, or None outside one."""
     copied_back: dict[Allocation, int] = field(default_factory=dict)
     """The argument whose new value a buffer still holds."""
     deferred: dict[Op, Array | None] = field(default_factory=dict)

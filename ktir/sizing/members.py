@@ -19,7 +19,7 @@ class Member(NamedTuple):
     workloads: "Workloads | Calls"
     dtype: str
     batch: int | None = None
-    """That of its example. A model of text has none, and takes a context instead."""
+    """The size of its example's batch. A model of text has none, and takes a context instead."""
 
     def format(self, quantize: str) -> str:
         """Names what its linear layers are held in."""

@@ -125,7 +125,7 @@ class Items(Holder):
 
 
 class _Attributes(Holder):
-    """Those attributes of an object that `find` gives."""
+    """This holds the attributes of an object that `find` gives."""
 
     keyed = True
 
@@ -204,7 +204,7 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 class Named(_Attributes):
-    """Those of some attributes that an object has."""
+    """This holds some attributes of an object, by name, as far as it has them."""
 
     def __init__(self, owner: object, names: Sequence[str]) -> None:
         def find() -> dict[str, object]:

@@ -23,7 +23,7 @@ Digits = list[Tensor]
 
 _COUNT = 8
 _MOST_TERMS = 2**15
-"""Of a sum, so that a column and its carry stay exact."""
+"""A sum may have this many terms, so that a column and its carry stay exact."""
 _MOVING = ("views", "indexing", "rearrangements")
 """The families whose ops move the elements of their first argument, unless they name others."""
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -38,7 +38,7 @@ class Grouped:
     """A weight of [..., N, K] on the host, which stands for `values * scales + offsets`."""
 
     values: Tensor
-    """Of float8, or of int8 within the range of 4 bits."""
+    """The values are float8, or int8 within the range of 4 bits."""
     scales: Tensor
     """[..., N, groups]. The groups divide K evenly. If there are several, their size divides 128
     or is a multiple of it."""

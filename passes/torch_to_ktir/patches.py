@@ -26,7 +26,7 @@ def patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
 
 
 def uploaded_patches(x: Tensor, windows: Sequence[Window]) -> Tensor | None:
-    """The same for one group, made on the way to the card, if the image is a model's input."""
+    """Gives one group's patches, made on the way to the card, if the image is a model's input."""
     host, sent = _input_of(x), prod(window.positions * window.taps for window in windows)
     if host is None or sent > MAX_GROWTH * prod(x.shape[2:]):
         return None

@@ -15,7 +15,7 @@ from ktir.passes.torch_to_ktir.values import Computed, DeviceValue
 from ktir.passes.torch_to_ktir.view import Axis, View
 
 MAX_DEPTH = 8
-"""Of the ops that are done again."""
+"""No longer a chain of ops than this is done again."""
 
 
 def afresh(part: Tensor) -> Tensor:

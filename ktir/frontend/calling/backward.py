@@ -37,7 +37,7 @@ class Dependence(NamedTuple):
     writes: dict[int, int]
     """For each argument that the call writes to, the sources on which its new value depends."""
     state_writes: dict[int, int]
-    """The same for each tensor of the model that it writes to."""
+    """For each tensor of the model that the call writes to, the sources of its new value."""
 
 
 class KeepsStateOnCard:

@@ -58,7 +58,7 @@ class Signature:
     effects: tuple[Effect, ...] = ()
     """Their tensors come after the results'."""
     strides: tuple[tuple[int, ...], ...] | None = None
-    """Those of the inputs, if they decide what the model's writes reach or its results view."""
+    """The strides of the inputs, if they decide what writes reach or what results view."""
     returned: dict[int, int] = field(default_factory=dict)
     """The results that are arguments, as in `return x.add_(1)`, and which."""
     places: tuple[Place, ...] = ()

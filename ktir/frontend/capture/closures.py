@@ -63,11 +63,11 @@ class ClosedOver(TorchFunctionMode):
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._sources: dict[torch.Tensor, list[torch.Tensor]] = {}
         self.read: set[torch.Tensor] = set()
-        """Those whose values the trace may have baked in."""
+        """The model's tensors whose values the trace may have baked in."""
         self.written: list[tuple[int, torch.Tensor]] = []
         """Each write to one, with the length of the graph before it."""
         self.viewed: list[tuple[torch.Tensor, torch.Tensor]] = []
-        """Those that the trace may have views of, each with a tensor in the views' storage."""
+        """The model's tensors that may have views, each with a tensor in the views' storage."""
 
     def __torch_function__(
         self,

@@ -61,7 +61,7 @@ class _Attempt(NamedTuple):
     traced: Trace
     examples: list[torch.Tensor]
     strides: tuple[tuple[int, ...], ...] | None
-    """Those of the examples, if the trace holds for no others."""
+    """The strides of the examples, if the trace holds for no others."""
     casts: Casts | None
 
 
@@ -84,7 +84,7 @@ def capture(
     target: Target,
     varying: Sequence[tuple[int, int]] = (),
 ) -> Imported:
-    """The same, given the state that the model is in. It is left in that state."""
+    """Traces one call to the `torch` stage, and then puts the model back as the snapshot has it."""
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
         raise Error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):

@@ -52,7 +52,7 @@ def one_precision() -> Iterator[None]:
 
 
 def require_one_precision(graph: fx.Graph) -> None:
-    """The same for a graph of Dynamo's, whose changes of precision AOTAutograd would drop."""
+    """Refuses a graph of Dynamo's that changes the precision, since AOTAutograd would drop that."""
     setters = torch.set_float32_matmul_precision, *PRECISION_SETTERS
     if matmul_precision() == "high" and any(x.target in setters for x in graph.nodes):
         raise _refusal("highest")

@@ -41,13 +41,13 @@ class Originals(Protocol):
     """Leads from the tensors of a trace to those of the model."""
 
     read: set[Tensor]
-    """Those whose values the trace may have baked in."""
+    """The model's tensors whose values the trace may have baked in."""
     written: list[tuple[int, Tensor]]
     """Each write that was carried out on one, with the length of the graph before it."""
 
     @property
     def viewed(self) -> list[tuple[Tensor, Tensor]]:
-        """Those that the trace may have views of, each with a tensor in the views' storage."""
+        """The model's tensors that may have views, each with a tensor in the views' storage."""
 
     def original(self, constant: Tensor) -> Tensor: ...
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx.node import Argument, map_arg
 
 MAX_ELEMENTS = 2**26
-"""Of a tensor that is evaluated whole."""
+"""A tensor with more elements than this is never evaluated whole."""
 MAX_CHANGES = 8
 
 _VIEWS = {"expand", "unsqueeze", "view", "reshape", "slice", "clone", "contiguous", "alias"}

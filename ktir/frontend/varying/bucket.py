@@ -166,7 +166,7 @@ class Padded:
     def __init__(self, bucket: Bucket) -> None:
         self.template, self._padded, self._counted = bucket.template, bucket.sizes, bucket.counted
         self.sizes: Sizes = bucket.sizes
-        """Those of the next call."""
+        """The real sizes of the next call."""
         results = outputs_of(self.template.graph)[len(self.template.written) :]
         padding = bucket.padding
         self._results = [

@@ -85,7 +85,7 @@ class Padding:
         return all(value_of(size, padded) >= value_of(size, real) for size in self._derived)
 
     def symbols_of(self, node: fx.Node) -> set[sympy.Symbol]:
-        """Those that are padded in its operands, its arguments or its results."""
+        """Gives the sizes that are padded in a node's operands, its arguments or its results."""
         sizes = [x for n in (node, *node.all_input_nodes) for f in forms_of(n) for x in f.shape]
         leaves = pytree.tree_leaves((node.args, node.kwargs))
         sizes += [each.value for each in leaves if isinstance(each, Formula)]

@@ -66,9 +66,9 @@ class Template:
     limits: Mapping[sympy.Symbol, int]
     signature: Signature
     places: tuple[Place, ...]
-    """Those of the signature, which has none itself, as formulas."""
+    """Where the results lie in memory, as formulas. The signature has no places of its own."""
     orders: tuple[Order, ...]
-    """Those of the inputs that were traced."""
+    """The order in memory of the dims of each input that was traced."""
 
     @property
     def inputs(self) -> list[Form]:

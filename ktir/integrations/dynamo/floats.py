@@ -30,7 +30,7 @@ class Floats:
         self._has_float64 = any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in values)
 
     def positions(self, graph: fx.Graph, forward: bool) -> list[int]:
-        """Those of a backward graph are told by their dtype, if the model has no use for it."""
+        """Finds the float inputs. A backward graph's are told by a dtype that the model lacks."""
 
         def is_number(node: fx.Node) -> bool:
             if forward:

@@ -88,7 +88,7 @@ class Engine:
         self._needs: dict[Hashable, Needs] = {}
         self._callers: dict[tuple[type[Stateful], Hashable], Stateful] = {}
         self.entries: dict[str, Entry] = {}
-        """Those of the program, for as long as the model is in this engine's state."""
+        """The program's entry points, for as long as the model is in this engine's state."""
         self._vetted = weakref.WeakSet[Variant]()
 
     def follow(self, snapshot: Snapshot) -> None:

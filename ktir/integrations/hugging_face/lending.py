@@ -34,7 +34,7 @@ class Lender:
 
     max_length: int
     memory_bytes: int
-    """That of all the cards together."""
+    """The memory of all the cards together."""
     _spare: dict[Hashable, list[State]] = field(default_factory=dict)
 
     def lend(self, shapes: State, device: torch.device) -> Loan:

@@ -61,7 +61,7 @@ class Extent(NamedTuple):
     writers: Tensor | None = None
     """For each beam and each of its first rows, the beam that wrote that row, in its own slot."""
     order: Tensor | None = None
-    """That of the beams, which the next step puts into effect for what is not paged."""
+    """The new order of the beams, which the next step applies to the state that is not paged."""
 
     def after(self, count: int) -> "Extent":
         return Extent(self.rows + count, max(self.furthest, self.rows + count), self.writers)

@@ -9,7 +9,7 @@ _WRAPPED = ".base_layer"
 
 
 def own_plan(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str]]:
-    """That of each outermost module that has one. It includes those of the modules inside.
+    """Gives the `tp_plan` of each outermost module that has one, which covers those inside it.
 
     Such a plan leaves experts out. Each is divided as any other feed-forward layer would be.
     Where peft has wrapped a layer, the plan is for the layer inside.

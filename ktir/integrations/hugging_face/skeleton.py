@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Adapter(NamedTuple):
     config: "PeftConfig"
     dtype: torch.dtype = torch.float32
-    """That of its weights. PEFT widens them as it loads them, unless it is told not to."""
+    """The type of the adapter's weights. PEFT widens them as it loads them, unless told not to."""
 
 
 class Skeleton:

@@ -22,7 +22,7 @@ class Planned(NamedTuple):
 
     module: ir.Operation
     first_layer: str
-    """Its path."""
+    """The path of the model's first layer."""
 
 
 class Tuning:

@@ -68,7 +68,7 @@ def hints(sizes: Iterable[int | torch.SymInt]) -> list[int]:
 def dynamic_shapes(
     lengths: Lengths, tensors: int, draws: Sequence[Sequence[sympy.Expr]]
 ) -> dict[str, object]:
-    """Those of the compiled step, whose random numbers vary with its batch."""
+    """Gives the varying dims of the compiled step, whose random numbers vary with its batch."""
     batch, dims = [dict[int, object]() for _ in range(tensors)], dict[sympy.Expr, object]()
     for number, (allowed, places) in enumerate(lengths):
         most = allowed.most if allowed.is_bounded else None

@@ -61,7 +61,7 @@ class _Trace(NamedTuple):
     """The state of the model, and the kind of batch."""
     gradients: Gradients
     versions: list[Hashable]
-    """Those of the tensors that the trace had real values of, which Python may have read."""
+    """The versions of the tensors that had real values in the trace, which Python may have read."""
     entries: dict[Hashable, tuple[Update, Entry]]
     """One for each division of the parameters into cohorts."""
 
@@ -278,7 +278,7 @@ class Trainer:
     def _state_of(
         self, parameter: Tensor, group: optimisers.Group, moments: tuple[str, ...]
     ) -> optimisers.Group:
-        """Its state in the optimiser, or what that will be after its first step, in float32."""
+        """Gives a parameter's state in the optimiser, or what it will start with, in float32."""
         state, wide = dict(self._optimizer.state.get(parameter, {})), {}
         is_narrow = parameter.dtype != torch.float32
         if is_narrow:

@@ -157,7 +157,7 @@ def _greedy(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
 
 
 def _wide(every: list[Splits]) -> list[Splits]:
-    """Those that use nearly as many cores as any does."""
+    """Keeps the splits that use nearly as many cores as any does."""
     most = max(prod(splits.values()) for splits in every)
     return [splits for splits in every if prod(splits.values()) * 4 >= most * 3]
 

@@ -42,7 +42,7 @@ class _Stay:
 
     @property
     def uses(self) -> list[tuple[int, int]]:
-        """Its reads, and then its write as operand -1."""
+        """Lists the reads of the buffer, and then its write as operand -1."""
         return self.reads if self.writer is None else [*self.reads, (self.writer, -1)]
 
     @property
@@ -169,7 +169,7 @@ def _copy_through_ddr(stay: _Stay, target: Target) -> Geometry | None:
 
 
 def _placed(stays: list[_Stay], target: Target) -> list[_Stay]:
-    """Those with an address. Where a shuffle lacks one at either end, its readers use LPDDR5."""
+    """Keeps the stays with an address. A shuffle needs both ends, or its readers use LPDDR5."""
     placed = {stay: None for stay in stays if stay.lease.address is not None}
     for stay in stays:
         if stay in placed and not all(fed in placed for fed in stay.fed):

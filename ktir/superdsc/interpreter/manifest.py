@@ -89,7 +89,7 @@ class Manifest:
         listed = root["buffers"].elements() if self.lists_buffers else []
         self.buffers = [self._buffer(entry) for entry in listed]
         self.transfers: list[Transfer] = []
-        """Those between a host value and a buffer."""
+        """The copies between a host value and a buffer."""
         self.launches = [self._launch(entry) for entry in root["launches"].elements()]
         self.stored = [self._stored(card) for card in range(self.cards)]
         """For each card, where the files hold each parameter and literal."""

@@ -121,7 +121,7 @@ class _Stage:
         self._height, self._slab, self._cores = first.height, first.slab, target.cores
 
         def most_rows(weights: int, results: int) -> int:
-            """Of how many rows one core has room for these bytes of weights, and the results."""
+            """Gives the number of rows for which a core has room, with these bytes for each."""
             return int(LX_SHARE * target.lx_bytes / (weights + 2 * width * results))
 
         # With few rows, a core waits for the columns to arrive. Less depth leaves room for more.

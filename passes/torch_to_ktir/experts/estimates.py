@@ -71,7 +71,7 @@ class Estimates:
         return time
 
     def _gathering(self, width: int) -> float:
-        """The same for an expert whose weights are gathered first, which overlaps with nothing."""
+        """Estimates an expert whose weights are gathered first, which overlaps with nothing."""
         rows = sum(each.height for each in self._matrices)
         products = sum(self._reading(x) + self._multiplying(x, width) for x in self._matrices)
         return products + self._activating(width) + self._moving(rows * STICK_BYTES)

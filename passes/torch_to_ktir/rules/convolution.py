@@ -137,7 +137,7 @@ def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
 
 
 def _frame_sizes(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> list[int] | None:
-    """Those of `_by_frames`, where it is the best form. Its zero weights spread an infinity over a
+    """Sizes the frames of `_by_frames`, if that is best. Its zero weights spread an infinity over a
     frame as NaN, so without `fast_math` it is only for a filter that has no other good form."""
     (batch, channels, *_), (rows, columns) = x.shape, windows
     if any(window.dilation > 1 for window in windows):

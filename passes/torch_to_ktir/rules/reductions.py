@@ -66,7 +66,7 @@ _quantifier("all", "min", True)
 
 
 class Moments(NamedTuple):
-    """Of `x * unit`, where `unit` is a power of two for each row that keeps squares in range."""
+    """The moments of `x * unit`, where `unit` is a power of two that keeps squares in range."""
 
     unit: Operand
     mean: Tensor

@@ -157,7 +157,7 @@ def sinh(x: Tensor) -> Tensor:
 
 
 def _log_of_sum(x: Tensor, root: Tensor, logarithm: Unary) -> Tensor:
-    """Of `x` and a root that ends up as `x`, where the sum or the root itself would overflow."""
+    """Gives `log(x + root)`, also where the sum or the root, which tends to `x`, would overflow."""
     huge = x > 2.0**30
     return logarithm(where(huge, x, x + root)) + where(huge, math.log(2), x.full((), 0))
 
