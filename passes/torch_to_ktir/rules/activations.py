@@ -68,10 +68,24 @@ def gelu_gradient(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
     """Beyond 16, the slope is 0 or 1 in float32 too."""
     x = clamp(x, -16, 16)
     if approximate != "tanh":
+        if _takes_16_bits(x) and not x.builder.options.fast_math:
+            return grad * _slope_for_16_bits(x.to(FLOAT32))
         return grad * (_normal_share(x) + x * exp(x * x * -0.5) * sqrt(0.5 / pi))
     x, (line, cube) = x.to(FLOAT32), _TANH_LOGIT
     logit = x * horner(square := x * x, _TANH_LOGIT)
     return grad * (sigmoid(logit) * (x * sigmoid(-logit) * horner(square, (line, 3 * cube)) + 1))
+
+
+def _slope_for_16_bits(x: Tensor) -> Tensor:
+    """The exact GELU's slope, within 2e-5. Its terms cancel near -0.75, so they are float32.
+
+    The normal distribution's tail is its density times a cubic in t, so one `exp` serves both.
+    """
+    size = absolute(x)
+    t = 1 / (size * 0.33267 + 1)
+    ratio = t * horner(t, (0.4361836, -0.1201676, 0.937298))
+    left = (ratio - size) * exp(x * x * -0.5) * sqrt(0.5 / pi)
+    return where(x < 0, left, 1 - left)
 
 
 def _normal_share(x: Tensor) -> Tensor:

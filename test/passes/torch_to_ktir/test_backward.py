@@ -96,6 +96,17 @@ def test_the_slope_of_a_gelu(approximate, dtype, tolerance):
     assert (found - expected).abs().max() <= tolerance
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2.5e-3), (torch.bfloat16, 2e-2)])
+def test_the_slope_of_a_gelu_at_every_16_bit_value(dtype, tolerance):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).nan_to_num()
+    slope, ones = torch.ops.aten.gelu_backward, torch.ones_like(x)
+    expected = slope(ones.double(), x.double())
+    found = ktir.compile(lambda grad, x: slope(grad, x), strict=True)(ones, x)
+    assert ((found - expected).abs() <= tolerance * expected.abs().clamp_min(0.1)).all()
+    fast = ktir.compile(lambda grad, x: slope(grad, x), strict=True, fast_math=True)(ones, x)
+    assert (fast - expected).abs().max() <= tolerance
+
+
 @pytest.mark.parametrize("label", [5, -1])
 def test_a_class_out_of_range_is_refused(label):
     with pytest.raises(ktir.Error, match="range"):
