@@ -189,6 +189,19 @@ def test_a_sparse_table_is_trained_as_pytorch_would():
         ktir.compile_training(model, adamw(model))(**batches[0])
 
 
+def test_a_sparse_table_that_is_tied_to_a_dense_layer_takes_adam():
+    table, head = nn.Embedding(9, 16, sparse=True), nn.Linear(16, 9)
+    head.weight = table.weight
+    batch = {"x": torch.randint(9, (4,)), "labels": torch.randint(9, (4,))}
+    assert_follows(Classifier(table, head), [batch] * 2)
+
+
+def test_a_sparse_bag_refuses_adam():
+    model = Classifier(nn.EmbeddingBag(9, 4, sparse=True))
+    with pytest.raises(ktir.Error, match="sparse gradient"):
+        ktir.compile_training(model, adamw(model))(torch.randint(9, (2, 3)), torch.tensor([0, 1]))
+
+
 class Blocks(nn.Module):
     def __init__(self, checkpoints, width):
         super().__init__()

@@ -26,7 +26,7 @@ from ktir.integrations.training.draws import Draw, Rewinds, draw_ahead, draws_as
 from ktir.integrations.training.lengths import Lengths, Symbols
 from ktir.integrations.training.places import Places, take_views_again
 from ktir.integrations.training.plain_ops import cumulative_averages, decompositions
-from ktir.integrations.training.stand_ins import Watch, standing_in
+from ktir.integrations.training.stand_ins import Watch, nodes_of, standing_in
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ class Gradients(NamedTuple):
     names: list[str]
     """The parameters that have one."""
     sparse: set[str]
-    """The tables that ask for a sparse one."""
+    """The tables that would have a sparse one in PyTorch."""
     written: set[str]
     """The tensors that the model changes."""
     draws: list[Draw]
@@ -202,23 +202,20 @@ class _Run:
         _write_assigned(tensors, given.values())
         writes = last_writes().keys()
         self.written.update(name for name, tensor in tensors.items() if storages(tensor) & writes)
-        self.sparse = {name for name in trained if any(x is tensors[name] for x in watch.sparse)}
+        self.sparse = watch.sparse(wide, tensors)
         self.names = [name for name, each in zip(trained, found, strict=True) if each is not None]
         return value.detach(), scale, *(each for each in found if each is not None)
 
 
 def _refuse_other_leaves(loss: Tensor, own: Iterable[Tensor]) -> None:
     """The model's tensors are fakes in the trace, so a real leaf lies outside the model."""
-    pending, seen, known = [loss.grad_fn], set[object](), set(map(id, own))
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-            if is_dense(leaf := getattr(node, "variable", None)) and id(leaf) not in known:
-                raise UnsupportedError(
-                    "the loss has a gradient for a tensor that is not the model's, which a step "
-                    "does not give; make it a parameter, detach it, or use it under no_grad"
-                )
+    known = set(map(id, own))
+    for node in nodes_of(loss):
+        if is_dense(leaf := getattr(node, "variable", None)) and id(leaf) not in known:
+            raise UnsupportedError(
+                "the loss has a gradient for a tensor that is not the model's, which a step "
+                "does not give; make it a parameter, detach it, or use it under no_grad"
+            )
 
 
 def _write_assigned(tensors: Mapping[str, Tensor], successors: Iterable[Tensor | None]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from ktir.errors import UnsupportedError
@@ -52,8 +53,8 @@ class Watch(TorchFunctionMode):
     def __init__(self, spells_out: bool) -> None:
         """With `spells_out`, a batch norm becomes the sums that it is made of."""
         self._spells_out, self._has_hooks = spells_out, False
-        self.sparse: list[Tensor] = []
-        """The tables whose gradients are sparse in PyTorch, and dense here."""
+        self._lookups = set[object]()
+        """The autograd nodes whose gradients are sparse in PyTorch, and dense here."""
 
     def __torch_function__(
         self,
@@ -71,19 +72,33 @@ class Watch(TorchFunctionMode):
         if func is F.batch_norm and self._spells_out:
             func = batch_norm
         if func in (F.embedding, F.embedding_bag) and kwargs and kwargs.get("sparse"):
-            self.sparse.append(args[1])
-            kwargs = {**kwargs, "sparse": False}
+            rows: Any = func(*args, **{**kwargs, "sparse": False})
+            self._lookups.add(rows.grad_fn)
+            return rows
         self._has_hooks |= func is Tensor.register_hook
         return func(*args, **kwargs or {})
 
     def shows_gradients(self, loss: Tensor) -> bool:
         """Whether the backward pass runs the user's code, which may not be linear in them."""
-        nodes: list[Any] = [loss.grad_fn]
-        seen = {None, loss.grad_fn}
-        for node in filter(None, nodes):  # which grows meanwhile
-            nodes += (new := {each for each, _ in node.next_functions} - seen)
-            seen |= new
-        return self._has_hooks or any(isinstance(node, BackwardCFunction) for node in nodes)
+        return self._has_hooks or any(isinstance(x, BackwardCFunction) for x in nodes_of(loss))
+
+    def sparse(self, loss: Tensor, tensors: Mapping[str, Tensor]) -> set[str]:
+        """Names those that only sparse lookups read. A tied table has a dense gradient."""
+        sparse, dense = set[int](), set[int]()
+        for node in nodes_of(loss):
+            leaves = (getattr(each, "variable", None) for each, _ in node.next_functions)
+            (sparse if node in self._lookups else dense).update(map(id, leaves))
+        return {name for name, x in tensors.items() if id(x) in sparse and id(x) not in dense}
+
+
+def nodes_of(loss: Tensor) -> Iterator[Node]:
+    """Yields each node of its autograd graph once."""
+    pending, seen = [loss.grad_fn], set[Node]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+            yield node
 
 
 def _attention_as_on_cpu(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor:
