@@ -5,7 +5,7 @@ from math import inf
 
 from ktir.dialect.aten import Slot
 from ktir.passes.torch_to_ktir.dims import Pointwise, Quotient
-from ktir.passes.torch_to_ktir.dtypes import BOOL, is_integral
+from ktir.passes.torch_to_ktir.dtypes import BOOL, FLOAT16, is_integral
 from ktir.passes.torch_to_ktir.table import Place, declare, rule
 from ktir.passes.torch_to_ktir.tensor import Operand, Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import NoLowering
@@ -34,14 +34,28 @@ native("minimum", "min.other", place=Place.INTEGERS)
 native("neg", "neg", "prims.neg")
 declare("neg", "prims.neg", linear=(0,))
 native("reciprocal", "reciprocal", "prims.reciprocal", place=Place.INTEGERS)
-rule("mul.Tensor", "mul.Scalar", "prims.mul", dims=Pointwise(), place=Place.POSITIONS)(
-    lambda a, b: a * b
-)
-rule("div.Tensor", "div.Scalar", dims=Quotient(), place=Place.POSITIONS)(lambda a, b: a / b)
 native("lesserthan", "lt.Tensor", "lt.Scalar", "prims.lt")
 native("lesserequal", "le.Tensor", "le.Scalar", "prims.le")
 native("greaterthan", "gt.Tensor", "gt.Scalar", "prims.gt")
 native("greaterequal", "ge.Tensor", "ge.Scalar", "prims.ge")
+
+
+def _to_scale(x: Operand, factor: Operand) -> Operand:
+    """PyTorch does not round a factor with no dims, which may be beyond the range of float16."""
+    is_wider = (
+        isinstance(factor, Tensor) and not factor.rank and factor.dtype not in (FLOAT16, BOOL)
+    )
+    return x.precise() if is_wider and isinstance(x, Tensor) and x.dtype == FLOAT16 else x
+
+
+@rule("mul.Tensor", "mul.Scalar", "prims.mul", dims=Pointwise(), place=Place.POSITIONS)
+def mul(a: Operand, b: Operand) -> Operand:
+    return _to_scale(a, b) * b
+
+
+@rule("div.Tensor", "div.Scalar", dims=Quotient(), place=Place.POSITIONS)
+def div(a: Operand, b: Operand) -> Operand:
+    return _to_scale(a, b) / b
 
 
 def _scaled(x: Operand, alpha: float) -> Operand:

@@ -125,3 +125,14 @@ def test_a_matmul_in_dl16_warns_of_its_range(inputs, weights, message):
 def test_negligible_values_flush_without_a_warning():
     assert_matches(lambda x, v: (x * 30).softmax(-1) @ v, normal(4, 70), normal(70, 8))
     assert_matches(lambda x: F.layer_norm(x, (70,)), normal(4, 70).half() * 1e-4)
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize("factor", [100_000, 1e5])
+def test_a_factor_with_no_dims_may_be_beyond_float16(factor, fast_math):
+    def scale(small, large, factor):
+        return small * factor, large / factor
+
+    args = torch.tensor([0.5, -1e-3]).half(), torch.tensor([6e4, -50]).half(), torch.tensor(factor)
+    found = ktir.compile(scale, strict=True, fast_math=fast_math).check(*args)
+    torch.testing.assert_close(found, scale(*args), rtol=2.5e-3, atol=0)
