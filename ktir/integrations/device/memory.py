@@ -94,11 +94,15 @@ def to_host(tensor: torch.Tensor, only_reads: bool = False) -> torch.Tensor:
     """A CPU tensor over the same memory. Any write to it must come before the next op."""
     if tensor.device.type != NAME:
         return tensor
-    storage = _labelled(allocation := allocation_of(tensor), CPU)
+    storage: Any = tensor.untyped_storage()
+    allocation = allocation_of(tensor)
     if not only_reads:
         allocation.copies.clear()
+    if getattr(storage, "on_host", None) is None:
+        # All views share it, since PyTorch looks for an overlap only within one storage.
+        storage.on_host = _labelled(allocation, CPU)
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    host.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host.set_(storage.on_host, tensor.storage_offset(), tensor.shape, tensor.stride())
     host = host.conj() if tensor.is_conj() else host
     return aten._neg_view(host) if tensor.is_neg() else host
 
@@ -160,7 +164,7 @@ def _move(storage: Any, allocation: Allocation) -> Any:
     allocation.bytes[: len(old)] = old
     storage._swap_data_ptr_(_allocate(0))
     storage._swap_data_ptr_(_labelled(allocation))
-    storage.allocation = allocation
+    storage.allocation, storage.on_host = allocation, None
     return storage
 
 
@@ -175,6 +179,11 @@ def _share(storage: Any) -> Any:
         shared = UntypedStorage(storage.nbytes(), device=CPU).share_memory_()
         _move(storage, allocator.over(shared))
     return storage
+
+
+def _byteswap(storage: Any, element_size: int) -> None:
+    bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    to_host(bytes).untyped_storage()._byteswap(element_size)
 
 
 def _reduce(storage: Any) -> Any:
@@ -205,6 +214,7 @@ def register() -> None:
 
     cls.__new__ = staticmethod(constructing)
     replace("new", lambda storage: _allocate(0))
+    replace("_byteswap", _byteswap)
     replace("resize_", _resize)
     replace("share_memory_", _share)
     ForkingPickler.register(cls, _reduce)

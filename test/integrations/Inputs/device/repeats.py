@@ -25,6 +25,19 @@ for write in writes:
     write(weight), write(host_weight)
 assert_close((x @ weight.T).cpu(), host_x @ host_weight.T, atol=2e-3, rtol=1e-4)
 
+for _ in range(3):
+    assert_close((weight + weight).cpu(), host_weight * 2)
+weight.untyped_storage().byteswap(torch.float32)
+assert_close((weight + weight).cpu(), weight.cpu() * 2, equal_nan=True)
+weight.copy_(host_weight)
+
+line = torch.arange(40.0).to("spyre")
+for write in torch.Tensor.copy_, torch.Tensor.nextafter_:
+    with pytest.raises(RuntimeError, match="single memory location"):
+        write(line[1:], line[:-1])
+line[1:].add_(line[:-1])
+assert line[1:].tolist() == [*range(1, 79, 2)]
+
 for _ in range(150):  # by when small ops are compiled too
     assert_close((x[:2, :8].exp() + x[1, 8:16]).cpu(), host_x[:2, :8].exp() + host_x[1, 8:16])
 
