@@ -104,6 +104,7 @@ comparisons and extremes; any other op there is a graph break.
 | `torch._int_mm` | the int8 matrix unit, whose sums keep [10 bits](low-precision.md) |
 | a cast from float32 to float8 | two roundings, the first to DL16 |
 | the exact GELU | `gelufwd`, the tanh form: one op for eight, and up to 5e-4 off |
+| the exact GELU's slope | 16-bit ops, which are up to 4e-4 off in float16 where it crosses zero |
 | float32 `tanh`, `softplus`, `mish`, `elu` and GELU | the 16-bit OpFuncs |
 | `erf` | the `tanh` of a cubic, within 4e-4 |
 | a float16 layer norm over one dim | [the device's fused ops](planning.md#layer-norms) |

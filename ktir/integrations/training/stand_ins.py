@@ -72,8 +72,8 @@ class Watch(TorchFunctionMode):
         if func is F.batch_norm and self._spells_out:
             func = batch_norm
         if func in (F.embedding, F.embedding_bag) and kwargs and kwargs.get("sparse"):
-            rows: Any = func(*args, **{**kwargs, "sparse": False})
-            self._lookups.add(rows.grad_fn)
+            dense: dict[str, Any] = {**kwargs, "sparse": False}
+            self._lookups.add((rows := func(*args, **dense)).grad_fn)
             return rows
         self._has_hooks |= func is Tensor.register_hook
         return func(*args, **kwargs or {})

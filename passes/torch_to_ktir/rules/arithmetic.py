@@ -42,20 +42,17 @@ native("greaterequal", "ge.Tensor", "ge.Scalar", "prims.ge")
 
 def _to_scale(x: Operand, factor: Operand) -> Operand:
     """PyTorch does not round a factor with no dims, which may be beyond the range of float16."""
-    is_wider = (
-        isinstance(factor, Tensor) and not factor.rank and factor.dtype not in (FLOAT16, BOOL)
-    )
-    return x.precise() if is_wider and isinstance(x, Tensor) and x.dtype == FLOAT16 else x
+    if not isinstance(factor, Tensor) or factor.rank or factor.dtype in (FLOAT16, BOOL):
+        return x
+    return x.precise() if isinstance(x, Tensor) and x.dtype == FLOAT16 else x
 
 
-@rule("mul.Tensor", "mul.Scalar", "prims.mul", dims=Pointwise(), place=Place.POSITIONS)
-def mul(a: Operand, b: Operand) -> Operand:
-    return _to_scale(a, b) * b
-
-
-@rule("div.Tensor", "div.Scalar", dims=Quotient(), place=Place.POSITIONS)
-def div(a: Operand, b: Operand) -> Operand:
-    return _to_scale(a, b) / b
+rule("mul.Tensor", "mul.Scalar", "prims.mul", dims=Pointwise(), place=Place.POSITIONS)(
+    lambda a, b: _to_scale(a, b) * b
+)
+rule("div.Tensor", "div.Scalar", dims=Quotient(), place=Place.POSITIONS)(
+    lambda a, b: _to_scale(a, b) / b
+)
 
 
 def _scaled(x: Operand, alpha: float) -> Operand:
