@@ -65,8 +65,7 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 
 @rule("gelu_backward", dims=Pointwise())
 def gelu_gradient(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    """Beyond 16, the slope is 0 or 1 in float32 too."""
-    x = clamp(x, -16, 16)
+    """As in PyTorch, an infinity gives NaN, by which a loss scaler notices an overflow."""
     if approximate != "tanh":
         if _takes_16_bits(x) and not x.builder.options.fast_math:
             return grad * _slope_for_16_bits(x.to(FLOAT32))

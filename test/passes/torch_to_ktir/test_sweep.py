@@ -54,6 +54,7 @@ UNARY = {
     "circular": named(torch, "sin cos tan asin acos atan"),
     "activations": named(F, "sigmoid silu mish softplus elu selu hardsigmoid hardswish gelu")
     | {"log_sigmoid": F.logsigmoid, "tanh_gelu": lambda x: F.gelu(x, approximate="tanh")}
+    | {"gelu_backward": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x)}
     | {"leaky_relu": lambda x: [F.leaky_relu(x, slope) for slope in (0, 0.125, 2)]},
 }
 BINARY = {
@@ -82,6 +83,7 @@ ROWS = {
     },
 }
 ABSOLUTE = {"gelu": 0.06, "tanh_gelu": 0.06, "logaddexp": 0.1, "logcumsumexp": 0.1}
+ABSOLUTE |= {"gelu_backward": ABSOLUTE["gelu"]}
 ABSOLUTE |= dict.fromkeys(("sin", "cos", "tan"), 1e-3)
 ABSOLUTE |= {"log_softmax": 0.1} | dict.fromkeys(ROWS["norms"], 0.1)
 """Results that are differences, as in PyTorch. Below this size their error is absolute."""
