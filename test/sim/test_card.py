@@ -104,7 +104,7 @@ def test_a_call_that_fails_after_writing_spoils_the_state_until_it_is_written_an
 
     arguments = program.variant.bind(program.variant.signature.flatten(call(1), {}))
     with pytest.raises(ktir.Error, match="refused"):
-        program.variant._simulator.run(arguments, accept=refuse, card=card, writes=Writes.CARD)
+        program.variant.simulator.run(arguments, accept=refuse, card=card, writes=Writes.CARD)
     with pytest.raises(ktir.Error, match="spoiled state"):
         program(*call(2))
     model.rows.zero_(), model.total.zero_()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ktir.opfuncs import OPFUNCS
 from ktir.sim.decode import Block, Op
 from ktir.sim.elements import BOOL
 from ktir.sim.interpreter import Interpreter, Operand, rule
+from ktir.sim.native.functions import OURS
 from ktir.sim.ops import arith
 from ktir.sim.tensors import Shape, Value
 
@@ -23,6 +25,9 @@ LAYER_NORM_EPSILON = 1e-5
 def _scale(mean: Array, squares: Array) -> Array:
     return np.asarray(1 / np.sqrt(squares - mean * mean + LAYER_NORM_EPSILON))
 
+
+_MATH = SimpleNamespace(**vars(np) | {name: OURS[getattr(np, name)] for name in ("exp", "tanh")})
+"""This is NumPy with the simulator's own functions, so that an intrinsic has the bits of `math`."""
 
 _FUNCTIONS: dict[str, arith.Ufunc] = {
     "spyreop.layernormscale": _scale,
@@ -48,7 +53,7 @@ def opfunc(run: Interpreter, op: Op, *operands: Value) -> Value:
     intrinsic = INTRINSICS[op.name]
     constants = [op.attributes[name] for name in intrinsic.attributes]
     meaning = OPFUNCS[intrinsic.opfunc or constants.pop()].meaning  # `compare` names its own
-    return run.tape.apply(lambda *xs: meaning(np, *xs, *constants), operands, op.types[0].element)
+    return run.tape.apply(lambda *xs: meaning(_MATH, *xs, *constants), operands, op.types[0].element)
 
 
 @rule(*_FUNCTIONS)

@@ -11,6 +11,7 @@ from ktir.passes.torch_to_ktir.dims import (
     AttentionGradient,
     Interleave,
     Lookup,
+    Product,
     Reshape,
     Slice,
     Split,
@@ -60,7 +61,7 @@ def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | No
         is_grouped = may_share or isinstance(dims_of(call), AttentionGradient)
         return _grouped(shards, shard, may_share) if is_grouped else None
     terms = [x for x, own in zip(tensors, shards, strict=True) if x in call.results and not own]
-    if any(each.dtype not in DEVICE_FLOATS for each in terms):
+    if not isinstance(dims_of(call), Product) and any(x.dtype not in DEVICE_FLOATS for x in terms):
         return None
     is_partial = bool(terms)
     if is_partial and shard.parts < cards:
