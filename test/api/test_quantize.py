@@ -161,6 +161,7 @@ def granite_layer(tokens, scheme):
     return reports[1]["ddr_bytes"] - reports[0]["ddr_bytes"]
 
 
+@pytest.mark.slow
 def test_decoding_granite_moves_a_half_or_a_quarter_as_much():
     wide = granite_layer(1, None)
     for scheme, most in {"int8": 0.55, "fp8": 0.55, "int4": 0.3}.items():

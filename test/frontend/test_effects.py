@@ -108,6 +108,7 @@ def test_a_container_that_is_written_is_passed_once():
     assert state["h"] is X
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 def test_a_hugging_face_cache(kind):
     torch.manual_seed(0)

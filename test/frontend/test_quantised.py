@@ -58,6 +58,7 @@ def is_widened(program):
     return any("saves nothing" in note for note in program.report().to_dict()["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "FP8", "W8A8", "W4A16", "W4A16_ASYM"])
 @torch.no_grad()
 def test_compressed_tensors(scheme, tmp_path):
@@ -110,12 +111,14 @@ def assert_stays_narrow(model, folder):
         assert error(logits, model(IDS).logits) <= 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM"])
 @torch.no_grad()
 def test_w4a16_stays_narrow_on_request(scheme, tmp_path):
     assert_stays_narrow(checkpoint(scheme, tmp_path), tmp_path)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_torchaos_int4_stays_narrow_on_request(tmp_path):
     config = ao.IntxWeightOnlyConfig(
@@ -138,6 +141,7 @@ def test_torchaos_int4_for_cpus_stays_narrow_on_request():
         assert error(program(x), model(x)) <= 2e-2
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_generator_runs_a_w4a16_checkpoint_narrow(tmp_path):
     model = checkpoint("W4A16", tmp_path)
@@ -174,6 +178,7 @@ TORCHAO = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TORCHAO)
 @torch.no_grad()
 def test_torchao(name, tmp_path):
@@ -190,6 +195,7 @@ def test_torchao(name, tmp_path):
         assert error(logits, model(IDS).logits) <= 2e-2
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_narrow_weights_are_divided_among_cards():
     model = calibrated(llama(), "W8A8")

@@ -158,6 +158,7 @@ def test_control_flow_falls_back_on_export(caplog):
     assert_equal([program(X), program(-X)], [X + 1, -2 * X])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", models.TINY)
 def test_the_tracers_agree_on_an_architecture(name):
     (model, inputs), results = models.tiny(name), []

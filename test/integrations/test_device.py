@@ -28,6 +28,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["encoder", "decoder", "training"])
 def test_scripts_match_the_cpu(name):
     done = python("-c", PROFILED, SCRIPTS / f"{name}.py")
@@ -35,6 +36,7 @@ def test_scripts_match_the_cpu(name):
     assert int(done.stdout) > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tensors", "habits", "repeats"])
 def test_scripts_under_the_launcher(name):
     done = python("-m", "ktir.spyre", SCRIPTS / f"{name}.py")
@@ -97,6 +99,7 @@ def test_what_scripts_for_the_card_call(monkeypatch):
     assert "no module named no.such" in python("-m", "ktir.spyre", "-m", "no.such").stderr
 
 
+@pytest.mark.slow
 def test_a_slot_that_is_taken():
     taking = "import torch; torch.utils.rename_privateuse1_backend('spyre'); import ktir.spyre"
     assert "IBM's torch_spyre has taken it" in python("-c", taking).stderr

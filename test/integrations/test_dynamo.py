@@ -86,6 +86,7 @@ def _piece_written(x, piece):
     return whole, part, whole + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_write_after_a_graph_break_reaches_what_shares_its_memory(dynamic):
     compiled = torch.compile(_piece_written, backend="ktir", options=STRICT, dynamic=dynamic)

@@ -42,6 +42,7 @@ def weight_bytes(model):
     return sum(each.nbytes for each in model.state_dict().values())
 
 
+@pytest.mark.slow
 def test_lengths_share_buckets_and_one_upload():
     ours, lengths = compiled(model := Pooler()), [9, 12, 40, 64, 100, 5, 128, 77]
     with ktir.profile() as profile:
@@ -54,6 +55,7 @@ def test_lengths_share_buckets_and_one_upload():
     assert weight_bytes(model) <= found["uploaded_bytes"] - inputs < 1.1 * weight_bytes(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_attention_stays_in_a_bucket(mode):
     attention = nn.MultiheadAttention(64, 2, batch_first=True).eval()
@@ -124,6 +126,7 @@ def test_a_float64_tensor_is_not_taken_for_a_float():
         compiled(lambda x, y: x * (y + 1).float())(torch.ones(8), torch.tensor(0.5).double())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ktir.HostOpWarning")
 def test_whole_ops_keep_their_derivatives():
     layer, x = nn.Linear(8, 8), torch.randn(2, 3, 8)
@@ -252,6 +255,7 @@ def test_plans_travel_with_pytorchs_cache_artifacts(monkeypatch, tmp_path, caplo
     assert not plans_again()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_one_line_reaches_pytorchs_own_modules():
     """Ten kinds are more than Dynamo would compile one function for."""
@@ -265,6 +269,7 @@ def test_one_line_reaches_pytorchs_own_modules():
         assert {op.module for op in profile.programs[0].report().ops} >= {"0", "2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 @torch.no_grad()
 def test_pytorchs_fused_layers_run_on_the_device(norm_first):

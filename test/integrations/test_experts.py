@@ -93,6 +93,7 @@ def test_one_plan_of_blocks_suits_every_routing():
         program(x, index + 1, shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 def test_all_forms_share_one_copy_of_the_weights(quantize):
     """Only the last bias differs, which the wide form takes as a matrix."""
@@ -148,6 +149,7 @@ def test_all_the_experts_count_towards_the_card():
         ktir.compile(model, (ids,), target=target)
 
 
+@pytest.mark.slow
 def test_a_rotation_by_complex_numbers(tmp_path):
     table = torch.polar(torch.ones(7, 8), torch.randn(7, 8))
 
@@ -161,6 +163,7 @@ def test_a_rotation_by_complex_numbers(tmp_path):
         assert error(result, rotate(*args)) <= 5e-3
 
 
+@pytest.mark.slow
 def test_a_long_prompt_goes_in_long_chunks():
     model = decoder("mixtral", num_hidden_layers=1, max_position_embeddings=4096).float()
     ids = torch.randint(2, 50, (1, 2050), generator=torch.Generator().manual_seed(0))
@@ -171,6 +174,7 @@ def test_a_long_prompt_goes_in_long_chunks():
     steps.assert_any_call(0, 2048, 2048)
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_hold_the_experts_once():
     config = hf.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=64)
     (row,) = ktir.size(config, context=[2600], batch=[1], cards=[1]).to_dict()["rows"]

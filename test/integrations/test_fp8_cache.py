@@ -54,6 +54,7 @@ def prefill_and_decode(generator):
     return torch.cat([first.logits, second.logits], 1), second.cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "cards"),
     [
@@ -74,6 +75,7 @@ def test_steps_round_and_saturate(name, changes, cards):
     assert torch.equal(cache.layers[0].keys, expected.cache.layers[0].keys)
 
 
+@pytest.mark.slow
 def test_a_whole_call_rounds_its_own_rows_and_the_earlier_ones():
     model = small()
     model.model.norm.register_forward_hook(lambda module, args, h: h - h.mean(1, keepdim=True))
@@ -85,6 +87,7 @@ def test_a_whole_call_rounds_its_own_rows_and_the_earlier_ones():
     assert generator.program.entries.keys() == {"whole"}
 
 
+@pytest.mark.slow
 def test_what_is_written_to_the_layers_of_a_copy_is_rounded_and_read():
     model = small()
     generator = ktir.compile_generator(model, 64, **FP8)
@@ -107,6 +110,7 @@ def with_scales(model, strategy, **scheme):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "options"), [("tensor", FP8), ("attn_head", FP8 | {"cards": 2}), ("tensor", {})]
 )
@@ -140,6 +144,7 @@ def assert_every_run_gives(expected, program, call, folder, limit):
         assert error(run(**call), expected) <= limit
 
 
+@pytest.mark.slow
 def test_every_run_of_a_chunk_and_a_loaded_one_agree(tmp_path):
     model = small(head_dim=64)
     expected = reference(model).logits[:, -1:]
@@ -152,6 +157,7 @@ def test_every_run_of_a_chunk_and_a_loaded_one_agree(tmp_path):
     assert_every_run_gives(expected, served.program.entry("prefill"), call, tmp_path, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("width", "dtype", "strategy", "options"),
     [

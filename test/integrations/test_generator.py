@@ -21,6 +21,7 @@ def llama():
     return ktir.compile_generator(model, 128, strict=True), model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "gemma2", "mixtral", "granitemoehybrid", "t5"])
 def test_padded_batches_and_beams(name, caplog):
     model = decoder(name)
@@ -32,6 +33,7 @@ def test_padded_batches_and_beams(name, caplog):
     assert "at its exact size" not in caplog.text
 
 
+@pytest.mark.slow
 def test_whisper_gives_its_cache():
     model, inputs = models.tiny("whisper")
     generator, wide = ktir.compile_generator(model, 64, strict=True), copy.deepcopy(model).float()
@@ -43,6 +45,7 @@ def test_whisper_gives_its_cache():
         assert error(*(getattr(x.cache, part).layers[0].keys for x in (ours, theirs))) <= 1e-2
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_resume_takes_its_prompt_whole():
     model = decoder("mamba", num_hidden_layers=1, state_size=4, hidden_size=32)
     generator = ktir.compile_generator(model, 128)
@@ -52,6 +55,7 @@ def test_a_model_that_cannot_resume_takes_its_prompt_whole():
     assert profile.to_dict()["calls"] == 2
 
 
+@pytest.mark.slow
 def test_any_prompt_takes_two_plans_that_share_weights_and_cache(llama):
     generator, model = llama
     with ktir.profile() as profile:
@@ -70,6 +74,7 @@ def test_any_prompt_takes_two_plans_that_share_weights_and_cache(llama):
     assert step.to_dict()["downloaded_bytes"] == 2 * 301 and step.to_dict()["uploaded_bytes"] < 1024
 
 
+@pytest.mark.slow
 def test_attention_reads_a_bucket():
     model = decoder("llama", num_hidden_layers=1)
     generator, times = ktir.compile_generator(model, 1024), []
@@ -149,6 +154,7 @@ def test_refused_models(llama):
         ktir.compile_generator(looped, 128).generate(**prompts(9), max_new_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "megatron-bert"])
 def test_an_encoder_under_a_head_looks_both_ways_unless_it_is_a_decoder(name):
     model, ids = decoder(name), prompts(9)["input_ids"]
@@ -158,6 +164,7 @@ def test_an_encoder_under_a_head_looks_both_ways_unless_it_is_a_decoder(name):
     assert_generates_as_pytorch(ktir.compile_generator(model, 128), model, prompts(70))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rope",
     [

@@ -24,6 +24,7 @@ def pair():
     return ktir.compile_generator(model.eval(), 64), model
 
 
+@pytest.mark.slow
 def test_adapters_are_switched_and_disabled_on_either_side(pair):
     (generator, model), inputs, seen = pair, prompts(9), []
 
@@ -46,12 +47,14 @@ def test_adapters_are_switched_and_disabled_on_either_side(pair):
     assert min(error(seen[a], seen[b]) for a, b in [(0, 1), (0, 2), (1, 2)]) > 0.1
 
 
+@pytest.mark.slow
 def test_each_sequence_has_an_adapter_of_its_own(pair):
     generator, model = pair
     names = ["other", "__base__", "default"]
     assert_generates_as_pytorch(generator, model, prompts(9, 4, 7), count=2, adapter_names=names)
 
 
+@pytest.mark.slow
 def test_a_forward_pass_and_a_merge():
     model = peft.get_peft_model(decoder("llama", num_hidden_layers=1), lora(None)).eval()
     generator, inputs = ktir.compile_generator(model, 64, strict=True), prompts(9)
@@ -62,6 +65,7 @@ def test_a_forward_pass_and_a_merge():
     assert profile.to_dict()["calls"] == 2
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder():
     model = peft.get_peft_model(decoder("bart"), lora("SEQ_2_SEQ_LM")).eval()
     assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(9), count=2)

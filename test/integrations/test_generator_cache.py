@@ -47,6 +47,7 @@ def sliding():
     return Twins(decoder("gemma2", **SMALL), 1280)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_a_prefix_is_copied_repeated_and_selected(name):
     kinds = {"layer_types": ["conv", "full_attention"]} if name == "lfm2" else {}
@@ -72,6 +73,7 @@ def test_bad_selections_leave_the_cache_alone():
     twins(ids(1, 3), caches)
 
 
+@pytest.mark.slow
 def test_a_ring_is_shown_copied_written_and_cropped(sliding):
     caches = sliding(ids(1, 2 * RING + 3))
     assert caches[0].state["keys_0"].shape[1] < RING + 8
@@ -87,6 +89,7 @@ def test_a_ring_is_shown_copied_written_and_cropped(sliding):
         spare[0].crop(RING - 100)
 
 
+@pytest.mark.slow
 def test_beams_share_slots_across_the_end_of_a_ring(sliding):
     caches, orders = sliding(ids(3, RING - 3)), [[0, 0, 1], [2, 0, 0], [1, 2, 0], [1, 1, 1]]
     for number, order in enumerate(orders * 2):
@@ -100,6 +103,7 @@ def test_beams_share_slots_across_the_end_of_a_ring(sliding):
     assert_same_layers(sliding(ids(3, 1), caches))
 
 
+@pytest.mark.slow
 def test_whole_calls_go_round_a_ring():
     model = decoder("mistral", **SMALL, num_hidden_layers=1)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, h: h - h.mean(1, keepdim=True))
@@ -121,6 +125,7 @@ ROTARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROTARY)
 def test_generating_across_a_rotary_switch(name):
     model = decoder(name, **SMALL, **copy.deepcopy(ROTARY[name]))
@@ -130,6 +135,7 @@ def test_generating_across_a_rotary_switch(name):
     assert "whole" not in generator.program.entries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["granitemoehybrid", "mamba2"])
 def test_a_padded_second_turn_of_a_recurrent_model(name):
     twins, first, second = Twins(decoder(name)), prompts(9, 5), prompts(2, 5)
@@ -138,6 +144,7 @@ def test_a_padded_second_turn_of_a_recurrent_model(name):
     twins(second["input_ids"], caches, attention_mask=mask)
 
 
+@pytest.mark.slow
 def test_prompt_lookup_runs_up_to_max_length():
     model, given = decoder("llama", **SMALL), ids(1, 9).repeat(1, 6)
     options = {"max_new_tokens": 10, "prompt_lookup_num_tokens": 20}
@@ -145,6 +152,7 @@ def test_prompt_lookup_runs_up_to_max_length():
     assert torch.equal(ours, model.float().generate(given, max_new_tokens=10))
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_the_length_in_python_takes_steps():
     model = decoder("mpt", num_hidden_layers=1, max_seq_len=128)
     generator = ktir.compile_generator(model, 128, strict=True)
@@ -153,6 +161,7 @@ def test_a_model_that_reads_the_length_in_python_takes_steps():
     assert [len(x.variants) for x in generator.program.entries.values()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_frequencies_follow_the_model_and_not_a_call_that_failed():
     twins = Twins(decoder("llama", **SMALL, **copy.deepcopy(ROTARY["llama"]), num_hidden_layers=1))
     twins(ids(1, 9))

@@ -45,6 +45,7 @@ def test_an_interrupted_proof_leaves_the_model_its_weights():
     )
 
 
+@pytest.mark.slow
 def test_a_tensor_that_changes_during_generate_is_seen():
     with torch.inference_mode():
         model, vector = llama(), torch.zeros(64)
@@ -57,6 +58,7 @@ def test_a_tensor_that_changes_during_generate_is_seen():
         both(model, lambda m: (vector.zero_(), logits_of(m, ids(5), logits_processor=[steer]))[1])
 
 
+@pytest.mark.slow
 def test_a_program_in_a_logits_processor_sees_every_write():
     layer = nn.Linear(100, 100)
     program = ktir.compile(layer)
@@ -69,6 +71,7 @@ def test_a_program_in_a_logits_processor_sees_every_write():
     logits_of(ktir.compile_generator(llama(), max_length=128), ids(5), logits_processor=[process])
 
 
+@pytest.mark.slow
 def test_a_hook_that_reads_the_length_is_judged_at_each_position():
     model, vector = llama(attn_implementation="eager"), randn(64) * 3
 
@@ -109,6 +112,7 @@ def test_large_negative_logits_are_told_apart():
     both(model, lambda m: m(ids(5)).logits[:, -1])
 
 
+@pytest.mark.slow
 def test_reorder_cache_copies_the_order():
     def run(m):
         cache, order = m(ids(9, 2)).cache, torch.tensor([1, 0])
@@ -119,6 +123,7 @@ def test_reorder_cache_copies_the_order():
     both(llama(), run)
 
 
+@pytest.mark.slow
 def test_values_taken_before_a_crop_can_be_written():
     def run(m):
         cache = m(ids(9)).cache
@@ -130,6 +135,7 @@ def test_values_taken_before_a_crop_can_be_written():
     both(llama(), run)
 
 
+@pytest.mark.slow
 def test_several_tokens_read_the_cross_cache():
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
     sizes = {f"{side}_{k}": n for side in ("encoder", "decoder") for k, n in sides.items()}
@@ -142,6 +148,7 @@ def test_several_tokens_read_the_cross_cache():
     both(hf.BartForConditionalGeneration(config).eval(), run)
 
 
+@pytest.mark.slow
 def test_backward_through_a_cached_soft_prompt_is_refused():
     def run(m):
         torch.manual_seed(1)
@@ -158,12 +165,14 @@ def test_positions_broadcast():
     both(llama(), lambda m: m(ids(9), position_ids=torch.tensor([[4]])).logits)
 
 
+@pytest.mark.slow
 def test_the_eager_model_refuses_a_cards_cache():
     model = llama()
     with pytest.raises(ktir.Error, match="cache on the card"):
         model(ids(1), cache=ktir.compile_generator(model, max_length=128)(ids(9)).cache)
 
 
+@pytest.mark.slow
 def test_a_generator_runs_under_torch_compile():
     with torch.no_grad():
         both(llama(), lambda m: torch.compile(m, backend="eager")(ids(5)).logits)

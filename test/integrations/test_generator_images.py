@@ -83,6 +83,7 @@ def case(request):
     return request.param, ktir.compile_generator(model, 192, strict=True), model
 
 
+@pytest.mark.slow
 def test_prompts_of_other_lengths_compile_nothing(case):
     name, generator, model = case
     # An image lies across the end of the first chunk.
@@ -93,6 +94,7 @@ def test_prompts_of_other_lengths_compile_nothing(case):
     assert set(generator.program.entries) == {"image", "prefill", "decode"}
 
 
+@pytest.mark.slow
 def test_a_forward_pass_takes_pixels(case):
     name, generator, model = case
     inputs = processed(name, [60], [(0, 5)])
@@ -104,6 +106,7 @@ def test_a_forward_pass_takes_pixels(case):
     assert error(generator(**inputs).logits, expected) <= 2e-2
 
 
+@pytest.mark.slow
 def test_a_batch_with_several_images_and_beams(case, caplog):
     name, generator, model = case
     inputs = processed(name, [120, 20], [(0, 3), (0, 45)])
@@ -127,6 +130,7 @@ def test_a_second_turn_with_another_image(case, caplog):
     assert "at its exact size" not in caplog.text
 
 
+@pytest.mark.slow
 def test_an_image_whose_tokens_see_each_other_is_longer_than_a_short_chunk(caplog):
     config = CONFIGS["gemma3"]()
     config.mm_tokens_per_image, config.vision_config.image_size = 81, 72
@@ -138,6 +142,7 @@ def test_an_image_whose_tokens_see_each_other_is_longer_than_a_short_chunk(caplo
     assert "whole" not in generator.program.entries
 
 
+@pytest.mark.slow
 def test_a_model_that_does_more_with_its_features_runs_whole():
     model = vision_model("llava")
 
@@ -152,6 +157,7 @@ def test_a_model_that_does_more_with_its_features_runs_whole():
     assert "whole" in generator.program.entries
 
 
+@pytest.mark.slow
 def test_two_cards_and_the_float32_pixels_of_a_processor():
     model, inputs = vision_model("llava"), widened(processed("llava", [30], [(0, 2)]))
     generator = ktir.compile_generator(model, 64, strict=True, cards=2)
@@ -180,6 +186,7 @@ def test_placeholders_must_match_the_features(case):
         generator(**inputs)
 
 
+@pytest.mark.slow
 def test_the_program_is_saved_and_exported_as_one(tmp_path):
     model = vision_model("granite_vision")
     generator = ktir.compile_generator(model, 128, strict=True)

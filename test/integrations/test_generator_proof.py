@@ -104,6 +104,7 @@ def test_a_mask_that_is_edited_in_place_is_judged_anew(runs_whole):
         generator(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path"),
     [("mistral", "model.layers.0.mlp"), ("granitemoehybrid", "model.layers.0.shared_mlp")],
@@ -122,12 +123,14 @@ def test_steps_go_on_from_a_whole_call_and_back(name, path):
         )
 
 
+@pytest.mark.slow
 def test_a_layer_that_looks_both_ways():
     model = decoder("llama")
     model.model.layers[0].self_attn.is_causal = False
     assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(9), count=2)
 
 
+@pytest.mark.slow
 def test_a_prefix_language_model():
     changes = {"H_cycles": 1, "L_cycles": 1, "prefix_lm": True, "num_hidden_layers": 1}
     model, inputs = decoder("hrm_text", **changes, num_key_value_heads=8), prompts(5)
@@ -142,11 +145,13 @@ def test_packed_documents():
     assert error(ktir.compile_generator(model, 64)(**inputs).logits, expected) <= 1e-2
 
 
+@pytest.mark.slow
 def test_the_encoders_output_is_not_padded_for_a_layer_that_would_see_it():
     model = hooked(HOOKS["mean"], "bart", "model.decoder.layers.0.encoder_attn.v_proj")
     assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(9), count=3)
 
 
+@pytest.mark.slow
 def test_a_cache_that_slides_under_a_mask_that_does_not():
     model = decoder("llama", num_hidden_layers=1, sliding_window=6)
     assert_generates_as_pytorch(ktir.compile_generator(model, 64), model, prompts(4), count=5)

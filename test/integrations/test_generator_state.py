@@ -27,6 +27,7 @@ def without_gradients():
         yield
 
 
+@pytest.mark.slow
 def test_a_change_on_either_side_is_a_change_on_both(tmp_path):
     model = decoder("llama", num_hidden_layers=1)
     generator = ktir.compile_generator(model, 64)
@@ -58,6 +59,7 @@ def test_copies_are_refused(pair, copier):
         copier(pair[0])
 
 
+@pytest.mark.slow
 def test_a_refused_call_leaves_the_cache_as_it_was(pair):
     generator, reference = pair
     cache, bad = generator(IDS[:, :6]).cache, IDS[:, 6:].clone()
@@ -93,6 +95,7 @@ def interrupted(run, after):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "mamba2"])
 def test_an_interrupted_call_is_whole_or_absent(name):
     model, dice = decoder(name, num_hidden_layers=1), random.Random(0)

@@ -58,6 +58,7 @@ def test_a_model_left_in_train_mode_is_told_so():
         ktir.compile(bert(), IDS, strict=True)
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_causal_only_without_a_mask():
     model = architectures.build("moonshine")
     inputs = architectures.inputs(model)

@@ -27,6 +27,7 @@ def paged(model, pages=64, length=128, **options):
     return served, groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cards"),
     [("llama", 2), ("gemma2", 1), ("granitemoehybrid", 1), ("bloom", 1), ("llama4_text", 1)],
@@ -64,6 +65,7 @@ def test_ragged_steps_and_a_shared_prefix(name, cards):
             assert error(ours, expected[row, stop - 1]) <= 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
@@ -107,6 +109,7 @@ def test_a_large_read_is_shared_among_the_cores_and_says_so():
     assert "split-gather" in str(report["unconfirmed"])
 
 
+@pytest.mark.slow
 def test_models_that_steps_would_change_are_refused():
     hooked = decoder("llama")
     hooked.model.norm.register_forward_hook(lambda module, args, h: h - h.mean(1, keepdim=True))
@@ -125,6 +128,7 @@ def test_a_missing_page_is_refused():
         served.run([Work([5], 20, [[0, 1], [2, 3]])])
 
 
+@pytest.mark.slow
 def test_recurrent_states_are_taken_in_turn_and_only_from_a_sequences_own_past():
     model = decoder("lfm2", layer_types=["conv", "full_attention"])
     expected = copy.deepcopy(model).float()(IDS[:1, :12]).logits[0]
@@ -141,6 +145,7 @@ def test_recurrent_states_are_taken_in_turn_and_only_from_a_sequences_own_past()
     assert error(served.run([work(n, n + 1) for n in (9, 10, 11)]), expected[9:]) <= 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurs", [False, True])
 def test_every_launch_has_a_listed_shape_and_each_token_is_taken_once(recurs):
     dice = random.Random(0)

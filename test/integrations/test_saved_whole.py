@@ -62,6 +62,7 @@ def test_a_step_that_draws_in_python_is_not_saved(tmp_path):
         step.save(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_generators_program_has_all_that_it_compiled(tmp_path):
     generator = ktir.compile_generator(decoder("llama", num_hidden_layers=3), 128)
     program, calls = generator.program, []

@@ -51,6 +51,7 @@ def halved(batches):
     return [batch | {"x": batch["x"].half()} for batch in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [bert, lora, convolutional])
 def test_it_follows_pytorch_and_copies_little(case):
     model, batches = built(case, 50)
@@ -94,6 +95,7 @@ def test_optimisers_with_a_scheduler_and_clipping(make):
     torch.testing.assert_close(*(each.state_dict() for each in models), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_resuming_gives_the_same_curve(dtype):
     def start():
@@ -153,6 +155,7 @@ def test_float16_keeps_small_updates_and_survives_overflow():
     assert torch.equal(master, kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, torch.float16])
 def test_buffers_and_what_the_loss_reads(dtype):
     class Averaging(nn.BatchNorm1d):

@@ -44,6 +44,7 @@ def test_a_large_loss_keeps_its_float16_gradients(factor, offset):
     agree(model.weight - twin.weight, -0.1 * twin.weight.grad)
 
 
+@pytest.mark.slow
 def test_a_frozen_weight_is_held_once_and_meta_plans_as_the_cpu_does():
     import peft
 

@@ -128,6 +128,7 @@ def test_a_loss_that_holds_parameters_of_its_own():
     assert_follows_pytorch(lambda: Model(lambda m, x: m.layer(x)), {"x": X}, loss)
 
 
+@pytest.mark.slow
 def test_experts():
     batch = dict.fromkeys(("input_ids", "labels"), torch.arange(2, 6)[None])
     assert_follows_pytorch(lambda: decoder("mixtral", num_hidden_layers=1).float(), batch)

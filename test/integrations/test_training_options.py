@@ -147,6 +147,7 @@ def images(*counts):
     return [{"x": torch.randn(n, 3, 4, 4) + n, "labels": torch.randint(3, (n,))} for n in counts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("momentum", "replicas"), [(None, 1), (0.1, 2)])
 def test_batch_norm_spans_the_replicas(momentum, replicas):
     step, _ = assert_follows(convolutional(momentum), images(5, 5, 5), replicas=replicas)
@@ -173,6 +174,7 @@ class Sequences(nn.Module):
         return F.mse_loss(y[:, :-1], x[:, 1:]) + y[:, -1].square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_length_that_varies_leaves_its_padding_out(is_causal, monkeypatch):
     monkeypatch.setattr(bucket, "FILLER", torch.nan)

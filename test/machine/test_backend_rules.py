@@ -198,6 +198,7 @@ def test_an_image_beyond_the_span_is_convolved_in_bands(batch):
     assert opfuncs(program)["conv2d"] == 2 * batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "image", "weight"),
     [
@@ -223,6 +224,7 @@ def test_a_convolution_with_one_window_names_its_dims_as_torch_spyre_does(tmp_pa
     assert set(dims) == {"mb", "i", "j", "in", "out", "ki"}
 
 
+@pytest.mark.slow
 def test_each_token_picks_its_score_from_a_whole_vocabulary():
     def scores(x, head, tokens):
         return (x @ head).log_softmax(-1).gather(1, tokens)

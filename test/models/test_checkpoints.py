@@ -25,6 +25,7 @@ def test_tiny_model(name):
     assert max(_error(*models.tiny(name))) < 1e-2
 
 
+@pytest.mark.slow
 def test_a_cache_from_one_program_feeds_the_next():
     model, inputs = models.tiny("granite")
     ids, program = inputs["input_ids"], ktir.compile(model, strict=True)

@@ -23,6 +23,7 @@ def test_random_layers(difference, seed):
     check(program)
 
 
+@pytest.mark.slow
 def test_drawn_layers_become_functions():
     """Otherwise the test above would try nothing but inline ops."""
     with_calls = 0

@@ -56,6 +56,7 @@ def test_depth_adds_no_device_ops():
     assert error(deep(X), reference(stack(40), X)) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_depth_adds_no_device_ops_to_a_decoder():
     counts, ids = [], prompts(9)["input_ids"]
     for layers in (4, 40):

@@ -75,6 +75,7 @@ class Mixer(torch.nn.Module):
         return self.mixer(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "options"),
     [

@@ -46,6 +46,7 @@ def test_plans_are_near_the_floor(build, most_traffic, most_time, tmp_path):
     assert exported_traffic(tmp_path) == plan["ddr_bytes"]
 
 
+@pytest.mark.slow
 def test_scores_stay_in_lx_inside_a_whole_layer():
     scores_bytes = 32 * 2048 * 2048 * 2
     plan = report(*workloads.granite_layers(2048, layers=1))
@@ -89,6 +90,7 @@ print(ktir.compile(*workloads.attention()).ir("loops"))
 """
 
 
+@pytest.mark.slow
 def test_plans_are_the_same_bytes_under_any_hash_seed():
     first, second = (
         subprocess.check_output(

@@ -67,6 +67,7 @@ def draw(random):
     return layout, fold(enumerate(units)), fold(enumerate([*units, random.choice((1, 12))]))
 
 
+@pytest.mark.slow
 def test_random_shuffles_move_every_element(tmp_path):
     random, forms = Random(0), []
     while len(forms) < 24:

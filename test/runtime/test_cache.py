@@ -218,6 +218,7 @@ def test_torch_compile_uses_the_cache(tmp_path, caplog):
         assert ("Compiling to stage sticks" not in caplog.messages) == is_warm
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder(tmp_path):
     (tmp_path / "graph.mlir").write_text(ktir.compile(torch.exp, (X,)).ir("graph"))
     script = PASS.format(opfunc="tanh") + (

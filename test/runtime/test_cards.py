@@ -45,6 +45,7 @@ def assert_every_route_matches(model, ids, cards, folder):
     return program.report().to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cards", [2, 4, 8])
 @pytest.mark.parametrize("name", ["granite", "qwen2", "mixtral"])
 def test_decoders(name, cards, tmp_path):
@@ -131,6 +132,7 @@ def collectives(program):
     return [program.ir("graph").count(f"ktir.all_{kind}") for kind in ("reduce", "gather")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "shared", "cards", "attention"),
     [
@@ -154,6 +156,7 @@ def test_heads_that_the_cards_do_not_divide(heads, shared, cards, attention, tmp
         assert_every_route_matches(model, ids, cards, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_division_is_found_for_a_fused_projection(tmp_path):
     model = decoder("gpt2", num_hidden_layers=1, hidden_size=48, num_attention_heads=3)
     assert_every_route_matches(model, prompts(9)["input_ids"], 2, tmp_path)
@@ -200,6 +203,7 @@ def ranks(tmp_path):
         return program(X), str(free.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_results_of_one_process(ranks, tmp_path):
     expected, port = ranks
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -213,6 +217,7 @@ def test_torchrun_gives_the_results_of_one_process(ranks, tmp_path):
         assert error(results["dtensor"], expected) <= 5e-3
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_other(ranks, tmp_path):
     """They are started by hand, since torchrun would end the other itself."""
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": ranks[1], "GLOO_SOCKET_IFNAME": "lo"}

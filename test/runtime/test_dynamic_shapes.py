@@ -121,6 +121,7 @@ def test_a_size_without_a_rule_is_exact(name):
     assert compilations(EXACT[name], [(3, 5), (3, 37)]) == 2
 
 
+@pytest.mark.slow
 def test_a_scan_in_chunks_shares_a_bucket():
     assert compilations(in_chunks, [(3, 37), (4, 17), (3, 63), (3, 50)]) == 1
 
@@ -140,6 +141,7 @@ def test_a_formula_keeps_its_value_in_normal_form():
             assert value_of(normal(each), values) == value_of(each, values), each
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_drawn_programs(seed):
     draw = random.Random(seed)
@@ -160,6 +162,7 @@ def test_a_size_of_one_takes_the_models_own_branch():
     assert compilations(model, [(2, 9), (2, 1), (1, 9), (1, 11), (2, 12)]) == 3
 
 
+@pytest.mark.slow
 def test_a_returned_size_is_the_calls_own():
     program = ktir.compile(lambda x: (x * 2, x.shape[1]), dynamic_shapes=LENGTH)
     assert [program(sample(2, length))[1] for length in (5, 37)] == [5, 37]
@@ -179,6 +182,7 @@ def test_an_index_past_the_real_rows_is_an_error():
         program(x, torch.tensor([0, 9]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
 def test_transformers_save_and_load(name, tmp_path):
     model, _ = models.tiny(name)

@@ -84,6 +84,7 @@ def are_equal(first, second):
     return all(map(are_equal, first, second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupted_call_is_whole_or_absent(name):
     (call, state), (twin_call, twin_state) = CALLS[name](), CALLS[name]()
@@ -105,6 +106,7 @@ def test_an_interrupted_call_is_whole_or_absent(name):
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_an_interrupted_clean_up_leaves_no_write_behind():
     def interrupt(frame, *_):
         if frame.f_code.co_qualname == "HostValues.end" and frame.f_back.f_code.co_name == "steps":

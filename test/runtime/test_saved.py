@@ -55,6 +55,7 @@ def test_a_loaded_program_is_the_same_program(original, tmp_path):
     assert (tmp_path / "program.json").read_text() == (folder / "program.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_model_code_and_unpickles_nothing(tmp_path):
     with pytest.warns(ktir.HostOpWarning):
         program = ktir.compile(*gamma())

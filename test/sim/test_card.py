@@ -111,6 +111,7 @@ def test_a_call_that_fails_after_writing_spoils_the_state_until_it_is_written_an
     torch.testing.assert_close(program(*call(2)), Stateful()(*call(2)))
 
 
+@pytest.mark.slow
 def test_a_full_card_unloads_other_plans_unless_it_holds_the_only_copy_of_some_state():
     card, x, target = Card(), torch.ones(1, 256).half(), ktir.Target(ddr_bytes=200_000)
     models = [nn.Linear(256, 256).half().requires_grad_(False) for _ in range(2)]

@@ -6,6 +6,7 @@ import re
 from random import Random
 
 import numpy as np
+import pytest
 import torch
 
 import ktir
@@ -28,6 +29,7 @@ def model(table, rows, weights):
     return (torch.nn.functional.embedding(rows, table) @ weights).softmax(-1)
 
 
+@pytest.mark.slow
 def test_no_number_in_a_loop_nest_crashes_the_simulator():
     numbers, random = np.random.default_rng(0), Random(0)
     table, weights = (numbers.normal(size=s).astype(np.float16) for s in ((9, 200), (200, 70)))

@@ -54,6 +54,7 @@ def test_an_example_is_sized_at_its_own_batch_or_at_others(source):
         assert_agrees(row, ktir.compile(scorer()[0], torch.ones(batch, 64).half()))
 
 
+@pytest.mark.slow
 def test_models_share_a_card():
     models = [scorer, decoder("llama").config]
     small, large = (ktir.size(models[0], 1, 2).rows[0], ktir.size(models[1], 1, 2, 64).rows[0])

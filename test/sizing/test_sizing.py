@@ -12,6 +12,7 @@ from ktir.sizing.costs import Costs
 from ktir.tools import cli
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cards", "changes"),
     [
@@ -42,6 +43,7 @@ def test_it_agrees_with_the_whole_models_generator(name, cards, changes):
     assert row["weight_bytes"] + row["state_bytes"] == pytest.approx(held, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_sliding_layer_has_room_for_its_window_and_a_chunk():
     model = decoder("gemma2")
     (row,) = ktir.size(model.config, 1, 1, 1024).rows
@@ -60,6 +62,7 @@ def test_a_context_of_an_odd_length_decodes_no_slower_than_a_longer_one():
     assert odd < longer
 
 
+@pytest.mark.slow
 def test_the_gaps_between_launches_count(tmp_path, capsys):
     (model := decoder("llama", num_hidden_layers=1)).config.save_pretrained(tmp_path)
     generator = ktir.compile_generator(model, 64)
@@ -81,6 +84,7 @@ def sizing():
     )
 
 
+@pytest.mark.slow
 def test_it_names_the_fewest_cards(sizing):
     one, two, three = sizing.rows
     assert (one["fits"], one["reason"], one["tokens_per_s"]) == (False, "memory", None)
@@ -134,6 +138,7 @@ def test_bad_values(bad):
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "vocab_size": 99}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "tower", "more"),
     [
@@ -166,6 +171,7 @@ def test_a_part_that_is_not_sized_is_named():
     assert sizing.to_dict()["left_out"] == ["audio"] and str(sizing).startswith("Only the decoder")
 
 
+@pytest.mark.slow
 def test_an_adapter_is_sized_with_its_base_model(tmp_path):
     peft = pytest.importorskip("peft")
     base = decoder("llama", num_hidden_layers=3)
@@ -183,6 +189,7 @@ def test_an_adapter_is_sized_with_its_base_model(tmp_path):
     assert ktir.size(model, 1, 1, 64).rows == [plain]
 
 
+@pytest.mark.slow
 def test_a_context_past_a_change_of_rotary_frequencies():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     changing = decoder("llama", max_position_embeddings=32, rope_parameters=rope).config
@@ -190,6 +197,7 @@ def test_a_context_past_a_change_of_rotary_frequencies():
     assert ours["next_token_ms"] == pytest.approx(plain["next_token_ms"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"), [("t5", {"num_layers": 4}), ("bart", {"decoder_layers": 3})]
 )
@@ -237,6 +245,7 @@ def test_a_context_past_a_table_of_positions_is_refused():
     assert not row["fits"] and "has 1024 positions" in row["reason"]
 
 
+@pytest.mark.slow
 def test_an_fp8_cache_takes_about_half():
     config = decoder("llama", head_dim=128).config
     wide, narrow = (ktir.size(config, 1, 4, 256, cache_dtype=x).rows[0] for x in (None, "fp8"))

@@ -176,6 +176,7 @@ def test_an_upstream_kernel_is_run_and_compared(command):
     assert command("verify", str(kernel), "-i", "wide.npz", "--expect", "out.npz")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_hugging_face_folder_is_verified_and_planned_from_its_config(command):
     import transformers
 

@@ -53,6 +53,7 @@ def test_ir_without_paths_is_compared_as_a_whole(diff, tmp_path, capsys):
     assert not diff("whole.mlir", "whole.mlir", "--json")[1]["entries"][0]["notes"]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_entry_points_are_paired_by_name_and_layers_share_a_row(diff):
     model, inputs = models.tiny("llama")

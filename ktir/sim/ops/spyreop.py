@@ -53,7 +53,9 @@ def opfunc(run: Interpreter, op: Op, *operands: Value) -> Value:
     intrinsic = INTRINSICS[op.name]
     constants = [op.attributes[name] for name in intrinsic.attributes]
     meaning = OPFUNCS[intrinsic.opfunc or constants.pop()].meaning  # `compare` names its own
-    return run.tape.apply(lambda *xs: meaning(_MATH, *xs, *constants), operands, op.types[0].element)
+    return run.tape.apply(
+        lambda *xs: meaning(_MATH, *xs, *constants), operands, op.types[0].element
+    )
 
 
 @rule(*_FUNCTIONS)

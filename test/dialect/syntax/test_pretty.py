@@ -72,6 +72,7 @@ def locations_in(module):
     return found
 
 
+@pytest.mark.slow
 def test_layers_pass_through_ktir_opt_in_both_forms_with_their_locations(tmp_path):
     blocks = (nn.TransformerEncoderLayer(64, 1, 128, batch_first=True) for _ in range(4))
     program = ktir.compile(nn.Sequential(*blocks).half().eval(), half(1, 8, 64))
@@ -114,6 +115,7 @@ def test_the_deepest_nest_reads_back():
         assert generic(print_pretty(module)) == module.get_asm()
 
 
+@pytest.mark.slow
 def test_damaged_text_is_read_or_refused():
     tokens = re.findall(r"[%!#@]?[\w.]+\s*|\S\s*", re.sub("//.*", "", EVERY_OP))
     spare = [*tokens, "9" * 30, "-1", "nan", "t99", "%x:99999999999"]

@@ -172,6 +172,7 @@ def seeds():
             yield from (TOKEN.findall(text), TOKEN.findall(generic(text)))
 
 
+@pytest.mark.slow
 def test_fuzzed_text_is_read_or_refused_with_a_place():
     rng, samples, accepted = random.Random(0), list(seeds()), 0
     for _ in range(3000):

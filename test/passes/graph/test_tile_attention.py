@@ -92,6 +92,7 @@ def assert_right(function, args, folder, tolerance=1e-2, target=SMALL, **options
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BANDED | OTHERS)
 def test_each_kind_of_mask(name, tmp_path):
     args = arguments(torch.half, *((260, 260) if name in BANDED else (70, 600)), heads=(2, 1))
@@ -101,6 +102,7 @@ def test_each_kind_of_mask(name, tmp_path):
     assert done < 0.75 * whole if name in BANDED else done == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ["causal and padded", "biased"])
 def test_other_dtypes(name, dtype, tmp_path):
@@ -138,6 +140,7 @@ def test_a_lowest_fill_hides_nothing_from_a_row_that_is_all_padding():
     assert error(program(*args), reference(attend, *args)) <= 1e-2
 
 
+@pytest.mark.slow
 def test_grouped_heads_under_the_baseline_planner(tmp_path):
     assert_right(
         BANDED["causal"], arguments(torch.half, 200, 200, (6, 2)), tmp_path, planner="baseline"
@@ -180,6 +183,7 @@ def test_weights_are_summed_by_a_product_and_in_two_levels(keys, numerics, tmp_p
     assert "sum" not in {op.opfunc for op in program.report().ops}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "window", "spelled additive"])
 def test_neither_scores_nor_mask_are_stored(name):
     args = meta(1, 4, 16384, 128), meta(1, 1, 16384, 128), meta(1, 1, 16384, 128), meta(1)

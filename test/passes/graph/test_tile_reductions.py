@@ -61,6 +61,7 @@ def test_the_product_is_not_stored():
     assert report["ddr_bytes"] < 1.05 * report["min_ddr_bytes"]
 
 
+@pytest.mark.slow
 def test_a_state_space_layer_fits_at_full_context():
     report = ktir.compile(*mamba_layer(32768), strict=True).report().to_dict()
     assert report["memory_bytes"] < 8e9

@@ -93,6 +93,7 @@ def test_equal_layers_widen_their_own_weights():
     assert distance(program(ids, use_cache=False).logits, expected) < 0.03
 
 
+@pytest.mark.slow
 def test_prompts_and_steps_hold_one_copy_of_each_weight():
     config = models.granite_8b(1, layers=2)[0].config
     (row,) = ktir.size(config, cards=1, context=512, quantize="int4").to_dict()["rows"]
@@ -117,6 +118,7 @@ class Renamed(nn.Module):
         return self.out(self.lm_head(self.table(ids))).log_softmax(-1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_head_is_found_from_the_graph():
     assert in_8_bits(Renamed().half(), (torch.tensor([1, 2]),)) == ["out"]

@@ -90,6 +90,7 @@ def test_large_integers_are_sorted_by_the_host():
     assert_equal(ktir.compile(function)(*inputs), function(*inputs))
 
 
+@pytest.mark.slow
 def test_medians_and_kth_values():
     def function(x, y):
         medians = x.median(1), x.median(0, keepdim=True), x.nanmedian(1), x.nanmedian(), x.median()

@@ -63,6 +63,7 @@ def test_weights_that_are_inputs():
     assert_matches(gru, normal(4, 2, 8), normal(1, 2, 20), *weights)
 
 
+@pytest.mark.slow
 def test_the_ops_do_not_grow_with_the_steps():
     layer = nn.LSTM(32, 48).half()
     short, long = (ktir.compile(layer, (normal(steps, 2, 32),)) for steps in (10, 1000))
@@ -75,6 +76,7 @@ def test_the_ops_do_not_grow_with_the_steps():
     assert f"ktir.macs = {1000 * 2 * 4 * 48 * (32 + 48)} " in long.ir("graph")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_slow_decay_survives_many_steps_in_dl16(kind):
     """Each step keeps 0.9993 of the state, which DL16 would round to 0.9990 or to 1."""
@@ -110,6 +112,7 @@ class Scanned(nn.Module):
         return scan(step, (start, start.new_zeros(())), (xs, gates), dim=1, reverse=True)
 
 
+@pytest.mark.slow
 def test_scan_lowers_its_body_with_the_ordinary_rules(tmp_path):
     args = normal(2, 6), normal(2, 5, 6), normal(3, 5)
     program = assert_all_three_match(Scanned().half(), args, tmp_path / "export")

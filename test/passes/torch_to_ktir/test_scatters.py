@@ -115,6 +115,7 @@ def test_a_recommender(tmp_path):
     assert_runs_everywhere(Recommender().half(), *args, folder=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_graph_convolution(tmp_path):
     def convolve(x, edges, weight):
         source, target = edges

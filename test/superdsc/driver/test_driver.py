@@ -158,6 +158,7 @@ def test_a_call_that_fails_midway_needs_a_reset(tmp_path, monkeypatch):
     assert np.array_equal(driver.run(*call)[0], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cards", [1, 2])
 def test_a_generators_entry_points_share_weights_and_the_cache(cards, tmp_path, moved):
     model = decoder("llama", num_hidden_layers=2)

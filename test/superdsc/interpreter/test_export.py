@@ -210,6 +210,7 @@ def test_a_faulty_copy_is_named_but_runs(version, step, field, value, rule, fold
     assert np.array_equal(run(folder, *arguments())[0], 2 * X)
 
 
+@pytest.mark.slow
 def test_nonsense_in_any_field_raises_nothing_but_an_error(folder, manifest):
     for path in places(manifest):
         for nonsense in (None, "?", "void", [[]], {"?": 1}, -3, 0, 2**39):

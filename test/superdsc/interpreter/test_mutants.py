@@ -201,6 +201,7 @@ def test_there_are_enough_mutants_that_must_be_caught(mutants):
     assert sum(map(len, mutants.values())) >= 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_mutant_is_caught_or_harmless(kind, export, mutants):
     folder, args, expected = export

@@ -80,6 +80,7 @@ def test_matmul_with_a_split_reduction():
     assert np.array_equal(device.read(2 * SEGMENT, (64, 32, 576)), rounded(a @ b))
 
 
+@pytest.mark.slow
 def test_matmul_with_a_shared_weight():
     a, b = integers(512, 12800), integers(12800, 4096, seed=1)
     device = Device()
