@@ -134,9 +134,13 @@ def blockwise(a: Scores) -> list[Tensor]:
 
 
 def _leaves_room(a: Scores) -> bool:
-    """Whether a wide block of scores fits in LX beside the copy of one head's keys or values."""
+    """Whether a wide block of scores fits in LX beside the copy of one head's keys or values.
+
+    A copy that is larger than all of LX stays in LPDDR5, and so is not in the way.
+    """
     target, head = a.query.builder.target, a.shape[-1] * max(a.key.shape[-1], a.value.shape[-1])
-    return head * a.key.dtype.itemsize <= target.cores * target.lx_bytes // LX_SHARE
+    share = head * a.key.dtype.itemsize / (target.cores * target.lx_bytes)
+    return not 1 / LX_SHARE < share <= 1
 
 
 def _with_scaled_scores(a: Scores) -> list[Tensor]:
