@@ -13,8 +13,9 @@ class Recomputation(NamedTuple):
     recomputed_us: float
     """The time of the forward ops that run a second time."""
     recomputation_saves_bytes: int
-    """What they hand to the backward pass, less the most of that which LPDDR5 holds at one time,
-    and less what is kept for them to start from."""
+    """What they hand to the backward pass, less what is kept for them to start from, and less the
+    most that LPDDR5 holds of it at one time. The backward pass's own intermediates count towards
+    that most, since what is recomputed may have taken their place in LX."""
 
 
 def recomputation_of(schedule: Schedule, times: Sequence[float]) -> Recomputation:
@@ -29,10 +30,11 @@ def recomputation_of(schedule: Schedule, times: Sequence[float]) -> Recomputatio
             kept.update(x for x in op.buffers[:-1] if x in results and x not in made)
             time_us += time
     changes, total = Counter[int](), -sum(x.layout.bytes for x in kept - handed.keys())
-    for buffer in handed.keys() & made.keys():
-        total += buffer.layout.bytes
+    total += sum(x.layout.bytes for x in handed.keys() & made.keys())
+    starts = made | {op.buffers[-1]: n for n, op in enumerate(ops) if is_backward(op.source.module)}
+    for buffer in handed.keys() & starts.keys():
         if not buffer.memory.in_lx:
-            changes[made[buffer]] += buffer.layout.bytes
+            changes[starts[buffer]] += buffer.layout.bytes
             changes[handed[buffer] + 1] -= buffer.layout.bytes
     peak = max(accumulate(change for _, change in sorted(changes.items())), default=0)
     return Recomputation(time_us, max(total - peak, 0))

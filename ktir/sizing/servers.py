@@ -1,12 +1,11 @@
 """One replica of `ktir serve`, with a virtual clock in place of its cards."""
 
-import os
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ktir.errors import UnsupportedError
-from ktir.integrations.vllm.install import prepare_vllm
+from ktir.integrations.vllm.install import import_vllm_quietly
 from ktir.sizing.costs import Cost, Costs, weight_bytes
 from ktir.sizing.traffic import Arrival
 from ktir.target import Target
@@ -58,8 +57,7 @@ class Servers:
             raise UnsupportedError("only a decoder can be sized under load; leave out the rate")
         if workloads.skeleton.adapters:
             raise UnsupportedError("a server takes no adapter, so size its base model under load")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")  # it logs each GPU library it lacks
-        prepare_vllm()
+        import_vllm_quietly()
         self._workloads, self._target = workloads, target
         self._whole, self._steps = cache(workloads.whole_paged), cache(workloads.served)
 

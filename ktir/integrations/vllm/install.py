@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, requires, version
 from itertools import takewhile
+from unittest.mock import patch
 
 from ktir.errors import Error
 from ktir.integrations.vllm import VERSION
@@ -47,6 +48,13 @@ def prepare_vllm() -> None:
     os.environ["KTIR_VLLM"] = "1"
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM finds one by a public DNS server
+
+
+def import_vllm_quietly() -> None:
+    """vLLM logs each GPU library that it lacks. A server that is started later must still log."""
+    prepare_vllm()
+    with patch.dict(os.environ, {"VLLM_LOGGING_LEVEL": "CRITICAL", **os.environ}):
+        import vllm.logger  # noqa: F401
 
 
 if __name__ == "__main__":
