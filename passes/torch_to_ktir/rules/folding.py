@@ -97,7 +97,8 @@ def gain(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Tensor
 def in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Slot) -> Tensor | None:
     """Takes a wide feed-forward layer as several narrow ones, each of which stays in LX.
 
-    Programs that share their weights must cut them alike, so those do without this.
+    Programs that share their weights must cut them alike, so those do without this. So does the
+    baseline planner, which would not keep the parts in LX, and would only be slower for them.
     """
     return _in_parts(x, weight, bias, out) if _is_plain(x, weight, bias) else None
 
@@ -109,7 +110,7 @@ def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, out: Slot) -> Tens
     counts = [n for n in range(2, MOST_PARTS + 1) if sticks % n == 0 and share / n <= PART_OF_LX]
     if builder.options.shares_weights or rest or share <= 3 / 4 or not counts:
         return None
-    if not _has_own_columns(x):
+    if builder.options.planner == "baseline" or not _has_own_columns(x):
         return None
     total, size, first = None, width // counts[0], len(builder.steps)
     for start in range(0, width, size):
