@@ -39,8 +39,8 @@ class Skeleton:
         self.dtype = dtype
         with loading(config.model_type) as hf:
             classes = [getattr(hf, name, None) for name in config.architectures or ()]
-            if isinstance(source, nn.Module):
-                classes = [type(getattr(source, "get_base_model", lambda: source)())]
+            if own := _class_of(source):
+                classes = [own]
             kind = _generating(hf, config, classes)
             self._config, self._kind = config, kind or hf.AutoModel
         if kind is None:
@@ -64,11 +64,7 @@ class Skeleton:
     def whole(self, adapters: Mapping[str, Adapter] | None = None) -> Any:
         """Builds the model with all of its layers, and with its own adapters or else these."""
         adapters = self.adapters if adapters is None else adapters
-        with loading(self._config.model_type):
-            model = on_meta(self._kind, self._config, self.dtype)
-            for name, adapter in adapters.items():
-                _add_adapter(model, name, adapter, list(adapters))
-        return model
+        return _built(self._kind, self._config, self.dtype, adapters)
 
     def cut(self, depth: int, adapters: Mapping[str, Adapter]) -> tuple[Any, list[str]]:
         """Builds the model with only its first layers, and gives their paths too."""
@@ -106,8 +102,20 @@ def named_model(source: object, dtype: torch.dtype) -> Any:
     config, adapters = _configs_of(source)
     with loading(config.model_type) as hf:
         kind = getattr(hf, (config.architectures or ["AutoModel"])[0], hf.AutoModel)
-        if isinstance(source, nn.Module):
-            kind = type(getattr(source, "get_base_model", lambda: source)())
+    return _built(_class_of(source) or kind, config, dtype, adapters)
+
+
+def _class_of(source: object) -> type | None:
+    """Gives the class of a model, or of an adapter's base model. A name or a config has none."""
+    if not isinstance(source, nn.Module):
+        return None
+    return type(getattr(source, "get_base_model", lambda: source)())
+
+
+def _built(
+    kind: object, config: "PreTrainedConfig", dtype: torch.dtype, adapters: Mapping[str, Adapter]
+) -> Any:
+    with loading(config.model_type):
         model = on_meta(kind, config, dtype)
         for name, adapter in adapters.items():
             _add_adapter(model, name, adapter, list(adapters))
