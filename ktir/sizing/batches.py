@@ -1,36 +1,45 @@
 """The figures for a batch of sequences that all have one length."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from ktir.dialect.context import mlir_context
 from ktir.errors import Error
 from ktir.sizing.costs import Cost, Costs, weight_bytes
-from ktir.sizing.members import Member
-from ktir.sizing.result import Row
+from ktir.sizing.result import Row, Sizing
+from ktir.sizing.sweep import CONTEXT, Sweep, rows_for
 from ktir.support.collector import paused_collector
 from ktir.target import WATTS, Target
 
 if TYPE_CHECKING:
     from ktir.integrations.workload import Workload
 
-FIGURES = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms tokens_per_s
+_FIGURES = """memory_bytes weight_bytes state_bytes first_token_ms next_token_ms tokens_per_s
 sequences_per_s first_token_bound next_token_bound joules_per_token""".split()  # noqa: SIM905
 
 
-def sizer(members: Sequence[Member], tp_plan: object, target: Target) -> Callable[[Row], Row]:
-    """Gives the function that works out a row. Several models take turns on the same cards."""
+def size_batches(sweep: Sweep) -> Sizing:
+    """Sizes a fixed batch. Several models take turns on the same cards."""
+    from ktir.frontend.sharding import share_plan
+
+    members, target = sweep.members(), sweep.target
+    has_text = any(each.is_text for each in members)
+    if sweep.context and not has_text:
+        raise Error("context applies only to a Hugging Face model of text")
+    skeletons = [each.workloads.skeleton for each in members]
+    tp_plans = share_plan([each.model for each in skeletons], sweep.tp_plan)
 
     @cache
     def costs(number: int, format: str, cards: int) -> Costs:
-        return Costs(members[number].workloads.skeleton, cards, format, tp_plan, target)
+        return Costs(skeletons[number], cards, format, tp_plans[number], target)
 
     def of_member(number: int, row: Row) -> Row:
         member = members[number]
-        row = row | {"context": None if member.batch else row["context"]}
+        row = row | {"context": row["context"] if member.is_text else None}
         workload = member.workloads.serving(row["batch"], row["context"])
-        return batch_figures(workload, partial(costs, number, row["quantize"]), row, target)
+        return _batch_figures(workload, partial(costs, number, row["quantize"]), row, target)
 
     @paused_collector()
     def figures(row: Row) -> Row:
@@ -39,7 +48,11 @@ def sizer(members: Sequence[Member], tp_plan: object, target: Target) -> Callabl
         each = [{"name": x.name} | of_member(n, row) for n, x in enumerate(members)]
         return _together(each, row, target)
 
-    return figures
+    axes = sweep.axes(members[0].default_batch, CONTEXT if has_text else None)
+    with mlir_context():
+        rows = rows_for(axes, members, dict.fromkeys(_FIGURES), figures)
+        left_out = (x for each in members for x in each.workloads.left_out(sees_images=True))
+        return Sizing(rows, sweep.limits, tuple(left_out))
 
 
 def _together(members: list[Row], row: Row, target: Target) -> Row:
@@ -48,7 +61,7 @@ def _together(members: list[Row], row: Row, target: Target) -> Row:
     def total(name: str) -> float:
         return sum(each.get(name, 0) for each in members)
 
-    found: Row = {name: total(name) for name in FIGURES if name.endswith("_bytes")}
+    found: Row = {name: total(name) for name in _FIGURES if name.endswith("_bytes")}
     if found["memory_bytes"] > target.ddr_bytes:
         return found | {"reason": "memory", "models": members}
     for name in "first_token", "next_token":
@@ -59,10 +72,10 @@ def _together(members: list[Row], row: Row, target: Target) -> Row:
     return found | {"fits": True, "models": members}
 
 
-def batch_figures(
+def _batch_figures(
     workload: "Workload", costs_on: Callable[[int], Costs], row: Row, target: Target
 ) -> Row:
-    """`row` has the `cards`, the `batch` and the `context`, which only text has."""
+    """Gives one model's figures for the `cards`, the `batch` and the `context` in `row`."""
     costs = costs_on(row["cards"])
     first = [(costs.of(program), count) for program, count in workload.first.items()]
     if workload.image is not None:

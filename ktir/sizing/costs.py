@@ -1,4 +1,4 @@
-"""What a whole model's programs cost, from the plans of those of its skeleton."""
+"""What a whole model's programs cost, worked out from the plans of its skeleton."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from torch_mlir import ir
 from ktir.dialect.locations import source_of
 from ktir.dialect.schedule import Exchange, LayerCall, read_schedule
 from ktir.errors import UnsupportedError
-from ktir.report import build_report
+from ktir.report import Report, build_report
 from ktir.report.card import ResidentKey, collective_us, resident_buffers
 from ktir.runtime.planning import plan
 from ktir.runtime.settings import settings_for
@@ -42,6 +42,33 @@ def weight_bytes(costs: Iterable[Cost]) -> int:
     return sum({key: size for each in costs for key, size in each.weights.items()}.values())
 
 
+def unlimited(target: Target) -> Target:
+    """Gives the same card with room for any plan, so that what does not fit has figures too."""
+    return replace(target, ddr_bytes=1 << 50)
+
+
+def complete_report(module: ir.Operation) -> Report:
+    """Gives a plan's report, or raises if it leaves out work that runs on the host."""
+    report = build_report(module, (), str)
+    if left_out := report.totals()["left_out"]:
+        raise UnsupportedError(left_out)
+    return report
+
+
+def device_times(report: Report, repeats: Callable[[str], int] = lambda _: 1) -> dict[str, float]:
+    """Gives the microseconds of the ops that memory bounds, of the other ops, and of the gaps.
+
+    `repeats` says how many times the ops of the module at a path count.
+    """
+    times = {"memory": 0.0, "compute": 0.0}
+    launches: dict[int, int] = {}
+    for op in report.ops:
+        count = repeats(op.module)
+        launches[op.kernel] = min(launches.get(op.kernel, count), count)
+        times["memory" if op.memory_us >= op.compute_us else "compute"] += count * op.time_us
+    return times | {"launch gaps": sum(launches.values()) * report.target.launch_gap_ns / 1000}
+
+
 class Costs:
     """Plans each program once, for one number of cards and one format."""
 
@@ -53,10 +80,9 @@ class Costs:
         self._repeats: Callable[[str], int] = cache(skeleton.repeats)
         self._is_cache = skeleton.is_cache
         self._cards, self._target, self._known = cards, target, dict[ir.Operation, Cost]()
-        # On a card that is large enough, so that there is a figure for what does not fit.
         self._settings = settings_for(
             skeleton.model,
-            replace(target, ddr_bytes=1 << 50),
+            unlimited(target),
             cards=cards,
             tp_plan=tp_plan if cards > 1 else None,
             quantize=None if quantize == "none" else quantize,
@@ -67,25 +93,16 @@ class Costs:
         if traced not in self._known:
             with paused_collector():
                 stages = plan(traced.clone(ip=False).operation, self._settings)
-                self._known[traced] = self._read(stages["scratchpad"])
+                self._known[traced] = self._cost_of(stages["scratchpad"])
         return self._known[traced]
 
-    def _read(self, module: ir.Operation) -> Cost:
-        report = build_report(module, (), str)
-        if left_out := report.totals()["left_out"]:
-            raise UnsupportedError(left_out)
-        times = {"memory": 0.0, "compute": 0.0}
-        launches: dict[int, int] = {}
-        for op in report.ops:
-            repeats = self._repeats(op.module)
-            launches[op.kernel] = min(launches.get(op.kernel, repeats), repeats)
-            bound = "memory" if op.memory_us >= op.compute_us else "compute"
-            times[bound] += repeats * op.time_us
-        times["launch gaps"] = sum(launches.values()) * self._target.launch_gap_ns / 1000
+    def _cost_of(self, module: ir.Operation) -> Cost:
+        report = complete_report(module)
+        times = device_times(report, self._repeats)
         times["collectives"] = sum(self._collectives(module))
         weights, state = {}, Counter[str]()
         for key, size in resident_buffers(module, kinds=("weight", "buffer")).items():
-            # A cache that a step only reads, as that of an encoder's output, is of the first kind.
+            # A cache that a step only reads, such as an encoder's output, has the kind "weight".
             if caches := list(filter(self._is_cache, key.names)):
                 state[caches[0]] += size
             else:

@@ -1,25 +1,96 @@
 """The figures for a deployment under load, and the fewest replicas that meet the limits."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from math import floor
+from os import PathLike
 
 import numpy as np
 
-from ktir.sizing.load_result import meets
+from ktir.errors import Error
+from ktir.integrations.vllm import MAX_SEQUENCES
+from ktir.sizing.costs import Costs
+from ktir.sizing.load_result import LoadSizing, meets
+from ktir.sizing.members import language_model
 from ktir.sizing.result import Limits, Row
-from ktir.sizing.servers import Replica
-from ktir.sizing.traffic import Arrival, Poisson, Traffic, backlog
+from ktir.sizing.servers import Replica, Servers
+from ktir.sizing.sweep import Sweep, listed, rows_for
+from ktir.sizing.trace_file import read_trace
+from ktir.sizing.traffic import Arrival, Poisson, Trace, Traffic, backlog
 from ktir.target import WATTS, Target
 
 PERCENTILES = 50, 90, 99
 MOST_REPLICAS = 4096
-FIGURES = (
+_MOST_TOKENS = 10**8
+_POISSON = {"prompt": 1024, "output": 64, "requests": 200, "seed": 0}
+_FIGURES = (
     *(f"{name}_token_p{n}_ms" for name in ("first", "next") for n in PERCENTILES),
     *("max_rate", "tokens_per_s", "joules_per_token", "busy_ms"),
     *("memory_bytes", "weight_bytes", "state_bytes"),
 )
+
+
+def size_under_load(
+    sweep: Sweep, rate: object, trace: object, poisson: Mapping[str, int]
+) -> LoadSizing:
+    """Sizes servers for the requests in `trace`, or else for those that `poisson` describes."""
+    traffic = _poisson(poisson) if trace is None else _trace(trace)
+    axes = {"rate": _rates(rate, traffic)} | sweep.axes(MAX_SEQUENCES, traffic.longest)
+    if sweep.context and traffic.longest > min(sweep.context):
+        raise Error(f"the context must hold the longest request, of {traffic.longest:,} tokens")
+    members, target = sweep.members(), sweep.target
+    servers = Servers(language_model(members), target)
+    if sweep.dtype is None and servers.default_dtype != members[0].dtype:
+        members = replace(sweep, dtype=servers.default_dtype).members()
+        servers = Servers(language_model(members), target)
+    workloads = language_model(members)
+
+    @cache
+    def costs(cards: int, quantize: str) -> Costs:
+        return Costs(workloads.skeleton, cards, quantize, sweep.tp_plan, target)
+
+    @cache
+    def deployment(cards: int, batch: int, context: int, quantize: str) -> Deployment:
+        replica = servers.replica(cards, batch, context, costs(cards, quantize))
+        return Deployment(replica, traffic, cards, batch)
+
+    def figures(row: Row) -> Row:
+        chosen = deployment(row["cards"], row["batch"], row["context"], row["quantize"])
+        return chosen.figures(row["rate"], sweep.limits, target)
+
+    blank = {"replicas": 1, "sustained": False} | dict.fromkeys(_FIGURES)
+    rows = rows_for(axes, members, blank, figures)
+    return LoadSizing(rows, sweep.limits, tuple(workloads.left_out(sees_images=False)))
+
+
+def _trace(path: object) -> Trace:
+    if not isinstance(path, str | PathLike):
+        raise Error(f"trace must be the path of a CSV file, but is {path!r}")
+    return read_trace(path)
+
+
+def _poisson(given: Mapping[str, int]) -> Poisson:
+    for name, value in given.items():
+        least = 0 if name == "seed" else 1
+        if type(value) is not int or value < least:
+            raise Error(f"{name} must be a whole number of at least {least}, but is {value!r}")
+    traffic = Poisson(*{**_POISSON, **given}.values())
+    if (tokens := traffic.count * traffic.longest) > _MOST_TOKENS:
+        raise Error(f"the requests have {tokens:,} tokens, but at most {_MOST_TOKENS:,} can be run")
+    return traffic
+
+
+def _rates(values: object, traffic: Traffic) -> list[float | None]:
+    if values is None:
+        return [traffic.rate]
+    rates = listed(values)
+    if not rates or not all(isinstance(x, int | float) and 1e-6 <= x <= 1e9 for x in rates):
+        raise Error(f"rate must be numbers from 0.000001 to 1,000,000,000, but is {values!r}")
+    if isinstance(traffic, Trace) and traffic.rate is None:
+        raise Error("the trace's requests all come at once, so it cannot be given a rate")
+    return list(dict.fromkeys(map(float, rates)))
 
 
 class Deployment:
@@ -29,7 +100,7 @@ class Deployment:
         self._replica, self._traffic, self._cards, self._batch = replica, traffic, cards, batch
 
     def figures(self, rate: float | None, limits: Limits, target: Target) -> Row:
-        """They are those of one replica, unless more would meet limits that one does not."""
+        """Gives the figures of one replica, unless more would meet limits that one does not."""
         row, replicas = cache(lambda count: self._row(rate, count)), 1
         capacity = self._capacity
         if self._replica.memory()["memory_bytes"] <= target.ddr_bytes:
@@ -81,7 +152,7 @@ def _percentiles(arrivals: Sequence[Arrival], stamps: Sequence[Sequence[float]])
 
 
 def _named(name: str, seconds: Sequence[float]) -> Iterable[tuple[str, float]]:
-    """Each is a time that some request had, so that a few requests hide no slow one."""
+    """Gives the percentiles. None is interpolated, so a short run cannot hide a slow request."""
     for n in PERCENTILES if seconds else ():
         yield f"{name}_token_p{n}_ms", 1000 * float(np.percentile(seconds, n, method="higher"))
 

@@ -1,9 +1,10 @@
 """The kinds of model that `ktir.size` takes, each opened as something that traces its programs."""
 
+from collections.abc import Sequence
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ktir.errors import Error
+from ktir.errors import Error, UnsupportedError
 from ktir.support.collector import paused_collector
 from ktir.support.plugins import FACTORY
 
@@ -18,11 +19,12 @@ class Member(NamedTuple):
     name: str
     workloads: "Workloads | Calls"
     dtype: str
-    batch: int | None = None
-    """The size of its example's batch. A model of text has none, and takes a context instead."""
+    is_text: bool
+    """Whether it is a Hugging Face model of text. Only such a model has a context."""
+    default_batch: int = 1
 
     def format(self, quantize: str) -> str:
-        """Names what its linear layers are held in."""
+        """Names the formats that its linear layers are held in."""
         if (own := self.workloads.skeleton.format) and quantize == "int4":
             own = own.replace("int4 widened to float16", "int4")  # it keeps its own 4 bits
         formats = dict.fromkeys(x for x in (own, quantize) if x and x != "none")
@@ -31,6 +33,7 @@ class Member(NamedTuple):
 
 @paused_collector()
 def member_of(model: object, cache_dtype: str | None, dtype: str | None) -> Member:
+    """Opens anything that `ktir.size` takes as one model."""
     from ktir.frontend import sources
     from ktir.integrations.workload import Calls
 
@@ -44,7 +47,7 @@ def member_of(model: object, cache_dtype: str | None, dtype: str | None) -> Memb
 
         found = workloads_of(model, cache_dtype, dtype or "float16")
         name = name or getattr(model, "config", model).model_type  # type: ignore[attr-defined]
-        return Member(name, found, dtype or "float16", 1 if isinstance(found, Calls) else None)
+        return Member(name, found, dtype or "float16", is_text=not isinstance(found, Calls))
     elif made := sources.example_in(sources.made_by(model)):
         example = made
     else:
@@ -53,4 +56,12 @@ def member_of(model: object, cache_dtype: str | None, dtype: str | None) -> Memb
             f"function that gives one, or a list of these; it is a {type(model).__name__}"
         )
     calls = Calls(example, dtype)
-    return Member(name or type(example.model).__name__, calls, calls.dtype, calls.batch)
+    name = name or type(example.model).__name__
+    return Member(name, calls, calls.dtype, is_text=False, default_batch=calls.batch)
+
+
+def language_model(members: Sequence[Member]) -> "Workloads":
+    """Gives the one model of text that can be sized under load or for training, or raises."""
+    if len(members) > 1 or not members[0].is_text:
+        raise UnsupportedError("a rate, a trace or training needs one Hugging Face model of text")
+    return cast("Workloads", members[0].workloads)

@@ -55,7 +55,7 @@ class Servers:
     def __init__(self, workloads: "Workloads", target: Target) -> None:
         if not workloads.decodes or workloads.model.config.is_encoder_decoder:
             raise UnsupportedError("only a decoder can be sized under load; leave out the rate")
-        if workloads.skeleton.adapters:
+        if workloads.skeleton.blueprint.adapters:
             raise UnsupportedError("a server takes no adapter, so size its base model under load")
         import_vllm_quietly()
         self._workloads, self._target = workloads, target

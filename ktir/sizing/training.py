@@ -5,27 +5,28 @@ the whole one. The peak of the other memory does not, since it may move from the
 So each of those two peaks is extended by itself, and the higher is taken afterwards.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from ktir.dialect.host_program import CopyBack, CopyOut, host_program
 from ktir.dialect.locations import is_backward
 from ktir.dialect.schedule import Buffer, Exchange, Kernel, Schedule, read_schedule
-from ktir.errors import UnsupportedError
-from ktir.report import build_report
+from ktir.errors import Error
+from ktir.sizing.costs import complete_report, device_times, unlimited
+from ktir.sizing.members import language_model
 from ktir.sizing.result import Row
+from ktir.sizing.sweep import CONTEXT, Sweep, counts, listed, rows_for
+from ktir.sizing.training_result import METHODS, TrainingSizing
 from ktir.support.collector import paused_collector
 from ktir.target import WATTS, Target
 
 if TYPE_CHECKING:
     from ktir.integrations.hugging_face.tuning import Planned, Tuning
-    from ktir.integrations.hugging_face.workloads import Workloads
 
-FIGURES = """memory_bytes weight_bytes state_bytes activation_bytes step_ms tokens_per_s step_bound
-joules_per_token""".split()  # noqa: SIM905
+_FIGURES = """memory_bytes weight_bytes state_bytes activation_bytes step_ms tokens_per_s
+step_bound joules_per_token""".split()  # noqa: SIM905
 
 Figures = Mapping[str, float]
 
@@ -40,28 +41,45 @@ class _Step(NamedTuple):
     """The bytes between those buffers, which the allocator could not fill."""
 
 
-def sizer(
-    workloads: "Workloads", given: Mapping[str, Any], tp_plan: object, target: Target
-) -> Callable[[Row], Row]:
-    """Gives a function from a combination to its figures. `given` are the options of training."""
-    from ktir.integrations.hugging_face.tuning import Tuning
+def size_training(
+    sweep: Sweep,
+    train: object,
+    replicas: object = 1,
+    accumulate: int = 1,
+    lora_rank: int = 16,
+    checkpointing: bool = False,
+) -> TrainingSizing:
+    """Sizes a step of fine-tuning by each of the methods in `train`."""
+    methods = listed([*METHODS] if train is True else train)
+    if not all(isinstance(each, str) and each in METHODS for each in methods):
+        raise Error(f"train must be {' or '.join(METHODS)}, or a list of them, but is {train!r}")
+    if sweep.quantize != ["none"]:
+        raise Error("quantize does not apply to training")
+    for name, value in ("accumulate", accumulate), ("lora_rank", lora_rank):
+        if type(value) is not int or value < 1:
+            raise Error(f"{name} must be a positive whole number, but is {value!r}")
+    if type(checkpointing) is not bool:
+        raise Error(f"checkpointing must be True or False, but is {checkpointing!r}")
+    axes = {"train": methods, "replicas": counts("replicas", replicas)} | sweep.axes(1, CONTEXT)
+    members, target = sweep.members(), sweep.target
+    workloads = language_model(members)
 
     @paused_collector()
     def figures(row: Row) -> Row:
+        from ktir.integrations.hugging_face.tuning import Tuning
+
         workloads.require_positions(row["context"])
-        tuning = Tuning(
-            workloads.skeleton, row["train"], given["lora_rank"], given["checkpointing"]
-        )
+        tuning = Tuning(workloads.skeleton, row["train"], lora_rank, checkpointing)
         options = {name: row[name] for name in ("cards", "replicas")} | {
-            "accumulate": given["accumulate"],
-            "tp_plan": tp_plan if row["cards"] > 1 else None,
-            # The card is large enough that there is a figure for what does not fit.
-            "target": replace(target, ddr_bytes=1 << 50),
+            "accumulate": accumulate,
+            "tp_plan": sweep.tp_plan if row["cards"] > 1 else None,
+            "target": unlimited(target),
         }
         plans = (tuning.plan(n, row["batch"], row["context"], options) for n in tuning.depths)
-        return _figures(tuning, list(map(_read, plans)), row, target)
+        return _figures(tuning, list(map(_step_of, plans)), row, target)
 
-    return figures
+    rows = rows_for(axes, members, dict.fromkeys(_FIGURES), figures)
+    return TrainingSizing(rows, {}, tuple(workloads.left_out(sees_images=False)))
 
 
 def _figures(tuning: "Tuning", steps: list[_Step], row: Row, target: Target) -> Row:
@@ -88,14 +106,10 @@ def _figures(tuning: "Tuning", steps: list[_Step], row: Row, target: Target) -> 
     }
 
 
-def _read(planned: "Planned") -> _Step:
-    report = build_report(planned.module, (), str)
-    if left_out := report.totals()["left_out"]:
-        raise UnsupportedError(left_out)
-    card, gaps = report.card, report.kernels * report.target.launch_gap_ns / 1000
-    times = {"memory": 0.0, "compute": 0.0, "launch gaps": gaps, "collectives": card.collective_us}
-    for op in report.ops:
-        times["memory" if op.memory_us >= op.compute_us else "compute"] += op.time_us
+def _step_of(planned: "Planned") -> _Step:
+    report = complete_report(planned.module)
+    card = report.card
+    times = device_times(report) | {"collectives": card.collective_us}
     held = {"weight_bytes": card.weight_bytes, "state_bytes": card.state_bytes}
     in_use = _in_use(read_schedule(planned.module).as_run(), planned.first_layer)
     return _Step(times, held, in_use, card.memory_bytes - sum(held.values()) - max(in_use.values()))
@@ -118,7 +132,7 @@ def _in_use(schedule: Schedule, first_layer: str) -> Figures:
     for buffer in (x for x in last if not (x.resident or x.memory.in_lx)):
         changes[made.get(buffer, 0)] += buffer.size
         changes[last[buffer] + 1] -= buffer.size
-    alive = list(accumulate(changes[n] for n in range(len(modules))))
+    alive = list(itertools.accumulate(changes[n] for n in range(len(modules))))
     late = (n for n, x in enumerate(modules) if is_backward(x) and x.startswith(f"{first_layer}."))
     turn = next(late, 0)
     return {"early": max(alive[:turn], default=0), "late": max(alive[turn:])}

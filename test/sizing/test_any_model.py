@@ -1,6 +1,7 @@
 """`ktir.size` for models that do not generate text, and for several on one card."""
 
 import json
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,22 @@ def test_models_share_a_card():
     assert row["tokens_per_s"] == large["tokens_per_s"]
     tight = ktir.Target(ddr_bytes=large["memory_bytes"] + 128)
     assert ktir.size(models, 1, 2, 64, target=tight).rows[0]["reason"] == "memory"
+
+
+def test_each_model_in_a_list_takes_the_patterns_that_match_it():
+    def block(first, second):
+        layers = OrderedDict({first: nn.Linear(128, 256), second: nn.Linear(256, 128)})
+        return nn.Sequential(layers).half(), torch.ones(4, 128).half()
+
+    models = [block("up", "down"), block("wide", "narrow"), block("a", "b")]
+    plans = [{"up": "colwise"}, {"wide": "rowwise", "narrow": "colwise"}, None]
+    (row,) = ktir.size(models, cards=2, tp_plan=plans[0] | plans[1]).rows
+    for found, model, plan in zip(row["models"], models, plans, strict=True):
+        (alone,) = ktir.size(model, cards=2, tp_plan=plan).rows
+        assert all(found[name] == alone[name] for name in ("first_token_ms", "weight_bytes"))
+    assert row["models"][1]["first_token_ms"] > row["models"][2]["first_token_ms"]
+    (row,) = ktir.size(models, cards=2, tp_plan=plans[0] | {"typo": "rowwise"}).rows
+    assert "'typo', which matches no module" in row["reason"]
 
 
 def test_the_command_takes_factories(capsys, tmp_path):

@@ -7,7 +7,7 @@ import ktir
 from helpers.browser import Document, drawn, in_browser
 from helpers.decoders import decoder, prompts
 from ktir.dialect.context import mlir_context
-from ktir.integrations.hugging_face.workloads import Workloads
+from ktir.integrations.hugging_face.workloads import workloads_of
 from ktir.sizing.costs import Costs
 from ktir.tools import cli
 
@@ -55,7 +55,7 @@ def test_a_sliding_layer_has_room_for_its_window_and_a_chunk():
 
 def test_a_context_of_an_odd_length_decodes_no_slower_than_a_longer_one():
     config = hf.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8)
-    steps = Workloads(config, None)
+    steps = workloads_of(config, None, "float16")
     with mlir_context():
         costs = Costs(steps.skeleton, 1, "none", None, ktir.Target())
         odd, longer = (costs.of(steps.serving(32, n).next).ms for n in (1216, 2048))

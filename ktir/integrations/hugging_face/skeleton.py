@@ -26,6 +26,35 @@ class Adapter(NamedTuple):
     """The type of the adapter's weights. PEFT widens them as it loads them, unless told not to."""
 
 
+class Blueprint:
+    """All that is needed to build a model on `meta`: its config, its class and its adapters."""
+
+    def __init__(self, source: object, dtype: torch.dtype) -> None:
+        """`source` is a name, a folder, a config or a model. It may be a PEFT adapter."""
+        self.config, self.adapters = _configs_of(source)
+        self.dtype, config, own = dtype, self.config, _class_of(source)
+        with loading(config.model_type) as hf:
+            classes = [own] if own else [getattr(hf, x, None) for x in config.architectures or ()]
+            named = next(iter(classes), None) or hf.AutoModel
+            headless = hf.AutoModel if type(config) in hf.MODEL_MAPPING else named
+            generating = _generating(hf, config, classes)
+            self.generates = generating is not None
+            self.is_text = _is_text(config, generating or headless, self.generates)
+        # An encoder of text is sized without its head, and a model of images or sound with it.
+        self._kind = (generating or headless) if self.is_text else named
+        if self.is_text and not self.generates:
+            config.use_cache = False
+
+    def build(self, adapters: Mapping[str, Adapter] | None = None) -> Any:
+        """Builds the model with all of its layers, and with its own adapters or else these."""
+        adapters = self.adapters if adapters is None else adapters
+        with loading(self.config.model_type):
+            model = on_meta(self._kind, self.config, self.dtype)
+            for name, adapter in adapters.items():
+                _add_adapter(model, name, adapter, list(adapters))
+        return model
+
+
 class Skeleton:
     """A model on `meta`, which ends as soon as it has two layers of each kind.
 
@@ -33,23 +62,13 @@ class Skeleton:
     the later ones: of 40 equal layers, the first counts once and the second 39 times.
     """
 
-    def __init__(self, source: object, dtype: torch.dtype = torch.float16) -> None:
-        """`source` is a name, a folder, a config or a model. It may be a PEFT adapter."""
-        config, self.adapters = _configs_of(source)
-        self.dtype = dtype
-        with loading(config.model_type) as hf:
-            classes = [getattr(hf, name, None) for name in config.architectures or ()]
-            if own := _class_of(source):
-                classes = [own]
-            kind = _generating(hf, config, classes)
-            self._config, self._kind = config, kind or hf.AutoModel
-        if kind is None:
-            config.use_cache = False
-        self.model, self.generates = self.whole(), kind is not None
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self.generates = blueprint, blueprint.generates
+        self.model = blueprint.build()
         self.format = _format_of(self.model)
         self.core = self._core_of(self.model)
         """The part that has the layers."""
-        text = copy.deepcopy(config).get_text_config(decoder=self.generates or None)
+        text = copy.deepcopy(blueprint.config).get_text_config(decoder=self.generates or None)
         count = getattr(text, "num_decoder_layers", None) or getattr(text, "num_hidden_layers", 0)
         self._depth, types = count, getattr(text, "layer_types", None)
         self.kinds: list[Hashable] = [
@@ -61,14 +80,9 @@ class Skeleton:
         paths = self._shorten(self.model, max(self._counts, default=0) + 1)
         self._numbers = {f"{path}.": number for number, path in enumerate(paths)}
 
-    def whole(self, adapters: Mapping[str, Adapter] | None = None) -> Any:
-        """Builds the model with all of its layers, and with its own adapters or else these."""
-        adapters = self.adapters if adapters is None else adapters
-        return _built(self._kind, self._config, self.dtype, adapters)
-
     def cut(self, depth: int, adapters: Mapping[str, Adapter]) -> tuple[Any, list[str]]:
         """Builds the model with only its first layers, and gives their paths too."""
-        return (model := self.whole(adapters)), self._shorten(model, depth)
+        return (model := self.blueprint.build(adapters)), self._shorten(model, depth)
 
     def _core_of(self, model: Any) -> Any:
         return model.get_decoder() if self.generates else model
@@ -97,14 +111,6 @@ class Skeleton:
         )
 
 
-def named_model(source: object, dtype: torch.dtype) -> Any:
-    """Builds a whole model on `meta`, of the class that it has or that its config names."""
-    config, adapters = _configs_of(source)
-    with loading(config.model_type) as hf:
-        kind = getattr(hf, (config.architectures or ["AutoModel"])[0], hf.AutoModel)
-    return _built(_class_of(source) or kind, config, dtype, adapters)
-
-
 def _class_of(source: object) -> type | None:
     """Gives the class of a model, or of an adapter's base model. A name or a config has none."""
     if not isinstance(source, nn.Module):
@@ -112,14 +118,15 @@ def _class_of(source: object) -> type | None:
     return type(getattr(source, "get_base_model", lambda: source)())
 
 
-def _built(
-    kind: object, config: "PreTrainedConfig", dtype: torch.dtype, adapters: Mapping[str, Adapter]
-) -> Any:
-    with loading(config.model_type):
-        model = on_meta(kind, config, dtype)
-        for name, adapter in adapters.items():
-            _add_adapter(model, name, adapter, list(adapters))
-    return model
+def _is_text(config: "PreTrainedConfig", kind: Any, generates: bool) -> bool:
+    """Tells whether a model of this class or auto class generates text, or encodes only text."""
+    if config.is_encoder_decoder:
+        return generates
+    if (mapping := getattr(kind, "_model_mapping", None)) is not None:
+        found = mapping.get(type(config), None)
+        kind = found[0] if isinstance(found, tuple) else found
+    takes_tokens = getattr(kind, "main_input_name", None) == "input_ids"
+    return takes_tokens and (generates or config.get_text_config() is config)
 
 
 def _stand_ins(kinds: list[Hashable]) -> list[int]:

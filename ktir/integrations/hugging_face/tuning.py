@@ -32,7 +32,8 @@ class Tuning:
         if skeleton.model.main_input_name != "input_ids" or skeleton.format:
             raise UnsupportedError("only a text model that is not quantised can be sized to train")
         self._skeleton, self._checkpointing = skeleton, checkpointing
-        self._adapters = skeleton.adapters or _lora(rank, skeleton) if method == "lora" else {}
+        own = skeleton.blueprint.adapters
+        self._adapters = own or _lora(rank, skeleton) if method == "lora" else {}
         self.depth, self.depths = len(skeleton.kinds), _depths(skeleton.kinds)
 
     def plan(self, depth: int, batch: int, length: int, options: Mapping[str, Any]) -> Planned:
@@ -70,7 +71,8 @@ def _lora(rank: int, skeleton: Skeleton) -> dict[str, Adapter]:
         path for path, x in skeleton.core.named_modules() if isinstance(x, nn.Linear | Conv1D)
     )
     names = {path.rpartition(".")[2] for path in layers}
-    return {"default": Adapter(LoraConfig(r=rank, target_modules=sorted(names)), skeleton.dtype)}
+    config = LoraConfig(r=rank, target_modules=sorted(names))
+    return {"default": Adapter(config, skeleton.blueprint.dtype)}
 
 
 def _depths(kinds: Sequence[Hashable]) -> tuple[int, ...]:

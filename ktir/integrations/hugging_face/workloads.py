@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from math import prod
@@ -27,7 +26,7 @@ from ktir.integrations.hugging_face.media import Media, Tower
 from ktir.integrations.hugging_face.paged_model import PagedModel
 from ktir.integrations.hugging_face.pages import LONG_CHUNK, SHORT_CHUNK, Group, Step
 from ktir.integrations.hugging_face.rotary import fixed_length
-from ktir.integrations.hugging_face.skeleton import Skeleton, named_model
+from ktir.integrations.hugging_face.skeleton import Blueprint, Skeleton
 from ktir.integrations.hugging_face.stand_in import generator_of
 from ktir.integrations.hugging_face.storage import require_cache_dtype
 from ktir.integrations.workload import Calls, Traced, Workload
@@ -45,15 +44,13 @@ _CAPTION = 16
 """The tokens of the text that a model such as CLIP gets beside each image."""
 
 
-class NotText(UnsupportedError):
-    """A model neither generates text nor encodes it."""
-
-
 def workloads_of(source: object, cache_dtype: str | None, dtype: str) -> "Workloads | Calls":
-    """A model of images, sound or series is called once, on inputs of the size in its config."""
-    with suppress(NotText):
-        return Workloads(source, cache_dtype, dtype)
-    model = named_model(source, getattr(torch, dtype))
+    """Opens a model for sizing. One of images, sound or series gets inputs as its config says."""
+    require_cache_dtype(cache_dtype)
+    blueprint = Blueprint(source, getattr(torch, dtype))
+    if blueprint.is_text:
+        return Workloads(Skeleton(blueprint), cache_dtype)
+    model = blueprint.build()
     if not (inputs := random_inputs(model, model.dtype, 1, _CAPTION)):
         raise UnsupportedError(
             f"the config does not give the size of {model.main_input_name}; "
@@ -63,18 +60,13 @@ def workloads_of(source: object, cache_dtype: str | None, dtype: str) -> "Worklo
 
 
 class Workloads:
-    """Traces a model's programs, each of them once."""
+    """Traces the programs of a model of text, each of them once."""
 
-    def __init__(self, source: object, cache_dtype: str | None, dtype: str = "float16") -> None:
-        require_cache_dtype(cache_dtype)
-        self.skeleton, self._cache_dtype = Skeleton(source, getattr(torch, dtype)), cache_dtype
+    def __init__(self, skeleton: Skeleton, cache_dtype: str | None) -> None:
+        self.skeleton, self._cache_dtype = skeleton, cache_dtype
         self._options = {"cache_dtype": cache_dtype, "target": _ROOMY}
-        self.model = model = self.skeleton.model
-        self.decodes, config = self.skeleton.generates, model.config
-        text = config.get_text_config()
-        is_text = model.main_input_name == "input_ids" and (self.decodes or text is config)
-        if not (self.decodes if config.is_encoder_decoder else is_text):
-            raise NotText("the model neither generates text nor encodes it")
+        self.model = model = skeleton.model
+        self.decodes, text = skeleton.generates, model.config.get_text_config()
         self._positions = getattr(text, "max_position_embeddings", None)
         self._positions = self._positions or getattr(text, "max_target_positions", None)
         tables = (x for x in self.skeleton.core.modules() if isinstance(x, nn.Embedding))
@@ -116,7 +108,7 @@ class Workloads:
     def whole_paged(self, max_length: int, max_batch: int) -> PagedModel:
         """Gives the model with all of its layers, from which a server lays its cache out."""
         self.require_positions(max_length)
-        return PagedModel(self.skeleton.whole(), max_length, max_batch, self._options)
+        return PagedModel(self.skeleton.blueprint.build(), max_length, max_batch, self._options)
 
     def served(
         self, max_length: int, max_batch: int, groups: Sequence[Group], pages: int, page: int
