@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -139,4 +140,6 @@ def _config_for(paged: PagedModel) -> VllmConfig:
             worker_cls=f"{__name__}.{ClockWorker.__name__}",
             max_model_len=paged.batching.max_length,
             max_num_seqs=paged.batching.max_batch,
+            # Each engine sets the level anew, so a real server that starts later logs as usual.
+            log_level=os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL").upper(),
         ).create_engine_config()

@@ -1,6 +1,7 @@
 """`ktir size --rate`, which runs vLLM's scheduler on a virtual clock."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -154,6 +155,14 @@ def test_the_page_plots_latency_against_load(sizing, tmp_path):
     }
     assert counts == {"svg": 2, "polyline": 2, "circle": 6, "tr": 4, "script": 0}
     assert "<script>alert(1)" in document.text and "requests a second" in document.text
+
+
+def test_it_keeps_vllm_quiet_but_a_later_engine_logs(start, monkeypatch):
+    monkeypatch.delenv("VLLM_LOGGING_LEVEL", raising=False)
+    ktir.size(CONFIG, cards=1, rate=1, **LOAD)
+    assert not logging.getLogger("vllm").isEnabledFor(logging.ERROR)
+    start(decoder("llama", num_hidden_layers=1), {}, max_model_len=64)
+    assert logging.getLogger("vllm").isEnabledFor(logging.INFO)
 
 
 def test_the_command(tmp_path, capsys):
