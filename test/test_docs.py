@@ -143,7 +143,7 @@ def flags_of(parser):
 
 
 def test_every_flag_status_and_limit_is_documented():
-    text = (ROOT / "docs/cli.md").read_text()
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("cli.md", "sizing.md"))
     flags = {flag for tool in TOOLS.values() for flag in flags_of(tool.build_parser())}
     assert flags - set(re.findall(r"`(--?[\w-]+)", text)) == {"-h", "--help", "--version"}
     assert all(f"| {status.value} |" in text for status in Status)
