@@ -107,6 +107,7 @@ def read_function(function: ir.Operation) -> AtenFunction:
 
 
 def _read_block(block: ir.Block, inside: Sequence[ir.Operation]) -> AtenFunction:
+    """Reads torch-dialect ops as calls. Constants and lists become plain Python values."""
     layers: dict[str, AtenFunction] = {}
     values: dict[ir.Value, Any] = {v: Slot(*host_info(v.type)) for v in block.arguments}
     arguments, calls = list(values.values()), []

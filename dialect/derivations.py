@@ -24,7 +24,7 @@ class Derivation(NamedTuple):
 
 
 def derivations_of(module: ir.Operation) -> dict[ir.Value, Derivation]:
-    """For the arguments, the literals, and the results of load-time calls on those."""
+    """Says how each argument, literal and result of a load-time call on those is derived."""
     main, known = main_of(module), functions(module)
     found = {x: Derivation(str(x.type), (n,)) for n, x in enumerate(body(main).arguments)}
     for op in ops_in(main):

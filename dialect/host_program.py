@@ -34,7 +34,7 @@ class CopyOut(NamedTuple):
 
 
 class CopyBack(NamedTuple):
-    """With `dim`, only the `rows` or the `range` along it have changed."""
+    """A copy of written state to the host. With `dim`, only its `rows` or `range` have changed."""
 
     copy: Copy
     dim: int | None

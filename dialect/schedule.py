@@ -78,7 +78,7 @@ class Group:
 
     @cached_property
     def ops(self) -> tuple[DeviceOp, ...]:
-        """In order, those inside loops included."""
+        """Gives the device ops in order, including those inside loops."""
         return tuple(op for x in self.body for op in (x.ops if isinstance(x, Group) else [x]))
 
 

@@ -44,7 +44,7 @@ def _holds_moments(value: ir.Value) -> bool:
 
 
 def _stored(tensor: TensorInfo) -> TensorInfo:
-    """Without what is known of its padding, which a write may spoil."""
+    """Drops what is known of a tensor's padding, which a write may spoil."""
     return tensor._replace(layout=tensor.layout and replace(tensor.layout, padding=()))
 
 
@@ -74,6 +74,7 @@ def _verify_compute(compute: Compute, tensors: tuple[TensorInfo, ...], into: boo
 
 
 def _verify_loops(compute: Compute) -> None:
+    """Checks that an op's loops play the roles that its OpFunc allows."""
     opfunc, reduced = compute.opfunc, compute.reduced
     scatters = any(subscript.indirect for subscript in compute.result)
     written = {*loops_of(compute.result), *(loops_of(compute.index or ()) if scatters else ())}

@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from importlib.metadata import version
 from math import inf
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -24,6 +25,7 @@ _COMMANDS = {
     "report": "print a model's modelled cost, and write it as a page",
 }
 _TARGET_HELP = "a JSON file of ktir.Target's fields, or torch-spyre for its gaps between launches"
+_TP_PLAN_HELP = 'how the cards divide the layers, as in \'{"*.up_proj": "colwise"}\''
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -83,7 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_sizing(commands.add_parser("size", help=text, description=text))
     text = "find which unconfirmed readings of the back end hold on a card, and time kernels on it"
     add = commands.add_parser("probe", help=text, description=text).add_argument
-    add("--runtime", choices=RUNTIMES, default=RUNTIMES[0], help=f"({RUNTIMES[0]})")
+    add("--runtime", choices=RUNTIMES, default=RUNTIMES[0], help=f"where to run ({RUNTIMES[0]})")
     add("-o", "--output", metavar="FILE", help="time kernels too, and write their times as CSV")
     add("--target", metavar="FILE", help="the card whose times the interpreter models")
     add("--json", action="store_true", help="print one JSON object")
@@ -94,31 +96,35 @@ def _add_sizing(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     kinds = "a Hugging Face name, folder, config.json or PEFT adapter, FILE.py:FACTORY or FILE.pt2"
     add("model", nargs="+", metavar="MODEL", help=f"{kinds}; several share the cards")
-    add("--cards", type=_counts, default="1,2,4,8", metavar="N,...", help="(1,2,4,8)")
-    add("--batch", type=_counts, metavar="N,...", help="(1, or under load at most 8)")
-    add("--context", type=_counts, metavar="N,...", help="(2048, or the longest request)")
+    counts: dict[str, Any] = {"type": _counts, "metavar": "N,..."}
+    count: dict[str, Any] = {"type": _count, "metavar": "N"}
+    add("--cards", **counts, default="1,2,4,8", help="cards that divide the model (1,2,4,8)")
+    add("--batch", **counts, help="sequences served at once (1; under load, up to 8)")
+    add("--context", **counts, help="tokens in a sequence (2048; under load, the longest request)")
     add("--quantize", type=_words, default="none", metavar="NAME,...", help="none, int8, fp8, int4")
-    add("--dtype", metavar="NAME", help="(float16, or under load as for `ktir serve`)")
+    add("--dtype", metavar="NAME", help="the model's type (float16; under load, as `serve` has it)")
     add("--cache-dtype", choices=("fp8",), help="keep keys and values in 8 bits")
     add("--first-token-ms", type=_threshold, metavar="MS", help="the longest wait for a reply")
     add("--next-token-ms", type=_threshold, metavar="MS", help="the longest gap between tokens")
-    add("--tp-plan", type=_json, metavar="JSON", help="for a model with no plan of its own")
+    add("--tp-plan", type=_json, metavar="JSON", help=_TP_PLAN_HELP)
     add("--target", metavar="FILE", help=_TARGET_HELP)
     add("-o", dest="page", metavar="FILE", help="write a page with plots")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("under load, which needs vLLM").add_argument
     add("--rate", type=_rates, metavar="R,...", help="requests a second")
-    add("--prompt", type=_count, metavar="N", help="the tokens in each request (1024)")
-    add("--output", type=_count, metavar="N", help="the tokens in each answer (64)")
-    add("--requests", type=_count, metavar="N", help="how many one replica gets (200)")
-    add("--seed", type=int, metavar="N", help="that of their times (0)")
+    add("--prompt", **count, help="the tokens in each request (1024)")
+    add("--output", **count, help="the tokens in each answer (64)")
+    add("--requests", **count, help="how many requests each replica gets (200)")
+    add("--seed", type=int, metavar="N", help="the seed for the times of the requests (0)")
     add("--trace", metavar="FILE", help="requests in CSV, with the columns time, prompt and output")
     add = parser.add_argument_group("fine-tuning").add_argument
-    add("--train", type=_words, nargs="?", const=True, metavar="HOW,...", help="(full,lora)")
-    add("--replicas", type=_counts, metavar="N,...", help="copies that divide the batch (1)")
-    add("--accumulate", type=_count, metavar="N", help="the steps in one update (1)")
-    add("--lora-rank", type=_count, metavar="N", help="of adapters on every linear layer (16)")
-    add("--checkpointing", action="store_true", default=None, help="recompute each layer")
+    text = "size fine-tuning of all weights (full) or of adapters (lora); alone, it sizes both"
+    add("--train", type=_words, nargs="?", const=True, metavar="HOW,...", help=text)
+    add("--replicas", **counts, help="copies of the model that divide the batch (1)")
+    add("--accumulate", **count, help="the steps in one update (1)")
+    add("--lora-rank", **count, help="the rank of the adapter on each linear layer (16)")
+    text = "work out each layer's activations again in the backward pass"
+    add("--checkpointing", action="store_true", default=None, help=text)
 
 
 def _shared_flags() -> shell.Parser:
@@ -143,8 +149,9 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compiling")
     _add_plain_options(group)
     add = group.add_argument
-    add("--dtype", choices=("float16", "bfloat16", "float32"), help="(Hugging Face: float16)")
-    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="define passes")
+    text = "compile in this type (the model's own, or float16 for a Hugging Face model)"
+    add("--dtype", choices=("float16", "bfloat16", "float32"), help=text)
+    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="a file of passes")
     add("--passes", metavar="TEXT", help="a plugin's passes to add, as in 'a,b{x=1}'")
 
 
@@ -152,17 +159,24 @@ def _add_plain_options(group: argparse._ArgumentGroup) -> None:
     """Adds the options that are plain values, which a server can send to its engine's process."""
     add = group.add_argument
     add("--target", metavar="FILE", help=_TARGET_HELP)
-    add("--cache-dir", metavar="FOLDER", help="keep plans there ($KTIR_CACHE_DIR)")
-    add("--cores", type=_count, metavar="N", help="from 1 to 32 ($SENCORES, or 32)")
-    add("--cards", type=_count, metavar="N", help="from 1 to 8 (1)")
-    add("--tp-plan", type=_json, metavar="JSON", help='as in \'{"*.up_proj": "colwise"}\'')
-    add("--lx-planning", action=argparse.BooleanOptionalAction, help="($LX_PLANNING, or on)")
-    add("--planner", choices=PLANNERS, help=f"({PLANNERS[0]})")
-    add("--splits", type=_json, metavar="JSON", help='as in \'{"*.q_proj": {"m": 4, "n": 8}}\'')
-    add("--numerics", choices=NUMERICS, help=f"({NUMERICS[0]})")
+    add("--cache-dir", metavar="FOLDER", help="keep plans for later runs ($KTIR_CACHE_DIR)")
+    add("--cores", type=_count, metavar="N", help="cores to use, up to 32 ($SENCORES, or 32)")
+    add("--cards", type=_count, metavar="N", help="cards that divide the model, up to 8 (1)")
+    add("--tp-plan", type=_json, metavar="JSON", help=_TP_PLAN_HELP)
+    text = "keep intermediate results in the cores' scratchpads ($LX_PLANNING, or on)"
+    add("--lx-planning", action=argparse.BooleanOptionalAction, help=text)
+    add("--planner", choices=PLANNERS, help="search for a plan, or use Torch-Spyre's rules (joint)")
+    text = 'how the cores share a matmul, as in \'{"*.q_proj": {"m": 4, "n": 8}}\''
+    add("--splits", type=_json, metavar="JSON", help=text)
+    add("--numerics", choices=NUMERICS, help="dl16 stores 16-bit floats as the card does (ieee)")
     add("--fast-math", action="store_true", default=None, help="allow cheaper, less exact forms")
     add("--quantize", choices=SCHEMES, help="compute linear layers in a narrow format")
-    add("--quantize-exclude", action="append", metavar="PATH", help="a module to leave out of that")
+    add(
+        "--quantize-exclude",
+        action="append",
+        metavar="PATH",
+        help="a module that is not to be quantised",
+    )
     add("--strict", action="store_true", default=None, help="refuse ops that would run on the host")
 
 

@@ -33,7 +33,7 @@ class Diagnostic(NamedTuple):
         return cls(severity, message, file, line, column)
 
     def render(self, filename: str, lines: list[str]) -> str:
-        """With the line that it points to, if that is in this file."""
+        """Formats the message, with the line that it points to if that is in this file."""
         place = f"{self.file}:{self.line}:{self.column}" if self.file else filename
         text = f"{place}: {self.severity}: {self.message}"
         if self.file != filename or not 0 < self.line <= len(lines):

@@ -126,6 +126,7 @@ def is_hugging_face(name: str) -> bool:
 
 
 def open_model(flags: argparse.Namespace) -> Model:
+    """Opens the MODEL argument, whichever kind it is. A PyTorch model comes with an example."""
     name, path, suffix = flags.model, Path(flags.model), Path(flags.model).suffix.lower()
     options = options_from(flags)
     inputs = read_arrays(flags.inputs) if flags.inputs else None

@@ -27,8 +27,15 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("input", nargs="?", default="-", help="a path, or - for standard input")
     parser.add_argument("-o", dest="output", metavar="FOLDER", help="the folder to write")
-    parser.add_argument("--schema", choices=emit.SCHEMAS, default="classic", help="of SuperDSC")
-    parser.add_argument("--intrinsics", choices=INTRINSICS, default="math", help="of upstream KTIR")
+    parser.add_argument(
+        "--schema", choices=emit.SCHEMAS, default="classic", help="the schema of SuperDSC to write"
+    )
+    parser.add_argument(
+        "--intrinsics",
+        choices=INTRINSICS,
+        default="math",
+        help="upstream KTIR's dialect for exp and such",
+    )
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--pretty", action="store_true", help="print as ktir-opt does by default")
     forms.add_argument(

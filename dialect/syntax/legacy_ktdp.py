@@ -1,4 +1,4 @@
-"""What drafts of KTIR left unsaid, and public kernels still do."""
+"""Fills in what early drafts of KTIR left unsaid, and public kernels still leave out."""
 
 import re
 from collections.abc import Sequence

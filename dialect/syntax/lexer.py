@@ -192,7 +192,7 @@ class Lexer:
         return Span(start, self.offset)
 
     def dictionary(self) -> dict[str, Span]:
-        """Each `name = value` in the braces that come next, if any do."""
+        """Reads each `name = value` in the braces that come next, if there are any."""
         entries: dict[str, Span] = {}
         for span in self.enclosed("{", lambda: self.until(",", "}")) if self.at("{") else ():
             key = Lexer(self.code, span.start).peek()

@@ -21,7 +21,10 @@ _SENDS, _FAILED = b"sends ", b"failed: "
 
 
 def rank_among(cards: int) -> int | None:
-    """This process's rank, if there are that many. The script need not have set up a group."""
+    """Gives this process's rank if there is one process for each card, and otherwise None.
+
+    The script need not have set up a process group.
+    """
     if not dist.is_available():
         return None
     if dist.is_initialized():

@@ -366,5 +366,5 @@ def is_transforming() -> bool:
 
 
 def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """It changes if the tensor is swapped for another, or written to above autograd."""
+    """Gives a value that changes if the tensor is swapped, or is written where autograd sees it."""
     return tensor._cdata, 0 if tensor.is_inference() else tensor._version

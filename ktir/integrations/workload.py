@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     next: Traced | None = None
     """The one that gives every sequence its next token."""
     state: Mapping[str, float] = {}
-    """For each of that one's caches, how many times its size the whole model needs."""
+    """For each cache of `next`, how many times its size the whole model needs."""
     image: Traced | None = None
     """The vision tower, which runs before the first token, and on one card."""
 

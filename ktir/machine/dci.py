@@ -18,7 +18,9 @@ class Nest(NamedTuple):
 
 
 def copy_nests(layout: Layout) -> tuple[Nest, ...]:
-    """One nest for the whole sticks, and more for a ragged end. Padding is not touched.
+    """Gives the loop nests that copy a tensor: one for whole sticks, and more for a ragged end.
+
+    Padding is not touched.
 
     A float16 tensor of 1024x256 has one nest: sizes (4, 1024, 64), host strides (64, 256, 1)
     and device strides (65536, 64, 1).

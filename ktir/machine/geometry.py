@@ -76,7 +76,7 @@ class Walk:
     """Sticks in one step of each loop; for a loop in the stick, in a step of a whole stick."""
 
     def under(self, geometry: "Geometry") -> "Walk":
-        """The same path, for another fold of its op."""
+        """Gives the same path through the buffer, for another fold of its op."""
         path = self.layout, self.subscripts, self.lane, self.widths, self.moves
         return Walk(geometry, *path, self.indexed, self.ddr_strides)
 
@@ -176,7 +176,7 @@ class Walk:
 
     @cached_property
     def ownership(self) -> Ownership | None:
-        """None unless the tensor is visited whole, without gaps, in one box per core."""
+        """Gives each core's box, or None unless the cores' boxes cover the tensor without gaps."""
         geometry = self.geometry
         if self.indexed is not None or (
             geometry.compute.opfunc.windowed and self is geometry.first
@@ -219,7 +219,7 @@ class Walk:
         return tuple(motion)
 
     def needed_extents(self) -> dict[int, tuple[int, int]]:
-        """For each dim, the least padded extent that holds this walk, and a number to divide it.
+        """Gives each dim's least padded extent for this walk, and a number that must divide it.
 
         The next dim's stride must be a multiple of the largest step in this one.
         """

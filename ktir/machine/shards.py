@@ -38,7 +38,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def read(cls, fields: object, local: Sequence[int], cards: int) -> "Shard":
-        """From a dictionary that comes with a tensor whose shape on each card is `local`."""
+        """Reads a shard from its dictionary, and checks it against one card's shape, `local`."""
         *names, optional = cls._fields
         if not isinstance(fields, dict) or fields.keys() - {optional} != set(names):
             raise Error(f"a shard needs the fields {', '.join(names)}, but has {fields}")

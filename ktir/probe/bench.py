@@ -37,7 +37,7 @@ _REPEATS = 2, 10
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """It is in LX if it has an address there. Otherwise it is uploaded, with `values` or zeros."""
+    """An operand of a probe. Unless it has an address in LX, it is uploaded with its `values`."""
 
     layout: Layout
     values: Array | float = 0.0
@@ -49,7 +49,7 @@ class Tensor:
 class Op(NamedTuple):
     sdsc: Sdsc
     tensors: Sequence[Tensor]
-    """In the order of the file's operands."""
+    """The op's tensors, in the order of the operands in its SuperDSC file."""
     trips: int = 1
 
     @staticmethod
@@ -65,7 +65,7 @@ class Bench:
     """A runtime, with a folder for the bundles that it is given."""
 
     def __init__(self, runtime: Runtime[Any, Any], folder: Path, model: Target | None) -> None:
-        """With a `model`, times are modelled for that target. The interpreter has no others."""
+        """With a `model`, times are modelled for that target, as the interpreter needs."""
         self.runtime, self.folder, self.model = runtime, folder, model
 
     def run(self, *ops: Op, read: Sequence[Tensor] = (), rolled: bool = False) -> Array:

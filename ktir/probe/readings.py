@@ -86,7 +86,7 @@ def _op(
     sizes: tuple[int, ...] = (),
     **fields: Any,
 ) -> Op:
-    """By default, the op loops over its first operand, and a tensor of one dim is a column."""
+    """Builds an op. By default it loops over its operand of highest rank, with plain accesses."""
     layouts = [each.layout for each in tensors]
     maps = maps or [plain_access(range(len(layout.shape))) for layout in layouts]
     sizes = sizes or max((layout.shape for layout in layouts), key=len)

@@ -33,7 +33,10 @@ class CardUse(NamedTuple):
 def card_use(
     module: ir.Operation, schedule: Schedule, target: Target, keeps_state: bool = False
 ) -> CardUse:
-    """With `keeps_state`, the runtime leaves state on the card wherever it can."""
+    """Adds up a plan's memory, copies and collectives.
+
+    With `keeps_state`, the runtime leaves state on the card wherever it can, and so copies less.
+    """
     steps = list(host_program(schedule))
     arguments = zip(body(schedule.function).arguments, arguments_of(module), strict=True)
     state = {value for value, argument in arguments if argument.kind == "buffer"}

@@ -94,7 +94,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Escapes the control characters in a text, which a terminal would otherwise obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -105,6 +105,8 @@ def plain_text(renderable: RenderableType) -> str:
 
 
 def summary(report: dict[str, Any]) -> RenderableType:
+    """Shows a report's totals, which stand above its ops."""
+
     def against(actual: str, least: str) -> str:
         known = report[actual] and report[least]
         return f", {report[actual] / report[least]:.2f} times" if known else ", against"
@@ -142,7 +144,7 @@ def summary(report: dict[str, Any]) -> RenderableType:
 
 
 def _ops(report: dict[str, Any]) -> Table:
-    """In order if they fit, and otherwise the costliest, with repeated layers on one row."""
+    """Lists the ops in order or, if there are too many, the costliest, with equal ones on a row."""
     groups = [[op] for op in report["ops"]]
     if len(groups) > ROWS:
         alike: dict[object, list[dict[str, Any]]] = {}

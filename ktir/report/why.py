@@ -23,7 +23,7 @@ MOVES = (IDENTITY, RESTICKIFY, SHUFFLE)
 
 
 class Home(Enum):
-    """Where an operand or a result is, and so far as the plan shows, why."""
+    """The memory that an operand or a result is in, with the reason if the plan shows one."""
 
     LX = "is in LX"
     RESIDENT = "stays on the card between calls"

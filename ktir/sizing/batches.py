@@ -56,7 +56,7 @@ def size_batches(sweep: Sweep) -> Sizing:
 
 
 def _together(members: list[Row], row: Row, target: Target) -> Row:
-    """Each model has memory of its own, and a request passes through all of them in turn."""
+    """Adds up several models. Each has its own memory, and a request goes through them in turn."""
 
     def total(name: str) -> float:
         return sum(each.get(name, 0) for each in members)

@@ -43,7 +43,7 @@ def meets(row: Row, limits: Limits) -> bool:
 
 
 class LoadSizing(Sizing):
-    """It has a row for each rate of requests, on each kind of replica."""
+    """A sizing with a row for each rate of requests, on each kind of replica."""
 
     _columns, _note, _load = _COLUMNS, _NOTE, ("rate",)
 
@@ -51,7 +51,7 @@ class LoadSizing(Sizing):
         return meets(row, self.limits)
 
     def _fewest(self, meeting: list[Row]) -> Row:
-        """Of two with equally many cards, that with the larger replicas answers sooner."""
+        """Picks the row with the fewest cards. Larger replicas win a tie, as they answer sooner."""
         best = min(meeting, key=lambda x: (x["cards"] * x["replicas"], -x["cards"]), default={})
         total = best["cards"] * best["replicas"] if best else None
         names = "cards", "replicas", "batch", "context", "quantize", "format"

@@ -24,7 +24,7 @@ class Point(NamedTuple):
     x: float
     y: float
     cards: int
-    """It decides the colour."""
+    """The number of cards, which decides the point's colour."""
     label: str
     hint: str
     is_hollow: bool
@@ -82,6 +82,7 @@ class _Axis:
 
 
 def _plot(plot: Plot) -> Iterator[str]:
+    """Draws one plot as SVG."""
     bottom, right, points = _HEIGHT - _BOTTOM, _WIDTH - _EDGE, plot.points
     x = _Axis([point.x for point in points], _LEFT, right)
     y = _Axis([point.y for point in points], bottom, _EDGE)

@@ -49,7 +49,7 @@ _LEGEND = (
 
 @dataclass(frozen=True, repr=False)
 class Sizing:
-    """It prints as a table."""
+    """The result of `ktir.size`: a row for each combination. It prints as a table."""
 
     rows: list[Row]
     limits: Limits
@@ -139,7 +139,7 @@ class Sizing:
         return f"Batch {best['batch']}{context}: {found}."
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
-        """Without the columns that no row fills."""
+        """Gives the table's headings and cells, without the columns that no row fills."""
         rows = [
             {name: _cell(form, row) for name, form in self._columns.items()} for row in self.rows
         ]

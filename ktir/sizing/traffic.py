@@ -14,7 +14,7 @@ _MOST_IN_BACKLOG = 1024
 
 class Arrival(NamedTuple):
     time: float
-    """In seconds."""
+    """The request's time of arrival, in seconds."""
     prompt: int
     output: int
 
@@ -34,7 +34,7 @@ class Poisson:
         return self.prompt + self.output
 
     def shares(self, rate: float | None, replicas: int) -> list[list[Arrival]]:
-        """Each request goes to any replica by chance, so one that gets `count` stands for all.
+        """Gives the requests of one replica, which stands for all since they are dealt at random.
 
         Given their number, Poisson arrivals are uniform over their span. So the rate is exact.
         """

@@ -32,7 +32,7 @@ _LEGEND = "Each label is batch × context. Hollow points are LoRA. Up and to the
 
 
 class TrainingSizing(Sizing):
-    """It has a row for each method of fine-tuning, on each grid of cards."""
+    """A sizing with a row for each method of fine-tuning, on each grid of cards."""
 
     _columns, _note, _load = _COLUMNS, _NOTE, ("train", "batch", "context")
 

@@ -79,7 +79,7 @@ def _for_scheduler(function: ir.Operation, pointers: Pointers) -> list[Parameter
 def _without_lx(
     function: ir.Operation, pointers: Pointers, as_value: Callable[[ir.Value], bool]
 ) -> list[Parameter]:
-    """Each LX buffer becomes a value if `as_value` can make it one, and global memory otherwise."""
+    """Turns each LX buffer into a value if `as_value` can, and otherwise into global memory."""
     kept = []
     for parameter, pointer in pointers.items():
         if parameter.in_lx and not parameter.outlives and as_value(pointer):

@@ -145,7 +145,7 @@ def _scaled(term: ir.Value, scale: float) -> ir.Value:
 
 
 def _tanh(x: ir.Value) -> ir.Value:
-    """This is sigmoid(2x) - sigmoid(-2x), or its series near zero, where those two cancel."""
+    """Builds tanh as sigmoid(2x) - sigmoid(-2x), or near zero, where those cancel, as a series."""
     sigmoids = (_op("spyreop.sigmoid", _op("arith.mulf", x, by)) for by in (2.0, -2.0))
     far, square = _op("arith.subf", *sigmoids), _op("arith.mulf", x, x)
     series = _op("arith.mulf", square, _TANH_SERIES[0])
@@ -159,7 +159,7 @@ def _tanh(x: ir.Value) -> ir.Value:
 
 
 def _mask(generic: ir.Operation) -> tuple[Array, list[int]] | None:
-    """Which elements of the first operand are not padding, and the loops along that table.
+    """Gives a table of the first operand's elements that are not padding, and the table's loops.
 
     A body may not ask for its position. The result is None if no table can replace the question,
     which is so when the answer differs between cores.

@@ -119,7 +119,10 @@ def _is_cast(op: Op | None) -> bool:
 
 
 def _may_touch_cast(op: Op, block: Block, makers: Mapping[int, Op]) -> bool:
-    """Of linalg ops, only a cast may, or one function of each element between two casts."""
+    """Tells whether an op may stand next to a cast.
+
+    Among linalg ops, only another cast may, or one function of each element between two casts.
+    """
     if _is_cast(op) or not op.name.startswith("linalg."):
         return True
     if not _lone_unary(op):

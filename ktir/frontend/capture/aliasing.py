@@ -34,7 +34,7 @@ class Aliases(Watcher):
         self._reads_strides = False
 
     def watch_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
-        """From now on, notes whether the model asks how these lie in memory."""
+        """Starts to note whether the model asks how these inputs lie in memory."""
         self._inputs = storages(inputs)
 
     def watches(self, func: object) -> bool:

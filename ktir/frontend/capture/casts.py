@@ -125,7 +125,7 @@ def _is_float(value: object) -> bool:
 
 
 def _joined(side: set[int], casts: Collection[Cast]) -> set[int]:
-    """These storages, and all that the casts lead to from them in either direction."""
+    """Gives the storages in `side`, and all that casts link to them in either direction."""
     links = [storages([cast.source, cast.result]) for cast in casts]
     while more := {storage for link in links if link & side for storage in link} - side:
         side = side | more

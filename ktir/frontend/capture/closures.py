@@ -37,7 +37,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """As `tensor.to(dtype)`, but with the same strides even if they leave gaps."""
+    """Casts a tensor as `tensor.to(dtype)` does, but keeps its strides even if they leave gaps."""
     if (cast := tensor.to(dtype)).stride() == tensor.stride() or not tensor.numel():
         return cast
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -65,7 +65,7 @@ class ClosedOver(TorchFunctionMode):
         self.read: set[torch.Tensor] = set()
         """The model's tensors whose values the trace may have baked in."""
         self.written: list[tuple[int, torch.Tensor]] = []
-        """Each write to one, with the length of the graph before it."""
+        """Each write to a tensor of the model, with the length of the graph before that write."""
         self.viewed: list[tuple[torch.Tensor, torch.Tensor]] = []
         """The model's tensors that may have views, each with a tensor in the views' storage."""
 

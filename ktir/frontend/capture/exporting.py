@@ -115,7 +115,7 @@ def twin_of(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 
 
 def _made_pure(module: fx.GraphModule) -> dict[fx.Node, fx.Node] | None:
-    """As `remove_writes`, after flattening its scopes, and for the bodies of control flow too."""
+    """Flattens a graph's scopes and applies `remove_writes`, also in the bodies of control flow."""
     flattened = normalize.inline_scopes(module)
     for each in module.modules():
         if isinstance(each, fx.GraphModule):

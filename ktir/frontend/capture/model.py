@@ -46,7 +46,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Imported:
     module: Any
-    """At the `torch` stage, or None if sizes vary."""
+    """The MLIR module at the `torch` stage, or None if sizes vary."""
     weights: dict[str, HostTensor]
     """The weight and buffer arguments by `ktir.name`, in the model's own memory."""
     meta: bool

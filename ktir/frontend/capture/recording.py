@@ -43,7 +43,7 @@ class Originals(Protocol):
     read: set[Tensor]
     """The model's tensors whose values the trace may have baked in."""
     written: list[tuple[int, Tensor]]
-    """Each write that was carried out on one, with the length of the graph before it."""
+    """Each write made to a tensor of the model, with the graph's length before it."""
 
     @property
     def viewed(self) -> list[tuple[Tensor, Tensor]]:

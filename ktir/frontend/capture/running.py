@@ -44,7 +44,7 @@ class Subject(NamedTuple):
 
 class Trace(NamedTuple):
     graph: fx.Graph
-    """It writes to nothing. Its first results are the new values of `written`."""
+    """The traced ops, none of which writes. The first results are the new values of `written`."""
     written: list[fx.Node]
     inputs: list[fx.Node]
     state: dict[fx.Node, tuple[str, Tensor]]
@@ -60,7 +60,7 @@ class Trace(NamedTuple):
     places: list[Place]
     joined: dict[int, int]
     neighbours: dict[tuple[int, int], int | None]
-    """These four are as the `Recorder` describes them."""
+    """The `Recorder` describes `returned`, `places`, `joined` and `neighbours`."""
     strides_matter: bool
     draws: bool
     """Whether it holds random numbers from Python's or NumPy's global generator."""

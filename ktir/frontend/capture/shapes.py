@@ -75,7 +75,7 @@ def _run(
 
 
 def _described(result: object, tensors: Sequence[Tensor]) -> _Result | list[_Result] | None:
-    """None if the results could not be built again from such a description."""
+    """Describes an op's results, or gives None if they could not be rebuilt from a description."""
     results = result if isinstance(result, list | tuple) else [result]
     bases = {storage: n for n, x in reversed(list(enumerate(tensors))) for storage in storages(x)}
     if len(bases) < len(set(map(id, tensors))) or any(x.is_complex() for x in tensors):

@@ -41,7 +41,7 @@ class StandIns(TorchFunctionMode):
         self._watched: dict[object, bool] = {}
         self.read: set[Tensor] = set()
         self.written: list[tuple[int, Tensor]] = []
-        """These two stay empty, since the tape computes with none of the model's tensors."""
+        """`read` and `written` stay empty, since the tape never computes on the model's tensors."""
 
     @property
     def viewed(self) -> list[tuple[Tensor, Tensor]]:
@@ -80,7 +80,7 @@ class StandIns(TorchFunctionMode):
             return self.original(func(*args, **kwargs))
 
     def _twin(self, value: object) -> object:
-        """Only the tape gives a tensor its first twin, when an op reads it."""
+        """Swaps real tensors for their twins on `meta`. The tape makes a twin at its first use."""
         if type(value) in (list, tuple):
             return type(value)(map(self._twin, value))  # type: ignore[call-arg, call-overload]
         if not isinstance(value, Tensor) or id(value) in self._tape.nodes:

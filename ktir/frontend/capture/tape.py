@@ -56,14 +56,14 @@ class Tape(TorchDispatchMode):
         """The node that last gave each meta tensor, by the tensor's `id`."""
         self.twins: dict[int, Tensor] = {}
         self.originals: dict[int, Tensor] = {}
-        """These two lead from the `id` of a real tensor to its twin, and back."""
+        """`twins` has a real tensor's twin on `meta`, by `id`, and `originals` leads back."""
         self.held: dict[fx.Node, Tensor] = {}
         """The twin behind each placeholder that is not an input."""
         self._lines, self._dtype_of, self._is_state = lines, dtype_of, is_state
         self._has_gradients = torch.is_grad_enabled()
         self._stamps: list[tuple[Tensor, Hashable]] = []
         self._copies: list[tuple[Tensor, bytes]] = []
-        """These two tell of changes that no op of this thread has made."""
+        """`_stamps` and `_copies` reveal changes to a tensor that no op of this thread made."""
         self._lent: set[int] = set()
         """The storages of which Python has a NumPy array."""
 

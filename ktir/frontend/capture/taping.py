@@ -29,8 +29,11 @@ def taped(subject: Subject, examples: Sequence[Tensor], casts: Casts | None) -> 
         return snapshot.number_of(tensor) is not None
 
     def dtype_of(tensor: Tensor) -> torch.dtype:
-        """As with `module.to(dtype)`, what a module keeps in plain attributes stays as it is. A
-        scalar does not change the dtype of what it meets, so it keeps its precision."""
+        """Gives the dtype in which a tensor is traced.
+
+        As with `module.to(dtype)`, what a module keeps in plain attributes is not cast. A scalar
+        does not change the dtype of what it meets, so it keeps its precision too.
+        """
         is_cast = id(tensor) in names or (owner is None and tensor.ndim and is_state(tensor))
         return cast_dtype(tensor, subject.dtype if is_cast else None)
 

@@ -100,7 +100,7 @@ class Matrices:
         return is_shift and len(varying) == 1 and self._is_monotonic(varying[0])
 
     def _crossings(self, ramp: fx.Node, other: Argument) -> list[Tensor]:
-        """By bisection, where each row reaches and passes the other operand, and its negative."""
+        """Finds by bisection where each row of `ramp` reaches and passes `other`, and `-other`."""
         start = torch.zeros_like(self.rows)
         level = self.at(other, start) if isinstance(other, fx.Node) else cast(float, other)
         levels = (start + level) * torch.tensor([1, 1, -1, -1], device="cpu")

@@ -24,7 +24,7 @@ _READERS |= {"_scaled_dot_product_flash_attention_for_cpu"}
 
 
 class _Band(NamedTuple):
-    """It holds `inside` where `low <= column - row <= high`."""
+    """A matrix that is `inside` where `low <= column - row <= high`, and elsewhere `outside`."""
 
     low: int
     high: int

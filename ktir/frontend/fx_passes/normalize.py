@@ -128,7 +128,7 @@ def drop_unused(graph: fx.Graph) -> None:
 
 
 def _leaves(value: object) -> list[object]:
-    """It is ten times as quick as `pytree`, which every node would go through."""
+    """Flattens lists and tuples. This runs for every node, and `pytree` is ten times as slow."""
     if isinstance(value, list | tuple):
         return [leaf for each in value for leaf in _leaves(each)]
     return [value]

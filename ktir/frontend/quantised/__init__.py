@@ -20,7 +20,7 @@ _METHODS = ("compressed-tensors", "torchao", "fp8")
 
 @contextmanager
 def quantised_layers(model: nn.Module | None) -> Iterator[None]:
-    """Each such layer has a `forward` of ours, but only while it is being called."""
+    """Gives each quantised layer a `forward` of ours, which it has only while it is called."""
     forwards, rounds_cache = {}, False
     for name, layer in model.named_modules() if model else ():
         if getattr(layer, "is_quantized", False) is True and hasattr(layer, "quantization_method"):

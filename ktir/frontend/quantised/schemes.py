@@ -25,7 +25,11 @@ def refusal(name: str, problem: str) -> UnsupportedError:
 def narrow_linear(
     x: Tensor, weight: Tensor, scales: Tensor, input_scales: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """There is one of `scales` or one for each output, and one of `input_scales` or one a token."""
+    """Applies a linear layer whose weight and inputs are both narrow.
+
+    `scales` has one number, or one for each output. `input_scales` has one number, or one for each
+    token.
+    """
     scaled = x if input_scales is None else (x / input_scales).to(x.dtype)
     result: Tensor = narrow_product(scaled, weight, input_scales, scales.reshape(-1))
     return result if bias is None else result + bias
@@ -40,7 +44,9 @@ def grouped_linear(
     offsets: Tensor | None = None,
     rounds_inputs: bool = False,
 ) -> Tensor:
-    """There is one of `scales`, and of `offsets`, for each block of (outputs, inputs).
+    """Applies a linear layer whose weight is quantised in blocks of (outputs, inputs).
+
+    `scales` and `offsets` have one number for each block.
 
     The weight is either float8, or 4-bit values that are already scaled and offset.
     """

@@ -25,7 +25,7 @@ _READ_OF_INPUTS = {"granularity", "mapping_type", "float8_dtype", "mm_config", "
 
 class _Granularity(Protocol):
     dim: int
-    """Only `PerRow` has it."""
+    """Of torchao's granularities, only `PerRow` has a `dim`."""
 
 
 class _Inputs(Protocol):

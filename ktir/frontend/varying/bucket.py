@@ -50,7 +50,7 @@ def padding_of(template: Template) -> Padding:
 
 
 class Bucket:
-    """With no `padding`, the sizes are exact. It builds the graph when it is made."""
+    """A template's graph for one set of sizes, which are exact if there is no `padding`."""
 
     def __init__(self, template: Template, padding: Padding | None, sizes: Sizes) -> None:
         self.template, self.padding, self.sizes = template, padding, sizes
@@ -69,7 +69,7 @@ class Bucket:
             self._counts.meta["val"] = torch.empty(len(self.counted), dtype=torch.int64)
 
     def module(self) -> ir.Module:
-        """At the `torch` stage. Call it once, inside `mlir_context()`."""
+        """Imports the graph at the `torch` stage. Call this once, inside `mlir_context()`."""
         template = self.template
         placeholders = [self._copies[x] for x in template.graph.find_nodes(op="placeholder")]
         weights = dict(zip(placeholders, template.weights, strict=False))

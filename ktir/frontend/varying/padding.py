@@ -37,7 +37,7 @@ def forms_of(node: fx.Node) -> list[Form]:
 
 
 def arguments_of(node: fx.Node) -> dict[str, fx.node.Argument]:
-    """By their names in the op's schema."""
+    """Gives an op's arguments by their names in its schema, with the defaults filled in."""
     assert isinstance(node.target, OpOverload)
     parameters = node.target._schema.arguments
     given = {each.name: value for each, value in zip(parameters, node.args, strict=False)}
@@ -119,7 +119,10 @@ class Padding:
         return (size,) if runs is None else (runs, run)
 
     def _regrouped(self, before: Iterable[Factors], shape: Iterable[sympy.Expr]) -> list[Factors]:
-        """Each padded factor must stay whole, but the sizes between them may be cut anyhow."""
+        """Deals factors out to the dims of a new shape.
+
+        Each padded factor must stay whole, but the sizes between them may be cut in any way.
+        """
         pending, dims = self._merged(x for factors in before for x in factors), []
         for size in shape:
             taken, rest = [], size

@@ -152,7 +152,7 @@ def _norm(
 def _average(
     site: Site, x: fx.Node, like: fx.Node, dims: list[int], keep: bool, less: int = 0
 ) -> fx.Node:
-    """In float32, since a sum may overflow where a mean does not."""
+    """Averages the real elements. Pass float32, since a sum may overflow where a mean won't."""
     total = site.emit(aten.sum.dim_IntList, site.masked(like, dims, 0, x), dims, keep)
     return site.emit(aten.div.Tensor, total, site.count(site.size(like, dims) - less))
 

@@ -26,7 +26,10 @@ class Builder(Protocol):
 
 
 class Site:
-    """Without a builder, a rule only shows whether it applies, and makes no nodes."""
+    """An op, with what its rule needs in order to pad it.
+
+    Without a builder, a rule only shows whether it applies, and makes no nodes.
+    """
 
     def __init__(self, padding: Padding, node: fx.Node, builder: Builder | None = None) -> None:
         self.node, self.changes = node, dict[str, object]()

@@ -93,7 +93,7 @@ def template_of(
     signature: Signature,
     orders: Sequence[Order],
 ) -> Template:
-    """From a graph of `torch.export`'s, with symbolic sizes."""
+    """Makes a template from a graph that `torch.export` has traced with symbolic sizes."""
     if any(map(_holds_size, (signature.results, *(each.content for each in signature.effects)))):
         raise UnsupportedError("the model returns a size, or keeps one")
     graph, copies, symbols = fx.Graph(), dict[fx.Node, Any](), set[sympy.Symbol]()

@@ -73,7 +73,7 @@ def register() -> list[Library]:
     configure = BackendConfig.__init__
 
     def with_the_cpu(self: BackendConfig, backend: dist.Backend) -> None:
-        """By default PyTorch would serve the accelerator alone."""
+        """Lets a process group take CPU tensors too. By default it would take the card's alone."""
         configure(self, dist.Backend("gloo") if backend == dist.Backend.UNDEFINED else backend)
         if NAME in self.device_backend_map:
             self.device_backend_map.setdefault("cpu", self.device_backend_map[NAME])

@@ -18,11 +18,11 @@ def spyre_hint(**hints: object) -> AbstractContextManager[None]:
 
 
 def declare_tensor_dim(name: str, size: int) -> None:
-    """Only hints refer to a dim by name."""
+    """Does nothing, since only hints use a dim's name, and ktir ignores them."""
 
 
 def name_tensor_dims(tensor: torch.Tensor, named_dims: list[str]) -> torch.Tensor:
-    """Only hints refer to a dim by name."""
+    """Names nothing, since only hints use a dim's name, and ktir ignores them."""
     return tensor
 
 

@@ -39,7 +39,10 @@ def _attention(
     averages: bool,
     mask_type: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """As in the kernel, a mask hides a key wherever it is not zero, even if it is a float."""
+    """Spells out PyTorch's fused attention layer.
+
+    As in that kernel, a mask hides a key wherever it is not zero, even if it is a float.
+    """
     query, key, value = (
         F.linear(*each).unflatten(2, (heads, -1)).transpose(1, 2)
         for each in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)

@@ -86,7 +86,7 @@ _KERNELS = _Kernels()
 
 @contextmanager
 def with_recurrent_layers() -> Iterator[None]:
-    """Where gradients may be needed, they stay on the CPU."""
+    """Lets Dynamo capture recurrent layers, unless gradients may be needed."""
     if torch.is_grad_enabled():
         yield
         return

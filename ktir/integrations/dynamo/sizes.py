@@ -98,7 +98,7 @@ def _shape_of(node: fx.Node) -> Sequence[int | torch.SymInt]:
 
 
 def _dims(node: fx.Node) -> dict[int, object]:
-    """No bucket is larger than Dynamo has found that its size can be."""
+    """Gives an input's varying dims, each capped at the largest size that Dynamo allows it."""
     dims: dict[int, object] = {}
     for dim, size in enumerate(_shape_of(node)):
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:

@@ -57,7 +57,7 @@ def load_config(name: str, **source: Any) -> "PreTrainedConfig":
 
 
 def require_known_class(config: "PreTrainedConfig") -> None:
-    """Without it, transformers would take its plain model, which may not even be causal."""
+    """Refuses an architecture that transformers lacks. Its plain model might not even be causal."""
     import transformers
 
     if unknown := [x for x in (config.architectures or ())[:1] if not hasattr(transformers, x)]:
@@ -72,7 +72,9 @@ def load_model(
     may_lack: tuple[str, ...] | None = None,
     **source: Any,
 ) -> Any:
-    """As its own architecture. On `meta` it is quantised as its config says, but has no values.
+    """Loads a checkpoint as its own architecture.
+
+    On `meta` the model is quantised as its config says, but has no values.
 
     A missing weight gets a warning. With `may_lack` it is an error, unless its name begins so.
     """
@@ -120,6 +122,7 @@ def from_hugging_face(name: str, dtype: torch.dtype, batch: int, seq: int, meta:
 def random_inputs(
     model: "PreTrainedModel", dtype: torch.dtype, batch: int, seq: int
 ) -> dict[str, torch.Tensor]:
+    """Makes seeded inputs for a model, or none if its config does not give their shapes."""
     config, generator = model.config, torch.Generator().manual_seed(0)
 
     def tokens() -> torch.Tensor:

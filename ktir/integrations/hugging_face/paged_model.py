@@ -57,7 +57,7 @@ class Footprint(NamedTuple):
 
     weight_bytes: int
     growth: float
-    """Their bytes for each byte of the pools, with padding and with heads that several hold."""
+    """The cards' bytes for each byte of the pools. Padding and copies of heads make it over 1."""
 
 
 class PagedModel:

@@ -31,7 +31,7 @@ class Request:
 
     tokens: dict[str, Tensor]
     mask: Tensor
-    """It covers the earlier tokens too."""
+    """The attention mask, which covers the earlier tokens too."""
     only_last: bool = True
     encoded: Encoded | None = None
     frequencies: Sequence[Tensor] = ()

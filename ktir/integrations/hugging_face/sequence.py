@@ -284,7 +284,7 @@ class CardCache(hf.Cache):
         return restore
 
     def _fetch(self) -> None:
-        """It leaves other sequences alone, since a failed call may have spoiled one of them."""
+        """Reads back this cache alone, since a failed call may have spoiled another."""
         self.home.read_back([source_of(each) for each in self.state.values()])
 
     def _shown_slots(self, name: str) -> Tensor:

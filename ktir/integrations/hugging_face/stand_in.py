@@ -37,7 +37,7 @@ _T = TypeVar("_T")
 
 
 class _StandIn:
-    """It shares its `__dict__` with the module that it stands for, so the two cannot drift."""
+    """A stand-in for a module. The two share one `__dict__`, so they cannot drift apart."""
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "forward":
@@ -118,6 +118,11 @@ def _is_weight(source: HostTensor) -> bool:
 
 
 def generator_of(model: Any, setup: Setup) -> Any:
+    """Makes a stand-in for a model, whose `forward` runs on the card.
+
+    transformers' own `generate` still drives it. The functions below replace the few methods by
+    which `generate` would reach PyTorch or make a cache of its own.
+    """
     kind: Any = type(model)
     if isinstance(model, _StandIn):
         raise Error("this is a generator already; give compile_generator its model")
@@ -151,6 +156,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
             return _one_call(self._call_impl, *args, **kwargs)
 
     def generate(self: object) -> Callable[..., object]:
+        """Binds the model's `generate` to the stand-in, and checks that it calls our `forward`."""
         own = vars(self).get("generate", kind.generate)
         if isinstance(own, partial) and own.keywords.get("model") is model:
             own = partial(own, model=self)  # a checkpoint's own way of generating
@@ -168,6 +174,7 @@ def generator_of(model: Any, setup: Setup) -> Any:
         return wraps(own)(partial(_one_call, checked))
 
     def candidates(self: Any, *args: object, **kwargs: object) -> object:
+        """Keeps the guesses of prompt lookup within the length that the cache has room for."""
         guesser = kind._get_candidate_generator(self, *args, **kwargs)
         if isinstance(guesser, PromptLookupCandidateGenerator):
             guess, most = guesser.get_candidates, setup.lender.max_length

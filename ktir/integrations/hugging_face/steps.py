@@ -92,7 +92,7 @@ class Needs(NamedTuple):
     """What a model keeps for a sequence."""
 
     state: State
-    """Its tensors are on the `meta` device, and each pool has one slot."""
+    """The cache's tensors, on the `meta` device and with one slot in each pool."""
     scans: list[str]
     """The paths of the layers whose state is recurrent."""
 

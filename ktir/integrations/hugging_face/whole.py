@@ -20,7 +20,10 @@ Update = Callable[..., Pair]
 
 
 class Whole(Stateful):
-    """It is what steps are judged against, and what runs where they are not proven to agree."""
+    """A call of the model with no padding and no chunks.
+
+    Padded steps are compared with it, and it runs in their place unless they are proven to agree.
+    """
 
     def run(
         self,

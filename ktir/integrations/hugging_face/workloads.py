@@ -181,7 +181,7 @@ class Workloads:
         return entry.select((), dict(inputs)).stages["torch"]
 
     def _translating(self, batch: int, context: int) -> Workload:
-        """No server pages an encoder-decoder, so these are the programs of its generator."""
+        """Gives an encoder-decoder's programs. No server takes one, so they are its generator's."""
         encoder = self._encoding(1, context)
         first, _, _ = self._decoding(1, context)
         _, last, names = self._decoding(batch, context)

@@ -20,7 +20,7 @@ from ktir.frontend.torch_private import around_recomputation
 
 @contextmanager
 def recomputing(scope: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
-    """Each region is run again within a new `scope`."""
+    """Makes each checkpointed region run again in the backward pass, within a new `scope`."""
 
     def again(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         given = (*args, *kwargs.values())

@@ -98,7 +98,7 @@ class Rewinds:
         self._events += events
 
     def reuse_draws(self) -> None:
-        """The same op on the same state of the generator gives the numbers that it gave before."""
+        """Makes an op reuse the numbers of an equal draw from the same generator state."""
         firsts, states = dict[Hashable, fx.Node](), dict[int, fx.Node | None]()
         state = None  # the latest draw, which stands for the generator's state
         for event in self._events:
@@ -115,7 +115,10 @@ class Rewinds:
 
 
 def _copy_draw(first: fx.Node, node: fx.Node) -> None:
-    """Both are copies, since a model may go on to change its numbers in place, as dropout does."""
+    """Replaces a repeated draw by a copy of the first.
+
+    The first is copied too, since a model may change its numbers in place, as dropout does.
+    """
     if not isinstance(first.meta["val"], Tensor):
         node.replace_all_uses_with(first)
         return node.graph.erase_node(node)

@@ -36,8 +36,11 @@ Model = nn.Module
 
 class Gradients(NamedTuple):
     graph: fx.GraphModule
-    """From the model's tensors, the batch's, a scale and the draws, to the loss, the scale that it
-    used and the scaled gradients."""
+    """The forward and backward passes.
+
+    The graph takes the model's tensors, the batch's tensors, a scale and the random draws. It gives
+    the loss, the scale that it used, and the scaled gradients.
+    """
     names: list[str]
     """The parameters that have one."""
     sparse: set[str]
@@ -63,13 +66,13 @@ class Objective(NamedTuple):
     model: nn.Module
     loss: Loss | None
     dtype: torch.dtype | None
-    """With one, the model runs as under `torch.autocast`."""
+    """If a dtype is given, the model runs as it would under `torch.autocast`."""
     is_divided: bool
     """Whether several cards share the step."""
 
 
 class _WithLoss(nn.Module):
-    """So that a loss that reads the model's parameters has their gradients too."""
+    """A model and its loss as one module, so that parameters read by the loss get gradients too."""
 
     def __init__(self, model: nn.Module, loss: Loss | None) -> None:
         super().__init__()
@@ -92,6 +95,11 @@ def hooks_of(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
 def trace_gradients(
     objective: Objective, call: Call, lengths: Lengths, trained: Collection[str], snapshot: Snapshot
 ) -> Gradients:
+    """Traces the loss and its gradients as one graph, and leaves the model as it was.
+
+    `trained` names the parameters that need gradients. The trace runs on fake tensors, and the
+    graph is then tidied so that it can be compiled as a part of an ordinary model.
+    """
     own, spells_out = tensors_of(objective.model), objective.is_divided or bool(lengths)
     device, table = next(iter(own.values())).device, decompositions() if spells_out else None
     # Autocast does not reach tensors on `meta`, so the trace takes them to be on the CPU.

@@ -19,7 +19,7 @@ class Length(NamedTuple):
 
     range: Range
     dims: tuple[tuple[int, int], ...]
-    """For each of those, the position of the tensor and the dim."""
+    """For each dim that has this size, the position of its tensor in the batch, and the dim."""
 
 
 Lengths = tuple[Length, ...]
@@ -110,7 +110,7 @@ class Symbols:
 
 
 def holds(condition: str | None, sizes: Sequence[int]) -> bool:
-    """If the sizes are symbols of another trace, the condition becomes one of that trace."""
+    """Evaluates a condition. If the sizes are another trace's symbols, it guards that trace."""
     return condition is None or bool(_FACTS.evaluate_guards_expression(condition, sizes))
 
 

@@ -18,7 +18,7 @@ class Rule(NamedTuple):
 
     update: Callable[..., tuple[Tensor, Moments]]
     moments: tuple[str, ...]
-    """Their keys in the optimiser's state."""
+    """The keys of the moments in the optimiser's state."""
     maximizes: bool
     decays: bool
     """Whether weight decay is added to the gradient."""
@@ -79,7 +79,7 @@ def rule_of(group: Group, sparse: str | None = None) -> Rule:
 
 
 def rates_of(group: Group, state: Group) -> tuple[float, ...]:
-    """For a parameter's next step: the weight decay, and then the last arguments of its update."""
+    """Gives the weight decay for a parameter's next step, and then its update's last arguments."""
     lr, decay = float(group["lr"]), float(group["weight_decay"])
     if "betas" not in group:
         is_first = state.get("momentum_buffer") is None

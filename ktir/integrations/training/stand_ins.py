@@ -48,7 +48,7 @@ def _substitute(snapshot: Snapshot, values: Mapping[int, Tensor]) -> None:
 
 
 class Watch(TorchFunctionMode):
-    """For the calls that a trace would miss, or could not differentiate."""
+    """Intercepts the calls that a trace would miss, or could not differentiate."""
 
     def __init__(self, spells_out: bool) -> None:
         """With `spells_out`, a batch norm becomes the sums that it is made of."""
@@ -102,7 +102,10 @@ def nodes_of(loss: Tensor) -> Iterator[Node]:
 
 
 def _attention_as_on_cpu(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor:
-    """On `meta`, PyTorch would spell attention out in float32, and a plan would not be the one
-    that the same model gets with its weights."""
+    """Traces attention for a `meta` model as it would be traced on the CPU.
+
+    On `meta`, PyTorch would spell attention out in float32, and the plan would differ from the one
+    that the same model gets with its weights.
+    """
     given, named = pytree.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
     return F.scaled_dot_product_attention(*given, **named).to("meta")

@@ -84,14 +84,14 @@ def without_overflow(
 
     Each step begins at the full scale, so that one outlier costs later steps no precision.
     """
-    (arguments, scale, draws), dice = inputs, torch.get_rng_state()
+    (arguments, scale, draws), rng_state = inputs, torch.get_rng_state()
     while True:
         for draw, blank in draws:
             draw.fill(blank)
         loss, *verdict = program.run(variant, (), arguments, check, changes := Changes())
         if all(verdict):
             return loss, changes
-        torch.set_rng_state(dice)
+        torch.set_rng_state(rng_state)
         if not loss.isfinite() or scale < SMALLEST_SCALE:
             raise Error(f"the gradients are not finite, with a loss of {loss:g}; nothing changed")
         scale /= 16

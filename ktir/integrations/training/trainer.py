@@ -63,7 +63,7 @@ class _Trace(NamedTuple):
     versions: list[Hashable]
     """The versions of the tensors that had real values in the trace, which Python may have read."""
     entries: dict[Hashable, tuple[Update, Entry]]
-    """One for each division of the parameters into cohorts."""
+    """An update and its entry point for each way of dividing the parameters into cohorts."""
 
 
 class _Step(NamedTuple):
@@ -269,7 +269,7 @@ class Trainer:
         return trace
 
     def _zeros_for(self, parameter: Tensor, key: str) -> Tensor:
-        """It is the same tensor at each call, so every entry point shares it on the card."""
+        """Gives a moment's zeros: the same tensor each time, so that entry points share it."""
         known = self._zeros.get((parameter, key))
         if known is None or known.shape != parameter.shape:
             known = self._zeros[parameter, key] = torch.zeros_like(parameter, dtype=torch.float32)

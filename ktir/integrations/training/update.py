@@ -27,7 +27,10 @@ class Cohort(NamedTuple):
 
 
 class Update(nn.Module, KeepsStateOnCard):
-    """Its buffers are the model's tensors, and the optimiser's as `name:key`."""
+    """A whole training step as a module.
+
+    Its buffers are the model's tensors, and the optimiser's under the names `name:key`.
+    """
 
     def __init__(
         self,
@@ -107,7 +110,7 @@ def _times(gradient: Tensor, factor: Tensor | float) -> Tensor:
 
 
 def _opaque(gradients: Gradients) -> Callable[..., Any]:
-    """As a plain function it is no child, so its constants are not among the buffers."""
+    """Wraps the graph in a plain function, so that its constants do not become our buffers."""
     graph, lengths, condition = gradients.graph, gradients.lengths, gradients.condition
 
     def run(state: list[Tensor], batch: list[Tensor], scale: Tensor, draws: list[Tensor]) -> Any:

@@ -14,7 +14,7 @@ from ktir.errors import Error
 from ktir.integrations.vllm import VERSION
 
 ALONE = f"vllm=={VERSION}", "xgrammar==0.2.9", "apache-tvm-ffi==0.1.11"
-"""These are installed without what they ask for, which for xgrammar includes Triton."""
+"""The packages that are installed without their dependencies. xgrammar's include Triton."""
 
 
 def install() -> int:

@@ -31,7 +31,7 @@ class KtirPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """These are what vLLM may choose by itself. A user may still ask for bfloat16."""
+        """Gives the dtypes that vLLM may choose by itself. A user may still ask for bfloat16."""
         return [torch.float16, torch.float32]
 
     @classmethod

@@ -26,7 +26,7 @@ from ktir.superdsc.interpreter.transfer import Buffer, Transfer
 
 
 class Run:
-    """It holds the host values and the allocations that last only as long as the call."""
+    """One call of a plan on one card, with the values and allocations that end with the call."""
 
     def __init__(self, plan: Plan, card: Card) -> None:
         self._plan, self._card, self._runtime = plan, card, card.runtime

@@ -158,7 +158,7 @@ class _Describer:
         return levels
 
     def _start_every_operand_at_one_stick(self) -> None:
-        """Where the innermost stride is larger, put a dim of one step and a gap inside it."""
+        """Where an operand's innermost stride is over one stick, adds a dim with a gap."""
         strided = []
         for walk, levels in self.levels.items():
             first = levels[0].stride if levels else self._page(walk) or 1
@@ -181,7 +181,10 @@ class _Describer:
         return self.dims[level.name].window is not None
 
     def _filler_holders(self, strided: list[Walk]) -> tuple[Walk, ...]:
-        """In a contraction, the new dim has to pass for an M dim or a batch dim."""
+        """Chooses the operands that get the added dim.
+
+        In a contraction, that dim has to pass for an M dim or a batch dim.
+        """
         walks = self.geometry.walks
         if self.kind is not Kind.CONTRACTION:
             return tuple(walk for walk in walks if walk is not self.index)

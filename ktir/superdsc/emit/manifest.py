@@ -36,7 +36,7 @@ class Manifest:
     """The host program of a planned module, with a name for each host value."""
 
     def __init__(self, module: ir.Operation, bundles: dict[Bundle, str]) -> None:
-        """Each bundle that it launches is added to `bundles`, with the name of its folder."""
+        """Adds each bundle that the module launches to `bundles`, with the name of its folder."""
         planned = read_schedule(module)
         schedule = planned.as_run()
         self.values: dict[str, HostInfo] = {}
@@ -253,7 +253,7 @@ class Manifest:
 
 
 def _lawful_end(buffer: Buffer) -> int:
-    """Where a buffer ends in LPDDR5. A plan for a larger target may have one that no card takes."""
+    """Gives a buffer's end in LPDDR5, or raises if it was planned for more than a card has."""
     end = 0 if buffer.memory.in_lx else buffer.memory.address + buffer.size
     if end and buffer.size > REGION_BYTES:
         raise BrokenRule(f"a buffer of {buffer.size:,} bytes breaks {Rule.BUFFER_SIZE}")

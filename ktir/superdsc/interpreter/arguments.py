@@ -34,7 +34,11 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def check_written(given: Mapping[str, object], written: Collection[str]) -> None:
-    """On the device each argument has a buffer to itself, so a write is seen through no other."""
+    """Refuses an argument that the model writes, unless it can be written by itself.
+
+    On the device each argument has a buffer of its own, so a write to one would not show in another
+    that shares its memory.
+    """
     arrays = {name: as_array(value, f"argument {name!r}") for name, value in given.items()}
     for name, array in arrays.items():
         if name not in written:

@@ -17,6 +17,7 @@ MASK_VALUE = "samv-maskvalue"
 
 
 def decode(path: Path) -> Operation:
+    """Reads one SuperDSC file into an op that can be run, or raises at the faulty field."""
     root = Field(read_json(path).only_member().value, path)
     dsc = _only_dsc(root)
     compute = dsc["computeOp_"].elements()[0]

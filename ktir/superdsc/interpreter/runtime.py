@@ -41,9 +41,9 @@ class _Launcher:
 
 
 class Interpreter(_Launcher):
-    """Each allocation is an array of its own, and a launch can reach only those that it is given.
+    """A runtime in which each allocation is an array, and a launch reaches only those it is given.
 
-    They are placed at addresses that have nothing to do with the plan's, with gaps between them.
+    Allocations get addresses that have nothing to do with the plan's, with gaps between them.
     So a bundle that counts on its buffers' places, or leaves one of them, is caught.
     """
 
@@ -64,7 +64,7 @@ class Interpreter(_Launcher):
 
 
 class PlannedMemory(_Launcher):
-    """This runs exports from before version 5, which do not say where each buffer ends.
+    """A runtime for exports from before version 5, which do not say where each buffer ends.
 
     It has one memory, in which every buffer is at the address that the plan gave it.
     """

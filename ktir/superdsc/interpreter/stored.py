@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 
     @property
     def identity(self) -> tuple[str, str]:
-        """This is equal for one tensor in all the plans, whatever each of them calls it."""
+        """Gives a key for the tensor that is the same in all plans, whatever name each gives it."""
         return self.file.value, self.key
 
     def read(self, type: HostType) -> Array:

@@ -22,7 +22,7 @@ class Buffer:
 
     size: int
     address: int | None = None
-    """Where it must be, if the manifest is too old to list its buffers."""
+    """The buffer's fixed address, if the manifest is too old to list its buffers."""
     recipe: str | None = None
     """A digest of how it is made from `parameters`, if it can stay on the card between calls."""
     parameters: tuple[str, ...] = ()

@@ -34,7 +34,7 @@ class Op:
     name: str
     arguments: dict[str, object]
     results: Sequence[Tensor]
-    """They are on the `meta` device."""
+    """The op's results, on the `meta` device."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +54,7 @@ class Op:
 
 
 Rule = Callable[..., Tensor | Sequence[Tensor]]
-"""It takes the op and its arguments. One tensor of labels may stand for those of every result."""
+"""A rule takes an op and its arguments, and gives labels for each result, or one set for all."""
 _Registered = TypeVar("_Registered", bound=Rule)
 RULES: dict[str, Rule] = {}
 
@@ -296,7 +296,7 @@ def _index(op: Op, self: Term, indices: list[Term | None]) -> Tensor:
     layer_norm native_layer_norm rms_norm _fused_rms_norm
 """)
 def _along(op: Op, **arguments: Any) -> Tensor:
-    """Such an op mixes the positions along some dims, and treats those along the others alike."""
+    """Labels an op that mixes positions along some dims, and treats the other dims alike."""
     if "other" in arguments:
         return pointwise(op)
     rank, dims = len(op.terms[0].shape), arguments.get("dim", arguments.get("dims"))
@@ -342,7 +342,7 @@ def _softmax(op: Op, self: Term, dim: int, **_: object) -> Tensor:
 
 
 def _product(salt: int, left: Term, right: Term) -> Tensor:
-    """Where the inner dim is spelled, the labels multiply as matrices, so zeros drop out."""
+    """Labels a matmul. Where the inner dim is spelled, labels multiply too, so zeros drop out."""
     if left.is_closed(-1) or right.is_closed(-2):
         return joined(salt, *aligned([left.folded([-1]), right.folded([-2])], skip=[-2, -1]))
     a, b = aligned([left, right], skip=[-2, -1])

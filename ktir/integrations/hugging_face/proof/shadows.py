@@ -108,6 +108,7 @@ class Labelling(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        """Runs an op on `meta` for its shapes, and has its rule work out the results' labels."""
         kwargs, name = kwargs or {}, func._schema.name.partition("::")[2]
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if name in _BLANKS | _LIKES:

@@ -40,7 +40,10 @@ class Verifier:
             self._note(copies.check(transfer, export.type_of(transfer.step["value"]).dtype))
 
     def bundle(self, path: Path, arguments: Sequence[int] | None = None) -> None:
-        """Without `arguments`, a size takes its largest value and an address a segment's base."""
+        """Checks every call in a bundle.
+
+        Without `arguments`, each size takes its largest value, and each address a segment's base.
+        """
         with self._noting_errors():
             bundle, history = read_bundle(path), shuffles.History()
             if arguments is None:
