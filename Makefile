@@ -38,7 +38,7 @@ test-vllm: vllm
 	$(VLLM)/bin/pytest -q -m 'not models' test/integrations/vllm $(ARGS)
 
 test-torchtitan: $(TITAN)/.installed
-	$(TITAN)/bin/pytest -q -m slow test/integrations/test_torchtitan.py $(ARGS)
+	$(TITAN)/bin/pytest -q -m slow test/integrations/device/test_torchtitan.py $(ARGS)
 
 replay: $(INSTALLED)
 	$(BIN)/python -m benchmarks.replay $(REV) $(ARGS)

@@ -199,5 +199,5 @@ def test_refusals():
 
 @pytest.mark.models
 def test_the_example():
-    ours, theirs = runpy.run_path(Path(__file__).parents[2] / "examples/fine_tune.py")["main"]()
+    ours, theirs = runpy.run_path(Path(__file__).parents[3] / "examples/fine_tune.py")["main"]()
     assert abs(ours - theirs) <= 0.02 and theirs > 0.9

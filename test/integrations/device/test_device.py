@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-SCRIPTS = Path(__file__).parent / "Inputs/device"
+SCRIPTS = Path(__file__).parent / "Inputs"
 PROFILED = """
 import runpy, sys, torch, ktir, ktir.spyre
 torch.manual_seed(0)

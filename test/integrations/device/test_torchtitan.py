@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-SCRIPT = Path(__file__).parent / "Inputs/device/titan.py"
+SCRIPT = Path(__file__).parent / "Inputs/titan.py"
 OPTIONS = """
 --model.name llama3 --model.flavor debugmodel --model.hf_assets_path tokenizer
 --training.dataset c4_test --training.dataset_path corpus --training.steps 10

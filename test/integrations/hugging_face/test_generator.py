@@ -253,5 +253,5 @@ def test_the_command_and_the_example(capsys):
         == 0
     )
     assert " ms to the first token, then " in capsys.readouterr().out
-    runpy.run_path(Path(__file__).parents[2] / "examples/generate.py")["main"]()
+    runpy.run_path(Path(__file__).parents[3] / "examples/generate.py")["main"]()
     assert "sky" in capsys.readouterr().out
