@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from ktir.errors import UnsupportedError
-from ktir.integrations.vllm.install import import_vllm_quietly
+from ktir.integrations.vllm.install import prepare_vllm_quietly
 from ktir.sizing.costs import Cost, Costs, weight_bytes
 from ktir.sizing.traffic import Arrival
 from ktir.target import Target
@@ -57,7 +57,7 @@ class Servers:
             raise UnsupportedError("only a decoder can be sized under load; leave out the rate")
         if workloads.skeleton.blueprint.adapters:
             raise UnsupportedError("a server takes no adapter, so size its base model under load")
-        import_vllm_quietly()
+        prepare_vllm_quietly()
         self._workloads, self._target = workloads, target
         self._whole, self._steps = cache(workloads.whole_paged), cache(workloads.served)
 

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -22,6 +21,7 @@ from vllm.v1.request import Request
 
 from ktir.errors import Error
 from ktir.integrations.hugging_face.paged_model import Footprint, PagedModel
+from ktir.integrations.vllm.install import quiet_level
 from ktir.integrations.vllm.platform import KtirPlatform
 from ktir.integrations.vllm.sequences import Sequences
 from ktir.integrations.vllm.worker import PagedWorker
@@ -140,6 +140,5 @@ def _config_for(paged: PagedModel) -> VllmConfig:
             worker_cls=f"{__name__}.{ClockWorker.__name__}",
             max_model_len=paged.batching.max_length,
             max_num_seqs=paged.batching.max_batch,
-            # Each engine sets the level anew, so a real server that starts later logs as usual.
-            log_level=os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL").upper(),
+            log_level=quiet_level(),
         ).create_engine_config()

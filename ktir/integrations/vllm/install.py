@@ -3,12 +3,12 @@
 A pip extra cannot do that, since vLLM's wheel asks for CUDA's libraries and a torch of its own.
 """
 
+import logging
 import os
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, requires, version
 from itertools import takewhile
-from unittest.mock import patch
 
 from ktir.errors import Error
 from ktir.integrations.vllm import VERSION
@@ -50,11 +50,19 @@ def prepare_vllm() -> None:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM finds one by a public DNS server
 
 
-def import_vllm_quietly() -> None:
-    """vLLM logs each GPU library that it lacks. A server that is started later must still log."""
+def quiet_level() -> str:
+    """Gives the level of vLLM's log while a model is sized. The user's own setting wins."""
+    return os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL").upper()
+
+
+def prepare_vllm_quietly() -> None:
+    """Also stops vLLM from logging, as it is imported, each GPU library that it lacks.
+
+    Every engine sets the level again, so a server that is started later still logs.
+    """
     prepare_vllm()
-    with patch.dict(os.environ, {"VLLM_LOGGING_LEVEL": "CRITICAL", **os.environ}):
-        import vllm.logger  # noqa: F401
+    if "vllm" not in sys.modules:
+        logging.getLogger("vllm").setLevel(quiet_level())
 
 
 if __name__ == "__main__":
