@@ -25,12 +25,26 @@ into reading it, and more for many rows, which BLAS packs again on each call."""
 _ELEMENTS_PER_ROW = 1 << 13
 
 
-def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
+def _roles(left: Strided, right: Strided, summed: Shape) -> tuple[Shape, Shape, Shape, Shape]:
+    """Sorts the axes into batches, terms, rows and columns."""
     repeated = (axis for axis in summed if axis not in left.order and left.shape[axis] > 1)
     depth = (*(axis for axis in left.order if axis in summed), *repeated)
     batch = tuple(axis for axis in right.order if axis in left.order and axis not in summed)
     rows = tuple(axis for axis in left.order if axis not in batch + depth)
-    columns = tuple(axis for axis in right.order if axis not in batch + depth)
+    return batch, depth, rows, tuple(axis for axis in right.order if axis not in batch + depth)
+
+
+def _effort(left: Strided, right: Strided, summed: Shape) -> tuple[bool, int]:
+    """Tells whether a product would be left to BLAS, and how much would be rearranged for it."""
+    _, depth, rows, columns = _roles(left, right, summed)
+    if not products.can_multiply(left, right, depth, rows, columns):
+        return True, 0
+    return False, 0 if products.lies_in_sticks(right, depth, columns) else right.count
+
+
+def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
+    left, right = min((left, right), (right, left), key=lambda pair: _effort(*pair, summed))
+    batch, depth, rows, columns = _roles(left, right, summed)
     element = (left.rounding or left.element).wide
 
     def pack(tensor: Strided, first: Shape, second: Shape) -> Strided:
@@ -57,15 +71,22 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
     def dense(order: Shape, held: Element = element) -> Strided:
         return tape.allocate(left.shape, _only(left.shape, order), order, held)
 
+    def rearranged(tensor: Strided, order: Shape) -> Strided:
+        held = tensor.rounding or tensor.element
+        tape.copy(tensor, copy := dense(order, held if held.widen else element))
+        return copy
+
     is_ours = products.can_multiply(left, right, depth, rows, columns)
     product: Callable[..., object] = products.multiply_in_numpy if is_ours else np.matmul
     if is_ours and jit.is_on():
-        factors, held = left, left.rounding or left.element
+        stick = products.stick_of(right.shape, columns)
+        outer = batch + columns[: -len(stick)]
         if not products.can_read(left, depth):
-            factors = dense(batch + rows + depth, held if held.widen else element)
-            tape.copy(left, factors)
-        result = dense(batch + columns[:-1] + rows + columns[-1:])
-        tape.record(products.multiply(factors, right, result, depth, rows, batch + columns))
+            left = rearranged(left, batch + rows + depth)
+        if not products.lies_in_sticks(right, depth, columns):
+            right = rearranged(right, outer + depth + stick)
+        result = dense(outer + rows + stick)
+        tape.record(products.multiply(left, right, result, depth, rows, batch + columns))
     else:
         least, most = BLOCK_ELEMENTS
         limit = min(max(prod(left.shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)

@@ -24,7 +24,7 @@ _MOST_TRACES = 8
 Walker = TypeVar("Walker", bound=Interpreter)
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     tape: Tape
     bindings: list[Binding]

@@ -22,7 +22,7 @@ from ktir.sim.native.nests import LANES, nests
 from ktir.sim.native.threads import Job
 from ktir.sim.pointers import Binding
 from ktir.sim.steps import Action, Aimed
-from ktir.sim.tensors import Shape, Strided, coalesce, dense_strides, is_injective
+from ktir.sim.tensors import Shape, Strided, coalesce, dense_strides, innermost_run, is_injective
 from ktir.sim.transfer import transfer
 
 _MOST_TERMS = 24
@@ -119,22 +119,27 @@ class Chain:
         written += [(each.tensor, each.term) for each in self._results.values() if each.lease()]
         if not written:
             return
-        lead = written[0][0]
-        order, inner = lead.order, lead.order[-1]
-        is_ragged = self._shape[inner] % LANES != 0
+        order = written[0][0].order
+        run = innermost_run(self._shape, order, LANES)
+        steps = dense_strides(self._shape, order)
 
-        def reachable(tensor: Strided, *strides: int) -> Strided:
-            if not is_ragged and tensor.strides[inner] in strides:
+        def stands_still(tensor: Strided) -> bool:
+            return not any(tensor.strides[axis] for axis in run or order)
+
+        def reachable(tensor: Strided) -> Strided:
+            if run and all(tensor.strides[axis] == steps[axis] for axis in run):
                 return tensor
-            moving = self._shape if is_ragged else tensor.extents
+            moving = list(tensor.extents)
+            for axis in run or order:
+                moving[axis] = self._shape[axis]
             lease = self._workspace.lease(prod(moving) * tensor.element.size)
-            dense = dense_strides(moving, order)
+            dense = dense_strides(tuple(moving), order)
             return Strided(lease.place, 0, self._shape, dense, tensor.element, None, lease)
 
         sources = [term for term in self._terms if isinstance(term, Strided)]
-        inputs = [reachable(source, 0, 1) for source in sources]
-        outputs = [reachable(target, 1) for target, _ in written]
-        repeats = (not each.strides[inner] for each in inputs)
+        inputs = [source if stands_still(source) else reachable(source) for source in sources]
+        outputs = [reachable(target) for target, _ in written]
+        repeats = map(stands_still, inputs)
         terms = tuple(
             Load(term.element, next(repeats)) if isinstance(term, Strided) else term
             for term in self._terms

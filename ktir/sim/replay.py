@@ -6,13 +6,14 @@ So once a run has aimed those pointers and checked them against their buffers, l
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 from ktir.sim.decode import Op
 from ktir.sim.device import Resident
 from ktir.sim.faults import Fault
 from ktir.sim.function import CoreFunction, Trace
 from ktir.sim.memory import Allocation
+from ktir.sim.native.threads import Call, joined
 from ktir.sim.steps import Action, bound
 
 MOST_STEPS = 1 << 17
@@ -28,28 +29,38 @@ class Replay:
         self.room = room
         """How many more steps it may take. Below zero, it has given up."""
         self.written: set[Allocation] = set()
-        self._launches: list[tuple[Op, list[Action], Trace]] = []
-        """The trace keeps alive what the steps have the addresses of."""
+        self._steps: list[Action] = []
+        self._traces: set[Trace] = set()
+        """They keep alive what the steps have the addresses of."""
 
     def add(self, op: Op, trace: Trace, state: Iterable[Allocation]) -> None:
         """Takes a launch that has just been made, with the buffers of `state` that it was given."""
         self.room = self.room - len(trace.tape.steps) - 1 if trace.tape.is_whole else -1
         if self.room < 0:
-            self._launches.clear()
+            self._steps.clear()
             return
         written = {binding.buffer for binding in trace.bindings if binding.written}
         self.written |= written
         stale = [each for each in {*written, *state} if type(each) is Resident]
-        marks: list[Action] = [partial(setattr, each, "stamp", None) for each in stale]
-        self._launches.append((op, [*marks, *bound(trace.tape.steps)], trace))
+        self._steps += [partial(setattr, each, "stamp", None) for each in stale]
+        for step in bound(trace.tape.steps):
+            self._steps.append(step if type(step) is Call else partial(_as_part_of, op, step))
+        self._traces.add(trace)
+
+    @cached_property
+    def _joined(self) -> list[Action]:
+        return list(joined(self._steps))
 
     def play(self) -> None:
-        for op, steps, _ in self._launches:
-            try:
-                for step in steps:
-                    step()
-            except Fault as fault:
-                raise fault.explain(op) from None
+        for step in self._joined:
+            step()
+
+
+def _as_part_of(launch: Op, step: Action) -> None:
+    try:
+        step()
+    except Fault as fault:
+        raise fault.explain(launch) from None
 
 
 class Replays:

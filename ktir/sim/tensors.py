@@ -143,6 +143,15 @@ def is_injective(shape: Shape, strides: Shape) -> bool:
     return True
 
 
+def innermost_run(shape: Shape, axes: Shape, lanes: int) -> Shape:
+    """Gives the fewest last axes that make up whole vectors of `lanes`, or none if no axes do.
+
+    A kernel walks those as one loop. A stick of float32 may have axes of 8 and 4, for example.
+    """
+    runs = (axes[start:] for start in reversed(range(len(axes))))
+    return next((run for run in runs if prod(shape[axis] for axis in run) % lanes == 0), ())
+
+
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     return _broadcast(frozenset(shapes))
 

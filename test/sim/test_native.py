@@ -1,6 +1,7 @@
 """Compiled formulas and matrix products against NumPy, on a tape of their own."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from ktir.sim.grid import grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
 from ktir.sim.native import products
 from ktir.sim.native.functions import OURS, TEMPLATES
+from ktir.sim.native.threads import joined
 from ktir.sim.pointers import Binding, Reach
+from ktir.sim.steps import bound
 from ktir.sim.tape import Tape
 from ktir.sim.tensors import Strided
 
@@ -171,3 +174,38 @@ def test_numpy_alone_gives_the_same_bits(tape, monkeypatch, dtype, rows, width):
     compiled = run()
     monkeypatch.setenv("KTIR_NATIVE", "0")
     assert run().tobytes() == compiled.tobytes()
+
+
+@pytest.mark.parametrize("native", ["1", "0"])
+@pytest.mark.parametrize(("rows", "columns"), [(5, 32), (96, 7), (8, 160), (64, 64)])
+def test_products_of_operands_that_both_lie_along_the_sum(tape, monkeypatch, native, rows, columns):
+    monkeypatch.setenv("KTIR_NATIVE", native)
+    random, shape = np.random.default_rng(0), (2, rows, columns, 416)
+    a = random.integers(-8, 9, (2, rows, 1, 416)).astype("f")
+    b = random.integers(-8, 9, (2, 1, columns, 416)).astype("f")
+    left, right = (tape.spread(tensor(x), shape) for x in (a, b))
+    ours = played(tape, tape.contract(left, right, (-1,)).sliced(-1, 0, 1))
+    np.testing.assert_array_equal(ours[..., 0], a[:, :, 0] @ b[:, 0].swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("other", [(3, 8, 4), (3, 1, 1), (1, 1, 1), (1, 8, 1), (3, 1, 4)])
+def test_a_formula_takes_its_vectors_from_several_short_axes(tape, other):
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=shape).astype("f") for shape in ((3, 8, 4), other))
+    ours = played(tape, tape.apply(np.subtract, [tensor(x), tensor(y)], F32))
+    np.testing.assert_array_equal(ours, x - y)
+
+
+def test_joined_steps_keep_their_order_among_steps_in_python(tape):
+    x, y = np.zeros(1 << 17, np.float32), np.zeros(1 << 17, np.float32)
+    for n in range(600):
+        tape.copy(tape.apply(np.add, [tensor(x), np.float32(1)], F32), tensor(y))
+        if n % 250 == 0:
+            tape.record(partial(np.negative, y, out=y))
+        x, y = y, x
+    tape.finish()
+    steps = list(joined(bound(tape.steps)))
+    for step in steps:
+        step()
+    assert len(steps) < 20
+    np.testing.assert_array_equal(x, (-(-(-1 + 250) + 250) + 99))

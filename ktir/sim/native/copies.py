@@ -9,6 +9,8 @@ from ktir.sim.native.nests import LANES, compile_nest
 
 WORTH_COMPILING = 1 << 21
 _FORESEEN = 16
+_FEW = 4
+"""A cast to or from float32 moves runs of this many elements."""
 _work: Counter[tuple[Element, Element | None, Element]] = Counter()
 
 _INNERMOST = """
@@ -17,13 +19,19 @@ _INNERMOST = """
 %dense0 = arith.cmpi eq, %step0, %size0 : i64
 %dense1 = arith.cmpi eq, %step1, %size1 : i64
 %dense = arith.andi %dense0, %dense1 : i1
-%ragged = arith.remui %count, %lanes : i64
-%whole = arith.subi %count, %ragged : i64
-%vectors_end = arith.select %dense, %whole, %c0 : i64
+%densely = arith.select %dense, %count, %c0 : i64
+%few = arith.constant {few} : i64
+%after_vectors = arith.remui %densely, %lanes : i64
+%vectors_end = arith.subi %densely, %after_vectors : i64
+%after_groups = arith.remui %densely, %few : i64
+%groups_end = arith.subi %densely, %after_groups : i64
 scf.for %i = %c0 to %vectors_end step %lanes : i64 {{
   {vectors}
 }}
-scf.for %i = %vectors_end to %count step %c1 : i64 {{
+scf.for %i = %vectors_end to %groups_end step %few : i64 {{
+  {groups}
+}}
+scf.for %i = %groups_end to %count step %c1 : i64 {{
   {scalars}
 }}
 """
@@ -70,5 +78,8 @@ def _compile(
         code.store(value, made, f"i{sizes[1] * 8}")
         return code
 
-    loops = _INNERMOST.format(sizes=sizes, vectors=body(LANES, "size"), scalars=body(1, "step"))
+    vectors, groups, scalars = body(LANES, "size"), body(_FEW, "size"), body(1, "step")
+    loops = _INNERMOST.format(
+        sizes=sizes, few=_FEW, vectors=vectors, groups=groups, scalars=scalars
+    )
     return compile_nest(2, loops)

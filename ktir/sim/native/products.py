@@ -1,4 +1,4 @@
-"""Matrix products that read the right operand where it lies, a stick of 64 columns at a time.
+"""Matrix products that read the right operand where it lies, a stick of columns at a time.
 
 BLAS would want all of it widened first. A result does not depend on the number of threads.
 """
@@ -9,24 +9,28 @@ from math import prod
 
 import numpy as np
 
+from ktir.layout import round_up
 from ktir.machine.formats import Array
 from ktir.sim.elements import DL16, F16, F32, FP8, WHOLE, Element
 from ktir.sim.native import jit
 from ktir.sim.native.nests import LANES
 from ktir.sim.native.threads import THREADS, Job, address_of
 from ktir.sim.steps import Aimed
-from ktir.sim.tensors import Shape, Strided
+from ktir.sim.tensors import Shape, Strided, dense_strides, innermost_run
 
 LEAST_WORK = 1 << 17
-_COLUMNS = 64
-_STRIP = 6
-"""Rows whose sums fill the vector registers."""
+_STICKS = 64, 32
+"""The columns that lie side by side, which are fewer in a stick of float32."""
+_STRIP, _LOW_STRIP = 6, 4
+"""Rows whose sums fill the vector registers, and the fewest that keep the processor busy."""
 _PANEL = 384
 """Terms that are widened at a time."""
 _AHEAD = 4096
 """Bytes by which the matrix is fetched early."""
 _FEW_ROWS, _BLOCK_ROWS = 3, 42 * _STRIP
 _WORTH_A_THREAD = 1 << 18
+_MOST_REARRANGED = 1 << 20
+"""A matrix of up to this many elements is copied into sticks, if it does not lie in them."""
 
 # `%shape` holds three lengths, and then offsets: the matrix's for each term, the left operand's for
 # each `LANES` terms, and its offset for each row. `%jobs` holds their number, and then for each a
@@ -91,8 +95,19 @@ def can_multiply(left: Strided, matrix: Strided, depth: Shape, rows: Shape, colu
     return (
         _work(matrix.count, prod(left.shape[axis] for axis in rows)) >= LEAST_WORK
         and left.element.wide is matrix.element.wide is F32
-        and can_read(matrix, columns, _COLUMNS, _interleaved(matrix, depth))
+        and bool(stick_of(matrix.shape, columns))
+        and (lies_in_sticks(matrix, depth, columns) or matrix.count <= _MOST_REARRANGED)
     )
+
+
+def stick_of(shape: Shape, columns: Shape) -> Shape:
+    """Gives the last axes of the columns, along which a kernel takes whole sticks."""
+    return innermost_run(shape, columns, min(_STICKS))
+
+
+def lies_in_sticks(matrix: Strided, depth: Shape, columns: Shape) -> bool:
+    """Whether a kernel can read a matrix where it lies."""
+    return can_read(matrix, columns, min(_STICKS), _interleaved(matrix, depth))
 
 
 def _interleaved(matrix: Strided, depth: Shape) -> int:
@@ -109,8 +124,10 @@ def _work(elements: int, rows: int) -> int:
 
 
 def can_read(tensor: Strided, axes: Shape, lanes: int = LANES, step: int = 1) -> bool:
-    """Whether the last of the axes lies in whole vectors of a type that compiled code knows."""
-    in_vectors = axes and tensor.strides[axes[-1]] == step and tensor.shape[axes[-1]] % lanes == 0
+    """Whether the last of the axes lie in whole vectors of a type that compiled code knows."""
+    run = innermost_run(tensor.shape, axes, lanes)
+    dense = dense_strides(tensor.shape, run)
+    in_vectors = run and all(tensor.strides[axis] == dense[axis] * step for axis in run)
     return bool(in_vectors and tensor.element.widen and not tensor.rounding)
 
 
@@ -127,51 +144,61 @@ def multiply(
 ) -> Aimed:
     """`left` is dense scratch, unless we `can_read` it.
 
-    `out` is dense along `rows` and the last of `others`.
+    `out` is dense along `rows`, and then the `stick_of` the `others`.
     """
-    tensors, inner = (matrix, left, out), others[-1]
+    tensors, pitch = (matrix, left, out), prod(out.shape[n] for n in stick_of(out.shape, others))
+    stick = next(size for size in _STICKS if pitch % size == 0)
 
-    def offsets(tensor: Strided, axes: Sequence[int], innermost_step: int = 1) -> Array:
+    def offsets(tensor: Strided, axes: Sequence[int]) -> Array:
         found = np.zeros((), np.int64)
         for axis in axes:
-            positions = np.arange(0, out.shape[axis], innermost_step if axis == axes[-1] else 1)
-            found = np.add.outer(found, positions * tensor.strides[axis] * tensor.element.size)
+            step = tensor.strides[axis] * tensor.element.size
+            found = np.add.outer(found, np.arange(out.shape[axis]) * step)
         return found.ravel()
 
     tables = offsets(matrix, depth), offsets(left, depth)[::LANES], offsets(left, rows)
     terms, vectors, height = map(len, tables)
-    shape = np.hstack([terms, vectors, out.shape[inner] * out.element.size, *tables]).tobytes()
-    runs = [offsets(each, others, _COLUMNS) + each.offset * each.element.size for each in tensors]
+    shape = np.hstack([terms, vectors, pitch * out.element.size, *tables]).tobytes()
+    runs = [offsets(each, others)[::stick] + each.offset * each.element.size for each in tensors]
     tops = np.arange(0, height, _BLOCK_ROWS)
     blocks = np.column_stack([tops, np.minimum(tops + _BLOCK_ROWS, height)])
     jobs = np.hstack(
         [np.repeat(np.column_stack(runs), len(tops), 0), np.tile(blocks, (len(runs[0]), 1))]
     )
-    work = _work(len(runs[0]) * _COLUMNS * terms, height)
+    work = _work(len(runs[0]) * stick * terms, height)
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
-    tile = (1, _COLUMNS) if height <= _FEW_ROWS else (_STRIP, strip_width())
-    job = Job(_compile(left.element, matrix.element, _interleaved(matrix, depth), *tile), parts)
+    tile = (1, stick) if height <= _FEW_ROWS else (_strip(height), min(strip_width(), stick))
+    kernel = _compile(left.element, matrix.element, _interleaved(matrix, depth), stick, *tile)
+    job = Job(kernel, parts)
     a, b, c = (each.place for each in tensors)
     return Aimed(lambda: job.on(address_of(shape), a.address, b.address, c.address))
+
+
+def _strip(height: int) -> int:
+    """Takes 8 rows as two strips of 4, since two of 6 would do half as much work again."""
+    return min(_STRIP, _LOW_STRIP, key=lambda strip: round_up(height, strip) * (1 + 1 / strip))
 
 
 @cache
 def strip_width() -> int:
     """AVX-512's registers hold four times what AVX2's do. NumPy has two names for it."""
     found = np.show_config("dicts")["SIMD Extensions"].get("found", ())
-    return _COLUMNS if {"X86_V4", "AVX512_SKX"} & {*found} else LANES
+    return max(_STICKS) if {"X86_V4", "AVX512_SKX"} & {*found} else LANES
 
 
 @cache
-def _compile(left: Element, right: Element, interleaved: int, strip: int, width: int) -> jit.Kernel:
+def _compile(
+    left: Element, right: Element, interleaved: int, across: int, strip: int, width: int
+) -> jit.Kernel:
     """A strip of one row widens the matrix in registers, and taller ones share a widened panel.
 
-    A strip that overhangs its block repeats the last row.
+    A stick has `across` columns, of which a strip takes `width` at a time. A strip that overhangs
+    its block repeats the last row.
     """
-    panel, rows, factors = jit.Code(_COLUMNS, "p"), jit.Code(width, "r"), jit.Code(LANES, "f")
+    panel, rows, factors = jit.Code(across, "p"), jit.Code(width, "r"), jit.Code(LANES, "f")
     terms, add_up = jit.Code(width, "t"), jit.Code(width, "a")
-    stick, floats = f"vector<{_COLUMNS}xf32>", terms.of("f32")
+    stick, floats = f"vector<{across}xf32>", terms.of("f32")
 
     def term(code: jit.Code) -> str:
         return code.op("arith.addi %first, %j : i64")
@@ -183,7 +210,7 @@ def _compile(left: Element, right: Element, interleaved: int, strip: int, width:
             f"arith.andi {offset}, {code.op(f'arith.constant {size - 1} : i64')} : i64"
         )
         at = code.at("%matrix", code.op(f"arith.subi {offset}, {within} : i64"))
-        for line in range(0, _COLUMNS * size, 64):
+        for line in range(0, across * size, 64):
             code.prefetch(at, _AHEAD + line)
         stored = code.load(at, whole := f"i{size * 8}")
         if interleaved > 1:
@@ -232,7 +259,7 @@ def _compile(left: Element, right: Element, interleaved: int, strip: int, width:
         job += "\n" + jit.advanced(f"%{name}", f"%all_{name}", f"%{name}_offset")
     text = _KERNEL.format(
         lanes=LANES,
-        columns=_COLUMNS,
+        columns=across,
         width=width,
         strip=strip,
         panel=_PANEL,

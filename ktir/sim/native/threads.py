@@ -1,27 +1,32 @@
-"""Sharing calls of compiled code between the CPU's cores.
+"""Calls of compiled code, many at a time and shared between the CPU's cores.
 
 To wake a Python thread takes as long as a small matrix product. So helper threads wait in compiled
 code, watching a board on which a caller posts the parts of a call. They go back to sleep when
-nothing has been posted for a millisecond or so.
+nobody has used the board for a millisecond or so.
 """
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import groupby
 from struct import pack
 
 from ktir.sim.native.jit import Kernel
+from ktir.sim.steps import Action
 
 _CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 THREADS = min(_CPUS, 16)
+_MOST_PARTS = 256
+"""Python handles no interrupt during a call of compiled code, so one call does no more parts."""
 
 # The board holds a lock, the number of parts that nobody has taken, the number that are done, and
 # the posted job. A job holds a kernel, its arguments, the number of its parts, and those parts.
-# With a job, this posts it, takes parts, and returns when all are done. Without one, it helps.
+# Given a list of jobs, which starts with their number, the kernel does one after another: it posts
+# a job, takes parts, and goes on when all are done. Given no list, it helps.
 _CREW = """
 llvm.func @sched_yield() -> i32
 llvm.func internal @take(%board: !llvm.ptr) -> i1 {
@@ -56,10 +61,28 @@ llvm.func internal @part(%job: !llvm.ptr, %n: i64) {
   llvm.call %kernel(%part, %arguments) : !llvm.ptr, (!llvm.ptr, !llvm.ptr) -> ()
   llvm.return
 }
-llvm.func internal @kernel(%board: !llvm.ptr, %job: !llvm.ptr) {
+llvm.func internal @share(%board: !llvm.ptr, %job: !llvm.ptr, %count: i64) {
+  %c0 = arith.constant 0 : i64
+  %left_at = llvm.getelementptr %board[1] : (!llvm.ptr) -> !llvm.ptr, i64
+  %done_at = llvm.getelementptr %board[2] : (!llvm.ptr) -> !llvm.ptr, i64
+  %job_at = llvm.getelementptr %board[3] : (!llvm.ptr) -> !llvm.ptr, i64
+  llvm.store %job, %job_at : !llvm.ptr, !llvm.ptr
+  llvm.store %c0, %done_at atomic monotonic {alignment = 8} : i64, !llvm.ptr
+  llvm.store %count, %left_at atomic release {alignment = 8} : i64, !llvm.ptr
+  scf.while : () -> () {
+    %done = llvm.load %done_at atomic acquire {alignment = 8} : !llvm.ptr -> i64
+    %goes_on = arith.cmpi slt, %done, %count : i64
+    scf.condition(%goes_on)
+  } do {
+    %any = llvm.call @take(%board) : (!llvm.ptr) -> i1
+    scf.yield
+  }
+  llvm.return
+}
+llvm.func internal @kernel(%board: !llvm.ptr, %jobs: !llvm.ptr) {
   %c0 = arith.constant 0 : i64
   %c1 = arith.constant 1 : i64
-  %address = llvm.ptrtoint %job : !llvm.ptr to i64
+  %address = llvm.ptrtoint %jobs : !llvm.ptr to i64
   %helps = arith.cmpi eq, %address, %c0 : i64
   scf.if %helps {
     %patience = arith.constant 4000 : i64
@@ -69,35 +92,34 @@ llvm.func internal @kernel(%board: !llvm.ptr, %job: !llvm.ptr) {
     } do {
     ^bb0(%idle: i64):
       %any = llvm.call @take(%board) : (!llvm.ptr) -> i1
+      %lock = llvm.load %board atomic monotonic {alignment = 8} : !llvm.ptr -> i64
+      %in_use = arith.cmpi ne, %lock, %c0 : i64
       %more = arith.addi %idle, %c1 : i64
-      %next = arith.select %any, %c0, %more : i64
+      %next = arith.select %in_use, %c0, %more : i64
       scf.yield %next : i64
     }
   } else {
-    %count_at = llvm.getelementptr %job[2] : (!llvm.ptr) -> !llvm.ptr, i64
-    %count = llvm.load %count_at : !llvm.ptr -> i64
+    %length = llvm.load %jobs : !llvm.ptr -> i64
+    %first = llvm.getelementptr %jobs[1] : (!llvm.ptr) -> !llvm.ptr, i64
     %lock = llvm.cmpxchg %board, %c0, %c1 acquire monotonic : !llvm.ptr, i64
     %is_ours = llvm.extractvalue %lock[1] : !llvm.struct<(i64, i1)>
+    scf.for %position = %c0 to %length step %c1 : i64 {
+      %job_at = llvm.getelementptr %first[%position] : (!llvm.ptr, i64) -> !llvm.ptr, i64
+      %job = llvm.load %job_at : !llvm.ptr -> !llvm.ptr
+      %count_at = llvm.getelementptr %job[2] : (!llvm.ptr) -> !llvm.ptr, i64
+      %count = llvm.load %count_at : !llvm.ptr -> i64
+      %several = arith.cmpi sgt, %count, %c1 : i64
+      %shares = arith.andi %is_ours, %several : i1
+      scf.if %shares {
+        llvm.call @share(%board, %job, %count) : (!llvm.ptr, !llvm.ptr, i64) -> ()
+      } else {
+        scf.for %n = %c0 to %count step %c1 : i64 {
+          llvm.call @part(%job, %n) : (!llvm.ptr, i64) -> ()
+        }
+      }
+    }
     scf.if %is_ours {
-      %left_at = llvm.getelementptr %board[1] : (!llvm.ptr) -> !llvm.ptr, i64
-      %done_at = llvm.getelementptr %board[2] : (!llvm.ptr) -> !llvm.ptr, i64
-      %job_at = llvm.getelementptr %board[3] : (!llvm.ptr) -> !llvm.ptr, i64
-      llvm.store %job, %job_at : !llvm.ptr, !llvm.ptr
-      llvm.store %c0, %done_at atomic monotonic {alignment = 8} : i64, !llvm.ptr
-      llvm.store %count, %left_at atomic release {alignment = 8} : i64, !llvm.ptr
-      scf.while : () -> () {
-        %done = llvm.load %done_at atomic acquire {alignment = 8} : !llvm.ptr -> i64
-        %goes_on = arith.cmpi slt, %done, %count : i64
-        scf.condition(%goes_on)
-      } do {
-        %any = llvm.call @take(%board) : (!llvm.ptr) -> i1
-        scf.yield
-      }
       llvm.store %c0, %board atomic release {alignment = 8} : i64, !llvm.ptr
-    } else {
-      scf.for %n = %c0 to %count step %c1 : i64 {
-        llvm.call @part(%job, %n) : (!llvm.ptr, i64) -> ()
-      }
     }
   }
   llvm.return
@@ -109,17 +131,56 @@ class Job:
     """A call of `kernel(part, *addresses)` for each of some parts, in any order."""
 
     def __init__(self, kernel: Kernel, parts: Sequence[bytes]) -> None:
-        self._kernel, self._parts = kernel, parts
-        self._crew = _crew_kernel() if len(parts) > 1 else None
+        self.kernel, self.parts = kernel, parts
+        self.table = pack(f"{1 + len(parts)}q", len(parts), *map(address_of, parts))
+        _crew_kernel()  # so that it is compiled in the same batch
 
-    def on(self, *addresses: int) -> Callable[[], None]:
+    def on(self, *addresses: int) -> "Call":
         """Gives the call for these addresses, which keeps nothing alive at them."""
-        routine, arguments = self._kernel.routine, pack(f"{len(addresses)}q", *addresses)
-        if self._crew is None:
-            return partial(routine, self._parts[0], arguments)
-        fields = self._kernel.address, address_of(arguments), len(self._parts)
-        job = pack(f"{3 + len(self._parts)}q", *fields, *map(address_of, self._parts))
-        return partial(_share, pack("q", address_of(job)), (job, arguments, self._parts))
+        return Call(self, pack(f"{len(addresses)}q", *addresses))
+
+
+class Call:
+    """A job with its addresses."""
+
+    __slots__ = ("arguments", "job")
+
+    def __init__(self, job: Job, arguments: bytes) -> None:
+        self.job, self.arguments = job, arguments
+
+    def __call__(self) -> None:
+        if len(self.job.parts) == 1:
+            self.job.kernel.routine(self.job.parts[0], self.arguments)
+        else:
+            _in_one_call([self])()
+
+    def posting(self) -> bytes:
+        """Gives the job in the form that the board takes."""
+        self.job.kernel.compile()
+        return pack("2q", self.job.kernel.address, address_of(self.arguments)) + self.job.table
+
+
+def joined(steps: Iterable[Action]) -> Iterator[Action]:
+    """Gives steps that do the same, with one step for many consecutive calls of compiled code."""
+    for _, run in groupby(steps, type):
+        calls, parts = list[Call](), 0
+        for step in run:
+            if type(step) is not Call:
+                yield step
+                continue
+            calls.append(step)
+            if (parts := parts + len(step.job.parts)) >= _MOST_PARTS:
+                yield _in_one_call(calls)
+                calls, parts = [], 0
+        if calls:
+            yield _in_one_call(calls)
+
+
+def _in_one_call(calls: Sequence[Call]) -> Action:
+    jobs = [call.posting() for call in calls]
+    listed = pack(f"{1 + len(jobs)}q", len(jobs), *map(address_of, jobs))
+    is_shared = any(len(call.job.parts) > 1 for call in calls)
+    return partial(_run, pack("q", address_of(listed)), is_shared, (listed, jobs, calls))
 
 
 def address_of(data: bytes) -> int:
@@ -141,11 +202,12 @@ class _Crew:
                 self.helpers.append(self.pool.submit(_crew_kernel().routine, self.board, bytes(8)))
 
 
-def _share(job: bytes, alive: object) -> None:
-    """Another thread's job may be on the board, and then the caller does all of its own."""
+def _run(jobs: bytes, is_shared: bool, alive: object) -> None:
+    """Another thread's jobs may be on the board, and then the caller does all of its own."""
     crew = _crew(os.getpid())
-    crew.wake()
-    _crew_kernel().routine(crew.board, job)
+    if is_shared:
+        crew.wake()
+    _crew_kernel().routine(crew.board, jobs)
 
 
 @contextmanager
