@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 from torch_mlir import ir as mlir
@@ -241,11 +241,15 @@ def loaded(saved: Saved) -> Program:
 
 def _untraced(run: Callable[[], object]) -> object:
     """Keeps a call out of PyTorch's tracers, if those have been imported."""
-    if "torch._dynamo" not in sys.modules:
-        return run()
+    return _outside_tracers()(run) if "torch._dynamo" in sys.modules else run()
+
+
+@cache
+def _outside_tracers() -> Callable[[Callable[[], object]], object]:
+    """An import statement takes a twentieth of a small call, even when it has nothing to load."""
     from ktir.frontend.capture.nesting import outside_tracers
 
-    return outside_tracers(run)
+    return outside_tracers  # type: ignore[no-any-return]
 
 
 def _unpickled(files: dict[str, bytes]) -> Program:

@@ -70,10 +70,11 @@ class Tracer:
 
     def look(self, call: Call) -> State:
         """Gives the state that the model is in now."""
-        with TRACING, paused_collector():
+        with TRACING:
             if self._state and self._state.snapshot.is_current(call.roots):
                 return self._state
-            self._state, snapshot = None, Snapshot(call.roots)
+            with paused_collector():
+                self._state, snapshot = None, Snapshot(call.roots)
         state = self.states[snapshot.key] = self.states.pop(snapshot.key, State(snapshot))
         state.snapshot = snapshot
         if len(self.states) > KEPT_STATES:

@@ -137,7 +137,8 @@ class Variant:
         changes: Changes | None = None,
     ) -> list[Array]:
         arguments, simulator = self.bind(inputs), self.simulator
-        refuse_shared_writes([each.name for each in self.arguments], arguments, simulator.written)
+        if simulator.written:
+            refuse_shared_writes([x.name for x in self.arguments], arguments, simulator.written)
         if check:
             cards.read_back(self.weights.values())
         log.info("Running under the checker" if check else "Running")
@@ -249,17 +250,16 @@ def _is_torch(value: object) -> "TypeGuard[TensorLike]":
 
 def _holds_torch(tree: object) -> bool:
     """Results are torch tensors unless the call has NumPy arrays and no tensors."""
-    leaves = _leaves(tree)
-    if any(map(_is_torch, leaves)):
-        return True
-    return "torch" in sys.modules and not any(
-        isinstance(x, np.ndarray | np.generic) for x in leaves
-    )
-
-
-def _leaves(tree: object) -> list[object]:
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    if isinstance(tree, list | tuple):
-        return [leaf for branch in tree for leaf in _leaves(branch)]
-    return [tree]
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    parts, has_arrays = [tree], False
+    for part in parts:  # which grows meanwhile
+        if isinstance(part, tuple | list):
+            parts += part
+        elif isinstance(part, torch.Tensor):
+            return True
+        elif isinstance(part, Mapping):
+            parts += part.values()
+        else:
+            has_arrays |= isinstance(part, np.ndarray | np.generic)
+    return not has_arrays

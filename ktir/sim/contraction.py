@@ -43,7 +43,9 @@ def _effort(left: Strided, right: Strided, summed: Shape) -> tuple[bool, int]:
 
 
 def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Strided:
-    left, right = min((left, right), (right, left), key=lambda pair: _effort(*pair, summed))
+    left, right = min(
+        (left, right), (right, left), key=lambda pair: _effort(pair[0], pair[1], summed)
+    )
     batch, depth, rows, columns = _roles(left, right, summed)
     element = (left.rounding or left.element).wide
 

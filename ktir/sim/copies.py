@@ -66,9 +66,9 @@ class _Copy:
 
 def _copy(array: Array, buffer: Allocation, nests: Sequence[Nest], is_in: bool) -> None:
     """A card runs one program at a time, so no two threads share a buffer's copies."""
-    if (key := (tuple(nests), array.dtype, is_in)) not in buffer.copies:
-        buffer.copies[key] = _Copy(buffer, nests, element_of(array.dtype), is_in)
-    buffer.copies[key](array)
+    if (copy := buffer.copies.get(key := (tuple(nests), array.dtype, is_in))) is None:
+        copy = buffer.copies[key] = _Copy(buffer, nests, element_of(array.dtype), is_in)
+    copy(array)
 
 
 def copy_in(array: Array, buffer: Allocation, nests: Sequence[Nest], fill: float | None) -> None:

@@ -11,8 +11,11 @@ from ktir.errors import Error
 from ktir.machine.formats import Array
 from ktir.sim.decode import Op, Type
 from ktir.sim.device import Card
+from ktir.sim.native.threads import for_each
 from ktir.support.changes import Changes
 from ktir.support.host import HostCall, HostTensor
+
+LITERAL = "torch.vtensor.literal"
 
 Stamp = tuple[object, ...]
 """A value's recipe, and then the source and the version of each argument that it depends on."""
@@ -46,6 +49,8 @@ class HostValues:
                 self._last_upload[op.operands[0]] = op
             else:
                 self._worth_keeping.update(op.operands)
+        literals = (op for op in main.walk() if op.name == LITERAL)
+        self._literals = {op.results[0]: op.attributes["value"] for op in literals}
         self._kept: dict[int, tuple[Stamp, Array]] = {}
         self._versions: dict[int, tuple[HostTensor, Hashable]] = {}
         self.sources: list[HostTensor] = []
@@ -56,6 +61,10 @@ class HostValues:
         """Held back until the run has succeeded."""
         self._types = dict(zip(self._body.arguments, self._body.types, strict=True))
 
+    def hash_ahead(self, arguments: Sequence[int]) -> None:
+        """Has all threads hash these arguments, whose versions the call then remembers."""
+        for_each(lambda source: source.version(), [self.sources[n] for n in arguments])
+
     def begin(self, arguments: Sequence[HostTensor], card: Card) -> None:
         if len(arguments) != len(self._types):
             raise Error(f"@main takes {len(self._types)} arguments, but got {len(arguments)}")
@@ -64,8 +73,8 @@ class HostValues:
         self.sources = [tensor.source() for tensor in arguments]
 
     def end(self) -> None:
-        self.arguments, self._arrays, self._versions, self._writes = {}, {}, {}, {}
-        self.sources = []
+        self.arguments, self.sources, self._versions, self._writes = {}, [], {}, {}
+        self._arrays = self._literals.copy()
 
     def identify(self, value: int) -> Hashable | None:
         """What a value is, whatever its state: the same for any program that computes it."""

@@ -51,7 +51,8 @@ def run_together(runs: Sequence[Steps], link: Link) -> list[Array]:
     """Take each card from one collective to the next in turn. Gives the first one's results."""
     try:
         with np.errstate(all="ignore"):
-            sent, results = [next(run) for run in runs], list[list[Array]]()
+            sent = [next(run) for run in runs]
+            results: list[list[Array]] = []
             while not results:
                 received, sent = link.gather(sent), []
                 for run in runs:

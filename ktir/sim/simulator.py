@@ -35,7 +35,7 @@ from ktir.sim.device import Card, Resident, Writes
 from ktir.sim.elements import DL16, element_named
 from ktir.sim.faults import Fault, Unrunnable
 from ktir.sim.function import CoreFunction, Launch, NewTape
-from ktir.sim.host_values import HostValues, Where
+from ktir.sim.host_values import LITERAL, HostValues, Where
 from ktir.sim.interpreter import MAX_OPS
 from ktir.sim.layers import with_layers_inlined
 from ktir.sim.links import LockStep, Steps, run_together
@@ -86,6 +86,7 @@ class Simulator:
         self.written = [n for n, x in enumerate(self.main.blocks[0].arguments) if x in targets]
         """The positions of the arguments that a run changes."""
         self._kept = sorted(_arguments_behind_residents(ops, self._host.derivations))
+        self._heavy = _worth_hashing_ahead(self._kept, main.blocks[0].types)
         self._own, self._loaded_for = Card(shared=False), list[HostTensor]()
         self._loaded: Loaded | None = None
         chose_dl16 = options_of(module).numerics == "dl16"
@@ -93,7 +94,8 @@ class Simulator:
         self._plain_tape = partial(Tape, workspace)
         self._hot_tape = partial(Tape, workspace, is_hot=True)
         # A buffer depends on nothing, and would only cut a stretch of the host's ops in two.
-        ordered = sorted(self.main.blocks[0].ops, key=lambda op: op.name != BufferOp.OPERATION_NAME)
+        acting = (op for op in self.main.blocks[0].ops if op.name != LITERAL)
+        ordered = sorted(acting, key=lambda op: op.name != BufferOp.OPERATION_NAME)
         self._stretches = [(kind, list(ops)) for kind, ops in groupby(ordered, _kind_of)]
         self._checked_tape = partial(CheckedTape, self._observer, workspace)
         self._lock = threading.Lock()
@@ -145,6 +147,8 @@ class Simulator:
                     run.replays.begin(self.functions)
                     run.values |= run.replays.values
                 run.begin(self.written)
+                if self._heavy:
+                    self._host.hash_ahead(self._heavy)
                 unfilled, loaded.unfilled = loaded.unfilled, []
                 with committing(unfilled):
                     if not check:  # the checker follows each op as it is traced
@@ -192,6 +196,13 @@ def _arguments_behind_residents(ops: list[Op], derivations: Mapping[int, Derivat
     copies = (op for op in ops if op.name == CopyInOp.OPERATION_NAME and op.operands[1] in resident)
     values = [op.operands[0] for op in copies]
     return {n for value in values if value in derivations for n in derivations[value].arguments}
+
+
+def _worth_hashing_ahead(arguments: Sequence[int], types: Sequence[Type]) -> list[int]:
+    """Gives the large arguments with the largest first, if they are worth waking a thread for."""
+    sizes = {n: prod(types[n].shape or ()) * types[n].element.size for n in arguments}
+    large = sorted((n for n in sizes if sizes[n] >= 1 << 17), key=lambda n: -sizes[n])
+    return large if sum(sizes[n] for n in large[1:]) >= 1 << 21 else []
 
 
 @dataclass
@@ -444,7 +455,7 @@ _RULES: dict[str, Callable[[_Run, Op], None]] = {
     "arith.constant": _Run.constant,
     "affine.apply": _Run.apply,
     "scf.for": _Run.loop,
-    "torch.vtensor.literal": lambda run, op: run.host.define(op.results[0], op.attributes["value"]),
+    LITERAL: lambda run, op: None,
     "func.call": lambda run, op: run.host.call(op),
     BufferOp.OPERATION_NAME: _Run.buffer,
     LaunchOp.OPERATION_NAME: _Run.launch,

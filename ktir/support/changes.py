@@ -16,7 +16,7 @@ class Changes:
     """
 
     def __init__(self) -> None:
-        self._pending = deque[Callable[[], object]]()
+        self._pending: deque[Callable[[], object]] = deque()
 
     def add(self, change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         self._pending.append(partial(change, *args, **kwargs))

@@ -16,6 +16,7 @@ from torch import Tensor
 from ktir.frontend.calling.calls import Spec
 from ktir.frontend.fx_passes.functional import storages
 from ktir.frontend.tensors import to_numpy, to_torch, torch_dtype
+from ktir.support.memo import memoized
 
 Size: TypeAlias = int | sympy.Expr
 """A number, or for a program whose sizes vary a formula."""
@@ -67,6 +68,7 @@ class Place(NamedTuple):
         return place
 
 
+@memoized
 def order_of(spec: Spec) -> Order:
     """The strides of what is computed from a tensor follow from this, whatever gaps it has."""
     if 0 in spec.shape:
@@ -140,7 +142,8 @@ def rebuild(
     `base_of` gives the tensor or the array that a place lies in, or None if it is not at hand.
     """
     shared = {x.number for n, x in enumerate(places) if x.kind == "new" and x.number != n}
-    moved, groups = dict[int, Tensor](), dict[int, dict[int, Tensor]]()
+    moved: dict[int, Tensor] = {}
+    groups: dict[int, dict[int, Tensor]] = {}
     for n, place in enumerate(places):
         if len(place.strides) != (values := results[n]).ndim:
             continue

@@ -139,12 +139,13 @@ class Signature:
             outputs = refusing_backward(
                 outputs, given, state, self.binding.dependence if self.binding else None, changes
             )
-            effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
-            tensors = [
-                x if torch.is_tensor(x) else y for x, y in zip(outputs, tensors, strict=True)
-            ]
-            successors = {number: tensors[n] for number, n in self.joined.items()}
-            effects.succeed(successors, self.binding, changes)
+            if self.effects:
+                effects.apply(self.effects, [*given.values()], self.binding, outputs, changes)
+            if self.joined:
+                both = zip(outputs, tensors, strict=True)
+                tensors = [x if torch.is_tensor(x) else y for x, y in both]
+                successors = {number: tensors[n] for number, n in self.joined.items()}
+                effects.succeed(successors, self.binding, changes)
         return trees.unflatten(
             self.results,
             outputs,

@@ -24,6 +24,7 @@ MUTABLE = ("list", "dict", "object")
 REFERENCES = ("argument", "state", "output")
 """Kinds of leaf that stand, by number, for an object that exists apart from the tree."""
 _LEAVES = ("tensor", "constant", "opaque", *REFERENCES)
+_PLAIN = (dict, list, tuple)
 _OPAQUE = (type, Enum, FunctionType, MethodType, ModuleType, torch.nn.Module)
 
 
@@ -43,6 +44,9 @@ class Tree(NamedTuple):
             yield prefix, self
         for key, child in zip(self.keys, self.children, strict=True):
             yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
+
+
+_TENSOR = Tree("tensor")
 
 
 class Attribute(NamedTuple):
@@ -77,34 +81,34 @@ def is_value(value: object) -> bool:
     return type(value) in _VALUES or type(value) is bytes
 
 
-def flatten(value: object, known: Known = lambda _: None) -> tuple[list[Any], Tree]:
+def flatten(value: object, known: Known | None = None) -> tuple[list[Any], Tree]:
     tensors: list[TensorLike] = []
     return tensors, _flatten(value, known, tensors, ())
 
 
 def _flatten(
-    value: object, known: Known, tensors: list[TensorLike], parents: tuple[int, ...]
+    value: object, known: Known | None, tensors: list[TensorLike], parents: tuple[int, ...]
 ) -> Tree:
-    if leaf := known(value):
+    if known and (leaf := known(value)):
         return leaf
-    if isinstance(value, TensorLike):
+    if (cls := type(value)) in SCALARS:
+        return Tree("constant", value)
+    if cls not in _PLAIN and isinstance(value, TensorLike):
         if isinstance(value, torch.Tensor) and value.is_nested:
             raise Error("nested tensors are not supported; pad them, and pass a mask")
         tensors.append(value)
-        return Tree("tensor")
-    if type(value) in SCALARS:
-        return Tree("constant", value)
-    if id(value) in parents or isinstance(value, _OPAQUE):
+        return _TENSOR
+    if id(value) in parents or (cls not in _PLAIN and isinstance(value, _OPAQUE)):
         return Tree("opaque", value)
     if len(parents) > _MAX_DEPTH:
         raise Error(f"arguments and results may nest {_MAX_DEPTH} deep at most")
-    kind, items = _items(value)
+    kind, items = ("dict", value) if type(value) is dict else _items(value)
     inside = *parents, id(value)
-    children = tuple(_flatten(item, known, tensors, inside) for item in items.values())
+    children = tuple([_flatten(item, known, tensors, inside) for item in items.values()])
     if kind == "object" and not items:
         return Tree("opaque", value)
     factory = value.default_factory if isinstance(value, defaultdict) else None
-    return Tree(kind, type(value), tuple(items), children, factory)
+    return Tree(kind, cls, tuple(items), children, factory)
 
 
 def _items(value: object) -> tuple[str, dict[Hashable, object]]:

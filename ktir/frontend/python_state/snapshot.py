@@ -6,7 +6,7 @@ whether the trace still holds.
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -81,6 +81,8 @@ class Snapshot(Walk):
         self._tensors: list[torch.Tensor] = []
         self._places: dict[Hashable, int] = {}
         self._views: list[Iterable[object]] = []
+        self._empty: list[Sized] = []
+        """Most views are of a module's empty tables of hooks, whose length says enough."""
         self._probes: list[Probe] = []
         self._viewed: list[object] = []
         self._probed: list[object] = []
@@ -99,6 +101,7 @@ class Snapshot(Walk):
             return False
         return (
             same(probed, self._probed)
+            and not any(map(len, self._empty))
             and same(list(chain.from_iterable(self._views)), self._viewed)
             and self._read_facts() == self._facts
         )
@@ -169,7 +172,9 @@ class Snapshot(Walk):
         """Gives a holder's content, and remembers how to tell quickly whether it has changed."""
         # These are read first, so that a write by another thread in between counts as a change.
         views, probes = holder.quick()
-        if views:
+        if views and isinstance(views[0], Sized) and not len(views[0]):
+            self._empty.append(views[0])
+        elif views:
             self._views += *views, _END
             self._viewed += chain(*views, _END)
         self._probes += probes

@@ -298,11 +298,10 @@ def _widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
     """The float32 values that `narrow` was rounded from, except where the user has changed it."""
     if wide is None or wide.shape != narrow.shape:
         return narrow.float()
-    if narrow.is_meta:
+    if narrow.is_meta or torch.equal(narrow, rounded := wide.to(narrow.dtype)):
         return wide
-    if not (is_same := narrow == wide.to(narrow.dtype)).all():
-        on_card = to_torch(np.asarray(DL16.decode(DL16.encode(to_numpy(wide)))))
-        is_same |= narrow == on_card.to(narrow.dtype)
+    on_card = to_torch(np.asarray(DL16.decode(DL16.encode(to_numpy(wide)))))
+    is_same = (narrow == rounded) | (narrow == on_card.to(narrow.dtype))
     return wide if is_same.all() else torch.where(is_same, wide, narrow.float())
 
 

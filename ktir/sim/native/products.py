@@ -5,7 +5,7 @@ BLAS would want all of it widened first. A result does not depend on the number 
 
 from collections.abc import Sequence
 from functools import cache
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -160,15 +160,19 @@ def multiply(
     terms, vectors, height = map(len, tables)
     shape = np.hstack([terms, vectors, pitch * out.element.size, *tables]).tobytes()
     runs = [offsets(each, others)[::stick] + each.offset * each.element.size for each in tensors]
-    tops = np.arange(0, height, _BLOCK_ROWS)
-    blocks = np.column_stack([tops, np.minimum(tops + _BLOCK_ROWS, height)])
+    work = _work(len(runs[0]) * stick * terms, height)
+    tile = (1, stick) if height <= _FEW_ROWS else (_strip(height), min(strip_width(), stick))
+    # Blocks of rows are alike, and with few sticks they are what gives every thread as much to do.
+    count = -(-height // _BLOCK_ROWS)
+    if len(runs[0]) < 2 * THREADS and work >= _WORTH_A_THREAD * THREADS:
+        count = round_up(count, THREADS // gcd(THREADS, len(runs[0])))
+    tops = np.arange(0, height, block := round_up(-(-height // count), tile[0]))
+    blocks = np.column_stack([tops, np.minimum(tops + block, height)])
     jobs = np.hstack(
         [np.repeat(np.column_stack(runs), len(tops), 0), np.tile(blocks, (len(runs[0]), 1))]
     )
-    work = _work(len(runs[0]) * stick * terms, height)
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
-    tile = (1, stick) if height <= _FEW_ROWS else (_strip(height), min(strip_width(), stick))
     kernel = _compile(left.element, matrix.element, _interleaved(matrix, depth), stick, *tile)
     job = Job(kernel, parts)
     a, b, c = (each.place for each in tensors)

@@ -10,13 +10,17 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from functools import cache, partial
 from itertools import groupby
 from struct import pack
+from typing import TypeVar
 
 from ktir.sim.native.jit import Kernel
 from ktir.sim.steps import Action
+
+T = TypeVar("T")
 
 _CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 THREADS = min(_CPUS, 16)
@@ -221,6 +225,20 @@ def helped_by(work: Callable[[], object]) -> Iterator[None]:
     finally:
         if helper and not helper.cancel():
             helper.result()
+
+
+def for_each(work: Callable[[T], object], items: Iterable[T]) -> None:
+    """Shares work that lets go of the GIL between the threads, in the caller's context."""
+    waiting = iter(list(items))
+
+    def take() -> None:
+        for item in waiting:
+            work(item)
+
+    with ExitStack() as helpers:
+        for _ in range(THREADS - 1):
+            helpers.enter_context(helped_by(partial(copy_context().run, take)))
+        take()
 
 
 @cache
