@@ -188,8 +188,8 @@ def _pad_to(x: Tensor, size: int) -> Tensor:
 
 
 def _padded(x: Tensor, weight: Grouped) -> Tensor:
-    """Gives `x` in DL16, in whole spans along one axis."""
-    x = _pad_to(in_dl16(x), weight.depth)
+    """Gives `x` in DL16, in whole spans along one axis. Padding must not round 16 bits again."""
+    x = in_dl16(_pad_to(in_dl16(x) if x.dtype == FLOAT32 else x, weight.depth))
     return x.merged(-1) if len(x.view.dims[-1]) > 1 or not x.view.moves(-1) else x
 
 

@@ -51,6 +51,14 @@ def test_a_layer_is_the_reference_up_to_the_rounding_of_its_result(scheme, dtype
         assert error(ours, theirs) < (8e-3 if dtype == torch.bfloat16 else 2e-3)
 
 
+def test_padding_to_whole_groups_changes_no_bit():
+    ragged, whole = (nn.Linear(size, 64, bias=False).half() for size in (192, 256))
+    whole.weight.copy_(F.pad(ragged.weight, (0, 64)))
+    x = torch.randn(4, 192).half()
+    expected = ktir.compile(whole, quantize="int4")(F.pad(x, (0, 64)))
+    assert torch.equal(ktir.compile(ragged, quantize="int4")(x), expected)
+
+
 def test_sums_beyond_float16_survive():
     layer, x = nn.Linear(4096, 64, bias=False).half(), torch.ones(1, 4096).half()
     layer.weight.fill_(1 / 64)
