@@ -1,10 +1,13 @@
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from sys import maxsize
 
 from torch_mlir import ir
 
+from ktir.compute import is_product
 from ktir.dialect.attributes import Placement, memory_attribute, read_memory
 from ktir.dialect.bindings import OpError, body, ops_in
+from ktir.dialect.compute import read_compute
 from ktir.dialect.interface import weight_bytes_of
 from ktir.dialect.layers import calls_of
 from ktir.dialect.module import main_of, options_of, target_of
@@ -12,6 +15,7 @@ from ktir.dialect.ops import COLLECTIVES, ComputeOp, EmptyOp, KernelOp, TimeLoop
 from ktir.dialect.regions import inner_value, overwritten_by, passed_back, yielded_by
 from ktir.dialect.schedule import layout_of
 from ktir.errors import TooLargeError
+from ktir.machine.formats import F32
 from ktir.passes.framework.base import Pass
 from ktir.passes.verifiers.sizes import require_buffer
 from ktir.planning.memory.packing import Lease, pool
@@ -83,7 +87,7 @@ def _keep_within_regions(leases: Collection[Lease]) -> int:
 
 
 class _Leases:
-    """Time is counted in steps: an op outside any time loop, or a whole nest of them."""
+    """Time is counted in steps: an op or a product outside time loops, or a nest of loops."""
 
     def __init__(
         self,
@@ -124,8 +128,9 @@ class _Leases:
         yielded = yielded_by(op)
         for initial, argument, after in zip(op.operands, body(op).arguments, yielded, strict=False):
             self.of[argument] = self.of[inner_value(after)] = self.of.get(initial)
-        for inner in ops_in(op)[:-1]:
-            (self.visit_outermost if isinstance(op.opview, KernelOp) else self.visit)(inner)
+        for before, inner in pairwise([op, *ops_in(op)[:-1]]):
+            is_step = isinstance(op.opview, KernelOp) and not _are_one_product(before, inner)
+            (self.visit_outermost if is_step else self.visit)(inner)
         self.of.update(zip(op.results, map(self.of.get, yielded), strict=True))
 
     def _lease(self, op: ir.Operation) -> Lease:
@@ -138,6 +143,14 @@ class _Leases:
         else:
             self.pooled.append(lease)
         return lease
+
+
+def _are_one_product(terms: ir.Operation, sums: ir.Operation) -> bool:
+    """A float32 product is one loop nest, which writes sums while it still reads the factors."""
+    if not (isinstance(sums.opview, ComputeOp) and sums.operands[0].owner == terms):
+        return False
+    is_private = _is_in_lx(terms) and layout_of(terms.result).format is F32
+    return is_private and is_product(read_compute(terms), read_compute(sums))
 
 
 def _is_in_lx(op: ir.Operation) -> bool:

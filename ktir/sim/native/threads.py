@@ -23,7 +23,8 @@ from ktir.sim.steps import Action
 T = TypeVar("T")
 
 _CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-THREADS = min(_CPUS, 16)
+_WANTED = os.environ.get("OMP_NUM_THREADS", "")
+THREADS = min(_CPUS, max(int(_WANTED), 1) if _WANTED.isdecimal() else 16)
 _MOST_PARTS = 256
 """Python handles no interrupt during a call of compiled code, so one call does no more parts."""
 

@@ -128,7 +128,11 @@ def elementwise(run: Interpreter, op: Op, *operands: Operand) -> Operand:
         and not run.among_active(divisor).all()
     ):
         raise Error("divides by zero")
-    return run.tape.apply(FUNCTIONS[op.name], values, op.types[0].element)
+    element = op.types[0].element
+    if op.name == "arith.shli" and element is BYTE:  # NumPy shifts bytes one at a time
+        factor = run.tape.apply(np.left_shift, [np.ones((), np.int8), values[1]], BYTE)
+        return run.tape.apply(np.multiply, [values[0], factor], BYTE)
+    return run.tape.apply(FUNCTIONS[op.name], values, element)
 
 
 def _pointer_arithmetic(run: Interpreter, op: Op, first: Operand, second: Operand) -> Operand:

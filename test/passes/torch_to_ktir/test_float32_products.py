@@ -105,8 +105,9 @@ def test_neither_the_terms_nor_a_stick_for_each_sum_are_stored(options):
     assert report["floor_us"] == pytest.approx(4096**3 / (1140 * 32) / 1000)
 
 
-def test_the_terms_stay_in_lx_and_are_simulated_as_a_product():
-    program = ktir.compile(F.linear, (meta(128, 768).float(), meta(768, 768).float()))
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(128, 768, 768), (64, 256, 64)])
+def test_the_terms_stay_in_lx_and_are_simulated_as_a_product(rows, depth, columns):
+    program = ktir.compile(F.linear, (meta(rows, depth).float(), meta(columns, depth).float()))
     assert [op.memory[-1] for op in program.report().ops if op.opfunc == "mul"] == ["lx"]
     assert 'ktir.opfunc = "mul"' not in program.ir("loops", pretty=False)
 
