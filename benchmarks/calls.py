@@ -1,6 +1,6 @@
-"""Time repeated calls of small, recurrent, sparse and quantised models against eager PyTorch.
+"""Time repeated calls of several kinds of model against eager PyTorch.
 
-    python benchmarks/calls.py [--rounds N] [tiny lstm experts int8 fp8 int4]
+    python benchmarks/calls.py [--rounds N] [tiny lstm experts int8 fp8 int4 cards]
 
 The peer is the same model in float32. The two sides take turns, and each figure is a median.
 """
@@ -45,26 +45,27 @@ def llama():
     return transformers.LlamaForCausalLM(config), torch.randint(8192, (1, 128))
 
 
-# Each has its model, its `quantize` option and the error that its median row may have. The median
-# is taken because a router's near tie sends a few tokens to other experts in float16.
+# Each has its model, its options and the error that its median row may have. The median is
+# taken because a router's near tie sends a few tokens to other experts in float16.
 WORKLOADS = {
-    "tiny": (tiny, None, 1e-2),
-    "lstm": (lstm, None, 1e-2),
-    "experts": (experts, None, 1e-2),
-    "int8": (llama, "int8", 5e-2),
-    "fp8": (llama, "fp8", 2e-1),
-    "int4": (llama, "int4", 4e-1),
+    "tiny": (tiny, {}, 1e-2),
+    "lstm": (lstm, {}, 1e-2),
+    "experts": (experts, {}, 1e-2),
+    "int8": (llama, {"quantize": "int8"}, 5e-2),
+    "fp8": (llama, {"quantize": "fp8"}, 2e-1),
+    "int4": (llama, {"quantize": "int4"}, 4e-1),
+    "cards": (llama, {"cards": 4}, 1e-2),
 }
 
 
 def prepare(name):
     """Gives the eager call and ours, once ours has been seen to be right."""
     torch.manual_seed(0)
-    make, quantize, tolerance = WORKLOADS[name]
+    make, options, tolerance = WORKLOADS[name]
     model, x = make()
     model, x = model.half().eval(), x.half() if x.is_floating_point() else x
     theirs = partial(copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x)
-    ours = partial(ktir.compile(model, (x,), strict=True, quantize=quantize), x)
+    ours = partial(ktir.compile(model, (x,), strict=True, **options), x)
     expected, found = (y if isinstance(y, torch.Tensor) else y[0] for y in (theirs(), ours()))
     error = (found - expected).abs().amax(-1).median() / expected.abs().max()
     if not error <= tolerance:

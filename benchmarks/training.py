@@ -1,8 +1,9 @@
 """Time a training step of an encoder against eager PyTorch in float32.
 
-    python benchmarks/training.py [--rounds N] [--layers N] [small minilm bert]
+    python benchmarks/training.py [--rounds N] [--layers N] [--accumulate N] [small minilm bert]
 
-Both sides train the same model with AdamW. They take turns, and each figure is a median.
+Both sides train the same model with AdamW. They take turns, and each figure is a median. With
+--accumulate, a step is that many batches and one update.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def loss_of(y):
     return (y.float() - 1).square().mean()
 
 
-def prepare(name, layers, held, dtype):
+def prepare(name, layers, held, dtype, accumulate=1):
     """Gives the eager step and ours, once their losses have been seen to agree."""
     torch.manual_seed(0)
     width, heads, *batch = SIZES[name]
@@ -39,17 +40,23 @@ def prepare(name, layers, held, dtype):
     twin, x = copy.deepcopy(model), torch.randn(*batch, width)
     optimizer = torch.optim.AdamW(twin.parameters())
     own, narrow = torch.optim.AdamW(model.to(held).parameters()), x.to(held)
-    step = ktir.compile_training(model, own, loss_of, dtype=dtype, strict=True)
+    step = ktir.compile_training(
+        model, own, loss_of, accumulate=accumulate, dtype=dtype, strict=True
+    )
 
     def eager():
         optimizer.zero_grad()
-        (loss := loss_of(twin(x))).backward()
+        for _ in range(accumulate):
+            ((loss := loss_of(twin(x))) / accumulate).backward()
         optimizer.step()
         return loss.detach()
 
+    def ours():
+        return [step(narrow) for _ in range(accumulate)][-1]
+
     for _ in range(3):
-        torch.testing.assert_close(step(narrow), eager(), rtol=TOLERANCE, atol=0)
-    return eager, lambda: step(narrow)
+        torch.testing.assert_close(ours(), eager(), rtol=TOLERANCE, atol=0)
+    return eager, ours
 
 
 def milliseconds(call):
@@ -64,12 +71,13 @@ def main():
     parser.add_argument("sizes", nargs="*", default=SIZES)
     parser.add_argument("--formats", nargs="+", default=FORMATS)
     parser.add_argument("--layers", type=int, default=1)
+    parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     print(f"{'':9}{'format':>9}{'eager ms':>10}{'ours ms':>10}{'ratio':>8}")
     for name in options.sizes:
         for format in options.formats:
-            calls = prepare(name, options.layers, *FORMATS[format])
+            calls = prepare(name, options.layers, *FORMATS[format], options.accumulate)
             rounds = [[*map(milliseconds, calls)] for _ in range(options.rounds)]
             theirs, ours = map(statistics.median, zip(*rounds, strict=True))
             print(f"{name:9}{format:>9}{theirs:10.1f}{ours:10.1f}{ours / theirs:8.2f}", flush=True)

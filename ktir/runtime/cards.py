@@ -17,7 +17,8 @@ from ktir.machine.shards import CARD, Shard
 from ktir.runtime.parts import OwnShard, Part, Whole
 from ktir.sim.device import Card, Writes
 from ktir.sim.links import Link, LockStep, SharedError, run_together
-from ktir.sim.simulator import LaunchHook, Simulator
+from ktir.sim.run import LaunchHook
+from ktir.sim.simulator import Simulator
 from ktir.support.changes import Changes
 from ktir.support.host import ArrayTensor, HostCall, HostTensor, digest_of
 

@@ -21,7 +21,8 @@ from ktir.sim.memory import Allocation, Memory, Workspace
 from ktir.sim.pointers import Pointer
 from ktir.sim.ports import Block, Operand, Result, Tiling, Value
 from ktir.sim.replay import HOT, MOST_STEPS, Replay
-from ktir.sim.simulator import Simulator, check_indices, no_buffer
+from ktir.sim.run import check_indices, no_buffer
+from ktir.sim.simulator import Simulator
 from ktir.sim.steps import Action
 from ktir.sim.tape import Tape
 from ktir.sim.transfer import transfer

@@ -18,7 +18,7 @@ from ktir.sim.elements import FP8
 from ktir.sim.kernel import load_kernel
 from ktir.sim.memory import Allocation
 from ktir.sim.pointers import Pointer
-from ktir.sim.simulator import LaunchHook
+from ktir.sim.run import LaunchHook
 from ktir.support.host import HostTensor
 from ktir.target import STICK_BYTES
 from ktir.upstream.builders import ops_named, transfers

@@ -32,6 +32,7 @@ from ktir.support.changes import Changes
 from ktir.support.host import ArrayTensor, HostTensor
 
 _DTYPES = {dtype.name: dtype for dtype in TORCH_DTYPES}
+_MOST_FORMS = 16
 _ADVICE = "compile again for these arguments, or compile without any to accept every shape"
 
 
@@ -69,7 +70,7 @@ class Signature:
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
     _matched: set[Hashable] = field(default_factory=set, init=False, compare=False, repr=False)
-    """The form of the last call that matched, since the next is likely to have the same."""
+    """The forms of the calls that have matched. They differ in little but their strides."""
 
     def flatten(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[HostTensor]:
         named = self._named(by_name(self.parameters, args, kwargs))
@@ -99,7 +100,8 @@ class Signature:
         found = sorted(zip(paths, specs, strict=True), key=lambda pair: pair[0])
         for input, (_, spec) in zip(sorted(self.inputs, key=_name), found, strict=True):
             _check_tensor(input, spec)
-        self._matched.clear()
+        if len(self._matched) >= _MOST_FORMS:
+            self._matched.clear()
         self._matched.add(form)
 
     def accept(self, arrays: Sequence[Array]) -> None:
