@@ -1,5 +1,8 @@
 """Compiled formulas and matrix products against NumPy, on a tape of their own."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -209,3 +212,12 @@ def test_joined_steps_keep_their_order_among_steps_in_python(tape):
         step()
     assert len(steps) < 20
     np.testing.assert_array_equal(x, (-(-(-1 + 250) + 250) + 99))
+
+
+@pytest.mark.parametrize(("wanted", "most"), [("1", 1), ("0", 1), ("4,2", 16), ("999", 16)])
+def test_the_threads_follow_the_variable_that_pytorch_reads(wanted, most):
+    code = "from ktir.sim.native import threads as t; print(t.THREADS, t._CPUS)"
+    environment = os.environ | {"OMP_NUM_THREADS": wanted}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+    threads, cores = map(int, printed.split())
+    assert threads == min(cores, most)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 _WANTED = os.environ.get("OMP_NUM_THREADS", "")
-THREADS = min(_CPUS, max(int(_WANTED), 1) if _WANTED.isdecimal() else 16)
+THREADS = min(_CPUS, 16, max(int(_WANTED), 1) if _WANTED.isdecimal() else _CPUS)
 _MOST_PARTS = 256
 """Python handles no interrupt during a call of compiled code, so one call does no more parts."""
 
