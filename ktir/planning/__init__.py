@@ -1,1 +1,1 @@
-"""Decisions as pure functions of plain data; the passes gather it and write the answers back."""
+"""The planner's decisions, as functions of plain data that the passes gather and write back."""

@@ -1,7 +1,7 @@
 """The device ops of a module as plain data, which the solvers in this package work on.
 
-A pass gathers it from the IR, calls a solver and writes it back. It never outlives the pass.
-The ops of a layer are there once, in the place of its first call.
+A pass gathers a `Dataflow` from the IR, calls a solver that changes it, and writes it back. The
+dataflow never outlives the pass. The ops of a layer appear once, in the place of its first call.
 """
 
 from collections import defaultdict
@@ -24,6 +24,8 @@ WHOLE = Fold()
 
 
 class Origin(Enum):
+    """Where a device tensor comes from, which decides how freely it can be given a layout."""
+
     COMPUTED = "the result of a device op"
     EMPTY = "a destination with nothing in it"
     INPUT = "uploaded, or received from the other cards, once for each call"
@@ -42,14 +44,14 @@ class Value:
     handle: Any = None
     """The IR value, if it has one yet."""
     original: "Value | None" = None
-    """The upload or empty tensor of which this is another form."""
+    """If this value is an upload or an empty tensor made again in a new layout, the original."""
     literal: Array | None = None
     """The contents of a constant that planning has made."""
     lx_address: int | None = None
     joins: "Value | None" = None
     """While sticks are chosen, the group of tied values whose stick it must have."""
     is_table: bool = False
-    """Whether it keeps its shape, and lies as if a gather indexed its first dim."""
+    """Whether the value is a table: it keeps its shape, and its first dim stays outermost."""
 
 
 @dataclass(eq=False)
@@ -59,18 +61,18 @@ class Repetition:
     trips: int
     outer: "Repetition | None" = None
     carried: list[tuple[Value, Value]] = field(default_factory=list)
-    """Each value that its ops read on the first trip, and the one that then takes its buffer."""
+    """Pairs of a value that the first trip reads, and the value that replaces it for the next."""
     source: Any = None
 
     @property
     def nest(self) -> tuple["Repetition", ...]:
-        """It and the time loops around it, outermost first."""
+        """Lists the time loops around this one, outermost first, and then this one."""
         return (*(self.outer.nest if self.outer else ()), self)
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """`main` or a layer."""
+    """A function of the module, which is `main` or a layer, with how often it is called."""
 
     calls: int = 1
 
@@ -90,7 +92,7 @@ class Node:
     """Host work, a call and a return each separate one phase from the next."""
     within: Repetition | None = None
     source: Any = None
-    """The IR op that this one is, or was made for."""
+    """The IR op that this node stands for. A helper has that of the op that it serves."""
     is_helper: bool = False
     is_new: bool = True
     fold: Fold | None = None
@@ -123,7 +125,7 @@ class Node:
     def helper(
         self, compute: Compute, operands: list[Value], result: Value, into: Value | None = None
     ) -> "Node":
-        """A new op that works on this one's behalf."""
+        """Makes a new op that serves this one, in the same phase, time loop and function."""
         place = self.phase, self.within, self.source
         return Node(compute, operands, result, into, *place, is_helper=True, function=self.function)
 
@@ -138,14 +140,17 @@ class NodeError(Error):
 
 @dataclass(eq=False)
 class Exit:
-    """A download, a write-back, what a collective sends, or what a call or a return passes on."""
+    """A place where a value leaves the device ops of a function.
+
+    That is a download, a write-back, a collective, or an operand of a call or of a return.
+    """
 
     value: Value
     handle: Any = None
     replaces: Value | None = None
     """For a write-back, the upload of the same argument."""
     targets: tuple[Value, ...] = ()
-    """The argument that a call passes it as, or each call's result that it is returned as."""
+    """At a call, the layer's argument that the value becomes. At a return, each call's result."""
     operand: int = 0
     phase: int = 0
     function: Function = MAIN
@@ -157,16 +162,16 @@ class Dataflow:
     exits: list[Exit] = field(default_factory=list)
     shares_weights: bool = False
     sources: dict[Value, list[Hashable]] = field(default_factory=dict)
-    """What `main` has for each upload: its tensor, or in a layer one for each call."""
+    """The host tensors behind each upload: one in `main`, or in a layer one for each call."""
 
     def values(self) -> Iterator[Value]:
-        """Every value, once each."""
+        """Yields every value once."""
         touched = (value for node in self.nodes for value in (*node.reads, node.result))
         leaving = (value for exit in self.exits for value in (exit.value, *exit.targets))
         return iter(dict.fromkeys([*touched, *leaving, *self.replaced().values()]))
 
     def readers(self) -> dict[Value, list[int]]:
-        """The positions of the ops that read each value, with one entry for each operand."""
+        """Maps each value to the positions of the ops that read it, once for each read."""
         readers: dict[Value, list[int]] = {value: [] for value in self.values()}
         for position, node in enumerate(self.nodes):
             for value in node.reads:
@@ -177,7 +182,10 @@ class Dataflow:
         return {exit.value for exit in self.exits}
 
     def buffers(self) -> dict[Value, Value]:
-        """For each value, the first one to occupy its buffer."""
+        """Maps each value to the first value that occupies the same buffer.
+
+        A result takes over the buffer of its `into`, or of the carried value that it replaces.
+        """
         first, replaced = {value: value for value in self.values()}, self.replaced()
         for node in self.nodes:
             if (old := node.into or replaced.get(node.result)) is not None:
@@ -185,7 +193,7 @@ class Dataflow:
         return first
 
     def indexed(self) -> dict[Value, int]:
-        """For each buffer that a gather reads or a scatter writes, the dim that is indexed."""
+        """Maps each buffer that a gather reads or a scatter writes to the dim that is indexed."""
         buffers = self.buffers()
         return {value: 0 for value in buffers if value.is_table} | {
             buffers[value]: dim
@@ -199,15 +207,15 @@ class Dataflow:
         }
 
     def repetitions(self) -> list[Repetition]:
-        """Each comes before those inside it."""
+        """Lists the repeating time loops, each before those inside it."""
         return list(dict.fromkeys(each for node in self.nodes for each in node.nest))
 
     def replaced(self) -> dict[Value, Value]:
-        """For each value that a time loop passes to its next trip, the one whose place it takes."""
+        """Maps each value that a trip hands to the next to the value whose place it takes."""
         return {after: before for each in self.repetitions() for before, after in each.carried}
 
     def varying(self) -> dict[Value, set[Repetition]]:
-        """The repetitions from one trip of which to the next a value may change."""
+        """Maps each value to the repetitions in which it may change from trip to trip."""
         found = defaultdict(
             set, {node.result: set(node.nest) for node in self.nodes if node.within}
         )
@@ -217,18 +225,21 @@ class Dataflow:
         return found
 
     def stretches(self) -> list[list[Node]]:
-        """The runs of ops that neither host work nor either end of a repetition divides."""
+        """Cuts the ops into runs, wherever a phase ends or a repetition starts or ends."""
         return [list(run) for _, run in groupby(self.nodes, lambda n: (n.phase, n.within))]
 
 
 def whole_access(shape: tuple[int, ...], keep: tuple[int, ...] = ()) -> tuple[Access, list[int]]:
-    """A map over all of a tensor, and the dim of each loop. Unit dims get no loop unless kept."""
+    """Returns an access that visits all of a tensor, and the dim that each of its loops walks.
+
+    A dim of size 1 gets no loop, unless it is in `keep`.
+    """
     dims = [dim for dim, size in enumerate(shape) if size > 1 or dim in keep]
     access = (Subscript.of(dims.index(d)) if d in dims else Subscript() for d in range(len(shape)))
     return tuple(access), dims
 
 
 def copy_of(layout: Layout) -> Compute:
-    """The op that copies a tensor as it lies."""
+    """Returns the op that copies a tensor into another of the same layout."""
     access, dims = whole_access(layout.shape, tuple(layout.widths))
     return Compute(IDENTITY, tuple(layout.shape[dim] for dim in dims), (access,), access)

@@ -10,7 +10,7 @@ Stretches = dict[Node, int]
 
 
 def order_for_locality(flow: Dataflow, target: Target) -> None:
-    """Depth first, and then with all that can be done beforehand moved out of the largest chains.
+    """Orders ops depth first, and then moves unrelated ops out of the chains of large tensors.
 
     So attention projects V before it starts on the scores, and one time loop can hold them.
     """
@@ -26,7 +26,7 @@ def order_for_locality(flow: Dataflow, target: Target) -> None:
 
 
 def _prerequisites(flow: Dataflow, stretches: Stretches) -> Prerequisites:
-    """The ops of the same stretch that must precede each op, those with small results first.
+    """Maps each op to those of its stretch that must precede it, the ones with small results first.
 
     A destination comes before them all, so that the parts of a tensor are written as they are made.
     Weights that are gathered come last, since they are meant to stay in LX.
@@ -53,7 +53,10 @@ def _gathers_table(node: Node) -> bool:
 
 
 def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
-    """An op that nothing waits for follows the one that it reads at once, while that is in LX."""
+    """Orders the ops so that each comes right after its prerequisites.
+
+    An op that nothing waits for follows the op that it reads at once, while that result is in LX.
+    """
     needed = {node for before in prerequisites.values() for node in before}
     roots = [node for node in flow.nodes if node not in needed]
     waited_for = Counter(node for before in prerequisites.values() for node in set(before))
@@ -81,7 +84,7 @@ def _depth_first(flow: Dataflow, prerequisites: Prerequisites) -> list[Node]:
 def _uninterrupted(
     flow: Dataflow, prerequisites: Prerequisites, stretches: Stretches, heavy: set[Node]
 ) -> list[Node]:
-    """While a heavy op's result is live, hoist the ops that owe nothing to its chain."""
+    """Moves an op that interrupts a chain of `heavy` ops ahead of it, if it is independent."""
     readers = flow.readers()
     ordered: list[Node] = []
     chain: dict[Node, None] = {}

@@ -34,7 +34,11 @@ def fold_each(flow: Dataflow, target: Target, rule: Rule) -> None:
 
 
 def search_folds(flow: Dataflow, target: Target, lx_planning: bool) -> None:
-    """Give each op its whole fold. If the search's padding breaks a span, the baseline's stand."""
+    """Gives each op its splits and its time loop, by search.
+
+    If the padding that the search calls for puts a span over the limit, every op gets the
+    baseline's fold instead.
+    """
     _unfold(flow)
     choose_folds(flow, target, lx_planning)
     fit_padding(flow)
@@ -50,7 +54,7 @@ def _unfold(flow: Dataflow) -> None:
 
 
 def modelled_time(flow: Dataflow, target: Target) -> float:
-    """The time of a finished plan, which is infinite if the plan is illegal."""
+    """Returns the microseconds of a finished plan, or infinity if a span is over the limit."""
     if any(overlong(node.geometry, target) for node in flow.nodes):
         return inf
     time = 0.0

@@ -10,7 +10,7 @@ from ktir.planning.dataflow import Dataflow, Node, Origin, Value, copy_of
 
 
 def tied(flow: Dataflow, stands_for: Callable[[Value], Value | None]) -> dict[Value, Value]:
-    """For each tied value, the one that speaks for its group.
+    """Maps each tied value to the one that represents its group.
 
     `stands_for` gives the value that is tied on an exit's behalf, if any is.
     """
@@ -25,7 +25,10 @@ def tied(flow: Dataflow, stands_for: Callable[[Value], Value | None]) -> dict[Va
 
 
 def tied_before_sticks(flow: Dataflow) -> dict[Value, Value]:
-    """Until sticks are chosen, a tensor that ops make may have any, and is not tied itself."""
+    """Returns the ties among the arguments of layers and the results of calls.
+
+    Until sticks are chosen, a tensor that an op makes may have any stick, and so is not tied.
+    """
     return tied(flow, lambda value: value if value.origin is Origin.PASSED else None)
 
 

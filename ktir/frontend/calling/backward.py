@@ -26,9 +26,10 @@ _LIKE_ANOTHER = {aten.type_as, aten.view_as, aten.expand_as, aten.reshape_as}
 
 
 class Dependence(NamedTuple):
-    """Which of the tensors that exist before a call its values have a gradient with respect to.
+    """Which of the tensors that exist before a call each of its values has a gradient for.
 
-    Each number has a bit for each of the `sources`.
+    The numbers in `outputs`, `writes` and `state_writes` are bit sets over the `sources`. So an
+    output of 0b101 depends on the first source and the third.
     """
 
     sources: list[tuple[str, int]]
@@ -45,7 +46,7 @@ class KeepsStateOnCard:
 
 
 def _differentiated(node: fx.Node) -> list[fx.Node]:
-    """The operands to which an op passes a gradient. Only the tape can tell `no_grad`."""
+    """Lists the operands to which an op passes a gradient. Only the tape records `no_grad`."""
     packet, value = packet_of(node), node.meta.get("val")
     if node.meta.get("in_custom_function"):  # whose `backward` may give anything a gradient
         return node.all_input_nodes
@@ -59,7 +60,10 @@ def _differentiated(node: fx.Node) -> list[fx.Node]:
 
 
 def requires_grad(node: fx.Node, original: Callable[[Tensor], Tensor]) -> bool:
-    """Whether a traced tensor would in PyTorch. `original` gives the model's own for a twin."""
+    """Tells whether a traced tensor would require a gradient in eager PyTorch.
+
+    `original` gives the model's own tensor for the stand-in that the trace has.
+    """
     if node.op != "placeholder" and "cuts_gradient" not in node.meta:
         return False  # the call is under `no_grad`
     found = [node]
@@ -69,7 +73,7 @@ def requires_grad(node: fx.Node, original: Callable[[Tensor], Tensor]) -> bool:
 
 
 def differentiable_in(graph: fx.Graph, sources: Sequence[fx.Node]) -> list[int]:
-    """For each result of a graph, a bit for each of the sources that a gradient would reach."""
+    """Returns for each result of a graph the bit set of the sources that its gradient reaches."""
     reached = {node: 1 << n for n, node in enumerate(sources)}
     for node in graph.nodes:
         for operand in _differentiated(node):
@@ -81,7 +85,7 @@ def differentiable_in(graph: fx.Graph, sources: Sequence[fx.Node]) -> list[int]:
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, values: Sequence[Tensor] | None, *sources: Tensor) -> object:
-        """Gives the values anew, or with none, marks the first source as written."""
+        """Returns aliases of the values. With no values, it marks the first source as written."""
         if values is None:
             ctx.mark_dirty(sources[0])
             return sources[0]
@@ -111,9 +115,10 @@ def refusing_backward(
     dependence: Dependence | None,
     changes: Changes | None = None,
 ) -> list[object]:
-    """The outputs of a call, with a `grad_fn` where PyTorch would have one. So are its writes.
+    """Returns a call's outputs, with a `grad_fn` that raises wherever PyTorch would have one.
 
-    A program that was saved has no `dependence`, so any of its arguments counts for every output.
+    The tensors that the call writes to get such a `grad_fn` too. A program that was saved has no
+    `dependence`, so each of its outputs is taken to depend on every argument.
     """
     if dependence is None:
         dependence = Dependence([("argument", n) for n in given], [-1] * len(outputs), {}, {})
@@ -132,7 +137,7 @@ def refusing_backward(
             _without_gradient(None, x, *sources.values())
 
     def mark(number: int) -> None:
-        """It runs after the call's writes, which may have put another tensor in this place."""
+        """Gives a tensor of the state its `grad_fn`, looking it up only after the call's writes."""
         x = state[number]
         if _has_floats(x) and not (x.requires_grad or x.is_inference()):
             _without_gradient(None, x, *sources.values())

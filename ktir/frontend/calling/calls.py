@@ -28,6 +28,8 @@ GLOBAL_HOOKS = every_module._global_forward_pre_hooks, every_module._global_forw
 
 
 class Spec(NamedTuple):
+    """What a trace can see of a tensor, apart from its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     strides: tuple[int, ...]
@@ -72,7 +74,7 @@ class Call:
 
     @property
     def circumstances(self) -> Hashable:
-        """What few models read, but of which no tracer can tell whether this one does."""
+        """Returns facts about the call that a model might read without any tracer noticing."""
         modes = self.has_gradients, self._is_inference
         return self.firsts, *modes, self.requires_grad, self.are_parameters
 
@@ -84,7 +86,7 @@ class Call:
 
     @property
     def key(self) -> Hashable:
-        """Equal for calls that trace alike, unless the model's writes depend on `strides`."""
+        """Returns a key that is equal for calls that trace alike, unless `strides` matter too."""
         return self.constants, tuple((spec.shape, spec.dtype) for spec in self.specs), self._modes
 
     def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Call":
@@ -93,13 +95,13 @@ class Call:
         return call
 
     def split(self, named: dict[str, T]) -> tuple[list[T], dict[str, T]]:
-        """Arguments by name, passed as this call passed them."""
+        """Divides arguments into `args` and `kwargs`, as this call passed them."""
         items = list(named.items())
         return [value for _, value in items[: self.positional]], dict(items[self.positional :])
 
 
 def by_name(names: Sequence[str], args: Sequence[T], kwargs: dict[str, T]) -> dict[str, T]:
-    """A call's arguments by name, so that it does not matter how each one was passed."""
+    """Returns a call's arguments by name, so that it does not matter how each one was passed."""
     positional = {names[n] if n < len(names) else f"arg{n}": arg for n, arg in enumerate(args)}
     if twice := sorted(positional.keys() & kwargs.keys()):
         raise Error(f"{twice[0]} is given both by position and by name")
@@ -107,7 +109,7 @@ def by_name(names: Sequence[str], args: Sequence[T], kwargs: dict[str, T]) -> di
 
 
 def _parameters(function: object) -> Names:
-    """Reading a signature takes longer than a small model's run, so each function's is kept."""
+    """Returns a function's parameter names. They are cached, since reading a signature is slow."""
     plain = function.__func__ if type(function) is MethodType else function
     if type(plain) is not FunctionType:
         return _read_parameters(function)
@@ -126,13 +128,13 @@ def _read_parameters(function: object) -> Names:
 
 
 def _identities(tree: Tree) -> list[object]:
-    """The objects that a trace is given as they are, and the classes of those that it is not."""
+    """Lists the objects that a trace is given as they are, and the classes of the copied ones."""
     is_root = tree.kind == "object" or (tree.kind == "opaque" and not trees.is_value(tree.value))
     return [tree.value] * is_root + [each for child in tree.children for each in _identities(child)]
 
 
 def describe(tree: Tree, path: str = "") -> dict[str, str | None]:
-    """What JSON would lose of some arguments, as text that another process can compare.
+    """Describes by path what JSON would lose of some arguments, as text that can be compared.
 
     None stands for an object that no text identifies, such as a module or a closure.
     """

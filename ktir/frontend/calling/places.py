@@ -49,7 +49,7 @@ class Place(NamedTuple):
     weight: str | None = None
     """The name by which a saved program knows the base, if that is state."""
     conjugates: bool = False
-    """Whether it is a conjugate view of its base."""
+    """Whether the result is a conjugate view of its base."""
 
     def with_sizes(self, convert: Callable[[Size], Size | str]) -> "Place":
         return self._replace(offset=convert(self.offset), strides=tuple(map(convert, self.strides)))
@@ -70,7 +70,10 @@ class Place(NamedTuple):
 
 @memoized
 def order_of(spec: Spec) -> Order:
-    """The strides of what is computed from a tensor follow from this, whatever gaps it has."""
+    """Returns the order of a tensor's dims in memory.
+
+    The strides of what is computed from a tensor follow from this order, whatever gaps it has.
+    """
     if 0 in spec.shape:
         return tuple(range(len(spec.shape)))
     moving = iter(
@@ -88,26 +91,26 @@ def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
 
 
 def dense_steps(shape: Sequence[int], order: Order) -> tuple[int, ...]:
-    """The dense strides as a `Spec` states them, with 0 for a dim of one element."""
+    """Returns the dense strides as a `Spec` states them, with 0 for a dim of one element."""
     strides = dense_strides(shape, order)
     return tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
 
 
 def extent(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
-    """How many elements a storage needs to hold such a tensor."""
+    """Returns how many elements a storage needs to hold such a tensor."""
     reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return 0 if 0 in shape else offset + reach + 1
 
 
 def memory_of(value: object) -> int | None:
-    """The storage of a tensor whose elements are just what that storage holds."""
+    """Identifies a tensor's storage. A conjugate or negated view, whose values differ, has none."""
     if not isinstance(value, Tensor) or value.is_conj() or value.is_neg():
         return None
     return next(iter(storages(value)), None)
 
 
 def places_of(results: Sequence[object], bases: Mapping[int, Base]) -> list[Place]:
-    """The place of each traced result, given the base that each storage belongs to."""
+    """Returns the place of each traced result, given the base that each storage belongs to."""
     places, first = [], dict[int, int]()
     for n, result in enumerate(results):
         conjugates = isinstance(result, Tensor) and result.is_conj()
@@ -137,7 +140,7 @@ def places_of(results: Sequence[object], bases: Mapping[int, Base]) -> list[Plac
 def rebuild(
     results: Sequence[Tensor], places: Sequence[Place], base_of: Callable[[Place], object]
 ) -> dict[int, Tensor]:
-    """The results that are not in their places yet, by position, each as a tensor that is.
+    """Returns, by position, a tensor in the right place for each result that is not there yet.
 
     `base_of` gives the tensor or the array that a place lies in, or None if it is not at hand.
     """
@@ -169,7 +172,7 @@ def _view(base: Tensor, like: Tensor, place: Place, start: int) -> Tensor:
 
 
 def _allocate(group: Sequence[tuple[Tensor, Place]]) -> Tensor:
-    """Bytes that hold these tensors, and that can be viewed in the dtype of any of them."""
+    """Returns zeroed bytes that hold these tensors, and can be viewed in any of their dtypes."""
     size = max(extent(x.shape, place.strides, place.offset) * x.itemsize for x, place in group)
     widest = max(x.itemsize for x, _ in group)
     # NumPy's zeros are not paged in, so the gaps round a small view of much memory cost nothing.
@@ -177,7 +180,7 @@ def _allocate(group: Sequence[tuple[Tensor, Place]]) -> Tensor:
 
 
 def _view_of(base: object, place: Place, like: Tensor) -> Tensor | None:
-    """A view of the base, unless that is an array which no tensor could be, or share."""
+    """Returns the view of `base` at a place, or None if no tensor can share that memory."""
     if isinstance(base, np.ndarray):
         tensor = to_torch(base)
         base = tensor if tensor.data_ptr() == base.ctypes.data else None

@@ -47,6 +47,11 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
+    """The arguments that a program was compiled for, and how to rebuild what the model returns.
+
+    A call goes through `flatten`, then `main`, then `accept` and `unflatten`.
+    """
+
     parameters: tuple[str, ...]
     """The names that arguments given by position have."""
     arguments: Tree
@@ -57,15 +62,15 @@ class Signature:
     """The lines that test for overflow. If there are any, `main` returns their verdicts last."""
 
     effects: tuple[Effect, ...] = ()
-    """Their tensors come after the results'."""
+    """What the model does to Python objects. `main` returns their tensors after the results."""
     strides: tuple[tuple[int, ...], ...] | None = None
     """The strides of the inputs, if they decide what writes reach or what results view."""
     returned: dict[int, int] = field(default_factory=dict)
-    """The results that are arguments, as in `return x.add_(1)`, and which."""
+    """For each result that is an argument, as in `return x.add_(1)`, that argument's number."""
     places: tuple[Place, ...] = ()
     """Where the results lie in memory. A program that an old release saved has none."""
     joined: dict[int, int] = field(default_factory=dict)
-    """For each tensor of the state whose successor shares its memory, the result that that is."""
+    """For each tensor of the state that a result takes the place of, that result's number."""
     described: dict[str, str | None] | None = None
     """For a loaded program, what its tree of arguments no longer holds."""
     binding: Binding | None = field(default=None, compare=False)
@@ -73,6 +78,7 @@ class Signature:
     """The forms of the calls that have matched. They differ in little but their strides."""
 
     def flatten(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[HostTensor]:
+        """Checks a call's arguments, and returns their tensors as `main` takes them."""
         named = self._named(by_name(self.parameters, args, kwargs))
         tensors, tree = trees.flatten(named)
         specs = list(map(Spec.of, tensors))
@@ -105,6 +111,7 @@ class Signature:
         self._matched.add(form)
 
     def accept(self, arrays: Sequence[Array]) -> None:
+        """Raises if a verdict, which `main` returns last, says that a test for overflow failed."""
         verdicts = arrays[-1] if self.guards else ()
         if failed := [line for line, ok in zip(self.guards, verdicts, strict=False) if not ok]:
             raise Error(
@@ -120,7 +127,11 @@ class Signature:
         changes: Changes | None = None,
         weights: Mapping[str, HostTensor] | None = None,
     ) -> Any:
-        """Given the call's `(args, kwargs)`, this does the effects, or adds them to `changes`."""
+        """Builds what the model would return from the arrays that `main` has returned.
+
+        Given the `call`, as `(args, kwargs)`, it also carries out the model's effects on Python
+        objects, or adds them to `changes` to be done later.
+        """
         arrays = arrays[:-1] if self.guards else arrays
         # Equal results are computed once, but the caller may write to either.
         pairs = enumerate(zip(arrays, self.result_dtypes, strict=True))
@@ -157,7 +168,7 @@ class Signature:
     def _base_of(
         self, arguments: Mapping[int, object], weights: Mapping[str, HostTensor], place: Place
     ) -> Any:
-        """The tensor or the array that a result is a view of, if this call has it at hand."""
+        """Returns the tensor or array that a result is a view of, if this call has it at hand."""
         if place.kind == "argument":
             # Without `strides`, the result is the whole argument, which `returned` sees to.
             return arguments.get(place.number) if self.strides else None
@@ -177,7 +188,10 @@ class Signature:
         return {name: given[name] for name in names}
 
     def _check_targets(self, nodes: list[tuple[str, object, Tree]]) -> None:
-        """The trace had a copy of each container, so a write would not show by another name."""
+        """Raises if the call reaches a container that the model writes to in two ways.
+
+        The trace had its own copy of each container, so it never saw the write by the other way.
+        """
         counts = Counter(id(value) for _, value, _ in nodes)
         state = self.binding.snapshot.numbers if self.binding else {}
         for name, target, _, _ in self.effects:

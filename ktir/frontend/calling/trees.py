@@ -29,6 +29,12 @@ _OPAQUE = (type, Enum, FunctionType, MethodType, ModuleType, torch.nn.Module)
 
 
 class Tree(NamedTuple):
+    """The structure of a Python value, without its tensors.
+
+    `{"x": tensor, "n": 3}` is a "dict" with the keys "x" and "n", whose children are a "tensor" and
+    the "constant" 3. An "opaque" leaf is an object that is kept whole, such as a function.
+    """
+
     kind: str
     """tensor, constant, opaque, tuple, list, dict, object, or one of `REFERENCES`."""
     value: Any = None
@@ -39,7 +45,7 @@ class Tree(NamedTuple):
     """The default factory of a `defaultdict`."""
 
     def paths(self, prefix: str = "") -> Iterator[tuple[str, "Tree"]]:
-        """Each leaf, with the way to it."""
+        """Yields each leaf with its dotted path, such as `cache.layers.0`."""
         if self.kind in _LEAVES:
             yield prefix, self
         for key, child in zip(self.keys, self.children, strict=True):
@@ -82,6 +88,7 @@ def is_value(value: object) -> bool:
 
 
 def flatten(value: object, known: Known | None = None) -> tuple[list[Any], Tree]:
+    """Takes a value apart into its tensors and its tree."""
     tensors: list[TensorLike] = []
     return tensors, _flatten(value, known, tensors, ())
 
@@ -143,7 +150,7 @@ def parts(value: object) -> list[object]:
 
 
 def nodes(value: object, tree: Tree, path: str = "") -> Iterator[tuple[str, Any, Tree]]:
-    """Each part of a value that has this tree, wholes first, with its path and its own tree."""
+    """Yields the path, value and tree of each part of a value, a container before its items."""
     yield path, value, tree
     items = _items(value)[1].values() if tree.children else ()
     for key, item, child in zip(tree.keys, items, tree.children, strict=True):
@@ -155,7 +162,7 @@ def unflatten(
     tensors: Sequence[object],
     resolve: Callable[[Tree], object] = lambda leaf: leaf.value,
 ) -> Any:
-    """`resolve` gives the object for a leaf that is opaque or a reference."""
+    """Builds a value from its tree and tensors. `resolve` gives opaque objects and references."""
     return _unflatten(tree, iter(tensors), resolve)
 
 
@@ -181,9 +188,10 @@ def _unflatten(tree: Tree, tensors: Iterator[object], resolve: Callable[[Tree], 
 
 
 def _container(tree: Tree, items: dict[Any, object]) -> object:
-    """Made without the class's constructor, which has seen these items once already.
+    """Makes a container from its items, without the class's constructor where it can.
 
-    It may take other arguments, convert them, or check values that a trace does not have.
+    The constructor has seen these items once already. It may take other arguments, convert them, or
+    check values that a trace does not have.
     """
     cls = tree.value
     if tree.kind == "tuple":
@@ -210,7 +218,7 @@ def _container(tree: Tree, items: dict[Any, object]) -> object:
 
 
 def hashable(tree: Tree) -> Hashable:
-    """Equal for trees that trace alike. True is not 1 here, and NaN is NaN."""
+    """Returns a key that is equal for trees that trace alike. True is not 1, and NaN is NaN."""
     value = tree.value
     if tree.kind in ("constant", "opaque"):
         # What is in any other opaque object is state, of which a snapshot keeps track.
@@ -252,7 +260,11 @@ def _key_to_json(key: object) -> object:
 
 
 def from_json(described: dict[str, Any]) -> Tree:
-    """Nothing is imported: a class is used only if it is loaded, and is a plain record."""
+    """Reads a tree back, without importing anything.
+
+    A class is used only if it is loaded already, and is a named tuple or a dataclass that fits. A
+    plain container or a `Record` stands in for any other.
+    """
     kind = described["kind"]
     if name := described.get("torch"):
         dtype = vars(torch).get(name)

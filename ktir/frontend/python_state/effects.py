@@ -41,6 +41,8 @@ _CLOSED = (MappingView, BaseException)
 
 
 class Effect(NamedTuple):
+    """One write to a Python object, which gives one of its holders a new content."""
+
     name: str
     target: Tree
     """An "argument" or a "state"."""
@@ -71,12 +73,13 @@ class Binding:
     baked: dict[int, bytes] = field(default_factory=dict)
     """The tensors whose values Python read during the trace, and those values."""
     draws: bool = False
-    """Whether the trace holds random numbers, and so is good for one call."""
+    """Whether the trace holds random numbers, and so is good for only one call."""
     neighbours: dict[tuple[int, int], int | None] = field(default_factory=dict)
     """Tensors that share the storage of a result, in pairs, with how far apart they begin."""
     dependence: Dependence | None = None
 
     def fits(self, snapshot: Snapshot) -> bool:
+        """Tells whether the trace also holds for the objects of another snapshot."""
         values = {n: to_numpy(snapshot.objects[n]).tobytes() for n in self.baked}
         apart = {pair: _distance(snapshot, *pair) for pair in self.neighbours}
         return values == self.baked and apart == self.neighbours and not self.draws
@@ -85,7 +88,7 @@ class Binding:
         return self.snapshot.objects[number]
 
     def replace(self, number: int, value: object) -> None:
-        """Put a value wherever an object is."""
+        """Puts a value in the place of the object that has this number."""
         with TRACING:
             self.snapshot.replace(number, value)
 
@@ -96,7 +99,12 @@ def _distance(snapshot: Snapshot, first: int, second: int) -> int | None:
 
 
 class Recorder:
-    """Made inside the trace, just before the model runs on `arguments`."""
+    """Notes what a model returns, and what it does to Python objects, during one trace.
+
+    It is made inside the trace, just before the model runs on `arguments`. `finish` then takes the
+    model's result, and `seal` ends the graph. A *successor* is a tensor that the model assigns in
+    place of one of its own, as in `self.h = self.h + x`.
+    """
 
     def __init__(
         self, snapshot: Snapshot, arguments: object, tree: Tree, closed_over: Originals
@@ -109,7 +117,7 @@ class Recorder:
         """For each output that is an argument, which one."""
         self.places: list[Place] = []
         self.joined: dict[int, int] = {}
-        """For each of `replaced` whose successor is not alone in its memory, that one's output."""
+        """For each of `replaced` whose successor is also an output, the number of that output."""
         self.neighbours: dict[tuple[int, int], int | None] = {}
         self.lasting = Counter[int]()
         """For each storage, how many tensors in it can be reached after the call."""
@@ -144,7 +152,7 @@ class Recorder:
         self._undo()
 
     def finish(self, result: object, line_of: Callable[[torch.Tensor], str]) -> Tree:
-        """Note the outputs and effects, undo the latter, and give the structure of the result."""
+        """Notes the outputs and the effects, undoes the effects, and returns the result's tree."""
         self.outputs, tree = trees.flatten(result, self._given)
         written = last_writes().keys()
         for number, tensor in enumerate(self.outputs):
@@ -214,7 +222,10 @@ class Recorder:
             self.neighbours |= {(first, n): _distance(self._snapshot, first, n) for n in others}
 
     def _closed_over_bases(self, results: Sequence[torch.Tensor]) -> Iterable[Base]:
-        """The tracer makes no stand-ins ahead for tensors that the model does not own."""
+        """Yields the bases that the model reaches but does not own, such as a global tensor.
+
+        The tracer makes no stand-ins for those ahead of the call, so `_bases` lacks them.
+        """
         real = [(self._closed_over.original(x), x) for x in results if is_dense(x)]
         real += [(original, as_traced(x)) for original, x in real]
         for original, traced in (*self._closed_over.viewed, *real):
@@ -227,12 +238,16 @@ class Recorder:
                 holder.write(content)
 
     def _given(self, value: object) -> Tree | None:
-        """A model that returns the cache that it was given returns that very object."""
+        """Returns a reference for a result that is an object among the arguments, such as a cache.
+
+        The caller then gets that very object back, and not a copy.
+        """
         known = self._known.get(id(value))
         is_argument = known and known.kind == "argument"
         return known if is_argument and not isinstance(value, torch.Tensor | tuple) else None
 
     def _read(self, watched: Watched) -> list[object]:
+        """Returns a holder's present content, ignoring changes to what is in `_DERIVED`."""
         _, _, holder, old = watched
         now = holder.read()
         if isinstance(self._snapshot.objects[watched.owner], nn.RNNBase):
@@ -244,9 +259,10 @@ class Recorder:
     def _replacements(
         self, changed: list[tuple[Watched, list[object]]]
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Take `self.h = value` for `self.h.copy_(value)` where no other name would notice.
+        """Treats `self.h = value` as `self.h.copy_(value)`, where no other name would notice.
 
-        Such state stays on the device, and in a saved program.
+        Such state can stay on the device, and in a saved program. Returns each old tensor with its
+        successor, and edits `changed` so that the assignment does not also count as an effect.
         """
         writes, snapshot = [], self._snapshot
         with untraced():
@@ -268,6 +284,7 @@ class Recorder:
         return writes
 
     def _note(self, kind: str, watched: Watched, now: list[object]) -> None:
+        """Adds an effect for a holder, if its content has changed."""
         owner, part, holder, old = watched
         if same(old, now):
             return
@@ -284,6 +301,10 @@ class Recorder:
         self.effects.append(Effect(name, Tree(kind, owner), part, content))
 
     def _leaf(self, name: str, value: object) -> Tree | None:
+        """Returns the leaf for a value in an effect, or None to have the value taken apart.
+
+        A new tensor becomes one more output of the graph.
+        """
         if id(value) not in self._known and isinstance(value, torch.Tensor):
             self._known[id(value)] = Tree("output", len(self.outputs))
             self.outputs.append(value)
@@ -303,7 +324,10 @@ class Recorder:
         return None if is_plain else Tree("opaque", value)
 
     def _refuse_kept_views(self, written: Set[int]) -> None:
-        """The next call would write to one of two tensors that share memory, and be refused."""
+        """Raises if the model keeps a view of a tensor that it writes to.
+
+        The next call would write to one of two tensors that share memory, and be refused.
+        """
         kept = [(name, x) for name, x in self._kept.values() if storages(x) & written]
         contents = (x for each in (*self._state, *self._arguments) for x in each.holder.read())
         tensors = (as_traced(x) for x in contents if isinstance(x, torch.Tensor))
@@ -319,7 +343,10 @@ class Recorder:
     def _refuse_hidden_tensors(
         self, tree: Tree, name: str, line_of: Callable[[torch.Tensor], str]
     ) -> None:
-        """What a tree does not see into would hold the trace's tensors, which have no values."""
+        """Raises if a traced tensor is inside an object that the tree does not take apart.
+
+        The caller would be left with the trace's own tensor, which has no values.
+        """
         for whole in (x for x in _unopened(tree) if id(x) not in self._known):
             kind = type(whole).__name__
             if isinstance(whole, Iterator):
@@ -337,7 +364,7 @@ class Recorder:
 
 
 def _unopened(tree: Tree) -> Iterator[object]:
-    """The opaque leaves of a tree, and its keys."""
+    """Yields the opaque leaves of a tree, and those of its keys that are objects."""
     if tree.kind == "opaque":
         yield tree.value
     yield from (key for key in tree.keys if type(key) not in (*trees.SCALARS, trees.Attribute))
@@ -346,7 +373,10 @@ def _unopened(tree: Tree) -> Iterator[object]:
 
 
 def _kept_keys(holder: Holder, old: list[object], now: list[object]) -> list[tuple[int, Any]]:
-    """For each key that was there before, where its value is now, and what that was."""
+    """Lists, for each key that was there before, its value's position in `now` and its old value.
+
+    The content of a keyed holder is all its keys, followed by all its values.
+    """
     if not holder.keyed:
         return []
     before, half = dict(zip(old, old[len(old) // 2 :], strict=False)), len(now) // 2

@@ -69,6 +69,7 @@ class _Variable(Holder):
 
 
 def _function(function: FunctionType) -> list[Holder]:
+    """Returns what can change about a function, including the globals that its code names."""
     scope, code = function.__globals__, function.__code__
     names, further = globals_named(code), list[Holder]()
     if any(scope.get(name) is nn.functional for name in names):  # which people patch
@@ -87,7 +88,7 @@ def _set_environment(variables: dict[str, str]) -> None:
 
 
 def holders_of(value: Any) -> list[Holder]:
-    """Everything about an object that can change, and that a model might compute with."""
+    """Lists the places in an object that can change, and that a model might compute with."""
     cls: Any = type(value)
     if cls is FunctionType:
         return _function(value)

@@ -40,6 +40,8 @@ def require_settled(model: object, call: Call, dtype: torch.dtype | None) -> Non
 
 
 def _pretend_to_run(imported: Imported, call: Call) -> None:
+    """Carries out a trace's effects on the model, with zeros for the tensors that it computes."""
+
     def blank(like: Spec | torch.Tensor) -> torch.Tensor:
         return torch.zeros(like.shape, dtype=like.dtype)
 
@@ -50,7 +52,10 @@ def _pretend_to_run(imported: Imported, call: Call) -> None:
 
 
 def _essence(imported: Imported, known: dict[Hashable, int]) -> tuple[object, ...]:
-    """What the caller can see of a program. `known` numbers each distinct computation."""
+    """Sums up what a caller can see of a program, so that two traces can be compared.
+
+    `known` numbers each distinct computation, so equal computations get one number in both traces.
+    """
     signature, traced, numbers = imported.signature, imported.traced, dict[fx.Node, int]()
     assert signature.binding is not None
     snapshot = signature.binding.snapshot

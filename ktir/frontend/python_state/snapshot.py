@@ -25,7 +25,7 @@ from ktir.support.changes import Changes
 from ktir.support.python_objects import Holder, Probe, Walk, parts_of
 
 TRACING = threading.RLock()
-"""A model that is being traced holds fake tensors, which no other thread may take for its state."""
+"""This lock keeps other threads from reading a model's state while it holds fake tensors."""
 
 _END = (object(),)
 _MEMOIZED = type(cache(len))
@@ -34,16 +34,18 @@ _UNSPOKEN = ("_modules", "_parameters", "_buffers", "cell_contents", None)
 
 
 class Watched(NamedTuple):
+    """One place that can change in the object numbered `owner`, with what it held."""
+
     owner: int
     part: int
-    """It is `holders_of(objects[owner])[part]`."""
+    """The `holder` is `holders_of(objects[owner])[part]`."""
     holder: Holder
     content: list[object]
 
 
 @dataclass(frozen=True)
 class Key:
-    """Equal for states that trace alike, and whose `objects` then correspond one for one."""
+    """States that trace alike have equal keys, and their `objects` correspond one for one."""
 
     tokens: tuple[object, ...]
     alive: list[object] = field(compare=False)
@@ -63,13 +65,16 @@ def is_dense(value: Any) -> bool:
 
 
 def _facts(tensor: torch.Tensor) -> tuple[Hashable, ...]:
-    """What can change about a tensor besides its values, as by an assignment to `.data`."""
+    """Returns what can change about a tensor besides its values, as by an assignment to `.data`."""
     layout = tensor.shape, tensor.stride(), tensor.dtype
     return tensor.data_ptr(), *layout, tensor.is_meta, tensor.requires_grad
 
 
 class Snapshot(Walk):
-    """The walk that remembers each place's content, and knows machinery only by its identity."""
+    """A walk over all the objects that some roots reach, which remembers what each place holds.
+
+    It does not look inside machinery, such as a logger or a lock, and knows that only by identity.
+    """
 
     def __init__(self, roots: Sequence[object], skip: Collection[int] = ()) -> None:
         super().__init__()
@@ -141,14 +146,14 @@ class Snapshot(Walk):
         changes.apply()
 
     def number_of(self, tensor: torch.Tensor) -> int | None:
-        """The position of a tensor, or else of one with the same elements, such as its `.data`."""
+        """Returns the number of a tensor, or of one with the same elements, like its `.data`."""
         has_place = is_dense(tensor) and tensor.data_ptr()
         return self.numbers.get(
             id(tensor), self._places.get(_facts(tensor)[:-1]) if has_place else None
         )
 
     def name(self, number: int, *further: object) -> str:
-        """A way to an object, as in `layers.0.cache`."""
+        """Returns a dotted path to an object, such as `layers.0.cache`."""
         steps = list(further)
         while number >= 0:
             number, step = self.routes[number]
@@ -157,7 +162,7 @@ class Snapshot(Walk):
         return ".".join(map(str, spoken))
 
     def first_change(self) -> str:
-        """The name of something that is not as it was, such as `block.count`."""
+        """Names something that is not as it was, such as `block.count`."""
         for owner, _, holder, old in self.watched:
             if not same(old, now := holder.read()):
                 position = next((n for n, x in enumerate(now) if not same([x], old[n : n + 1])), 0)
@@ -195,6 +200,7 @@ class Snapshot(Walk):
             super().meet(value, parent, step)
 
     def _pin(self, value: object) -> None:
+        """Makes an object's identity part of the key, in place of its content."""
         self.tokens.append(id(value))
         self._alive.append(value)
 

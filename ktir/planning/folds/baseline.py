@@ -24,7 +24,7 @@ Pin = tuple[int, ...] | None
 
 
 def tile(geometry: Geometry, pin: Pin, target: Target) -> Fold:
-    """The op's pinned split, and a time loop if no split can meet the span limit."""
+    """Returns a fold with the op's pinned split, and a time loop if the span limit needs one."""
     if pin is not None:
         digits = core_digits(geometry, pinned_splits(geometry, pin, target))
         geometry = refold(geometry, Fold(digits, geometry.fold.time))
@@ -34,6 +34,7 @@ def tile(geometry: Geometry, pin: Pin, target: Target) -> Fold:
 
 
 def reduce_span(geometry: Geometry, pin: Pin, target: Target) -> Fold:
+    """Returns a fold with just enough splits to meet the span limit, or else the op's own."""
     return (pin is None and split_for_span(geometry, target)) or geometry.fold
 
 
@@ -43,7 +44,7 @@ def distribute(geometry: Geometry, pin: Pin, target: Target) -> Fold:
 
 
 def planned(geometry: Geometry, pin: Pin, target: Target) -> Geometry:
-    """The op after all three steps."""
+    """Returns the op as it is after `tile`, `reduce_span` and `distribute`."""
     for step in tile, reduce_span, distribute:
         geometry = refold(geometry, step(geometry, pin, target))
     return geometry
@@ -67,7 +68,10 @@ def _distribute(geometry: Geometry, cores: int) -> Fold:
 
 
 def _matmul_splits(geometry: Geometry, cores: int) -> dict[int, int]:
-    """The cheapest under Torch-Spyre's formula. Row loops but the innermost count as batch."""
+    """Finds the splits of a matmul that are cheapest under Torch-Spyre's formula.
+
+    The formula has one M, so all the row loops but the innermost count as batch.
+    """
     roles, extents = geometry.compute.roles(), geometry.per_trip
     batch, m, k = (*roles.batch, *roles.m[:-1]), roles.m[-1], roles.k[0]
     n = geometry.result.lane
@@ -85,7 +89,7 @@ def _matmul_splits(geometry: Geometry, cores: int) -> dict[int, int]:
 
 
 def _july_cost(shape: tuple[int, ...], splits: tuple[int, ...], shared: bool, cores: int) -> float:
-    """Microseconds of compute, traffic and partial sums, plus Torch-Spyre's tuned penalties."""
+    """Returns the microseconds of compute, traffic and partial sums, plus tuned penalties."""
     (batches, rows, columns, depth), (b, m, n, k) = shape, splits
     used, tile_rows, tile_columns = b * m * n * k, rows / m, columns / n
 

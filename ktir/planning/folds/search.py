@@ -91,6 +91,8 @@ class _Candidate:
 
 
 class _Held(NamedTuple):
+    """What a partial plan knows about one live tensor."""
+
     box: _Box | None
     bytes: int
     """The room taken in LX; 0 if the tensor is only in LPDDR5."""
@@ -106,6 +108,11 @@ _Trail = tuple["_Trail", Fold, bool] | None
 
 
 class _Plan(NamedTuple):
+    """A partial plan, which has folds for the ops of a section up to `last`.
+
+    `time` leaves out the debts in `held`. `trail` is a linked list of the choices, latest first.
+    """
+
     time: float
     held: dict[int, _Held]
     last: _Candidate | None
@@ -113,6 +120,7 @@ class _Plan(NamedTuple):
 
     @property
     def settled_time(self) -> float:
+        """Returns the plan's time once all its debts are paid."""
         return self.time + sum(held.debt for held in self.held.values())
 
 
@@ -126,17 +134,20 @@ class _Search:
         self.keeping = cache(self._keeping)
 
     def run(self, steps: Section) -> list[tuple[Fold, bool]]:
-        """Each op's fold, and whether it opens a time loop."""
+        """Returns each op's fold, and whether the op opens a time loop."""
         safest = _Plan(0.0, {}, None, None)
         beam = [safest]
         for position, step in enumerate(steps):
             children: dict[tuple[object, ...], _Plan] = {}
             for plan in beam:
+                # Seeds multiply the work, so only two plans try them: the fastest so far, and the
+                # safest, which is the fastest with its debts paid.
                 may_restart = plan is safest or plan is beam[0]
                 fresh = self.seeds(step.whole, step.uncut, step.pin, step.exact)
                 kept = [op for op in self._continuations(plan, step) if op.fits or not step.exact]
                 for op in dict.fromkeys([*kept, *fresh] if may_restart else kept):
                     child = _extend(plan, step, op, position, self.target.lx_bytes)
+                    # Plans that hold the same boxes have much the same future, so the faster wins.
                     key = (op.trips, *[(n, held.box, held.bytes) for n, held in child.held.items()])
                     if key not in children or child.time < children[key].time:
                         children[key] = child
@@ -150,7 +161,10 @@ class _Search:
         return folds[::-1]
 
     def _prune(self, ranked: list[_Plan], safest: _Plan) -> list[_Plan]:
-        """Keep the best with each amount of LX to spare, since a full LX is a debt to come."""
+        """Keeps the best few plans at each level of LX use.
+
+        Ranking by time alone would favour the plans that fill LX, which pay later in evictions.
+        """
         kept, counts = [], Counter[int]()
         for plan in ranked:
             used = sum(held.bytes for held in plan.held.values())
@@ -167,6 +181,7 @@ class _Search:
         return list(map(self.candidate, found or [baseline.planned(whole, pin, self.target)]))
 
     def _continuations(self, plan: _Plan, step: SectionOp) -> Iterator[_Candidate]:
+        """Yields the folds that read an operand in the boxes that hold it, and the last op's."""
         if step.pin is not None or plan.last is None:
             return
         for operand, value in enumerate(step.operands):
@@ -180,7 +195,7 @@ class _Search:
         return self._if_legal(fold_owning(whole, operand, box.ownership))
 
     def _keeping(self, whole: Geometry, last: _Candidate) -> _Candidate | None:
-        """The last op's fold, so that a second branch of a computation can meet the first."""
+        """Tries the last op's fold, so that a second branch of a computation can meet the first."""
         applies = all(
             loop < len(whole.compute.sizes) and remaining(whole, loop) >= last.fold.slices(loop)
             for loop, _ in (*last.fold.core, *last.fold.time)
@@ -194,7 +209,7 @@ class _Search:
 
 
 def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacity: int) -> _Plan:
-    """A partial plan with one more op, under one fold.
+    """Returns a partial plan extended by one op, under one fold.
 
     Say that `exp` has left its result in LX, with a debt of 5 us. If `sum` reads the same boxes,
     it reads from LX, and the debt lapses with the tensor's last use. If it reads others, the plan
@@ -209,7 +224,7 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
         box, old = op.boxes[n], held.get(value)
         in_lx.append(old is not None and old.box is box and old.bytes == op.room[n] > 0)
         if old is not None and in_lx[n]:
-            # From now on only a copy can put it in LPDDR5.
+            # The tensor has now been read from LX, so only an extra copy can put it in LPDDR5.
             debt = old.debt and max(old.debt, op.copy_time[n])
             held[value] = _Held(box, old.bytes, debt, use or position, old.in_loop, old.is_source)
             in_place |= use is None and op.in_place[n]
@@ -226,7 +241,8 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
     # Make room for the result. If evicting other tensors is not enough, it goes to LPDDR5.
     use = step.next_uses[-1]
     room = op.room[-1] if (use or step.replaces is not None) and step.into is None else 0
-    if step.replaces is not None:  # it can stay in LX only in the box that the next trip reads
+    # A carried value can stay in LX only in the box in which the next trip reads it.
+    if step.replaces is not None:
         old = held.pop(step.replaces, None)
         if old is None or not old.bytes:
             room = 0
@@ -261,7 +277,7 @@ def _extend(plan: _Plan, step: SectionOp, op: _Candidate, position: int, capacit
 def _shuffle(
     held: dict[int, _Held], step: SectionOp, op: _Candidate, operand: int, capacity: int
 ) -> float | None:
-    """What it costs to bring an operand over the ring; None if it cannot be, or is slower."""
+    """Returns the price of shuffling an operand into place, or None if that fails or is slower."""
     value, box = step.operands[operand], op.boxes[operand]
     old, copy = held.get(value), held.get(~value)
     if box is None or not op.takes_shuffled:
@@ -280,7 +296,10 @@ def _shuffle(
 
 
 def _can_join(plan: _Plan, step: SectionOp, op: _Candidate) -> bool:
-    """Inside a time loop, an op may read only the tile that the same trip has made."""
+    """Tells whether an op can share the last op's time loop, or like that op has none.
+
+    Inside a time loop, an op may read only the tile that the same trip has made.
+    """
     if plan.last is None or plan.last.trips != op.trips:
         return False
     if op.trips == 1:
@@ -295,7 +314,10 @@ def _can_join(plan: _Plan, step: SectionOp, op: _Candidate) -> bool:
 def _evict(
     held: dict[int, _Held], time: float, excess: int, spared: tuple[int, ...]
 ) -> tuple[float, int]:
-    """Make room by sending to LPDDR5 what is wanted last."""
+    """Frees `excess` bytes of LX by evicting the tensors whose next use is furthest away.
+
+    Returns the time with their debts paid, and the bytes that are still missing.
+    """
     for value, victim in sorted(held.items(), key=lambda item: -item[1].next_use):
         if excess > 0 and victim.bytes and max(value, ~value) not in spared:
             held[value] = victim._replace(bytes=0, debt=0.0)

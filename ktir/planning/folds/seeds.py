@@ -1,4 +1,7 @@
-"""The few folds worth starting a chain of ops with. The rest of the chain follows its lead."""
+"""The seeds of the fold search: the few folds with which it is worth starting a chain of ops.
+
+The later ops of a chain take whichever fold reads the boxes that the first one has written.
+"""
 
 from collections.abc import Iterator, Mapping, Set
 from math import prod
@@ -28,9 +31,9 @@ from ktir.support.memo import memoized
 from ktir.target import STICK_BYTES, Target
 
 KEPT = 3
-"""Seeds kept of each kind."""
+"""This many seeds of each kind are kept."""
 MAX_PADDING = 1.25
-"""The growth of a loop that is worth considering for a more even split."""
+"""A loop may be padded to this many times its size, if that gives a more even split."""
 LX_SHARES = (1, 2, 4)
 """Tiles are sized for this many to fit in LX at once."""
 
@@ -45,10 +48,11 @@ def seeds(
     target: Target,
     exact: bool = False,
 ) -> tuple[Geometry, ...]:
-    """The fastest folds for the op alone, then those that also suit the ops that read it.
+    """Returns the fastest folds for the op alone, and then those that also suit its readers.
 
-    `uncut` are the loops that those ops would rather not have cut; None if there are none.
-    With `exact`, no loop is padded for an even split.
+    `uncut` has the loops that the readers would rather not have cut, such as the row that a softmax
+    sums. It is None if no reader can follow the op's fold. With `exact`, no loop is padded for an
+    even split.
     """
     options = (
         [pinned_splits(whole, pin, target)]
@@ -58,9 +62,11 @@ def seeds(
     folds = dict.fromkeys(Fold(core_digits(whole, splits, last_fastest=True)) for splits in options)
     split = [g for fold in folds if is_legal(g := refold(whole, fold), target)]
     found = _fastest(split, target, result_in_lx=False)
+    # A matmul also gets the split that is best if a shuffle brings its first operand into LX.
     if whole.compute.opfunc.kind is Kind.CONTRACTION:
         fed = [g for g in split if can_read_shuffled(g) and g.first.tile_bytes < target.lx_bytes]
         found += _fastest(fed, target, result_in_lx=True, count=1, first_in_lx=True)
+    # A friendly split can keep the result in LX, and cuts none of the `uncut` loops.
     if uncut is not None:
         friendly = [
             g for g in split if lx_ownership(g, -1) and not uncut & dict(g.fold.core).keys()
@@ -79,16 +85,17 @@ def seeds(
 
 
 def _finest_tile(geometry: Geometry, uncut: frozenset[int]) -> int:
-    """The bytes of the smallest tile of the result that holds the `uncut` loops whole."""
+    """Returns the bytes of the smallest tile of the result that holds the `uncut` loops whole."""
     loops = range(len(geometry.sizes))
     extents = tuple(geometry.extents[n] if n in uncut else geometry.grains[n] for n in loops)
     return geometry.result.sticks(extents) * STICK_BYTES
 
 
 def _sharing_reductions(whole: Geometry, uncut: frozenset[int], target: Target) -> list[Geometry]:
-    """Where those loops are too long for one core's LX, splits that their reduction can follow.
+    """Finds splits that cut an `uncut` loop after all, since it is too long for one core's LX.
 
-    It takes them in whole sticks, on adjacent cores.
+    The reduction that reads the result can follow such a split if the loop is cut into whole
+    sticks, and the cores that share it are adjacent.
     """
     free = [n for n in shareable(whole) if n not in {*uncut, *whole.compute.reduced}]
     folds = []
@@ -109,6 +116,8 @@ def _fastest(
     count: int = KEPT,
     first_in_lx: bool = False,
 ) -> list[Geometry]:
+    """Returns the `count` fastest candidates, each with any time loop that its span needs."""
+
     def time(geometry: Geometry) -> float:
         in_lx = (first_in_lx, *[False] * (len(geometry.walks) - 2), result_in_lx)
         return op_cost(geometry, in_lx, target.calibration).time_us
@@ -125,11 +134,16 @@ def _splits(whole: Geometry, uncut: Set[int], target: Target, exact: bool) -> li
 
 
 def _factors(whole: Geometry, loop: int, cores: int, exact: bool = False) -> tuple[int, ...]:
-    """Exact divisors and, for a loop that has too few, counts that need a little padding."""
+    """Lists the numbers of cores that may share a loop.
+
+    They are its exact divisors and, where those are too few, counts that need a little padding.
+    """
     units = whole.units(loop)
     counts = {n for n in divisors(units) if n <= cores}
     if not exact and loop not in whole.compute.reduced:
-        fewest = -(-units // -(-units // cores))  # 200 steps take 7 on 32 cores, but on 29 too
+        # This is the fewest cores that are as fast as all: 200 units are 7 each on 32 cores, and
+        # also on 29.
+        fewest = -(-units // -(-units // cores))
         even = [
             n
             for n in (*divisors(cores), fewest)
@@ -144,7 +158,11 @@ def _widest(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
 
 
 def _greedy(factors: Mapping[int, tuple[int, ...]], cores: int) -> list[Splits]:
-    """Each loop in turn takes each count that it can, and the others follow from the outside in."""
+    """Lists splits without trying every combination.
+
+    Each loop in turn goes first, with each count that it can take. The others then take as many of
+    the remaining cores as they can, from the outermost loop in.
+    """
     found: list[Splits] = [] if factors else [{}]
     for first in factors:
         for count in (n for n in reversed(factors[first]) if n <= cores):
@@ -163,7 +181,7 @@ def _wide(every: list[Splits]) -> list[Splits]:
 
 
 def _tilings(geometry: Geometry, uncut: frozenset[int], room: int) -> Iterator[Geometry]:
-    """Time loops under which the op's largest private tile fits in `room` bytes."""
+    """Yields the op under time loops that make its largest private tile fit in `room` bytes."""
     owned = (lx_ownership(geometry, n) for n in range(len(geometry.walks)))
     is_matmul = geometry.compute.opfunc.kind is Kind.CONTRACTION
     sizes = [ownership.bytes for ownership in owned if ownership]

@@ -36,18 +36,18 @@ from ktir.target import Target
 MAX_OVERSHOOT = 4
 """How many times more trips than needed an exact tiling may take before padding is preferred."""
 LEAST_STICKS = 8
-"""The share of a row that is worth giving to a core, at the price of two more ops."""
+"""Cutting off a row's tail adds two ops, and pays only if each core gets this many sticks."""
 
 
 def overlong(geometry: Geometry, target: Target) -> Walk | None:
-    """The first operand whose span is over the limit."""
+    """Returns the walk of the first operand or result whose span is over the limit, if any is."""
     if max(layout.bytes for layout in geometry.layouts) * 8 <= target.span_bytes:
         return None
     return next((walk for walk in fitted(geometry).walks if walk.span > target.span_bytes), None)
 
 
 def finest(geometry: Geometry) -> Geometry:
-    """The op with one grain of each loop in a trip."""
+    """Returns the op cut as finely as it can be, with one grain of each loop in a trip."""
     tiles = {loop: geometry.units(loop) for loop in splittable(refold(geometry, Fold()))}
     return refold(geometry, Fold(time=time_digits(tiles)))
 
@@ -77,7 +77,11 @@ def move_unsplittable_dims_inward(flow: Dataflow, target: Target) -> None:
 
 
 def _rigid_last(order: tuple[int, ...], walks: list[Walk]) -> list[int]:
-    """Of several rigid dims, that of which a walk takes the smallest share goes first."""
+    """Reorders a buffer's dims: an indexed one, those that a fold can cut to 1, and the rigid ones.
+
+    A dim is rigid if even the finest tile takes several of its positions. Among rigid dims, the one
+    of which a tile takes the smallest share goes first.
+    """
     indexed = {walk.indexed for walk in walks}
     lengths = dict(zip(order, walks[0].layout.device_size, strict=False))
     reaches = [walk.reach(walk.geometry.tile) for walk in walks]
@@ -97,7 +101,10 @@ def refuse_overlong(flow: Dataflow, target: Target, line_of: Callable[[Node], ob
 
 @memoized
 def split_for_span(geometry: Geometry, target: Target) -> Fold | None:
-    """The smallest splits that fit, going through each tensor's dims from the outside."""
+    """Returns the fold with the smallest splits that meet the span limit, or None if none do.
+
+    It cuts the loops that walk each tensor's outermost dims first.
+    """
     while walk := overlong(geometry, target):
         loop, fold = _outer_loop(walk), geometry.fold
         if loop is None:
@@ -116,7 +123,7 @@ def split_for_span(geometry: Geometry, target: Target) -> Fold | None:
 
 @memoized
 def tile_for_span(geometry: Geometry, target: Target) -> Fold | None:
-    """The fewest trips that fit, with the op's splits as they are."""
+    """Adds to the op's splits the fewest trips that meet the span limit, if any do."""
     while walk := overlong(geometry, target):
         loop, fold = _outer_loop(walk), geometry.fold
         if loop is None:
@@ -131,7 +138,7 @@ def tile_for_span(geometry: Geometry, target: Target) -> Fold | None:
 
 
 def tile_counts(units: int, least: int) -> Iterator[int]:
-    """Trip counts of at least `least` (or else `units`), best first. Some need padding."""
+    """Yields trip counts of at least `min(least, units)`, best first. Some need padding."""
     least = min(least, units)
     exact = [count for count in divisors(units) if count >= least]
     near = [count for count in exact if count <= least * MAX_OVERSHOOT]
@@ -141,7 +148,7 @@ def tile_counts(units: int, least: int) -> Iterator[int]:
 def _first_to_shorten(
     geometry: Geometry, walk: Walk, loop: int, folds: Iterator[Fold], target: Target
 ) -> Geometry | None:
-    """The first legal fold under which the walk fits, or is left with one step of the loop."""
+    """Returns the op under the first legal fold that makes the walk fit, or exhausts the loop."""
     position = walk.geometry.walks.index(walk)
     for fold in folds:
         candidate = refold(geometry, fold)
@@ -154,14 +161,18 @@ def _first_to_shorten(
 
 
 def _outer_loop(walk: Walk) -> int | None:
-    """Of the loops that can be cut, the one with the longest stride through the buffer."""
+    """Returns the loop with the longest stride through the buffer, of those that can be cut."""
     strides = walk.strides()
     loops = [loop for loop in splittable(walk.geometry) if loop in strides]
     return max(loops, key=lambda loop: strides[loop], default=None)
 
 
 def peeled(node: Node, target: Target) -> list[Node]:
-    """Cut a reduction in two, and each piece again, for as long as there is cause."""
+    """Returns the ops that compute a reduction in pieces, or just the op if it needs no cutting.
+
+    A reduction is cut in two if that is the only way to meet the span limit, or if its masked tail
+    keeps cores idle. Each piece may then be cut again.
+    """
     compute = node.compute
     if compute.opfunc.kind not in (Kind.REDUCTION, Kind.CONTRACTION) or node.fold:
         return [node]
@@ -186,8 +197,11 @@ def peeled(node: Node, target: Target) -> list[Node]:
 
 
 def _before_tail(geometry: Geometry, loop: int, target: Target) -> int | None:
-    """Cores cannot share a masked loop. Where a few long rows would leave most of them idle, they
-    share the whole sticks instead: 786 sticks on 32 cores are 768, and a masked tail of 18."""
+    """Returns where to cut a masked loop so that cores can share its first part, if that pays.
+
+    Cores cannot share a masked loop, so a few long rows would leave most of them idle. A row of 786
+    sticks is cut into 768 whole ones, which 32 cores share, and a masked tail of 18.
+    """
     rows = prod(geometry.units(n) for n in geometry.compute.parallel)
     is_long = geometry.units(loop) >= LEAST_STICKS * target.cores >= 2 * LEAST_STICKS * rows
     even = geometry.grains[loop] * target.cores
@@ -195,6 +209,7 @@ def _before_tail(geometry: Geometry, loop: int, target: Target) -> int | None:
 
 
 def _half_for_span(node: Node, loop: int, target: Target) -> int | None:
+    """Returns the middle of a reduced loop, if only cutting it can meet the span limit."""
     geometry = node.geometry
     if (
         geometry.units(loop) == 1
@@ -207,7 +222,7 @@ def _half_for_span(node: Node, loop: int, target: Target) -> int | None:
 
 
 def _with_piece(geometry: Geometry, loop: int) -> Geometry:
-    """The op over one grain of a loop."""
+    """Returns the op restricted to one grain of a loop."""
     piece = _piece(geometry.compute, loop, 0, geometry.grains[loop])
     return Geometry(piece, geometry.layouts, geometry.fold)
 

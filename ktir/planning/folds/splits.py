@@ -28,24 +28,28 @@ def refold(geometry: Geometry, fold: Fold) -> Geometry:
 
 
 def remaining(geometry: Geometry, loop: int) -> int:
-    """The grains of a loop in one core's tile."""
+    """Counts the grains of a loop in one core's tile. A fold never cuts within a grain."""
     return geometry.tile[loop] // geometry.grains[loop]
 
 
 def splittable(geometry: Geometry) -> list[int]:
-    """The loops that have more than one grain left, a window's taps aside."""
+    """Lists the loops that have more than one grain left, apart from the taps of a window."""
     taps = tap_loops(geometry)
     loops = range(len(geometry.compute.sizes))
     return [loop for loop in loops if loop not in taps and remaining(geometry, loop) > 1]
 
 
 def shareable(geometry: Geometry) -> list[int]:
-    """The loops that cores may share."""
+    """Lists the splittable loops that cores may share."""
     return [loop for loop in splittable(geometry) if may_share(geometry, loop)]
 
 
 def may_share(geometry: Geometry, loop: int) -> bool:
-    """Every release of the back end takes a gather or a scatter on one core, but not on more."""
+    """Tells whether cores may share a loop.
+
+    Only some releases of the back end take a gather or a scatter on several cores, so such an op
+    stays on one unless it is marked `spread`.
+    """
     allowed = geometry.index is None or geometry.compute.spread
     return allowed and loop not in whole_loops(geometry)
 
@@ -53,7 +57,10 @@ def may_share(geometry: Geometry, loop: int) -> bool:
 def core_digits(
     geometry: Geometry, splits: Mapping[int, int], last_fastest: bool = False
 ) -> Digits:
-    """A reduced loop varies fastest, so that the cores which share a sum are neighbours."""
+    """Orders splits as the digits of a core's number, from the one that varies fastest.
+
+    A reduced loop comes first, so that the cores which share a sum are neighbours.
+    """
     reduced, sign = geometry.compute.reduced, -1 if last_fastest else 1
     loops = sorted(splits, key=lambda loop: (loop not in reduced, sign * loop))
     return tuple((loop, splits[loop]) for loop in loops if splits[loop] > 1)
@@ -76,7 +83,7 @@ def is_legal(geometry: Geometry, target: Target) -> bool:
 
 
 def factorings(options: Mapping[int, tuple[int, ...]], limit: int) -> Iterator[dict[int, int]]:
-    """Every way to give each loop one of its factors, with a product of at most `limit`."""
+    """Yields every way to give each loop one of its factors, with a product of at most `limit`."""
     if not options:
         yield {}
         return

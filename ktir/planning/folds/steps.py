@@ -13,6 +13,8 @@ from ktir.planning.memory.transfers import may_shuffle
 
 
 class SectionOp(NamedTuple):
+    """All that the fold search needs to know about one op. Its tensors are given by number."""
+
     whole: Geometry
     """The op on one core."""
     pin: tuple[int, ...] | None
@@ -26,19 +28,20 @@ class SectionOp(NamedTuple):
     uncut: frozenset[int] | None
     """The loops along which the next reduction downstream runs; None if nothing can follow."""
     exact: bool
-    """Whether no fold may pad it, as when it shares a buffer with a convolution."""
+    """Whether no fold may pad the op, as when it shares a buffer with a convolution."""
     repeats: int
     stands_apart: bool
-    """Whether it cannot share a time loop with the op before: a repetition starts or ends between
-    them, or one of the two overwrites a carried value."""
+    """Whether the op cannot share a time loop with the op before. That is so if a repetition starts
+    or ends between them, or if one of the two overwrites a carried value."""
     may_shuffle: bool
     replaces: int | None
     """The carried value whose buffer its result takes."""
     releases: tuple[int, ...]
-    """What the repetitions that end with it have needed until their last trip."""
+    """The values whose room is free after this op, though a repetition has kept them until now."""
 
 
 def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...]]]:
+    """Returns each section's nodes, and the same ops as the search sees them."""
     readers, leaving = flow.readers(), flow.leaving()
     buffers, replaced = flow.buffers(), flow.replaced()
     apart = {nodes[0] for nodes in flow.stretches()}
@@ -93,14 +96,18 @@ def section_steps(flow: Dataflow) -> list[tuple[list[Node], tuple[SectionOp, ...
 
 
 def _is_grouped(node: Node) -> bool:
-    """Whether it is a batch of matmuls with a narrow weight."""
+    """Tells whether an op is a batch of matmuls with a narrow weight."""
     if node.compute.opfunc.kind is not Kind.CONTRACTION or not node.compute.roles().batch:
         return False
     return node.operands[1].origin is Origin.CONSTANT and node.operands[1].layout.format.is_narrow
 
 
 def _kept_until(flow: Dataflow) -> dict[Value, int]:
-    """For values that are last read in a repetition, where their room becomes free."""
+    """Maps values that a repetition needs on later trips to the op after which their room is free.
+
+    A value that every trip reads is kept until the repetition ends, and a carried value until the
+    op that replaces it.
+    """
     ends = {each: n for n, node in enumerate(flow.nodes) for each in node.nest}
     varying, replaced, kept = flow.varying(), flow.replaced(), dict[Value, int]()
     for position, node in enumerate(flow.nodes) if ends else ():
@@ -114,6 +121,12 @@ def _kept_until(flow: Dataflow) -> dict[Value, int]:
 
 
 def _uncut(nodes: list[Node]) -> list[frozenset[int] | None]:
+    """Finds for each op the loops that a later reduction runs along, or None if nothing can follow.
+
+    In `sum(exp(x[i, j]), over j)`, the `exp` gets `{j}`: if it cut `j`, the sum could not read its
+    result where it lies. The walk goes backwards, and `dims` has the dims of each value that its
+    readers want whole.
+    """
     dims: dict[Value, set[int]] = {}
     found: list[frozenset[int] | None] = []
     for node in reversed(nodes):

@@ -61,7 +61,11 @@ def reorder(flow: Dataflow, order_of: Callable[[Value, Value], tuple[int, ...]])
 
 
 def laid_out_as(flow: Dataflow) -> dict[Value, Value]:
-    """Each value's buffer, or one that it must lie as: its old state, or one that it is tied to."""
+    """Maps each value to the value whose order of dims and padding it must share.
+
+    That is usually the first value in its buffer. But new state lies as the state that it replaces,
+    and tensors that are passed to or from a layer lie as the group that they are tied to.
+    """
     buffers, indexed, homes = flow.buffers(), flow.indexed(), {}
     for exit in flow.exits if flow.shares_weights else ():
         new, old = buffers[exit.value], buffers.get(exit.replaces)  # type: ignore[arg-type]
@@ -77,7 +81,11 @@ def _stick(layout: Layout) -> tuple[object, ...]:
 
 
 def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, frozenset[int]]:
-    """Pointwise ops pass batch dims on, so that a chain has one order and can work in place."""
+    """Finds the dims of each buffer that a matmul uses as its batch.
+
+    Pointwise ops pass these on in both directions, so that a chain has one order of dims and can
+    work in place.
+    """
     batched: dict[Value, frozenset[int]] = {}
     for node in (*flow.nodes, *reversed(flow.nodes)):
         compute = node.compute
@@ -95,6 +103,7 @@ def _batch_dims(flow: Dataflow, buffers: dict[Value, Value]) -> dict[Value, froz
 
 @memoized
 def for_bursts(layout: Layout, batch: frozenset[int], sticks_last: bool) -> tuple[int, ...]:
+    """Orders dims for long bursts: the batch dims first, and then from shortest to longest."""
     lengths = dict(zip(layout.order, layout.device_size, strict=False))
     outer = batch | {UNIT} if layout.has_planes else batch
     keys = {
@@ -133,7 +142,7 @@ def fit_padding(flow: Dataflow) -> None:
 
 @memoized
 def fitted(geometry: Geometry) -> Geometry:
-    """An op as it will be once its buffers hold its own padding."""
+    """Returns an op as it will be once its buffers have the padding that it needs."""
     if fits(geometry):
         return geometry
     pairs = zip(geometry.layouts, _needs(geometry), strict=True)
@@ -152,7 +161,7 @@ def _needs(geometry: Geometry) -> tuple[Needs, ...]:
 
 @memoized
 def fits(geometry: Geometry) -> bool:
-    """Whether an op's buffers hold its padding already."""
+    """Tells whether an op's buffers already have the padding that it needs."""
     whole = geometry_of(geometry.compute, geometry.layouts, WHOLE)
     if geometry is not whole and geometry.extents == whole.extents and not geometry.compute.source:
         return fits(whole)  # The fold has added no padding.

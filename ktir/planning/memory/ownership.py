@@ -9,7 +9,7 @@ from ktir.support.memo import memoized
 
 @memoized
 def lx_ownership(geometry: Geometry, position: int) -> Ownership | None:
-    """The box that an operand or the result would have in LX, or None if it may not be there."""
+    """Returns the boxes that an operand or the result would have in LX, if it may be there."""
     walk = geometry.walks[position]
     ownership = None if walk is geometry.index or lx_rule(walk) else walk.ownership
     if ownership is None or any(move is None for _, move in (*ownership.core, *ownership.time)):
@@ -29,7 +29,7 @@ def fold_owning(geometry: Geometry, position: int, ownership: Ownership) -> Geom
 
 
 def _digits(walk: Walk, motion: tuple[tuple[int, Stride | None], ...]) -> Digits | None:
-    """The cuts of an op's loops that move its box in this way: the inverse of `Walk._motion`.
+    """Finds the cuts of an op's loops that move its box in this way. It inverts `Walk._motion`.
 
     Say that 32 cores each hold 16 of 512 rows, and the op reads row `128 * h + i`. Steps of 16 rows
     reach the end of `i` after 8 cores, and go on in `h`. So `i` is cut 8 ways, and `h` 4 ways.

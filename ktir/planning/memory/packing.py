@@ -11,7 +11,7 @@ from operator import attrgetter
 
 @dataclass(eq=False)
 class Lease:
-    """`size` bytes, from step `start` to step `end` inclusive."""
+    """A claim on `size` bytes, from step `start` to step `end` inclusive."""
 
     start: int
     end: int
@@ -22,7 +22,10 @@ class Lease:
 
 
 def pack(leases: Iterable[Lease], capacity: int) -> None:
-    """First fit, in the order given. A lease that finds no room is left without an address."""
+    """Gives each lease in turn the address of a partner, or else the lowest that is free.
+
+    A lease that finds no room within `capacity` is left without an address.
+    """
     live: dict[int, list[Lease]] = defaultdict(list)
     starting: dict[int, list[Lease]] = defaultdict(list)
     for lease in leases:
@@ -57,7 +60,7 @@ def _lowest(lease: Lease, met: list[Lease]) -> Iterator[int]:
 
 
 def pool(leases: Iterable[Lease], base: int) -> int:
-    """First fit from `base` up, in order of time and without a limit. Returns the end."""
+    """Gives each lease the lowest free address from `base`, in order of time. Returns the end."""
     taken: list[tuple[int, int]] = []
     ends: list[tuple[int, int, int]] = []
     top = base

@@ -47,21 +47,26 @@ class _Stay:
 
     @property
     def is_loaded(self) -> bool:
+        """Tells whether a copy from LPDDR5 brings the tensor in."""
         return self.writer is None and self.source is None
 
     @property
     def saves_traffic(self) -> bool:
+        """Tells whether the stay serves any read, beyond the one that loading it costs."""
         return self.served > self.is_loaded
 
     @property
     def served(self) -> int:
-        """How many reads of the tensor it saves from LPDDR5."""
+        """Counts the reads that this stay and those that it feeds take off LPDDR5."""
         return len(self.reads) + sum(len(stay.reads) for stay in self.fed)
 
 
 def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
-    """The baseline takes buffers in program order. The joint planner takes short stays first, and
-    keeps each within its section."""
+    """Gives LX addresses to the tensors that gain from one, and adds the copies that they need.
+
+    The baseline planner takes buffers in program order. The joint planner takes short stays first,
+    and keeps each within its section.
+    """
     geometries = [node.geometry for node in flow.nodes]
     regions = [node.phase for node in flow.nodes]
     if joint:
@@ -81,7 +86,7 @@ def plan_scratchpad(flow: Dataflow, target: Target, joint: bool) -> None:
 
 
 def _pack_best(flow: Dataflow, stays: list[_Stay], capacity: int) -> None:
-    """Short stays first. If some then find no room, large ones first, where that saves more."""
+    """Packs short stays first, or else large ones first if that leaves less out of LX."""
 
     def packed(key: Callable[[_Stay], int]) -> tuple[int, list[int | None]]:
         for stay in stays:
@@ -99,6 +104,7 @@ def _pack_best(flow: Dataflow, stays: list[_Stay], capacity: int) -> None:
 
 
 def _stays(flow: Dataflow, geometries: list[Geometry], regions: list[int]) -> list[_Stay]:
+    """Groups the write and the reads of each tensor into stays, by box, region and time loop."""
     stays = []
     latest: dict[tuple[object, ...], _Stay] = {}
     for position, (node, geometry) in enumerate(zip(flow.nodes, geometries, strict=True)):
@@ -163,6 +169,7 @@ def _with_shuffles(
 
 
 def _copy_through_ddr(stay: _Stay, target: Target) -> Geometry | None:
+    """Returns the copy between LPDDR5 and the stay's boxes, or None if no legal fold has those."""
     layout = stay.value.layout
     copy = fold_owning(geometry_of(copy_of(layout), (layout, layout)), 0, stay.ownership)
     return None if copy is None or overlong(copy, target) else copy
@@ -183,8 +190,11 @@ def _placed(stays: list[_Stay], target: Target) -> list[_Stay]:
 
 
 def _saves_time(flow: Dataflow, stay: _Stay, target: Target, in_lx: set[tuple[int, int]]) -> bool:
-    """Whether a copy pays although only one op uses it. A matmul may pass over an operand many
-    times, and LPDDR5 is slow to turn between reads and writes."""
+    """Tells whether a copy into or out of LX pays, although only one op uses it.
+
+    It can, since a matmul may pass over an operand many times, and LPDDR5 is slow to turn between
+    reads and writes. If it pays, the use is added to `in_lx`.
+    """
     if not (uses := stay.uses) or (copy := _copy_through_ddr(stay, target)) is None:
         return False
     (position, operand), node = uses[0], flow.nodes[uses[0][0]]
@@ -235,7 +245,7 @@ def _worthwhile(flow: Dataflow, stays: list[_Stay], target: Target, joint: bool)
 
 
 def _span_repetitions(flow: Dataflow, stays: list[_Stay]) -> None:
-    """What comes into LX before a repetition, and is read in it, is needed until its last trip."""
+    """Extends to a repetition's end the lease of what enters LX before it and is read inside it."""
     ends = {each: n for n, node in enumerate(flow.nodes) for each in node.nest}
     for stay in stays if ends else ():
         around = flow.nodes[stay.lease.start // 3].nest
@@ -244,8 +254,11 @@ def _span_repetitions(flow: Dataflow, stays: list[_Stay]) -> None:
 
 
 def _with_carried_joined(flow: Dataflow, stays: list[_Stay]) -> list[_Stay]:
-    """The values that take turns in one buffer share a lease, if all of them can stay in LX as
-    they are. Otherwise their writers send them to LPDDR5."""
+    """Gives one lease to the carried values that take turns in one buffer.
+
+    That works only if all of them stay in LX in the same boxes, with no copy. Otherwise their stays
+    are dropped, and their writers send them to LPDDR5.
+    """
     if not (replaced := flow.replaced()):
         return stays
     buffers, written = flow.buffers(), {s.value: s for s in stays if s.writer is not None}
@@ -274,6 +287,8 @@ def overwrites_safely(geometry: Geometry, operand: int) -> bool:
 
 
 def _pair_in_place(stays: list[_Stay], geometries: list[Geometry]) -> None:
+    """Lets a result have the address of an operand that its op reads last and may overwrite."""
+    # Op n runs at step 3n + 1 of a lease, as `_worthwhile` explains.
     written = {s.writer: s.lease for s in stays if s.writer == (s.lease.start - 1) / 3}
     for stay in stays:
         last, is_past = divmod(stay.lease.end - 1, 3)
@@ -288,6 +303,7 @@ def _pair_in_place(stays: list[_Stay], geometries: list[Geometry]) -> None:
 
 
 def _apply(flow: Dataflow, stays: list[_Stay]) -> None:
+    """Records each stay's address, and puts its copy before its readers or after its writer."""
     before: dict[int, list[Node]] = {}
     after: dict[int, list[Node]] = {}
     held = {stay: Value(stay.value.layout) if stay.copy else stay.value for stay in stays}

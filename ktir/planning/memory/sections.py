@@ -13,11 +13,12 @@ from ktir.planning.dataflow import Dataflow, Origin, Value
 LEAST_OPS = 40
 """Shorter sections would lose more to their cuts. Only those that hold a matmul are cut at all."""
 WEIGHTS_PER_CUT, NEGLIGIBLE_BYTES, MOST_OPS = 80, 1 << 16, 75
-"""A section goes on for a while if its weights are not this many times what a cut would spill."""
+"""A section goes on, up to `MOST_OPS` ops, while a cut would spill more than `NEGLIGIBLE_BYTES` and
+more than one part in `WEIGHTS_PER_CUT` of the weights that the section reads."""
 
 
 def sections(flow: Dataflow) -> list[range]:
-    """The positions of the ops in each section."""
+    """Returns the positions of the ops in each section."""
     nodes, live = flow.nodes, _live_bytes(flow)
     last = {node.phase: end for end, node in enumerate(nodes, 1)}
     found, start, weights, has_matmul, has_loop = [], 0, 0, False, False
@@ -47,7 +48,7 @@ def _bytes(value: Value) -> int:
 
 
 def _live_bytes(flow: Dataflow) -> list[int]:
-    """Before each op, how much has been computed and is still to be read."""
+    """Returns, before each op, the bytes that have been computed and are still to be read."""
     readers = flow.readers()
     changes = [0] * (len(flow.nodes) + 1)
     for position, node in enumerate(flow.nodes):

@@ -12,7 +12,7 @@ from ktir.support.memo import memoized
 from ktir.target import Calibration
 
 LATE_FORM_FACTOR, LATE_FORM_US = 1.25, 0.1
-"""A shuffle that only later back ends take must save this many times its cost, and more."""
+"""A shuffle that only later back ends take is priced at its time by this factor, plus this much."""
 
 
 class Medium(Enum):
@@ -25,11 +25,11 @@ class Transfer(NamedTuple):
     medium: Medium
     shuffle: Geometry | None = None
     price: float = 0.0
-    """The microseconds that a shuffle must save. A way through LPDDR5 slows the ops at its ends."""
+    """The microseconds that a shuffle must save. The cost of LPDDR5 is in the ops' own times."""
 
 
 def may_shuffle(node: Node) -> bool:
-    """Whether an op may stand at either end of a shuffle, as far as its place decides that."""
+    """Tells whether an op may stand at an end of a shuffle: it has no time loop and no `into`."""
     return node.within is None and node.into is None and node.tiling is None
 
 
@@ -37,7 +37,7 @@ def may_shuffle(node: Node) -> bool:
 def transfer(
     layout: Layout, held: Ownership, wanted: Ownership | None, calibration: Calibration
 ) -> Transfer:
-    """The most direct way. The one through LPDDR5 is always open too."""
+    """Returns the most direct way from the boxes `held` to those `wanted`."""
     if held == wanted:
         return Transfer(Medium.FREE)
     if wanted is None or (shuffle := shuffle_between(layout, held, wanted)) is None:
@@ -49,7 +49,7 @@ def transfer(
 
 @memoized
 def lx_saving(geometry: Geometry, position: int, calibration: Calibration) -> float:
-    """The microseconds that an op saves if this operand, or its result, is all that is in LX."""
+    """Returns the microseconds that an op saves if just this operand, or its result, is in LX."""
     outside = [False] * len(geometry.walks)
     inside = outside.copy()
     inside[position] = True

@@ -15,8 +15,11 @@ from ktir.target import Target
 
 
 def overreaches(fused: Geometry, target: Target) -> bool:
-    """A restickify steps over a stick of rows at once. If it merges them into a longer dim, no
-    order of dims can shorten that span."""
+    """Tells whether an op that has absorbed a copy is over the span limit for good.
+
+    A restickify steps over a stick of rows at once. If it merges them into a longer dim, no order
+    of dims can shorten that span.
+    """
     compute = fused.compute
     merges = compute.opfunc is RESTICKIFY and any(len(s.terms) > 1 for s in compute.result)
     return merges and overlong(finest(fused), target) is not None
@@ -26,10 +29,14 @@ def overreaches(fused: Geometry, target: Target) -> bool:
 def absorbed(
     producer: Compute, layouts: tuple[Layout, ...], copy: Compute, ends: tuple[Layout, ...]
 ) -> Compute | None:
-    """The producer as it would be if it wrote where the copy does, if it legally can."""
+    """Returns the producer rewritten to write where the copy does, or None if that is illegal.
+
+    `layouts` are those of the producer's operands and result, and `ends` those of the copy's.
+    """
     source, result = ends[0], ends[-1]
     if copy.index is not None or source.format is not result.format or source.format.is_narrow:
         return None
+    # The copy must read all of the result plainly, so that its loops match the producer's.
     renamed = {}
     for written, read, size in zip(producer.result, copy.inputs[0], source.shape, strict=True):
         if written == read == Subscript():

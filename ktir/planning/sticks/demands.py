@@ -32,6 +32,8 @@ It is charged this share of its bytes again."""
 
 
 class Demand(NamedTuple):
+    """What one form of an op asks of one operand."""
+
     view: Reading
     need: Need
     loops: Access
@@ -54,7 +56,7 @@ def swapped(compute: Compute) -> Compute:
 
 @memoized
 def forms_of(compute: Compute, layouts: tuple[Layout, ...]) -> tuple[Form, ...]:
-    """Every legal form, the most natural first. Only an op on narrow data may have none."""
+    """Returns an op's legal forms, the most natural first. It raises if narrow data has none."""
     forms = (_form(compute, layouts, choice) for choice in _choices(compute, layouts))
     if legal := tuple(form for form in forms if form is not None):
         return legal
@@ -62,6 +64,7 @@ def forms_of(compute: Compute, layouts: tuple[Layout, ...]) -> tuple[Form, ...]:
 
 
 def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
+    """Yields each loop that the op's kind lets lie along the stick. None stands for sparse."""
     kind = compute.opfunc.kind
     if kind is Kind.CONTRACTION:
         roles = compute.roles()
@@ -90,6 +93,7 @@ def _choices(compute: Compute, layouts: tuple[Layout, ...]) -> Iterator[Choice]:
 
 
 def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form | None:
+    """Works out a choice's demands and cost, or returns None if the result cannot have it."""
     kind, lane = compute.opfunc.kind, choice.lane
     lanes = [lane] * len(compute.inputs) + [None] * (compute.index is not None)
     if kind is Kind.CONTRACTION:
@@ -126,7 +130,8 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
     if kind is Kind.CONTRACTION:
         moved += prod(extents) * (grain if lane is None else 1) // MACS_PER_BYTE + choice.swap
     if kind is Kind.REDUCTION and lane in compute.reduced and layouts[0].format is F32:
-        moved *= 3 if extents != compute.sizes else 1  # its tail is filled beforehand
+        # A ragged float32 row needs its tail filled first, which reads and writes it again.
+        moved *= 3 if extents != compute.sizes else 1
     innermost = layouts[0].shape and compute.inputs[0][-1].loops
     if kind is Kind.REDUCTION and lane not in compute.reduced and innermost == compute.reduced:
         moved += moved // CROSSWISE_SHARE
@@ -134,7 +139,7 @@ def _form(compute: Compute, layouts: tuple[Layout, ...], choice: Choice) -> Form
 
 
 def _narrow_parts(compute: Compute, lane: int | None) -> list[Parts]:
-    """If any operand is narrow, the loops in the stick of each one that is."""
+    """Returns the loops in the stick of each operand and the result, or [] if none is narrow."""
     if not compute.opfunc.packings or lane is None:
         return []
     if compute.opfunc.kind is Kind.CONTRACTION:
@@ -168,7 +173,10 @@ def _result_stick(
 
 
 def _view(compute: Compute, position: int, layout: Layout) -> tuple[Reading, Access]:
-    """A dim that is indexed, or read through a window, becomes one loop over all of it."""
+    """Describes how an op reads one operand, and what each loop of that is in the op's own terms.
+
+    A dim that is indexed, or read through a window, becomes one loop over all of it.
+    """
     windows = {dim for dim, _, _ in compute.windows()} if position == 0 else set()
     access: list[Subscript] = []
     sizes: list[int] = []

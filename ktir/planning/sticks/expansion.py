@@ -60,7 +60,7 @@ def expand(flow: Dataflow, options: list[Option]) -> None:
 
 
 def _ragged_tails(flow: Dataflow) -> dict[Value, int]:
-    """The dim of each narrow tensor whose end a matmul sums over, and so needs zeros after."""
+    """Maps each narrow operand whose K is ragged to its K dim, which needs zeros after its end."""
     tails = {}
     for node in flow.nodes:
         compute = node.compute
@@ -73,13 +73,20 @@ def _ragged_tails(flow: Dataflow) -> dict[Value, int]:
 
 
 def stagger_positions(size: int) -> Array:
-    """Where each element of a staggered dim is stored."""
+    """Returns the position at which each element of a staggered dim is stored."""
     element = np.arange(size)
     block = element - element % STAGGER_BLOCK
     return block + sum(element // step % count * stored for count, step, stored in STAGGER_DIGITS)
 
 
 class _Expansion:
+    """Builds a new list of ops from the old one, in which every tensor has a stick.
+
+    One old value may exist in several layouts. `forms` has each of them by shape and stick, and
+    `first` has the earliest. `outermost` has the dim by which a new value is indexed, and `made`
+    has the moves and constants that can be used again. `node` is the old op being expanded.
+    """
+
     node: Node
 
     def __init__(self, tails: dict[Value, int], varying: dict[Value, set[Repetition]]) -> None:
@@ -99,6 +106,7 @@ class _Expansion:
         self.tied[value] = group
 
     def add(self, node: Node, option: Option) -> None:
+        """Appends the moves that an op's operands need, and then the op in its chosen form."""
         self.node = node
         compute, form = node.compute, option.form
         accesses, operands = [], []
@@ -118,6 +126,7 @@ class _Expansion:
             compute = replace(compute, mask=monoid.neutral)
         shape, format = node.result.layout.shape, node.result.layout.format
         result, into = Value(layout_with_stick(shape, format, form.result)), None
+        # The op is a copy from `add_handovers`, which is left out if it would change nothing.
         if group := node.result.joins:
             if self._may_pass(operands[0], result.layout, group):
                 self.first[node.result], self.tied[operands[0]] = operands[0], group
@@ -146,7 +155,11 @@ class _Expansion:
         )
 
     def leaving(self, exit: Exit, keeps_stick: bool) -> Value:
-        """State can stay on the card only if its new value lies as the old one did."""
+        """Returns the new value that leaves by an exit.
+
+        State can stay on the card only if its new value lies as the old one did. So with
+        `keeps_stick`, a value that is written back is first given the stick of the old state.
+        """
         form, old = self.any_form(exit.value), exit.replaces and self.first.get(exit.replaces)
         if not keeps_stick or not old or old.layout.shape != form.layout.shape:
             return form
@@ -164,7 +177,7 @@ class _Expansion:
         return self._form(value, value.layout.shape, stick_of(value.layout))
 
     def _form(self, value: Value, shape: Sizes, stick: Stick, start: Stick | None = None) -> Value:
-        """A value of the old dataflow with this stick: found, uploaded or laid out anew."""
+        """Returns an old value with this stick, which is found, uploaded or made by a relayout."""
         if (value, shape, stick) not in self.forms:
             if value not in self.first or (value.origin in REPEATABLE and start is None):
                 made = Value(
@@ -182,8 +195,10 @@ class _Expansion:
         return self.forms[value, shape, stick]
 
     def _operand(self, position: int, demand: Demand, route: Route) -> tuple[Value, Access]:
+        """Takes an operand along its route, and returns the new value and how the op reads it."""
         old, compute = self.node.operands[position], self.node.compute
         view, access = demand.view, compute.accesses[position]
+        # A constant that is read through a reshape is simply uploaded in that shape.
         if old.origin in REPEATABLE and is_reshape(view) and not old.is_table:
             view, access = view.compacted(), demand.loops
         if route.bytes >= IMPOSSIBLE:
@@ -197,6 +212,8 @@ class _Expansion:
                 value = self._form(old, view.shape, move.to, route.start)
             else:
                 value = self._relayout(value, move.to)
+        # Where no mask can hide the tail of a reduced loop, the tail must hold a neutral value. An
+        # upload can bring zeros with it. Any other tensor takes one more op.
         if (k := _unmaskable(compute, access, value.layout)) is not None and compute.opfunc.monoid:
             neutral = compute.opfunc.monoid.neutral
             grain = STAGGER_BLOCK if value.layout.staggered else depth(view.format)
@@ -208,7 +225,7 @@ class _Expansion:
         return self._indexable(value, access), access
 
     def _emit(self, compute: Compute, operands: list[Value], layout: Layout) -> Value:
-        """Each distinct move is made once, before the time loops on which it does not depend."""
+        """Adds a move, unless it exists already, ahead of the time loops that it does not need."""
         nest = self.node.nest
         depths = [a.depth for access in compute.accesses for s in access for a in s.advances]
         depths += (n for n, each in enumerate(nest) for v in operands if each in self.varying[v])
@@ -229,6 +246,7 @@ class _Expansion:
         return self.made.setdefault(key, Value(layout, Origin.CONSTANT, literal=contents))
 
     def _compact(self, value: Value, view: Reading, to: Stick) -> Value:
+        """Copies a view into a tensor of its own, with a dim for each loop and the stick `to`."""
         lane = lane_loop(view.access, value.layout)
         if lane is not None and to == SPARSE:
             return self._relayout(self._compact(value, view, Stick(lane)), to)
@@ -238,6 +256,11 @@ class _Expansion:
         return self._emit(compute, [value], layout.with_planes() if lane is None else layout)
 
     def _relayout(self, value: Value, end: Stick) -> Value:
+        """Gives a whole tensor another stick.
+
+        No op reorders the lanes of a stick. So a dim is staggered or unstaggered by a gather, while
+        another dim is in the stick.
+        """
         shape = value.layout.shape
         for stick in waypoints(shape, stick_of(value.layout), end)[1:]:
             start = stick_of(value.layout)
@@ -281,7 +304,10 @@ class _Expansion:
         )
 
     def _indexable(self, value: Value, access: Access) -> Value:
-        """The value, or a copy if another op already indexes it along a different dim."""
+        """Returns a value that an access can index, which needs the indexed dim outermost.
+
+        That is a copy if the value is tied, or another op indexes it along a different dim.
+        """
         dim = next((dim for dim, subscript in enumerate(access) if subscript.indirect), None)
         if dim is None or (value not in self.tied and self.outermost.setdefault(value, dim) == dim):
             return value
@@ -291,7 +317,10 @@ class _Expansion:
         return copy
 
     def _fill(self, value: Value, access: Access, k: int) -> bool:
-        """Whether the tail of K holds zeros, once an upload has been asked for them."""
+        """Tries to get zeros in the tail of loop `k` without an op, and tells whether it could.
+
+        An upload can be asked for them, and a computed value may have them already.
+        """
         dim, layout, sizes = _dim_of(access, k), value.layout, self.node.compute.sizes
         zeroed = value.origin in (Origin.INPUT, *REPEATABLE) or (dim, 0.0) in layout.padding
         if not zeroed or value in self.tied or not ends_dim(access[dim], k, sizes, layout, dim):
@@ -302,7 +331,10 @@ class _Expansion:
     def _quantise_zeros(
         self, compute: Compute, source: Value, dim: int
     ) -> tuple[Compute, list[Value]]:
-        """No op selects among narrow values, so the zeros go in before they are quantised."""
+        """Makes a quantising op write zeros in the tail of `dim`. Returns the op and its operands.
+
+        No op selects among narrow values, so the zeros go in before they are quantised.
+        """
         k, grain = compute.result[dim].loops[0], depth(self.node.result.layout.format)
         view = Reading(source.layout.shape, source.layout.format, compute.inputs[0], compute.sizes)
         zeroed = self._fill_tail(source, view, k, grain, 0.0)
@@ -310,7 +342,10 @@ class _Expansion:
         return replace(compute, sizes=sizes, inputs=(view.compacted().access,)), [zeroed]
 
     def _fill_tail(self, value: Value, view: Reading, k: int, grain: int, fill: float) -> Value:
-        """Select rather than multiply: the tail may hold anything, NaN included."""
+        """Copies a view, with `fill` in the padding of loop `k`.
+
+        It selects and does not multiply, since the tail may hold anything, NaN included.
+        """
         lane = lane_loop(view.access, value.layout)
         sizes = _with(view.sizes, k, round_up(view.sizes[k], grain))
         real = (np.arange(sizes[k]) < view.sizes[k]).astype(np.float16)
@@ -324,8 +359,10 @@ class _Expansion:
 
 
 def _unmaskable(compute: Compute, access: Access, layout: Layout) -> int | None:
-    """The reduced loop whose tail an operand must hold filled: the back end masks only 16-bit
-    reductions."""
+    """Returns the reduced loop whose tail an operand must hold filled, if there is one.
+
+    The back end masks only 16-bit reductions, and so neither a matmul nor a float32 reduction.
+    """
     if compute.opfunc.kind is Kind.CONTRACTION:
         return compute.roles().k[0]
     lane = lane_loop(access, layout)

@@ -16,7 +16,7 @@ from ktir.planning.sticks.staging import from_staging, staging_layout
 
 
 def without_gaps(node: Node) -> list[Node]:
-    """A convolution, between the copies that it needs."""
+    """Returns a convolution, with a copy for each operand or result that has a gap."""
     *operands, result = map(has_gap, node.geometry.walks)
     before = [_copy_in(node, position) for position, gap in enumerate(operands) if gap]
     return [*before, node, _copy_out(node)] if result else [*before, node]

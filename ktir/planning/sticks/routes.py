@@ -25,6 +25,8 @@ from ktir.target import STICK_BYTES
 
 
 class Stick(NamedTuple):
+    """What lies along a tensor's sticks. A `dim` of `UNIT` means one element in each stick."""
+
     dim: int
     staggered: bool = False
     parts: Parts = ()
@@ -51,7 +53,7 @@ class Reading(NamedTuple):
 
 
 class Need(NamedTuple):
-    """What an op asks of one view."""
+    """What an op asks of one view. `lane` is the loop of the view that must lie along the stick."""
 
     lane: int | None
     extents: Sizes
@@ -69,6 +71,8 @@ class Move(NamedTuple):
 
 
 class Route(NamedTuple):
+    """The moves that take a tensor from the stick `start` to what an op needs, and their cost."""
+
     bytes: int
     start: Stick
     moves: tuple[Move, ...] = ()
@@ -76,7 +80,7 @@ class Route(NamedTuple):
 
 @memoized
 def layout_with_stick(shape: Sizes, format: Format, stick: Stick) -> Layout:
-    """The default layout among those with this stick."""
+    """Returns the default layout among those with this stick."""
     others = [dim for dim in range(len(shape)) if dim != stick.dim]
     return Layout.of(shape, format, (*others, stick.dim), stick.staggered, stick.parts)
 
@@ -86,14 +90,14 @@ def stick_of(layout: Layout) -> Stick:
 
 
 def packed(parts: Parts, access: Access) -> Stick:
-    """The stick in which these loops walk their parts."""
+    """Returns the stick that holds `parts`, which name loops of the access and not dims."""
     dims = {loop: dim for dim, subscript in enumerate(access) for loop in subscript.loops}
     parts = tuple((dims[loop], count) for loop, count in parts)
     return Stick(parts[0][0], parts=parts if len(parts) > 1 else ())
 
 
 def all_sticks(shape: Sizes, format: Format) -> tuple[Stick, ...]:
-    """Innermost first, which is the order of preference."""
+    """Lists the sticks that a tensor could have, in order of preference: innermost dim first."""
     arrangements = (False, True) if format is F32 else (False,)
     dims = reversed(range(len(shape)))
     return (*(Stick(dim, staggered) for dim in dims for staggered in arrangements), SPARSE)
@@ -109,7 +113,10 @@ def stored_bytes(extents: Sizes, format: Format, dense: bool) -> int:
 
 @memoized
 def cheapest_route(view: Reading, starts: tuple[Stick, ...], need: Need, reuse: int = 1) -> Route:
-    """`reuse` is how many trips of time loops share one relayout of the whole tensor."""
+    """Returns the route that moves the fewest bytes, from any of the sticks in `starts`.
+
+    `reuse` is how many trips of time loops share one relayout of the whole tensor.
+    """
     for start in starts:
         if _serves(view, start, need):
             return Route(0, start)
@@ -120,6 +127,7 @@ def cheapest_route(view: Reading, starts: tuple[Stick, ...], need: Need, reuse: 
 
 
 def _routes(view: Reading, start: Stick, need: Need, reuse: int) -> Iterator[Route]:
+    """Yields routes by way of each stick: a relayout, and if need be a compaction and another."""
     goal = SPARSE if need.lane is None else Stick(need.lane, need.staggered)
     for stick in all_sticks(view.shape, view.format):
         moves = () if stick == start else (Move(stick),)
@@ -150,6 +158,7 @@ def _is_enterable(access: Access, layout: Layout) -> bool:
 
 
 def _serves(view: Reading, stick: Stick, need: Need) -> bool:
+    """Tells whether an op can read the view directly, if its tensor has this stick."""
     layout = layout_with_stick(view.shape, view.format, stick)
     return (
         _is_enterable(view.access, layout)
@@ -163,7 +172,7 @@ def _serves(view: Reading, stick: Stick, need: Need) -> bool:
 
 
 def waypoints(shape: Sizes, start: Stick, end: Stick) -> list[Stick]:
-    """The sticks that a relayout passes through, from `start` to `end`.
+    """Lists the sticks that a relayout passes through, from `start` to `end`.
 
     Lanes cannot be reordered while they are in the stick, so staggering needs another dim.
     """

@@ -1,6 +1,7 @@
 """Choosing what every op puts in the stick: a beam search for the least time.
 
-Time is counted in the bytes that LPDDR5 moves meanwhile. Most ops take as long as their own.
+Costs are in bytes. Most ops are bound by memory, and cost the bytes that they move. A matmul that
+has several forms costs the bytes that LPDDR5 could have moved in its modelled time.
 """
 
 from collections.abc import Callable, Hashable
@@ -73,8 +74,14 @@ Outlooks = dict[Value, dict[int, dict[Stick, int]]]
 def choose_sticks(
     flow: Dataflow, target: Target, joint: bool, settled: bool = False
 ) -> list[Option]:
-    """An option for each op. Only the joint planner swaps operands or lays inputs out. Until the
-    ops' choices are `settled`, one that is not staggered may become so."""
+    """Returns an option for each op, such that they cost little in all.
+
+    Only the `joint` planner swaps operands or lays inputs out. Until the ops' choices are
+    `settled`, one that is not staggered may become so.
+
+    Each entry of the beam is a cost, a state and a trail of the options taken. The state has the
+    sticks in which each live tensor exists, so entries with equal states are merged.
+    """
     readers, replaced = flow.readers(), flow.replaced()
     buffers = flow.buffers()
     carried = {buffers[value] for value in replaced}
@@ -90,7 +97,9 @@ def choose_sticks(
     solvers = _solvers(flow, target, joint, settled)
     outlooks = _outlooks(flow, solvers)
     beam: list[tuple[int, dict[Value, Sticks], _Trail]] = [(0, {}, None)]
-    agreed: dict[Value, Sticks] = {}  # set aside, or a step would cost as much as is live
+    # The sticks on which the whole beam agrees are kept out of the states until an op needs them.
+    # Otherwise each step would copy an entry for every live tensor.
+    agreed: dict[Value, Sticks] = {}
     for position, (node, solve) in enumerate(zip(flow.nodes, solvers, strict=True)):
         reads = node.reads
         lives = [v.origin not in REPEATABLE and readers[v][-1] > position for v in reads]
@@ -144,6 +153,8 @@ def choose_sticks(
 
 
 def _solvers(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[Solver]:
+    """Returns a solver for each op. Ops that pose the same problem share one, and its cache."""
+
     def solver(problem: _Problem) -> Solver:
         return cache(lambda before: [_option(problem, form, before) for form in problem.forms])
 
@@ -165,10 +176,11 @@ def _solvers(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list
 
 
 def _outlooks(flow: Dataflow, solvers: list[Solver]) -> Outlooks:
-    """Worked out backwards, as if each op's other operands were at hand in any stick.
+    """Estimates what each stick of a large tensor would cost the ops that read it later.
 
-    Without them, the beam would fill up with ways to treat small tensors, and lose the one that
-    pays off forty ops later.
+    The estimates are worked out backwards, as if each op's other operands were at hand in any
+    stick. Without them, the beam would fill up with ways to treat small tensors, and lose the one
+    that pays off forty ops later.
     """
     outlooks: Outlooks = {}
     for position, node in reversed(list(enumerate(flow.nodes))):
@@ -194,7 +206,7 @@ def _outlooks(flow: Dataflow, solvers: list[Solver]) -> Outlooks:
 
 
 def _ahead(outlooks: Outlooks, state: dict[Value, Sticks]) -> int:
-    """What tensors in these sticks are likely to cost the ops that are still to read them."""
+    """Estimates what tensors in these sticks will cost the ops that are still to read them."""
     return sum(
         min(extra.get(stick, 0) for stick in sticks)
         for value, sticks in (state.items() if outlooks else ())
@@ -212,7 +224,7 @@ def without_stale_choices(flow: Dataflow) -> list[Node]:
 
 
 def _forms(flow: Dataflow, target: Target, joint: bool, settled: bool) -> list[tuple[Form, ...]]:
-    """Each op's forms. All the writes into one tensor keep to a stick that suits them all."""
+    """Lists each op's forms. All the writes into one tensor keep to a stick that suits them all."""
 
     def may_swap(node: Node) -> bool:
         has_weight = any(value.origin is Origin.CONSTANT for value in node.operands)
@@ -270,8 +282,11 @@ def _stick_read(form: Form, operand: int) -> int | None:
 
 
 def _allowed(node: Node, joint: bool, settled: bool = True) -> tuple[Form, ...]:
-    """Unless it is `settled`, a choice leaves the search free to stagger. A rule that picks a lane
-    cannot know how the data will arrive."""
+    """Returns the forms that an op may take, which its recorded choice limits if it has one.
+
+    Unless it is `settled`, a choice leaves the search free to stagger, since a rule that picks a
+    lane cannot know how the data will arrive.
+    """
     forms = forms_of(node.compute, node.layouts)
     if node.choice is not None:
         choices = node.choice, node.choice._replace(staggered=node.choice.staggered or not settled)
@@ -281,6 +296,7 @@ def _allowed(node: Node, joint: bool, settled: bool = True) -> tuple[Form, ...]:
 
 
 def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option:
+    """Routes each value that an op reads to what a form needs, from the sticks it has `before`."""
     have, routes = list(before), []
     for position, (origin, alias) in enumerate(zip(problem.origins, problem.aliases, strict=True)):
         layout = problem.layouts[position]
@@ -305,9 +321,10 @@ def _option(problem: _Problem, form: Form, before: tuple[Sticks, ...]) -> Option
 
 @memoized
 def _upload_sticks(default: Layout, origin: Origin, free_inputs: bool) -> Sticks:
+    """Lists the sticks in which a tensor that nothing has read yet may be uploaded."""
     sticks = all_sticks(default.shape, default.format)
     if free_inputs and origin is Origin.STATE:
-        # It stays on the card, where one element to a stick would take 32 or 64 times the room.
+        # State stays on the card, where a sparse layout would take 32 or 64 times the room.
         return tuple(x for x in sticks if x.dim != UNIT and default.shape[x.dim] > 1) or sticks
     if free_inputs or origin not in (Origin.INPUT, Origin.STATE):
         return sticks

@@ -15,7 +15,7 @@ def staging_layout(node: Node, format: Format) -> Layout:
 
 
 def from_staging(compute: Compute, opfunc: OpFunc) -> Compute:
-    """The pointwise op that reads such tensors, and writes where `compute` did."""
+    """Returns the pointwise op that reads staging tensors, and writes where `compute` did."""
     loops = compute.parallel
     result = tuple(
         s._replace(terms=tuple((loops.index(n), step) for n, step in s.terms))

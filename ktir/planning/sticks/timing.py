@@ -23,7 +23,7 @@ from ktir.target import Target
 def timed(
     compute: Compute, forms: tuple[Form, ...], indexed: tuple[int | None, ...], target: Target
 ) -> tuple[Form, ...]:
-    """With `bytes` that LPDDR5 would move in each form's time.
+    """Returns the forms, each with the `bytes` that LPDDR5 would move in its modelled time.
 
     `indexed` is the dim of each operand that some scatter or gather keeps outermost.
     """
@@ -39,7 +39,7 @@ def timed(
 def _alone(
     compute: Compute, form: Form, indexed: tuple[int | None, ...], target: Target
 ) -> Geometry:
-    """The matmul in a form, on tensors that have a dim for each loop."""
+    """Returns the matmul in one form, on tensors of its own that have a dim for each loop."""
     batch, format = compute.roles().batch, form.demands[0].view.format
 
     def layout(loops: Sequence[int], lane: int | None, outermost: Sequence[int] = ()) -> Layout:
