@@ -1,4 +1,9 @@
-"""The `torch-to-ktir` pass. Its rules are in `rules/`, one file for each family of ops."""
+"""The `torch-to-ktir` pass. Its rules are in `rules/`, one file for each family of ops.
+
+`lowering.py` sends each ATen op to the host, or to the rule that `table.py` has for it. A rule
+computes with the tensors of `tensor.py`, whose arithmetic records steps (`values.py`) in a
+`Builder`. At the end, `emit.py` builds IR for the steps that the results need.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +48,8 @@ class TorchToKtir(Pass):
     def run(self, module: ir.Operation) -> None:
         try:
             self._convert(module, in_turn=True)
-        except StateOutOfTurn:  # which comes before the module has changed
+        # This is raised before the module changes, so the pass can start again.
+        except StateOutOfTurn:
             self._convert(module, in_turn=False)
 
     def _convert(self, module: ir.Operation, in_turn: bool) -> None:
@@ -102,7 +108,7 @@ def _fields(main: ir.Operation, name: str, count: int) -> Sequence[dict[str, Any
 
 
 def _mutations(main: ir.Operation, function: AtenFunction) -> list[int | None]:
-    """For each result, the argument that it replaces."""
+    """Lists for each result the position of the argument that it replaces, or None."""
     fields = _fields(main, "res_attrs", len(function.results))
     targets = [attributes.get("ktir.mutates") for attributes in fields]
     types = {n: (slot.shape, slot.dtype) for n, slot in enumerate(function.arguments)}

@@ -18,7 +18,7 @@ class Stripe(NamedTuple):
     outside: float
 
     def where(self, value: float, shape: tuple[int, ...]) -> Band | None:
-        """The band in which it holds a value, if that is one."""
+        """Returns the band in which the constant holds `value`, or None if that is no band."""
         (low, high), (height, width) = self.band, shape[-2:]
         if self.inside == value:
             return Band() if self.outside == value else self.band
@@ -28,7 +28,7 @@ class Stripe(NamedTuple):
 
 
 def _made_by(host: Host, broadcasts: bool = False) -> tuple[str, tuple[Any, ...]]:
-    """The op behind a host tensor and its arguments, looking through what only adds dims.
+    """Returns the op behind a host tensor and its arguments, looking through added dims.
 
     If the arguments must broadcast as the tensor does, only leading dims may have been added. So
     [B, Q, K] cannot stand for [B, 1, Q, K], since its batch would line up with the heads.
@@ -44,7 +44,7 @@ def _made_by(host: Host, broadcasts: bool = False) -> tuple[str, tuple[Any, ...]
 
 
 def number_in(x: Tensor | Host | float) -> float | None:
-    """The one value of a constant such as `ones`."""
+    """Returns the one value of a constant such as `ones`, or None if it is not such a constant."""
     if isinstance(x, Tensor):
         return None if x.host is None else number_in(x.host)
     if not isinstance(x, Host):
@@ -56,7 +56,10 @@ def number_in(x: Tensor | Host | float) -> float | None:
 
 
 def stripe_of(host: Host | None, shape: tuple[int, ...]) -> Stripe | None:
-    """The front end spells every such constant as `where(ones.tril(high).triu(low), a, b)`."""
+    """Recognises a constant that is a stripe, or returns None.
+
+    The front end spells every such constant as `where(ones.tril(high).triu(low), a, b)`.
+    """
     if host is None or host.shape[-2:] != shape[-2:] or _made_by(host)[0] != "where":
         return None
     test, *values = _made_by(host)[1]
@@ -73,7 +76,7 @@ def stripe_of(host: Host | None, shape: tuple[int, ...]) -> Stripe | None:
 def band_hidden_by(
     band: Band | None, fill: float | None, shape: Shape, dtype: DType, is_masked: bool
 ) -> Band | None:
-    """The band, if scores of `fill` outside it count for nothing in a softmax.
+    """Returns the band if scores of `fill` outside it count for nothing in a softmax, else None.
 
     A dtype's lowest number hides a key as -inf does, unless the query sees no other. That
     may be so of any query, if another mask has been applied already.
@@ -84,14 +87,14 @@ def band_hidden_by(
 
 
 def band_added_by(mask: Tensor, shape: Shape, is_masked: bool = False) -> Band | None:
-    """The band of an additive mask that holds zeros in it, and hides all else."""
+    """Returns the band in which an additive mask holds zeros, if the mask hides all else."""
     if (stripe := stripe_of(mask.host, shape)) is None:
         return None
     return band_hidden_by(stripe.where(0, shape), min(stripe[1:]), shape, mask.dtype, is_masked)
 
 
 def split_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Band, list[Tensor]]:
-    """A boolean mask as a band and the other tests that must hold too, such as one for padding."""
+    """Splits a boolean mask into a band and other tests that must hold, such as for padding."""
     if mask.host is None:
         return Band(), [mask]
     if (stripe := stripe_of(mask.host, shape)) and (own := stripe.where(1, shape)):

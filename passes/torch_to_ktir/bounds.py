@@ -34,10 +34,11 @@ KEEPING = {
 
 
 class Bounds:
-    """The largest magnitude in each tensor.
+    """A bound on the largest magnitude in each tensor.
 
-    It is infinite for what may have been rounded, and for all that follows from that. The int8
-    matrix unit's sums have NaN: the user has allowed their rounding, so nothing is to mend it.
+    A bound is infinite for a value that may have been rounded, and for all that follows from it.
+    The sums of a narrow matmul get NaN, which counts as exact, since the user has allowed their
+    rounding.
     """
 
     def __init__(self, builder: Builder) -> None:
@@ -45,6 +46,7 @@ class Bounds:
         self.known: dict[DeviceValue | Host, float] = {}
 
     def is_exact(self, tensor: Tensor) -> bool:
+        # The test is not `< EXACT`, because a bound of NaN must pass.
         return tensor.dtype == INT8 or not self._of(tensor.view.buffer) >= EXACT
 
     def catch_up(self, of_integers: bool) -> None:

@@ -39,16 +39,22 @@ _NORMAL_RANGES = {F16: (2.0**-14, 65504.0), DL16: (2.0**-30, 2.0**32)}
 
 
 def storage_shape(shape: Shape) -> Shape:
-    """A buffer's shape: no dims of size 1, and few enough that one op can walk them all."""
+    """Returns a buffer's shape, with no dims of size 1, and no more dims than an op can walk."""
     sizes = tuple(size for size in shape if size != 1)
     return sizes if len(sizes) <= MAX_LOOPS else (prod(sizes[:-3]), *sizes[-3:])
 
 
 class Builder:
+    """The record of the work that one function needs, on the host and on the device.
+
+    Nothing here builds IR. Asking twice for the same op gives the same value, and work that no
+    result needs is dropped later, so a rule need not avoid either.
+    """
+
     def __init__(self, options: Options, target: Target, location: ir.Location) -> None:
         self.options, self.target, self.origin = options, target, Origin("", location)
         self.unrounded: dict[DeviceValue, DeviceValue] = {}
-        """For floats that are int8 or float8 values, cheaper ones that quantise to the same."""
+        """For floats rounded to int8 or float8, the unrounded ones, which quantise the same."""
         self.ranges: dict[DeviceValue | Host | float, tuple[float, float]] = {}
         self.checks: list[Host] = []
         """Results that nothing reads, of host work that fails if an index is out of range."""
@@ -147,6 +153,7 @@ class Builder:
         return self._once(fields, Upload(*fields))
 
     def download(self, view: View, dtype: DType) -> Host:
+        """Returns the host tensor that a view is downloaded to, after a copy if it needs one."""
         shape = view.shape
         if view.advances or view.buffer.loop:
             raise NoLowering("a time loop cannot stop for the host")
@@ -156,7 +163,7 @@ class Builder:
         return self._once((view.buffer, shape, dtype), host)
 
     def scalar(self, number: float, format: Format) -> View:
-        """A number for an op in this format, in a 16-bit format of more range if it needs one."""
+        """Uploads a number for an op in this format, or in one of more range if it needs that."""
         if number and isfinite(number) and self._formats[FLOAT16] is F16:
             for narrow, wider in ((F16, DL16), (DL16, BF16)):
                 low, high = _NORMAL_RANGES[narrow]
@@ -205,7 +212,7 @@ class Builder:
     def _loop_for(
         self, accesses: Sequence[Access], reads: Sequence[DeviceValue | None]
     ) -> Repeat | None:
-        """An op goes in the innermost time loop on whose trip it depends."""
+        """Returns the time loop for a new op, which is the innermost on whose trip it depends."""
         depths = [len(value.loop.outer) for value in reads if value and value.loop]
         depths += (a.depth for access in accesses for s in access for a in s.advances)
         if not self.hoists:
@@ -220,7 +227,7 @@ class Builder:
         reduced: Sequence[int] = (),
         constants: Sequence[float] = (),
     ) -> View:
-        """An op with a loop for each dim of these views, which have one shape and single axes.
+        """Records an op with a loop for each dim of views that have one shape and single axes.
 
         Reduced dims stay, with size 1. A broadcast that every view shares stays a broadcast.
         """
@@ -242,7 +249,7 @@ class Builder:
         return result.expand(tuple(1 if dim in reduced else n for dim, n in enumerate(shape)))
 
     def copy(self, source: View, target: View) -> DeviceValue:
-        """The target's buffer, after the source has been written through the target."""
+        """Records a write of `source` through `target`, and returns the target's new buffer."""
         loops = common_loops([source, target])
         if loops is None:
             return self.copy(self.dense(source), target)
@@ -263,7 +270,10 @@ class Builder:
         return self.compute(compute, [source.buffer], buffer.shape, buffer.format, into)
 
     def dense(self, view: View, stored: Shape | None = None) -> View:
-        """The same elements in row-major order, in a buffer that has the view's dims."""
+        """Returns the same elements in row-major order, by a copy if need be.
+
+        The buffer has the shape `stored`, which by default follows from the view's.
+        """
         shape = view.shape
         stored = storage_shape(shape) if stored is None else stored
         if view.buffer.shape != stored or not view.is_row_major:
@@ -272,7 +282,10 @@ class Builder:
         return view
 
     def convert(self, view: View, format: Format) -> View:
-        """The same elements, rounded to a format."""
+        """Returns the same elements in another format.
+
+        Where it can, it has the upload or the op that makes them use that format, and adds no op.
+        """
         buffer = view.buffer
         if buffer.format is format:
             return view
@@ -292,7 +305,7 @@ class Builder:
         return whole._replace(buffer=converted.buffer)
 
     def is_fresh(self, buffer: DeviceValue) -> bool:
-        """Whether the rule in progress computed it, and so may still choose how it is rounded."""
+        """Tells whether the rule in progress made a buffer, and so may still choose its format."""
         return isinstance(buffer, Computed) and buffer.origin is self.origin and not buffer.into
 
     def _once(self, key: Hashable, value: Known) -> Known:

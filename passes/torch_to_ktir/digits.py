@@ -37,11 +37,13 @@ _CHOICES: dict[str, tuple[int, ...]] = {
 
 
 class Arithmetic:
+    """Lowers integer ops byte by byte, and remembers the bytes of each result for later ops."""
+
     def __init__(self) -> None:
         self._known: dict[Host, Digits] = {}
 
     def lower(self, name: str, args: tuple[Any, ...], out: Host, which: int) -> Tensor:
-        """An op's result number `which`, on the device. An integer is rounded to float32."""
+        """Computes an op's result number `which` exactly, and returns it rounded to float32."""
         like, stem = next(leaves(args, Tensor)), name.split(".")[1]
 
         def digits(x: Operand) -> Digits:
@@ -74,6 +76,7 @@ class Arithmetic:
         return fold(lambda high, low: high * 256 + low, _signed(self._known[out])[::-1])
 
     def _split(self, x: Tensor) -> Digits:
+        """Returns the bytes of a tensor, which an earlier op, the device or the host makes."""
         if x.host in self._known:
             return self._known[x.host]
         if x.host and not x.on_host and x.dtype != BOOL:
@@ -89,6 +92,7 @@ class Arithmetic:
 def _byte_by_byte(
     name: str, args: tuple[Any, ...], out: Host, digits: Callable[[Operand], Digits]
 ) -> list[Sequence[Tensor | None]]:
+    """Applies a linear op's own rule to each byte in turn. The results still need their carries."""
     rule, stem = OPS[name], name.split(".")[1]
     data = rule.linear or ((0,) if rule.family in _MOVING else ())
     if not data or _terms(stem, args, out) > _MOST_TERMS:
@@ -107,7 +111,7 @@ def _byte_by_byte(
 
 
 def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
-    """How many bytes a linear op adds up."""
+    """Bounds the number of bytes that a linear op adds up for one element."""
     if stem == "sum":
         return int(prod(args[0].shape) // prod(out.shape))
     if stem in ("index_add", "scatter_add"):
@@ -122,7 +126,7 @@ def _terms(stem: str, args: tuple[Any, ...], out: Host) -> int:
 
 
 def _carried(columns: Sequence[Tensor], dtype: DType) -> Digits:
-    """Columns of any size as bytes. They wrap around as the dtype does."""
+    """Turns columns of any size into bytes by carrying. The number wraps as the dtype does."""
     digits, carry = list[Tensor](), None
     for column in columns[: dtype.itemsize]:
         column = column.to(FLOAT32) if carry is None else column + carry
@@ -137,7 +141,7 @@ def _signed(digits: Digits) -> Digits:
 
 
 def _order(a: Digits, b: Digits) -> Tensor:
-    """Has the sign of a - b: that of the highest byte in which they differ."""
+    """Returns a number with the sign of a - b, from the highest byte in which they differ."""
     differences = (x - y for x, y in zip(_signed(a), _signed(b), strict=True))
     return fold(lambda low, high: where(pointwise("equal", high, 0), low, high), differences)
 
@@ -152,7 +156,7 @@ def _product(a: Digits, b: Digits) -> Digits:
 
 
 def _extreme(name: str, digits: Digits, dims: Sequence[int]) -> tuple[Digits, Tensor | None]:
-    """The best value, from its highest byte down, and which elements hold it."""
+    """Finds the best value byte by byte from the highest, and a mask of the elements with it."""
     best, tied = list[Tensor](), None
     for digit in reversed(_signed(digits)):
         digit = digit if tied is None else where(tied, digit, -1 if name == "max" else 256)

@@ -32,7 +32,7 @@ def last(count: int) -> Chooser:
 
 
 def argument(position: int) -> Chooser:
-    """The dim or dims that an argument names. As in ATen, naming none means all of them."""
+    """Chooses the dims that an argument names. As in ATen, naming none means all of them."""
 
     def choose(x: Shaped, *rest: int | Sequence[int] | None) -> Iterable[int]:
         named = rest[position - 1] if position <= len(rest) else None
@@ -129,7 +129,7 @@ class Positionwise(Dims):
 
 
 class After(Positionwise):
-    """A copy of the first tensor. Any part of each other one will do, since it only waits."""
+    """A copy of the first tensor, made after the others. Any part of those will do to wait for."""
 
 
 class Constant(Dims):

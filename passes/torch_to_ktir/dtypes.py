@@ -41,12 +41,12 @@ SCALAR_TYPES: dict[DType, int] = {
 
 
 def is_integral(dtype: DType) -> bool:
-    """Whether it is an integer or a boolean."""
+    """Tells whether a dtype is an integer or a boolean."""
     return dtype.kind in "biu"
 
 
 def limits_of(dtype: DType) -> Any:
-    """`finfo`, for bfloat16 too."""
+    """Returns a float dtype's `finfo`, also for bfloat16."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
@@ -77,7 +77,12 @@ class Typed(Protocol):
 
 
 def result_dtype(operands: Iterable[Typed | float]) -> DType:
-    """`torch.result_type`: rank-0 tensors, and then numbers, count only by their category."""
+    """Promotes as `torch.result_type` does.
+
+    A tensor of rank 0, and then a number, counts only if it is of a higher category (boolean,
+    integer, float). So float16 times a float32 of rank 0 is float16, but int64 times 0.5 is
+    float32.
+    """
     tiers: tuple[list[DType], ...] = ([], [], [])
     for operand in operands:
         if isinstance(operand, int | float):

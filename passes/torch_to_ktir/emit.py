@@ -47,6 +47,7 @@ from ktir.passes.torch_to_ktir.values import (
 
 
 def needs(item: object) -> Iterable[object]:
+    """Returns what a step or a value directly depends on."""
     match item:
         case Computed():
             return (*item.operands, item.into)
@@ -72,7 +73,10 @@ def live_steps(
     roots: Iterable[object],
     is_given: Callable[[object], bool] = lambda _: False,
 ) -> tuple[list[Work], dict[object, None]]:
-    """The steps that the roots depend on, and everything that those use, in a stable order."""
+    """Returns the steps that the roots depend on, and all that those use, in a stable order.
+
+    The search goes no further back than an item that `is_given`.
+    """
     live: dict[object, None] = {}
     pending = list(roots)
     while pending:
@@ -115,7 +119,7 @@ class Emitter:
 
     @contextmanager
     def before(self, op: ir.Operation, loops: Mapping[Repeat, ir.Operation]) -> Iterator[None]:
-        """Builds ahead of an op that exists already, as do these time loops around it."""
+        """Builds ahead of an existing op for a block. `loops` are the time loops around that op."""
         self._built.update({loop: {} for loop in loops})
         self._open = list(loops.values())
         with ir.InsertionPoint(op), op.location:
@@ -125,6 +129,10 @@ class Emitter:
     def emit(
         self, steps: Sequence[Work], live: Collection[object], roots: Iterable[object]
     ) -> None:
+        """Builds the steps, with each run of host work as a call of a host function.
+
+        The ops of a time loop are set aside until something reads one of the loop's results.
+        """
         # Late work that a graph break reads becomes part of the break.
         breaks = [s for s in steps if isinstance(s, HostWork) and s.ready is Ready.HOST]
         for step in live_steps(steps, breaks)[0]:
@@ -142,6 +150,7 @@ class Emitter:
                 return Ready.DATA
             return step.ready
 
+        # A host function returns only the tensors that something outside it reads.
         wanted = {*roots, *(item.host for item in live if isinstance(item, Upload))}
         wanted.update(
             need
@@ -166,7 +175,7 @@ class Emitter:
                 self._call([step for step in group if isinstance(step, HostWork)], wanted)
 
     def write_back(self, writes: Sequence[WriteBack]) -> None:
-        """Every source is uploaded before any argument changes."""
+        """Builds the writes to arguments. Every source is uploaded before any argument changes."""
         operands = [[self.value(x) for x in (w.source, w.argument, w.rows) if x] for w in writes]
         for write, values in zip(writes, operands, strict=True):
             name = AssignOp if isinstance(write.source, Host) else WriteBackOp
@@ -210,6 +219,7 @@ class Emitter:
         return create(UploadOp, [self.value(item.host)], [type], attributes).result
 
     def _results(self, loop: Repeat) -> dict[Carried, ir.Value]:
+        """Returns the last of each value that a loop carries. The first use builds the loop."""
         if loop not in self._built:
             carried = [each for each in loop.nexts if each in self._live]
             with loop.origin.location:
@@ -227,7 +237,7 @@ class Emitter:
         return self._built[loop]
 
     def _next(self, loop: Repeat, carried: Carried) -> ir.Value:
-        """A loop must hold an op, so it copies whatever its own ops do not make."""
+        """Returns what a loop yields for a carried value, with a copy if no op in it makes that."""
         value = self.value(item := loop.nexts[carried])
         if item.loop is loop and not isinstance(item, Carried):
             return value
@@ -272,6 +282,7 @@ class Emitter:
         return function
 
     def _call(self, works: list[HostWork], wanted: set[object]) -> None:
+        """Builds a host function for a run of host work, and a call of it."""
         made = dict.fromkeys(host for work in works for host in work.call.results if host)
         read = dict.fromkeys(host for work in works for host in leaves(work.call.args, Host))
         inputs = [host for host in read if host not in made and host.literal is None]

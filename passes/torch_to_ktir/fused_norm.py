@@ -50,7 +50,7 @@ def fused_layer_norm(
 
 
 def _short_of_reciprocal(count: int) -> float:
-    """A DL16 number a little below 1 / count, by which `exx2` multiplies its two sums.
+    """Returns a DL16 number a little below 1 / count, by which `exx2` multiplies its two sums.
 
     That shrinks the squared mean twice as much as the mean square, so that no rounding can give a
     row of equal values a negative variance. The gain and `eps` make up for it.
@@ -60,7 +60,7 @@ def _short_of_reciprocal(count: int) -> float:
 
 
 def _vector(x: Tensor, given: Tensor | None, default: float) -> Tensor:
-    """`layernormnorm` takes a whole gain and a whole bias, even if the model has none."""
+    """Returns a gain or a bias, which `layernormnorm` takes even if the model has none."""
     if given is not None:
         return given.to(x.dtype)
     return x.full((1,), default).aten("repeat", x.shape[-1:], shape=x.shape[-1:])

@@ -135,7 +135,7 @@ def float8_product(x: Tensor, weight: Grouped, rounds_inputs: bool) -> Tensor:
 
 
 def _widening_pays(x: Tensor, weight: Grouped, format: Format, copies: int = 1) -> bool:
-    """Estimates the time that each form takes for each element of the weight.
+    """Tells whether widening the weight is faster, from each form's time for one of its elements.
 
     The widened weight is taken to pass through LPDDR5. So do the groups' sums, if they are longer
     than a core can span.

@@ -29,7 +29,7 @@ class Range(NamedTuple):
 
 
 def range_of(x: Tensor) -> Range:
-    """Bounds on every element of a tensor of integers."""
+    """Returns bounds on every element of a tensor of integers, from the ops that made it."""
     known, pending = x.builder.ranges, list[Any]([x.view.buffer])
     while pending:  # chains of ops are too long for recursion
         if (value := pending[-1]) not in known:
@@ -43,7 +43,7 @@ def range_of(x: Tensor) -> Range:
 
 
 def _made_by(value: DeviceValue | Host | float) -> tuple[str, Sequence[Any]]:
-    """The op that gives a value, and those of its operands on which the value's range depends."""
+    """Returns the op that gives a value, and the operands on which the value's range depends."""
     match value:
         case Upload():
             return "identity", [value.host]
@@ -116,7 +116,7 @@ def _arithmetic(name: str, first: Range, *others: Range) -> Range:
 
 
 def on_host(index: Tensor) -> Tensor:
-    """Indices on the host, by a graph break if need be."""
+    """Brings indices to the host, by a graph break if the device computes them."""
     if index.on_host:
         return index
     builder = index.builder
@@ -127,7 +127,7 @@ def on_host(index: Tensor) -> Tensor:
 
 
 def clipped(index: Tensor, size: int) -> Tensor:
-    """Moved into a dim of this size. For indices whose range is known, but cannot be proved."""
+    """Clips indices into a dim of this size, for a rule that knows their range but has no proof."""
     if index.on_host:
         return index.aten("clamp", 0, size - 1, shape=index.shape)
     if range_of(index).within(0, size):
@@ -136,7 +136,10 @@ def clipped(index: Tensor, size: int) -> Tensor:
 
 
 def checked(index: Tensor, size: int, wraps: bool = False) -> Tensor:
-    """Positions in a dim of this size, or else the call fails. With `wraps`, -1 is the last."""
+    """Returns indices that lie in a dim of this size, and has the call fail if any did not.
+
+    With `wraps`, a negative index counts from the end.
+    """
     index = (index if size <= EXACT else on_host(index)).to(INT64)
     shape, index = index.shape, index.compact()
     found = range_of(index)
@@ -144,6 +147,7 @@ def checked(index: Tensor, size: int, wraps: bool = False) -> Tensor:
         builder = index.builder
         host = index.host or builder.download(index.view, index.dtype)
         line = builder.aten("reshape", (host, (prod(index.shape),)), (prod(index.shape),), INT64)
+        # The host tests them by indexing a row of that size, which fails if one is out of range.
         row = index.full([size], 0, BOOL).host
         name, args = (
             ("index.Tensor", (row, (line,))) if wraps else ("gather", (row, 0, line, False))
@@ -162,7 +166,7 @@ def require(test: Tensor, message: str) -> None:
 
 
 def same(a: Tensor, b: Tensor, size: int) -> Tensor:
-    """Where two tensors of positions below `size` agree. Small ones need no widening."""
+    """Compares two tensors of positions below `size`, in 16 bits if they are small enough."""
     formats = {x.view.buffer.format.bits for x in (a, b) if not x.on_host}
     if size <= EXACT_IN_16_BITS and formats == {16}:
         a, b = a.to(FLOAT16), b.to(FLOAT16)

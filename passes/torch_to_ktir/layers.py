@@ -40,15 +40,15 @@ if TYPE_CHECKING:
 
 
 class _Unsuited(Exception):
-    """A call cannot stay one, so the layer's ops are lowered in its place."""
+    """A call cannot remain a call, so the layer's ops are lowered in its place."""
 
 
 class StateOutOfTurn(Exception):
-    """A call that cannot stay one has state that an earlier call has updated where it lies."""
+    """A call that must be inlined has state that an earlier call has already updated in place."""
 
 
 class LayerCalls:
-    """The calls of one `main`."""
+    """Lowers the calls of layers in one `main`, and keeps each lowered layer for later calls."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class LayerCalls:
         return list(map(self._lowering.tensor, function.results))
 
     def _writes(self, call: Call, operands: Sequence[Tensor]) -> dict[int, int]:
-        """For each result that is the new value of some state, the operand that is its old one.
+        """Maps each result that is the new value of some state to the operand that is its old one.
 
         Such state is updated where it lies only if calls alone do all the work on it.
         """
@@ -131,7 +131,10 @@ def _updates_in_turn(
 
 
 def _written_into(call: Call, result: Slot) -> Slot | None:
-    """Gives the operand of a layer that a result is a changed copy of, by way of first operands."""
+    """Gives the operand of a call of which a result is a changed copy, if there is one.
+
+    It follows the first operand of each op back from the result, as from `index_put(cache, ...)`.
+    """
     (layer,) = call.bodies
     makers = {each.results[0]: each.args[0] for each in layer.calls if each.results and each.args}
     slot = layer.results[call.results.index(result)]
@@ -150,7 +153,7 @@ def _is_argument(tensor: Tensor) -> bool:
 
 
 def _kind_of(tensor: Tensor) -> Hashable:
-    """All that lowering can tell of an operand.
+    """Returns all that lowering can tell of an operand, as a key under which to reuse a layer.
 
     Rules look into what the host has computed, as into a mask for its band. So only the calls that
     have the very same value are alike.
@@ -267,7 +270,7 @@ class _Lowered:
 
 
 def _own_buffer(result: Tensor) -> DeviceValue:
-    """A result in row-major order, in a buffer that one of the layer's ops has written."""
+    """Returns a result in row-major order, in a buffer that one of the layer's ops has written."""
     if result.dtype not in DEVICE_FLOATS:
         raise _Unsuited
     builder = result.builder

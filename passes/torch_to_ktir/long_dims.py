@@ -11,7 +11,7 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise
 from ktir.target import MAX_TRIPS, STICK_BYTES, Target
 
 LX_SHARE = 4
-"""A block takes this part of LX."""
+"""A block takes one part in this many of LX."""
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -27,9 +27,10 @@ def _sticks(target: Target) -> int:
 def in_blocks(
     name: str, work: Callable[..., Tensor], *operands: tuple[Tensor, int]
 ) -> Tensor | None:
-    """Gives a reduction's total in float32, if its dim is long and need not be stored at all.
+    """Gives a reduction's total in float32, or None unless its dim is long and need not be stored.
 
-    Each trip makes one block of the operands afresh, and adds what it gives to the total.
+    Each operand comes with the dim that is reduced. A trip makes one block of the operands afresh,
+    calls `work` on them, and combines what that gives with the total.
     """
     x, dim = operands[0]
     size, target = x.shape[dim], x.builder.target
@@ -59,7 +60,7 @@ def in_blocks(
 
 
 def compensated_add(total: Tensor, lost: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
-    """One step of Kahan's summation: the new total, and what rounding has lost from it."""
+    """Does one step of Kahan's summation. Returns the new total, and what rounding has lost."""
     term = term + lost
     after = total + term
     lost = term - (after - total)

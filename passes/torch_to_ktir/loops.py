@@ -36,7 +36,7 @@ class Trip:
     def slice(
         self, x: Tensor, dim: int, size: int, start: int = 0, step: int | None = None
     ) -> Tensor:
-        """`size` elements of a dim from `start + trip * step`. By default the step is the size."""
+        """Takes `size` elements of a dim from `start + trip * step`. The default step is `size`."""
         dim, step = x.dim(dim), size if step is None else step
         if self.count == 1 or not step:
             return x.slice(dim, start, size)
@@ -46,7 +46,7 @@ class Trip:
         return x.with_view(view)
 
     def select(self, x: Tensor, dim: int, backwards: bool = False) -> Tensor:
-        """One element of a dim on each trip, without that dim."""
+        """Takes one position of a dim on each trip, and drops that dim."""
         dim = x.dim(dim)
         row = self.slice(x, dim, 1, *((x.shape[dim] - 1, -1) if backwards else ()))
         return row.reshape(x.shape[:dim] + x.shape[dim + 1 :])
@@ -54,7 +54,7 @@ class Trip:
     def write(
         self, whole: Tensor, dim: int, part: Tensor, start: int = 0, step: int | None = None
     ) -> Tensor:
-        """A carried tensor, with `part` in place of the `slice` of that size."""
+        """Returns a carried tensor with `part` written where `slice` would read as much."""
         dim = whole.dim(dim)
         size = part.shape[dim]
         place = self._moving(whole.view, dim, size, start, size if step is None else step)
@@ -63,7 +63,7 @@ class Trip:
         return written(whole, whole.with_view(place), part)
 
     def _moving(self, view: View, dim: int, size: int, start: int, step: int) -> View | None:
-        """None unless each trip's slice is the first one's, moved on by the same amount."""
+        """Returns a view that advances with each trip, or None if no fixed step will do."""
         trips = (0, min(1, self.count - 1), self.count - 1)
         first, second, last = (view.slice(dim, start + trip * step, size) for trip in trips)
         if not (first and second and last) or not first.dims == second.dims == last.dims:
@@ -77,7 +77,7 @@ class Trip:
 
 
 def empty(like: Tensor, shape: Shape) -> Tensor:
-    """A tensor for a loop to write its results into."""
+    """Returns a tensor with no contents, for a loop to write its results into."""
     return like.with_view(View.of(DeviceValue(storage_shape(shape), like.format), shape))
 
 
@@ -89,15 +89,16 @@ def _finished(x: Tensor) -> Tensor:
 
 
 def written(whole: Tensor, place: Tensor, part: Tensor) -> Tensor:
-    """`whole` after `part` has been copied to a `place` that is a view of it."""
+    """Returns `whole` as it is after `part` has been copied to `place`, which is a view of it."""
     source = part.to(whole.dtype).operand(whole.view.buffer.format).expand(place.shape)
     return whole.with_view(whole.view._replace(buffer=whole.builder.copy(source, place.view)))
 
 
 def repeat(count: int, body: Callable[..., Sequence[Tensor]], *carried: Tensor) -> list[Tensor]:
-    """Call `body(trip, *carried)` for the next carried tensors `count` times, and give the last.
+    """Records a time loop of `count` trips, and returns the carried tensors after the last.
 
-    Each keeps its shape and dtype. They are all that leaves the loop.
+    `body(trip, *carried)` gives the tensors for the next trip, each of which keeps its shape and
+    dtype. They are all that leaves the loop.
     """
     builder = carried[0].builder
     if count > MAX_TRIPS:
@@ -122,8 +123,10 @@ def repeat(count: int, body: Callable[..., Sequence[Tensor]], *carried: Tensor) 
 def in_turn(
     count: int, step: int, dim: int, body: Callable[..., list[Tensor]], *carried: Tensor
 ) -> list[Tensor]:
-    """Calls `body(cut, *carried)` with cuts that each take `step` of the `count` equal parts of a
-    dim, and then with one that takes the rest."""
+    """Takes the `count` equal parts of a dim through `body(cut, *carried)`, `step` at a time.
+
+    With 10 parts and a step of 4, a time loop makes two trips, and one more call takes the last 2.
+    """
 
     def once(first: int, parts: int, trip: Trip, *carried: Tensor) -> list[Tensor]:
         def cut(x: Tensor) -> Tensor:

@@ -21,10 +21,12 @@ from ktir.passes.torch_to_ktir.tensor import Tensor, full
 from ktir.passes.torch_to_ktir.values import Host, NoLowering, Origin, Ready
 
 Results = Sequence[Tensor | None]
-"""None stands for a result that is absent, empty or never read."""
+"""The results of an op, with None for one that is absent, empty or never read."""
 
 
 class Lowering:
+    """Lowers the ops of one function in order, and holds the `Tensor` for each of its values."""
+
     def __init__(
         self,
         builder: Builder,
@@ -63,7 +65,7 @@ class Lowering:
         return tensor.host or self.builder.download(tensor.view, tensor.dtype)
 
     def result(self, tensor: Tensor) -> Host:
-        """A result of `main`. An argument's old value must outlive the write that replaces it."""
+        """Returns a result of `main` on the host, copying an argument that will be overwritten."""
         if tensor.host is None or not tensor.host.mutated:
             return self.host(tensor)
         if tensor.on_host:
@@ -71,6 +73,7 @@ class Lowering:
         return self.builder.download(tensor.view, tensor.dtype)
 
     def lower(self, call: Call) -> None:
+        """Lowers one op. If the device cannot run it, it becomes a graph break on the host."""
         self.builder.origin = Origin(call.name, call.location)
         args, macs = substitute(call.args, Slot, self.tensor), self.macs
         try:
@@ -96,7 +99,7 @@ class Lowering:
             self._tensors[slot] = tensor
 
     def inline(self, function: AtenFunction, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The results of a body for these arguments."""
+        """Lowers the body of a control-flow op on these arguments, and returns its results."""
         for slot, tensor in zip(function.arguments, tensors, strict=True):
             if (slot.shape, slot.dtype) != (tensor.shape, tensor.dtype):
                 raise ValueError(f"its body is given {tensor.dtype}{list(tensor.shape)}")
@@ -115,6 +118,7 @@ class Lowering:
             raise NoLowering("it carries integers that float32 might round")
 
     def _place(self, call: Call, args: tuple[object, ...]) -> Results:
+        """Gives an op to the host or to its rule, or raises `NoLowering` to ask for a break."""
         if call.name.startswith(LAYER_CALL):
             results = self._layers.lower(call, list(leaves(args, Tensor)))
             return [replace(x, producer=None) for x in results]
@@ -131,6 +135,7 @@ class Lowering:
             return self._on_host(call, args)
         if rule.lower is None:
             raise NoLowering("it has no lowering")
+        # Integers and single numbers from the host are converted on upload, so any dtype will do.
         given = [t for t in operands if not (t.on_host and (is_integral(t.dtype) or not t.rank))]
         dtypes = dict.fromkeys(slot.dtype for slot in (*given, *call.results) if slot)
         takes_bytes = rule.narrow or (rule.lazy and len(dtypes) == 1 and bool(given))
@@ -147,7 +152,7 @@ class Lowering:
         return self._exactly(call, args)
 
     def _are_exact(self, operands: list[Tensor], results: Results) -> bool:
-        """False if the op takes integers to integers or booleans, and may have rounded them."""
+        """Returns False if an op on integers gives integers or booleans that may be rounded."""
         given, integers = list(filter(None, results)), [is_integral(x.dtype) for x in operands]
         self._bounds.catch_up(of_integers=all(integers))
         if not any(integers) or not all(is_integral(x.dtype) for x in given):
@@ -155,7 +160,11 @@ class Lowering:
         return all(x.host or self._bounds.is_exact(x) for x in given)
 
     def _exactly(self, call: Call, args: tuple[object, ...]) -> Results:
-        """The host finishes the integers. If the device reads them too, it works in bytes."""
+        """Has the host compute integers that float32 might round.
+
+        The device's form of the op, in bytes, is recorded too. It is built only if a device op
+        reads it.
+        """
         hosts = self.builder.call(call._replace(args=substitute(args, Tensor, self.host)))
         return [
             self._on_both(call, args, host, n) if host else None for n, host in enumerate(hosts)
@@ -175,6 +184,7 @@ class Lowering:
         return Tensor(self.builder, host.shape, host.dtype, view, host)
 
     def _apply(self, rule: Op, call: Call, args: tuple[object, ...]) -> Results:
+        """Lowers an op by the first idiom that matches, by narrowing, or else by its rule."""
         extras = {"out": next(slot for slot in call.results if slot), "builder": self.builder}
         args = (*(Body(self, function) for function in call.bodies), *args)
         try:
@@ -224,7 +234,7 @@ class Body:
         return results
 
     def expect_exact(self, *tensors: Tensor) -> None:
-        """The host cannot finish integers that a loop holds on the device."""
+        """Refuses integers that may be rounded, since the host cannot mend those in a loop."""
         self.lowering.expect_exact(tensors)
 
 

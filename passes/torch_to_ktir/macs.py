@@ -5,7 +5,7 @@ from ktir.passes.torch_to_ktir.table import op_named
 
 
 def macs_of(call: Call) -> int:
-    """Count as the op's record says. Of several bodies, the data choose one, so take the most."""
+    """Counts an op's multiply-adds. Of several bodies only one runs, so the largest counts."""
     op = op_named(call.name)
     if op.macs:
         return op.macs(call)

@@ -36,7 +36,7 @@ def _are_constant(*tensors: Tensor) -> bool:
 
 
 def box(shape: Shape, dim: int, positions: range) -> list[range]:
-    """All of a tensor, but only these positions along one dim."""
+    """Returns the box that has these positions along one dim, and all of every other dim."""
     return [positions if n == dim else range(size) for n, size in enumerate(shape)]
 
 
@@ -48,7 +48,7 @@ def _within(view: View, where: Box) -> View | None:
 
 
 def _common_format(tensors: Sequence[Tensor]) -> Format:
-    """The format that holds them all exactly: their buffers', if those agree."""
+    """Returns the format that the tensors' buffers share, or else that of their dtype."""
     formats = {tensor.view.buffer.format for tensor in tensors if not tensor.on_host}
     narrowed = formats != {tensors[0].format} and any(tensor.on_host for tensor in tensors)
     return formats.pop() if len(formats) == 1 and not narrowed else tensors[0].format
@@ -57,7 +57,7 @@ def _common_format(tensors: Sequence[Tensor]) -> Format:
 def assemble(
     shape: Shape, pieces: Sequence[tuple[Box, Tensor]], kept: Sequence[int] = ()
 ) -> Tensor:
-    """A new tensor from pieces of one dtype, which are broadcast to their boxes and cover it.
+    """Makes a tensor from pieces of one dtype, which are broadcast to their boxes and cover it.
 
     Its buffer has the `kept` dims even if their size is 1.
     """
@@ -110,7 +110,7 @@ def pad(
 
 
 def _writable(base: Tensor) -> View:
-    """A view of `base` in its dtype's format, through which its buffer can be updated."""
+    """Returns a view of `base` in its dtype's format, through which its buffer can be updated."""
     view = base.builder.convert(base.view, base.format)
     return base.builder.dense(view) if view.broadcasts else view
 
@@ -136,7 +136,7 @@ def _is_updated(part: View, value: View) -> bool:
 
 
 def update(base: Tensor, where: Box, value: Tensor) -> Tensor:
-    """`base` with a box of it replaced."""
+    """Returns `base` with a box of it replaced by `value`."""
     shape = tuple(map(len, where))
     if 0 in shape:
         return base
@@ -155,13 +155,13 @@ def update(base: Tensor, where: Box, value: Tensor) -> Tensor:
 
 
 def arange(like: Tensor, start: int, stop: int, step: int = 1) -> Tensor:
-    """Positions, which the host makes once."""
+    """Returns a range of integers, which the host makes once at load time."""
     args, shape = (start, stop, step, 4, None, None, None), (len(range(start, stop, step)),)
     return Tensor.of(like.builder, like.builder.aten("arange.start_step", args, shape, INT64))
 
 
 def _indexable(x: Tensor, dim: int) -> tuple[View, int]:
-    """A view of `x` in which `dim` is a whole dim of the buffer, and which one that is."""
+    """Returns a view of `x` in which `dim` is a whole dim of the buffer, and which one that is."""
     if (own := x.view.own_dim(dim)) is not None:
         return x.view, own
     kept = [n for n, size in enumerate(x.shape) if size != 1 or n == dim]
@@ -170,7 +170,7 @@ def _indexable(x: Tensor, dim: int) -> tuple[View, int]:
 
 
 def _index_view(index: Tensor, shape: Shape, limit: int, keep: Sequence[int] = ()) -> View:
-    """Indices in their own format. An upload checks the host's, and `checked` the device's."""
+    """Returns indices as int32. An upload checks the host's, and `checked` the device's."""
     builder, index = index.builder, index.compact(keep)
     if not index.on_host:
         index = checked(index, limit)
@@ -186,7 +186,7 @@ def _index_view(index: Tensor, shape: Shape, limit: int, keep: Sequence[int] = (
 
 
 def linear_positions(shape: Shape, dim: int, index: Tensor) -> Tensor:
-    """For the index of `torch.gather` or `torch.scatter`, positions in the flattened tensor."""
+    """Turns the index of `torch.gather` or `torch.scatter` into positions in the flat tensor."""
     strides = row_major_strides(shape)
     positions = (index if prod(shape) <= EXACT else on_host(index)) * strides[dim]
     for n, size in enumerate(index.shape):
@@ -235,7 +235,11 @@ def gather(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tens
 
 
 def _gather_flat(table: Tensor, dim: int, shared: list[int], index: Tensor) -> Tensor:
-    """No dim may move both a table and its index, so those that would join the indexed dim."""
+    """Gathers where the table and the index both vary along the `shared` dims.
+
+    No loop of a gather may move both, so those dims are merged into the indexed one. With rows of
+    10, `table[i, index[i]]` becomes `flat[10 * i + index[i]]`.
+    """
     size, merged = table.shape[dim], [*shared, dim]
     if is_bulky(table, prod(table.shape[n] for n in merged)):  # each row takes a stick at least
         cut, half = shared[0], table.shape[shared[0]] // 2
@@ -255,12 +259,12 @@ def _gather_flat(table: Tensor, dim: int, shared: list[int], index: Tensor) -> T
 
 
 def _around(x: Tensor, dim: int) -> Tensor:
-    """With three dims: one, and all of those on either side of it."""
+    """Reshapes a tensor to three dims: those before `dim`, `dim` itself, and those after."""
     return x.reshape((prod(x.shape[:dim]), x.shape[dim], prod(x.shape[dim + 1 :]))).dense()
 
 
 def take(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tensor:
-    """`table[:, index]` for dim 1: the dims of the index replace that dim."""
+    """Gives `table[:, index]` for dim 1, so that the dims of the index replace that dim."""
     dim, count = table.dim(dim), prod(index.shape)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
     if _are_constant(table, index):
@@ -278,7 +282,7 @@ def take(table: Tensor, dim: int, index: Tensor, spread: bool = False) -> Tensor
 
 
 def _take_matrices(table: Tensor, index: Tensor) -> Tensor | None:
-    """Large weights, such as experts', are gathered row by row, since cores can share only indices.
+    """Gathers large weights, such as experts', row by row, since cores can share only indices.
 
     Rows run along whichever dim a matmul is likelier to sum over: the last.
     """
@@ -301,7 +305,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def scatter(base: Tensor, dim: int, index: Tensor, value: Tensor, spread: bool = False) -> Tensor:
-    """`base` with `base[i, index[j], k] = value[i, j, k]` for dim 1.
+    """Gives `base` after `base[i, index[j], k] = value[i, j, k]`, for dim 1.
 
     With `spread`, no two indices are equal, so cores may share a large one.
     """

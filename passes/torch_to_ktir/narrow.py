@@ -24,7 +24,7 @@ _LARGEST_FLOAT8, _LEAST_NORMAL_FLOAT8 = 448.0, 2.0**-6
 
 
 def narrow_matmul(a: Tensor, b: Tensor, format: Format) -> Tensor:
-    """[..., K] by [K, N], with both rounded to a narrow format. The result is DL16."""
+    """Multiplies [..., K] by [K, N], with both rounded to a narrow format. The result is DL16."""
     (*rows, k), n = a.shape, b.shape[1]
     if k != b.shape[0]:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
@@ -44,7 +44,7 @@ def narrow_matmul(a: Tensor, b: Tensor, format: Format) -> Tensor:
 
 
 def narrow_batches(a: Tensor, b: Tensor, format: Format) -> Tensor:
-    """[..., M, K] by the transpose of [..., N, K], which the host has narrow.
+    """Multiplies [..., M, K] by the transpose of [..., N, K], a narrow tensor on the host.
 
     The result is DL16. M may stay two axes.
     """
@@ -74,7 +74,7 @@ def narrow_batches(a: Tensor, b: Tensor, format: Format) -> Tensor:
 
 
 def in_dl16(x: Tensor) -> Tensor:
-    """As an operand of arithmetic in DL16, whose range suits scales and unscaled products."""
+    """Returns `x` as an operand of arithmetic in DL16, whose range suits unscaled products."""
     return Tensor(x.builder, x.shape, FLOAT16, x.operand(DL16), is_wide=True)
 
 
@@ -104,7 +104,7 @@ def _nearest_float8(x: Tensor) -> Tensor:
 
 
 def from_float8(x: Tensor, dtype: DType) -> Tensor:
-    """What comes from the host stays narrow until the device has it."""
+    """Casts float8 to a wider float. What the host has is uploaded narrow, and widened after."""
     view = x.view
     if (host := _narrow_host(x)) and view.buffer.shape:
         upload = x.builder.upload(host, view.buffer.shape, FP8)
@@ -162,7 +162,7 @@ def _widens(step: Computed) -> bool:
 
 
 def _narrow_host(x: Tensor) -> Host | None:
-    """The tensor of bytes that this is a view of, if it can be uploaded anew."""
+    """Returns the 8-bit host tensor that `x` is a view of, if it can be uploaded anew."""
     buffer = x.view.buffer
     if isinstance(buffer, Upload) and not buffer.host.mutated and x.dtype.itemsize == 1:
         return buffer.host if buffer.host.dtype == x.dtype else None
@@ -170,7 +170,7 @@ def _narrow_host(x: Tensor) -> Host | None:
 
 
 def _packed(x: Tensor, packing: Packing) -> tuple[DeviceValue, Shape]:
-    """A matrix as a narrow buffer, and that buffer's dims in the matrix's order.
+    """Returns a matrix as a narrow buffer, and that buffer's dims in the matrix's order.
 
     The rows of a matmul's first input may stay two dims.
     """
@@ -208,5 +208,5 @@ def _widened(builder: Builder, narrow: DeviceValue) -> DeviceValue:
 
 
 def _access(loops: Shape, dims: Shape) -> Access:
-    """The map in which each of these loops walks the corresponding dim."""
+    """Returns the map in which each of these loops walks the corresponding dim."""
     return plain_access([loops[dims.index(dim)] for dim in range(len(dims))])

@@ -101,6 +101,7 @@ def _needed_in_full(function: AtenFunction) -> set[Slot]:
 
 
 def _may_round(args: Sequence[object]) -> bool:
+    """Tells whether an op's numbers fit DL16, and nearly all its data is in 16 bits already."""
     low, high = _DL16_RANGE
     numbers = (abs(x) for x in args if isinstance(x, int | float) and x and not isinf(x))
     floats = [x for x in leaves(args, Tensor) if x.dtype.kind != "b"]
@@ -111,6 +112,7 @@ def _may_round(args: Sequence[object]) -> bool:
     # What the host prepares may be a mask, whose lowest values need all of float32's range.
     if any(x.host and x.on_host and (x.host.ready is not Ready.LOAD or not x.rank) for x in floats):
         return False
+    # These are the sizes of the device's operands, by whether they are held in 16 bits.
     sizes = {True: [0], False: [0]}
     for x in (x for x in floats if not x.on_host):
         sizes[x.view.buffer.format in (F16, DL16)].append(prod(x.shape))

@@ -17,7 +17,7 @@ MAX_COPIES = 9
 
 
 def patches(x: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """[N, groups, rows, columns, K], where K counts a window's taps and then a group's channels."""
+    """Gives [N, groups, rows, columns, K], where K counts taps and then a group's channels."""
     x = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])).movedim(2, -1)
     taps = [window.taps for window in windows if window.taps > 1]
     if x.shape[-1] % F16.lanes == 0 and len(taps) > 1 and prod(taps) <= MAX_COPIES:
@@ -43,8 +43,11 @@ def _input_of(x: Tensor) -> Host | None:
 
 
 def _in_upload(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The host only moves elements, and adds the border's zeros. On the device, 3 channels would
-    fill a twentieth of each stick, and a step of 2 along the sticks takes a restickify."""
+    """Has the host make the patches, for which it only moves elements and adds a border of zeros.
+
+    On the device, 3 channels would fill a twentieth of each stick, and a step of 2 along the sticks
+    would take a restickify.
+    """
     x = x.movedim(1, -1)
     widths = borders(x.shape[1:-1], windows)
     sides = (n + sum(width) for n, width in zip(x.shape[1:-1], widths, strict=True))
@@ -61,7 +64,7 @@ def _in_upload(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _tap_by_tap(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Each element of the patches is written once, by the copy for its tap.
+    """Makes the patches with one copy for each tap, so that each element is written once.
 
     LPDDR5 is slow to give every other stick. So at a stride of 2, a dim of 56 is first stored as
     28 frames of 2, and a tap reads one of the 2 in adjacent frames.
@@ -86,7 +89,7 @@ def _tap_by_tap(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _dim_by_dim(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The dims are unfolded in turn, so a 7x7 window takes 14 copies at most, and not 49."""
+    """Makes the patches one dim after another, so a 7x7 window takes at most 14 copies, not 49."""
     for dim, window in reversed(list(enumerate(windows, 2))):
         x = bordered(x, [window], 0, dim)
         blocks = [block.movedim(dim + 1, -2) for block in tap_blocks(x, dim, window)]

@@ -19,14 +19,18 @@ def is_random(call: Call) -> bool:
 
 
 def masks_drawn_ahead(function: AtenFunction) -> list[Call]:
-    """Draws that need only a shape are preparation, unless that would put them before others."""
+    """Lists the random draws that the host can make before any device work, with no break.
+
+    A dropout mask needs only a shape. But if any other op draws too, none is moved, since the
+    numbers must be drawn in PyTorch's order.
+    """
     zeros = {slot for call in function.calls if call.name == "aten.zeros" for slot in call.results}
     draws = list(filter(is_random, function.calls))
     return draws if all(c.name == "aten.bernoulli.p" and c.args[0] in zeros for c in draws) else []
 
 
 def _widens_float8_weight(call: Call, operands: Sequence[Tensor]) -> bool:
-    """Doing so at load time would double the weight's traffic."""
+    """Tells whether an op widens a float8 weight, which at load time would double its traffic."""
     is_cast = isinstance(op_named(call.name).dims, Cast)
     if not is_cast or not (host := operands[0].host) or not host.learned:
         return False

@@ -11,7 +11,7 @@ Curve = Callable[[float], float]
 
 
 def horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """A polynomial, given its constant term first."""
+    """Evaluates a polynomial, whose coefficients begin with the constant term."""
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x
@@ -19,7 +19,7 @@ def horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def fitted(curve: Curve, x: Tensor, degree: int, low: float, high: float) -> Tensor:
-    """The polynomial that meets a curve at the Chebyshev points of an interval.
+    """Evaluates the polynomial that meets a curve at the Chebyshev points of an interval.
 
     Far from zero its terms would cancel, so there it is expanded about the interval's middle.
     """

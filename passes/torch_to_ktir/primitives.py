@@ -49,7 +49,7 @@ def reduce(name: str, x: Tensor, dims: Iterable[int]) -> Tensor:
 
 
 def _product(x: Tensor, dim: int) -> Tensor:
-    """No OpFunc gives a product, so the halves of the dim are multiplied in turn."""
+    """Multiplies the elements along a dim by halving it again and again, as no OpFunc does so."""
     half, odd = divmod(x.shape[dim], 2)
     if not half:
         return x
@@ -58,7 +58,7 @@ def _product(x: Tensor, dim: int) -> Tensor:
 
 
 def narrow_format(*operands: Tensor) -> Format:
-    """The result's format for an OpFunc that has no float32 form."""
+    """Returns the 16-bit format of the result of an OpFunc that has no float32 form."""
     dtype = result_dtype(operands)
     if is_integral(dtype):
         raise NoLowering("the device's 16-bit floats would round the integers")
@@ -68,7 +68,7 @@ def narrow_format(*operands: Tensor) -> Format:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] by [..., K, N], with the leading dims broadcast.
+    """Multiplies [..., M, K] by [..., K, N], with the leading dims broadcast.
 
     Float32 stays on the vector unit, unless the options allow it to be rounded.
     """
@@ -95,7 +95,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def times_constant(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix`, for a small matrix that the host has, without a copy of `x`.
+    """Gives `x @ matrix`, for a small matrix that the host has, without a copy of `x`.
 
     A product has at most two loops over its rows, so the matrix is repeated for any others.
     """
@@ -107,15 +107,17 @@ def times_constant(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def scaled(x: Tensor, dims: Iterable[int]) -> tuple[Tensor, Tensor]:
-    """A float32 operand within DL16's range, and the scales that it was divided by. There is one
-    for all the elements along `dims`."""
+    """Divides a float32 operand into DL16's range, and returns it with the scales.
+
+    All the elements along `dims` share one scale.
+    """
     own, along = x.compact(), [x.dim(dim) for dim in dims]
     scales = scale_for(peak_at_load(own, along) if own.on_host else reduce("absmax", own, along))
     return (own / scales).expand(x.shape), scales
 
 
 def _as_rows(x: Tensor, format: Format) -> Tensor:
-    """An operand in a format, with one axis for its last dim."""
+    """Returns an operand for an op in this format, with one axis for its last dim."""
     x = x.with_view(x.operand(format)) if not x.on_host else x
     if len(x.view.dims[-1]) > 1 or not x.view.moves(-1):
         x = x.merged(-1)
@@ -123,7 +125,7 @@ def _as_rows(x: Tensor, format: Format) -> Tensor:
 
 
 def _on_vector_unit(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] by [..., N, K]. A long K is cut into runs, whose products are then added."""
+    """Multiplies [..., M, K] by [..., N, K]. A long K is cut into runs, whose sums are added."""
     runs = -(-a.shape[-1] // longest_sum(a.builder.target))
     whole = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     is_short = 2 * a.shape[-1] <= F32.lanes and b.shape[-2] >= F16.lanes and b.view.moves(-2)
@@ -136,7 +138,7 @@ def _on_vector_unit(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _on_matrix_unit(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] by [..., N, K]."""
+    """Multiplies [..., M, K] by [..., N, K] in 16 bits."""
     dtype, format, is_wide = result_dtype((a, b)), narrow_format(a, b), a.is_wide or b.is_wide
     a, b = _as_rows(a, format).unsqueeze(-2), _as_rows(b, format).unsqueeze(-3)
     shape = np.broadcast_shapes(a.shape, b.shape)
@@ -145,12 +147,13 @@ def _on_matrix_unit(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _batchmatmul(format: Format, left: Tensor, right: Tensor) -> Tensor | None:
-    """The product over the last dim, if the matrix unit takes the loops as they are."""
+    """Gives the product over the last dim, or None if the matrix unit cannot take these loops."""
     loops = common_loops([left.view, right.view])
     if loops is None:
         return None
     sizes = flat(loops)
     a, b = left.view.regroup(sizes), right.view.regroup(sizes)
+    # A loop that moves both operands is a batch, only the left is M, and only the right is N.
     roles = [(a.moves(loop), b.moves(loop)) for loop in range(len(sizes) - 1)]
     batch, m, n = (roles.count(role) for role in ((True, True), (True, False), (False, True)))
     if n > 1 and m == 1 and sizes[-1] < F16.lanes and right.view.distinct > left.view.distinct:
@@ -166,8 +169,11 @@ def _batchmatmul(format: Format, left: Tensor, right: Tensor) -> Tensor | None:
 def _contract(
     left: Tensor, right: Tensor, unit: Callable[[Tensor, Tensor], Tensor | None]
 ) -> Tensor:
-    """The product over the last dim. If a unit does not take the loops as they are, the operands
-    are copied into one batch, one M and one N dim."""
+    """Gives the product over the last dim of two tensors of one shape, by calling `unit`.
+
+    If that cannot take the loops as they are, the operands are copied into one batch, one M and one
+    N dim, and it is called again.
+    """
     if product := unit(left, right):
         return product
     shape, dims = left.shape[:-1], range(left.rank - 1)

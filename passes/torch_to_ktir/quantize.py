@@ -22,7 +22,7 @@ from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Ready
 
 GROUP = 128
-"""So many inputs share a scale under `"int4"`."""
+"""This many inputs share a scale under `"int4"`."""
 TOPS = (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0)
 """The search tries taking a group's peak to each of these levels. Those over 8 clip it."""
 
@@ -35,7 +35,7 @@ def check_exclusions(function: AtenFunction, options: Options) -> None:
 
 
 def scheme_here(builder: Builder) -> Format | None:
-    """The format that the options ask for in the module that is being lowered."""
+    """Returns the format that the options ask for in the module that is being lowered, if any."""
     if (scheme := builder.options.quantize) is None:
         return None
     path = source_of(builder.origin.location).module
@@ -44,7 +44,7 @@ def scheme_here(builder: Builder) -> Format | None:
 
 
 def scheme_for(x: Tensor, weight: Tensor, out: Slot | None = None) -> Format | None:
-    """The format in which to compute `out = x @ weight`, if that is a linear layer to quantise."""
+    """Returns the format for `out = x @ weight`, or None unless it is a layer to quantise."""
     format, host = scheme_here(x.builder), weight.host
     if format is None or host is None or host.ready is not Ready.LOAD:
         return None
@@ -55,7 +55,7 @@ def scheme_for(x: Tensor, weight: Tensor, out: Slot | None = None) -> Format | N
 
 
 def quantised_product(x: Tensor, weight: Tensor, format: Format) -> Tensor:
-    """[..., K] by [K, N]. The host quantises the weight at load time, and the device `x`."""
+    """Multiplies [..., K] by [K, N]. The host quantises the weight, and the device `x`."""
     if format is I4:
         rows = x.reshape((prod(x.shape[:-1]), x.shape[-1]))
         product = int4_product(rows, _in_groups(weight.transpose()))
@@ -80,6 +80,7 @@ def _in_groups(weight: Tensor) -> Grouped:
 
 
 def quantised_weight(weight: Tensor, format: Format, top: float) -> tuple[Tensor, Tensor]:
+    """Has the host round a [K, N] weight to a format. Returns it with a scale for each column."""
     whole, row = weight.shape, (1, weight.shape[1])
     peaks = weight.aten("abs", shape=whole).aten("amax", (0,), True, shape=row)
     scales = peaks.aten("clamp_min", LEAST_PEAK, shape=row) / top

@@ -19,12 +19,12 @@ MAX_DEPTH = 8
 
 
 def afresh(part: Tensor) -> Tensor:
-    """A slice, computed from slices of its operands where that pays."""
+    """Returns the same slice, computed from slices of its operands where that pays."""
     return part.with_view(_afresh(part.builder, part.view, MAX_DEPTH))
 
 
 def is_cheap(buffer: DeviceValue, depth: int = MAX_DEPTH) -> bool:
-    """Whether making it afresh moves fewer bytes than writing it and reading it back."""
+    """Tells whether making a buffer afresh moves fewer bytes than writing and reading it."""
     return is_pointwise(buffer) and _traffic(buffer, depth) < 2 * _bytes(buffer)
 
 
@@ -43,7 +43,7 @@ def _afresh(builder: Builder, view: View, depth: int) -> View:
 
 
 def through(view: View, operand: DeviceValue, access: Access) -> View:
-    """The elements of an operand from which those of a view of the result come."""
+    """Returns the view of an operand from which a pointwise op makes this view of its result."""
     moves: dict[int | None, tuple[int, int]] = {
         loop: (dim, step) for dim, s in enumerate(access) for loop, step in s.terms
     }

@@ -16,14 +16,17 @@ between 8 and 16. Then 2**24 products still add up to less than DL16's largest v
 
 
 def peak_at_load(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """The largest magnitudes of a weight along some dims, which stay with size 1."""
+    """Has the host find a weight's largest magnitudes along some dims, which keep size 1."""
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     return x.aten("abs", shape=x.shape).aten("amax", tuple(dims), True, shape=shape)
 
 
 def scale_for(peak: Tensor) -> Tensor:
-    """The device cannot read an exponent. But a float32 times `1 - 2**-24` rounds to the float32
-    below it, and the difference between the two is a power of two."""
+    """Returns the power of two that divides a peak to between 8 and 16.
+
+    The device cannot read an exponent. But a float32 times `1 - 2**-24` rounds to the float32 below
+    it, and the difference between the two is a power of two.
+    """
     if peak.on_host:
         peak = peak.aten("clamp", *PEAKS, shape=peak.shape)
     else:

@@ -50,7 +50,7 @@ class Change(NamedTuple):
         return self.step == Step("keep", (-inf,))
 
     def of(self, part: Callable[[Tensor], Tensor]) -> "Change":
-        """Gives the change that has a part of each of these tensors."""
+        """Gives the same change, with `part` applied to each of its tensors."""
         parts = (part(x) if isinstance(x, Tensor) else x for x in self.arguments)
         return self._replace(arguments=tuple(parts))
 
@@ -109,11 +109,12 @@ class Scores:
         return softmax_terms(scores, -1, floor)
 
     def with_offset(self) -> "Scores":
-        """Gives a last `bias` the band's -inf, and then each row's offset as a second argument.
+        """Prepares a last `bias`: it hides what is outside the band, and gains each row's offset.
 
-        The offset is what the mask adds to the whole row, which in 16 bits would drown the scores.
-        Softmax does not see it, unless it drowns them in float32 too, as it then does in PyTorch.
-        A small one stays, since taking it off would round the mask once more.
+        The offset is the most that the mask adds to any score of the row. Adding -10000 to a whole
+        row changes no softmax, but in 16 bits it would round the scores away, so it is taken off
+        the mask. An offset so large that it does the same in float32 stays, to agree with PyTorch.
+        A small one stays too, since taking it off would round the mask once more.
         """
         if not self.changes or self.changes[-1].name != "bias":
             return self

@@ -40,12 +40,12 @@ MIN = Reduction("min", "minimum", inf)
 
 
 def column(x: Tensor, like: Tensor) -> Tensor:
-    """With dims of size 1 appended, so that it has one entry for each row of another tensor."""
+    """Appends dims of size 1 to `x`, so that it has one entry for each row of `like`."""
     return x.reshape((*x.shape, *(1,) * (like.rank - x.rank)))
 
 
 def accumulate(base: Tensor, index: Tensor, rows: Tensor, how: Reduction = SUM) -> Tensor:
-    """`base[index[j]] += rows[j]` for each j, or `base[index[j, k], k] += rows[j, k]`."""
+    """Gives `base` after `base[index[j]] += rows[j]`, or `base[index[j, k], k] += rows[j, k]`."""
     size, count = base.shape[0], index.shape[0]
     if 0 in rows.shape:
         return base
@@ -75,7 +75,7 @@ def _line(x: Tensor) -> Tensor:
 def totals(
     keys: Tensor, rows: Tensor, wanted: Tensor, size: int, how: Reduction, ordered: bool = False
 ) -> Tensor:
-    """For each wanted key, the rows that have it, combined. All keys are below `size`."""
+    """Combines, for each wanted key, the rows that have it. All keys are below `size`."""
     if wanted.shape[0] <= FEW:
         return _compared(keys, rows, wanted, size, how)
     if not ordered:
@@ -93,7 +93,7 @@ def _compared(keys: Tensor, rows: Tensor, wanted: Tensor, size: int, how: Reduct
 
 
 def count_up_to(ordered: Tensor, limits: Tensor) -> Tensor:
-    """How many of some rising integers are at most each limit."""
+    """Counts, for each limit, how many of some rising integers are at most that limit."""
     if ordered.on_host and limits.on_host:
         settings = (False, True, None, None)
         return ordered.aten("searchsorted.Tensor", limits, *settings, shape=limits.shape)
@@ -107,7 +107,7 @@ def _count(tests: Tensor) -> Tensor:
 
 
 def _sorted(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in the order of the keys. The device counts how many keys go before each."""
+    """Sorts keys and rows by key. The device does so by counting the keys that go before each."""
     if keys.on_host:
         order = keys.aten("argsort.stable", True, 0, False, shape=keys.shape)
         keys = keys.aten("index_select", 0, order, shape=keys.shape)
@@ -120,13 +120,17 @@ def _sorted(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _scan(keys: Tensor, rows: Tensor, how: Reduction) -> Tensor:
-    """Each row combined with all earlier ones of its key: pairs first, then the rows between."""
+    """Combines each row with all the earlier ones of its key, which must be adjacent.
+
+    Neighbours are joined in pairs, and a scan of the pairs gives the odd rows. Each even row then
+    takes in the odd row before it.
+    """
     count = keys.shape[0]
     if count == 1:
         return rows
 
     def joined(start: int, length: int, before: Tensor) -> Tensor:
-        """Every other row, from `start`, with what stands for the row before it."""
+        """Combines every other row from `start` with `before`, where its key goes on."""
         own, previous = (keys.slice(0, at, length, 2) for at in (start, start - 1))
         carried = where(column(pointwise("equal", own, previous), rows), before, how.neutral)
         return pointwise(how.two, rows.slice(0, start, length, 2), carried)

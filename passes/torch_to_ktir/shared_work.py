@@ -64,8 +64,10 @@ class SharedWork:
         passed: dict[DeviceValue, DeviceValue],
         relocated: Callable[[ir.Location], ir.Location],
     ) -> None:
-        """Records the work for one call. `hosts` and `passed` say what the layer's operands are in
-        that call, and gain the results."""
+        """Records the work in `main`, for one call.
+
+        `hosts` and `passed` map the layer's operands to those of the call, and gain the results.
+        """
 
         def actual(host: Host) -> Host:
             return hosts.get(host, host)

@@ -28,7 +28,7 @@ class _Pairs(NamedTuple):
     places: Tensor
 
     def precede(self, others: "_Pairs") -> Tensor:
-        """Gives 1 or 0 in float32, as the comparisons do, so that nothing is converted."""
+        """Tests which pairs go before the others. The 1 or 0 is float32, so none is converted."""
         is_tie = pointwise("equal", self.keys, others.keys)
         tests = self.places < others.places, self.keys < others.keys
         return pointwise("where3", is_tie, *tests, dtype=FLOAT32)
@@ -71,6 +71,7 @@ def sort(x: Tensor, dim: int, descending: bool = False) -> tuple[Tensor, Tensor]
 
 
 def _by_counting(pairs: _Pairs) -> _Pairs:
+    """Sorts each row by counting the pairs that go before each, which gives its new position."""
     down, across = (_Pairs(*(x.unsqueeze(dim) for x in pairs)) for dim in (2, 1))
     ranks = reduce("sum", down.precede(across), [1]).transpose()
     hits = pointwise("equal", ranks, moves.arange(ranks, 0, ranks.shape[1]).to(FLOAT32))

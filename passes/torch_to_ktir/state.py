@@ -13,6 +13,7 @@ from ktir.passes.torch_to_ktir.values import (
 
 
 def write_back(value: Tensor, argument: Host) -> WriteBack:
+    """Describes the write of an argument's new value, limited to the changed part if known."""
     builder = value.builder
     if value.host is not None and value.dtype.kind in "iu":
         # The value may be another argument, which is about to change too.
@@ -30,6 +31,7 @@ def write_back(value: Tensor, argument: Host) -> WriteBack:
 
 
 def _by_rows(whole: WriteBack, writes: list[Computed]) -> WriteBack | None:
+    """Limits a write-back to listed rows, if all the writes scatter by one uploaded index."""
     for dim in range(len(whole.source.shape)):
         if all(write.compute.result[dim].indirect for write in writes):
             index, *others = {write.operands[-1] for write in writes}
@@ -39,6 +41,7 @@ def _by_rows(whole: WriteBack, writes: list[Computed]) -> WriteBack | None:
 
 
 def _by_range(whole: WriteBack, writes: list[Computed]) -> WriteBack | None:
+    """Limits a write-back to a range of one dim, choosing the dim where that saves most."""
     options = []
     for dim, size in enumerate(whole.source.shape):
         start = min(write.written[dim].start for write in writes)

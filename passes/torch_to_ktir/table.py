@@ -29,24 +29,26 @@ class Place(Enum):
     OUTER = auto()
     """The host runs this product only with one term in each sum, as of positions and angles."""
     RANDOM = auto()
-    """It draws random numbers, which the device cannot."""
+    """The op draws random numbers, which the device cannot."""
 
 
 @dataclass(frozen=True)
 class Op:
+    """The record of one operator. `lower` is its rule, if the device can run it."""
+
     lower: Lower | None = None
     lazy: bool = False
-    """Whether it only makes views or constants, so that it also runs on weights and integers."""
+    """Whether the op only makes views or constants, so its rule also takes weights and integers."""
     narrow: bool = False
-    """Whether it also takes and gives int8 and float8."""
+    """Whether the rule also takes and gives int8 and float8."""
     dims: Dims = Dims()  # noqa: RUF009
-    """How its dims relate, from which padding and sharding follow."""
+    """How the dims of the op's tensors relate, from which padding and sharding follow."""
     place: Place = Place.INTEGERS
     macs: Callable[[Call], int] | None = None
     """Counts the multiply-adds of a call, where they do not follow from `dims`."""
     linear: tuple[int, ...] = ()
-    """The arguments whose elements it only moves, adds or negates. It can then work on large
-    integers byte by byte."""
+    """The arguments whose elements the op only moves, adds or negates. Its rule can then work on
+    large integers byte by byte."""
 
     @property
     def family(self) -> str:
@@ -83,7 +85,7 @@ _PATTERNS: list[str] = []
 
 
 def op_named(name: str) -> Op:
-    """The record of an operator. It is blank if nothing is known."""
+    """Returns the record of an operator, which is blank if nothing is known."""
     name = name.removesuffix(".default")
     if name in OPS:
         return OPS[name]

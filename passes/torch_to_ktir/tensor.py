@@ -37,12 +37,13 @@ class Tensor:
     shape: Shape
     dtype: DType
     view: View
-    """Where the device finds it. The buffer may be in a narrower format than the dtype's."""
+    """Where the device finds the value. The buffer may be in a narrower format than the dtype's."""
     host: Host | None = None
     """The same value on the host, if it is there."""
     is_wide: bool = False
+    """Whether float16 results that follow from this tensor are held in DL16, for its range."""
     producer: tuple[str, tuple[Any, ...]] | None = None
-    """The op that gave it and that op's arguments, if only one op reads it."""
+    """The op that gave the value, with its arguments, if one op or only linear layers read it."""
 
     @classmethod
     def of(cls, builder: Builder, host: Host) -> "Tensor":
@@ -57,27 +58,30 @@ class Tensor:
 
     @cached_property
     def on_host(self) -> bool:
-        """Whether the host may work on it: a weight, a constant, or something made of integers."""
+        """Tells whether the host may work on this, as on weights, constants and indices."""
         return self.host is not None and (self.host.ready <= Ready.PREP or self.host.is_index)
 
     @property
     def format(self) -> Format:
-        """The format of results that are computed from it."""
+        """Returns the format of results that are computed from this tensor."""
         if self.view.buffer.format.is_narrow:  # such data is only ever gathered or scattered
             return self.view.buffer.format
         format = self.builder.format_of(self.dtype)
         return DL16 if self.is_wide and format is F16 else format
 
     def dim(self, dim: int) -> int:
-        """A dim that may count from the end. As in PyTorch, rank 0 accepts 0 and -1."""
+        """Resolves a dim that may count from the end. As in PyTorch, rank 0 accepts 0 and -1."""
         return range(max(self.rank, 1))[dim]
 
     def with_view(self, view: View) -> "Tensor":
-        """A device tensor of the same dtype."""
+        """Returns a tensor of the same dtype with this view, which only the device has.
+
+        So `x.with_view(x.view)` keeps the host from doing any of the work on `x`.
+        """
         return Tensor(self.builder, view.shape, self.dtype, view, None, self.is_wide)
 
     def full(self, shape: Sequence[int], number: float, dtype: DType | None = None) -> "Tensor":
-        """A constant, which has this tensor's dtype by default."""
+        """Returns a constant, which has this tensor's dtype by default."""
         return full(self.builder, shape, number, dtype or self.dtype)
 
     def aten(self, name: str, *args: object, shape: Shape, dtype: DType | None = None) -> "Tensor":
@@ -88,11 +92,14 @@ class Tensor:
     # Formats
 
     def wide(self) -> "Tensor":
-        """Makes float16 results that follow from it DL16, whose range holds their squares."""
+        """Marks the tensor so that float16 results from it are DL16, whose range holds squares."""
         return replace(self, is_wide=True, producer=None)
 
     def precise(self) -> "Tensor":
-        """In float32, for a formula whose steps lose too much in 16 bits, unless `fast_math`."""
+        """Widens to float32, for a formula whose steps lose too much in 16 bits.
+
+        Integers, and any tensor under `fast_math`, are only marked as `wide`.
+        """
         keeps = self.builder.options.fast_math or is_integral(self.dtype)
         return self.wide() if keeps else self.to(FLOAT32)
 
@@ -118,7 +125,7 @@ class Tensor:
         return Tensor(builder, self.shape, dtype, view, self.host if dtype == self.dtype else None)
 
     def operand(self, format: Format) -> View:
-        """Its view for an op whose result has this format. All 16-bit formats mix freely."""
+        """Returns the view for an op whose result has this format. 16-bit formats mix freely."""
         if self.view.buffer.format.bits == format.bits:
             return self.view
         return self.builder.convert(self.view, format)
@@ -168,7 +175,7 @@ class Tensor:
         return self.reshape((*self.shape[:at], 1, *self.shape[at:]))
 
     def slice(self, dim: int, start: int, count: int, step: int = 1) -> "Tensor":
-        """`count` elements of a dim, from `start`."""
+        """Takes `count` elements of a dim, from `start`."""
         dim = self.dim(dim)
         if count == self.shape[dim]:
             return self
@@ -188,7 +195,7 @@ class Tensor:
         return row.reshape(self.shape[:dim] + self.shape[dim + 1 :])
 
     def compact(self, keep: Sequence[int] = ()) -> "Tensor":
-        """With size 1 along the dims that are broadcast, except those to keep."""
+        """Cuts each dim that is only a broadcast down to size 1, except those to `keep`."""
         tensor = self
         for dim, size in enumerate(self.shape):
             if size > 1 and dim not in keep and not self.view.moves(dim):
@@ -196,13 +203,13 @@ class Tensor:
         return tensor
 
     def dense(self) -> "Tensor":
-        """In a buffer of its own shape, by a copy if need be."""
+        """Returns the tensor in a buffer of its own shape, by a copy if need be."""
         if self.on_host and self.host is not None and not self.view.broadcasts:
             return replace(Tensor.of(self.builder, self.host), is_wide=self.is_wide)
         return self.with_view(self.builder.dense(self.view))
 
     def stored_as(self, stored: Shape, format: Format) -> View:
-        """As `operand`, in row-major order in a buffer of exactly this shape."""
+        """Returns a view as `operand` does, but row-major in a buffer of the shape `stored`."""
         view = self.operand(format)
         if self.on_host and self.host is not None:
             return View.of(self.builder.upload(self.host, stored, view.buffer.format), self.shape)
@@ -215,7 +222,7 @@ class Tensor:
         return self.builder.dense(view, stored)
 
     def merged(self, *dims: int) -> "Tensor":
-        """A copy in which each of these dims is one axis. Other dims stay split or broadcast."""
+        """Returns a copy in which each of these dims is one axis. Other dims stay as they are."""
         whole = [self.dim(dim) for dim in dims]
         loops = [
             (self.shape[dim],) if dim in whole else tuple(axis.size for axis in axes)
@@ -301,7 +308,7 @@ _CLOSED = {"add", "sub", "mul", "neg", "abs", "floor", "maximum", "minimum", "cl
 
 
 def full(builder: Builder, shape: Sequence[int], number: float, dtype: DType) -> Tensor:
-    """A constant. Literals in the IR come in three dtypes, from which the host casts."""
+    """Returns a constant. Literals in the IR come in three dtypes, from which the host casts."""
     wide = INT64 if is_integral(dtype) else FLOAT32 if dtype.itemsize <= 4 else FLOAT64
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = np.asarray(number).astype(dtype).real.astype(wide).item()
@@ -358,7 +365,10 @@ def pointwise(
 
 
 def align(builder: Builder, views: Sequence[View]) -> list[View]:
-    """Views of one shape, regrouped so that each has at most one axis in each of a few dims."""
+    """Regroups views of one shape so that one op can walk them, with copies if need be.
+
+    Afterwards each dim has at most one axis, and there are at most `MAX_LOOPS` dims.
+    """
     loops = common_loops(views)
     if loops is None or len(flat(loops)) > MAX_LOOPS:
         stored = storage_shape(views[0].shape)

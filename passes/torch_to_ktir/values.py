@@ -19,18 +19,18 @@ class NoLowering(Exception):
 
 
 class Ready(IntEnum):
-    """When a host tensor is ready. A call belongs to the latest among its operands."""
+    """When a host tensor is ready. Host work can run as soon as its latest operand is."""
 
     LOAD = 0
-    """Once: it depends on no input."""
+    """The tensor depends on no input, and is made once, at load time."""
     PREP = 1
-    """At the start of each call: an integer input, or arithmetic on those."""
+    """The tensor is an integer input or follows from those, and is made as each call starts."""
     DATA = 2
-    """At the start of each call, but work on it is the device's."""
+    """The tensor is there as each call starts, but any work on it is the device's."""
     LATE = 3
-    """When the device has finished: a download, or integer arithmetic on those."""
+    """The tensor is a download, or integer arithmetic on those, and so waits for the device."""
     HOST = 4
-    """After a graph break."""
+    """The tensor is a result of a graph break, or follows from one."""
 
 
 @dataclass(eq=False)
@@ -43,11 +43,11 @@ class Host(Slot):
     """An argument's `ktir.kind`."""
     mutated: bool = False
     learned: bool = False
-    """Whether it comes from a matrix of weights. An input meets one of those on the device."""
+    """Whether the tensor comes from a float matrix, which only the device combines with inputs."""
 
     @property
     def is_index(self) -> bool:
-        """Whether it holds integers, or is a test on them. These stay on the host after a break."""
+        """Tells whether this holds integers or a test on them, which the host may work on."""
         follows = isinstance(self.source, HostWork) and not self.source.reason
         return self.ready is not Ready.LATE and self.dtype.kind in ("biu" if follows else "iu")
 
@@ -62,25 +62,25 @@ class Origin:
 
 @dataclass(eq=False)
 class HostWork:
-    """A call whose slots are all `Host` tensors."""
+    """An op that the host runs. The slots of its `call` are all `Host` tensors."""
 
     call: Call
     ready: Ready
     origin: Origin
     reason: str = ""
-    """Why it is a graph break, if it starts one."""
+    """The reason for the graph break, if this op starts one."""
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceValue:
-    """A device tensor. One of no subclass is empty."""
+    """A device tensor. An instance of this class itself is an empty one, with no contents."""
 
     shape: Shape
     format: Format
 
     @property
     def loop(self) -> "Repeat | None":
-        """The innermost time loop on whose trip it depends."""
+        """Returns the innermost time loop on whose trip the value depends."""
         return None
 
 
@@ -97,6 +97,8 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Carried(DeviceValue):
+    """A value that a time loop carries, as the loop's body sees it."""
+
     carrier: Repeat
     initial: DeviceValue
 
@@ -118,6 +120,8 @@ class Final(DeviceValue):
 
 @dataclass(frozen=True, eq=False)
 class Upload(DeviceValue):
+    """A host tensor on the device. One with a `limit` holds indices, which must be below that."""
+
     host: Host
     limit: int | None = None
     is_table: bool = False
@@ -133,6 +137,8 @@ class Collected(DeviceValue):
 
 @dataclass(frozen=True, eq=False)
 class Computed(DeviceValue):
+    """The result of one device op, and so also the step that runs that op."""
+
     compute: Compute
     operands: tuple[DeviceValue, ...]
     into: DeviceValue | None
@@ -145,7 +151,7 @@ class Computed(DeviceValue):
 
     @property
     def written(self) -> list[range]:
-        """Bounds on the positions that it writes along each dim."""
+        """Returns bounds on the positions that the op writes along each dim."""
         return [
             range(size) if s.indirect else range(s.starts[0], s.last(self.compute.sizes) + 1)
             for s, size in zip(self.compute.result, self.shape, strict=True)
@@ -153,6 +159,8 @@ class Computed(DeviceValue):
 
 
 class WriteBack(NamedTuple):
+    """The new value of a mutated argument. Along `dim`, only `rows` or `range` may have changed."""
+
     source: DeviceValue | Host
     argument: Host
     dim: int | None = None
@@ -223,7 +231,7 @@ Work = Computed | HostWork | Invocation | Attending | Final
 
 
 def writes_to(buffer: DeviceValue) -> tuple[list[Computed], DeviceValue]:
-    """The partial writes that led to a buffer, last first, and what the first one wrote into."""
+    """Returns the partial writes that led to a buffer, last first, and what they began with."""
     writes = []
     while isinstance(buffer, Computed) and buffer.into is not None:
         writes.append(buffer)

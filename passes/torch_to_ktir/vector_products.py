@@ -25,7 +25,7 @@ from ktir.passes.torch_to_ktir.view import View, common_loops, flat
 from ktir.target import Target
 
 LX_SHARE = 2
-"""A block's terms and sums take this part of LX."""
+"""A block's terms and sums take one part in this many of LX."""
 FEWEST_TERMS = 1 << 16
 """A block may have this many on any target. With less, the trips would cost more than LX saves."""
 FEWEST_SUMS = 16
@@ -36,12 +36,12 @@ Cut = Callable[[Tensor], Tensor]
 
 
 def longest_sum(target: Target) -> int:
-    """The most terms that one sum should have. It is a whole number of sticks."""
+    """Returns the most terms that one sum should have, which is a whole number of sticks."""
     return 1 << (_room(target) // FEWEST_SUMS).bit_length() - 1
 
 
 def in_runs(x: Tensor, count: int) -> Tensor:
-    """The last dim as `count` runs of whole sticks. Zeros fill them, as float32 takes no mask.
+    """Cuts the last dim into `count` runs of whole sticks, filled with zeros for lack of a mask.
 
     A dim that is broadcast comes back with size 1.
     """
@@ -52,7 +52,7 @@ def in_runs(x: Tensor, count: int) -> Tensor:
 
 
 def sum_of_products(left: Tensor, right: Tensor) -> Tensor | None:
-    """The sums along the last dim of two tensors of one shape, if one op can walk their loops."""
+    """Sums `left * right` along the last dim, or returns None if one op cannot walk their loops."""
     loops = common_loops([left.view, right.view])
     if loops is None or len(sizes := flat(loops)) > MAX_LOOPS:
         return None
@@ -82,8 +82,10 @@ def sum_of_products(left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _sums(a: Tensor, b: Tensor) -> Tensor:
-    """Both operands keep the summed dim along their sticks. In any other form one of them would
-    take a stick for each element, and a weight would be stored so.
+    """Records the `mul` and the `sum` of one block, and chooses their sticks.
+
+    Both operands keep the summed dim along their sticks. In any other form one of them would take a
+    stick for each element, and a weight would be stored so.
 
     But a sum of less than a stick, as in a low-rank adapter, would waste most of each. Then the
     result's last dim lies along the sticks, and the few elements of `a` do take one each.
@@ -104,12 +106,12 @@ def _along_last_loop(builder: Builder, view: View, skipped: int = 0) -> None:
 
 
 def _room(target: Target) -> int:
-    """The elements of a block that one core may hold."""
+    """Returns the number of a block's elements that one core may hold."""
     return max(target.lx_bytes // (LX_SHARE * F32.bits // 8), FEWEST_TERMS // target.cores)
 
 
 def _block(a: Tensor, b: Tensor, lane: int) -> Shape:
-    """How much of each loop but the last a trip takes.
+    """Returns how much of each loop but the last a trip takes.
 
     Batches are cut first, since that has no operand read again. Then the block is kept about
     square, which reads the operands least often. The loop along the result's sticks, `lane`,
@@ -133,8 +135,11 @@ def _block(a: Tensor, b: Tensor, lane: int) -> Shape:
 
 
 def _shorter(size: int, length: int) -> int:
-    """The next shorter block of a loop. It is whole sticks or a power of two, so that cores share
-    it evenly, and if it can be, a divisor of the loop, so that no short block is left over."""
+    """Returns the next block of a loop that is shorter than `length`.
+
+    It is whole sticks or a power of two, so that cores share it evenly. If possible it divides the
+    loop, so that no short block is left over.
+    """
     power = 1 << (length - 1).bit_length() - 1
     sticks = range((length - 1) // F16.lanes * F16.lanes, power - 1, -F16.lanes)
     return next((each for each in sticks if size % each == 0), power)

@@ -21,6 +21,8 @@ from ktir.support.memo import memoized
 
 
 class Axis(NamedTuple):
+    """A run of `size` elements, which are `step` apart along one dim of the buffer."""
+
     size: int
     dim: int | None = None
     """The buffer's dim, or None for a broadcast."""
@@ -41,14 +43,14 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, buffer: DeviceValue, shape: Shape | None = None) -> "View":
-        """The whole buffer in row-major order, in a shape that splits or merges its dims."""
+        """Views a whole buffer in row-major order, in a shape that splits or merges its dims."""
         dims = tuple(_axes(size, dim, 1) for dim, size in enumerate(buffer.shape))
         view = cls(buffer, dims, (0,) * len(dims))
         return view if shape is None or shape == buffer.shape else view.regroup(shape)
 
     @classmethod
     def through(cls, buffer: DeviceValue, access: Access, sizes: Shape) -> "View":
-        """The elements that an indexing map reads, with a dim for each of the op's loops."""
+        """Views the elements that an indexing map reads, with a dim for each of the op's loops."""
         moves = {loop: (dim, step) for dim, s in enumerate(access) for loop, step in s.terms}
         dims = tuple(_axes(size, *moves.get(loop, (None, 0))) for loop, size in enumerate(sizes))
         advances = tuple((dim, each) for dim, s in enumerate(access) for each in s.advances)
@@ -68,7 +70,7 @@ class View(NamedTuple):
 
     @property
     def distinct(self) -> int:
-        """How many elements it has, counting each broadcast once."""
+        """Counts the view's elements, without the repeats of its broadcasts."""
         return prod(axis.size for axis in self.axes if axis.dim is not None)
 
     def moves(self, dim: int) -> bool:
@@ -77,22 +79,22 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it holds each element of the buffer once."""
+        """Tells whether the view holds each element of the buffer once."""
         return not self.broadcasts and prod(self.shape) == prod(self.buffer.shape)
 
     @property
     def is_row_major(self) -> bool:
-        """Whether it is the whole buffer in the buffer's own order."""
+        """Tells whether the view is the whole buffer in the buffer's own order."""
         return _coalesce(self.axes) == View.of(self.buffer).axes
 
     @property
     def is_permutation(self) -> bool:
-        """Whether its dims are the buffer's, in any order."""
+        """Tells whether the view's dims are the buffer's, in any order."""
         dims = [axes for axes in View.of(self.buffer).dims if axes]
         return not self.broadcasts and sorted(filter(None, self.dims)) == sorted(dims)
 
     def own_dim(self, dim: int) -> int | None:
-        """The buffer's dim that this dim is, exactly."""
+        """Returns the dim of the buffer that this dim walks from end to end, if there is one."""
         match self.dims[dim]:
             case (Axis(size, int(own), _),) if size == self.buffer.shape[own]:
                 return own
@@ -102,7 +104,7 @@ class View(NamedTuple):
         return self._replace(dims=tuple(self.dims[dim] for dim in order))
 
     def along(self, loops: Sequence[int], count: int) -> "View":
-        """The view with its dims at these places among `count`, the others being of size 1."""
+        """Puts the view's dims at these places among `count` dims, the others being of size 1."""
         placed = dict(zip(loops, self.dims, strict=True))
         return self._replace(dims=tuple(placed.get(loop, ()) for loop in range(count)))
 
@@ -117,13 +119,17 @@ class View(NamedTuple):
         return None if dims is None else View(self.buffer, dims, self.offsets, self.advances)
 
     def regroup(self, shape: Shape) -> "View":
-        """A reshape that is known to have a view."""
+        """Reshapes the view, where the caller knows that this needs no copy."""
         view = self.reshape(shape)
         assert view is not None
         return view
 
     def slice(self, dim: int, start: int, count: int, step: int = 1) -> "View | None":
-        """`count` elements of a dim, from `start`."""
+        """Takes `count` elements of a dim from `start`, or returns None if no view has them.
+
+        Of 12 heads of 32 that are merged into one dim, 64 from 32 are two whole heads, and 16 from
+        40 lie within one. But 32 from 16 straddle two, which no axes can state.
+        """
         offsets, kept = list(self.offsets), list[Axis]()
         inner = prod(axis.size for axis in self.dims[dim])
         for axis in self.dims[dim]:
@@ -146,12 +152,12 @@ class View(NamedTuple):
         return view if view.nests() else None
 
     def first(self, dims: Iterable[int]) -> "View":
-        """The view with these dims cut down to their first element."""
+        """Cuts these dims down to their first element."""
         cut = set(dims)
         return self._replace(dims=tuple(() if n in cut else a for n, a in enumerate(self.dims)))
 
     def access(self) -> Access:
-        """The indexing map, with a loop for each dim. No dim may have several axes."""
+        """Returns the indexing map, with a loop for each dim. No dim may have several axes."""
         terms: list[list[tuple[int, int]]] = [[] for _ in self.offsets]
         for loop, axes in enumerate(self.dims):
             for axis in axes:
@@ -163,7 +169,7 @@ class View(NamedTuple):
         )
 
     def _advances(self, dim: int) -> tuple[Advance, ...]:
-        """One for each time loop, outermost first."""
+        """Adds up the advances along a dim of the buffer, to one for each time loop."""
         merged: dict[int, Advance] = {}
         for own in sorted(advance for at, advance in self.advances if at == dim):
             before = merged.get(own.depth, own._replace(step=0))
@@ -180,7 +186,11 @@ class View(NamedTuple):
 
 
 def common_loops(views: Sequence[View]) -> list[Shape] | None:
-    """For each dim of views of one shape, the fewest loops that give every view single axes."""
+    """Returns, for each dim of views of one shape, the fewest loops that walk them all.
+
+    If a dim of 24 is the axes (2, 12) in one view and (6, 4) in another, its loops are (2, 3, 4).
+    With (2, 12) and (3, 8) no loops suit both, and the result is None.
+    """
     loops = []
     for alike in zip(*(view.dims for view in views), strict=True):
         cuts = {cut for axes in alike for cut in accumulate((a.size for a in axes[::-1]), mul)}

@@ -31,17 +31,18 @@ class Window(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """Returns how many elements the windows span, from the first tap to the last."""
         return self.stride * (self.positions - 1) + self.dilation * (self.taps - 1) + 1
 
 
 def windows_of(rank: int, out: Slot, *settings: Ints) -> list[Window]:
-    """From the kernel, stride, dilation and padding, each given per dim or once for all."""
+    """Makes windows from a kernel, stride, dilation and padding, each per dim or one for all."""
     columns = (tuple(values) * (rank // len(values)) for values in settings)
     return [Window(*fields) for fields in zip(out.shape[-rank:], *columns, strict=True)]
 
 
 def borders(sizes: Ints, windows: Sequence[Window]) -> list[tuple[int, int]]:
-    """How far the windows reach before and after each dim. The dims after theirs need nothing."""
+    """Returns how far the windows reach before and after each dim. Later dims get no border."""
     pairs = zip(windows, sizes, strict=False)
     widths = [(w.before, max(w.reach - w.before - n, 0)) for w, n in pairs]
     return widths + [(0, 0)] * (len(sizes) - len(windows))
@@ -50,24 +51,25 @@ def borders(sizes: Ints, windows: Sequence[Window]) -> list[tuple[int, int]]:
 def bordered(
     x: Tensor, windows: Sequence[Window], value: float, dim: int | None = None, kept: Ints = ()
 ) -> Tensor:
-    """With all that the windows reach. They lie along the last dims, or along those from `dim`."""
+    """Pads `x` with `value` as far as the windows reach, along its last dims or from `dim` on."""
     sizes = x.shape[-len(windows) if dim is None else dim :]
     return moves.pad(x, borders(sizes, windows), value, kept)
 
 
 def cropped(x: Tensor, dim: int, window: Window) -> tuple[Tensor, Window]:
-    """Just what the windows reach of a tensor that has no border yet, and the windows over that."""
+    """Cuts a tensor that has no border yet to what a window reaches, and adjusts the window."""
     start = min(max(-window.before, 0), x.shape[dim])
     stop = min(max(window.reach - window.before, start), x.shape[dim])
     return x.slice(dim, start, stop - start), window._replace(before=max(window.before, 0))
 
 
 def at_tap(x: Tensor, dim: int, window: Window, tap: int) -> Tensor:
+    """Takes the element that one tap reads in each window along a dim."""
     return x.slice(dim, tap * window.dilation, window.positions, window.stride)
 
 
 def tap_blocks(x: Tensor, dim: int, window: Window) -> list[Tensor]:
-    """Every window along a dim, which becomes two: the positions, and a block of the taps.
+    """Lists the windows along a dim in blocks of taps. That dim becomes positions and taps.
 
     Taps within one stride do not overlap the next window's, so they are a view. Five taps at
     stride 2 are the blocks [0, 1], [2, 3] and [4]. Too many blocks are one gather instead.
@@ -101,7 +103,7 @@ def slide(
     outer: Sequence[Loop],
     *operands: tuple[Tensor, Sequence[Loop]],
 ) -> Tensor:
-    """One op over the `outer` loops, the windows' positions and their taps.
+    """Records one op over the `outer` loops, the windows' positions and their taps.
 
     An operand comes with the loop of each of its leading dims. The first operand's other dims
     have the windows, with their borders in place. A weight's other dims are the taps.

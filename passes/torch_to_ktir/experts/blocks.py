@@ -26,7 +26,7 @@ ENOUGH_ROWS = 96
 
 
 def in_blocks(network: Network, index: Tensor, shares: Tensor | None, size: int) -> Tensor:
-    """The form for many tokens, with blocks of this size."""
+    """Runs the experts on many tokens, which it sorts into blocks of this size."""
     (tokens, chosen), x, last = index.shape, network.x, network.last
     tiers = tiers_of(tokens * chosen, last.experts, size)
     places, owners = sort_into_blocks(index.transpose(), last.experts, size)
@@ -108,7 +108,7 @@ def _run_tier(
 
 
 def _front(buffer: Tensor, blocks: int, rows: int) -> Tensor:
-    """The first rows of a buffer, as so many blocks."""
+    """Views the first rows of a buffer as `blocks` blocks of `rows` rows."""
     return buffer.slice(0, 0, blocks * rows).reshape((blocks, rows, buffer.shape[1]))
 
 
@@ -135,7 +135,7 @@ class _Stage:
         self._rows = (rows[pieces] if gathers else most_rows(0, len(matrices))) * self._cores
 
     def parts(self, blocks: int) -> int:
-        """Into how many parts to cut the rows of so many blocks. Cores should share each evenly."""
+        """Returns into how many parts to cut the blocks' rows, so that cores share each evenly."""
         slabs = self._height // self._slab
         fitting = [n for n in divisors(slabs) if blocks * self._height <= n * self._rows] or [slabs]
         even = (
@@ -145,6 +145,7 @@ class _Stage:
 
 
 def _combined(results: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+    """Gathers each token's results from their `places`, and adds them up by their `shares`."""
     (tokens, chosen), target = places.shape, results.builder.target
     each = max(target.lx_bytes // (2 * chosen * results.shape[1] * results.format.bits // 8), 1)
 

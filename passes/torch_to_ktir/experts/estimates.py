@@ -27,7 +27,7 @@ class Estimates:
         self._rates, self._bytes = self._target.calibration, network.x.format.bits // 8
 
     def gathered(self) -> float:
-        """A single column takes a stick for each of its elements."""
+        """Estimates `forms.gathered`, in which a single column takes a stick for each element."""
         sticks = sum(each.height + each.depth for each in self._matrices)
         return self._choices * (self._gathering(1) + self._moving(sticks * STICK_BYTES))
 
@@ -52,7 +52,7 @@ class Estimates:
         return products + moves + combining + sorting + SORTING_OPS * self._rates.trip_ns
 
     def _in_place(self, width: int, apart: list[Matrices]) -> float:
-        """One expert on so many columns. Reading overlaps with multiplying.
+        """Estimates one expert on `width` columns, where reading overlaps with multiplying.
 
         The matrices in `apart` meet columns that no other expert reads.
         """
@@ -95,7 +95,7 @@ class Estimates:
         return size / (self._rates.sfu_bytes_per_ns * self._target.cores)
 
     def _moving(self, size: int) -> float:
-        """All the cores read or write their own parts, in the longest bursts."""
+        """Estimates moving `size` bytes, with each core on its own part, in the longest bursts."""
         rates, cores, requests = (
             self._rates,
             self._target.cores,

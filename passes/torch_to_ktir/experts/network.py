@@ -30,13 +30,13 @@ class Product(NamedTuple):
 
 
 class Network(NamedTuple):
-    """Each expert gives `last @ hidden(x)`."""
+    """The experts as small networks, each of which gives `last @ hidden(x)`."""
 
     x: Tensor
     first: list[Matrices]
     """The matrices that `hidden` multiplies by, such as a gate's and the one that it gates."""
     hidden: Callable[[Tensor, Pick], Tensor]
-    """It takes and gives columns, as `Matrices.times` does."""
+    """Applies `first` and the activation. It takes and gives columns, as `Matrices.times` does."""
     last: Matrices
 
 
@@ -45,6 +45,7 @@ class _Opaque(Exception):
 
 
 def network_of(product: Product) -> Network:
+    """Returns the network that ends in a product, or just that product if no more is known."""
     last = Matrices(product.weights, product.bias)
     try:
         activation = _Activation(product)
@@ -54,6 +55,8 @@ def network_of(product: Product) -> Network:
 
 
 class _Activation:
+    """The pointwise ops between two products of experts, which a call records again on columns."""
+
     source: Product
 
     def __init__(self, product: Product) -> None:

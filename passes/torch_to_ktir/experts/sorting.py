@@ -28,7 +28,7 @@ from ktir.passes.torch_to_ktir.primitives import matmul, reduce
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
 
 RUN = 512
-"""So many choices are counted by one matmul. DL16 holds each such count exactly."""
+"""One matmul counts this many choices. DL16 holds each such count exactly."""
 
 
 class Tier(NamedTuple):
@@ -57,23 +57,25 @@ def tiers_of(choices: int, experts: int, size: int) -> list[Tier]:
 
 
 def hits_of(index: Tensor, experts: int) -> Tensor:
-    """Whether each choice is of each expert, along a new last dim."""
+    """Tests whether each choice is of each expert, along a new last dim."""
     return same(index.with_view(index.view).unsqueeze(-1), moves.arange(index, 0, experts), experts)
 
 
 def sort_into_blocks(index: Tensor, experts: int, size: int) -> Sorted:
-    """Takes the choices as `[chosen, tokens]`."""
+    """Finds the row of each choice of `[chosen, tokens]`, and the expert of each block."""
     chosen, tokens = index.shape
     run = min(RUN, round_up(tokens, F16.lanes))
     padded = round_up(tokens, run)
     hits = moves.pad(hits_of(index, experts).to(FLOAT16), [(0, padded - tokens), (0, 0)], 0)
     hits = hits.reshape((chosen * padded // run, run, experts))
+    # A choice's rank is the number of earlier choices of the same expert.
     counts = reduce("sum", hits, [1]).to(FLOAT32).select(1, 0)
     within_run = matmul(_is_earlier(hits, run).to(FLOAT16), hits)
     ranks = within_run.to(FLOAT32) + _sums_before(counts).unsqueeze(1)
 
     _, pairs, singles = tiers = tiers_of(chosen * tokens, experts, size)
     totals = reduce("sum", counts, [0]).select(0, 0)
+    # Each expert needs some spill blocks, and takes them in pairs for as long as pairs are left.
     most = 2 * pairs.blocks + singles.blocks
     needs = _passed(totals, range(size, (most + 1) * size, size))
     wanted = _passed(needs, range(1, 2 * pairs.blocks, 2))
@@ -98,7 +100,7 @@ def sort_into_blocks(index: Tensor, experts: int, size: int) -> Sorted:
 
 
 def _passed(counts: Tensor, marks: range) -> Tensor:
-    """How many of the marks each count is above. The device has no exact division."""
+    """Counts the marks that each count is above, which stands in for an exact division."""
     if not marks:
         return counts.full(counts.shape, 0)
     limits = _floats(moves.arange(counts, marks.start, marks.stop, marks.step))
@@ -114,13 +116,13 @@ def _positions(x: Tensor, size: int) -> Tensor:
 
 
 def _is_earlier(like: Tensor, count: int) -> Tensor:
-    """A constant that is true at `[i, j]` if j comes before i."""
+    """Returns a constant that is true at `[i, j]` if j comes before i."""
     positions = moves.arange(like, 0, count)
     return pointwise("greaterthan", positions.unsqueeze(1), positions)
 
 
 def _sums_before(x: Tensor) -> Tensor:
-    """For each position of the first dim, the sum of those before it."""
+    """Gives, for each position of the first dim, the sum of those before it."""
     count = x.shape[0]
     is_earlier = _is_earlier(x, count).reshape((count, count, *(1,) * (x.rank - 1)))
     return reduce("sum", where(is_earlier, x, 0), [1]).reshape(x.shape)

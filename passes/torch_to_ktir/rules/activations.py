@@ -44,7 +44,7 @@ def tanh(x: Tensor) -> Tensor:
 
 @rule("mish", dims=Pointwise())
 def mish(x: Tensor) -> Tensor:
-    """tanh(log(1 + e)) is n / (n + 2), where n is e * (e + 2)."""
+    """Uses the identity tanh(log(1 + e)) = n / (n + 2), where e is exp(x) and n is e * (e + 2)."""
     if x.builder.options.fast_math:
         return x * tanh(softplus(x, 1, 20))
     x = x.to(FLOAT32)
@@ -76,7 +76,7 @@ def gelu_gradient(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
 
 
 def _slope_for_16_bits(x: Tensor) -> Tensor:
-    """The exact GELU's slope, within 2e-5. Its terms cancel near -0.75, so they are float32.
+    """Gives the exact GELU's slope within 2e-5, in float32 since its terms cancel near -0.75.
 
     The normal distribution's tail is its density times a cubic in t, so one `exp` serves both.
     """
@@ -88,7 +88,7 @@ def _slope_for_16_bits(x: Tensor) -> Tensor:
 
 
 def _normal_share(x: Tensor) -> Tensor:
-    """The normal distribution function. In 16 bits, it is the sigmoid of a fit to its logit.
+    """Gives the normal distribution function. In 16 bits, it is the sigmoid of a fitted logit.
 
     The constants are exact in float16 and in DL16. With them the GELU is within 7e-5 before
     rounding. Even for bfloat16 the logit is float16, where an overflow does no harm.

@@ -16,13 +16,16 @@ from ktir.passes.torch_to_ktir.windows import Ints, bordered, windows_of
 
 
 def numbered(x: Tensor, rank: int) -> Tensor:
-    """The position of each element within the last `rank` dims."""
+    """Gives the position of each element within the last `rank` dims."""
     space = x.shape[-rank:]
     return moves.arange(x, 0, prod(space)).to(FLOAT32).reshape(space)
 
 
 def _first_maxima(x: Tensor, places: Tensor, members: Sequence[Tensor]) -> Tensor:
-    """For each of the last dims, `members[position, tap]` lists the elements of every window."""
+    """Gives the place of the first maximum in each window.
+
+    For each of the last dims, `members[position, tap]` lists the elements of every window.
+    """
     for dim, table in enumerate(members, -len(members)):
         x, places = moves.take(x, dim, table), moves.take(places, dim, table)
         best = reduce("max", x, [dim])
@@ -36,7 +39,7 @@ def quotient(x: Tensor, divisor: int) -> Tensor:
 
 
 def _bins(x: Tensor, size: int, count: int) -> Tensor:
-    """The members of adaptive windows. A short one repeats its last."""
+    """Lists the elements of `count` adaptive windows. A short window repeats its last element."""
     starts = quotient(moves.arange(x, 0, count * size, size), count)
     lasts = quotient(moves.arange(x, size - 1, (count + 1) * size - 1, size), count)
     taps = moves.arange(x, 0, -(-size // count) + 1)

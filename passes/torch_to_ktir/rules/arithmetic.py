@@ -12,7 +12,7 @@ from ktir.passes.torch_to_ktir.values import NoLowering
 
 
 def native(opfunc: str, *names: str, place: Place = Place.POSITIONS) -> Callable[..., Tensor]:
-    """Ops that are one OpFunc on their operands."""
+    """Registers and returns the rule of ops that are one OpFunc on their operands."""
 
     def lower(*operands: Operand) -> Tensor:
         return pointwise(opfunc, *operands)
@@ -41,7 +41,10 @@ native("greaterequal", "ge.Tensor", "ge.Scalar", "prims.ge")
 
 
 def _to_scale(x: Operand, factor: Operand) -> Operand:
-    """PyTorch does not round a factor with no dims, which may be beyond the range of float16."""
+    """Widens a float16 `x` if its factor is a tensor of rank 0 in a wider dtype.
+
+    PyTorch does not round such a factor, which may be beyond the range of float16.
+    """
     if not isinstance(factor, Tensor) or factor.rank or factor.dtype in (FLOAT16, BOOL):
         return x
     return x.precise() if isinstance(x, Tensor) and x.dtype == FLOAT16 else x

@@ -58,7 +58,7 @@ def _with_single_axes(tensors: list[Tensor]) -> list[View]:
 
 
 def _share_heads(x: Tensor, query: Tensor) -> Tensor:
-    """Each head repeated for the queries that share it. The repeats become a second M loop."""
+    """Repeats each head for the queries that share it. The repeats become a second M loop."""
     if min(x.rank, query.rank) < 3 or x.shape[-3] >= (heads := query.shape[-3]):
         return x
     *batch, own, length, width = x.shape
@@ -173,6 +173,7 @@ def attention_gradients(
     mask: Mask,
     scale: float | None,
 ) -> list[Tensor]:
+    """Computes the weights again from the scores, and from them the three gradients."""
     scores = _scores(query, key, value, mask, causal, scale).with_offset()
     terms, total = scores.terms(scores.whole())
     weights = terms / total

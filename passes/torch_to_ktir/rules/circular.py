@@ -26,14 +26,14 @@ def _angle_over_tangent(square: float) -> float:
 
 
 def _pieces(place: int) -> tuple[float, float, float]:
-    """The half turns in 2**place, less whole turns: ten bits, ten more, and the rest."""
+    """Gives 2**place / pi modulo 2 in three pieces: ten bits, ten more, and the rest."""
     halves = Fraction(2) ** place * _INVERSE_PI % 2
     middle, low = halves % Fraction(1, 2**9), halves % Fraction(1, 2**19)
     return float(halves - middle), float(middle - low), float(low)
 
 
 def _half_turns(x: Tensor) -> list[Tensor]:
-    """|x| / pi less whole turns, as three terms, of which the first two are exact.
+    """Gives |x| / pi less whole turns, as three terms, of which the first two are exact.
 
     This is Payne and Hanek's reduction. `x` is cut into digits, and the product of each with a
     piece of its place's value fits float32. Under `fast_math`, angles end at 2**25.
@@ -50,7 +50,7 @@ def _half_turns(x: Tensor) -> list[Tensor]:
 
 
 def _sine(x: Tensor, phase: float) -> Tensor:
-    """sin(|x| + phase * pi)"""
+    """Gives sin(|x| + phase * pi)."""
     high, middle, low = _half_turns(x)
     whole = floor(high + middle + (phase + 0.5))
     fraction = high - whole + phase + middle + low

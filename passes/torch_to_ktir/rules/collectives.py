@@ -12,8 +12,10 @@ from ktir.passes.torch_to_ktir.view import View
 
 @rule("ktir::all_reduce", dims=Collective(), lazy=True)
 def all_reduce(x: Tensor) -> Tensor:
-    """The sum of every card's tensor. IBM's collective adds only 16-bit floats, so each card
-    gathers any other kind and adds it up itself."""
+    """Gives the sum of every card's tensor.
+
+    IBM's collective adds only 16-bit floats, so each card gathers any other kind and adds it up.
+    """
     if x.format.bits == 16:
         return _collected(x, ())
     return reduce("sum", all_gather(x, x.builder.options.cards), [0]).reshape(x.shape)
@@ -21,7 +23,7 @@ def all_reduce(x: Tensor) -> Tensor:
 
 @rule("ktir::all_gather", dims=Collective(), lazy=True)
 def all_gather(x: Tensor, cards: int) -> Tensor:
-    """Every card's tensor, along a new first dim."""
+    """Gives every card's tensor, along a new first dim."""
     return _collected(x, (cards,))
 
 

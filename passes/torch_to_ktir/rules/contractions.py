@@ -27,8 +27,11 @@ def product(a: Tensor, b: Tensor, *, out: Slot) -> Tensor:
 
 @idiom("sum.dim_IntList")
 def summed_product(x: Tensor, dims: Sequence[int] | None, *_: object, out: Slot) -> Tensor | None:
-    """`(a[:, None] * b[None]).sum(-1)` is a matrix product. Written so, float32 asks for no
-    rounding, whatever the precision of matmuls is."""
+    """Lowers `(a[:, None] * b[None]).sum(-1)` as a matrix product.
+
+    A model that writes this in float32 asks for no rounding, whatever the precision of matmuls is.
+    So float32 is matched only under `fast_math`.
+    """
     name, factors = x.producer or ("", ())
     if name != "aten.mul.Tensor" or not dims or not all(isinstance(f, Tensor) for f in factors):
         return None

@@ -30,11 +30,14 @@ from ktir.passes.torch_to_ktir.windows import (
 from ktir.target import STICK_BYTES
 
 MAX_PIECES = 128
-"""Into how many a filter is cut, so that the back end's own convolution takes each."""
+"""A filter is cut into at most this many pieces that the back end's own convolution takes."""
 
 
 def _convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """A batch of inputs [N, C, ...] by a weight [O, C / groups, ...]."""
+    """Convolves inputs of [N, C, ...] with a weight of [O, C / groups, ...].
+
+    It picks the first form that suits. Most forms make a simpler convolution, and call this again.
+    """
     (batch, channels, *_), (outputs, inputs, *kernel) = x.shape, weight.shape
     shape = (batch, outputs, *(w.positions for w in windows))
     if prod(kernel) == 1:
@@ -76,7 +79,7 @@ def _by_patches(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _by_opfunc(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor | None:
-    """A plain or a depthwise convolution of images, if it can be made of the back end's own."""
+    """Makes a plain or depthwise convolution of images from the back end's own, if it can."""
     most_taps = MAX_TAPS if groups == 1 else MAX_DEPTHWISE_TAPS
     if prod(-(-window.taps // most_taps) for window in windows) > MAX_PIECES:
         return None
@@ -118,13 +121,16 @@ def _slide(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) ->
 def _convolve_part(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int, part: Window
 ) -> Tensor:
-    """The convolution with `part` in place of window `n`."""
+    """Convolves with `part` in place of window `n`."""
     x, part = cropped(x, 2 + n, part)
     return _convolve(x, weight, [*windows[:n], part, *windows[n + 1 :]], groups)
 
 
 def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int) -> Tensor:
-    """With a dilation of 2, the even rows and the odd rows are two images, and neither has one."""
+    """Turns a dilated convolution into a plain one of more images.
+
+    With a dilation of 2, the even rows and the odd rows are two images, and neither is dilated.
+    """
     dim, (positions, taps, _, phases, _) = 2 + n, windows[n]
     plain = Window(-(-positions // phases), taps, 1, 1, 0)
     x = bordered(x, [windows[n]._replace(positions=plain.positions * phases)], 0, dim)
@@ -137,8 +143,11 @@ def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
 
 
 def _frame_sizes(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> list[int] | None:
-    """Sizes the frames of `_by_frames`, if that is best. Its zero weights spread an infinity over a
-    frame as NaN, so without `fast_math` it is only for a filter that has no other good form."""
+    """Returns the sizes of the frames for `_by_frames`, or None if another form is better.
+
+    That form's zero weights spread an infinity over a frame as NaN. So without `fast_math` it is
+    only for a filter that has no other good form.
+    """
     (batch, channels, *_), (rows, columns) = x.shape, windows
     if any(window.dilation > 1 for window in windows):
         return None
@@ -153,7 +162,7 @@ def _frame_sizes(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> list[i
 
 
 def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window], sizes: list[int]) -> Tensor:
-    """A frame of samples becomes the channels of one position, and the stride becomes 1.
+    """Convolves at a stride of 1, after making each frame of samples the channels of a position.
 
     With frames of 4 at a stride of 2, each gives 2 outputs. The weight from its sample `i` to its
     output `o`, `t` frames on, is tap `4t + i - 2o` of the filter, or else 0.
@@ -185,7 +194,7 @@ def _by_frames(x: Tensor, weight: Tensor, windows: Sequence[Window], sizes: list
 
 
 def _by_shifts(x: Tensor, weight: Tensor, window: Window) -> Tensor:
-    """Along rows, at a stride of 1: the whole image meets each tap, and the products are shifted.
+    """Convolves along rows by multiplying the whole image by each tap, and shifting the products.
 
     `conv2d` sends its image and its result through LPDDR5. Here only a shifted product goes there.
     """
@@ -202,7 +211,7 @@ def _by_shifts(x: Tensor, weight: Tensor, window: Window) -> Tensor:
 def _by_halves(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, n: int, grain: int
 ) -> Tensor:
-    """The sum of the convolutions with each half of a filter, cut at a multiple of `grain`."""
+    """Adds the convolutions with each half of a filter, which is cut at a multiple of `grain`."""
     window, halves = windows[n], []
     middle = -(-window.taps // (2 * grain)) * grain
     for first, taps in (0, middle), (middle, window.taps - middle):
@@ -215,7 +224,7 @@ def _by_halves(
 def _by_bands(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, count: int
 ) -> Tensor | None:
-    """About `count` convolutions, each of a part of the batch or else of the longer side."""
+    """Joins about `count` convolutions, each of a part of the batch or else of the longer side."""
     n = max(range(len(windows)), key=lambda n: windows[n].positions)
     batch, window = x.shape[0], windows[n]
     if count > MAX_BLOCKS or (batch == 1 and count * window.taps > window.positions):
@@ -232,7 +241,7 @@ def _by_bands(
 
 
 def _shares(size: int, count: int) -> list[tuple[int, int]]:
-    """The start and the length of each."""
+    """Cuts `size` into at most `count` parts, and gives the start and the length of each."""
     length = -(-size // count)
     return [(first, min(length, size - first)) for first in range(0, size, length)]
 
@@ -246,7 +255,7 @@ def _fills_cores(x: Tensor, weight: Tensor, windows: Sequence[Window]) -> bool:
 
 
 def _convolve_planes(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """A third dim joins the batch, and its taps are added up one by one."""
+    """Convolves in three dims, as a sum of convolutions of planes: one for each tap in depth."""
     depth, total = windows[0], None
     x = bordered(x, [depth], 0, 2)
     for tap in range(depth.taps):

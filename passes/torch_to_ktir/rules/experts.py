@@ -37,6 +37,7 @@ def expert_product(
 
 
 def fastest_form(network: Network, index: Tensor, shares: Tensor | None) -> Callable[[], Tensor]:
+    """Returns a function that records the form which is estimated to be fastest."""
     (tokens, chosen), arguments = index.shape, (network, index, shares)
     times = Estimates(network, tokens, chosen)
     found = [(times.gathered(), partial(forms.gathered, *arguments))]

@@ -20,7 +20,8 @@ LINEAR, _MUL = "aten.linear", "aten.mul.Tensor"
 SHARING_ROWS = 4
 """A large matmul is quickest when about this many cores share each of its rows."""
 MOST_PARTS, PART_OF_LX = 8, 0.3
-"""The rest of LX holds the layer's input, its other hidden values and the residual stream."""
+"""A layer is cut into at most so many parts, each within this share of LX. The rest of LX holds the
+layer's input, its other hidden values and the residual stream."""
 
 
 def _is_weight(x: object, rank: int) -> bool:
@@ -35,12 +36,12 @@ def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _times(weight: Tensor, factor: Operand) -> Tensor:
-    """The result stays float32 on the host, since it may be beyond the range of float16."""
+    """Scales a weight on the host. The result stays float32, as it may overflow float16."""
     return weight.to(FLOAT32) * factor
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Slot) -> Tensor:
-    """A weight that `_times` has changed goes to the device as DL16."""
+    """Lowers a linear layer. A weight that `_times` has changed goes to the device as DL16."""
     if weight.dtype == FLOAT32:
         weight = replace(in_dl16(weight), is_wide=False)
     return OPS[LINEAR].result(x, weight, bias, out=out)
@@ -135,6 +136,7 @@ def _has_own_columns(x: Tensor) -> bool:
 
 
 def _columns(x: Tensor, start: int, count: int) -> Tensor:
+    """Computes some columns of `x` afresh, from just the rows of weights that lead to them."""
     assert x.producer is not None
     (name, args), out = x.producer, Slot((*x.shape[:-1], count), x.dtype)
     if name == LINEAR:

@@ -29,7 +29,10 @@ _MAX_ROTARY_WIDTH = 256
 
 
 def _matches(pattern: Pattern, value: object, bound: dict[str, Any]) -> bool:
-    """A pattern is a number, a name for a value, a list, or (op, patterns of its arguments)."""
+    """Tells whether a value fits a pattern, and puts the values that it names in `bound`.
+
+    A pattern is a number, a name for a value, a list, or (op, patterns of its arguments).
+    """
     if isinstance(pattern, list):
         return isinstance(value, tuple) and _all_match(tuple(pattern), value, bound)
     if isinstance(pattern, str):
@@ -58,7 +61,10 @@ def tanh_gelu(*args: object, out: Slot) -> Tensor | None:
 
 @idiom("mul.Tensor")
 def rotary(turned: Tensor, sines: Tensor | float, *, out: Slot) -> Tensor | None:
-    """`cat(-x2, x1)` is a product with a signed permutation, which cuts no stick and is exact."""
+    """Lowers `cat(-x2, x1) * sines` by a product with a signed permutation matrix.
+
+    That is exact, and unlike the slices of `x` it cuts no stick.
+    """
     for adjacent, pattern in _ROTATIONS.items():
         bound: dict[str, Any] = {}
         if not _matches(pattern, turned, bound) or bound["first"].producer is None:
@@ -90,7 +96,10 @@ def _quarter_turn(x: Tensor, adjacent: bool) -> Tensor:
 def cropped_convolution(
     x: Tensor, dim: int, start: int | None, *rest: int, out: Slot
 ) -> Tensor | None:
-    """A causal convolution pads both ends, and drops the positions after its input's last."""
+    """Computes only those positions of a convolution that a slice keeps.
+
+    A causal convolution pads both ends, and then drops the positions after its input's last.
+    """
     if x.producer is None or x.producer[0] != "aten.conv1d" or start or rest[-1] != 1:
         return None
     name, (image, weight, *settings) = x.producer

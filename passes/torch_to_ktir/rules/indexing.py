@@ -65,7 +65,7 @@ def gather(x: Tensor, dim: int, index: Tensor, _: bool, *, out: Slot) -> Tensor:
 
 
 def select_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`torch.gather` by comparing each index with every position, which leaves sticks whole."""
+    """Does `torch.gather` by comparing each index with every position, so sticks stay whole."""
     size = x.shape[dim]
     positions = moves.arange(x, 0, size).reshape((size, *(1,) * (x.rank - 1 - dim)))
     hits, how = (
@@ -87,7 +87,7 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 def _linear_index(x: Tensor, indices: Indices) -> tuple[list[int], int, Tensor]:
-    """NumPy's advanced indexing, as one index into the indexed dims merged.
+    """Restates NumPy's advanced indexing as one index into the indexed dims, merged.
 
     Gives an order of dims that makes those adjacent, where they start in it, and the index.
     """
@@ -214,7 +214,7 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
 
 
 def _diagonals(x: Tensor) -> Tensor:
-    """The number of the diagonal that each element of a matrix lies on."""
+    """Gives the number of the diagonal that each element of a matrix lies on."""
     return moves.arange(x, 0, x.shape[-1]) - moves.arange(x, 0, x.shape[-2]).unsqueeze(1)
 
 

@@ -18,7 +18,7 @@ declare("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin
 def _chosen(
     x: Tensor, target: Tensor, weight: Tensor | None, ignored: int
 ) -> tuple[int, Tensor, Tensor]:
-    """The dim of the classes, a mask of each target's class, and the weight of each target.
+    """Gives the dim of the classes, a mask of each target's class, and each target's weight.
 
     The mask is a comparison, since a gather along rows would give each element a stick of its own.
     """

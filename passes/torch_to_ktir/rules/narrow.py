@@ -71,7 +71,7 @@ def _as_floats(x: Tensor) -> Tensor:
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """The int32 product of float32 matrices that hold int8 values, on the vector unit."""
+    """Gives the int32 product of float32 matrices that hold int8 values, on the vector unit."""
     depth = a.shape[1]
     if (bound := depth * _LARGEST_TERM) < EXACT:
         # The clip changes no value. It tells `Bounds` that the device holds these exactly.
@@ -125,7 +125,7 @@ def scaled_product_by_recipe(a: Tensor, b: Tensor, *args: Any, out: Slot) -> Ten
 
 @rule("ktir::narrow_product", narrow=True, dims=Product(transposed=True))
 def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tensor) -> Tensor:
-    """In DL16, whose range holds the product before it is scaled."""
+    """Multiplies by a narrow weight in DL16, whose range holds the product before it is scaled."""
     if rows is None:
         wide = from_float8(weight, FLOAT16).transpose()
         product = matmul(in_dl16(x if x.rank > 1 else x.unsqueeze(0)), wide)
@@ -135,7 +135,7 @@ def narrow_product(x: Tensor, weight: Tensor, rows: Tensor | None, columns: Tens
 
 
 def narrow_cast(x: Tensor, dtype: DType) -> Tensor:
-    """A cast from float8, or to float8 or int8."""
+    """Lowers a cast from float8, or to float8 or int8."""
     if x.dtype == FLOAT8 and dtype in DEVICE_FLOATS:
         return from_float8(x, dtype)
     if is_float8(x.dtype) and dtype in DEVICE_FLOATS and x.on_host:
@@ -146,7 +146,11 @@ def narrow_cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _to_int8(x: Tensor) -> Tensor:
-    """Quantising rounds as `round` does, so a matmul can do without the model's own rounding."""
+    """Casts floats to int8.
+
+    Quantising rounds as `round` does. So if the model has just rounded the floats, a matmul is told
+    that it may quantise the unrounded ones instead.
+    """
     builder, source = x.builder, _before_rounding(x)
     whole = builder.dense((trunc(x) if source is None else x).view)
     if source is not None and x.dtype != FLOAT32:
@@ -155,7 +159,7 @@ def _to_int8(x: Tensor) -> Tensor:
 
 
 def _before_rounding(x: Tensor) -> Tensor | None:
-    """What `x` is the nearest whole numbers to, if it comes from `round`, perhaps by a clamp."""
+    """Returns `y` if `x` is `round(y)`, or `clamp(y)` if it is `clamp(round(y))`, or else None."""
     match x.producer:
         case ("aten.round", (Tensor() as source,)):
             return source

@@ -23,7 +23,7 @@ _HIDES_A_FLUSH = 2.0**-21
 _GAIN = 2.0**12
 """Lifts the square of the least float16 into DL16's range."""
 _EXACT_TERMS = 2**13
-"""So many copies of a float16 add up exactly in float32."""
+"""Up to this many copies of a float16 add up exactly in float32."""
 
 
 def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
@@ -34,7 +34,7 @@ def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
 def _standardise(
     x: Tensor, dims: Sequence[int], eps: float, centre: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
+    """Gives `x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
     unit, mean, centred, variance = moments(x, dims, eps, centre)
     least = unit * eps * unit
     if isinstance(least, Tensor) and eps > 0:  # a row of one huge value has nothing else
@@ -46,7 +46,10 @@ def _standardise(
 def _standardise_rows(
     x: Tensor, rank: int, eps: float, centre: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For an RMS norm, or under `fast_math`, float16 stays in 16 bits, with squares in DL16."""
+    """Standardises the last `rank` dims. Float16 stays in 16 bits, with its squares in DL16.
+
+    That is exact enough for an RMS norm, and for a layer norm under `fast_math`.
+    """
     dims, careful = range(-rank, 0), not x.builder.options.fast_math
     if x.dtype != FLOAT16:
         return _standardise(x, dims, eps, centre)
@@ -64,7 +67,7 @@ def _standardise_rows(
 
 
 def _standardise_widened(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Float32 holds any square of a float16. To round each step would double BERT's error."""
+    """Standardises float16 rows in float32. To round each step would double BERT's error."""
     dims, count, wide = range(-rank, 0), prod(x.shape[-rank:]), x.to(FLOAT32)
     # A row of equal values must come to exactly zero, which it may not by way of 1 / count.
     mean = pointwise("realdiv", reduce("sum", wide, dims), count)
@@ -76,7 +79,7 @@ def _standardise_widened(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tens
 
 
 def _visible(eps: float) -> float:
-    """One that DL16 does not flush, and whose inverse root float16 holds."""
+    """Raises a tiny `eps` to one that DL16 does not flush, and whose inverse root fits float16."""
     return eps and max(eps, 2.0**-30)
 
 
@@ -134,7 +137,7 @@ def group_norm(
 def scale_and_shift(
     weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, *, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """What running statistics come to for each channel; at load time, if they are weights."""
+    """Turns running statistics into a scale and a shift, at load time if they are weights."""
     scale = _affine(rsqrt(variance.to(FLOAT32) + eps), weight, None)
     return scale, _affine(-mean.to(FLOAT32) * scale, None, bias)
 

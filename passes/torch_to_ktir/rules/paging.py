@@ -35,7 +35,8 @@ def _with_fixed_stick(result: Tensor, pool_at: int) -> Tensor:
     and it stays on the card between them. `pool_at` is its place among the op's tensors.
     """
     step = result.view.buffer
-    if isinstance(step, Computed) and not step.format.is_narrow:  # which has only one stick
+    # Narrow data can have only one stick, so there is nothing to choose for it.
+    if isinstance(step, Computed) and not step.format.is_narrow:
         shape, access = (*step.operands, step)[pool_at].shape, step.compute.accesses[pool_at]
         dims = [dim for dim, subscript in enumerate(access) if subscript.loops]
         if dims:

@@ -29,14 +29,14 @@ MAX_OVERLAP = 4
 
 
 def _pool(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The "max" or the "sum" of each window of a bordered tensor, one dim after another."""
+    """Gives the "max" or the "sum" of each window of a bordered tensor, one dim after another."""
     for dim, window in enumerate(windows, x.rank - len(windows)):
         x = _pool_along(name, x, dim, window)
     return x
 
 
 def _pool_along(name: str, x: Tensor, dim: int, window: Window) -> Tensor:
-    """Windows that overlap much share their work: one pass over neighbours halves the taps."""
+    """Pools along one dim. Where windows overlap much, a pass over neighbours halves the taps."""
     combine = maximum if name == "max" else Tensor.__add__
     if window.taps <= MAX_OVERLAP * window.stride:
         parts = [reduce(name, b, [dim + 1]).select(dim + 1, 0) for b in tap_blocks(x, dim, window)]
@@ -48,8 +48,11 @@ def _pool_along(name: str, x: Tensor, dim: int, window: Window) -> Tensor:
 
 
 def _window_means(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """`avgpoolfwd` takes two windows of 16-bit data. Torch-Spyre describes them rightly to several
-    cores only if they tile the image."""
+    """Gives the mean of each window, by `avgpoolfwd` where that applies.
+
+    That takes windows over two dims of 16-bit data. Torch-Spyre describes them rightly to several
+    cores only if they tile the image.
+    """
     tiles = all(1 < window.taps == window.stride for window in windows)
     if len(windows) == 2 and tiles and x.format is not F32:
         outer = [Loop(size) for size in x.shape[:-2]]

@@ -40,7 +40,7 @@ class Cover(NamedTuple):
         return cls(quotient(at, size), quotient(at + (count - 1), size), most, tiles)
 
     def spread(self, x: Tensor, dim: int) -> Tensor:
-        """A dim of windows, counted from the end, as two: the elements, and the windows of each."""
+        """Replaces a dim of windows by two: the elements, and the windows that cover each."""
         dim, size = x.dim(dim), self.first.shape[0]
         before, count, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
         if self.tiles:
@@ -52,7 +52,7 @@ class Cover(NamedTuple):
 
 
 def _of_means(grad: Tensor, covers: Sequence[Cover], divisors: Sequence[Tensor]) -> Tensor:
-    """For each dim, `divisors` has the length by which each window's sum was divided."""
+    """Gives the gradient of average pooling. `divisors` has each window's length in each dim."""
     for dim, (cover, divisor) in enumerate(zip(covers, divisors, strict=True), -len(covers)):
         share = (1 / divisor.to(FLOAT32)).to(grad.dtype).reshape(divisor.shape + (1,) * (-1 - dim))
         grad = reduce("sum", cover.spread(grad * share, dim), [dim]).select(dim, 0)
@@ -60,6 +60,7 @@ def _of_means(grad: Tensor, covers: Sequence[Cover], divisors: Sequence[Tensor])
 
 
 def _of_maxima(grad: Tensor, x: Tensor, indices: Tensor, covers: Sequence[Cover]) -> Tensor:
+    """Gives each element the gradients of the windows whose maximum it was."""
     rank, indices = len(covers), indices.to(FLOAT32)
     for dim, cover in enumerate(covers, -rank):
         grad, indices = cover.spread(grad, dim), cover.spread(indices, dim)

@@ -27,7 +27,7 @@ def _hosted(args: Sequence[object]) -> list[object]:
 
 
 def _picking(name: str) -> None:
-    """An op whose result has elements of its first argument."""
+    """Registers an op whose result has only elements of its first argument."""
 
     @rule(name)
     def lower(x: Tensor, *args: object, out: Slot) -> Tensor:
@@ -43,7 +43,7 @@ def placed(
     after: Sequence[object],
     out: Slot,
 ) -> Tensor:
-    """An op that replaces some elements of `x`. Its other arguments stand around the source."""
+    """Lowers `name(x, *before, source, *after)`, which replaces some elements of `x`."""
     if 0 in source.shape:
         return x.expand(out.shape)
     numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
@@ -81,7 +81,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int, *, out: Slot) -> Tensor:
 def _nearest(name: str) -> None:
     @rule(name)
     def lower(x: Tensor, *args: object, out: Slot) -> Tensor:
-        """Dim by dim, so that whole rows move at once.
+        """Gathers along one dim after another, so that whole rows move at once.
 
         PyTorch picks its kernel, and with it the rounding of positions, by the whole shape.
         """

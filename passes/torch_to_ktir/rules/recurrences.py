@@ -24,9 +24,10 @@ Tensors = Sequence[Tensor]
 def _scan(
     step: Callable[..., Tensors], states: Tensors, xs: Tensors, ys: Tensors, backwards: bool = False
 ) -> list[Tensor]:
-    """`step(*states, *rows of xs)` gives the next states and a row of each of `ys`.
+    """Runs `step` over the rows of `xs`, and gives the last states and then the filled `ys`.
 
-    This gives the last states and then the `ys`, of which it takes only shapes and dtypes.
+    `step(*states, *rows of xs)` gives the next states and a row of each of `ys`. Of the `ys` that
+    are passed in, only the shapes and dtypes count.
     """
     length, count, way = xs[0].shape[0], len(states), -1 if backwards else 1
 
@@ -88,7 +89,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _in_whole_sticks(weight: Tensor, gates: int) -> Tensor:
-    """With rows of zeros after each gate's, so that the next one's results start a stick."""
+    """Adds rows of zeros after each gate's, so that the next gate's results start a stick."""
     size, rest = weight.shape[0] // gates, weight.shape[1:]
     if gates == 1 or not (extra := -size % (STICK_BYTES // 2)):
         return weight
@@ -104,7 +105,7 @@ def _in_whole_sticks(weight: Tensor, gates: int) -> Tensor:
 def _direction(
     kind: str, x: Tensor, states: Tensors, weights: Tensors, masks: Tensors, backwards: bool
 ) -> Tensors:
-    """The last states, and the output of each step of `x`, which is [steps, batch, features].
+    """Runs one layer one way over [steps, batch, features]. Gives the last states and outputs.
 
     If there is a mask, a sequence keeps its states through the steps at which that is false.
     """

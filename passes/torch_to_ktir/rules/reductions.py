@@ -29,12 +29,12 @@ _FLOAT16_MAX = 65504
 
 
 def dims_of(x: Tensor, dims: Dims) -> list[int]:
-    """The dims that an ATen argument names: all of them if it is absent or empty."""
+    """Lists the dims that an ATen argument names, which are all if it is absent or empty."""
     return [dims] if isinstance(dims, int) else list(dims or range(x.rank))
 
 
 def _reduction(opfunc: str, whole: str, along: str, dims: Reduction) -> None:
-    """Ops that reduce all dims, and ops that take the dims as their second argument."""
+    """Registers the op `whole`, which reduces all dims, and those `along`, which take the dims."""
     place = Place.POSITIONS if opfunc == "sum" else Place.INTEGERS
 
     @rule(*along.split(), dims=dims, place=place)
@@ -75,7 +75,10 @@ class Moments(NamedTuple):
 
 
 def _unit(x: Tensor, dims: Sequence[int], eps: float) -> Operand:
-    """Float32 holds any float16's square. Others are scaled down, or up if `eps` is too small."""
+    """Returns the power of two by which to scale `x`, so that float32 holds its squares.
+
+    Float16 needs none. Huge rows are scaled down, and tiny ones up unless `eps` would hide them.
+    """
     if x.dtype == FLOAT16 or x.builder.options.fast_math:
         return 1
     peak = reduce("max", absolute(x), dims).to(FLOAT32)
@@ -84,7 +87,10 @@ def _unit(x: Tensor, dims: Sequence[int], eps: float) -> Operand:
 
 
 def moments(x: Tensor, dims: Sequence[int], eps: float = 0, centre: bool = True) -> Moments:
-    """In float32. Without `centre` they are taken about zero."""
+    """Gives the mean and variance, in float32 unless `fast_math`.
+
+    Without `centre`, the variance is taken about zero.
+    """
     unit = _unit(x, dims, eps)
     scaled = x.precise() * unit
     mean = reduce("mean", scaled, dims)
@@ -131,12 +137,12 @@ declare("var_mean", dims=Reduction(every_dim))
 
 
 def lowest(x: Tensor) -> float:
-    """The least value that is not -inf. In DL16, anything near the end of the range is -inf."""
+    """Returns the least value that is not -inf. In DL16, all near the end of the range is -inf."""
     return max(float(limits_of(x.dtype).min), -(2.0**32) if x.format is DL16 else -inf)
 
 
 def softmax_terms(x: Tensor, dim: int, floor: Operand | None = None) -> tuple[Tensor, Tensor]:
-    """The exponentials of `x` less its maximum, and their sum.
+    """Gives the exponentials of `x` less its maximum, and their sum.
 
     With a `floor` for the maximum, a row that is all -inf gets exponentials of 0 and a sum of 1.
     """
@@ -165,7 +171,7 @@ def safe_softmax(x: Tensor, dim: int, _: object, *, out: Slot) -> Tensor:
 
 @rule("log_softmax.int", "_log_softmax", dims=Along(argument(1), -inf))
 def log_softmax(x: Tensor, dim: int, _: object, *, out: Slot) -> Tensor:
-    """In 16 bits a sum near 1 would round the loss of a confident guess to 0."""
+    """Works in float32, since a 16-bit sum near 1 would round a confident guess's loss to 0."""
     x = x.to(out.dtype).precise()
     shifted = x - reduce("max", x, [dim])
     return shifted - log(reduce("sum", exp(shifted), [dim]))

@@ -30,7 +30,7 @@ _LARGEST = float(limits_of(FLOAT32).max)
 
 
 def in_float32(*operands: Operand) -> list[Tensor]:
-    """Tensors and numbers alike, for a formula whose steps would lose too much in 16 bits."""
+    """Makes float32 tensors of tensors and numbers, for a formula that 16 bits would spoil."""
     like = next(x for x in operands if isinstance(x, Tensor))
     return [x.to(FLOAT32) if isinstance(x, Tensor) else like.full((), x, FLOAT32) for x in operands]
 
@@ -109,7 +109,7 @@ def to_decimals(x: Tensor, decimals: int) -> Tensor:
 
 @rule("fmod.Tensor", "fmod.Scalar", "prims.fmod", dims=Quotient())
 def fmod(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
-    """Long division, with digits so short that float32 holds their products with the divisor."""
+    """Does long division, in digits so short that float32 holds their products with the divisor."""
     if out.dtype.itemsize > 2 or is_integral(out.dtype):
         raise NoLowering(f"the device has no format in which a remainder of {out.dtype} is exact")
     numbers = [
@@ -144,7 +144,7 @@ def remainder(dividend: Operand, divisor: Operand, *, out: Slot) -> Tensor:
 
 
 def _whole_quotient(dividend: Operand, divisor: Operand) -> Tensor | None:
-    """`dividend // divisor`, for small integers and a positive number."""
+    """Gives `dividend // divisor` for small integers and a positive number, or else None."""
     if not isinstance(dividend, Tensor) or not is_integral(dividend.dtype):
         return None
     found = range_of(dividend)
@@ -157,13 +157,16 @@ def _whole_quotient(dividend: Operand, divisor: Operand) -> Tensor | None:
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Veltkamp's split of a float32 into two of 12 bits, whose products are exact."""
+    """Splits a float32 into two of 12 bits, whose products are exact. The method is Veltkamp's."""
     high = x * 4097 - (x * 4097 - x)
     return high, x - high
 
 
 def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """1 // 0.1 is 9, though 1 / 0.1 rounds to 10. The sign of the exact remainder tells."""
+    """Gives `a // b`, which is less than `floor(a / b)` if the division has rounded up.
+
+    1 // 0.1 is 9, though 1 / 0.1 rounds to 10. The sign of the exact remainder shows such a case.
+    """
     whole = floor(a / b)
     scale = where(absolute(b) > 1, 2.0**-40, b.full((), 2.0**40))  # away from both ends
     (w1, w2), (b1, b2), product = _halves(whole), _halves(b * scale), whole * (b * scale)

@@ -34,7 +34,11 @@ def _factors(x: Tensor, out: Slot) -> Tensor:
 
 
 def _scan(combine: Combine, x: Tensor, dim: int) -> Tensor:
-    """Each step combines an element with the one as far back as it has already covered."""
+    """Gives the running totals along a dim.
+
+    Each step combines an element with the one 1, 2, 4 and so on before it, and so doubles the run
+    that the element covers. Wide rows take a time loop instead, which passes over them just once.
+    """
     size, covered = x.shape[dim] if x.rank else 1, 1
     if size in LOOPED and x.view.distinct >= LEAST_ROW * size and not is_integral(x.dtype):
         return _scan_in_time(combine, x, dim)

@@ -33,7 +33,7 @@ _BAG_MODES = ("sum", "mean", "amax")
 
 
 def _reduced(x: Tensor, index: Tensor, rows: Tensor, name: str, with_own: bool = True) -> Tensor:
-    """`accumulate`, by PyTorch's name for the reduction."""
+    """Does `accumulate` by PyTorch's name for a reduction. `with_own` is its `include_self`."""
     how = _REDUCTIONS[name]
     if (name == "mean" or how is PRODUCT) and is_integral(x.dtype):
         raise NoLowering(f"the device has no scatter that takes the {name} of {x.dtype}")
@@ -51,7 +51,7 @@ def _reduced(x: Tensor, index: Tensor, rows: Tensor, name: str, with_own: bool =
 def _scatter(
     x: Tensor, dim: int, index: Tensor, source: Operand, name: str = "", with_own: bool = True
 ) -> Tensor:
-    """Only the corner of each tensor that the index covers takes part."""
+    """Scatters into the corner of `x` that the index covers, with the reduction `name` if any."""
     if 0 in index.shape:
         return x
     base, index, dim = ranked(x), ranked(index), x.dim(dim)
@@ -68,7 +68,7 @@ def _scatter(
 
 
 def _overwritten(x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-    """`x[index[j, k], k] = rows[j, k]`. Of several rows for one place, the last wins."""
+    """Gives `x` after `x[index[j, k], k] = rows[j, k]`. Of several for one place, the last wins."""
     size, count = x.shape[0], index.shape[0]
     index = checked(index, size)
     if min(size, count) > FEW:
@@ -151,7 +151,7 @@ def embedding_gradient(
 
 
 def _bag_length(offsets: Tensor, count: int, bags: int) -> int | None:
-    """The length that all bags share, if the offsets are an `arange`."""
+    """Returns the length that all bags share, if the offsets are an `arange`."""
     source, length = offsets.host and offsets.host.source, count // bags
     if isinstance(source, HostWork) and source.call.name == "aten.arange.start_step":
         start, _, step = source.call.args[:3]
@@ -195,7 +195,7 @@ def embedding_bag(
 
 
 def _bag_numbers(offsets: Tensor, count: int) -> Tensor:
-    """The bag of each index. Offsets must start at 0, never fall, and stay within the list."""
+    """Gives the bag of each index. Offsets must start at 0, never fall, and stay in the list."""
     steps = offsets.shape[0] - 1
     checked(offsets.slice(0, 0, 1), 1)
     checked(offsets, count + 1)

@@ -29,7 +29,7 @@ def _positions(x: Tensor, dim: int) -> Tensor:
 
 
 def _first_at(x: Tensor, best: Tensor, positions: Tensor, dim: int) -> Tensor:
-    """The least position at which `x` holds `best`. As in PyTorch, NaN beats any number."""
+    """Gives the least position at which `x` holds `best`. As in PyTorch, NaN beats any number."""
     holds = maximum(equal(x, best), isnan(x))
     return reduce("min", where(holds, positions, x.shape[dim] - 1), [dim])
 
@@ -60,7 +60,7 @@ _extreme("min", inf)
 
 @rule("topk", dims=Along(argument(2)))
 def topk(x: Tensor, k: int, dim: int, largest: bool, _: bool, *, out: Slot) -> list[Tensor]:
-    """`k` rounds, each of which takes the best element that is left."""
+    """Makes `k` rounds, each of which takes the best element that is left."""
     if k > _MAX_ROUNDS:
         raise NoLowering(f"it would take {k} rounds, and the limit is {_MAX_ROUNDS}")
     x = x if x.rank else x.reshape([1])

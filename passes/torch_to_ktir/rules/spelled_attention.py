@@ -37,7 +37,7 @@ class _Step(NamedTuple):
 
 
 def _source(x: Tensor) -> tuple[Tensor, str, tuple[Any, ...]]:
-    """A tensor and the op that makes it, looking through casts and through merged batch dims."""
+    """Traces a tensor back through casts and merged batch dims, and gives it with its op."""
     name, args = x.producer or ("aten.", ())
     stem, first = name.split(".")[1], next(leaves(args, Tensor), x)
     is_alike = first.shape[-2:] == x.shape[-2:] and prod(first.shape) == prod(x.shape)
@@ -116,7 +116,10 @@ def _hides_for_good(change: Change) -> bool:
 
 
 def _hides_by(change: Change, test: Tensor) -> bool:
-    """A bucket hides its padding from the softmax, and then clears it for the product as well."""
+    """Tells whether a change hides the scores by this very test.
+
+    A bucket hides its padding from the softmax, and then clears it for the product as well.
+    """
     own = change.operands[0].host if _hides_for_good(change) else None
     return own is not None and own is test.host
 
@@ -134,6 +137,7 @@ def _take_masks(steps: list[_Step], shape: Shape) -> tuple[Band, list[Change]]:
 
 
 def spelled_out(weights: Tensor, value: Tensor, *, out: Slot) -> Tensor | None:
+    """Lowers `softmax(changes(query @ key)) @ value` as one `ktir.attention`, if it matches."""
     softmax, stem, args = _source(weights)
     cleared = None
     if stem == "where" and number_in(args[2]) == 0 and args[1].shape == softmax.shape:

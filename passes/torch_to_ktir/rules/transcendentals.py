@@ -133,7 +133,7 @@ def hypot(a: Operand, b: Operand) -> Tensor:
 
 
 def slope(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The smaller magnitude over the larger, and the larger."""
+    """Gives the smaller magnitude divided by the larger, and the larger."""
     shorter, longer = (pick(absolute(a), absolute(b)) for pick in (minimum, maximum))
     return where(equal(shorter, longer), longer > 0, shorter / longer), longer
 
@@ -142,7 +142,7 @@ def slope(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _half_exp(x: Tensor) -> Tensor:
-    """exp(x) / 2, even where exp(x) overflows."""
+    """Gives exp(x) / 2, even where exp(x) overflows."""
     root = exp(x * 0.5)
     return root * 0.5 * root
 

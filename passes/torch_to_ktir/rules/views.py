@@ -50,7 +50,11 @@ def same(x: Tensor, *_: object) -> Tensor:
 
 @rule("ktir::after", dims=After(), place=Place.DEVICE)
 def after(x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
-    """Only data orders the ops of a plan, so the first element of each chooses `x` or `x`."""
+    """Gives `x`, but only once the `earlier` tensors have been computed.
+
+    Only data orders the ops of a plan. So the result is `where(test, x, x)`, with a test that reads
+    the first element of each tensor.
+    """
     test = x.full((), 0, FLOAT32)
     for each in x, *earlier:
         for dim in range(each.rank):
@@ -187,7 +191,7 @@ def repeat_interleave(x: Tensor, count: int, dim: int | None, _: object, *, out:
 
 
 def _filled(names: str, dims: Dims, position: int | None = None, number: float = 0) -> None:
-    """Ops that give a constant: `number`, or their argument at `position`."""
+    """Registers ops that give a constant, which is `number` or their argument at `position`."""
 
     @rule(*names.split(), lazy=True, dims=dims)
     def constant(*args: float, out: Slot, builder: Builder) -> Tensor:
