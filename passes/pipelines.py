@@ -28,8 +28,11 @@ PIPELINES = {
 
 
 def passes_to(module: ir.Operation, end: str) -> Iterator[list[PipelineStep]]:
-    """The passes that take a module to a stage, in batches. Run each before asking for the next:
-    `ktir-plan` comes first once there is a graph, and it may change the module's planner."""
+    """Yields, in batches, the passes that take a module to the stage `end`.
+
+    Run each batch before asking for the next. `ktir-plan` is a batch of its own, because it may
+    change the module's planner, and so the passes that follow.
+    """
     for stage in STAGES[STAGES.index(stage_of(module)) + 1 : STAGES.index(end) + 1]:
         if stage == "sticks":
             yield parse_pipeline("ktir-plan")

@@ -67,6 +67,8 @@ class _Run(NamedTuple):
 
 
 class _Finder:
+    """Finds the groups of equal runs among the ops of `main`."""
+
     def __init__(self, function: AtenFunction, options: Options) -> None:
         self._calls, self._given = function.calls, set(function.arguments)
         self._reads = [list(leaves(call.args, Slot)) for call in self._calls]
@@ -77,7 +79,7 @@ class _Finder:
 
         @cache
         def settings(path: str) -> Hashable:
-            """A layer that an option picks out by its path is compiled apart from the others."""
+            """Tells which options apply to a path, since layers that differ in them differ."""
             pins = (fnmatchcase(path, pattern) for pattern, _ in options.splits)
             return *pins, *(is_within(path, pattern) for pattern in options.quantize_exclude)
 
@@ -88,7 +90,11 @@ class _Finder:
         ]
 
     def groups(self) -> list[list[_Run]]:
-        """Looks at the modules from the outermost in, and goes into those that are not repeated."""
+        """Returns the groups of runs that are each to become one layer.
+
+        The search starts with the whole model, and goes one level of modules deeper in each round.
+        It does not look inside a run that has joined a group, so layers are as large as possible.
+        """
         found, pending, depth = [], [range(len(self._calls))], 0
         while pending:
             pieces = [piece for each in pending for piece in self._periods(each)]
@@ -139,6 +145,7 @@ class _Finder:
         return AtenFunction(arguments, calls, results)
 
     def _pays(self, group: Sequence[_Run]) -> bool:
+        """Tells whether a group may become a layer, and is worth its traffic through LPDDR5."""
         arguments, calls, results, _ = group[-1].function
         if any(map(is_random, calls)) or not any(map(macs_of, calls)):
             return False
@@ -152,7 +159,7 @@ def _bytes(slots: Sequence[Slot]) -> int:
 
 
 def _kind(call: Call) -> Hashable:
-    """All that a call says, apart from which tensors it reads. `repr` tells 1 from 1.0."""
+    """Returns all that a call says, apart from which tensors it reads. `repr` tells 1 from 1.0."""
     constants = repr(
         substitute(call.args, Slot, lambda x: x.literal is None or x.literal.tobytes())
     )
@@ -162,7 +169,7 @@ def _kind(call: Call) -> Hashable:
 
 
 def _wiring(function: AtenFunction) -> Hashable:
-    """Which tensor each call reads and each result is, and the types of those from outside."""
+    """Describes which tensor each call reads and each result is, and the arguments' types."""
     made = (slot for call in function.calls for slot in call.results)
     numbers = {slot: n for n, slot in enumerate([*function.arguments, *made])}
     read = [*leaves(tuple(call.args for call in function.calls), Slot), *function.results]
@@ -203,7 +210,7 @@ def _fill(built: ir.Operation, function: AtenFunction) -> None:
 
 
 def _location(run: _Run) -> ir.Location:
-    """The run's module, at the lines of its first op."""
+    """Returns a location with the path of the run's module, and the lines of its first op."""
     first = run.function.calls[0].location
     lines = first.child_loc if isinstance(first, ir.NameLoc) else first
     return ir.Location.name(run.path, lines) if run.path else lines

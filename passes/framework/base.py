@@ -19,9 +19,9 @@ class Pass(ABC):
 
     name: ClassVar[str]
     accepts: ClassVar[tuple[str, ...]] = ()
-    """The stages that it runs on; any, if empty."""
+    """The stages that the pass runs on. If there are none, it runs on any."""
     produces: ClassVar[str | None] = None
-    """The stage that it completes, if it does."""
+    """The stage that the module has reached after the pass, if that is a new one."""
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

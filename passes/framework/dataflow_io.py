@@ -87,12 +87,14 @@ class Gathered:
         self._pin_splits()
 
     def _gather(self, holder: ir.Operation, function: Function) -> None:
+        """Adds a function's device ops and exits to the dataflow."""
         self._functions[function], is_open = holder, False
         for op in ops_in(holder):
             if isinstance(op.opview, ComputeOp | KernelOp | TimeLoopOp):
                 self._gather_device(op, function, None, None)
                 is_open = True
                 continue
+            # Host work after device ops ends a phase. New ops of that phase are built before it.
             returns = function is not MAIN and op.name == "func.return"
             if is_open or returns or op in self._calls:
                 self._phase_ends.append(op)
@@ -184,7 +186,10 @@ class Gathered:
             )
 
     def store(self) -> None:
-        """Regions stay as they are, unless ops have been added, moved or tiled anew."""
+        """Writes the dataflow back to the IR.
+
+        Time loops and kernels are built anew only if ops have been added, moved or tiled anew.
+        """
         flow, values = self.flow, list(self.flow.values())
         stays = [node.source for node in flow.nodes if not node.is_new]
         moved = len(stays) < len(flow.nodes) or stays != self._order
@@ -200,6 +205,7 @@ class Gathered:
             refresh_type(layer)
 
     def _rebuild(self, values: list[Value], moved: bool) -> None:
+        """Dissolves every time loop and kernel, stores the flat ops, and encloses them again."""
         flow, notes = self.flow, dict(enumerate(map(foreign_attributes, self._groups)))
         kernels = [self._kernels.get(node.source) for node in flow.nodes]
         for group in self._groups:
@@ -257,7 +263,7 @@ class Gathered:
 
 
 def _tilings(flow: Dataflow) -> list[tuple[int, int] | None]:
-    """For each op that is tiled, its time loop and the trips of that."""
+    """Lists for each op the time loop that tiles it and that loop's trips, or else None."""
     return [None if n.tiling is None else (n.tiling, n.geometry.fold.trips) for n in flow.nodes]
 
 
@@ -293,7 +299,11 @@ def _enclose_in_loops(
 
 
 def _require_isolated(loop: ir.Operation) -> None:
-    """The planner has one `Value` for a block argument and for what the loop is given."""
+    """Raises if a value that a time loop carries is still read in or after the loop.
+
+    The planner has one `Value` for a block argument and for what the loop is given, so it could not
+    tell the two apart.
+    """
     for initial in loop.operands:
         is_local = block_of(initial) == loop.block
         readers = [outermost(user, loop.block) for user in users(initial) if is_local]
@@ -315,7 +325,7 @@ def _literal(contents: Array) -> ir.Value:
 
 @contextmanager
 def editing(module: ir.Operation) -> Iterator[Dataflow]:
-    """The module's dataflow, which is written back if the block succeeds."""
+    """Yields the module's dataflow, and writes it back if the block succeeds."""
     gathered = Gathered(module)
     try:
         yield gathered.flow

@@ -63,7 +63,7 @@ def origin_of(handle: ir.Value) -> Origin:
 
 
 def node_of(op: ir.Operation, read: Callable[[ir.Value], Value] = value_of) -> Node:
-    """`read` finds the value behind each operand."""
+    """Reads a device op as a `Node`. `read` finds the `Value` behind each operand."""
     compute, (operands, into), attributes = read_compute(op), operands_of(op), op.attributes
     node = Node(compute, list(map(read, operands)), value_of(op.result), into and read(into))
     node.source, node.is_new = op, False
@@ -77,7 +77,7 @@ def node_of(op: ir.Operation, read: Callable[[ir.Value], Value] = value_of) -> N
 
 
 def pins_of(node: Node, options: Options) -> list[tuple[str, tuple[int, ...]]]:
-    """The pinned splits whose patterns match a matmul's module. The first one counts."""
+    """Lists the pinned splits whose patterns match a matmul's module. The first one counts."""
     opfunc = node.compute.opfunc
     if not options.splits or opfunc.kind is not Kind.CONTRACTION or opfunc.windowed:
         return []

@@ -34,7 +34,7 @@ class Pattern(Pass):
 
     @staticmethod
     def inputs_of(value: ir.Value, opfunc: str) -> list[ir.Value]:
-        """If `value[i, j]` is `opfunc(a[i, j], b[i, j])`, with no view, `[a, b]`. Else `[]`."""
+        """Returns `[a, b]` if `value[i, j]` is `opfunc(a[i, j], b[i, j])`, and otherwise `[]`."""
         op = producer(value)
         if op is None or op.compute.opfunc is not _pointwise(opfunc):
             return []
@@ -104,7 +104,7 @@ def _pointwise(name: str) -> OpFunc:
 
 
 def producer(value: ir.Value) -> ComputeOp | None:
-    """The device op that makes a value, if one does so directly."""
+    """Returns the `ktir.compute` whose result a value is, or None if it comes from another op."""
     return value.owner if isinstance(value.owner, ComputeOp) else None
 
 

@@ -43,7 +43,7 @@ _FOLDERS = {
     "memory": ("ktir-plan-lx", "ktir-form-kernels", "ktir-hoist-copies", "ktir-allocate"),
 }
 BUILT_IN = {name: folder for folder, names in _FOLDERS.items() for name in names}
-"""Each has a module of its name, which is imported on first use so that `ktir-opt` starts fast."""
+"""The folder of each built-in pass, which is imported on first use so `ktir-opt` starts fast."""
 
 _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
@@ -56,12 +56,12 @@ def find_pass(name: str) -> type[Pass] | None:
 
 
 def all_passes() -> list[type[Pass]]:
-    """The built-in passes, folder by folder, and then any others."""
+    """Lists the built-in passes, folder by folder, and then any others."""
     return [found for name in dict.fromkeys([*BUILT_IN, *PASSES]) if (found := find_pass(name))]
 
 
 def options_of_pass(kind: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
-    """A pass's options, by the names that they have in a pipeline."""
+    """Returns a pass's options, by the names that they have in a pipeline."""
     fields: Any = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     return {field.name.replace("_", "-"): field for field in fields}
 
@@ -86,7 +86,7 @@ def parse_pipeline(text: str) -> list[PipelineStep]:
 
 
 def spelling(step: PipelineStep) -> str:
-    """The pipeline text that `parse_pipeline` turns back into this step."""
+    """Returns the pipeline text that `parse_pipeline` turns back into this step."""
     if isinstance(step, str):
         return step
     values = {key: getattr(step, field.name) for key, field in options_of_pass(type(step)).items()}

@@ -1,4 +1,7 @@
-"""The blocks of attention's scores that a band leaves."""
+"""Cutting attention's scores into tiles of queries and blocks of keys, within a band.
+
+A band is the diagonals of the scores that a mask leaves visible. A block outside it is skipped.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -20,7 +23,7 @@ class Blocks(NamedTuple):
     size: int
     trips: int
     band: Band
-    """It counts from the tile's first query and from `start`. A limit that cuts no block is far."""
+    """The band, counted from the tile's first query and `start`. An edge that hides none is FAR."""
 
 
 class Tiles(NamedTuple):
@@ -51,7 +54,10 @@ def tiles_of(band: Band, queries: int, keys: int, height: int, widths: Widths) -
 
 
 def _blocks(band: Band, first: int, size: int, keys: int, widths: Widths) -> tuple[Blocks, ...]:
-    """Lists the blocks that a tile of queries sees, in whole sticks. The first is a lone one."""
+    """Lists the blocks that `size` queries from `first` see, in whole sticks.
+
+    The first entry has just one trip, since it starts the sums that the others add to.
+    """
     last = first + size - 1
     start = min(max(first + band.low, 0), keys - 1) // LANES * LANES
     stop = min(round_up(max(last + band.high + 1, start + 1), LANES), keys)
@@ -62,6 +68,7 @@ def _blocks(band: Band, first: int, size: int, keys: int, widths: Widths) -> tup
     runs = []
     for low, high in ((low, high) for low, high in spans if low < high):
         width = widths[(low, high) == (begin, end)]
+        # This is the fewest blocks of at most `width` keys, made about equal in size.
         even = min(round_up(-(-(high - low) // -(-(high - low) // width)), LANES), high - low)
         count, rest = divmod(high - low, even)
         runs += [(low, even, count), *([(high - rest, rest, 1)] if rest else [])]

@@ -33,9 +33,9 @@ from ktir.passes.torch_to_ktir.values import Computed
 MAX_WIDTH = 1024
 """DL16 holds each integer up to this, so the device can compare positions within a block."""
 LX_SHARE = 3
-"""A block of scores takes this part of LX, which leaves room for its mask, queries and sums."""
+"""A block of scores takes one part in this many of LX. Its mask, queries and sums need the rest."""
 BANDS = 16
-"""A tile has this part of the queries that a key meets, and so wastes about as much."""
+"""A tile's height is one part in this many of a band's width. About that share of it is wasted."""
 NARROW = 2 * LANES
 SHORT_SUM = 8
 """More blocks are summed in two levels, so that no total is rounded much more often than this."""
@@ -46,7 +46,7 @@ Narrow = Callable[[Tensor], Tensor]
 
 
 def pays(a: Scores) -> bool:
-    """Whether blocks pay. With few queries, the scores are smaller than the keys anyway."""
+    """Tells whether blocks pay. With few queries, the scores are smaller than the keys anyway."""
     (*_, queries, keys), (rows, width) = a.shape, _block(a)
     if a.key.view.distinct >= 2 * prod(a.shape):
         return False
@@ -78,8 +78,8 @@ def _block(a: Scores) -> tuple[int, int]:
 def _is_narrowly_long(a: Scores) -> bool:
     """Whether the scores overflow LX, although a narrow block of all their rows fits.
 
-    With no loop over rows, the queries and the result need not pass through LPDDR5. So that
-    each row's numbers leave room for that, queries and not keys then lie along the sticks.
+    With no loop over rows, the queries and the result need not pass through LPDDR5. The queries
+    then lie along the sticks, so that each row's top and total do not take a stick each.
     """
     (*heads, queries, keys), (rows, width) = a.shape, _block(a)
     has_own_keys = a.key.view.distinct == prod(heads) * prod(a.key.shape[-2:])
@@ -144,7 +144,7 @@ def _leaves_room(a: Scores) -> bool:
 
 
 def _with_scaled_scores(a: Scores) -> list[Tensor]:
-    """Float32 attention on the matrix unit. Its operands are scaled once, ahead of the loops."""
+    """Runs float32 attention on the matrix unit, with operands scaled ahead of the loops."""
     (query, of_queries), (key, of_keys) = _in_range(a.query, -1), _in_range(a.key, -1)
     scales = (Change("mul", (x,)) for x in (of_queries * a.scale, of_keys.transpose()))
     changes = (WIDEN, *scales, *a.changes)
@@ -152,7 +152,7 @@ def _with_scaled_scores(a: Scores) -> list[Tensor]:
 
 
 def _with_scaled_values(a: Scores) -> list[Tensor]:
-    """The sums are carried in DL16, which has less range than bfloat16 and float32."""
+    """Scales the values into the range of DL16, which carries the sums, and the result back."""
     value, scales = _in_range(a.value, -2)
     result, logs = blockwise(replace(a, value=value))
     return [result.to(FLOAT32) * scales, logs]
@@ -177,6 +177,11 @@ def _on_device(a: Scores) -> Scores:
 
 
 def _tile(a: Scores, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) -> list[Tensor]:
+    """Takes one tile of queries through its blocks of keys, and writes its rows of the results.
+
+    `heads` cuts the present trip's heads out of a tensor.
+    """
+
     def rows(x: Tensor) -> Tensor:
         return trip.slice(heads(x), -2, tiles.size, tiles.start)
 
@@ -207,6 +212,7 @@ def _tile(a: Scores, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) 
     state = absorb(first, _ONCE)
     for blocks in others:
         if blocks.trips > SHORT_SUM and blocks.band == Band():
+            # A long run is summed in groups, such as 25 blocks in 5 groups of 5, to round less.
             size = isqrt(blocks.trips - 1) + 1
             grouped = blocks._replace(trips=blocks.trips // size * size)
             state = repeat(blocks.trips // size, partial(absorb_group, grouped), *state)
@@ -221,16 +227,17 @@ def _tile(a: Scores, heads: Narrow, tiles: Tiles, trip: Trip, *results: Tensor) 
 
 
 def _copy_single_head(part: Tensor, whole: Tensor) -> Tensor:
-    """The matrix unit cannot pick one head out of several, so that head is copied, once."""
+    """Copies one head that is picked out of several, since the matrix unit cannot pick it."""
     picks = any(whole.view.moves(n) and not part.view.moves(n) for n in range(whole.rank))
     return part.compact().dense().expand(part.shape) if picks else part
 
 
 def _settle_sticks(builder: Builder, start: int, rows: int, crosswise: bool) -> None:
-    """Rows lie along sticks, and each row's one number has a stick to itself.
+    """Chooses the sticks of a tile's ops, which are the builder's steps from `start`.
 
-    That is how a reduction leaves it and a broadcast wants it. In LX the room costs little,
-    whereas packing such numbers goes by way of LPDDR5.
+    Rows of scores lie along sticks, and each row's top and total have a stick to themselves. That
+    is how a reduction leaves them and a broadcast wants them. In LX the room costs little, whereas
+    packing such numbers goes by way of LPDDR5. With `crosswise`, queries lie along the sticks.
     """
     for step in (step for step in builder.steps[start:] if isinstance(step, Computed)):
         kind, loops = step.compute.opfunc.kind, len(step.compute.sizes)
@@ -247,7 +254,10 @@ def _settle_sticks(builder: Builder, start: int, rows: int, crosswise: bool) -> 
 
 
 def _within_band(scores: Tensor, blocks: Blocks, trip: Trip) -> Tensor:
-    """The device makes the mask, from the first and last key that each row sees in each block."""
+    """Hides the scores outside the band.
+
+    The device makes the mask, from the first and the last key that each row sees in each block.
+    """
     (height, width), (low, high) = scores.shape[-2:], blocks.band
     columns = arange(scores, 0, width).to(FLOAT16)
     starts = arange(scores, 0, blocks.trips * width, width).reshape((blocks.trips, 1, 1))
@@ -281,8 +291,11 @@ def _merged(before: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _exp_less(x: Tensor, top: Tensor, dtype: DType) -> Tensor:
-    """`exp(x - top)`, to weigh values of this dtype. For 16-bit ones it is in DL16, as are the sums
-    that follow from it. What overflows float16 gives 0 anyway."""
+    """Gives `exp(x - top)`, with which to weigh values of this dtype.
+
+    For 16-bit values it is in DL16, as are the sums that follow from it. A difference that
+    overflows float16 does no harm, since its exponential is 0 anyway.
+    """
     if dtype == FLOAT32:
         return exp(x - top)
     if x.dtype == FLOAT32:

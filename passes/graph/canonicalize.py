@@ -30,7 +30,7 @@ class Canonicalize(Pattern):
 
 
 def _moved_by(op: ComputeOp) -> ir.Value | None:
-    """The tensor that an op gives back whole, with each element in its place."""
+    """Returns the operand that an op gives back whole, with each element in its place, if any."""
     compute, source = op.compute, op.operands[0]
     if compute.opfunc not in (IDENTITY, RESTICKIFY) or len(op.operands) > 1:
         return None

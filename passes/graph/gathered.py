@@ -24,7 +24,7 @@ from ktir.planning.folds.splits import largest_divisor
 DEPTH = 2
 """How many of the ops that lead to keys and values are looked at: a gather, and a scale."""
 LX_SHARE = 3
-"""One trip's keys take this part of LX, which leaves room to lay them out anew, and for values."""
+"""A trip's keys take one part in this many of LX. Their relayout and the values need the rest."""
 
 Attend = Callable[[Scores], Tensor]
 
@@ -46,7 +46,10 @@ def applies(a: Scores) -> bool:
 
 
 def attend_in_lx(a: Scores, attend: Attend, choices: Mapping[Computed, Choice]) -> Tensor:
-    """`choices` has the sticks that are settled for the gathers."""
+    """Gives attention's result, in a form that keeps the gathered rows in LX.
+
+    `attend` is the plain form. `choices` has the sticks that are settled for the gathers.
+    """
     (key, of_keys), (value, of_values) = _unscaled(a.key), _unscaled(a.value)
     query = a.query if of_keys is None else a.query * of_keys
     (key, before_keys), (value, before_values) = _whole_rows(key), _whole_rows(value)
@@ -81,7 +84,7 @@ def _whole_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def _by_sequences(a: Scores, attend: Attend, choices: Mapping[Computed, Choice]) -> Tensor:
-    """Each trip of a time loop gathers for a few sequences, and takes them to their results.
+    """Attends in a time loop, each trip of which gathers the rows of a few sequences.
 
     The planner's own loops would end at the softmax, and send all the scores through LPDDR5.
     """

@@ -84,5 +84,6 @@ def _replaces(value: ir.Value, argument: ir.Value) -> bool:
 
 
 def _outlives(old: ir.Value, writer: ir.OpView) -> bool:
+    """Tells whether a value is read by the op that overwrites it, or after that op."""
     reads = isinstance(writer, ComputeOp) and old in operands_of(writer)[0]
     return reads or is_read_after(old, writer)

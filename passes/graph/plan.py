@@ -65,6 +65,7 @@ def _choices(graph: Dataflow, target: Target, joint: bool) -> list[Choice]:
 
 
 def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
+    """Writes each op's choice into the IR. With no choices, it selects the baseline planner."""
     if choices is None:
         store_settings(module, replace(options_of(module), planner="baseline"))
     else:
@@ -74,6 +75,7 @@ def _record(module: ir.Operation, choices: list[Choice] | None) -> None:
 
 
 def _time(module: ir.Operation, choices: list[Choice] | None) -> float:
+    """Plans a copy of the module with these choices, and returns its modelled time."""
     trial = module.clone(ip=False).operation
     _record(trial, choices)
     passes = PIPELINES[options_of(trial).planner]

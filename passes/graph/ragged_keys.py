@@ -21,9 +21,10 @@ from ktir.passes.torch_to_ktir.view import View
 
 
 def weighed(terms: Tensor, value: Tensor) -> Tensor:
-    """For a few queries, the last stick has a product of its own, so only it is cleared.
+    """Gives `terms @ value` for a few queries.
 
-    Values that are uploaded for this have zeros there already.
+    The last stick of keys has a product of its own, so that only it has to be cleared. Values that
+    are uploaded for this product have zeros there already.
     """
     whole, tail = value.shape[-2] // LANES * LANES, value.shape[-2] % LANES
     if not tail or isinstance(value.view.buffer, Upload):
@@ -36,10 +37,10 @@ def weighed(terms: Tensor, value: Tensor) -> Tensor:
 
 
 def in_whole_sticks(a: Scores) -> Iterator[Tensor]:
-    """For many queries, copies of the first key make up whole sticks. Gives the result, and then
-    the logsumexp.
+    """Yields the result and then the logsumexp, for many queries.
 
-    The copies change no maximum, their values are zeros, and a product keeps them out of the sum.
+    Copies of the first key make the keys up to whole sticks. The copies change no maximum,
+    their values are zeros, and a product keeps them out of the sum.
     They come first, so that cores may run past the last key: 32 then take 47 each of 1,500.
     """
     matrix, heads = [len(a.shape) - 2, len(a.shape) - 1], a.shape[:-2]
@@ -56,7 +57,7 @@ def in_whole_sticks(a: Scores) -> Iterator[Tensor]:
 
 
 def _lengthened(x: Tensor, count: int, repeats: bool) -> Tensor:
-    """Puts so many rows before those of some matrices: copies of the first row, or else zeros.
+    """Puts `count` rows before those of some matrices: copies of the first row, or else zeros.
 
     The result keeps the dims of the buffer if it can. The op that makes that buffer then writes
     straight into the longer one.

@@ -24,7 +24,7 @@ def product_pays(a: Scores, rows: int) -> bool:
 
 
 def sums_by_product(terms: Tensor) -> Tensor:
-    """Gives `[..., rows, 64]`."""
+    """Gives the sum of each row in every lane of a stick, as `[..., rows, 64]`."""
     shape = terms.shape[-1], LANES
     return times_constant(
         terms, (arange(terms, 0, prod(shape)) >= 0).to(terms.dtype).reshape(shape)
@@ -32,7 +32,7 @@ def sums_by_product(terms: Tensor) -> Tensor:
 
 
 def divided(sums: Tensor, total: Tensor) -> Tensor:
-    """`total` has each row's number once, or in every lane of a stick."""
+    """Divides each row by its `total`, which is there once or in every lane of a stick."""
     if total.shape[-1] == 1:
         return sums / total
     sticks = sums.reshape((*sums.shape[:-1], sums.shape[-1] // LANES, LANES))

@@ -68,7 +68,7 @@ class Reader:
         return self._hosts[value]
 
     def buffer(self, value: ir.Value, depth: int = 0) -> DeviceValue:
-        """Wraps a device tensor, and with it so many of the ops that lead to it."""
+        """Wraps a device tensor, with the ops that lead to it as far back as `depth`."""
         if (value, depth) not in self._buffers:
             self._buffers[value, depth] = buffer = self._wrapped(value, depth)
             self.values.setdefault(buffer, value)
@@ -158,7 +158,7 @@ def replace_ops(module: ir.Operation, kind: type[ir.OpView], lower: Lower) -> No
 
 
 class _Layer:
-    """A layer whose ops are replaced. It comes to take the results of its `SharedWork` too."""
+    """A layer whose ops are replaced. It gains an argument for each result of its `SharedWork`."""
 
     def __init__(
         self,

@@ -49,6 +49,7 @@ class TileAttention(Pass):
 
 
 def _spelled_out(op: ir.Operation, reader: Reader) -> Sequence[Tensor]:
+    """Picks the form for one `ktir.attention`, and gives its results in that form."""
     if len(op.results) == 1 and gathered.applies(paged := _read(op, reader, gathered.DEPTH)):
         made = ((gathered.gather_of(x), value.owner) for x, value in reader.values.items())
         plans = ((x, by.attributes) for x, by in made if x is not None)
@@ -70,7 +71,7 @@ def _spelled_out(op: ir.Operation, reader: Reader) -> Sequence[Tensor]:
 
 
 def _read(op: ir.Operation, reader: Reader, depth: int = 0) -> Scores:
-    """The keys and the values come with so many of the ops that lead to them."""
+    """Reads an op as `Scores`. The keys and values come with `depth` of the ops that make them."""
     attention, accesses = read_attention(op)
     buffers = (reader.buffer(x, depth * (n in (1, 2))) for n, x in enumerate(op.operands))
     views = (
@@ -125,7 +126,8 @@ def _at_once(a: Scores, weighed: Callable[[Tensor, Tensor], Tensor] = matmul) ->
         if product_pays(a, prod(a.shape[:-1])):
             divisor = sums_by_product(terms.wide())
             divisor = maximum(divisor, 1) if a.may_see_nothing else divisor
-        yield divided(weighed(terms.wide(), a.value), divisor)  # whichever has the shorter rows
+        # The result has shorter rows than the weights, so it is the cheaper one to divide.
+        yield divided(weighed(terms.wide(), a.value), divisor)
     else:
         yield matmul((terms / total).to(a.value.dtype), a.value)
     yield reduce("max", scores, [-1]) + log(total.to(FLOAT32))

@@ -97,6 +97,7 @@ def _build_op(nest: LoopNest, pointers: list[ir.Value], addresses: Addresses) ->
 
 
 def _generic(nest: LoopNest, inputs: list[ir.Value], addresses: Addresses) -> ir.Value:
+    """Builds the `linalg.generic` that computes one core's tile of the result, in float32."""
     geometry, shape = nest.geometry, shape_of(nest.result.element_axes)
     compute, monoid = geometry.compute, geometry.compute.opfunc.monoid
     lane = geometry.first.lane
@@ -139,7 +140,7 @@ def _lanes_of(pairs: ir.Value, shape: Shape) -> list[ir.Value]:
 
 
 def _saturated(number: Scalar, format: Format) -> Scalar:
-    """The casts of `arith` neither saturate nor, if they give integers, round."""
+    """Clamps and rounds a number for a narrow format, which the casts of `arith` do not do."""
     if format.limits is None:
         return number
     number = Math.minimum(Math.maximum(number, format.limits[0]), format.limits[1])

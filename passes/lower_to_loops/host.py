@@ -59,7 +59,10 @@ class HostLowering:
         self._function(self.schedule)
 
     def _layer(self, layer: Schedule) -> None:
-        """It takes a pointer for each argument. Its results are in those, so it returns nothing."""
+        """Rewrites a layer to take a pointer for each argument, and to return nothing.
+
+        Its results are in buffers that the caller passes, as `ktir-hoist-copies` has arranged.
+        """
         block, count = body(layer.function), len(layer.parameters)
         for buffer in layer.parameters:
             self.pointers[buffer] = block.add_argument(ir.IndexType.get(), layer.function.location)
@@ -134,7 +137,7 @@ class HostLowering:
         create(ExchangeOp, pointers, [], fields | foreign_attributes(step.op))
 
     def _group(self, group: Group, trips: tuple[ir.Value, ...]) -> None:
-        """`trips` has the counter of each time loop that is open."""
+        """Lowers a kernel's or a time loop's body. `trips` has the counter of each open loop."""
         for _, run in groupby(group.body, type):
             steps: list[Any] = list(run)
             if isinstance(steps[0], DeviceOp):
@@ -160,7 +163,7 @@ class HostLowering:
                     self._pointer(buffer)
 
     def _nests(self, ops: Sequence[DeviceOp]) -> Iterator[tuple[DeviceOp, LoopNest, list[Operand]]]:
-        """Each op's nest and operands. A product of two ops is one nest, under the second op."""
+        """Yields each op with its nest and operands. A product's two ops yield only the second."""
         pending = list(reversed(ops))
         while pending:
             op = pending.pop()

@@ -13,7 +13,8 @@ from ktir.support.memo import memoized
 class Axis(NamedTuple):
     """One digit of a loop's counter. A core takes `extent` steps of `step` iterations along it.
 
-    A loop along a stick has a digit for sticks and one for lanes, or more if they are dealt out.
+    A loop along a stick has a digit for sticks and one for lanes, so 256 float16 are 4 steps of 64
+    and 64 steps of 1. It has more digits if its elements are not in order, as when staggered.
     """
 
     loop: int
@@ -24,9 +25,9 @@ class Axis(NamedTuple):
 
 
 UNIT_AXIS = Axis(loop=-1, step=1, extent=1)
-"""Stands in where no loop does: under a scalar, and under an offset that no stride divides."""
+"""This axis stands in for a loop under a scalar, and under an offset that no stride divides."""
 BOTH_LANES = Axis(loop=-2, step=1, extent=2)
-"""Along a sparse stick that holds two values. It is the last axis of such an operand's tile."""
+"""This axis runs along a sparse stick that holds two values. It comes last in such a tile."""
 
 
 class Dim(NamedTuple):
@@ -96,6 +97,7 @@ def keeps_bits(geometry: Geometry) -> bool:
 
 @memoized
 def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
+    """States an op as a nest over the digits of its loops. `in_lx` says where each operand is."""
     compute = geometry.compute
     every = [axis for loop in range(len(compute.sizes)) for axis in _digits(geometry, loop)]
     dims = [_dims(walk, lx, every) for walk, lx in zip(geometry.walks, in_lx, strict=True)]
@@ -109,7 +111,7 @@ def loop_nest(geometry: Geometry, in_lx: tuple[bool, ...]) -> LoopNest:
     axes = (*parallel, *(axis for axis in others if axis.loop in compute.reduced))
 
     def view(position: int, spanned: tuple[Axis, ...] | None) -> NestOperand:
-        """Given `spanned`, the tile has those axes, and repeats along the ones that it lacks."""
+        """Describes one operand. Given `spanned`, its tile has those axes, repeating if need be."""
         walk, own = geometry.walks[position], dims[position]
         nibble = _nibble(walk)
         if nibble is not None:
@@ -152,11 +154,11 @@ def _digits(geometry: Geometry, loop: int) -> list[Axis]:
 
 
 def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
-    """The axes that move an operand, in the order of its device dims."""
+    """Returns a dim for each axis that moves an operand, in the order of its device dims."""
     layout, lanes, sticks = walk.layout, walk.layout.format.lanes, walk.strides(in_lx)
 
     def placed(axis: Axis) -> tuple[int, int]:
-        """(device dim, stride)"""
+        """Returns the device dim along which an axis moves, and its stride in elements."""
         outer, lane = axis.step, 0
         if axis.loop in walk.widths:
             outer, lane = _as_counted(walk).locate(walk.moves[axis.loop].dim, axis.step)
@@ -176,7 +178,10 @@ def _dims(walk: Walk, in_lx: bool, axes: list[Axis]) -> tuple[Dim, ...]:
 
 
 def _as_counted(walk: Walk) -> Layout:
-    """Loops count a staggered dim's elements, but a restickify's count its stored positions."""
+    """Returns the layout in whose order an op's loops count an operand's elements.
+
+    Most ops count a staggered dim by its elements, but a restickify counts its stored positions.
+    """
     by_position = walk.layout.staggered and walk.geometry.compute.opfunc is RESTICKIFY
     return replace(walk.layout, staggered=False) if by_position else walk.layout
 

@@ -11,7 +11,7 @@ from ktir.passes.lower_to_loops.tiles import shape_of
 
 
 def unpack(stored: ir.Value, view: NestOperand) -> ir.Value:
-    """A loaded tile with one element at each position. Each nibble keeps its sign."""
+    """Spreads a loaded tile of int4 to one element in each byte, keeping its sign."""
     if view.nibble is None:
         return stored
     axes = view.element_axes
@@ -24,7 +24,7 @@ def unpack(stored: ir.Value, view: NestOperand) -> ir.Value:
 
 
 def pack(elements: ir.Value, view: NestOperand) -> ir.Value:
-    """The tile to store."""
+    """Joins the elements of a tile of int4 in pairs, for storing. Other tiles stay as they are."""
     if view.nibble is None:
         return elements
     axes, shape = view.element_axes, shape_of(view.axes)

@@ -26,8 +26,9 @@ class _Use(NamedTuple):
 
 
 def partition(ops: Sequence[DeviceOp]) -> list[list[DeviceOp]]:
-    """Runs of ops on one number of cores, in which no core need wait for another. So a shuffle,
-    which reads other cores' LX, runs alone.
+    """Cuts ops into runs on one number of cores, in which no core need wait for another.
+
+    A shuffle reads other cores' LX, and so runs alone.
 
     No run reads a sum that it made. The last bit of a sum depends on the order of its terms, and
     later ops could magnify that; as it is, any two interpreters agree closely on each function.

@@ -14,7 +14,10 @@ from ktir.support.memo import memoized
 
 
 def product_nest(first: DeviceOp, second: DeviceOp) -> LoopNest | None:
-    """The nest of two adjacent ops, if they are a product. No other op may use the terms."""
+    """Returns one nest for two adjacent ops, if they are a product.
+
+    The caller must make sure that no other op uses the terms.
+    """
     terms = first.buffers[-1]
     if terms is not second.buffers[0] or terms.layout.format is not F32 or not terms.memory.in_lx:
         return None

@@ -26,7 +26,7 @@ def build_shuffle(shuffle: Geometry, source: ir.Value, result: ir.Value, at: Add
     strides = {dim: sticks * format.lanes for dim, sticks in new.dim_strides(in_lx=True).items()}
 
     def start(dim: int, unit: int, count: int) -> ir.Value:
-        """Where this core's box starts along a dim, as one digit of that position."""
+        """Builds one digit of the position at which this core's box starts along a dim."""
         origin = at.origin(shuffle.fold, dim, wanted[dim])
         return at.apply("arith.remui", at.apply("arith.divui", origin, unit), count)
 

@@ -14,7 +14,7 @@ Axes = tuple[Axis, ...]
 def generic(
     axes: Axes, operands: Sequence[ir.Value], spans: Sequence[Axes], result: ir.Type
 ) -> ir.Operation:
-    """A `linalg.generic` with no body yet. It reduces the axes that its last operand lacks."""
+    """Builds a `linalg.generic` with no body, which reduces the axes its last operand lacks."""
     attributes = {
         "indexing_maps": [_projection(axes, span) for span in spans],
         "iterator_types": [_iterator(axis not in spans[-1]) for axis in axes],

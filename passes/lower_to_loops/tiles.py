@@ -24,7 +24,10 @@ def shape_of(axes: Sequence[Axis]) -> Shape:
 
 
 class Addresses:
-    """Builds each number and view once, so call it only at the top level of the function."""
+    """Builds the addresses of one function, each number and view once.
+
+    Call it only at the function's top level, so that what it has built can be used anywhere.
+    """
 
     def __init__(self) -> None:
         self._built: dict[Hashable, ir.Value] = {}
@@ -35,7 +38,7 @@ class Addresses:
         return self._built[number]
 
     def slice(self, fold: Fold, loop: int) -> ir.Value:
-        """Which of a split loop's slices is this core's."""
+        """Builds the number of this core's slice of a split loop."""
         position = [digit for digit, _ in fold.core].index(loop)
         value = self._once("ktdp.get_compute_tile_id", ())
         if position:
@@ -45,7 +48,7 @@ class Addresses:
         return value
 
     def origin(self, fold: Fold, loop: int, width: int, start: int = 0) -> ir.Value:
-        """Where this core's slice of a loop begins, if slices are `width` apart."""
+        """Builds the position at which this core's slice begins, if slices are `width` apart."""
         if fold.split(loop) == 1:
             return self.constant(start)
         value = self.slice(fold, loop)
@@ -113,7 +116,10 @@ class Addresses:
 def memory_view(
     extents: tuple[tuple[int, int], ...], format: Format, span: int | None, core: int = -1
 ) -> tuple[ir.Type, Attributes]:
-    """A view has a span unless it is in LX: that of `core`, or else of the core that runs it."""
+    """Returns the type and attributes of a view, given the size and stride of each dim.
+
+    A view with a `span` is in LPDDR5. Any other is in the LX of `core`, by default the running one.
+    """
     sizes, strides = zip(*extents, strict=True)
     space = "ct_local" if span is None else "global"
     attributes = {
@@ -131,7 +137,7 @@ def memory_view(
 def box_tile(
     view: ir.Value, anchor: Sequence[ir.Value], shape: Shape, slice: ir.AffineMap
 ) -> ir.Value:
-    """A tile of LX that is only moved."""
+    """Builds an access tile for a box in LX that is only moved."""
     attributes = _box(shape) | {"ktir.slice": slice}
     name = "ktdp.construct_access_tile"
     return create(name, [view, *anchor], [tile_type(shape)], attributes).result
@@ -157,7 +163,7 @@ def _direct(view: NestOperand) -> Attributes:
 
 
 def slice_number(walk: Walk) -> ir.AffineMap:
-    """A slice's number is that of its first stick in the whole tensor."""
+    """Maps a core to its slice's number, which is that of its first stick in the whole tensor."""
     strides = walk.slice_strides()
     digits = digit_exprs(walk.geometry.fold.core, ir.AffineExpr.get_dim(0))
     terms = (digit * strides[loop] for loop, digit in digits.items() if loop in strides)
@@ -165,7 +171,7 @@ def slice_number(walk: Walk) -> ir.AffineMap:
 
 
 def _real_elements(view: NestOperand) -> ir.Attribute:
-    """The elements of a tile that are not padding. The symbols are the core and the trip."""
+    """Returns the set of a tile's elements that are not padding, with core and trip as symbols."""
     geometry, constraints = view.walk.geometry, box_constraints(shape_of(view.axes))
     core = digit_exprs(geometry.fold.core, ir.AffineExpr.get_symbol(0))
     time = digit_exprs(geometry.fold.time, ir.AffineExpr.get_symbol(1))

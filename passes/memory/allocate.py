@@ -87,7 +87,11 @@ def _keep_within_regions(leases: Collection[Lease]) -> int:
 
 
 class _Leases:
-    """Time is counted in steps: an op or a product outside time loops, or a nest of loops."""
+    """The lease of each buffer that one function has in LPDDR5.
+
+    Time is counted in steps. A step is one op, the two ops of a float32 product, or a whole nest of
+    time loops. `frame` is the one lease that stands for the buffers of all the layers.
+    """
 
     def __init__(
         self,
@@ -146,7 +150,7 @@ class _Leases:
 
 
 def _are_one_product(terms: ir.Operation, sums: ir.Operation) -> bool:
-    """A float32 product is one loop nest, which writes sums while it still reads the factors."""
+    """Tells whether two ops become one loop nest, which writes sums while it reads the factors."""
     if not (isinstance(sums.opview, ComputeOp) and sums.operands[0].owner == terms):
         return False
     is_private = _is_in_lx(terms) and layout_of(terms.result).format is F32

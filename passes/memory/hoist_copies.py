@@ -53,7 +53,11 @@ def _key(op: ir.Operation, host: Hashable) -> Hashable:
 
 
 class _Hoisted:
-    """One layer, whose new arguments are added first, and whose old ones go last."""
+    """A layer whose copies move to `main`.
+
+    Making it adds the layer's new arguments. `replace` then rewrites each call, and `finish`
+    removes the old arguments and the copies themselves.
+    """
 
     def __init__(self, layer: ir.Operation) -> None:
         self._layer, block = layer, body(layer)
@@ -79,7 +83,11 @@ class _Hoisted:
         writes: ir.Operation,
         pending: dict[ir.Value, ir.Operation],
     ) -> None:
-        """`pending` has the write of each argument of `main` that an earlier call has changed."""
+        """Rewrites one call, with the layer's uploads before it and its write-backs at `writes`.
+
+        `uploads` has those that calls can share. `pending` has the write-back of each argument of
+        `main` that an earlier call has changed.
+        """
         renaming = Renaming.of(self._layer.location, call.location)
         given = dict(zip(self._old, call.operands, strict=True))
         operands = [value for value in given.values() if _is_device(value)]

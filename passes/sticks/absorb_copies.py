@@ -47,8 +47,11 @@ class AbsorbCopies(Pattern):
 
 
 def _would_spoil_carried(node: Node, copy: ComputeOp) -> bool:
-    """A copy that a time loop yields overwrites a carried value, after others like it have. So the
-    op that takes its place may read no carried value but that one, and it only in place."""
+    """Tells whether an op, moved to the place of a copy, could read an overwritten value.
+
+    A copy that a time loop yields overwrites a carried value, after others like it have. So the op
+    that takes its place may read no carried value but that one, and that one only in place.
+    """
     block = copy.operation.block
     ends = [use for use in copy.result.uses if isinstance(use.owner, YieldOp)]
     if not isinstance(block.owner, TimeLoopOp) or not ends:

@@ -12,7 +12,7 @@ from ktir.passes.framework.patterns import Pattern, Rewriter, module_of
 from ktir.planning.folds.spans import overlong
 
 LX_SHARE = 8
-"""The rows for one stick of a shared gather's indices may take this part of LX."""
+"""The rows for one stick of a shared gather's indices may take one part in this many of LX."""
 
 
 class PackIndices(Pattern):
@@ -39,7 +39,11 @@ class PackIndices(Pattern):
 
 
 def _takes_packed(op: ir.OpView, operand: int) -> bool:
-    """It reads one whole list, in whole sticks or in less than one, and no fold cuts those."""
+    """Tells whether an op can read this operand as indices that are packed into sticks.
+
+    The op must read the whole list, in whole sticks or in less than one, and no fold may need to
+    cut a stick of it.
+    """
     if not isinstance(op, ComputeOp) or not op.compute.index or operand != len(op.compute.inputs):
         return False
     (subscript,) = op.compute.index

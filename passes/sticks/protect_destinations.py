@@ -39,6 +39,7 @@ class ProtectDestinations(Pattern):
 
 
 def _is_wanted(old: Value, op: ComputeOp) -> bool:
+    """Tells whether anything needs the contents of a destination after the op has written it."""
     into = old.handle
     return (
         block_of(into) != op.operation.block  # the next trip wants it

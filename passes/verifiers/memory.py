@@ -38,7 +38,7 @@ class _Life:
 
 
 def refusal(op: ir.Operation, message: str) -> OpError:
-    """All device ops have one name, so the error also says which this is and where it runs."""
+    """Makes an error at an op. Device ops all have one name, so it adds the OpFunc and cores."""
     if isinstance(op.opview, ComputeOp):
         message += f" (in '{attribute_of(op, 'opfunc')}'"
         if "fold" in op.attributes:
@@ -105,6 +105,7 @@ def _check_lx_use(
 
 
 def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
+    """Finds the first and the last step at which each buffer is needed. Each op is one step."""
     lives: dict[Buffer, _Life] = {}
     now, frames = 0, {layer: _frame(layer) for layer in schedule.layers}
 
@@ -150,7 +151,7 @@ def _lifetimes(schedule: Schedule) -> dict[Buffer, _Life]:
 
 
 def _frame(layer: Schedule) -> list[Buffer]:
-    """A buffer that covers all of those that a layer has in LPDDR5, if it has any."""
+    """Returns one buffer that covers all that a layer has in LPDDR5, or none if it has nothing."""
     if not (own := [buffer for buffer in layer.own_buffers if not buffer.memory.in_lx]):
         return []
     first = min(own, key=lambda buffer: buffer.memory.address)
@@ -164,6 +165,7 @@ def _check_carried(loop: TimeLoop, schedule: Schedule) -> None:
 
 
 def _is_replaced(op: DeviceOp, buffer: Buffer) -> bool:
+    """Tells whether an op safely writes its result over this operand, in LX."""
     result, written = op.buffers[-1], op.geometry.result
     return (
         buffer is not result

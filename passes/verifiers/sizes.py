@@ -52,7 +52,10 @@ def require_buffer(value: ir.Value, size: int, module: ir.Operation) -> None:
 
 
 def _check_model(module: ir.Operation) -> None:
-    """Weights may yet be divided or quantised, and lowering does away with masks and scores."""
+    """Checks only the inputs, and sizes that are absurd.
+
+    Weights may yet be divided or quantised, and lowering does away with masks and scores.
+    """
     main, limit = main_of(module), options_of(module).cards * REGION_BYTES
     for value, argument in zip(body(main).arguments, arguments_of(module), strict=True):
         if argument.kind == "input":
@@ -86,7 +89,7 @@ def _check_graph(module: ir.Operation) -> None:
 
 @memoized
 def _size_of(type: ir.Type) -> tuple[tuple[int, ...], int]:
-    """The shape, and the bytes of an element. A list or a number has none."""
+    """Returns a type's shape and the bytes of an element, or `(), 0` for a list or a number."""
     if isinstance(type, ir.RankedTensorType):
         shape, format, _ = tensor_info(type)
         return shape, -(-format.bits // 8)
@@ -97,7 +100,7 @@ def _size_of(type: ir.Type) -> tuple[tuple[int, ...], int]:
 
 
 def _count(shape: Sequence[int]) -> int:
-    """A dim of size 0 counts as 1, since the others must still be small enough to work with."""
+    """Counts elements, taking a dim of 0 as 1, since the other dims must still be manageable."""
     return prod(size or 1 for size in shape)
 
 

@@ -74,7 +74,10 @@ def verify_stage(module: ir.Operation) -> None:
 
 
 def _not_in_layers(stage: str) -> set[str]:
-    """A layer never waits for the host. Once it has addresses, its caller does its copies too."""
+    """Returns the ops that a layer may not hold at a stage.
+
+    A layer never waits for the host. Once it has addresses, its caller does its copies too.
+    """
     barred = {"func.call"} | _names(ops.DownloadOp, ops.AssignOp)
     copies = _names(ops.UploadOp, ops.WriteBackOp, ops.CopyInOp, ops.CopyOutOp, ops.CopyBackOp)
     return barred | copies | {"torch.vtensor.literal"} if stage in STAGES[-2:] else barred
@@ -102,7 +105,7 @@ class _Checker:
         self.replaces: dict[ir.Value, ir.Value] = {}
         self.trips = 1
         self.tiles: dict[ir.Value, Walk] = {}
-        """The trips of the time loop that tiles the ops here, and how they write each tensor."""
+        """How the ops of the open tiling loop, which has `trips` trips, write each tensor."""
 
     def visit(self, op: ir.Operation) -> None:
         with _blaming(op):

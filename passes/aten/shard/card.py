@@ -31,7 +31,10 @@ def local(slot: Slot, shard: Shard | None) -> Slot:
 
 
 class CardFunction(CallList):
-    """Every card runs the same ops. What differs is its arguments, one of which is its `number`."""
+    """Builds the function that each card runs, from the model's ops and their divisions.
+
+    Every card runs the same ops. Only the arguments differ, one of which is the card's `number`.
+    """
 
     def __init__(self, axis: Axis, location: ir.Location) -> None:
         super().__init__(location)
@@ -46,7 +49,10 @@ class CardFunction(CallList):
         return own
 
     def part(self, slot: Slot, shard: Shard | None) -> Slot:
-        """A part of one of the model's tensors, or with no shard the whole of it."""
+        """Returns this card's part of one of the model's tensors, or with no shard the whole.
+
+        The part is cut from what the card holds if possible. Otherwise the tensor is gathered.
+        """
         forms = self._forms.setdefault(slot, {None: slot})  # a literal is whole
         if shard not in forms:
             first, own = next(iter(forms.items()))
@@ -59,6 +65,7 @@ class CardFunction(CallList):
         return forms[shard]
 
     def add(self, call: Call, division: Division | None) -> None:
+        """Appends this card's share of an op, and an all-reduce if that is a term of a sum."""
         self._location = call.location
         shards = iter(division.shards if division else ())
         args = substitute(call.args, Slot, lambda slot: self.part(slot, next(shards, None)))
@@ -76,7 +83,7 @@ class CardFunction(CallList):
                 self.clean.update(filter(None, results))
 
     def _terms(self, whole: Call, call: Call, division: Division) -> Sequence[Slot | None]:
-        """This card's share of each sum that an op gives."""
+        """Appends an op whose results are sums over the cards, and returns this card's terms."""
         dims, result, first = dims_of(call), call.results[0], division.shards[0]
         if result and first and isinstance(dims, Lookup):
             return [self._lookup(call, first, result)]
@@ -96,7 +103,10 @@ class CardFunction(CallList):
         return call.results
 
     def _product(self, call: Call, dims: Product, division: Division) -> None:
-        """Only the first card adds the bias."""
+        """Appends this card's term of a product, to which only the first card adds the bias.
+
+        Padding along the summed dim may hold anything, so it is cleared first.
+        """
         args = list(call.args)
         first = len(list(leaves(args[: dims.left], Slot)))
         for n, other in (0, 1), (1, 0):
@@ -111,6 +121,7 @@ class CardFunction(CallList):
         self._append(call._replace(args=tuple(args)))
 
     def _without_padding(self, x: Slot, shard: Shard) -> Slot:
+        """Returns a card's part of a tensor with zeros in its padding."""
         places = self._op(
             "add.Tensor", run := self._count(shard.run), self.number, shard.run, like=run
         )
@@ -121,7 +132,10 @@ class CardFunction(CallList):
         return self._op("masked_fill.Scalar", x, is_padding, 0, like=x)
 
     def _lookup(self, call: Call, rows: Shard, result: Slot) -> Slot:
-        """Zeros for the rows of other cards. An index that no card holds stays out of range."""
+        """Looks up the rows that this card holds, and gives zeros for those of other cards.
+
+        An index that no card holds stays out of range, so that the call still fails.
+        """
         table, ids, *_ = call.args
         test = Slot(ids.shape, BOOL)
 
@@ -139,6 +153,7 @@ class CardFunction(CallList):
         return self._op("masked_fill.Scalar", found, is_foreign, 0, like=result)
 
     def _gather(self, own: Slot, shard: Shard, whole: Slot) -> Slot:
+        """Joins every card's part into the whole tensor, in its own order and without padding."""
         before, after = own.shape[: shard.dim], own.shape[shard.dim + 1 :]
         like = Slot((self._cards, *own.shape), own.dtype)
         every = self._op("ktir.all_gather", own, self._axis, like=like)
@@ -152,7 +167,7 @@ class CardFunction(CallList):
         return self._reshape(self._slice(joined, len(outer), shard.block), whole.shape)
 
     def _take(self, held: Slot, shard: Shard, parts: int) -> Slot:
-        """This card's part of a tensor that it holds whole, or one of fewer `parts` of."""
+        """Cuts this card's part out of `held`, which is one of `parts` larger parts, or whole."""
         if not shard.is_padded and self._is_uniform(held, shard.dim):
             return self._slice(held, shard.dim, shard.width)
         number, block = self.number, held.shape[shard.dim] // shard.blocks
@@ -205,7 +220,7 @@ def is_finer(shard: Shard, held: Shard) -> bool:
 
 
 def _covering(shape: Sequence[int], dim: int, other: Sequence[int]) -> list[int]:
-    """The dims of another shape of the same elements along which a step in `dim` may move."""
+    """Lists the dims of `other`, a reshape of `shape`, along which a step in `dim` may move."""
     low, high = prod(shape[dim + 1 :]), prod(shape[dim:])
     is_inside = (low % prod(other[n:]) == 0 for n in range(len(other)))
     is_outside = (prod(other[n + 1 :]) % high == 0 for n in range(len(other)))
@@ -213,7 +228,7 @@ def _covering(shape: Sequence[int], dim: int, other: Sequence[int]) -> list[int]
 
 
 def _resized(own: Call, call: Call, division: Division) -> Call:
-    """A card's call with the sizes of its own tensors, where the model's states sizes."""
+    """Rewrites the sizes among the arguments of a card's call to suit the card's own tensors."""
     x, result, shard = own.args[0], own.results[0], division.shards[-1]
     assert result is not None
     if is_reshape(call) or isinstance(dims_of(call), Expand):

@@ -21,7 +21,7 @@ from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS
 
 class Division(NamedTuple):
     shards: list[Shard | None]
-    """One for each of the op's tensors, operands first. None is the whole tensor."""
+    """The shard of each of the op's tensors, operands first. None stands for the whole tensor."""
     is_partial: bool = False
     """Whether each card gives only a term of the results that have no shard."""
 
@@ -40,7 +40,10 @@ def is_reshape(call: Call) -> bool:
 
 
 def divide(call: Call, position: int, shard: Shard, cards: int) -> Division | None:
-    """The division in which the tensor at `position` has this shard, if the op allows one."""
+    """Returns the division in which the tensor at `position` has this shard, if the op has one.
+
+    It raises `Misfit` if the op would allow a slightly different shard.
+    """
     tensors = tensors_of(call)
     if any(0 in each.shape for each in call.results if each):
         return None
@@ -79,7 +82,10 @@ def scaled(shard: Shard, other: Shard) -> Shard | None:
 
 
 def regrouped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
-    """[2, 512] in 4 parts along dim 1 is [2, 8, 64] in 4 parts along dim 1."""
+    """Finds the dim that a shard divides after a reshape, or returns None if there is none.
+
+    [2, 512] in 4 parts along dim 1 becomes [2, 8, 64] in 4 parts along dim 1.
+    """
     outer = prod(before[: shard.dim]) * shard.blocks
     dim = next((n for n in range(len(after)) if prod(after[: n + 1]) > outer), None)
     if dim is None or outer % prod(after[:dim]) or prod(after[: dim + 1]) % outer:
@@ -88,7 +94,10 @@ def regrouped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> 
 
 
 def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard | None:
-    """A reshape into heads needs whole heads on each card, so it shares them or pads them."""
+    """Returns the shard after a reshape, or raises `Misfit` if that would cut a head in two.
+
+    A reshape into heads needs whole heads on each card, so the better shard shares or pads them.
+    """
     if (groups := regrouped(shard, before, after)) is None:
         return None
     if result := scaled(shard, groups):
@@ -101,7 +110,7 @@ def _reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> 
 
 
 def pieces_of(call: Call, dim: int) -> int | None:
-    """The number of equal pieces, if the op cuts a dim into those and gives some of them."""
+    """Counts the equal pieces into which a split or a slice cuts a dim, if it cuts it so."""
     if not isinstance(dims_of(call), Split | Slice):
         return None
     whole, *pieces = (each.shape for each in tensors_of(call))
@@ -114,13 +123,17 @@ def pieces_of(call: Call, dim: int) -> int | None:
 
 
 def start_of(call: Call) -> int:
-    """Where a slice begins."""
+    """Returns the position at which a slice begins."""
     x, dim, start, *_ = call.args
     return int(slice(start, None).indices(x.shape[dim])[0])
 
 
 def _cut(tensors: list[Slot], position: int, shard: Shard, pieces: int) -> Division | None:
-    """Gate and up projections in one matrix are two blocks, so each card has a part of both."""
+    """Divides an op that cuts the divided dim into equal pieces.
+
+    Each piece must be a block of the shard. So if one matrix holds the gate and up projections,
+    each card has a part of both.
+    """
     size = tensors[0].shape[shard.dim]
     if position:
         shard = shard._replace(size=size, blocks=shard.blocks * pieces)
@@ -133,7 +146,11 @@ def _cut(tensors: list[Slot], position: int, shard: Shard, pieces: int) -> Divis
 
 
 def _grouped(shards: list[Shard | None], given: Shard, may_share: bool) -> Division | None:
-    """A card has the key-value heads that its own heads read. Neighbours may read the same one."""
+    """Divides tensors whose numbers of heads differ, as in grouped-query attention.
+
+    A card gets the key-value heads that its own heads read. With `may_share`, neighbouring cards
+    may hold the same one.
+    """
     divided = []
     for shard in shards:
         own = shard and scaled(given, shard)

@@ -59,7 +59,7 @@ def _labels(dims: Dims, call: Call, tensors: list[Slot]) -> list[Labels] | None:
 
 
 def _broadcast(slot: Slot, labels: Sequence[Hashable], shape: Sequence[Hashable]) -> Labels:
-    """The labels of a tensor that broadcasts to one with these labels and this shape."""
+    """Labels the dims of a tensor that broadcasts to one with these labels and this shape."""
     return [labels[n] if slot.shape[n] == shape[n] else None for n in range(-len(slot.shape), 0)]
 
 

@@ -17,13 +17,13 @@ from ktir.passes.torch_to_ktir.dims import After, Attention, Cast, Paged, Produc
 from ktir.passes.torch_to_ktir.dtypes import DEVICE_FLOATS, FLOAT8
 
 MOST_REVISIONS = 3
-"""A fused projection is cut into blocks, then into heads, and then into groups of heads."""
+"""A seed is revised at most this often, as a fused projection is: for blocks, heads and groups."""
 
 
 @dataclass
 class Sharding:
     divisions: dict[int, Division] = field(default_factory=dict)
-    """By the op's number. Every card does the whole of any other op."""
+    """The division of each op that has one, by its number. Every card does all of any other op."""
     arguments: dict[Slot, Shard] = field(default_factory=dict)
 
 
@@ -34,9 +34,11 @@ def propagate(
     cards: int,
     batch: Mapping[Slot, Shard],
 ) -> Sharding:
-    """`mutates` has, for each result that replaces an argument, that argument's position.
+    """Decides how the cards divide each op and each argument.
 
-    A division starts from the weights of the `seeds`, or from the inputs in `batch`.
+    A division starts from the weights of the `seeds`, or from the inputs in `batch`. It spreads
+    forwards until no seed changes, and then backwards to ops of whose result only a part is read.
+    `mutates` has, for each result that replaces an argument, that argument's position.
     """
     whole = [slot for position, slot in enumerate(function.results) if position not in mutates]
     walk = partial(_Forward, function.calls, seeds, cards, batch)
@@ -54,7 +56,7 @@ def propagate(
 
 
 class _Forward:
-    """Values stay divided for as long as the ops that read them allow.
+    """One walk through the ops, in which values stay divided as long as their readers allow.
 
     A later op may show that a weight is better divided in another way, as when its features turn
     out to be two heads. That revises its seed, and the walk must then be made again.
@@ -101,7 +103,10 @@ class _Forward:
         return bool(useless)
 
     def _seeded(self, call: Call, seed: Seed) -> tuple[Division, Seed] | None:
-        """A row-wise weight follows the runs and blocks in which its input arrives."""
+        """Divides an op that has a seed, in the runs and blocks in which its input arrives.
+
+        If the input arrives whole, the seed's own shard starts a new division.
+        """
         labels = labels_of(call)
         assert labels is not None
         label = labels[seed.position][seed.shard.dim] if seed.is_planned else "k"
@@ -145,6 +150,7 @@ class _Forward:
             seed.revisions += 1
 
     def _follow(self, call: Call) -> tuple[Division, Seed] | None:
+        """Divides an op in the way that one of its operands is divided, if it can be."""
         operands = enumerate(leaves(call.args, Slot))
         given = [(n, *self._divided[slot]) for n, slot in operands if slot in self._divided]
         if given and isinstance(dims_of(call), After):
@@ -163,9 +169,10 @@ class _Forward:
         return bool(self._at_hand) and are_integers and self._at_hand.issuperset(divided)
 
     def _may_divide(self, result: Slot, call: Call) -> bool:
-        """Floats and booleans can be gathered later, as can float8 that is paged or widened.
+        """Tells whether a result may be divided, which needs a way to gather it later.
 
-        The positions of a pool's maxima need not be, if only its gradient reads them.
+        Floats and booleans can be gathered, as can float8 that is paged or widened. The positions
+        of a pool's maxima need no gather, if only the pool's gradient reads them.
         """
         if result.dtype != FLOAT8:
             is_paired = {each.name for each in self._readers[result]} == {f"{call.name}_backward"}
@@ -186,7 +193,10 @@ class _Forward:
         return division and (division, seed)
 
     def _require_blocks(self, call: Call, shard: Shard) -> None:
-        """The 3 in `qkv.reshape(tokens, 3, heads, width).unbind(1)` counts blocks, not heads."""
+        """Raises `Misfit` if a reshape shows that the divided dim is made of several blocks.
+
+        The 3 in `qkv.reshape(tokens, 3, heads, width).unbind(1)` counts blocks, and not heads.
+        """
         x, *_, result = tensors_of(call)
         if is_reshape(call) and (groups := regrouped(shard, x.shape, result.shape)):
             divides = groups.block > 1 and shard.block % groups.block == 0
@@ -221,7 +231,7 @@ def _backward(
     wanted: defaultdict[Slot, set[Shard | None]],
     cards: int,
 ) -> None:
-    """If all who read a value want the same part of it, then no card need make the rest."""
+    """Divides each op whose readers all want the same part of its result, from the last op back."""
     # A card cannot take its part of float8 rows until it has widened them.
     paged = (call.results[0] for call in calls if isinstance(dims_of(call), Paged))
     narrow = {slot for slot in paged if slot and slot.dtype == FLOAT8}

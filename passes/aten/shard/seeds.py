@@ -18,7 +18,7 @@ _PICKS = Index | Gather | Permutation | Cast
 WORTH_A_GATHER = 2**21
 """Reading half of a weight of this many elements takes longer than a collective's latency."""
 NARROWEST = 32
-"""A layer with this many inputs to an output, such as a router or an adapter, starts nothing."""
+"""A layer with this many inputs for each output, such as a router, starts no division."""
 
 
 @dataclass
@@ -29,9 +29,9 @@ class Seed:
     shard: Shard
     gathers: bool = False
     is_planned: bool = True
-    """Otherwise the layer is row-wise if its input arrives divided, and column-wise if not."""
+    """Whether a `tp_plan` names the op. If not, it is row-wise when its input arrives divided."""
     starts: bool = True
-    """Whether its weight is divided even if its input arrives whole."""
+    """Whether the op's weight is divided even if its input arrives whole."""
     may_be_gathered: bool = True
     revisions: int = 0
 
@@ -39,7 +39,10 @@ class Seed:
 def planned_seeds(
     calls: Sequence[Call], names: Mapping[Slot, str], plan: Sequence[tuple[str, str]], cards: int
 ) -> dict[int, Seed]:
-    """A pattern names a module, or a parameter such as one that holds every expert's weight."""
+    """Returns a seed for each op that the plan names, by the op's number.
+
+    A pattern names a module, or a parameter such as one that holds every expert's weight.
+    """
     seeds = {}
     for number, labels, usual, origins in _layers(calls, names):
         tensors = tensors_of(call := calls[number])
@@ -58,7 +61,7 @@ def planned_seeds(
 def candidate_seeds(
     calls: Sequence[Call], weights: Mapping[Slot, str], cards: int
 ) -> dict[int, Seed]:
-    """Gives every product with a weight. Propagation finds out which of them pair up.
+    """Returns a seed for every product with a weight. Propagation finds out which pair up.
 
     Nothing here depends on the number of tokens, so all the plans of a model agree on its shards.
     """
@@ -93,7 +96,7 @@ def _layers(
 
 
 def batch_shards(inputs: Sequence[Slot], replicas: int) -> dict[Slot, Shard]:
-    """The batch is the first dim of the first input, and of every other that is as long."""
+    """Divides the batch, which is the first dim of the first input and of any other as long."""
     size = next((x.shape[0] for x in inputs if x.shape), 1)
     shard = Shard(0, size, replicas).with_run(-(-size // replicas))
     return {x: shard for x in inputs if size > 1 and x.shape[:1] == (size,)}
