@@ -82,9 +82,6 @@ class LoopNest:
     term: OpFunc | None = None
     """The op that makes each term of a sum from the `inputs`, if the two ops are one nest."""
 
-    def digits(self, loop: int) -> list[Axis]:
-        return [axis for axis in self.axes if axis.loop == loop]
-
 
 def is_move(geometry: Geometry) -> bool:
     return geometry.compute.opfunc in (IDENTITY, RESTICKIFY)
