@@ -79,7 +79,9 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
         return copy
 
     is_ours = products.can_multiply(left, right, depth, rows, columns)
-    product: Callable[..., object] = products.multiply_in_numpy if is_ours else np.matmul
+    panel = products.panel_of(left, right)
+    in_order = partial(products.multiply_in_numpy, panel)
+    product: Callable[..., object] = in_order if is_ours else np.matmul
     if is_ours and jit.is_on():
         stick = products.stick_of(right.shape, columns)
         outer = batch + columns[: -len(stick)]
@@ -88,7 +90,7 @@ def contract(tape: "Tape", left: Strided, right: Strided, summed: Shape) -> Stri
         if not products.lies_in_sticks(right, depth, columns):
             right = rearranged(right, outer + depth + stick)
         result = dense(outer + rows + stick)
-        tape.record(products.multiply(left, right, result, depth, rows, batch + columns))
+        tape.record(products.multiply(left, right, result, depth, rows, batch + columns, panel))
     else:
         least, most = BLOCK_ELEMENTS
         limit = min(max(prod(left.shape[axis] for axis in rows) * _ELEMENTS_PER_ROW, least), most)

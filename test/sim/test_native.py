@@ -221,3 +221,12 @@ def test_the_threads_follow_the_variable_that_pytorch_reads(wanted, most):
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
     threads, cores = map(int, printed.split())
     assert threads == min(cores, most)
+
+
+def test_a_float32_product_is_within_two_units_of_rounding(tape):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=shape).astype("f") for shape in ((64, 1536, 1), (1, 1536, 64)))
+    left, right = (tape.spread(tensor(x), (64, 1536, 64)) for x in (a, b))
+    ours = played(tape, tape.contract(left, right, (-2,)).sliced(-2, 0, 1))[:, 0]
+    exact = a[..., 0].astype(float) @ b[0]
+    assert np.linalg.norm(ours - exact) < 2 * np.finfo("f").eps * np.linalg.norm(exact)

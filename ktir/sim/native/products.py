@@ -23,8 +23,6 @@ _STICKS = 64, 32
 """The columns that lie side by side, which are fewer in a stick of float32."""
 _STRIP, _LOW_STRIP = 6, 4
 """Rows whose sums fill the vector registers, and the fewest that keep the processor busy."""
-_PANEL = 384
-"""Terms that are widened at a time."""
 _AHEAD = 4096
 """Bytes by which the matrix is fetched early."""
 _FEW_ROWS, _BLOCK_ROWS = 3, 42 * _STRIP
@@ -131,16 +129,30 @@ def can_read(tensor: Strided, axes: Shape, lanes: int = LANES, step: int = 1) ->
     return bool(in_vectors and tensor.element.widen and not tensor.rounding)
 
 
-def multiply_in_numpy(left: Array, matrix: Array, out: Array) -> None:
+def panel_of(*operands: Strided) -> int:
+    """Gives the number of terms that are widened, and added in order, at a time.
+
+    A longer run rounds more. That shows only in float32, where runs of 128 are as accurate as BLAS.
+    """
+    return 128 if any((each.rounding or each.element) is F32 for each in operands) else 384
+
+
+def multiply_in_numpy(panel: int, left: Array, matrix: Array, out: Array) -> None:
     """Multiplies widened stacks to the native bits. Unlike BLAS, `einsum` adds terms in order."""
     out[...] = 0
-    for first in range(0, left.shape[-1], _PANEL):
-        panel = slice(first, first + _PANEL)
-        out += np.einsum("...ik,...kj->...ij", left[..., panel], matrix[..., panel, :])
+    for first in range(0, left.shape[-1], panel):
+        terms = slice(first, first + panel)
+        out += np.einsum("...ik,...kj->...ij", left[..., terms], matrix[..., terms, :])
 
 
 def multiply(
-    left: Strided, matrix: Strided, out: Strided, depth: Shape, rows: Shape, others: Shape
+    left: Strided,
+    matrix: Strided,
+    out: Strided,
+    depth: Shape,
+    rows: Shape,
+    others: Shape,
+    panel: int,
 ) -> Aimed:
     """`left` is dense scratch, unless we `can_read` it.
 
@@ -173,8 +185,8 @@ def multiply(
     )
     count = max(1, min(work // _WORTH_A_THREAD, 6 * THREADS, len(jobs)))
     parts = [np.hstack([len(part), part.ravel()]).tobytes() for part in np.array_split(jobs, count)]
-    kernel = _compile(left.element, matrix.element, _interleaved(matrix, depth), stick, *tile)
-    job = Job(kernel, parts)
+    form = _interleaved(matrix, depth), panel, stick
+    job = Job(_compile(left.element, matrix.element, *form, *tile), parts)
     a, b, c = (each.place for each in tensors)
     return Aimed(lambda: job.on(address_of(shape), a.address, b.address, c.address))
 
@@ -193,12 +205,18 @@ def strip_width() -> int:
 
 @cache
 def _compile(
-    left: Element, right: Element, interleaved: int, across: int, strip: int, width: int
+    left: Element,
+    right: Element,
+    interleaved: int,
+    deepest: int,
+    across: int,
+    strip: int,
+    width: int,
 ) -> jit.Kernel:
     """A strip of one row widens the matrix in registers, and taller ones share a widened panel.
 
-    A stick has `across` columns, of which a strip takes `width` at a time. A strip that overhangs
-    its block repeats the last row.
+    A panel has up to `deepest` terms of a stick of `across` columns, of which a strip takes `width`
+    at a time. A strip that overhangs its block repeats the last row.
     """
     panel, rows, factors = jit.Code(across, "p"), jit.Code(width, "r"), jit.Code(LANES, "f")
     terms, add_up = jit.Code(width, "t"), jit.Code(width, "a")
@@ -240,7 +258,7 @@ def _compile(
         number = rows.op(f"arith.constant {n} : i64")
         row = rows.op(f"arith.minsi {rows.op(f'arith.addi %top, {number} : i64')}, {last} : i64")
         stored = factors.at(rows.at("%left", rows.entry("%left_rows", row)), step)
-        widened = rows.at("%factors", number, f"!llvm.array<{_PANEL} x f32>")
+        widened = rows.at("%factors", number, f"!llvm.array<{deepest} x f32>")
         vector = factors.widen(left, factors.load(stored, f"i{left.size * 8}"))
         factors.store(vector, factors.at(widened, "%j", "f32"), "f32")
         factor = terms.repeat(terms.at(widened, "%j", "f32"), "f32")
@@ -266,7 +284,7 @@ def _compile(
         columns=across,
         width=width,
         strip=strip,
-        panel=_PANEL,
+        panel=deepest,
         lengths=jit.fields("%shape", ("terms", "vectors", "out_pitch")),
         job=job,
         widen_panel=panel,
