@@ -29,6 +29,7 @@ from ktir.passes.torch_to_ktir.rules.transcendentals import log
 from ktir.passes.torch_to_ktir.scores import WIDEN, Change, Scores
 from ktir.passes.torch_to_ktir.tensor import Tensor, pointwise, where
 from ktir.passes.torch_to_ktir.values import Computed
+from ktir.planning.folds.splits import largest_divisor
 
 MAX_WIDTH = 1024
 """DL16 holds each integer up to this, so the device can compare positions within a block."""
@@ -110,10 +111,12 @@ def blockwise(a: Scores) -> list[Tensor]:
     height = max(reach // BANDS, width // 8, LANES) if is_banded else queries + LANES
     # Heads that share their keys come first, since they then read them once.
     shared = [n for n in range(len(heads)) if not (a.key.view.moves(n) or a.value.view.moves(n))]
-    together = {n: _divisor(heads[n], rows // LANES) for n in shared[-1:]}
+    together = {n: largest_divisor(heads[n], rows // LANES) for n in shared[-1:]}
     height = max(min(height, rows // prod(together.values())) // LANES, 1) * LANES
     for n in (n for n in reversed(range(len(heads))) if n not in together):
-        together[n] = _divisor(heads[n], rows // min(height, queries) // prod(together.values()))
+        together[n] = largest_divisor(
+            heads[n], rows // min(height, queries) // prod(together.values())
+        )
 
     def over_heads(dim: int, narrow: Narrow, *results: Tensor) -> Sequence[Tensor]:
         if dim == len(heads):
@@ -161,10 +164,6 @@ def _with_scaled_values(a: Scores) -> list[Tensor]:
 def _in_range(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     x, scales = scaled(x.to(FLOAT32), [dim])
     return in_dl16(x.compact()).expand(x.shape), scales
-
-
-def _divisor(number: int, limit: int) -> int:
-    return max(n for n in range(1, max(min(number, limit), 1) + 1) if number % n == 0)
 
 
 def _on_device(a: Scores) -> Scores:

@@ -35,7 +35,7 @@ from ktir.target import Target
 
 Known = TypeVar("Known")
 
-_NORMAL_RANGES = {F16: (2.0**-14, 65504.0), DL16: (2.0**-30, 2.0**32)}
+NORMAL_RANGES = {F16: (2.0**-14, 65504.0), DL16: (2.0**-30, 2.0**32)}
 
 
 def storage_shape(shape: Shape) -> Shape:
@@ -166,7 +166,7 @@ class Builder:
         """Uploads a number for an op in this format, or in one of more range if it needs that."""
         if number and isfinite(number) and self._formats[FLOAT16] is F16:
             for narrow, wider in ((F16, DL16), (DL16, BF16)):
-                low, high = _NORMAL_RANGES[narrow]
+                low, high = NORMAL_RANGES[narrow]
                 if format is narrow and not low <= abs(number) <= high:
                     format = wider
         return View.of(self.upload(self.literal(number, FLOAT32), (), format))

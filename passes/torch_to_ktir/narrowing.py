@@ -18,6 +18,7 @@ from math import isinf, prod
 
 from ktir.dialect.aten import AtenFunction, Call, Slot, leaves, substitute
 from ktir.machine.formats import DL16, F16
+from ktir.passes.torch_to_ktir.builder import NORMAL_RANGES
 from ktir.passes.torch_to_ktir.dims import Cast, Convolution, Product
 from ktir.passes.torch_to_ktir.dtypes import FLOAT16, FLOAT32
 from ktir.passes.torch_to_ktir.moves import arange, concatenate
@@ -32,7 +33,6 @@ from ktir.passes.torch_to_ktir.values import Ready
 SMALL_SHARE = 8
 """An operand that is truly float32 is rounded only if another has this many times its elements."""
 LONGEST_SEGMENT = 512
-_DL16_RANGE = 2.0**-30, 2.0**32
 _FILL, _CUMSUM = "aten.masked_fill.Scalar", "aten.cumsum"
 
 
@@ -102,7 +102,7 @@ def _needed_in_full(function: AtenFunction) -> set[Slot]:
 
 def _may_round(args: Sequence[object]) -> bool:
     """Tells whether an op's numbers fit DL16, and nearly all its data is in 16 bits already."""
-    low, high = _DL16_RANGE
+    low, high = NORMAL_RANGES[DL16]
     numbers = (abs(x) for x in args if isinstance(x, int | float) and x and not isinf(x))
     floats = [x for x in leaves(args, Tensor) if x.dtype.kind != "b"]
     if not all(low <= x <= high for x in numbers) or any(

@@ -57,7 +57,7 @@ def accumulate(base: Tensor, index: Tensor, rows: Tensor, how: Reduction = SUM) 
         if min(size, count) <= FEW:
             return pointwise(how.two, base, _compared(index, rows, every, size, how))
         places = moves.linear_positions(base.shape, 0, index.expand(rows.shape))
-        line = accumulate(_line(base), _line(places), _line(rows), how)
+        line = accumulate(base.flatten(), places.flatten(), rows.flatten(), how)
         return line.reshape(base.shape)
     keys = index.reshape([count])
     if size <= 2 * count:
@@ -66,10 +66,6 @@ def accumulate(base: Tensor, index: Tensor, rows: Tensor, how: Reduction = SUM) 
     old = moves.take(base, 0, keys, spread=True)
     new = pointwise(how.two, old, totals(keys, rows, keys, size, how))
     return moves.scatter(base, 0, keys, new)
-
-
-def _line(x: Tensor) -> Tensor:
-    return x.reshape([prod(x.shape)])
 
 
 def totals(

@@ -153,6 +153,9 @@ class Tensor:
             return self
         return self._viewed(self.view.expand(shape), shape, "expand", shape, False)
 
+    def flatten(self) -> "Tensor":
+        return self.reshape([prod(self.shape)])
+
     def reshape(self, sizes: Sequence[int]) -> "Tensor":
         if (shape := tuple(sizes)) == self.shape:
             return self

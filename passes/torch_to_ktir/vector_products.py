@@ -7,7 +7,7 @@ the sticks. Time loops take one block of the result at a time, so that its terms
         result[i, j] = sum(left[i, None, :] * right[None, j, :], -1)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 
@@ -18,7 +18,7 @@ from ktir.machine.formats import F16, F32
 from ktir.opfuncs import OPFUNCS
 from ktir.passes.torch_to_ktir import moves
 from ktir.passes.torch_to_ktir.builder import Builder
-from ktir.passes.torch_to_ktir.loops import Trip, empty, repeat, written
+from ktir.passes.torch_to_ktir.loops import Cut, Trip, empty, repeat, written
 from ktir.passes.torch_to_ktir.tensor import Tensor
 from ktir.passes.torch_to_ktir.values import Computed, Shape
 from ktir.passes.torch_to_ktir.view import View, common_loops, flat
@@ -30,9 +30,6 @@ FEWEST_TERMS = 1 << 16
 """A block may have this many on any target. With less, the trips would cost more than LX saves."""
 FEWEST_SUMS = 16
 """A block has room for this many sums on each core, which limits how long one may be."""
-
-Cut = Callable[[Tensor], Tensor]
-"""Takes the present block out of a tensor that has a dim for each loop."""
 
 
 def longest_sum(target: Target) -> int:

@@ -20,7 +20,7 @@ def divisors(number: int) -> tuple[int, ...]:
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    return max(n for n in divisors(number) if n <= limit)
+    return max((n for n in divisors(number) if n <= limit), default=1)
 
 
 def refold(geometry: Geometry, fold: Fold) -> Geometry:

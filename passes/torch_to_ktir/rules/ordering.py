@@ -32,10 +32,6 @@ rule("argsort.stable", dims=Along(argument(2)))(lambda x, _, *args: sort(x, *arg
 declare("msort", dims=Along(lambda _: [0]))
 
 
-def _line(x: Tensor) -> Tensor:
-    return x.reshape([prod(x.shape)])
-
-
 def _count(tests: Tensor, dim: int) -> Tensor:
     return reduce("sum", tests.to(FLOAT32), [dim])
 
@@ -64,7 +60,7 @@ def _median(name: str, skips_nan: bool) -> None:
 
     @rule(name, dims=Reduction(every_dim))
     def whole(x: Tensor, *, out: Slot) -> Tensor:
-        return x.full((), nan) if 0 in x.shape else along(_line(x), 0, False, out=out)[0]
+        return x.full((), nan) if 0 in x.shape else along(x.flatten(), 0, False, out=out)[0]
 
 
 _median("median", skips_nan=False)
@@ -93,7 +89,7 @@ def searchsorted(
     dtype = result_dtype([edges, x])
     x = x if isinstance(x, Tensor) else edges.full((), x, dtype)
     edges, x = (exact_floats(each if is_integral(dtype) else each.to(dtype)) for each in (edges, x))
-    x = x if edges.rank > 1 else _line(x)
+    x = x if edges.rank > 1 else x.flatten()
     if size >= EXACT // 2:
         raise NoLowering("float32 cannot count so many edges")
     edges = gather(edges, -1, order, False, out=Slot(edges.shape, FLOAT32)) if order else edges
@@ -120,7 +116,7 @@ def isin(x: Tensor, among: Tensor, _are_unique: bool, inverts: bool) -> Tensor:
     dtype = result_dtype([x, among])
     x, among = x.to(dtype), among.to(dtype)
     _expect_room(x, (*x.shape, prod(among.shape)))
-    found = reduce("max", equal(x.unsqueeze(-1), _line(among)), [-1]).reshape(x.shape)
+    found = reduce("max", equal(x.unsqueeze(-1), among.flatten()), [-1]).reshape(x.shape)
     return equal(found, False) if inverts else found
 
 
@@ -132,7 +128,7 @@ def histc(x: Tensor, bins: int, low: Operand, high: Operand) -> Tensor:
         raise NoLowering("PyTorch counts only floats, between limits that are finite and in order")
     if 0 in x.shape:
         return x.full([bins], 0)
-    x = _line(x).to(FLOAT32)
+    x = x.flatten().to(FLOAT32)
     _expect_room(x, (*x.shape, bins))
     if low == high:
         require(reduce("min", is_finite(x), [0]), "histc needs finite data, or limits")

@@ -18,10 +18,6 @@ def _numbered(x: Tensor, first: int = 0) -> Tensor:
     return moves.arange(x, first, first + prod(x.shape)).reshape(x.shape)
 
 
-def _line(x: Tensor) -> Tensor:
-    return x.reshape([prod(x.shape)])
-
-
 def _hosted(args: Sequence[object]) -> list[object]:
     return [on_host(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
@@ -32,7 +28,7 @@ def _picking(name: str) -> None:
     @rule(name)
     def lower(x: Tensor, *args: object, out: Slot) -> Tensor:
         positions = _numbered(x).aten(name, *_hosted(args), shape=out.shape)
-        return moves.take(_line(x), 0, positions)
+        return moves.take(x.flatten(), 0, positions)
 
 
 def placed(
@@ -48,7 +44,9 @@ def placed(
         return x.expand(out.shape)
     numbered = (*_hosted(before), _numbered(source, prod(x.shape)), *_hosted(after))
     positions = _numbered(x).aten(name, *numbered, shape=out.shape)
-    return moves.take(moves.concatenate([_line(x), _line(source.to(x.dtype))], 0), 0, positions)
+    return moves.take(
+        moves.concatenate([x.flatten(), source.to(x.dtype).flatten()], 0), 0, positions
+    )
 
 
 _picking("diagonal")
@@ -57,7 +55,7 @@ _picking("diagonal_copy")
 
 @rule("take")
 def take(x: Tensor, index: Tensor) -> Tensor:
-    return moves.take(_line(x), 0, checked(index, prod(x.shape), wraps=True))
+    return moves.take(x.flatten(), 0, checked(index, prod(x.shape), wraps=True))
 
 
 @rule("diagonal_scatter", linear=(0, 1))
