@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from ktir.sim import contraction
 from ktir.sim.elements import BF16, BOOL, DL16, F16, F32, FP8, WHOLE, element_of
 from ktir.sim.grid import grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
@@ -177,6 +178,27 @@ def test_numpy_alone_gives_the_same_bits(tape, monkeypatch, dtype, rows, width):
     compiled = run()
     monkeypatch.setenv("KTIR_NATIVE", "0")
     assert run().tobytes() == compiled.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms"), [(1, 32, 7), (5, 64, 416), (96, 7, 13), (2, 96, 1 << 13)]
+)
+@pytest.mark.parametrize("block", [1 << 13, 1 << 20], ids=["lone columns", "whole"])
+def test_numpy_gives_the_same_bits_for_a_matrix_that_is_copied_into_sticks(
+    tape, monkeypatch, rows, columns, terms, block
+):
+    monkeypatch.setattr(contraction, "BLOCK_ELEMENTS", (block, block))
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=s).astype("f") for s in ((rows, 1, terms), (1, columns, terms)))
+
+    def run():
+        own = Tape(Workspace(), tape.grid, None)
+        left, right = (own.spread(tensor(x), (rows, columns, terms)) for x in (a, b))
+        return played(own, own.contract(left, right, (-1,)).sliced(-1, 0, 1))
+
+    compiled = run()
+    monkeypatch.setenv("KTIR_NATIVE", "0")
+    np.testing.assert_array_equal(run(), compiled)
 
 
 @pytest.mark.parametrize("native", ["1", "0"])

@@ -138,11 +138,16 @@ def panel_of(*operands: Strided) -> int:
 
 
 def multiply_in_numpy(panel: int, left: Array, matrix: Array, out: Array) -> None:
-    """Multiplies widened stacks to the native bits. Unlike BLAS, `einsum` adds terms in order."""
-    out[...] = 0
+    """Multiplies widened stacks to the native bits.
+
+    Unlike BLAS, `einsum` adds terms in order, but only if its innermost loop is along the columns.
+    So those must lie side by side, and a lone column is given a twin.
+    """
+    out[...], columns = 0, out.shape[-1]
     for first in range(0, left.shape[-1], panel):
-        terms = slice(first, first + panel)
-        out += np.einsum("...ik,...kj->...ij", left[..., terms], matrix[..., terms, :])
+        factors, terms = left[..., first : first + panel], matrix[..., first : first + panel, :]
+        terms = np.ascontiguousarray(terms) if columns > 1 else terms.repeat(2, -1)
+        out += np.einsum("...ik,...kj->...ij", factors, terms)[..., :columns]
 
 
 def multiply(
