@@ -5,16 +5,18 @@ code, watching a board on which a caller posts the parts of a call. They go back
 nobody has used the board for a millisecond or so.
 """
 
+import atexit
 import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from functools import cache, partial
 from itertools import groupby
+from queue import SimpleQueue
 from struct import pack
+from threading import Lock, Thread
 from typing import TypeVar
 
 from ktir.sim.native.jit import Kernel
@@ -27,9 +29,12 @@ _WANTED = os.environ.get("OMP_NUM_THREADS", "")
 THREADS = min(_CPUS, 16, max(int(_WANTED), 1) if _WANTED.isdecimal() else _CPUS)
 _MOST_PARTS = 256
 """Python handles no interrupt during a call of compiled code, so one call does no more parts."""
+_PATIENCE = 4000
+"""How many times a helper looks at an unused board before it goes back to sleep."""
 
-# The board holds a lock, the number of parts that nobody has taken, the number that are done, and
-# the posted job. A job holds a kernel, its arguments, the number of its parts, and those parts.
+# The board holds a lock, the number of parts that nobody has taken, the number that are done, the
+# posted job, and the helpers' patience.
+# A job holds a kernel, its arguments, the number of its parts, and those parts.
 # Given a list of jobs, which starts with their number, the kernel does one after another: it posts
 # a job, takes parts, and goes on when all are done. Given no list, it helps.
 _CREW = """
@@ -90,8 +95,9 @@ llvm.func internal @kernel(%board: !llvm.ptr, %jobs: !llvm.ptr) {
   %address = llvm.ptrtoint %jobs : !llvm.ptr to i64
   %helps = arith.cmpi eq, %address, %c0 : i64
   scf.if %helps {
-    %patience = arith.constant 4000 : i64
+    %patience_at = llvm.getelementptr %board[4] : (!llvm.ptr) -> !llvm.ptr, i64
     %last = scf.while (%idle = %c0) : (i64) -> i64 {
+      %patience = llvm.load %patience_at atomic monotonic {alignment = 8} : !llvm.ptr -> i64
       %waits = arith.cmpi slt, %idle, %patience : i64
       scf.condition(%waits) %idle : i64
     } do {
@@ -192,19 +198,73 @@ def address_of(data: bytes) -> int:
     return ctypes.c_size_t.from_buffer(ctypes.c_char_p(data)).value
 
 
+class _Offer:
+    """Work that a helper does, unless it has been withdrawn by then."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work: Callable[[], object] | None = work
+        """None once it is done or withdrawn."""
+        self._failure: BaseException | None = None
+        self._busy = Lock()
+
+    def take_up(self) -> None:
+        with self._busy:
+            try:
+                if work := self.work:
+                    work()
+            except BaseException as failure:
+                self._failure = failure
+            self.work = None
+
+    def withdraw(self) -> None:
+        """Waits for a helper that has begun the work, and raises what the work raised."""
+        self.work = None
+        with self._busy:
+            if self._failure:
+                raise self._failure
+
+
 class _Crew:
-    """The helper threads of one process, and their board."""
+    """The helper threads of one process, and their board.
+
+    A `ThreadPoolExecutor` takes its locks in Python code. An interrupt there leaves one locked, and
+    the next call would wait for it for ever. So the locks and the queue here are written in C.
+    """
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(max(THREADS - 1, 1), "ktir")
-        self.board = (ctypes.c_int64 * 4)()
-        self.helpers: list[Future[None]] = []
+        self.board = (ctypes.c_int64 * 5)(0, 0, 0, 0, _PATIENCE)
+        self._offers: SimpleQueue[_Offer | None] = SimpleQueue()
+        self._threads: list[Thread] = []
+        self._watches: list[_Offer] = []
+        self._is_dismissed = False
+
+    def post(self, offer: _Offer) -> None:
+        if not self._is_dismissed and len(self._threads) < THREADS - 1:
+            with suppress(RuntimeError):  # Python is exiting, or the system has no more threads
+                (thread := Thread(target=self._serve, name="ktir", daemon=True)).start()
+                self._threads.append(thread)
+        if self._threads:
+            self._offers.put(offer)
 
     def wake(self) -> None:
-        self.helpers = [each for each in self.helpers if not each.done()]
-        with suppress(RuntimeError):  # Python is exiting, and starts no more threads
-            for _ in range(THREADS - 1 - len(self.helpers)):
-                self.helpers.append(self.pool.submit(_crew_kernel().routine, self.board, bytes(8)))
+        """Has every helper watch the board."""
+        self._watches = [each for each in self._watches if each.work]
+        for _ in range(THREADS - 1 - len(self._watches)):
+            self.post(watch := _Offer(partial(_crew_kernel().routine, self.board, bytes(8))))
+            self._watches.append(watch)
+
+    def dismiss(self) -> None:
+        """Ends the helpers, which must be out of compiled code before Python frees it."""
+        threads, self._threads, self._is_dismissed = self._threads, [], True
+        self.board[4] = 0
+        self._offers.put(None)
+        for thread in threads:
+            thread.join()
+
+    def _serve(self) -> None:
+        while offer := self._offers.get():
+            offer.take_up()
+        self._offers.put(None)  # for the next helper
 
 
 def _run(jobs: bytes, is_shared: bool, alive: object) -> None:
@@ -218,14 +278,12 @@ def _run(jobs: bytes, is_shared: bool, alive: object) -> None:
 @contextmanager
 def helped_by(work: Callable[[], object]) -> Iterator[None]:
     """Offers work to another thread. The block's end waits for it, if one has taken it up."""
-    helper = None
+    offer = _Offer(work)
     try:
-        with suppress(RuntimeError):
-            helper = _crew(os.getpid()).pool.submit(work)
+        _crew(os.getpid()).post(offer)
         yield
     finally:
-        if helper and not helper.cancel():
-            helper.result()
+        offer.withdraw()
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T]) -> None:
@@ -246,6 +304,9 @@ def for_each(work: Callable[[T], object], items: Iterable[T]) -> None:
 def _crew(process: int) -> _Crew:
     """A forked process needs one of its own."""
     return _Crew()
+
+
+atexit.register(lambda: _crew(os.getpid()).dismiss())
 
 
 @cache
