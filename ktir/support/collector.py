@@ -11,8 +11,8 @@ def paused_collector() -> Iterator[None]:
     if not gc.isenabled():  # Whoever paused it, perhaps another thread, will resume it.
         yield
         return
-    gc.disable()
     try:
+        gc.disable()  # within the `try`, since an interrupt may fall as the call returns
         yield
     finally:
         gc.enable()
