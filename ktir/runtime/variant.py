@@ -252,8 +252,11 @@ def _holds_torch(tree: object) -> bool:
     """Results are torch tensors unless the call has NumPy arrays and no tensors."""
     if (torch := sys.modules.get("torch")) is None:
         return False
-    parts, has_arrays = [tree], False
+    parts, seen, has_arrays = [tree], set(), False
     for part in parts:  # which grows meanwhile
+        if id(part) in seen:  # a container may hold itself
+            continue
+        seen.add(id(part))
         if isinstance(part, tuple | list):
             parts += part
         elif isinstance(part, torch.Tensor):

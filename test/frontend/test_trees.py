@@ -75,6 +75,12 @@ def test_a_result_that_hides_a_tensor_is_refused(hide, message):
         ktir.compile(lambda x: hide(x * 2), (X,))
 
 
+def test_a_list_that_holds_itself_beside_an_array():
+    (cycle := []).append(cycle)
+    program = ktir.compile(lambda x, _: x + x, (X, cycle))
+    assert (program(X.numpy(), cycle) == (X + X).numpy()).all()
+
+
 def test_a_nested_tensor_is_refused():
     with pytest.raises(ktir.Error, match="nested tensors are not supported"):
         ktir.compile(torch.neg)(torch.nested.nested_tensor([X, X[:2]], layout=torch.jagged))
