@@ -5,6 +5,7 @@ places that can change, each of which is read and written as a flat list. A subc
 decides how far to follow them, and what to make of an object that it does not follow.
 """
 
+import array
 import dis
 import weakref
 from collections import OrderedDict, deque
@@ -124,6 +125,17 @@ class Items(Holder):
             self._base.__setitem__(self._table, key, value)
 
 
+class _Namespace(Items):
+    """The `__dict__` of an object, which an assignment may replace as a whole."""
+
+    def __init__(self, owner: object) -> None:
+        super().__init__(vars(owner))
+        self._owner = owner
+
+    def quick(self) -> tuple[Sequence[Iterable[object]], Sequence[Probe]]:
+        return self.views, [partial(vars, self._owner)]
+
+
 class _Attributes(Holder):
     """This holds the attributes of an object that `find` gives."""
 
@@ -233,11 +245,20 @@ def function_holders(function: FunctionType, names: Sequence[str]) -> list[Holde
     ]
 
 
-def _array(array: np.ndarray) -> Holder:
+def _array(values: np.ndarray) -> Holder:
     def put(data: bytes) -> None:
-        array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        values[...] = np.frombuffer(data, values.dtype).reshape(values.shape)
 
-    return Encoded(array.tobytes, put)
+    return Encoded(values.tobytes, put)
+
+
+def _packed(values: Any) -> Holder:
+    """Holds the bytes of a `bytearray` or an `array.array`, whose length may change too."""
+
+    def put(data: bytes) -> None:
+        values[:] = data if type(values) is bytearray else array.array(values.typecode, data)
+
+    return Encoded(partial(bytes, values), put)
 
 
 def holders_of(value: Any, with_attributes: bool = True) -> list[Holder]:
@@ -257,8 +278,10 @@ def holders_of(value: Any, with_attributes: bool = True) -> list[Holder]:
         return [_Attributes(value, lambda: {k: v for k, v in items() if k not in _BOOKKEEPING})]
     elif cls is np.ndarray and not value.dtype.hasobject:
         return [_array(value)]
+    elif cls in (bytearray, array.array):
+        return [_packed(value)]
     if with_attributes and cls is not OrderedDict and cls not in WRAPPERS:
-        holders += [Items(vars(value))] if cls.__dictoffset__ else []
+        holders += [_Namespace(value)] if cls.__dictoffset__ else []
         holders += [Named(value, _slots(cls))] if _slots(cls) else []
     return holders
 

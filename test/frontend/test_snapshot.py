@@ -1,5 +1,6 @@
 """A program does what its model would do now, whatever has changed since it was compiled."""
 
+import array
 import enum
 import functools
 import os
@@ -90,6 +91,28 @@ def test_a_state_that_was_seen_before_is_not_compiled_again(route):
         assert error(program(X), model(X)) < 1e-2
         seen.append(program.variant)
     assert seen[0] is seen[2] is not seen[1]
+
+
+def test_a_dictionary_of_attributes_that_is_replaced_whole():
+    model = Model().eval()
+    (program := ktir.compile(model))(X)
+    model.__dict__ = vars(model) | {"temperature": 4.0}
+    assert error(program(X), model(X)) < 2e-2
+
+
+@pytest.mark.parametrize("make", [bytearray, functools.partial(array.array, "f")])
+def test_packed_numbers_are_followed_and_written(make):
+    numbers = make([1])
+
+    def count(x):
+        numbers[0] += 1
+        return x * sum(numbers)
+
+    program, one = ktir.compile(count), torch.ones(1)
+    assert [program(one).item() for _ in range(2)] == [2, 3]
+    numbers.append(10)
+    assert program(one).item() == 14
+    assert list(numbers) == [4, 10]
 
 
 def test_a_function_follows_what_it_closes_over():
