@@ -184,7 +184,10 @@ class Tape:
             self._chain.apply(function, tensors, result)
         else:
             self.has_small_ops |= fuses and jit.is_on()
-            settled = [self.settle(tensor, order) for tensor in tensors]
+            # A fused op leaves its operands' types and layouts, on which the order of a later sum
+            # depends. So an op that another tape might fuse must leave them too.
+            own = {tensor: replace(tensor) if fuses else tensor for tensor in tensors}
+            settled = [self.settle(own[tensor], order) for tensor in tensors]
             self.record(
                 _in_numpy(OURS.get(function, function) if fuses else function, settled, result)
             )

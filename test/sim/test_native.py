@@ -201,6 +201,19 @@ def test_numpy_gives_the_same_bits_for_a_matrix_that_is_copied_into_sticks(
     np.testing.assert_array_equal(run(), compiled)
 
 
+def test_a_product_has_the_same_bits_whether_or_not_its_operand_was_in_a_fused_op(tape):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=s).astype("e") for s in ((4, 400, 1), (1, 400, 32)))
+
+    def run(is_hot):
+        own, matrix = Tape(Workspace(), tape.grid, None, is_hot), tensor(b)
+        own.apply(np.negative, [matrix], F16)
+        left, right = (own.spread(x, (4, 400, 32)) for x in (tensor(a), matrix))
+        return played(own, own.contract(left, right, (-2,)).sliced(-2, 0, 1))
+
+    np.testing.assert_array_equal(run(is_hot=False), run(is_hot=True))
+
+
 @pytest.mark.parametrize("native", ["1", "0"])
 @pytest.mark.parametrize(("rows", "columns"), [(5, 32), (96, 7), (8, 160), (64, 64)])
 def test_products_of_operands_that_both_lie_along_the_sum(tape, monkeypatch, native, rows, columns):
