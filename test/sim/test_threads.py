@@ -38,9 +38,16 @@ crew.board[0] = 1  # as it is while a daemon thread runs a program
 threads._crew_kernel().compile()
 crew.wake()
 """
+BUSY_AT_AN_OFFER = f"""{BUSY_AT_EXIT}
+from threading import Event
+with threads.helped_by((helped := Event()).set):
+    helped.wait()
+"""
 
 
-@pytest.mark.parametrize("code", [INTERRUPTS, BUSY_AT_EXIT], ids=["interrupts", "busy at exit"])
+@pytest.mark.parametrize(
+    "code", [INTERRUPTS, BUSY_AT_EXIT, BUSY_AT_AN_OFFER], ids=["interrupts", "exit", "offer"]
+)
 def test_nothing_waits_for_ever(code):
     subprocess.run([sys.executable, "-c", WITH_A_HELPER + code], timeout=120, check=True)
 

@@ -232,7 +232,7 @@ class _Crew:
     """
 
     def __init__(self) -> None:
-        self.board = (ctypes.c_int64 * 5)(0, 0, 0, 0, _PATIENCE)
+        self.board = (ctypes.c_int64 * 5)()
         self._offers: SimpleQueue[_Offer | None] = SimpleQueue()
         self._threads: list[Thread] = []
         self._watches: list[_Offer] = []
@@ -248,15 +248,20 @@ class _Crew:
 
     def wake(self) -> None:
         """Has every helper watch the board."""
+        self.board[4] = 0 if self._is_dismissed else _PATIENCE
         self._watches = [each for each in self._watches if each.work]
         for _ in range(THREADS - 1 - len(self._watches)):
             self.post(watch := _Offer(partial(_crew_kernel().routine, self.board, bytes(8))))
             self._watches.append(watch)
 
+    def recall(self) -> None:
+        """Takes the helpers off the board, where a loop of calls could keep them for ever."""
+        self.board[4] = 0
+
     def dismiss(self) -> None:
         """Ends the helpers, which must be out of compiled code before Python frees it."""
         threads, self._threads, self._is_dismissed = self._threads, [], True
-        self.board[4] = 0
+        self.recall()
         self._offers.put(None)
         for thread in threads:
             thread.join()
@@ -278,9 +283,10 @@ def _run(jobs: bytes, is_shared: bool, alive: object) -> None:
 @contextmanager
 def helped_by(work: Callable[[], object]) -> Iterator[None]:
     """Offers work to another thread. The block's end waits for it, if one has taken it up."""
-    offer = _Offer(work)
+    crew, offer = _crew(os.getpid()), _Offer(work)
     try:
-        _crew(os.getpid()).post(offer)
+        crew.recall()
+        crew.post(offer)
         yield
     finally:
         offer.withdraw()
