@@ -18,8 +18,8 @@ from ktir.sim.memory import Lease, Place, Workspace
 from ktir.sim.native import jit
 from ktir.sim.native.formulas import Apply, Load, Store, compile_formula
 from ktir.sim.native.functions import OURS, TEMPLATES, Pointwise
+from ktir.sim.native.jobs import Job
 from ktir.sim.native.nests import LANES, nests
-from ktir.sim.native.threads import Job
 from ktir.sim.pointers import Binding
 from ktir.sim.steps import Action, Aimed
 from ktir.sim.tensors import Shape, Strided, coalesce, dense_strides, innermost_run, is_injective

@@ -13,7 +13,7 @@ from ktir.sim.device import Resident
 from ktir.sim.faults import Fault
 from ktir.sim.function import CoreFunction, Trace
 from ktir.sim.memory import Allocation
-from ktir.sim.native.threads import Call, joined
+from ktir.sim.native.jobs import Call, joined
 from ktir.sim.steps import Action, bound
 
 MOST_STEPS = 1 << 17

@@ -7,8 +7,8 @@ from math import prod
 from ktir.machine.formats import Array
 from ktir.sim.elements import Element
 from ktir.sim.native.copies import foresee, kernel_for
+from ktir.sim.native.jobs import Job
 from ktir.sim.native.nests import nests
-from ktir.sim.native.threads import Job
 from ktir.sim.steps import Action, Aimed
 from ktir.sim.tensors import Shape, Strided, coalesce, is_injective
 from ktir.support.memo import memoized

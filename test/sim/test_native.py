@@ -15,7 +15,7 @@ from ktir.sim.grid import grids
 from ktir.sim.memory import Allocation, Memory, Place, Workspace
 from ktir.sim.native import products
 from ktir.sim.native.functions import OURS, TEMPLATES
-from ktir.sim.native.threads import joined
+from ktir.sim.native.jobs import joined
 from ktir.sim.pointers import Binding, Reach
 from ktir.sim.steps import bound
 from ktir.sim.tape import Tape

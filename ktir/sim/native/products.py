@@ -13,8 +13,9 @@ from ktir.layout import round_up
 from ktir.machine.formats import Array
 from ktir.sim.elements import DL16, F16, F32, FP8, WHOLE, Element
 from ktir.sim.native import jit
+from ktir.sim.native.jobs import Job, address_of
 from ktir.sim.native.nests import LANES
-from ktir.sim.native.threads import THREADS, Job, address_of
+from ktir.sim.native.threads import THREADS
 from ktir.sim.steps import Aimed
 from ktir.sim.tensors import Shape, Strided, dense_strides, innermost_run
 

@@ -1,4 +1,4 @@
-"""Calls of compiled code, many at a time and shared between the CPU's cores.
+"""The helper threads, which share calls of compiled code between the CPU's cores.
 
 To wake a Python thread takes as long as a small matrix product. So helper threads wait in compiled
 code, watching a board on which a caller posts the parts of a call. They go back to sleep when
@@ -9,26 +9,21 @@ import atexit
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from functools import cache, partial
-from itertools import groupby
 from queue import SimpleQueue
-from struct import pack
 from threading import Lock, Thread
 from typing import TypeVar
 
 from ktir.sim.native.jit import Kernel
-from ktir.sim.steps import Action
 
 T = TypeVar("T")
 
 _CPUS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 _WANTED = os.environ.get("OMP_NUM_THREADS", "")
 THREADS = min(_CPUS, 16, max(int(_WANTED), 1) if _WANTED.isdecimal() else _CPUS)
-_MOST_PARTS = 256
-"""Python handles no interrupt during a call of compiled code, so one call does no more parts."""
 _PATIENCE = 4000
 """How many times a helper looks at an unused board before it goes back to sleep."""
 
@@ -138,66 +133,6 @@ llvm.func internal @kernel(%board: !llvm.ptr, %jobs: !llvm.ptr) {
 """
 
 
-class Job:
-    """A call of `kernel(part, *addresses)` for each of some parts, in any order."""
-
-    def __init__(self, kernel: Kernel, parts: Sequence[bytes]) -> None:
-        self.kernel, self.parts = kernel, parts
-        self.table = pack(f"{1 + len(parts)}q", len(parts), *map(address_of, parts))
-        _crew_kernel()  # so that it is compiled in the same batch
-
-    def on(self, *addresses: int) -> "Call":
-        """Gives the call for these addresses, which keeps nothing alive at them."""
-        return Call(self, pack(f"{len(addresses)}q", *addresses))
-
-
-class Call:
-    """A job with its addresses."""
-
-    __slots__ = ("arguments", "job")
-
-    def __init__(self, job: Job, arguments: bytes) -> None:
-        self.job, self.arguments = job, arguments
-
-    def __call__(self) -> None:
-        if len(self.job.parts) == 1:
-            self.job.kernel.routine(self.job.parts[0], self.arguments)
-        else:
-            _in_one_call([self])()
-
-    def posting(self) -> bytes:
-        """Gives the job in the form that the board takes."""
-        self.job.kernel.compile()
-        return pack("2q", self.job.kernel.address, address_of(self.arguments)) + self.job.table
-
-
-def joined(steps: Iterable[Action]) -> Iterator[Action]:
-    """Gives steps that do the same, with one step for many consecutive calls of compiled code."""
-    for _, run in groupby(steps, type):
-        calls, parts = list[Call](), 0
-        for step in run:
-            if type(step) is not Call:
-                yield step
-                continue
-            calls.append(step)
-            if (parts := parts + len(step.job.parts)) >= _MOST_PARTS:
-                yield _in_one_call(calls)
-                calls, parts = [], 0
-        if calls:
-            yield _in_one_call(calls)
-
-
-def _in_one_call(calls: Sequence[Call]) -> Action:
-    jobs = [call.posting() for call in calls]
-    listed = pack(f"{1 + len(jobs)}q", len(jobs), *map(address_of, jobs))
-    is_shared = any(len(call.job.parts) > 1 for call in calls)
-    return partial(_run, pack("q", address_of(listed)), is_shared, (listed, jobs, calls))
-
-
-def address_of(data: bytes) -> int:
-    return ctypes.c_size_t.from_buffer(ctypes.c_char_p(data)).value
-
-
 class _Offer:
     """Work that a helper does, unless it has been withdrawn by then."""
 
@@ -251,7 +186,7 @@ class _Crew:
         self.board[4] = 0 if self._is_dismissed else _PATIENCE
         self._watches = [each for each in self._watches if each.work]
         for _ in range(THREADS - 1 - len(self._watches)):
-            self.post(watch := _Offer(partial(_crew_kernel().routine, self.board, bytes(8))))
+            self.post(watch := _Offer(partial(crew_kernel().routine, self.board, bytes(8))))
             self._watches.append(watch)
 
     def recall(self) -> None:
@@ -272,12 +207,12 @@ class _Crew:
         self._offers.put(None)  # for the next helper
 
 
-def _run(jobs: bytes, is_shared: bool, alive: object) -> None:
+def run_jobs(jobs: bytes, is_shared: bool, alive: object) -> None:
     """Another thread's jobs may be on the board, and then the caller does all of its own."""
     crew = _crew(os.getpid())
     if is_shared:
         crew.wake()
-    _crew_kernel().routine(crew.board, jobs)
+    crew_kernel().routine(crew.board, jobs)
 
 
 @contextmanager
@@ -316,5 +251,5 @@ atexit.register(lambda: _crew(os.getpid()).dismiss())
 
 
 @cache
-def _crew_kernel() -> Kernel:
+def crew_kernel() -> Kernel:
     return Kernel(_CREW, pointers=2)
