@@ -35,7 +35,7 @@ BUSY_AT_EXIT = """
 import os
 crew = threads._crew(os.getpid())
 crew.board[0] = 1  # as it is while a daemon thread runs a program
-threads._crew_kernel().compile()
+threads.crew_kernel().compile()
 crew.wake()
 """
 BUSY_AT_AN_OFFER = f"""{BUSY_AT_EXIT}
