@@ -28,3 +28,15 @@ def assert_runs_match(program, function, inputs, folder, tolerance):
             torch.testing.assert_close(
                 ours.to(theirs.dtype), theirs, rtol=0, atol=limit, equal_nan=True
             )
+
+
+def noted_runs(program):
+    """Gives a list that gains the keyword arguments and the result of each later run."""
+    calls, run = [], program.run
+
+    def noting(variant, args, kwargs):
+        calls.append((kwargs, run(variant, args, kwargs)))
+        return calls[-1][1]
+
+    program.run = noting
+    return calls

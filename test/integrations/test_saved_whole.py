@@ -12,6 +12,7 @@ from torch import nn
 
 import ktir
 from helpers.decoders import decoder, prompts
+from helpers.runs import noted_runs
 
 OPTIMISERS = {
     "adamw": partial(torch.optim.AdamW, lr=1e-2, betas=(0.8, 0.9)),
@@ -65,14 +66,8 @@ def test_a_step_that_draws_in_python_is_not_saved(tmp_path):
 @pytest.mark.slow
 def test_a_generators_program_has_all_that_it_compiled(tmp_path):
     generator = ktir.compile_generator(decoder("llama", num_hidden_layers=3), 128)
-    program, calls = generator.program, []
-    run = program.run
-
-    def noting(variant, args, kwargs):
-        calls.append((kwargs, run(variant, args, kwargs)))
-        return calls[-1][1]
-
-    program.run = noting
+    program = generator.program
+    calls = noted_runs(program)
     generator.generate(**prompts(9), max_new_tokens=2, do_sample=False)
     report = program.report().to_dict()
     assert [each["name"] for each in report["entries"]] == ["prefill", "decode"]

@@ -9,6 +9,7 @@ import transformers as hf
 import ktir
 from helpers.decoders import assert_generates_as_pytorch, prompts
 from helpers.oracle import error
+from helpers.runs import noted_runs
 
 IMAGE = 300
 TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 301}
@@ -190,14 +191,8 @@ def test_placeholders_must_match_the_features(case):
 def test_the_program_is_saved_and_exported_as_one(tmp_path):
     model = vision_model("granite_vision")
     generator = ktir.compile_generator(model, 128, strict=True)
-    program, calls = generator.program, []
-    run = program.run
-
-    def noting(variant, args, kwargs):
-        calls.append((kwargs, run(variant, args, kwargs)))
-        return calls[-1][1]
-
-    program.run = noting
+    program = generator.program
+    calls = noted_runs(program)
     generator.generate(**processed("granite_vision", [40], [(0, 2)]), max_new_tokens=2)
     program.save(tmp_path / "saved")
     loaded = ktir.load(tmp_path / "saved")
