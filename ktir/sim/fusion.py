@@ -121,13 +121,12 @@ class Chain:
             return
         order = written[0][0].order
         run = innermost_run(self._shape, order, LANES)
-        steps = dense_strides(self._shape, order)
 
         def stands_still(tensor: Strided) -> bool:
             return not any(tensor.strides[axis] for axis in run or order)
 
         def reachable(tensor: Strided) -> Strided:
-            if run and all(tensor.strides[axis] == steps[axis] for axis in run):
+            if tensor.is_dense_along(run):
                 return tensor
             moving = list(tensor.extents)
             for axis in run or order:

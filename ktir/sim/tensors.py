@@ -57,6 +57,11 @@ class Strided:
         """The axes that move, outermost in memory first, numbered from the right."""
         return _order(self.shape, self.strides)
 
+    def is_dense_along(self, run: Shape, step: int = 1) -> bool:
+        """Whether these axes, if there are any, walk elements that lie `step` apart."""
+        dense = dense_strides(self.shape, run)
+        return bool(run) and all(self.strides[axis] == dense[axis] * step for axis in run)
+
     def viewed(self, shape: Shape, strides: Shape, offset: int = 0) -> "Strided":
         offset += self.offset
         return Strided(self.place, offset, shape, strides, self.element, self.rounding, self.lease)

@@ -17,7 +17,7 @@ from ktir.sim.native.jobs import Job, address_of
 from ktir.sim.native.nests import LANES
 from ktir.sim.native.threads import THREADS
 from ktir.sim.steps import Aimed
-from ktir.sim.tensors import Shape, Strided, dense_strides, innermost_run
+from ktir.sim.tensors import Shape, Strided, innermost_run
 
 LEAST_WORK = 1 << 17
 _STICKS = 64, 32
@@ -124,9 +124,7 @@ def _work(elements: int, rows: int) -> int:
 
 def can_read(tensor: Strided, axes: Shape, lanes: int = LANES, step: int = 1) -> bool:
     """Whether the last of the axes lie in whole vectors of a type that compiled code knows."""
-    run = innermost_run(tensor.shape, axes, lanes)
-    dense = dense_strides(tensor.shape, run)
-    in_vectors = run and all(tensor.strides[axis] == dense[axis] * step for axis in run)
+    in_vectors = tensor.is_dense_along(innermost_run(tensor.shape, axes, lanes), step)
     return bool(in_vectors and tensor.element.widen and not tensor.rounding)
 
 
